@@ -1,0 +1,20 @@
+// The one door to every routine. cffi reads this file too.
+#pragma once
+#include "kernel_list.h"
+#include "native/types.h"
+
+enum { FC_MAX_BUFFERS = 16 }; // that the Python binding passes without allocating
+
+// Checks the call, and then runs it on the chosen instruction set. On failure `error` says why, and a buffer
+// that the routine would modify in place is unchanged.
+fc_status fc_call(int64_t routine, const fc_buffer *buffers, int64_t count, const void *params,
+                  int64_t params_bytes, fc_error *error);
+
+// The instruction sets in this build, narrowest first. The name is NULL past the last.
+const char *fc_isa_name(int index);
+int fc_isa_runs_with(int index, uint32_t features);
+int fc_get_isa(void);
+void fc_set_isa(int index);
+
+// How many rows of a weight make one packed panel.
+int64_t fc_panel_width(fc_dtype dtype);

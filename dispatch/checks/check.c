@@ -1,0 +1,101 @@
+#include "dispatch/checks/check.h"
+
+#include "native/indices.h"
+
+// Far beyond any address space, and small enough that sums of a few sizes cannot overflow.
+#define LARGEST_SIZE (INT64_C(1) << 60)
+
+bool expect_buffers(checker *c, int64_t count) {
+    REQUIRE(c, c->frame.count == count, "got %" PRId64 " buffers, expected %" PRId64, c->frame.count, count);
+    return ok(c);
+}
+
+bool expect_range(checker *c, const char *name, int64_t value, int64_t low, int64_t high) {
+    REQUIRE(c, value >= low, "%s is %" PRId64 ", expected at least %" PRId64, name, value, low);
+    REQUIRE(c, value <= high, "%s is %" PRId64 ", expected at most %" PRId64, name, value, high);
+    return ok(c);
+}
+
+bool expect_rank(checker *c, int64_t rank) { return expect_range(c, "the rank", rank, 0, FC_MAX_RANK); }
+bool expect_item_bytes(checker *c, int64_t item_bytes) {
+    return expect_range(c, "dtype_size", item_bytes, 1, LARGEST_SIZE);
+}
+
+bool expect_float(checker *c, int64_t dtype) {
+    c->wide = dtype == FC_F64;
+    return REQUIRE_AS(c, FC_BAD_DTYPE, -1, dtype >= FC_F32 && dtype <= FC_F8E4M3,
+                      "got dtype code %" PRId64 ", expected a float's", dtype);
+}
+
+bool expect_companion(checker *c, const char *name, int64_t companion, int64_t dtype) {
+    bool narrower = dtype == FC_F32 && companion >= FC_BF16 && companion <= FC_F8E4M3;
+    return REQUIRE_AS(c, FC_BAD_DTYPE, -1, companion == dtype || narrower,
+                      "%s has dtype code %" PRId64 ", expected %" PRId64, name, companion, dtype);
+}
+
+bool expect_integer(checker *c, int64_t dtype) {
+    return REQUIRE_AS(c, FC_BAD_DTYPE, -1, dtype >= FC_U8 && dtype <= FC_I64,
+                      "got dtype code %" PRId64 ", expected an integer's", dtype);
+}
+
+int64_t checked_product(checker *c, const int64_t *sizes, int64_t count) {
+    int64_t product = 1;
+    bool overflows = false, empty = false;
+    for (int64_t at = 0; ok(c) && at < count; at++) {
+        REQUIRE(c, sizes[at] >= 0, "a size is %" PRId64 ", expected at least 0", sizes[at]);
+        overflows |= __builtin_mul_overflow(product, sizes[at], &product);
+        empty |= sizes[at] == 0;
+    }
+    REQUIRE(c, empty || (!overflows && product <= LARGEST_SIZE),
+            "the sizes multiply to more than 2^60, which is too large to index");
+    return ok(c) && !empty ? product : 0;
+}
+
+int64_t broadcast_count(checker *c, const int64_t *shape, int64_t rank, int64_t mask) {
+    int64_t sizes[FC_MAX_RANK];
+    for (int64_t axis = 0; ok(c) && axis < rank; axis++) sizes[axis] = mask >> axis & 1 ? 1 : shape[axis];
+    return checked_product(c, sizes, rank);
+}
+
+reach checked_reach(checker *c, const int64_t *shape, const int64_t *strides, int64_t rank) {
+    if (checked_product(c, shape, rank) == 0) return (reach){0, -1};
+    reach extent = {0, 0};
+    for (int64_t axis = 0; ok(c) && axis < rank; axis++) {
+        int64_t travel, *end = strides[axis] < 0 ? &extent.low : &extent.high;
+        bool overflows = __builtin_mul_overflow(shape[axis] - 1, strides[axis], &travel) ||
+                         __builtin_add_overflow(*end, travel, end);
+        REQUIRE(c, !overflows && *end >= -LARGEST_SIZE && *end <= LARGEST_SIZE,
+                "the strides reach beyond 2^60, which is too far to index");
+    }
+    return ok(c) ? extent : (reach){0, -1};
+}
+
+void expect_input(checker *c, int64_t slot, int64_t bytes) {
+    (void)REQUIRE_AS(c, FC_BAD_VALUE, slot, c->frame.buffers[slot].bytes == bytes,
+                     "holds %" PRId64 " bytes, expected %" PRId64, c->frame.buffers[slot].bytes, bytes);
+    (void)REQUIRE_AS(c, FC_BAD_VALUE, slot, c->frame.buffers[slot].data || bytes == 0, "is missing");
+}
+
+void expect_optional(checker *c, int64_t slot, int64_t bytes) {
+    if (ok(c) && c->frame.buffers[slot].data) expect_input(c, slot, bytes);
+}
+
+void expect_output(checker *c, int64_t slot, int64_t bytes, uint32_t in_place) {
+    expect_input(c, slot, bytes);
+    c->writes |= bytes > 0;
+    for (int64_t other = 0; ok(c) && bytes > 0 && other < c->frame.count; other++) {
+        const fc_buffer *buffer = &c->frame.buffers[other];
+        uintptr_t start = (uintptr_t)c->frame.buffers[slot].data, other_start = (uintptr_t)buffer->data;
+        bool apart = buffer->bytes == 0 || start + (uintptr_t)bytes <= other_start ||
+                     other_start + (uintptr_t)buffer->bytes <= start;
+        bool allowed = other < 32 && in_place >> other & 1 && start == other_start && bytes == buffer->bytes;
+        (void)REQUIRE_AS(c, FC_OVERLAP, slot, other == slot || apart || allowed,
+                         "overlaps operand %" PRId64 ", expected separate memory", other);
+    }
+}
+
+void expect_indices(checker *c, int64_t slot, int64_t dtype, int64_t count, int64_t limit) {
+    if (!expect_integer(c, dtype)) return;
+    expect_input(c, slot, PRODUCT(c, count, dtype_size(dtype)));
+    if (ok(c)) c->status = fc_check_indices(&c->frame, slot, dtype, limit, NULL);
+}

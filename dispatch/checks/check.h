@@ -1,0 +1,59 @@
+// The vocabulary of argument checks. The first failure sticks, and later checks then do nothing and return
+// false, so a check reads as a plain list of rules. Test `ok` before using a value that an earlier rule
+// vouches for.
+#pragma once
+#include <inttypes.h>
+
+#include "kernels/params.h"
+#include "native/dtypes.h"
+#include "native/error.h"
+
+typedef struct {
+    fc_frame frame;
+    fc_status status;
+    bool wide;   // the working type is f64
+    bool writes; // some output is not empty
+} checker;
+
+#define DECLARE_CHECK(name) void fc_check_##name(checker *c, const fc_##name##_params *p);
+FC_ARITHMETIC_ROUTINES(DECLARE_CHECK)
+FC_BYTE_ROUTINES(DECLARE_CHECK)
+#undef DECLARE_CHECK
+
+FC_INLINE bool ok(const checker *c) { return c->status == FC_OK; }
+
+#define REQUIRE_AS(c, failure, buffer, condition, ...)                                                       \
+    (ok(c) && ((condition) || ((c)->status = fc_fail((c)->frame.error, failure, buffer, __VA_ARGS__), false)))
+#define REQUIRE(c, condition, ...) ((void)REQUIRE_AS(c, FC_BAD_VALUE, -1, condition, __VA_ARGS__))
+
+bool expect_buffers(checker *c, int64_t count);
+bool expect_range(checker *c, const char *name, int64_t value, int64_t low, int64_t high);
+bool expect_rank(checker *c, int64_t rank);
+bool expect_item_bytes(checker *c, int64_t item_bytes);
+
+// One of the five float types that kernels compute on. It sets the working type.
+bool expect_float(checker *c, int64_t dtype);
+// `dtype` itself, or any narrower float if that is f32.
+bool expect_companion(checker *c, const char *name, int64_t companion, int64_t dtype);
+bool expect_integer(checker *c, int64_t dtype);
+
+// The product of sizes that must not be negative, and must not overflow unless one of them is 0.
+int64_t checked_product(checker *c, const int64_t *sizes, int64_t count);
+#define PRODUCT(c, ...)                                                                                      \
+    checked_product(c, (int64_t[]){__VA_ARGS__}, sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t))
+
+// The number of elements of an operand that is broadcast to `shape` along the axes in `mask`.
+int64_t broadcast_count(checker *c, const int64_t *shape, int64_t rank, int64_t mask);
+
+// The lowest and highest offsets that a view reaches. An empty view has `high` below `low`.
+typedef struct {
+    int64_t low, high;
+} reach;
+reach checked_reach(checker *c, const int64_t *shape, const int64_t *strides, int64_t rank);
+
+void expect_input(checker *c, int64_t slot, int64_t bytes);
+void expect_optional(checker *c, int64_t slot, int64_t bytes);
+// Bit i of `in_place` lets the output be the very same bytes as buffer i. Any other overlap is refused.
+void expect_output(checker *c, int64_t slot, int64_t bytes, uint32_t in_place);
+// An input of `count` integers, all in [0, limit).
+void expect_indices(checker *c, int64_t slot, int64_t dtype, int64_t count, int64_t limit);

@@ -1,0 +1,51 @@
+#include "dispatch/call.h"
+#include "dispatch/checks/check.h"
+
+static int64_t packed_bytes(checker *c, int64_t dtype, int64_t n, int64_t k) {
+    if (PRODUCT(c, n, k) == 0) return 0;
+    return PRODUCT(c, round_up(n, fc_panel_width(dtype)), k, dtype_size(dtype));
+}
+
+// An operand must end exactly where its strides do. Batch axes that it is shared along do not count.
+static int64_t strided_bytes(checker *c, const fc_matmul_params *p, const fc_matrix_strides *of,
+                             int64_t dtype, int64_t rows, int64_t columns) {
+    int64_t shape[FC_MAX_RANK + 2] = {rows, columns}, strides[FC_MAX_RANK + 2] = {of->row, of->column};
+    for (int64_t axis = 0; axis < p->rank; axis++) {
+        strides[axis + 2] = of->batch[axis];
+        shape[axis + 2] = of->batch[axis] ? p->batch[axis] : 1;
+    }
+    reach view = checked_reach(c, shape, strides, p->rank + 2);
+    REQUIRE(c, view.low == 0, "a stride is negative, expected at least 0");
+    return PRODUCT(c, view.high + 1, dtype_size(dtype));
+}
+
+void fc_check_matmul(checker *c, const fc_matmul_params *p) {
+    if (!expect_buffers(c, 4) || !expect_float(c, p->dtype) || !expect_rank(c, p->rank)) return;
+    expect_companion(c, "the right operand", p->b_dtype, p->dtype);
+    expect_companion(c, "bias", p->bias_dtype, p->dtype);
+    expect_range(c, "the activation", p->activation, 0, FC_ACTIVATIONS - 1);
+    for (int64_t axis = 0; p->b_packed && axis < p->rank; axis++)
+        expect_range(c, "a packed weight's batch stride", p->b.batch[axis], 0, 0);
+    expect_input(c, 0, strided_bytes(c, p, &p->a, p->dtype, p->m, p->k));
+    expect_input(c, 1,
+                 p->b_packed ? packed_bytes(c, p->b_dtype, p->n, p->k)
+                             : strided_bytes(c, p, &p->b, p->b_dtype, p->k, p->n));
+    expect_optional(c, 2, PRODUCT(c, p->n, dtype_size(p->bias_dtype)));
+    expect_output(c, 3, PRODUCT(c, checked_product(c, p->batch, p->rank), p->m, p->n, dtype_size(p->dtype)),
+                  0);
+}
+
+void fc_check_pack(checker *c, const fc_pack_params *p) {
+    if (!expect_buffers(c, 2) || !expect_float(c, p->dtype)) return;
+    int64_t plain = PRODUCT(c, p->n, p->k, dtype_size(p->dtype)),
+            packed = packed_bytes(c, p->dtype, p->n, p->k);
+    expect_input(c, 0, p->unpack ? packed : plain);
+    expect_output(c, 1, p->unpack ? plain : packed, 0);
+}
+
+void fc_check_packed_rows(checker *c, const fc_packed_rows_params *p) {
+    if (!expect_buffers(c, 3) || !expect_float(c, p->dtype)) return;
+    expect_input(c, 0, packed_bytes(c, p->dtype, p->n, p->k));
+    expect_indices(c, 1, p->index_dtype, p->indices, p->n);
+    expect_output(c, 2, PRODUCT(c, p->indices, p->k, c->wide ? 8 : 4), 0);
+}

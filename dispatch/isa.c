@@ -1,0 +1,44 @@
+// The choice of instruction set.
+#include "dispatch/isa.h"
+
+#include "dispatch/call.h"
+#include "native/base.h"
+#include "native/cpu.h"
+
+#if defined(__x86_64__)
+#define EACH_ISA(X) X(generic, 0) X(avx2, FC_HAS_AVX2) X(avx512, FC_HAS_AVX512)
+#elif defined(__aarch64__)
+#define EACH_ISA(X) X(generic, 0) X(neon, FC_HAS_NEON)
+#else
+#define EACH_ISA(X) X(generic, 0)
+#endif
+
+#define DECLARE_ISA(name, needs) extern const fc_routines fc_routines_##name##_f32, fc_routines_##name##_f64;
+#define LIST_ISA(name, needs) {#name, needs, {&fc_routines_##name##_f32, &fc_routines_##name##_f64}},
+
+EACH_ISA(DECLARE_ISA)
+
+static const struct {
+    const char *name;
+    uint32_t needs;
+    const fc_routines *routines[2];
+} isas[] = {EACH_ISA(LIST_ISA)};
+
+static _Atomic int active;
+
+const char *fc_isa_name(int index) {
+    return (size_t)index < sizeof isas / sizeof *isas ? isas[index].name : NULL;
+}
+
+int fc_isa_runs_with(int index, uint32_t features) {
+    return fc_isa_name(index) && (isas[index].needs & features) == isas[index].needs;
+}
+
+int fc_get_isa(void) { return active; }
+
+void fc_set_isa(int index) {
+    if (fc_isa_runs_with(index, fc_cpu_features())) active = index;
+}
+
+const fc_routines *fc_active_routines(int wide) { return isas[active].routines[wide]; }
+int64_t fc_panel_width(fc_dtype dtype) { return fc_active_routines(dtype == FC_F64)->panel_width; }

@@ -1,0 +1,12 @@
+// Everything that is compiled once for each instruction set, as seen from the door.
+#pragma once
+#include "kernel_list.h"
+#include "native/types.h"
+
+typedef struct {
+    fc_status (*run[FC_ROUTINE_COUNT])(const fc_frame *);
+    int64_t panel_width;
+} fc_routines;
+
+// The routines of the instruction set in use, for the f32 or the f64 working type.
+const fc_routines *fc_active_routines(int wide);

@@ -1,0 +1,62 @@
+"""Runs an entry of the kernel list on storages. `byte_kernels` and the dispatch table both come through here."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fuelcpu import _native
+from fuelcpu._errors import FuelTypeError, blaming
+from fuelcpu._kernel_list import Kernel, Key, Operands
+from fuelcpu._storage import CpuStorageBytes
+
+
+def checked_parameters(kernel: Kernel, given: Mapping[str, Any]) -> dict[str, Any]:
+    names = [parameter.name for parameter in kernel.parameters]
+    required = {parameter.name for parameter in kernel.parameters if parameter.default is parameter.empty}
+    if missing := sorted(required - given.keys()):
+        raise FuelTypeError(f"params lacks {missing}, expected all of {sorted(required)}")
+    if unknown := [name for name in given if name not in names]:
+        raise FuelTypeError(f"params has {unknown}, expected only {names}")
+    checks = {parameter.name: parameter.annotation.__metadata__[0] for parameter in kernel.parameters}
+    return {name: checks[name](name, value) for name, value in given.items()}
+
+
+def _readable(name: str, storage: Any) -> memoryview:
+    if not isinstance(storage, CpuStorageBytes):
+        raise FuelTypeError(f"{name} is a {type(storage).__name__}, expected a CpuStorageBytes")
+    return storage.bytes()
+
+
+def _views(kernel: Kernel, storages: Mapping[str, Any]) -> dict[str, Any]:
+    views: dict[str, Any] = {}
+    for word in kernel.buffers.split():
+        name = word.strip("*?")
+        if word.startswith("*"):
+            if not isinstance(storages[name], list | tuple):
+                raise FuelTypeError(
+                    f"{name} is a {type(storages[name]).__name__}, expected a list of CpuStorageBytes"
+                )
+            views[name] = [_readable(f"{name}[{at}]", item) for at, item in enumerate(storages[name])]
+        else:
+            absent = word.endswith("?") and storages.get(name) is None
+            views[name] = None if absent else _readable(name, storages[name])
+    return views
+
+
+def call_kernel(
+    label: str, kernel: Kernel, key: Key, storages: Mapping[str, Any], params: Mapping[str, Any]
+) -> None:
+    """`storages` and `params` go by the kernel's own names, and `label` heads any error."""
+    with blaming(label):
+        views = _views(kernel, storages)
+        fields = kernel.preset(Operands(key, views), **checked_parameters(kernel, params))
+        packet = _native.packet(kernel.routine, fields)
+        output = next(reversed(views))
+        views[output] = storages[output].bytes_mut()
+    names: list[str] = []
+    operands: list[Any] = []
+    for slot in kernel.slots.split() or views:
+        view = views.get(slot)
+        names += [f"{slot}[{at}]" for at in range(len(view))] if isinstance(view, list) else [slot]
+        operands += view if isinstance(view, list) else [view]
+    if failure := _native.invoke(packet, *operands):
+        raise _native.error_from(failure, label, names)

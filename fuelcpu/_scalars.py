@@ -1,0 +1,66 @@
+"""Checks of single arguments. Each takes the argument's name and value, and returns the value in plain form."""
+
+import operator
+from collections.abc import Collection
+from typing import Any, TypeVar
+
+from fuelcpu._errors import FuelTypeError, FuelValueError
+
+_Choice = TypeVar("_Choice")
+
+
+def integer(name: str, value: Any, low: int = -(2**63), high: int = 2**63 - 1) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise FuelTypeError(f"{name} is {value!r}, expected an integer") from None
+    if not low <= number <= high:
+        bound = f"at least {low}" if number < low else f"at most {high}"
+        raise FuelValueError(f"{name} is {number}, expected {bound}")
+    return number
+
+
+def size(name: str, value: Any) -> int:
+    return integer(name, value, 0)
+
+
+def sequence(name: str, value: Any, length: int | None = None) -> tuple[Any, ...]:
+    try:
+        items = tuple(value)
+    except TypeError:
+        raise FuelTypeError(f"{name} is {value!r}, expected a sequence") from None
+    if length is not None and len(items) != length:
+        raise FuelValueError(f"{name} has {len(items)} entries, expected {length}")
+    return items
+
+
+def sizes(name: str, value: Any) -> tuple[int, ...]:
+    return tuple(size(f"{name}[{at}]", item) for at, item in enumerate(sequence(name, value)))
+
+
+def size_pairs(name: str, value: Any) -> tuple[tuple[int, ...], ...]:
+    pairs = enumerate(sequence(name, value))
+    return tuple(sizes(f"{name}[{at}]", sequence(f"{name}[{at}]", pair, 2)) for at, pair in pairs)
+
+
+def real(name: str, value: Any) -> float:
+    try:
+        if not isinstance(value, str | bytes):
+            return float(value)
+    except OverflowError:
+        raise FuelValueError(f"{name} is too large, expected a number that fits f64") from None
+    except (TypeError, ValueError):
+        pass
+    raise FuelTypeError(f"{name} is {value!r}, expected a real number")
+
+
+def flag(name: str, value: Any) -> bool:
+    return bool(one_of(name, value, (False, True)))
+
+
+def one_of(name: str, value: Any, choices: Collection[_Choice]) -> _Choice:
+    if not getattr(value, "ndim", 0):
+        for choice in choices:
+            if value == choice:
+                return choice
+    raise FuelValueError(f"{name} is {value!r}, expected one of {', '.join(map(repr, choices))}")

@@ -1,0 +1,190 @@
+"""`KernelTable`: registration, lookup and the executor's rules."""
+
+import ctypes
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from fuelcpu import _scalars, byte_kernels
+from fuelcpu._dtype_names import ITEM_BYTES
+from fuelcpu._errors import FuelError, FuelTypeError, FuelValueError, blaming
+from fuelcpu._kernel_list import KERNELS
+from fuelcpu._layout import Layout
+from fuelcpu.dispatch._entry import (
+    Capabilities,
+    Cost,
+    CostFunction,
+    Entry,
+    KernelFunction,
+    Params,
+    Precision,
+    Storage,
+    check_operands,
+    dtype_tag,
+)
+
+TableKey = tuple[str, tuple[str, ...], str]
+
+_BUILT_IN = {kernel.op: kernel for kernel in KERNELS if kernel.keys}
+
+
+class NoBackendForOp(FuelError, LookupError):
+    """The table has no such key. It holds the `op` and `dtypes` asked for, and the `backends` and `keys` that exist."""
+
+    __module__ = "fuelcpu.dispatch"
+
+    def __init__(
+        self, op: str, dtypes: Sequence[str], backends: Sequence[str], keys: Sequence[TableKey]
+    ) -> None:
+        self.op, self.dtypes, self.backends, self.keys = op, tuple(dtypes), tuple(backends), tuple(keys)
+        near = [f"{list(dtypes)} on {backend}" for name, dtypes, backend in keys if name == op]
+        hint = f"expected one of {', '.join(near)}" if near else f"and none of that name on {list(backends)}"
+        super().__init__(f"{op}: there is no kernel for {list(dtypes)}, {hint}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NoBackendForOp, (self.op, self.dtypes, self.backends, self.keys)
+
+
+def _through_c(cfunc: Any) -> KernelFunction:
+    """Calls `int32 kernel(void **data, int64 *bytes, float64 *params)`, as a numba cfunc is."""
+    function = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 3)(cfunc.address)
+
+    def call(
+        inputs: Sequence[Storage], outputs: Sequence[Storage], layouts: Sequence[Layout], params: Params
+    ) -> None:
+        views = [*(storage.bytes.as_slice("u8") for storage in inputs), outputs[0].bytes.as_slice_mut("u8")]
+        data = np.array([view.ctypes.data for view in views], np.uintp)
+        lengths = np.array([view.size for view in views], np.int64)
+        values = np.array([_scalars.real(name, value) for name, value in (params or {}).items()], np.float64)
+        if status := function(data.ctypes.data, lengths.ctypes.data, values.ctypes.data):
+            raise FuelValueError(f"the kernel returned {status}, expected 0")
+
+    return call
+
+
+def _key(op: str, dtypes: Sequence[Any], backend: str) -> TableKey:
+    # An unknown name is a plain miss, and not an error of its own.
+    tags = (
+        dtype if isinstance(dtype, str) else dtype_tag(dtype) for dtype in _scalars.sequence("dtypes", dtypes)
+    )
+    return op, tuple(tags), backend
+
+
+def key_dtypes(op: str, inputs: Sequence[Storage], output: Storage) -> tuple[str, ...]:
+    """The dtypes of the key that these operands select."""
+    tags = [storage.dtype for storage in inputs]
+    buffers = _BUILT_IN[op].buffers.split() if op in _BUILT_IN else [""]
+    if buffers[0].startswith("*") and len(set(tags)) == 1:
+        tags = tags[:1]
+    elif "position_bytes" in buffers and len(tags) == 2:
+        tags.pop()
+    return (*(tags or [output.dtype]), output.dtype)
+
+
+def _fills(storage: Storage, layout: Layout) -> bool:
+    return layout.offset == 0 and len(storage.bytes) == layout.size * ITEM_BYTES[storage.dtype]
+
+
+class KernelTable:
+    """Maps `(op, dtypes, backend)` to entries in registration order. It neither casts nor falls back."""
+
+    def __init__(self) -> None:
+        self._entries: dict[TableKey, list[tuple[object, Entry]]] = {}
+
+    def register(
+        self,
+        op: str,
+        dtypes: Sequence[Any],
+        fn: Any,
+        *,
+        cost: CostFunction | Cost | None = None,
+        precision: Precision | None = None,
+        capabilities: Capabilities | None = None,
+        source: str = "user",
+        backend: str = "cpu",
+    ) -> Entry:
+        """Adds a Python callable or a numba cfunc. `cost` is a `Cost`, or makes one from shapes, dtypes and params."""
+        with blaming(op):
+            if not callable(fn):
+                raise FuelTypeError(f"fn is a {type(fn).__name__}, expected a callable")
+            key = _key(op, [dtype_tag(dtype) for dtype in _scalars.sequence("dtypes", dtypes)], backend)
+        function = _through_c(fn) if hasattr(fn, "address") else fn
+        estimate = (lambda *_: cost) if isinstance(cost, Cost) else cost
+        entry = Entry(
+            *key, precision or Precision(), capabilities or Capabilities(), source, function, estimate
+        )
+        self._entries.setdefault(key, []).append((fn, entry))
+        return entry
+
+    def finalize(self) -> None:
+        """Checks that no function is listed twice under a key, and that each op has a cost and a bit-stable entry."""
+        by_op: dict[str, list[Entry]] = {}
+        for (op, dtypes, backend), listed in self._entries.items():
+            for at, (function, entry) in enumerate(listed):
+                if any(function == earlier for earlier, _ in listed[:at]):
+                    raise FuelValueError(
+                        f"{op}: {function!r} is registered twice for {list(dtypes)} on {backend}, expected once"
+                    )
+                by_op.setdefault(op, []).append(entry)
+        for op, entries in by_op.items():
+            if not any(entry.precision.bit_stable_on_same_hardware for entry in entries):
+                raise FuelValueError(f"{op}: no entry is bit-stable, expected at least one")
+            if not any(entry._cost for entry in entries):
+                raise FuelValueError(f"{op}: no entry has a cost, expected at least one")
+
+    def keys(self) -> Iterator[TableKey]:
+        """Each `(op, dtypes, backend)`."""
+        return iter(list(self._entries))
+
+    def lookup_alternatives(self, op: str, dtypes: Sequence[Any], backend: str = "cpu") -> list[Entry]:
+        """All of a key's entries, and none for an unknown key."""
+        return [entry for _, entry in self._entries.get(_key(op, dtypes, backend), ())]
+
+    def lookup(self, op: str, dtypes: Sequence[Any], backend: str = "cpu") -> Entry:
+        """A key's first entry. Raises `NoBackendForOp` if it has none."""
+        for entry in self.lookup_alternatives(op, dtypes, backend):
+            return entry
+        backends = sorted({present for _, _, present in self._entries})
+        raise NoBackendForOp(op, _key(op, dtypes, backend)[1], backends, list(self._entries))
+
+    def precision(self, op: str, dtypes: Sequence[Any], backend: str = "cpu") -> Precision:
+        """The first entry's precision. An unknown key's promises nothing, and its notes say "unaudited"."""
+        entries = self.lookup_alternatives(op, dtypes, backend)
+        return entries[0].precision if entries else Precision(False, notes="unaudited")
+
+    def cost(
+        self,
+        op: str,
+        dtypes: Sequence[Any],
+        layouts: Sequence[Layout],
+        params: Params = None,
+        backend: str = "cpu",
+    ) -> Cost:
+        """The first entry's cost, and zeros for an unknown key."""
+        entries = self.lookup_alternatives(op, dtypes, backend)
+        return entries[0].cost(layouts, params) if entries else Cost()
+
+    def run(
+        self,
+        op: str,
+        inputs: Sequence[Storage],
+        outputs: Sequence[Storage],
+        layouts: Sequence[Layout],
+        params: Params = None,
+        backend: str = "cpu",
+    ) -> None:
+        """Looks the operands' key up and calls it, first copying any input that the entry cannot read in place."""
+        with blaming(op):
+            check_operands(inputs, outputs, layouts)
+            entry = self.lookup(op, key_dtypes(op, inputs, outputs[0]), backend)
+            if layouts[-1].offset or not layouts[-1].is_contiguous:
+                raise FuelValueError(f"the output has {layouts[-1]}, expected a contiguous one at offset 0")
+            inputs, layouts = list(inputs), list(layouts)
+            for at, (storage, layout) in enumerate(zip(inputs, layouts, strict=False)):
+                if not (
+                    _fills(storage, layout) and (layout.is_contiguous or entry.capabilities.strided_input)
+                ):
+                    dense = byte_kernels.contiguize_cpu(storage.bytes, layout, ITEM_BYTES[storage.dtype])  # type: ignore[attr-defined]
+                    inputs[at], layouts[at] = Storage(dense, storage.dtype), Layout(layout.shape)
+        entry(inputs, outputs, layouts, params)

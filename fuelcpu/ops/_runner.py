@@ -1,0 +1,207 @@
+"""The one runner of ops.
+
+A plan is a pure function from operands' shapes and dtypes, and options, to a `Call`. Plans are memoised, so a
+repeated call costs a dictionary lookup and the trip into C. Everything unusual is off that path.
+"""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from fuelcpu import _native
+from fuelcpu._dtypes import Array, Dtype
+from fuelcpu._errors import FuelMemoryError, FuelTypeError, FuelValueError, blaming
+from fuelcpu._geometry import Fields, Shape, ranked
+from fuelcpu._interop import as_array, as_view
+from fuelcpu._native import Failure, invoke, lib
+from fuelcpu.ops._spec import Spec
+
+_INTEGRAL_OPERANDS = {"indices", "positions", "targets", "cond", "mask"}
+_PLAIN_OPTIONS = (type(None), int, float, str, bytes, type, np.dtype, np.generic)
+
+_ndarray, _empty = np.ndarray, np.empty
+
+
+class Call:
+    """A routine with its packed parameters, and what it returns. One that writes into its last operand has no shape."""
+
+    __slots__ = ("dtype", "packet", "shape")
+
+    def __init__(
+        self, routine: str, fields: Fields, shape: Shape | None, dtype: Dtype, strided: int = 0
+    ) -> None:
+        if shape and math.prod(filter(None, shape)) * dtype.itemsize > 2**60:
+            raise FuelValueError(f"the result has shape {shape}, which is too large to index")
+        self.packet = _native.packet(routine, fields, strided)
+        self.shape, self.dtype = shape, dtype
+
+
+class _Unusual(Exception):
+    """An operand or option must be converted before a plan can see it."""
+
+
+def _is_plain(option: Any) -> bool:
+    return all(map(_is_plain, option)) if isinstance(option, tuple) else isinstance(option, _PLAIN_OPTIONS)
+
+
+def _plain(option: Any) -> Any:
+    """The option by value, so that the memo cannot go stale when a list or a tensor changes."""
+    if hasattr(option, "tolist") and not _is_plain(option):
+        option = option.tolist()
+    if isinstance(option, list | tuple | range):
+        return tuple(map(_plain, option))
+    if not _is_plain(option):
+        raise FuelTypeError(
+            f"got the option {option!r}, expected a number, a string, a dtype or a sequence of them"
+        )
+    return option
+
+
+class Plan:
+    """Decorates `plan(op, *specs, *options)`. The names are those of the routine's inputs; `x?` may be None."""
+
+    __slots__ = ("memo", "names", "optional")
+    memo: Callable[..., Call]
+
+    def __init__(self, names: str) -> None:
+        self.names = [name.rstrip("?") for name in names.split()]
+        self.optional = {name[:-1] for name in names.split() if name.endswith("?")}
+
+    def name_of(self, slot: int, count: int) -> str:
+        """A plan with one name takes any number of operands."""
+        return self.names[slot] if count == len(self.names) else f"{self.names[0]}[{slot}]"
+
+    def __call__(self, plan: Callable[..., Call]) -> "Plan":
+        @lru_cache(maxsize=1024, typed=True)
+        def memo(op: str, count: int, *key: Any) -> Call:
+            shapes, dtypes, options = key[: 2 * count : 2], key[1 : 2 * count : 2], key[2 * count :]
+            if not (_is_plain(options) and all(dtype is None or dtype.isnative for dtype in dtypes)):
+                raise _Unusual
+            specs = []
+            with blaming(op):
+                for slot, (shape, dtype) in enumerate(zip(shapes, dtypes, strict=True)):
+                    name = self.name_of(slot, count)
+                    if shape is None and name not in self.optional:
+                        raise FuelTypeError(f"{name} is None, expected an array")
+                    specs.append(None if shape is None else Spec(name, shape, dtype))
+                return plan(op, *specs, *options)
+
+        self.memo = memo
+        return self
+
+
+def run(plan: Plan, op: str, options: tuple[Any, ...], out: Any, *operands: Any) -> Any:
+    """Runs the op into `out`, or into a new array, and returns that."""
+    key = [op, len(operands)]
+    for operand in operands:
+        if type(operand) is _ndarray:
+            key += (operand.shape, operand.dtype)
+        elif operand is None:
+            key += (None, None)
+        else:
+            return _run_converted(plan, op, options, out, operands)
+    try:
+        call = plan.memo(*key, *options)
+    except (_Unusual, TypeError) as error:
+        if isinstance(error, TypeError) and _is_plain(options):
+            raise
+        return _run_converted(plan, op, options, out, operands)
+
+    if call.shape is None:
+        result, operands = operands[-1], operands[:-1]
+    elif out is None:
+        try:
+            result = _empty(call.shape, call.dtype)
+        except MemoryError:
+            raise FuelMemoryError(f"{op}: could not allocate a result of shape {call.shape}") from None
+    elif type(out) is _ndarray and out.shape == call.shape and out.dtype == call.dtype:
+        result = out
+    else:
+        run(plan, op, options, _checked_out(op, call, out), *operands)
+        return out
+    if failure := invoke(call.packet, *operands, result):
+        _recover(plan, op, call, list(operands), result, failure)
+    return result
+
+
+def intake(op: str, name: str, value: Any) -> Array:
+    """An operand as an array, for an op that must look at it before it is planned."""
+    if type(value) is _ndarray and value.dtype.isnative:
+        return value
+    with blaming(op):
+        return as_array(name, value, name in _INTEGRAL_OPERANDS)
+
+
+def destination(op: str, name: str, value: Any) -> Array:
+    """The memory that an op writes to, which no conversion may replace."""
+    if type(value) is _ndarray and value.dtype.isnative:
+        return value
+    with blaming(op):
+        view = as_view(name, value)
+        if not view.dtype.isnative:
+            raise FuelTypeError(f"{name} has dtype {view.dtype}, expected native byte order")
+    return view
+
+
+def _run_converted(plan: Plan, op: str, options: tuple[Any, ...], out: Any, operands: tuple[Any, ...]) -> Any:
+    arrays = [
+        None if operand is None else intake(op, plan.name_of(slot, len(operands)), operand)
+        for slot, operand in enumerate(operands)
+    ]
+    if not _is_plain(options):
+        with blaming(op):
+            options = _plain(options)
+    return run(plan, op, options, out, *arrays)
+
+
+def _checked_out(op: str, call: Call, out: Any) -> Array:
+    view = destination(op, "out", out)
+    if view.dtype != call.dtype:
+        raise FuelTypeError(f"{op}: out has dtype {view.dtype}, expected {call.dtype}")
+    if view.shape != call.shape:
+        raise FuelValueError(f"{op}: out has shape {view.shape}, expected {call.shape}")
+    return view
+
+
+def _recover(
+    plan: Plan, op: str, call: Call, operands: list[Any], result: Array, failure: Failure | None
+) -> None:
+    """Retries with dense copies of strided operands, and with a temporary where the output is in the way."""
+    in_place, target = call.shape is None, result
+    while failure:
+        status, slot, _ = failure
+        retriable = status in (lib.FC_NOT_DENSE, lib.FC_OVERLAP)
+        if retriable and slot < len(operands):
+            operands[slot] = contiguous_copy(op, operands[slot])
+        elif retriable and in_place and status == lib.FC_OVERLAP:
+            operands = [None if x is None else contiguous_copy(op, x) for x in operands]
+        elif retriable and result.flags.writeable:
+            target = contiguous_copy(op, result) if in_place else _empty(result.shape, result.dtype)
+        else:
+            count = len(operands) + in_place
+            names = [*(plan.name_of(at, count) for at in range(count)), "out"]
+            if retriable:
+                raise FuelValueError(f"{op}: {names[slot]} is read-only, expected writable memory")
+            raise _native.error_from(failure, op, names)
+        failure = invoke(call.packet, *operands, target)
+    if target is not result:
+        result[...] = target
+
+
+@Plan("x")
+def _contiguize(op: str, x: Spec, strides: Shape) -> Call:
+    offset = -sum((size - 1) * min(stride, 0) for size, stride in zip(x.shape, strides, strict=True))
+    fields = {
+        "item_bytes": x.item_bytes(),
+        "stride_bytes": strides,
+        "offset_bytes": offset,
+        **ranked(x.shape),
+    }
+    return Call("contiguize", fields, x.shape, x.dtype, strided=0b10)
+
+
+def contiguous_copy(op: str, x: Array, out: Any = None) -> Any:
+    return run(_contiguize, op, (x.strides,), out, x)

@@ -1,0 +1,115 @@
+"""What a plan knows of an operand, and the checks that C cannot make: ranks, axes and dtypes."""
+
+import math
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fuelcpu import _scalars
+from fuelcpu._dtype_names import FLOATS, INTEGERS, NARROW_FLOATS
+from fuelcpu._dtypes import Dtype, short_name
+from fuelcpu._errors import FuelTypeError, FuelValueError
+from fuelcpu._geometry import Fields, Shape, broadcast_mask
+
+
+class Spec(NamedTuple):
+    name: str
+    shape: Shape
+    dtype: Dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def tag(self, allowed: Collection[str] = FLOATS) -> str:
+        """The dtype's short name, which must be one of `allowed`."""
+        if (tag := short_name(self.dtype)) not in allowed:
+            expected = " or ".join(allowed) if len(allowed) < 3 else f"one of {', '.join(allowed)}"
+            raise FuelTypeError(f"{self.name} has dtype {tag}, expected {expected}")
+        return tag
+
+    def index_tag(self) -> str:
+        return self.tag(INTEGERS)
+
+    def companion_tag(self, tag: str) -> str:
+        """The tag of a weight or cache: that of the data, or with f32 data any narrower float."""
+        return self.tag((tag, *NARROW_FLOATS) if tag == "f32" else (tag,))
+
+    def item_bytes(self) -> int:
+        """For ops that move elements of any type."""
+        if self.dtype.hasobject or not self.dtype.itemsize:
+            raise FuelTypeError(f"{self.name} has dtype {self.dtype}, expected plain data of a fixed size")
+        return self.dtype.itemsize
+
+    def expect_dtype_of(self, other: "Spec") -> None:
+        if self.dtype != other.dtype:
+            ours, theirs = short_name(self.dtype), short_name(other.dtype)
+            raise FuelTypeError(f"{self.name} has dtype {ours}, expected {theirs} like {other.name}")
+
+    def expect_shape(self, shape: Shape) -> None:
+        if self.shape != shape:
+            raise FuelValueError(f"{self.name} has shape {self.shape}, expected {shape}")
+
+    def expect_like(self, other: "Spec") -> None:
+        self.expect_dtype_of(other)
+        self.expect_shape(other.shape)
+
+    def expect_rank(self, rank: int, or_more: bool = False) -> None:
+        if len(self.shape) < rank or (len(self.shape) > rank and not or_more):
+            raise FuelValueError(
+                f"{self.name} has shape {self.shape}, expected {'at least ' * or_more}{rank} axes"
+            )
+
+    def axis(self, axis: Any) -> int:
+        """The axis counted from the front."""
+        rank, axis = len(self.shape), _scalars.integer("axis", axis)
+        if not -rank <= axis < rank:
+            raise FuelValueError(
+                f"axis is {axis}, expected one in [{-rank}, {rank}) for {self.name} of shape {self.shape}"
+            )
+        return int(axis % rank)
+
+    def rows(self) -> Fields:
+        """The operand as rows along its last axis."""
+        self.expect_rank(1, or_more=True)
+        return {"dtype": self.tag(), "rows": math.prod(self.shape[:-1]), "width": self.shape[-1]}
+
+    def broadcast_to(self, shape: Shape) -> int:
+        """The mask of the axes of `shape` along which the operand repeats."""
+        pairs = zip(reversed(self.shape), reversed(shape), strict=False)
+        if len(self.shape) > len(shape) or any(ours not in (1, theirs) for ours, theirs in pairs):
+            raise FuelValueError(
+                f"{self.name} has shape {self.shape}, expected one that broadcasts to {shape}"
+            )
+        return broadcast_mask(self.shape, len(shape))
+
+
+def vector_tag(vector: Spec | None, tag: str, width: int) -> str:
+    """Checks an optional weight or bias for rows of that tag and width."""
+    if vector is None:
+        return tag
+    vector.expect_shape((width,))
+    return vector.companion_tag(tag)
+
+
+def common_shape(*specs: Spec) -> Shape:
+    rank = max(len(spec.shape) for spec in specs)
+    columns = [
+        set(sizes) - {1}
+        for sizes in zip(*((1,) * (rank - len(s.shape)) + s.shape for s in specs), strict=True)
+    ]
+    if any(len(sizes) > 1 for sizes in columns):
+        found = " and ".join(f"{spec.name} has shape {spec.shape}" for spec in specs)
+        raise FuelValueError(f"{found}, expected shapes that broadcast together")
+    return tuple(min(sizes, default=1) for sizes in columns)
+
+
+def rounded(value: float, dtype: Any) -> Any:
+    """A 0-d array, with overflow going quietly to infinity."""
+    with np.errstate(over="ignore"):
+        return np.array(value, dtype)
+
+
+def propagates(nan: Any) -> bool:
+    return _scalars.one_of("nan", nan, ("skip", "propagate")) == "propagate"

@@ -1,0 +1,16 @@
+// Converts runs of elements between a storage type and the working type, out of line.
+#pragma once
+#include "native/formats.h"
+
+#define widen FC_NAME(widen)
+#define narrow FC_NAME(narrow)
+
+void widen(fc_dtype dtype, real *to, const void *from, int64_t count);
+void narrow(fc_dtype dtype, void *to, const real *from, int64_t count);
+
+// The run in the working type: where it lies if it has that type already, or else in `tile`.
+FC_INLINE const real *widened(fc_dtype dtype, const void *from, int64_t count, real *tile) {
+    if (dtype == REAL_DTYPE) return from;
+    widen(dtype, tile, from, count);
+    return tile;
+}

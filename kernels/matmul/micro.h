@@ -1,0 +1,35 @@
+// The register-tiled products that matmul and attention are built from. They run on the calling thread.
+#pragma once
+#include "kernels/routine.h"
+
+// A tile is TILE_ROWS by PANEL sums: 12 registers out of 16, or 24 out of 32.
+enum { TILE_ROWS = 6, PANEL_VECTORS = VECTOR_REGISTERS / 8, PANEL = PANEL_VECTORS * LANES };
+
+typedef enum {
+    SUM_STORE,  // c = sum
+    SUM_ADD,    // c = c * decay + sum
+    SUM_RESUME, // the sum starts from c
+} sum_mode;
+
+// c[i][j] from the sum over p of a[i * a_row + p * a_step] * b[j / PANEL * b_panel + p * b_step + j % PANEL].
+// Every sum runs in the order of p, so its bits do not depend on `rows` or `columns`.
+typedef struct {
+    const real *a;
+    const void *b;
+    real *c;
+    fc_dtype b_dtype;
+    sum_mode mode;
+    int64_t rows, columns, depth;
+    int64_t a_row, a_step, b_step, b_panel, c_row;
+    const real *decay;  // one factor for each column, or NULL for 1
+    int64_t next_bytes; // if not 0, the part of b that will be needed next lies this far on
+} product;
+
+#define multiply FC_NAME(multiply)
+#define multiply_dots FC_NAME(multiply_dots)
+
+void multiply(const product *block);
+
+// The same product where both operands are dense along p: b[j][p] is at j * b_step + p. It takes a few rows
+// against a long b, and sums in another order.
+void multiply_dots(const product *block);

@@ -1,0 +1,30 @@
+// Brings blocks of an operand into the layouts that the micro-kernels read best.
+#pragma once
+#include "kernels/matmul/micro.h"
+
+// Sums are taken over this many steps at a time and then added up. Every path of a product on packed or
+// row-major weights keeps to it, which is what gives a row the same bits alone and in a batch.
+enum { DEPTH_BLOCK = 256 };
+
+// Element (i, j) is at i * row + j * column. Packed, it is at j / PANEL * column + i * PANEL + j % PANEL.
+typedef struct {
+    const void *data;
+    fc_dtype dtype;
+    bool packed;
+    int64_t row, column;
+} matrix;
+
+// The part of `x` that starts at (i, j). If it is packed, j must be a multiple of PANEL.
+FC_INLINE matrix corner(matrix x, int64_t i, int64_t j) {
+    x.data = element_at(x.dtype, x.data, i * x.row + (x.packed ? j / PANEL : j) * x.column);
+    return x;
+}
+
+#define stage_panels FC_NAME(stage_panels)
+#define stage_rows FC_NAME(stage_rows)
+
+// Widens `depth` by `columns` of b into panels of [depth][PANEL], for depth up to DEPTH_BLOCK.
+void stage_panels(real *panels, matrix b, int64_t depth, int64_t columns);
+
+// Widens `rows` by `columns` of x into dense rows that lie `stride` apart.
+void stage_rows(real *to, int64_t stride, matrix x, int64_t rows, int64_t columns);

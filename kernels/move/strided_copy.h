@@ -1,0 +1,31 @@
+// The copy behind every kernel that rearranges elements by strides.
+#pragma once
+#include "kernels/routine.h"
+#include "native/walk.h"
+
+enum { TO, FROM };
+
+#define copy_strided FC_PASTE(fc_copy_strided, FC_ISA, f32)
+#define transpose FC_PASTE(fc_transpose, FC_ISA, f32)
+
+// Copies every element of `space`, whose strides TO and FROM are in bytes. It uses the pool.
+fc_status copy_strided(char *to, const char *from, const walk *space, int64_t item_bytes);
+
+// to[column][row] = from[row][column], with strides in bytes, on this thread.
+void transpose(int64_t item_bytes, void *to, int64_t to_stride, const void *from, int64_t from_stride,
+               int64_t rows, int64_t columns);
+
+// memcpy, inline for the short runs where a call would dominate.
+FC_INLINE void copy_run(char *to, const char *from, int64_t bytes) {
+    if (bytes > 1024) {
+        memcpy(to, from, (size_t)bytes);
+    } else if (bytes >= VECTOR_BYTES) {
+        for (int64_t at = 0; at < bytes - VECTOR_BYTES; at += VECTOR_BYTES) {
+            store_vector(to + at, load_vector(from + at));
+            __asm__(""); // or the compiler turns the loop back into a call
+        }
+        store_vector(to + bytes - VECTOR_BYTES, load_vector(from + bytes - VECTOR_BYTES));
+    } else {
+        copy_few(to, from, bytes);
+    }
+}

@@ -1,0 +1,17 @@
+// What every routine's file includes: the vocabulary, the pool, and the declarations of the entry points.
+// A routine runs only after its check has passed, and only when it has something to write.
+#pragma once
+#include "kernels/params.h"
+#include "native/formats.h"
+#include "native/pool.h"
+#include "native/scratch.h"
+
+#define DECLARE_ROUTINE(name) fc_status FC_NAME(name)(const fc_frame *frame);
+FC_ARITHMETIC_ROUTINES(DECLARE_ROUTINE)
+FC_BYTE_ROUTINES(DECLARE_ROUTINE)
+#undef DECLARE_ROUTINE
+
+FC_INLINE void *operand(const fc_frame *frame, int64_t slot) { return frame->buffers[slot].data; }
+
+// Rough cycles to read or write this many bytes, for fc_parallel.
+FC_INLINE double traffic_cycles(int64_t bytes) { return (double)bytes / 24; }

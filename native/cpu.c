@@ -1,0 +1,66 @@
+#include "native/cpu.h"
+
+#include <stdatomic.h>
+#include <unistd.h>
+
+#include "native/base.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+#define BIT(n) (1u << (n))
+
+static bool has_all(uint32_t word, uint32_t bits) { return (word & bits) == bits; }
+
+uint32_t fc_x86_features(const fc_x86_report *report) {
+    const uint32_t fma_osxsave_avx_f16c = BIT(12) | BIT(27) | BIT(28) | BIT(29);
+    const uint32_t avx512_f_dq_bw_vl = BIT(16) | BIT(17) | BIT(30) | BIT(31);
+    // A hypervisor can report an extension whose registers the system does not save.
+    const uint32_t ymm_state = 0x06, zmm_state = 0xE0;
+
+    if (!has_all(report->leaf1_ecx, fma_osxsave_avx_f16c) || !has_all(report->leaf7_ebx, BIT(5)) ||
+        !has_all(report->xcr0, ymm_state))
+        return 0;
+    if (!has_all(report->leaf7_ebx, avx512_f_dq_bw_vl) || !has_all(report->xcr0, zmm_state))
+        return FC_HAS_AVX2;
+    return FC_HAS_AVX2 | FC_HAS_AVX512 | (report->leaf7_ecx & BIT(11) ? FC_HAS_VNNI : 0) |
+           (report->leaf7_1_eax & BIT(5) ? FC_HAS_BF16_DOT : 0);
+}
+
+uint32_t fc_cpu_features(void) {
+#if defined(__x86_64__)
+    fc_x86_report report = {0};
+    uint32_t subleaves = 0, unused;
+    __get_cpuid(1, &unused, &unused, &report.leaf1_ecx, &unused);
+    __get_cpuid_count(7, 0, &subleaves, &report.leaf7_ebx, &report.leaf7_ecx, &unused);
+    if (subleaves >= 1) __get_cpuid_count(7, 1, &report.leaf7_1_eax, &unused, &unused, &unused);
+    if (report.leaf1_ecx & BIT(27)) __asm__ volatile("xgetbv" : "=a"(report.xcr0), "=d"(unused) : "c"(0));
+    uint32_t features = fc_x86_features(&report);
+#ifdef FC_EMULATE_AVX512
+    if (features & FC_HAS_AVX2) features |= FC_HAS_AVX512 | FC_HAS_VNNI | FC_HAS_BF16_DOT;
+#endif
+    return features;
+#elif defined(__aarch64__) && defined(__linux__)
+    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? FC_HAS_NEON : 0;
+#elif defined(__aarch64__) && defined(__APPLE__)
+    return FC_HAS_NEON;
+#else
+    return 0;
+#endif
+}
+
+int64_t fc_streaming_bytes(void) {
+    static _Atomic int64_t threshold;
+    if (!threshold) {
+        int64_t last_level = 0;
+#ifdef _SC_LEVEL3_CACHE_SIZE
+        last_level = sysconf(_SC_LEVEL3_CACHE_SIZE);
+#endif
+        // Servers report the whole socket's cache, of which a few cores can hold only a part.
+        threshold = clamp_i64(last_level, 16 << 20, 32 << 20) * 3 / 8;
+    }
+    return threshold;
+}

@@ -1,0 +1,27 @@
+#include "native/indices.h"
+
+#include <inttypes.h>
+
+#include "native/error.h"
+
+FC_INLINE int64_t first_outside(fc_dtype dtype, const void *indices, int64_t from, int64_t count,
+                                int64_t limit) {
+    while (from < count && (uint64_t)index_at(dtype, indices, from) < (uint64_t)limit) from++;
+    return from;
+}
+
+fc_status fc_check_indices(const fc_frame *frame, int64_t buffer, fc_dtype dtype, int64_t limit,
+                           const int64_t *ignored) {
+    const void *indices = frame->buffers[buffer].data;
+    int64_t count = frame->buffers[buffer].bytes / dtype_size(dtype);
+    for (int64_t at = 0; (at = WITH_INDEX_DTYPE(dtype, first_outside, indices, at, count, limit)) < count;
+         at++) {
+        int64_t index = index_at(dtype, indices, at);
+        bool negative = index < 0 && dtype != FC_U64;
+        if (ignored && index == *ignored && (negative || index >= 0)) continue;
+        return fc_fail(frame->error, FC_BAD_INDEX, buffer,
+                       "holds %s%" PRIu64 " at position %" PRId64 ", expected an index in [0, %" PRId64 ")",
+                       negative ? "-" : "", negative ? -(uint64_t)index : (uint64_t)index, at, limit);
+    }
+    return FC_OK;
+}

@@ -1,0 +1,24 @@
+// Activation functions. Each lane's result depends on that lane alone, whichever branch its vector takes.
+#pragma once
+#include "native/math/exp.h"
+
+// 1 + power is exact where it matters, so the denominator is rounded once.
+FC_INLINE vreal over_one_plus_exp(vreal numerator, vreal exponent) {
+    exp_parts parts = split_exp(exponent, splat(0));
+    return numerator / mul_add(parts.power, parts.excess, parts.power + 1);
+}
+
+// Far below zero e^-x overflows, yet the result, numerator * e^x, may still be a normal number.
+FC_COLD vreal times_sigmoid_far(vreal numerator, vreal x) {
+    const vreal limit = splat(EXP_NORMAL_LIMIT);
+    vreal near = over_one_plus_exp(numerator, -lesser_of(limit, greater_of(-limit, x)));
+    return choose(x < -limit, numerator * exp_nonpositive(x, 64) * (real)0x1p-64, near);
+}
+
+FC_INLINE vreal times_sigmoid(vreal numerator, vreal x) {
+    if (FC_UNLIKELY(any_set(absolute(x) > EXP_NORMAL_LIMIT))) return times_sigmoid_far(numerator, x);
+    return over_one_plus_exp(numerator, -x);
+}
+
+FC_INLINE vreal silu(vreal x) { return times_sigmoid(x, x); }
+FC_INLINE vreal relu(vreal x) { return greater_of(splat(0), x); }

@@ -1,0 +1,44 @@
+// e^x = 2^n * e^r, with n the integer nearest x / ln 2 and a polynomial for e^r - 1.
+#pragma once
+#include "native/math/polynomial.h"
+
+#if FC_WIDE
+static const real EXP[] = {0x1.000000000000ap-1,  0x1.555555555550cp-3,  0x1.55555555507a9p-5,
+                           0x1.111111112480cp-7,  0x1.6c16c18436949p-10, 0x1.a01a01379ed4ap-13,
+                           0x1.a0199a12ecbacp-16, 0x1.71df0de976499p-19, 0x1.28ad5a5b1f31fp-22,
+                           0x1.ad9d92a941224p-26};
+#else
+static const real EXP[] = {0x1.fffffcp-2f, 0x1.555492p-3f, 0x1.5558aep-5f, 0x1.12397ep-7f, 0x1.6a4f14p-10f};
+#endif
+
+// The high part ends in zeros, so that n times it is exact without FMA too.
+#define LN2_HIGH BY_TYPE(0x1.62e4p-1f, 0x1.62e42fee00000p-1)
+#define LN2_LOW BY_TYPE(0x1.7f7d1cp-20f, 0x1.a39ef35793c76p-33)
+#define LN2 ((real)0.69314718055994530942)
+#define LOG2_E ((real)1.44269504088896340736)
+
+// Up to this magnitude, 2^n is a normal number.
+#define EXP_NORMAL_LIMIT BY_TYPE(87.0f, 708.0)
+
+// e^x * 2^boost = power * (1 + excess)
+typedef struct {
+    vreal power, excess;
+} exp_parts;
+
+FC_INLINE vreal expm1_near_zero(vreal r) { return mul_add(r * r, POLYNOMIAL(r, EXP), r); }
+
+// Valid while 2^(n + boost) is normal. One step below that, `power` is exactly 0.
+FC_INLINE exp_parts split_exp(vreal x, vreal boost) {
+    vreal shift = INTEGER_SHIFT + EXPONENT_BIAS + boost;
+    vreal shifted = mul_add(x, splat(LOG2_E), shift), n = shifted - shift;
+    vreal r = mul_add(n, splat(-LN2_LOW), mul_add(n, splat(-LN2_HIGH), x));
+    return (exp_parts){(vreal)((vbits)shifted << FRACTION_BITS), expm1_near_zero(r)};
+}
+
+FC_INLINE vreal join_exp(exp_parts parts) { return mul_add(parts.power, parts.excess, parts.power); }
+
+// e^x * 2^boost for x <= 0, as softmax needs it: no branch, and exactly 0 where the result is not normal.
+// An even boost keeps the ties of n as they are without one.
+FC_INLINE vreal exp_nonpositive(vreal x, real boost) {
+    return join_exp(split_exp(greater_of(splat(-(EXPONENT_BIAS + boost) * LN2), x), splat(boost)));
+}

@@ -1,0 +1,150 @@
+// The SIMD vocabulary. A kernel file is compiled once per instruction set (FC_ISA) and working type
+// (FC_WIDE), and does its arithmetic on `vreal` with C's operators. One header per instruction set adds what
+// they lack:
+//
+//   mul_add(a, b, c)              a * b + c, fused where HAS_FMA
+//   greater_of, lesser_of(a, b)   b if either is NaN
+//   choose(mask, a, b)            a where the mask is set, else b
+//   square_root, round_even, round_down
+//   any_set(mask)                 whether any lane is set
+//   swap_blocks(v, bytes)         exchanges neighbouring blocks of 4, 8, 16 or 32 bytes
+//   zip_low, zip_high(size, a, b) interleave elements of `size` bytes within each 16-byte block
+//   load_blocks(address, stride)  a vector of 16-byte blocks that lie `stride` bytes apart
+//   load_bytes, store_bytes       the first bytes of a vector, touching no others
+//   stream, finish_streaming      an aligned store that bypasses the caches, and its fence
+//   widen_*, narrow_*, load_i8_as_i16, store_u32_as_u8   conversions of values that fit
+#pragma once
+#include <math.h>
+
+#include "native/base.h"
+#include "native/types.h"
+
+#if defined(FC_ISA_AVX512)
+#define VECTOR_BYTES 64
+#elif defined(FC_ISA_AVX2)
+#define VECTOR_BYTES 32
+#else
+#define VECTOR_BYTES 16
+#endif
+
+#define VECTOR(type, bytes) type __attribute__((vector_size(bytes)))
+typedef VECTOR(float, VECTOR_BYTES) vf32;
+typedef VECTOR(double, VECTOR_BYTES) vf64;
+typedef VECTOR(int32_t, VECTOR_BYTES) vi32;
+typedef VECTOR(int64_t, VECTOR_BYTES) vi64;
+typedef VECTOR(uint8_t, VECTOR_BYTES) vu8;
+typedef VECTOR(uint16_t, VECTOR_BYTES) vu16;
+typedef VECTOR(uint32_t, VECTOR_BYTES) vu32;
+typedef VECTOR(uint64_t, VECTOR_BYTES) vu64;
+typedef VECTOR(uint16_t, VECTOR_BYTES / 2) vhalves; // as many lanes as vf32
+
+// Callers' buffers may start at any byte, so `real` promises no alignment.
+#if FC_WIDE
+typedef double real __attribute__((aligned(1), may_alias));
+typedef int64_t real_int;
+typedef vf64 vreal;
+typedef vi64 vint;
+typedef vu64 vbits;
+#define REAL_DTYPE FC_F64
+#define REAL_NAME f64
+#define BY_TYPE(single, wide) wide
+#else
+typedef float real __attribute__((aligned(1), may_alias));
+typedef int32_t real_int;
+typedef vf32 vreal;
+typedef vi32 vint;
+typedef vu32 vbits;
+#define REAL_DTYPE FC_F32
+#define REAL_NAME f32
+#define BY_TYPE(single, wide) single
+#endif
+
+// The linker's name for this compilation's copy of a function.
+#define FC_NAME(name) FC_PASTE(fc_##name, FC_ISA, REAL_NAME)
+
+enum {
+    REAL_BYTES = sizeof(real),
+    LANES = VECTOR_BYTES / REAL_BYTES,
+    FRACTION_BITS = BY_TYPE(23, 52),
+    EXPONENT_BIAS = BY_TYPE(127, 1023),
+};
+
+// Subtracting zero, unlike adding it, keeps the sign of -0.
+FC_INLINE vreal splat(real value) { return value - (vreal){0}; }
+
+// Copies less than a vector with a few fixed-size moves.
+FC_INLINE void copy_few(void *to, const void *from, int64_t bytes) {
+    int64_t at = 0;
+    UNROLL
+    for (int size = VECTOR_BYTES / 2; size > 0; size /= 2) {
+        if (bytes & size) {
+            memcpy((char *)to + at, (const char *)from + at, (size_t)size);
+            at += size;
+        }
+    }
+}
+
+#if defined(FC_ISA_AVX512)
+#include "native/simd/avx512.h"
+#elif defined(FC_ISA_AVX2)
+#include "native/simd/avx2.h"
+#elif defined(FC_ISA_NEON)
+#include "native/simd/neon.h"
+#else
+#include "native/simd/generic.h"
+#endif
+
+FC_INLINE vu8 load_vector(const void *address) {
+    vu8 value;
+    memcpy(&value, address, sizeof value);
+    return value;
+}
+
+FC_INLINE void store_vector(void *address, vu8 value) { memcpy(address, &value, sizeof value); }
+FC_INLINE vreal load(const real *address) { return (vreal)load_vector(address); }
+FC_INLINE void store(real *address, vreal value) { store_vector(address, (vu8)value); }
+
+FC_INLINE vbits sign_of(vreal x) { return (vbits)x & (vbits)splat(-0.0f); }
+FC_INLINE vreal flip_sign(vreal x, vbits sign) { return (vreal)((vbits)x ^ sign); }
+FC_INLINE vreal absolute(vreal x) { return (vreal)((vbits)x & ~(vbits)splat(-0.0f)); }
+FC_INLINE vreal keep_where(vint mask, vreal x) { return (vreal)(mask & (vint)x); }
+
+FC_INLINE vreal lane_numbers(void) {
+    static const real numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return load(numbers);
+}
+
+// Replaces the lanes from `count` on, to keep a tail's padding out of a sum or maximum.
+FC_INLINE vreal pad_tail(vreal x, int64_t count, real padding) {
+    return count == LANES ? x : choose(lane_numbers() < splat((real)count), x, splat(padding));
+}
+
+FC_INLINE vreal sum_of(vreal a, vreal b) { return a + b; }
+
+FC_INLINE real fold_lanes(vreal (*combine)(vreal, vreal), vreal x) {
+    UNROLL
+    for (int bytes = VECTOR_BYTES / 2; bytes >= REAL_BYTES; bytes /= 2)
+        x = combine(x, (vreal)swap_blocks((vu8)x, bytes));
+    return x[0];
+}
+
+FC_INLINE real sum_lanes(vreal x) { return fold_lanes(sum_of, x); }
+FC_INLINE real max_lanes(vreal x) { return fold_lanes(greater_of, x); }
+
+// Lane i of the result is sum_lanes(vectors[i]), bit for bit, at a quarter of the cost. It overwrites
+// `vectors`.
+FC_INLINE vreal sum_each(vreal vectors[LANES]) {
+    static const real_int numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    UNROLL
+    for (int round = 1; round <= __builtin_ctz(LANES); round++) {
+        const int half = LANES >> round;
+        vint upper = ((vint)load_vector(numbers) & half) != 0;
+        UNROLL
+        for (int at = 0; at < half; at++) {
+            vreal low = vectors[at], high = vectors[at + half];
+            vectors[at] = choose(upper, high, low) +
+                          (vreal)swap_blocks((vu8)choose(upper, low, high), half * REAL_BYTES);
+        }
+    }
+    return vectors[0];
+}

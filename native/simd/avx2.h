@@ -1,0 +1,73 @@
+// AVX2 with FMA and F16C. simd.h describes each function.
+#pragma once
+#include <immintrin.h>
+
+#define HAS_FMA 1
+#define VECTOR_REGISTERS 16
+#define TYPED(name) BY_TYPE(_mm256_##name##_ps, _mm256_##name##_pd)
+
+FC_INLINE vreal mul_add(vreal a, vreal b, vreal c) { return TYPED(fmadd)(a, b, c); }
+FC_INLINE vreal greater_of(vreal a, vreal b) { return TYPED(max)(a, b); }
+FC_INLINE vreal lesser_of(vreal a, vreal b) { return TYPED(min)(a, b); }
+FC_INLINE vreal square_root(vreal x) { return TYPED(sqrt)(x); }
+FC_INLINE vreal round_even(vreal x) { return TYPED(round)(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
+FC_INLINE vreal round_down(vreal x) { return TYPED(round)(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC); }
+FC_INLINE bool any_set(vint mask) { return TYPED(movemask)((vreal)mask); }
+
+FC_INLINE vreal choose(vint mask, vreal a, vreal b) {
+    __asm__("" : "+x"(mask)); // or gcc 12 adds a second comparison, to test the mask's sign
+    return TYPED(blendv)(b, a, (vreal)mask);
+}
+
+FC_INLINE vu8 swap_blocks(vu8 v, int bytes) {
+    if (bytes == 16) return (vu8)_mm256_permute2x128_si256((__m256i)v, (__m256i)v, 1);
+    return (vu8)(bytes == 8 ? _mm256_shuffle_epi32((__m256i)v, 0x4E)
+                            : _mm256_shuffle_epi32((__m256i)v, 0xB1));
+}
+
+#define ZIP(half, size, a, b)                                                                                \
+    (size == 1   ? _mm256_unpack##half##_epi8(a, b)                                                          \
+     : size == 2 ? _mm256_unpack##half##_epi16(a, b)                                                         \
+     : size == 4 ? _mm256_unpack##half##_epi32(a, b)                                                         \
+                 : _mm256_unpack##half##_epi64(a, b))
+FC_INLINE vu8 zip_low(int size, vu8 a, vu8 b) { return (vu8)ZIP(lo, size, (__m256i)a, (__m256i)b); }
+FC_INLINE vu8 zip_high(int size, vu8 a, vu8 b) { return (vu8)ZIP(hi, size, (__m256i)a, (__m256i)b); }
+
+FC_INLINE vu8 load_blocks(const char *address, int64_t stride) {
+    return (vu8)_mm256_loadu2_m128i((const void *)(address + stride), (const void *)address);
+}
+
+FC_INLINE vu8 load_bytes(const void *address, int64_t bytes) {
+    const vi32 word = {0, 1, 2, 3, 4, 5, 6, 7};
+    int32_t whole = (int32_t)(bytes >> 2);
+    vi32 value = (vi32)_mm256_maskload_epi32(address, (__m256i)(word < whole));
+    if (bytes & 3) {
+        const uint8_t *rest = (const uint8_t *)address + (bytes & ~3);
+        int32_t last = rest[0] | (bytes & 2 ? rest[1] << 8 : 0) | ((bytes & 3) == 3 ? rest[2] << 16 : 0);
+        value |= (word == whole) & last;
+    }
+    return (vu8)value;
+}
+
+// The masked store takes over 40 micro-ops on Zen.
+FC_INLINE void store_bytes(void *address, vu8 value, int64_t bytes) { copy_few(address, &value, bytes); }
+FC_INLINE void stream(void *address, vu8 value) { _mm256_stream_si256(address, (__m256i)value); }
+FC_INLINE void finish_streaming(void) { _mm_sfence(); }
+
+FC_INLINE vf32 widen_f16(vhalves codes) { return _mm256_cvtph_ps((__m128i)codes); }
+FC_INLINE vhalves narrow_f16(vf32 x) { return (vhalves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+FC_INLINE vu32 widen_u16(vhalves x) { return (vu32)_mm256_cvtepu16_epi32((__m128i)x); }
+
+FC_INLINE vhalves narrow_u16(vu32 x) {
+    return (vhalves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)x),
+                                     _mm256_extracti128_si256((__m256i)x, 1));
+}
+
+FC_INLINE vhalves load_i8_as_i16(const void *address) {
+    return (vhalves)_mm_cvtepi8_epi16(_mm_loadu_si64(address));
+}
+
+FC_INLINE void store_u32_as_u8(void *address, vu32 x) {
+    __m128i halves = (__m128i)narrow_u16(x);
+    _mm_storeu_si64(address, _mm_packus_epi16(halves, halves));
+}

@@ -1,0 +1,64 @@
+// AVX-512 F, DQ, BW and VL. simd.h describes each function.
+#pragma once
+#ifndef FC_EMULATE_AVX512
+#include <immintrin.h>
+#endif
+
+#define HAS_FMA 1
+#define VECTOR_REGISTERS 32
+#define TYPED(name) BY_TYPE(_mm512_##name##_ps, _mm512_##name##_pd)
+
+FC_INLINE vreal mul_add(vreal a, vreal b, vreal c) { return TYPED(fmadd)(a, b, c); }
+FC_INLINE vreal greater_of(vreal a, vreal b) { return TYPED(max)(a, b); }
+FC_INLINE vreal lesser_of(vreal a, vreal b) { return TYPED(min)(a, b); }
+FC_INLINE vreal square_root(vreal x) { return TYPED(sqrt)(x); }
+FC_INLINE vreal round_even(vreal x) {
+    return TYPED(roundscale)(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+}
+FC_INLINE vreal round_down(vreal x) {
+    return TYPED(roundscale)(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+}
+FC_INLINE bool any_set(vint mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask); }
+FC_INLINE vreal choose(vint mask, vreal a, vreal b) { return (vreal)((mask & (vint)a) | (~mask & (vint)b)); }
+
+FC_INLINE vu8 swap_blocks(vu8 v, int bytes) {
+    const vi32 word = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (vu8)_mm512_permutexvar_epi32((__m512i)(word ^ (bytes / 4)), (__m512i)v);
+}
+
+#define ZIP(half, size, a, b)                                                                                \
+    (size == 1   ? _mm512_unpack##half##_epi8(a, b)                                                          \
+     : size == 2 ? _mm512_unpack##half##_epi16(a, b)                                                         \
+     : size == 4 ? _mm512_unpack##half##_epi32(a, b)                                                         \
+                 : _mm512_unpack##half##_epi64(a, b))
+FC_INLINE vu8 zip_low(int size, vu8 a, vu8 b) { return (vu8)ZIP(lo, size, (__m512i)a, (__m512i)b); }
+FC_INLINE vu8 zip_high(int size, vu8 a, vu8 b) { return (vu8)ZIP(hi, size, (__m512i)a, (__m512i)b); }
+
+FC_INLINE vu8 load_blocks(const char *address, int64_t stride) {
+    __m512i v = _mm512_castsi128_si512(_mm_loadu_si128((const void *)address));
+    v = _mm512_inserti32x4(v, _mm_loadu_si128((const void *)(address + stride)), 1);
+    v = _mm512_inserti32x4(v, _mm_loadu_si128((const void *)(address + 2 * stride)), 2);
+    return (vu8)_mm512_inserti32x4(v, _mm_loadu_si128((const void *)(address + 3 * stride)), 3);
+}
+
+FC_INLINE vu8 load_bytes(const void *address, int64_t bytes) {
+    return (vu8)_mm512_maskz_loadu_epi8((UINT64_C(1) << bytes) - 1, address);
+}
+
+FC_INLINE void store_bytes(void *address, vu8 value, int64_t bytes) {
+    _mm512_mask_storeu_epi8(address, (UINT64_C(1) << bytes) - 1, (__m512i)value);
+}
+
+FC_INLINE void stream(void *address, vu8 value) { _mm512_stream_si512(address, (__m512i)value); }
+FC_INLINE void finish_streaming(void) { _mm_sfence(); }
+
+FC_INLINE vf32 widen_f16(vhalves codes) { return _mm512_cvtph_ps((__m256i)codes); }
+FC_INLINE vhalves narrow_f16(vf32 x) { return (vhalves)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+FC_INLINE vu32 widen_u16(vhalves x) { return (vu32)_mm512_cvtepu16_epi32((__m256i)x); }
+FC_INLINE vhalves narrow_u16(vu32 x) { return (vhalves)_mm512_cvtepi32_epi16((__m512i)x); }
+FC_INLINE vhalves load_i8_as_i16(const void *address) {
+    return (vhalves)_mm256_cvtepi8_epi16(_mm_loadu_si128(address));
+}
+FC_INLINE void store_u32_as_u8(void *address, vu32 x) {
+    _mm_storeu_si128(address, _mm512_cvtepi32_epi8((__m512i)x));
+}

@@ -1,0 +1,12 @@
+// The size of the thread pool. cffi reads this file too, and threadpoolctl finds these symbols by name.
+#pragma once
+
+enum { FC_MAX_THREADS = 1024 };
+
+#pragma GCC visibility push(default)
+int fc_get_num_threads(void);
+void fc_set_num_threads(int count);
+#pragma GCC visibility pop
+
+// With more threads than this, idle ones give way instead of spinning.
+void fc_set_core_budget(int cores);

@@ -1,0 +1,102 @@
+"""Fits the polynomials of native/math/ and prints them as C initialisers.
+
+Each is a weighted minimax fit, found by Lawson's iteration on Chebyshev nodes in 60-digit arithmetic.
+Coefficients are rounded from the lowest power up, and the rest are refitted to absorb each rounding.
+
+    python tools/fit_coefficients.py [NAME ...]
+"""
+
+import argparse
+import struct
+from collections.abc import Callable
+from typing import NamedTuple
+
+import mpmath as mp
+import numpy as np
+
+mp.mp.dps = 60
+NODES, ITERATIONS = 240, 60
+
+Function = Callable[[mp.mpf], mp.mpf]
+
+
+class Fit(NamedTuple):
+    """Minimises |weight(x) * (polynomial(x) - target(x))| between `low` and `high`."""
+
+    target: Function
+    weight: Function
+    low: float
+    high: float
+    terms: dict[str, int]
+
+
+HALF_LN2 = 0.3466
+
+FITS = {
+    # exp(r) = 1 + r + r^2 P(r)
+    "EXP": Fit(
+        lambda r: (mp.expm1(r) - r) / r**2,
+        lambda r: r**2 / mp.exp(r),
+        -HALF_LN2,
+        HALF_LN2,
+        {"f32": 5, "f64": 10},
+    ),
+}
+
+
+def rounded(value: mp.mpf, dtype: str) -> float:
+    return float(value) if dtype == "f64" else struct.unpack("f", struct.pack("f", float(value)))[0]
+
+
+def minimax(basis: list[list[mp.mpf]], wanted: list[mp.mpf]) -> list[mp.mpf]:
+    """The combination of the `basis` columns with the smallest largest distance from `wanted`."""
+    orthonormal, triangle = mp.qr(mp.matrix(basis), mode="skinny")
+    projection = orthonormal.T * mp.matrix(wanted)
+    # What least squares leaves is small and well conditioned, so float64 can level it.
+    residual = np.array((mp.matrix(wanted) - orthonormal * projection).tolist(), float)[:, 0]
+    columns, emphasis = np.array(orthonormal.tolist(), float), np.ones(len(wanted))
+    for _ in range(ITERATIONS):
+        root = np.sqrt(emphasis)
+        correction = np.linalg.lstsq(columns * root[:, None], residual * root, rcond=None)[0]
+        emphasis *= np.abs(residual - columns @ correction)
+        emphasis /= emphasis.sum()
+    return list(mp.lu_solve(triangle, projection + mp.matrix(correction.tolist())))
+
+
+def solve(fit: Fit, dtype: str) -> tuple[list[float], float]:
+    """The coefficients, lowest power first, and the weighted error that they leave."""
+    middle, radius = mp.mpf(fit.low + fit.high) / 2, mp.mpf(fit.high - fit.low) / 2
+    nodes = [middle + radius * mp.cospi(mp.mpf(2 * i + 1) / (2 * NODES)) for i in range(NODES)]
+    basis = [[fit.weight(x) * x**power for power in range(fit.terms[dtype])] for x in nodes]
+    wanted = [fit.weight(x) * fit.target(x) for x in nodes]
+    coefficients = []
+    for power in range(fit.terms[dtype]):
+        rest = [row[power:] for row in basis]
+        if len(rest[0]) == 1:
+            best = mp.fdot([row[0] for row in rest], wanted) / mp.fsum(row[0] ** 2 for row in rest)
+        else:
+            best = minimax(rest, wanted)[0]
+        coefficients.append(rounded(best, dtype))
+        wanted = [value - coefficients[-1] * row[power] for value, row in zip(wanted, basis, strict=True)]
+    return coefficients, float(max(map(abs, wanted)))
+
+
+def literal(value: float, dtype: str) -> str:
+    digits, exponent = value.hex().split("p")
+    return f"{digits.rstrip('0').rstrip('.')}p{int(exponent)}{'f' if dtype == 'f32' else ''}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(FITS)}; all by default")
+    for name in parser.parse_args().names or FITS:
+        for dtype in FITS[name].terms:
+            coefficients, error = solve(FITS[name], dtype)
+            print(
+                f"// {dtype}: error {error / (2.0**-24 if dtype == 'f32' else 2.0**-53):.2f} unit roundoffs"
+            )
+            print(f"static const real {name}[] = {{{', '.join(literal(c, dtype) for c in coefficients)}}};")
+
+
+if __name__ == "__main__":
+    main()
