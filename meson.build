@@ -32,6 +32,7 @@ baseline_sources = files(
     'dispatch/checks/rows.c',
     'dispatch/isa.c',
     'dispatch/module.c',
+    'dispatch/results.c',
     'native/cpu.c',
     'native/error.c',
     'native/indices.c',
@@ -92,9 +93,12 @@ foreach isa, flags : isas
     endforeach
 endforeach
 
+numpy_headers = run_command(py, '-c', 'import numpy; print(numpy.get_include())', check: true).stdout().strip()
+
 # The module lies beside the package, so that `import fuelcpu` also works from the checkout's root.
 py.extension_module(
     '_fuelcpu_native', baseline_sources, generated[0], generated[1],
+    c_args: ['-isystem', numpy_headers],
     link_with: libraries,
     dependencies: [dependency('threads'), cc.find_library('m', required: false)],
     limited_api: '3.11',

@@ -58,15 +58,11 @@ def main() -> None:
     args = parser.parse_args()
     folder, spawn = GENERATE["find_model"](args.model), multiprocessing.get_context("spawn")
     workers = {
-        name: ProcessPoolExecutor(1, spawn)
-        for name in ("fuelcpu", "transformers float32", "transformers bfloat16")
+        name: ProcessPoolExecutor(1, spawn) for name in ("fuelcpu", "transformers float32", "transformers bfloat16")
     }
     for length in args.prompt_tokens:
         runs = [
-            {
-                name: w.submit(rates, name, folder, args.threads, length).result()
-                for name, w in workers.items()
-            }
+            {name: w.submit(rates, name, folder, args.threads, length).result() for name, w in workers.items()}
             for _ in range(ROUNDS)
         ]
         print(f"{length}-token prompt, {args.threads} threads, tokens/s, best of {ROUNDS}")

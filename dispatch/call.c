@@ -5,7 +5,7 @@
 #include "native/fp_mode.h"
 #include "native/scratch.h"
 
-#define DEFINE_ENTRY(name)                                                                                   \
+#define DEFINE_ENTRY(name)                                                                                             \
     static void check_##name(checker *c) { fc_check_##name(c, c->frame.params); }
 #define LIST_ENTRY(name) [FC_ROUTINE_##name] = {check_##name, sizeof(fc_##name##_params)},
 
@@ -17,8 +17,8 @@ static const struct {
     int64_t params_bytes;
 } entries[] = {FC_ARITHMETIC_ROUTINES(LIST_ENTRY) FC_BYTE_ROUTINES(LIST_ENTRY)};
 
-fc_status fc_call(int64_t routine, const fc_buffer *buffers, int64_t count, const void *params,
-                  int64_t params_bytes, fc_error *error) {
+fc_status fc_call(int64_t routine, const fc_buffer *buffers, int64_t count, const void *params, int64_t params_bytes,
+                  fc_error *error) {
     if (routine < 0 || routine >= FC_ROUTINE_COUNT)
         return fc_fail(error, FC_BAD_VALUE, -1, "there is no routine %" PRId64, routine);
     if (params_bytes != entries[routine].params_bytes)

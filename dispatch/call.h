@@ -7,8 +7,8 @@ enum { FC_MAX_BUFFERS = 16 }; // that the Python binding passes without allocati
 
 // Checks the call, and then runs it on the chosen instruction set. On failure `error` says why, and a buffer
 // that the routine would modify in place is unchanged.
-fc_status fc_call(int64_t routine, const fc_buffer *buffers, int64_t count, const void *params,
-                  int64_t params_bytes, fc_error *error);
+fc_status fc_call(int64_t routine, const fc_buffer *buffers, int64_t count, const void *params, int64_t params_bytes,
+                  fc_error *error);
 
 // The instruction sets in this build, narrowest first. The name is NULL past the last.
 const char *fc_isa_name(int index);

@@ -26,9 +26,7 @@ static const struct {
 
 static _Atomic int active;
 
-const char *fc_isa_name(int index) {
-    return (size_t)index < sizeof isas / sizeof *isas ? isas[index].name : NULL;
-}
+const char *fc_isa_name(int index) { return (size_t)index < sizeof isas / sizeof *isas ? isas[index].name : NULL; }
 
 int fc_isa_runs_with(int index, uint32_t features) {
     return fc_isa_name(index) && (isas[index].needs & features) == isas[index].needs;

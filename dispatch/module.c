@@ -1,7 +1,8 @@
-// The extension module: cffi's, plus the two functions that need Python's own API.
+// The extension module: cffi's, plus the functions that need Python's own API.
 #include <Python.h>
 
 #include "dispatch/call.h"
+#include "dispatch/results.h"
 #include "native/error.h"
 
 PyObject *fc_init_cffi_module(void);
@@ -32,8 +33,7 @@ static fc_status acquire(const packet_head *head, PyObject *const *operands, int
         buffers[slot] = (fc_buffer){0};
         if (operands[slot] == Py_None) continue;
         // Asking for no format is what lets bf16 and fp8 arrays through.
-        if (PyObject_GetBuffer(operands[slot], &views[*held],
-                               head->strided & bit ? PyBUF_STRIDES : PyBUF_SIMPLE)) {
+        if (PyObject_GetBuffer(operands[slot], &views[*held], head->strided & bit ? PyBUF_STRIDES : PyBUF_SIMPLE)) {
             PyErr_Clear();
             return fc_fail(error, FC_NOT_DENSE, slot, "is not contiguous");
         }
@@ -66,8 +66,7 @@ static PyObject *invoke(PyObject *module, PyObject *const *arguments, Py_ssize_t
     fc_status status = acquire(head, arguments + 1, count, views, buffers, &held, &error);
     if (status == FC_OK) {
         PyThreadState *thread = PyEval_SaveThread();
-        status =
-            fc_call(head->routine, buffers, count, head + 1, packet_bytes - (Py_ssize_t)sizeof *head, &error);
+        status = fc_call(head->routine, buffers, count, head + 1, packet_bytes - (Py_ssize_t)sizeof *head, &error);
         PyEval_RestoreThread(thread);
     }
     while (held > 0) PyBuffer_Release(&views[--held]);
@@ -100,8 +99,7 @@ static PyObject *relabel_dlpack(PyObject *module, PyObject *arguments) {
     dlpack_tensor *tensor;
     if (PyCapsule_IsValid(capsule, "dltensor_versioned")) {
         dlpack_versioned *managed = PyCapsule_GetPointer(capsule, "dltensor_versioned");
-        if (managed->major != 1)
-            return PyErr_Format(PyExc_BufferError, "DLPack %u is not supported", managed->major);
+        if (managed->major != 1) return PyErr_Format(PyExc_BufferError, "DLPack %u is not supported", managed->major);
         tensor = &managed->tensor;
     } else if (!(tensor = PyCapsule_GetPointer(capsule, "dltensor"))) {
         return NULL;
@@ -116,6 +114,7 @@ static PyObject *relabel_dlpack(PyObject *module, PyObject *arguments) {
 static PyMethodDef functions[] = {
     {"invoke", (PyCFunction)(void (*)(void))invoke, METH_FASTCALL, NULL},
     {"relabel_dlpack", relabel_dlpack, METH_VARARGS, NULL},
+    {"recycled_empty", fc_recycled_empty, METH_VARARGS, NULL},
     {0},
 };
 

@@ -48,9 +48,7 @@ def rope_tables(config: dict[str, Any], head_dim: int, length: int) -> tuple[Arr
         speeds /= rope["factor"]
     elif kind == "llama3":
         turns = speeds * rope["original_max_position_embeddings"] / (2 * np.pi)
-        speeds *= np.interp(
-            turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [1 / rope["factor"], 1]
-        )
+        speeds *= np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [1 / rope["factor"], 1])
     elif kind != "default":
         raise ValueError(f"RoPE scaling {kind!r} is not supported, only 'linear' and 'llama3'")
     angles = np.outer(np.arange(length), np.tile(speeds, 2))
@@ -70,16 +68,12 @@ class Dense:
 
 
 class Layer:
-    def __init__(
-        self, weights: dict[str, Array], name: str, cache_shape: tuple[int, ...], eps: float
-    ) -> None:
+    def __init__(self, weights: dict[str, Array], name: str, cache_shape: tuple[int, ...], eps: float) -> None:
         self.attention_norm = weights[f"{name}.input_layernorm.weight"]
         self.qkv = Dense(weights, *(f"{name}.self_attn.{part}_proj" for part in "qkv"))
         self.output = Dense(weights, f"{name}.self_attn.o_proj")
         self.mlp_norm = weights[f"{name}.post_attention_layernorm.weight"]
-        self.gate, self.up, self.down = (
-            Dense(weights, f"{name}.mlp.{part}_proj") for part in ("gate", "up", "down")
-        )
+        self.gate, self.up, self.down = (Dense(weights, f"{name}.mlp.{part}_proj") for part in ("gate", "up", "down"))
         self.keys, self.values = np.empty(cache_shape, np.float32), np.empty(cache_shape, np.float32)
         self.eps = eps
 
@@ -104,16 +98,10 @@ class Llama:
     def __init__(self, folder: Path, context: int) -> None:
         config = json.loads((folder / "config.json").read_bytes())
         if config.get("model_type") not in ("llama", "mistral", "qwen2") or config["hidden_act"] != "silu":
-            raise ValueError(
-                f"{folder} holds a {config.get('model_type')} model, expected a Llama-shaped one"
-            )
+            raise ValueError(f"{folder} holds a {config.get('model_type')} model, expected a Llama-shaped one")
         if config.get("use_sliding_window", True) and context > (config.get("sliding_window") or context):
-            raise ValueError(
-                f"{context} tokens exceed the model's sliding window of {config['sliding_window']}"
-            )
-        weights = {
-            name: w for file in folder.glob("model*.safetensors") for name, w in load_file(file).items()
-        }
+            raise ValueError(f"{context} tokens exceed the model's sliding window of {config['sliding_window']}")
+        weights = {name: w for file in folder.glob("model*.safetensors") for name, w in load_file(file).items()}
         if not weights:
             raise ValueError(f"{folder} holds no model*.safetensors")
         heads = config["num_attention_heads"]
@@ -122,15 +110,12 @@ class Llama:
         self.eps = config["rms_norm_eps"]
         self.cos, self.sin = rope_tables(config, head_dim, context)
         self.layers = [
-            Layer(weights, f"model.layers.{at}", cache_shape, self.eps)
-            for at in range(config["num_hidden_layers"])
+            Layer(weights, f"model.layers.{at}", cache_shape, self.eps) for at in range(config["num_hidden_layers"])
         ]
         self.norm = weights["model.norm.weight"]
         self.embedding = Dense(weights, "model.embed_tokens")
         self.head = Dense(weights, "lm_head") if "lm_head.weight" in weights else self.embedding
-        self.stop_tokens = np.ravel(
-            (config | read_json(folder / "generation_config.json")).get("eos_token_id")
-        )
+        self.stop_tokens = np.ravel((config | read_json(folder / "generation_config.json")).get("eos_token_id"))
 
     def logits(self, tokens: Sequence[int], position: int, last: int = 1) -> Array:
         """Feeds the tokens that start at `position`, and returns the logits after the `last` of them."""
@@ -155,14 +140,10 @@ def encode_prompt(folder: Path, tokenizer: Tokenizer, question: str) -> list[int
     if not template:
         return list(tokenizer.encode(question).ids)
     special = {
-        name: v["content"] if isinstance(v, dict) else v
-        for name, v in settings.items()
-        if name.endswith("_token")
+        name: v["content"] if isinstance(v, dict) else v for name, v in settings.items() if name.endswith("_token")
     }
     chat = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True).from_string(template)
-    text = chat.render(
-        messages=[{"role": "user", "content": question}], add_generation_prompt=True, **special
-    )
+    text = chat.render(messages=[{"role": "user", "content": question}], add_generation_prompt=True, **special)
     return list(tokenizer.encode(text, add_special_tokens=False).ids)
 
 

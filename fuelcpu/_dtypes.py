@@ -22,9 +22,7 @@ def as_dtype(dtype: Any) -> Dtype:
     try:
         result: Dtype = np.dtype(dtype)
     except (TypeError, ValueError):
-        raise FuelTypeError(
-            f"dtype is {dtype!r}, expected a NumPy dtype or one of {', '.join(NUMPY_NAMES)}"
-        ) from None
+        raise FuelTypeError(f"dtype is {dtype!r}, expected a NumPy dtype or one of {', '.join(NUMPY_NAMES)}") from None
     return result
 
 

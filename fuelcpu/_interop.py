@@ -62,11 +62,7 @@ def _from_python(name: str, value: Any, integral: bool) -> Array:
         array = np.asarray(value)
     except ValueError as error:
         raise FuelValueError(f"{name} is ragged, expected a rectangular array: {error}") from None
-    if (
-        not isinstance(value, list | tuple | int | float)
-        and not array.dtype.hasobject
-        and array.dtype.kind != "U"
-    ):
+    if not isinstance(value, list | tuple | int | float) and not array.dtype.hasobject and array.dtype.kind != "U":
         return array
     if array.dtype.kind not in "biuf" and short_name(array.dtype) not in _DLPACK_FLOATS.values():
         raise FuelTypeError(
@@ -93,11 +89,7 @@ def to_torch(array: Any) -> Any:
         try:
             tensor = torch.from_numpy(array.view(f"u{array.itemsize}") if narrow else array)
         except TypeError as error:
-            raise FuelTypeError(
-                f"array has dtype {array.dtype}, expected one that PyTorch has: {error}"
-            ) from None
+            raise FuelTypeError(f"array has dtype {array.dtype}, expected one that PyTorch has: {error}") from None
         except ValueError as error:
-            raise FuelValueError(
-                f"PyTorch cannot view this layout, so use ops.contiguize first: {error}"
-            ) from None
+            raise FuelValueError(f"PyTorch cannot view this layout, so use ops.contiguize first: {error}") from None
     return tensor.view(getattr(torch, array.dtype.name)) if narrow else tensor

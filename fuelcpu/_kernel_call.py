@@ -32,9 +32,7 @@ def _views(kernel: Kernel, storages: Mapping[str, Any]) -> dict[str, Any]:
         name = word.strip("*?")
         if word.startswith("*"):
             if not isinstance(storages[name], list | tuple):
-                raise FuelTypeError(
-                    f"{name} is a {type(storages[name]).__name__}, expected a list of CpuStorageBytes"
-                )
+                raise FuelTypeError(f"{name} is a {type(storages[name]).__name__}, expected a list of CpuStorageBytes")
             views[name] = [_readable(f"{name}[{at}]", item) for at, item in enumerate(storages[name])]
         else:
             absent = word.endswith("?") and storages.get(name) is None
@@ -42,9 +40,7 @@ def _views(kernel: Kernel, storages: Mapping[str, Any]) -> dict[str, Any]:
     return views
 
 
-def call_kernel(
-    label: str, kernel: Kernel, key: Key, storages: Mapping[str, Any], params: Mapping[str, Any]
-) -> None:
+def call_kernel(label: str, kernel: Kernel, key: Key, storages: Mapping[str, Any], params: Mapping[str, Any]) -> None:
     """`storages` and `params` go by the kernel's own names, and `label` heads any error."""
     with blaming(label):
         views = _views(kernel, storages)

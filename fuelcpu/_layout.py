@@ -21,13 +21,9 @@ class Layout:
     def __init__(self, shape: Sequence[int], strides: Sequence[int] | None = None, offset: int = 0) -> None:
         with blaming("Layout"):
             shape = _scalars.sizes("shape", shape)
-            given = (
-                dense_strides(shape) if strides is None else _scalars.sequence("strides", strides, len(shape))
-            )
+            given = dense_strides(shape) if strides is None else _scalars.sequence("strides", strides, len(shape))
             object.__setattr__(self, "shape", shape)
-            object.__setattr__(
-                self, "strides", tuple(_scalars.integer("a stride", stride) for stride in given)
-            )
+            object.__setattr__(self, "strides", tuple(_scalars.integer("a stride", stride) for stride in given))
             object.__setattr__(self, "offset", _scalars.size("offset", offset))
 
     @property

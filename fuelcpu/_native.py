@@ -4,11 +4,11 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from _fuelcpu_native import ffi, invoke, lib, relabel_dlpack
+from _fuelcpu_native import ffi, invoke, lib, recycled_empty, relabel_dlpack
 
 from fuelcpu._errors import FuelError, FuelIndexError, FuelMemoryError, FuelTypeError, FuelValueError
 
-__all__ = ["Failure", "error_from", "ffi", "invoke", "lib", "packet", "relabel_dlpack"]
+__all__ = ["Failure", "error_from", "ffi", "invoke", "lib", "packet", "recycled_empty", "relabel_dlpack"]
 
 Failure = tuple[int, int, str]  # the status, the operand at fault or -1, and the message
 

@@ -24,6 +24,10 @@ def size(name: str, value: Any) -> int:
     return integer(name, value, 0)
 
 
+def item_bytes(name: str, value: Any) -> int:
+    return integer(name, value, 1)
+
+
 def sequence(name: str, value: Any, length: int | None = None) -> tuple[Any, ...]:
     try:
         items = tuple(value)

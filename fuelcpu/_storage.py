@@ -50,9 +50,7 @@ def _raw_bytes(source: Any, *, may_copy: bool) -> Array:
     if array.dtype.hasobject:
         raise FuelTypeError("got an array of Python objects, expected plain data")
     if not (may_copy or array.flags.c_contiguous):
-        raise FuelValueError(
-            f"got strides {array.strides} for shape {array.shape}, expected contiguous memory"
-        )
+        raise FuelValueError(f"got strides {array.strides} for shape {array.shape}, expected contiguous memory")
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
@@ -149,9 +147,7 @@ class CpuStorageBytes:
         """A writable view. A handle that shares its allocation first moves to a private copy."""
         held = self._allocation
         if not held.data.flags.writeable:
-            raise FuelValueError(
-                "CpuStorageBytes: the borrowed memory is read-only, expected writable memory"
-            )
+            raise FuelValueError("CpuStorageBytes: the borrowed memory is read-only, expected writable memory")
         if not (held.borrowed or self.is_uniquely_owned()):
             self._hold(_Allocation(_aligned_copy(held.data)))
             held.handles.discard(self)

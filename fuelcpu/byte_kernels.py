@@ -9,9 +9,7 @@ import typing as _typing
 from fuelcpu import _errors, _kernel_call, _kernel_list, _storage
 
 
-def _define(
-    name: str, kernel: _kernel_list.Kernel, key: _kernel_list.Key
-) -> _typing.Callable[..., _typing.Any]:
+def _define(name: str, kernel: _kernel_list.Kernel, key: _kernel_list.Key) -> _typing.Callable[..., _typing.Any]:
     kinds, kind = kernel.public_signature(), _inspect.Parameter.POSITIONAL_OR_KEYWORD
     signature = _inspect.Signature(
         [_inspect.Parameter(argument, kind, annotation=kinds[argument]) for argument in kinds]
@@ -34,9 +32,7 @@ def _define(
         return storages["out"] if kernel.allocates else None
 
     byte_kernel.__name__ = byte_kernel.__qualname__ = name
-    byte_kernel.__doc__ = (
-        f"The {kernel.op} kernel. Each buffer's length must be exactly what the call implies."
-    )
+    byte_kernel.__doc__ = f"The {kernel.op} kernel. Each buffer's length must be exactly what the call implies."
     byte_kernel.__signature__ = signature  # type: ignore[attr-defined]
     return byte_kernel
 

@@ -5,8 +5,7 @@ FC_INLINE void convert(fc_dtype to_dtype, void *to, fc_dtype from_dtype, const v
     for (; at + 4 * LANES <= count; at += 4 * LANES) {
         vreal values[4];
         UNROLL
-        for (int part = 0; part < 4; part++)
-            values[part] = load_some(from_dtype, from, at + part * LANES, LANES);
+        for (int part = 0; part < 4; part++) values[part] = load_some(from_dtype, from, at + part * LANES, LANES);
         UNROLL
         for (int part = 0; part < 4; part++) store_some(to_dtype, to, at + part * LANES, LANES, values[part]);
     }

@@ -24,8 +24,7 @@ uint32_t fc_x86_features(const fc_x86_report *report) {
     if (!has_all(report->leaf1_ecx, fma_osxsave_avx_f16c) || !has_all(report->leaf7_ebx, BIT(5)) ||
         !has_all(report->xcr0, ymm_state))
         return 0;
-    if (!has_all(report->leaf7_ebx, avx512_f_dq_bw_vl) || !has_all(report->xcr0, zmm_state))
-        return FC_HAS_AVX2;
+    if (!has_all(report->leaf7_ebx, avx512_f_dq_bw_vl) || !has_all(report->xcr0, zmm_state)) return FC_HAS_AVX2;
     return FC_HAS_AVX2 | FC_HAS_AVX512 | (report->leaf7_ecx & BIT(11) ? FC_HAS_VNNI : 0) |
            (report->leaf7_1_eax & BIT(5) ? FC_HAS_BF16_DOT : 0);
 }

@@ -36,9 +36,9 @@ FC_INLINE void copy_item(void *to, const void *from, int64_t size) {
 }
 
 // Calls body(size, ...) with the common element sizes as constants.
-#define WITH_ITEM_SIZE(size, body, ...)                                                                      \
-    ((size) == 4   ? body(4, __VA_ARGS__)                                                                    \
-     : (size) == 2 ? body(2, __VA_ARGS__)                                                                    \
-     : (size) == 8 ? body(8, __VA_ARGS__)                                                                    \
-     : (size) == 1 ? body(1, __VA_ARGS__)                                                                    \
+#define WITH_ITEM_SIZE(size, body, ...)                                                                                \
+    ((size) == 4   ? body(4, __VA_ARGS__)                                                                              \
+     : (size) == 2 ? body(2, __VA_ARGS__)                                                                              \
+     : (size) == 8 ? body(8, __VA_ARGS__)                                                                              \
+     : (size) == 1 ? body(1, __VA_ARGS__)                                                                              \
                    : body(size, __VA_ARGS__))

@@ -44,15 +44,12 @@ FC_INLINE vu32 encode_fp8(vf32 x, int fraction_bits, float smallest_normal, floa
     vu32 exponent = (vu32)greater_of(size, splat(smallest_normal)) & 0x7F800000;
     // Adding this power of two rounds away the bits that do not fit, and leaves the rest at the bottom.
     vu32 rounder = exponent + ((uint32_t)dropped << 23);
-    vu32 code =
-        (vu32)(size + (vf32)rounder) - rounder + ((exponent - (vu32)splat(smallest_normal)) >> dropped);
+    vu32 code = (vu32)(size + (vf32)rounder) - rounder + ((exponent - (vu32)splat(smallest_normal)) >> dropped);
     return code | (vu32)(x != x) >> 25 | sign_of(x) >> 24;
 }
 
 FC_INLINE vu32 encode_e4m3(vf32 x, bool saturate) { return encode_fp8(x, 3, 0x1p-6f, saturate ? 448 : 480); }
-FC_INLINE vu32 encode_e5m2(vf32 x, bool saturate) {
-    return encode_fp8(x, 2, 0x1p-14f, saturate ? 57344 : 65536);
-}
+FC_INLINE vu32 encode_e5m2(vf32 x, bool saturate) { return encode_fp8(x, 2, 0x1p-14f, saturate ? 57344 : 65536); }
 
 FC_INLINE vreal load_as(fc_dtype dtype, const void *address) {
     switch (dtype) {
@@ -75,10 +72,10 @@ FC_INLINE void store_as(fc_dtype dtype, void *address, vreal x) {
 }
 
 // Calls body(dtype, ...) with the storage type as a constant.
-#define WITH_DTYPE(dtype, body, ...)                                                                         \
-    ((dtype) == FC_F32    ? body(FC_F32, __VA_ARGS__)                                                        \
-     : (dtype) == FC_BF16 ? body(FC_BF16, __VA_ARGS__)                                                       \
-     : (dtype) == FC_F16  ? body(FC_F16, __VA_ARGS__)                                                        \
+#define WITH_DTYPE(dtype, body, ...)                                                                                   \
+    ((dtype) == FC_F32    ? body(FC_F32, __VA_ARGS__)                                                                  \
+     : (dtype) == FC_BF16 ? body(FC_BF16, __VA_ARGS__)                                                                 \
+     : (dtype) == FC_F16  ? body(FC_F16, __VA_ARGS__)                                                                  \
                           : body(FC_F8E4M3, __VA_ARGS__))
 
 #endif

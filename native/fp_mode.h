@@ -23,6 +23,4 @@ FC_INLINE uint64_t read_fp_mode(void) { return (uint64_t)fegetround(); }
 FC_INLINE void write_fp_mode(uint64_t mode) { fesetround((int)mode); }
 #endif
 
-FC_INLINE bool is_default_fp_mode(uint64_t mode) {
-    return (mode & ~(uint64_t)FP_STATUS_BITS) == FP_DEFAULT_MODE;
-}
+FC_INLINE bool is_default_fp_mode(uint64_t mode) { return (mode & ~(uint64_t)FP_STATUS_BITS) == FP_DEFAULT_MODE; }

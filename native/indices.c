@@ -4,8 +4,7 @@
 
 #include "native/error.h"
 
-FC_INLINE int64_t first_outside(fc_dtype dtype, const void *indices, int64_t from, int64_t count,
-                                int64_t limit) {
+FC_INLINE int64_t first_outside(fc_dtype dtype, const void *indices, int64_t from, int64_t count, int64_t limit) {
     while (from < count && (uint64_t)index_at(dtype, indices, from) < (uint64_t)limit) from++;
     return from;
 }
@@ -14,8 +13,7 @@ fc_status fc_check_indices(const fc_frame *frame, int64_t buffer, fc_dtype dtype
                            const int64_t *ignored) {
     const void *indices = frame->buffers[buffer].data;
     int64_t count = frame->buffers[buffer].bytes / dtype_size(dtype);
-    for (int64_t at = 0; (at = WITH_INDEX_DTYPE(dtype, first_outside, indices, at, count, limit)) < count;
-         at++) {
+    for (int64_t at = 0; (at = WITH_INDEX_DTYPE(dtype, first_outside, indices, at, count, limit)) < count; at++) {
         int64_t index = index_at(dtype, indices, at);
         bool negative = index < 0 && dtype != FC_U64;
         if (ignored && index == *ignored && (negative || index >= 0)) continue;

@@ -2,11 +2,11 @@
 #pragma once
 #include "native/dtypes.h"
 
-#define READ_AS(type, address)                                                                               \
-    ({                                                                                                       \
-        type value_;                                                                                         \
-        memcpy(&value_, address, sizeof value_);                                                             \
-        (int64_t)value_;                                                                                     \
+#define READ_AS(type, address)                                                                                         \
+    ({                                                                                                                 \
+        type value_;                                                                                                   \
+        memcpy(&value_, address, sizeof value_);                                                                       \
+        (int64_t)value_;                                                                                               \
     })
 
 // A u64 of 2^63 or more comes out negative, and so is out of range like any other negative index.
@@ -24,9 +24,9 @@ FC_INLINE int64_t index_at(fc_dtype dtype, const void *indices, int64_t position
 }
 
 // Calls body(dtype, ...) with the two usual index types as constants.
-#define WITH_INDEX_DTYPE(dtype, body, ...)                                                                   \
-    ((dtype) == FC_I64   ? body(FC_I64, __VA_ARGS__)                                                         \
-     : (dtype) == FC_U32 ? body(FC_U32, __VA_ARGS__)                                                         \
+#define WITH_INDEX_DTYPE(dtype, body, ...)                                                                             \
+    ((dtype) == FC_I64   ? body(FC_I64, __VA_ARGS__)                                                                   \
+     : (dtype) == FC_U32 ? body(FC_U32, __VA_ARGS__)                                                                   \
                          : body(dtype, __VA_ARGS__))
 
 // Reports the first index of the buffer that is outside [0, limit) and is not `*ignored`.

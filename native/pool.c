@@ -72,8 +72,7 @@ static void drain(int self, void *scratch) {
         share *from = &pool.shares[(self + step) % threads];
         while (atomic_load_explicit(&from->next, memory_order_relaxed) < from->end) {
             int64_t begin = atomic_fetch_add_explicit(&from->next, pool.chunk, memory_order_relaxed);
-            if (begin < from->end)
-                pool.task(pool.job, begin, min_i64(begin + pool.chunk, from->end), scratch);
+            if (begin < from->end) pool.task(pool.job, begin, min_i64(begin + pool.chunk, from->end), scratch);
         }
     }
 }
@@ -160,8 +159,7 @@ static void close_job(void) {
     for (unsigned spins = 1; pool.gate & GATE_INSIDE; spins++) relax(spins);
 }
 
-fc_status fc_parallel(fc_task task, const void *job, int64_t items, double cycles_per_item,
-                      int64_t scratch_bytes) {
+fc_status fc_parallel(fc_task task, const void *job, int64_t items, double cycles_per_item, int64_t scratch_bytes) {
     if (items == 0) return FC_OK;
     void *scratch = scratch_bytes ? fc_scratch(SCRATCH_TASK, scratch_bytes) : NULL;
     if (scratch_bytes && !scratch) return FC_NO_MEMORY;
@@ -177,8 +175,7 @@ fc_status fc_parallel(fc_task task, const void *job, int64_t items, double cycle
     pool.task = task;
     pool.job = job;
     pool.scratch_bytes = scratch_bytes;
-    pool.chunk =
-        max_i64(ceil_div(items, threads * CHUNKS_PER_THREAD), (int64_t)(CYCLES_PER_CHUNK / cycles_per_item));
+    pool.chunk = max_i64(ceil_div(items, threads * CHUNKS_PER_THREAD), (int64_t)(CYCLES_PER_CHUNK / cycles_per_item));
     open_job(threads, items);
     drain(0, scratch);
     close_job();

@@ -9,5 +9,4 @@ typedef void (*fc_task)(const void *job, int64_t begin, int64_t end, void *scrat
 
 // Runs `task` over [0, items) and returns when all are done. `cycles_per_item` is a rough cost, which decides
 // whether threads pay and how finely to cut. Each thread gets `scratch_bytes` of its own.
-fc_status fc_parallel(fc_task task, const void *job, int64_t items, double cycles_per_item,
-                      int64_t scratch_bytes);
+fc_status fc_parallel(fc_task task, const void *job, int64_t items, double cycles_per_item, int64_t scratch_bytes);

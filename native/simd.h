@@ -142,8 +142,8 @@ FC_INLINE vreal sum_each(vreal vectors[LANES]) {
         UNROLL
         for (int at = 0; at < half; at++) {
             vreal low = vectors[at], high = vectors[at + half];
-            vectors[at] = choose(upper, high, low) +
-                          (vreal)swap_blocks((vu8)choose(upper, low, high), half * REAL_BYTES);
+            vectors[at] =
+                choose(upper, high, low) + (vreal)swap_blocks((vu8)choose(upper, low, high), half * REAL_BYTES);
         }
     }
     return vectors[0];

@@ -9,8 +9,7 @@
 FC_INLINE void load_columns(int size, const char *from, int64_t row_stride, vu8 columns[16]) {
     const int count = 16 / size;
     UNROLL
-    for (int row = 0; row < count; row++)
-        columns[row] = load_blocks(from + row * row_stride, count * row_stride);
+    for (int row = 0; row < count; row++) columns[row] = load_blocks(from + row * row_stride, count * row_stride);
     UNROLL
     for (int round = 0; round < __builtin_ctz(count); round++) {
         vu8 zipped[16];
@@ -25,14 +24,13 @@ FC_INLINE void load_columns(int size, const char *from, int64_t row_stride, vu8 
 }
 
 // to[column][row] = from[row][column], with strides in bytes. Edges are covered by overlapping blocks.
-FC_INLINE void transpose_items(int64_t size, char *to, int64_t to_stride, const char *from,
-                               int64_t from_stride, int64_t rows, int64_t columns) {
+FC_INLINE void transpose_items(int64_t size, char *to, int64_t to_stride, const char *from, int64_t from_stride,
+                               int64_t rows, int64_t columns) {
     bool constant_size = __builtin_constant_p(size);
     if (!constant_size || rows < VECTOR_BYTES / size || columns < 16 / size) {
         for (int64_t column = 0; column < columns; column++)
             for (int64_t row = 0; row < rows; row++)
-                copy_item(to + column * to_stride + row * size, from + row * from_stride + column * size,
-                          size);
+                copy_item(to + column * to_stride + row * size, from + row * from_stride + column * size, size);
         return;
     }
     const int64_t tall = VECTOR_BYTES / size, wide = 16 / size;
@@ -43,8 +41,7 @@ FC_INLINE void transpose_items(int64_t size, char *to, int64_t to_stride, const 
             vu8 vectors[16];
             load_columns((int)size, from + row * from_stride + column * size, from_stride, vectors);
             UNROLL
-            for (int at = 0; at < wide; at++)
-                store_vector(to + (column + at) * to_stride + row * size, vectors[at]);
+            for (int at = 0; at < wide; at++) store_vector(to + (column + at) * to_stride + row * size, vectors[at]);
         }
     }
 }

@@ -36,9 +36,7 @@ FC_INLINE walk_axis walk_remove(walk *space, int position) {
 }
 
 // Removes the innermost axis and returns it. An empty walk gives an axis of size 1.
-FC_INLINE walk_axis walk_pop(walk *space) {
-    return space->rank ? space->axes[--space->rank] : (walk_axis){.size = 1};
-}
+FC_INLINE walk_axis walk_pop(walk *space) { return space->rank ? space->axes[--space->rank] : (walk_axis){.size = 1}; }
 
 FC_INLINE int64_t walk_size(const walk *space) {
     int64_t size = 1;
@@ -62,8 +60,7 @@ FC_INLINE void walk_step(const walk *space, walk_cursor *cursor) {
     for (int axis = space->rank - 1; axis >= 0; axis--) {
         const walk_axis *along = &space->axes[axis];
         if (++cursor->index[axis] < along->size) {
-            for (int operand = 0; operand < WALK_OPERANDS; operand++)
-                cursor->offset[operand] += along->stride[operand];
+            for (int operand = 0; operand < WALK_OPERANDS; operand++) cursor->offset[operand] += along->stride[operand];
             return;
         }
         cursor->index[axis] = 0;

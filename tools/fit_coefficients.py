@@ -35,12 +35,8 @@ HALF_LN2 = 0.3466
 FITS = {
     # exp(r) = 1 + r + r^2 P(r)
     "EXP": Fit(
-        lambda r: (mp.expm1(r) - r) / r**2,
-        lambda r: r**2 / mp.exp(r),
-        -HALF_LN2,
-        HALF_LN2,
-        {"f32": 5, "f64": 10},
-    ),
+        lambda r: (mp.expm1(r) - r) / r**2, lambda r: r**2 / mp.exp(r), -HALF_LN2, HALF_LN2, {"f32": 5, "f64": 10}
+    )
 }
 
 
@@ -92,9 +88,7 @@ def main() -> None:
     for name in parser.parse_args().names or FITS:
         for dtype in FITS[name].terms:
             coefficients, error = solve(FITS[name], dtype)
-            print(
-                f"// {dtype}: error {error / (2.0**-24 if dtype == 'f32' else 2.0**-53):.2f} unit roundoffs"
-            )
+            print(f"// {dtype}: error {error / (2.0**-24 if dtype == 'f32' else 2.0**-53):.2f} unit roundoffs")
             print(f"static const real {name}[] = {{{', '.join(literal(c, dtype) for c in coefficients)}}};")
 
 

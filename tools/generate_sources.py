@@ -65,11 +65,7 @@ def stub() -> str:
 def main() -> None:
     folder, depfile = map(Path, sys.argv[1:])
     header = kernel_list_header()
-    for name, text in {
-        "kernel_list.h": header,
-        "binding.c": binding(header),
-        "byte_kernels.pyi": stub(),
-    }.items():
+    for name, text in {"kernel_list.h": header, "binding.c": binding(header), "byte_kernels.pyi": stub()}.items():
         # An untouched file spares recompiling every kernel.
         if not (folder / name).exists() or (folder / name).read_text() != text:
             (folder / name).write_text(text)

@@ -6,8 +6,7 @@ void fc_check_attention(checker *c, const fc_attention_params *p) {
     expect_float(c, p->dtype);
     expect_companion(c, "the cache", p->kv_dtype, p->dtype);
     REQUIRE(c, p->kv_heads >= 1 && p->heads % p->kv_heads == 0,
-            "there are %" PRId64 " KV heads, expected a divisor of the %" PRId64 " query heads", p->kv_heads,
-            p->heads);
+            "there are %" PRId64 " KV heads, expected a divisor of the %" PRId64 " query heads", p->kv_heads, p->heads);
     expect_range(c, "k_len", p->live_keys, 0, p->keys);
     expect_range(c, "the first position", p->first_position, -far, far);
     expect_range(c, "the left window", p->window_left, -1, far);

@@ -22,7 +22,7 @@ FC_BYTE_ROUTINES(DECLARE_CHECK)
 
 FC_INLINE bool ok(const checker *c) { return c->status == FC_OK; }
 
-#define REQUIRE_AS(c, failure, buffer, condition, ...)                                                       \
+#define REQUIRE_AS(c, failure, buffer, condition, ...)                                                                 \
     (ok(c) && ((condition) || ((c)->status = fc_fail((c)->frame.error, failure, buffer, __VA_ARGS__), false)))
 #define REQUIRE(c, condition, ...) ((void)REQUIRE_AS(c, FC_BAD_VALUE, -1, condition, __VA_ARGS__))
 
@@ -39,8 +39,7 @@ bool expect_integer(checker *c, int64_t dtype);
 
 // The product of sizes that must not be negative, and must not overflow unless one of them is 0.
 int64_t checked_product(checker *c, const int64_t *sizes, int64_t count);
-#define PRODUCT(c, ...)                                                                                      \
-    checked_product(c, (int64_t[]){__VA_ARGS__}, sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t))
+#define PRODUCT(c, ...) checked_product(c, (int64_t[]){__VA_ARGS__}, sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t))
 
 // The number of elements of an operand that is broadcast to `shape` along the axes in `mask`.
 int64_t broadcast_count(checker *c, const int64_t *shape, int64_t rank, int64_t mask);

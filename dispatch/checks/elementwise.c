@@ -12,13 +12,11 @@ void fc_check_map(checker *c, const fc_map_params *p) {
         int64_t dtype = p->input_dtypes[input];
         // A scalar comes in the working type.
         if (!expect_companion(c, "an input", p->dtype, dtype)) return;
-        expect_input(
-            c, input,
-            PRODUCT(c, broadcast_count(c, p->shape, p->rank, p->broadcast[input]), dtype_size(dtype)));
+        expect_input(c, input,
+                     PRODUCT(c, broadcast_count(c, p->shape, p->rank, p->broadcast[input]), dtype_size(dtype)));
         in_place |= (uint32_t)(dtype == p->dtype) << input;
     }
-    expect_output(c, inputs, PRODUCT(c, checked_product(c, p->shape, p->rank), dtype_size(p->dtype)),
-                  in_place);
+    expect_output(c, inputs, PRODUCT(c, checked_product(c, p->shape, p->rank), dtype_size(p->dtype)), in_place);
 }
 
 void fc_check_cast(checker *c, const fc_cast_params *p) {

@@ -7,8 +7,8 @@ static int64_t packed_bytes(checker *c, int64_t dtype, int64_t n, int64_t k) {
 }
 
 // An operand must end exactly where its strides do. Batch axes that it is shared along do not count.
-static int64_t strided_bytes(checker *c, const fc_matmul_params *p, const fc_matrix_strides *of,
-                             int64_t dtype, int64_t rows, int64_t columns) {
+static int64_t strided_bytes(checker *c, const fc_matmul_params *p, const fc_matrix_strides *of, int64_t dtype,
+                             int64_t rows, int64_t columns) {
     int64_t shape[FC_MAX_RANK + 2] = {rows, columns}, strides[FC_MAX_RANK + 2] = {of->row, of->column};
     for (int64_t axis = 0; axis < p->rank; axis++) {
         strides[axis + 2] = of->batch[axis];
@@ -31,14 +31,12 @@ void fc_check_matmul(checker *c, const fc_matmul_params *p) {
                  p->b_packed ? packed_bytes(c, p->b_dtype, p->n, p->k)
                              : strided_bytes(c, p, &p->b, p->b_dtype, p->k, p->n));
     expect_optional(c, 2, PRODUCT(c, p->n, dtype_size(p->bias_dtype)));
-    expect_output(c, 3, PRODUCT(c, checked_product(c, p->batch, p->rank), p->m, p->n, dtype_size(p->dtype)),
-                  0);
+    expect_output(c, 3, PRODUCT(c, checked_product(c, p->batch, p->rank), p->m, p->n, dtype_size(p->dtype)), 0);
 }
 
 void fc_check_pack(checker *c, const fc_pack_params *p) {
     if (!expect_buffers(c, 2) || !expect_float(c, p->dtype)) return;
-    int64_t plain = PRODUCT(c, p->n, p->k, dtype_size(p->dtype)),
-            packed = packed_bytes(c, p->dtype, p->n, p->k);
+    int64_t plain = PRODUCT(c, p->n, p->k, dtype_size(p->dtype)), packed = packed_bytes(c, p->dtype, p->n, p->k);
     expect_input(c, 0, p->unpack ? packed : plain);
     expect_output(c, 1, p->unpack ? plain : packed, 0);
 }

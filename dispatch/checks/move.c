@@ -5,10 +5,9 @@ void fc_check_contiguize(checker *c, const fc_contiguize_params *p) {
     reach view = checked_reach(c, p->shape, p->stride_bytes, p->rank);
     int64_t held = c->frame.buffers[0].bytes, offset = p->offset_bytes;
     if (view.low <= view.high && expect_range(c, "the offset in bytes", offset, 0, held))
-        (void)REQUIRE_AS(c, FC_BAD_VALUE, 0,
-                         offset + view.low >= 0 && offset + view.high + p->item_bytes <= held,
-                         "holds %" PRId64 " bytes, but the layout reaches from byte %" PRId64 " to %" PRId64,
-                         held, offset + view.low, offset + view.high + p->item_bytes);
+        (void)REQUIRE_AS(c, FC_BAD_VALUE, 0, offset + view.low >= 0 && offset + view.high + p->item_bytes <= held,
+                         "holds %" PRId64 " bytes, but the layout reaches from byte %" PRId64 " to %" PRId64, held,
+                         offset + view.low, offset + view.high + p->item_bytes);
     expect_output(c, 1, PRODUCT(c, checked_product(c, p->shape, p->rank), p->item_bytes), 0);
 }
 

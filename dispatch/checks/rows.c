@@ -23,13 +23,11 @@ void fc_check_norm(checker *c, const fc_norm_params *p) {
 }
 
 void fc_check_rope(checker *c, const fc_rope_params *p) {
-    if (!expect_buffers(c, 5) || !expect_float(c, p->dtype) ||
-        !expect_range(c, "the rank", p->rank, 1, FC_MAX_RANK))
+    if (!expect_buffers(c, 5) || !expect_float(c, p->dtype) || !expect_range(c, "the rank", p->rank, 1, FC_MAX_RANK))
         return;
     REQUIRE(c, p->head_dim % 2 == 0, "head_dim is %" PRId64 ", expected an even number", p->head_dim);
     int64_t bytes = PRODUCT(c, checked_product(c, p->shape, p->rank), p->head_dim, dtype_size(p->dtype));
-    int64_t table_bytes = PRODUCT(c, p->table_rows, p->head_dim, dtype_size(p->dtype)),
-            seq = p->shape[p->rank - 1];
+    int64_t table_bytes = PRODUCT(c, p->table_rows, p->head_dim, dtype_size(p->dtype)), seq = p->shape[p->rank - 1];
     expect_input(c, 0, bytes);
     expect_input(c, 1, table_bytes);
     expect_input(c, 2, table_bytes);

@@ -36,14 +36,6 @@ def _attention(
 ) -> Fields:
     return {
         **{"dtype": call.dtype, "kv_dtype": call.dtypes[1], "scale": softmax_scale},
-        **{
-            "batch": b,
-            "heads": hq,
-            "kv_heads": hkv,
-            "queries": sq,
-            "keys": sk,
-            "head_dim": d,
-            "live_keys": k_len,
-        },
+        **{"batch": b, "heads": hq, "kv_heads": hkv, "queries": sq, "keys": sk, "head_dim": d, "live_keys": k_len},
         **{"first_position": k_len - sq, "window_left": -1, "window_right": 0 if causal else -1},
     }

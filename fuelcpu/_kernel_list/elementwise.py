@@ -31,18 +31,11 @@ def _list(formula: Formula) -> None:
 
     def preset(call: Operands) -> Fields:
         dtype = call.dtypes[0]
-        count = call.count(next(iter(call.buffers)), ITEM_BYTES[dtype])
-        return {
-            "formula": f"formula_{formula.name}",
-            "dtype": dtype,
-            "input_dtypes": [dtype] * 2,
-            **ranked([count]),
-        }
+        count = call.elements(next(iter(call.buffers)), ITEM_BYTES[dtype])
+        return {"formula": f"formula_{formula.name}", "dtype": dtype, "input_dtypes": [dtype] * 2, **ranked([count])}
 
     details = {"flops": per_element(formula.flops), "max_ulp": formula.max_ulp}
-    kernel(formula.name, "map", " ".join([*inputs, "out"]), keys("T " * (formula.inputs + 1)), **details)(
-        preset
-    )
+    kernel(formula.name, "map", " ".join([*inputs, "out"]), keys("T " * (formula.inputs + 1)), **details)(preset)
 
 
 for _formula in FORMULAS:
@@ -61,9 +54,4 @@ for _formula in FORMULAS:
 )
 def _cast(call: Operands, *, saturate: Flag = True) -> Fields:
     source, target = call.dtypes
-    return {
-        "from": source,
-        "to": target,
-        "count": call.count("input", ITEM_BYTES[source]),
-        "saturate": saturate,
-    }
+    return {"from": source, "to": target, "count": call.elements("input", ITEM_BYTES[source]), "saturate": saturate}

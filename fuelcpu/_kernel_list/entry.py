@@ -36,13 +36,11 @@ class Operands(NamedTuple):
         """The output's."""
         return self.dtypes[-1]
 
-    def count(self, name: str, item_bytes: int) -> int:
+    def elements(self, name: str, item_bytes: int) -> int:
         """The number of elements in the buffer that sets a call's length."""
         count, rest = divmod(len(self.buffers[name]), item_bytes)
         if rest:
-            raise FuelValueError(
-                f"{name} holds {count * item_bytes + rest} bytes, expected a multiple of {item_bytes}"
-            )
+            raise FuelValueError(f"{name} holds {count * item_bytes + rest} bytes, expected a multiple of {item_bytes}")
         return count
 
 
@@ -112,9 +110,7 @@ class Kernel:
 KERNELS: list[Kernel] = []
 
 
-def kernel(
-    op: str, routine: str, buffers: str, keys: tuple[Key, ...], **details: Any
-) -> Callable[[_Preset], _Preset]:
+def kernel(op: str, routine: str, buffers: str, keys: tuple[Key, ...], **details: Any) -> Callable[[_Preset], _Preset]:
     """Lists the decorated preset. `details` are the other fields of `Kernel`."""
 
     def add(preset: _Preset) -> _Preset:

@@ -11,9 +11,7 @@ from fuelcpu._kernel_list.entry import Flag, Operands, Size, kernel, keys
 
 ACTIVATIONS = (None, "relu", "silu")
 
-Activation = Annotated[
-    str | None, lambda name, value: _scalars.one_of(name, value, ACTIVATIONS), "str | None"
-]
+Activation = Annotated[str | None, lambda name, value: _scalars.one_of(name, value, ACTIVATIONS), "str | None"]
 
 
 def _product_flops(shapes: Sequence[Shape], params: Mapping[str, Any]) -> int:

@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated
 
 from fuelcpu import _scalars
 from fuelcpu._dtype_names import FLOATS
@@ -14,11 +14,10 @@ from fuelcpu._layout import Layout, as_layout
 MOVABLE = (*FLOATS, "u8", "u32")
 INDEXABLE = (*MOVABLE, "i16", "i32", "i64")
 
-ItemBytes = Annotated[int, partial(_scalars.integer, low=1), "int"]
+ItemBytes = Annotated[int, _scalars.item_bytes, "int"]
 
 
-def mover(*arguments: Any, name: str | None = "{op}_cpu", **details: Any) -> Any:
-    return kernel(*arguments, name=name, moves_bytes=True, max_ulp=0, **details)
+mover = partial(kernel, name="{op}_cpu", moves_bytes=True, max_ulp=0)
 
 
 @mover(
@@ -29,9 +28,7 @@ def mover(*arguments: Any, name: str | None = "{op}_cpu", **details: Any) -> Any
     implied=lambda key, layouts: {"layout": layouts[0]},
     allocates=lambda layout, dtype_size: math.prod(layout.shape) * dtype_size,
 )
-def _contiguize(
-    call: Operands, layout: Annotated[Layout, as_layout, "Layout"], dtype_size: ItemBytes
-) -> Fields:
+def _contiguize(call: Operands, layout: Annotated[Layout, as_layout, "Layout"], dtype_size: ItemBytes) -> Fields:
     return {
         "item_bytes": dtype_size,
         "stride_bytes": [stride * dtype_size for stride in layout.strides],
@@ -61,12 +58,7 @@ def _write_slice(call: Operands, dest_shape: Sizes, ranges: Pairs, dtype_size: I
 
 @mover("index_select", "index_select", "source indices out", keys("T u32 T", INDEXABLE))
 def _index_select(
-    call: Operands,
-    outer_count: Size,
-    source_dim_size: Size,
-    n_indices: Size,
-    inner_count: Size,
-    dtype_size: ItemBytes,
+    call: Operands, outer_count: Size, source_dim_size: Size, n_indices: Size, inner_count: Size, dtype_size: ItemBytes
 ) -> Fields:
     sizes = {"outer": outer_count, "length": source_dim_size, "indices": n_indices, "inner": inner_count}
     return {"item_bytes": dtype_size, "index_dtype": "u32", **sizes}
@@ -76,4 +68,4 @@ def _index_select(
 def _index_select_f32(
     call: Operands, outer_count: Size, source_dim_size: Size, n_indices: Size, inner_count: Size
 ) -> Fields:
-    return dict(_index_select(call, outer_count, source_dim_size, n_indices, inner_count, 4))
+    return _index_select(call, outer_count, source_dim_size, n_indices, inner_count, 4)

@@ -10,13 +10,7 @@ def _softmax(call: Operands, outer_count: Size, last_dim: Size) -> Fields:
 
 
 @kernel(
-    "rms_norm",
-    "norm",
-    "input weight out",
-    keys("T T T"),
-    name=None,
-    slots="input - weight - out",
-    flops=per_element(7),
+    "rms_norm", "norm", "input weight out", keys("T T T"), name=None, slots="input - weight - out", flops=per_element(7)
 )
 @kernel("rms_norm_last_dim", "norm", "input out", keys("T T"), slots="input - - - out", flops=per_element(7))
 def _rms_norm(call: Operands, outer_count: Size, last_dim: Size, eps: Real) -> Fields:
@@ -25,9 +19,7 @@ def _rms_norm(call: Operands, outer_count: Size, last_dim: Size, eps: Real) -> F
 
 
 @kernel("rope", "rope", "x cos sin out", keys("T T T T"), slots="x cos sin - out", flops=per_element(4))
-def _rope(
-    call: Operands, outer_count: Size, seq: Size, head_dim: Size, *, interleaved: Flag = False
-) -> Fields:
+def _rope(call: Operands, outer_count: Size, seq: Size, head_dim: Size, *, interleaved: Flag = False) -> Fields:
     return {
         "dtype": call.dtype,
         "head_dim": head_dim,

@@ -46,9 +46,7 @@ def _call(
 
 def _cost(kernel: Kernel, shapes: Sequence[tuple[int, ...]], dtypes: Sequence[str], params: Params) -> Cost:
     *inputs, output = (math.prod(shape) for shape in shapes)
-    read = sum(
-        count * ITEM_BYTES[dtypes[min(at, len(dtypes) - 2)]] for at, count in enumerate(inputs or [output])
-    )
+    read = sum(count * ITEM_BYTES[dtypes[min(at, len(dtypes) - 2)]] for at, count in enumerate(inputs or [output]))
     # A write into part of a destination moves only what the source holds.
     written = min(inputs[0], output) if kernel.buffers.endswith("dest") else output
     try:

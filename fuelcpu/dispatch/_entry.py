@@ -74,9 +74,7 @@ def check_operands(inputs: Any, outputs: Any, layouts: Any) -> None:
     if not isinstance(layouts, list | tuple):
         raise FuelTypeError(f"layouts is a {type(layouts).__name__}, expected a list of Layout")
     if len(layouts) != len(inputs) + 1:
-        raise FuelValueError(
-            f"got {len(layouts)} layouts, expected {len(inputs) + 1}: the inputs', then the output's"
-        )
+        raise FuelValueError(f"got {len(layouts)} layouts, expected {len(inputs) + 1}: the inputs', then the output's")
     for at, layout in enumerate(layouts):
         as_layout(f"layouts[{at}]", layout)
 
@@ -95,11 +93,7 @@ class Entry:
     _cost: CostFunction | None = field(repr=False)
 
     def __call__(
-        self,
-        inputs: Sequence[Storage],
-        outputs: Sequence[Storage],
-        layouts: Sequence[Layout],
-        params: Params = None,
+        self, inputs: Sequence[Storage], outputs: Sequence[Storage], layouts: Sequence[Layout], params: Params = None
     ) -> None:
         with blaming(self.op):
             check_operands(inputs, outputs, layouts)

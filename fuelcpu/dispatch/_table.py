@@ -34,9 +34,7 @@ class NoBackendForOp(FuelError, LookupError):
 
     __module__ = "fuelcpu.dispatch"
 
-    def __init__(
-        self, op: str, dtypes: Sequence[str], backends: Sequence[str], keys: Sequence[TableKey]
-    ) -> None:
+    def __init__(self, op: str, dtypes: Sequence[str], backends: Sequence[str], keys: Sequence[TableKey]) -> None:
         self.op, self.dtypes, self.backends, self.keys = op, tuple(dtypes), tuple(backends), tuple(keys)
         near = [f"{list(dtypes)} on {backend}" for name, dtypes, backend in keys if name == op]
         hint = f"expected one of {', '.join(near)}" if near else f"and none of that name on {list(backends)}"
@@ -50,9 +48,7 @@ def _through_c(cfunc: Any) -> KernelFunction:
     """Calls `int32 kernel(void **data, int64 *bytes, float64 *params)`, as a numba cfunc is."""
     function = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 3)(cfunc.address)
 
-    def call(
-        inputs: Sequence[Storage], outputs: Sequence[Storage], layouts: Sequence[Layout], params: Params
-    ) -> None:
+    def call(inputs: Sequence[Storage], outputs: Sequence[Storage], layouts: Sequence[Layout], params: Params) -> None:
         views = [*(storage.bytes.as_slice("u8") for storage in inputs), outputs[0].bytes.as_slice_mut("u8")]
         data = np.array([view.ctypes.data for view in views], np.uintp)
         lengths = np.array([view.size for view in views], np.int64)
@@ -65,9 +61,7 @@ def _through_c(cfunc: Any) -> KernelFunction:
 
 def _key(op: str, dtypes: Sequence[Any], backend: str) -> TableKey:
     # An unknown name is a plain miss, and not an error of its own.
-    tags = (
-        dtype if isinstance(dtype, str) else dtype_tag(dtype) for dtype in _scalars.sequence("dtypes", dtypes)
-    )
+    tags = (dtype if isinstance(dtype, str) else dtype_tag(dtype) for dtype in _scalars.sequence("dtypes", dtypes))
     return op, tuple(tags), backend
 
 
@@ -111,9 +105,7 @@ class KernelTable:
             key = _key(op, [dtype_tag(dtype) for dtype in _scalars.sequence("dtypes", dtypes)], backend)
         function = _through_c(fn) if hasattr(fn, "address") else fn
         estimate = (lambda *_: cost) if isinstance(cost, Cost) else cost
-        entry = Entry(
-            *key, precision or Precision(), capabilities or Capabilities(), source, function, estimate
-        )
+        entry = Entry(*key, precision or Precision(), capabilities or Capabilities(), source, function, estimate)
         self._entries.setdefault(key, []).append((fn, entry))
         return entry
 
@@ -154,12 +146,7 @@ class KernelTable:
         return entries[0].precision if entries else Precision(False, notes="unaudited")
 
     def cost(
-        self,
-        op: str,
-        dtypes: Sequence[Any],
-        layouts: Sequence[Layout],
-        params: Params = None,
-        backend: str = "cpu",
+        self, op: str, dtypes: Sequence[Any], layouts: Sequence[Layout], params: Params = None, backend: str = "cpu"
     ) -> Cost:
         """The first entry's cost, and zeros for an unknown key."""
         entries = self.lookup_alternatives(op, dtypes, backend)
@@ -182,9 +169,7 @@ class KernelTable:
                 raise FuelValueError(f"the output has {layouts[-1]}, expected a contiguous one at offset 0")
             inputs, layouts = list(inputs), list(layouts)
             for at, (storage, layout) in enumerate(zip(inputs, layouts, strict=False)):
-                if not (
-                    _fills(storage, layout) and (layout.is_contiguous or entry.capabilities.strided_input)
-                ):
+                if not (_fills(storage, layout) and (layout.is_contiguous or entry.capabilities.strided_input)):
                     dense = byte_kernels.contiguize_cpu(storage.bytes, layout, ITEM_BYTES[storage.dtype])  # type: ignore[attr-defined]
                     inputs[at], layouts[at] = Storage(dense, storage.dtype), Layout(layout.shape)
         entry(inputs, outputs, layouts, params)

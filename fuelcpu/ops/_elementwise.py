@@ -43,7 +43,7 @@ def _plan_pair(op: str, a: Spec, b: Spec, formula: str, scalar_at: int | None) -
 _A_AND_B, _GATE_AND_UP = Plan("a b")(_plan_pair), Plan("gate up")(_plan_pair)
 
 
-def _binary(op: str, a: Any, b: Any, out: Any, formula: str = "", plan: Plan = _A_AND_B) -> Any:
+def _binary(op: str, a: Any, b: Any, out: Any, formula: str = "", plan: Plan = _A_AND_B) -> Array:
     if type(a) not in _SCALARS and type(b) not in _SCALARS:
         return run(plan, op, (formula or op, None), out, a, b)
     # A Python scalar is taken at the working precision of the other operand.

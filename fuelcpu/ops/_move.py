@@ -18,23 +18,14 @@ def _box(source: Spec, dest: Spec, strides: Shape) -> Fields:
     dest.expect_rank(1, or_more=True)
     source.expect_rank(len(dest.shape))
     source.expect_dtype_of(dest)
-    return {
-        "item_bytes": dest.item_bytes(),
-        "stride_bytes": strides,
-        "extent": source.shape,
-        **ranked(dest.shape),
-    }
+    return {"item_bytes": dest.item_bytes(), "stride_bytes": strides, "extent": source.shape, **ranked(dest.shape)}
 
 
 @Plan("source dest")
 def _write_slice(op: str, source: Spec, dest: Spec, strides: Shape, start: Any) -> Call:
     start = _scalars.sizes("start", _scalars.sequence("start", start, len(dest.shape)))
     return Call(
-        "write_slice",
-        {**_box(source, dest, strides), "start": start, "ring_axis": -1},
-        None,
-        dest.dtype,
-        strided=0b1,
+        "write_slice", {**_box(source, dest, strides), "start": start, "ring_axis": -1}, None, dest.dtype, strided=0b1
     )
 
 

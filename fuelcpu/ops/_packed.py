@@ -27,9 +27,7 @@ def _pack(op: str, w: Spec, items: int) -> Call:
 
 @Plan("w")
 def _unpack(op: str, panels: Spec, shape: Shape) -> Call:
-    return Call(
-        "pack", {"dtype": panels.tag(), "n": shape[0], "k": shape[1], "unpack": True}, shape, panels.dtype
-    )
+    return Call("pack", {"dtype": panels.tag(), "n": shape[0], "k": shape[1], "unpack": True}, shape, panels.dtype)
 
 
 class PackedWeight:

@@ -15,9 +15,7 @@ _ACTIVATIONS = (None, "relu", "silu")
 
 
 @Plan("x w bias?")
-def _linear(
-    op: str, x: Spec, w: Spec, bias: Spec | None, packed_shape: Shape | None, activation: Any
-) -> Call:
+def _linear(op: str, x: Spec, w: Spec, bias: Spec | None, packed_shape: Shape | None, activation: Any) -> Call:
     w = w._replace(shape=packed_shape or w.shape)
     x.expect_rank(1, or_more=True)
     w.expect_rank(2)

@@ -35,26 +35,17 @@ def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6, *, out: Any = None) 
 @Plan("x cos sin positions?")
 def _rope(op: str, x: Spec, cos: Spec, sin: Spec, positions: Spec | None, interleaved: Any) -> Call:
     x.expect_rank(2, or_more=True)
-    fields = {
-        "dtype": x.tag(),
-        "head_dim": x.shape[-1],
-        "interleaved": _scalars.flag("interleaved", interleaved),
-    }
+    fields = {"dtype": x.tag(), "head_dim": x.shape[-1], "interleaved": _scalars.flag("interleaved", interleaved)}
     cos.expect_dtype_of(x)
     cos.expect_rank(2)
     cos.expect_shape((cos.shape[0], x.shape[-1]) if positions else x.shape[-2:])
     sin.expect_like(cos)
     if positions:
-        fields |= {
-            "index_dtype": positions.index_tag(),
-            "positions_broadcast": positions.broadcast_to(x.shape[:-1]),
-        }
+        fields |= {"index_dtype": positions.index_tag(), "positions_broadcast": positions.broadcast_to(x.shape[:-1])}
     return Call("rope", {**fields, "table_rows": cos.shape[0], **ranked(x.shape[:-1])}, x.shape, x.dtype)
 
 
-def rope(
-    x: Any, cos: Any, sin: Any, interleaved: bool = False, positions: Any = None, *, out: Any = None
-) -> Array:
+def rope(x: Any, cos: Any, sin: Any, interleaved: bool = False, positions: Any = None, *, out: Any = None) -> Array:
     """Rotates x `[..., seq, d]` by full-width tables `[seq, d]`.
 
     Element i pairs with i + d/2, or with its neighbour if `interleaved`. `positions` picks a row of longer

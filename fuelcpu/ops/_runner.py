@@ -22,21 +22,24 @@ from fuelcpu.ops._spec import Spec
 _INTEGRAL_OPERANDS = {"indices", "positions", "targets", "cond", "mask"}
 _PLAIN_OPTIONS = (type(None), int, float, str, bytes, type, np.dtype, np.generic)
 
-_ndarray, _empty = np.ndarray, np.empty
+_RECYCLED_BYTES = 1 << 16
+
+_ndarray = np.ndarray
 
 
 class Call:
     """A routine with its packed parameters, and what it returns. One that writes into its last operand has no shape."""
 
-    __slots__ = ("dtype", "packet", "shape")
+    __slots__ = ("allocate", "dtype", "packet", "shape")
 
-    def __init__(
-        self, routine: str, fields: Fields, shape: Shape | None, dtype: Dtype, strided: int = 0
-    ) -> None:
+    def __init__(self, routine: str, fields: Fields, shape: Shape | None, dtype: Dtype, strided: int = 0) -> None:
         if shape and math.prod(filter(None, shape)) * dtype.itemsize > 2**60:
             raise FuelValueError(f"the result has shape {shape}, which is too large to index")
         self.packet = _native.packet(routine, fields, strided)
         self.shape, self.dtype = shape, dtype
+        self.allocate: Callable[..., Array] = np.empty
+        if shape and math.prod(shape) * dtype.itemsize >= _RECYCLED_BYTES:
+            self.allocate = _native.recycled_empty
 
 
 class _Unusual(Exception):
@@ -54,9 +57,7 @@ def _plain(option: Any) -> Any:
     if isinstance(option, list | tuple | range):
         return tuple(map(_plain, option))
     if not _is_plain(option):
-        raise FuelTypeError(
-            f"got the option {option!r}, expected a number, a string, a dtype or a sequence of them"
-        )
+        raise FuelTypeError(f"got the option {option!r}, expected a number, a string, a dtype or a sequence of them")
     return option
 
 
@@ -93,7 +94,7 @@ class Plan:
         return self
 
 
-def run(plan: Plan, op: str, options: tuple[Any, ...], out: Any, *operands: Any) -> Any:
+def run(plan: Plan, op: str, options: tuple[Any, ...], out: Any, *operands: Any) -> Array:
     """Runs the op into `out`, or into a new array, and returns that."""
     key = [op, len(operands)]
     for operand in operands:
@@ -110,18 +111,19 @@ def run(plan: Plan, op: str, options: tuple[Any, ...], out: Any, *operands: Any)
             raise
         return _run_converted(plan, op, options, out, operands)
 
+    result: Array
     if call.shape is None:
         result, operands = operands[-1], operands[:-1]
     elif out is None:
         try:
-            result = _empty(call.shape, call.dtype)
+            result = call.allocate(call.shape, call.dtype)
         except MemoryError:
             raise FuelMemoryError(f"{op}: could not allocate a result of shape {call.shape}") from None
     elif type(out) is _ndarray and out.shape == call.shape and out.dtype == call.dtype:
         result = out
     else:
         run(plan, op, options, _checked_out(op, call, out), *operands)
-        return out
+        return out  # type: ignore[no-any-return]  # A tensor comes back as itself.
     if failure := invoke(call.packet, *operands, result):
         _recover(plan, op, call, list(operands), result, failure)
     return result
@@ -146,7 +148,7 @@ def destination(op: str, name: str, value: Any) -> Array:
     return view
 
 
-def _run_converted(plan: Plan, op: str, options: tuple[Any, ...], out: Any, operands: tuple[Any, ...]) -> Any:
+def _run_converted(plan: Plan, op: str, options: tuple[Any, ...], out: Any, operands: tuple[Any, ...]) -> Array:
     arrays = [
         None if operand is None else intake(op, plan.name_of(slot, len(operands)), operand)
         for slot, operand in enumerate(operands)
@@ -166,9 +168,7 @@ def _checked_out(op: str, call: Call, out: Any) -> Array:
     return view
 
 
-def _recover(
-    plan: Plan, op: str, call: Call, operands: list[Any], result: Array, failure: Failure | None
-) -> None:
+def _recover(plan: Plan, op: str, call: Call, operands: list[Any], result: Array, failure: Failure | None) -> None:
     """Retries with dense copies of strided operands, and with a temporary where the output is in the way."""
     in_place, target = call.shape is None, result
     while failure:
@@ -179,7 +179,7 @@ def _recover(
         elif retriable and in_place and status == lib.FC_OVERLAP:
             operands = [None if x is None else contiguous_copy(op, x) for x in operands]
         elif retriable and result.flags.writeable:
-            target = contiguous_copy(op, result) if in_place else _empty(result.shape, result.dtype)
+            target = contiguous_copy(op, result) if in_place else call.allocate(result.shape, result.dtype)
         else:
             count = len(operands) + in_place
             names = [*(plan.name_of(at, count) for at in range(count)), "out"]
@@ -194,14 +194,9 @@ def _recover(
 @Plan("x")
 def _contiguize(op: str, x: Spec, strides: Shape) -> Call:
     offset = -sum((size - 1) * min(stride, 0) for size, stride in zip(x.shape, strides, strict=True))
-    fields = {
-        "item_bytes": x.item_bytes(),
-        "stride_bytes": strides,
-        "offset_bytes": offset,
-        **ranked(x.shape),
-    }
+    fields = {"item_bytes": x.item_bytes(), "stride_bytes": strides, "offset_bytes": offset, **ranked(x.shape)}
     return Call("contiguize", fields, x.shape, x.dtype, strided=0b10)
 
 
-def contiguous_copy(op: str, x: Array, out: Any = None) -> Any:
+def contiguous_copy(op: str, x: Array, out: Any = None) -> Array:
     return run(_contiguize, op, (x.strides,), out, x)

@@ -57,9 +57,7 @@ class Spec(NamedTuple):
 
     def expect_rank(self, rank: int, or_more: bool = False) -> None:
         if len(self.shape) < rank or (len(self.shape) > rank and not or_more):
-            raise FuelValueError(
-                f"{self.name} has shape {self.shape}, expected {'at least ' * or_more}{rank} axes"
-            )
+            raise FuelValueError(f"{self.name} has shape {self.shape}, expected {'at least ' * or_more}{rank} axes")
 
     def axis(self, axis: Any) -> int:
         """The axis counted from the front."""
@@ -79,9 +77,7 @@ class Spec(NamedTuple):
         """The mask of the axes of `shape` along which the operand repeats."""
         pairs = zip(reversed(self.shape), reversed(shape), strict=False)
         if len(self.shape) > len(shape) or any(ours not in (1, theirs) for ours, theirs in pairs):
-            raise FuelValueError(
-                f"{self.name} has shape {self.shape}, expected one that broadcasts to {shape}"
-            )
+            raise FuelValueError(f"{self.name} has shape {self.shape}, expected one that broadcasts to {shape}")
         return broadcast_mask(self.shape, len(shape))
 
 
@@ -95,10 +91,7 @@ def vector_tag(vector: Spec | None, tag: str, width: int) -> str:
 
 def common_shape(*specs: Spec) -> Shape:
     rank = max(len(spec.shape) for spec in specs)
-    columns = [
-        set(sizes) - {1}
-        for sizes in zip(*((1,) * (rank - len(s.shape)) + s.shape for s in specs), strict=True)
-    ]
+    columns = [set(sizes) - {1} for sizes in zip(*((1,) * (rank - len(s.shape)) + s.shape for s in specs), strict=True)]
     if any(len(sizes) > 1 for sizes in columns):
         found = " and ".join(f"{spec.name} has shape {spec.shape}" for spec in specs)
         raise FuelValueError(f"{found}, expected shapes that broadcast together")

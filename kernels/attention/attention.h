@@ -30,8 +30,7 @@ FC_INLINE query query_at(const attention *call, int64_t pair, int64_t row) {
     return (query){
         .index = (pair * call->group + row % call->group) * p->queries + number,
         .begin = p->window_left < 0 ? 0 : clamp_i64(position - p->window_left, 0, p->live_keys),
-        .end =
-            p->window_right < 0 ? p->live_keys : clamp_i64(position + p->window_right + 1, 0, p->live_keys),
+        .end = p->window_right < 0 ? p->live_keys : clamp_i64(position + p->window_right + 1, 0, p->live_keys),
     };
 }
 

@@ -26,8 +26,7 @@ typedef struct {
     int64_t tile_rows, tiles;
 } plan;
 
-static void open_panel(const attention *call, const workspace *w, panel *state, int64_t pair,
-                       int64_t first_row) {
+static void open_panel(const attention *call, const workspace *w, panel *state, int64_t pair, int64_t first_row) {
     const int64_t d = call->p->head_dim;
     state->rows = min_i64(PANEL, call->rows - first_row);
     state->columns = round_up(state->rows, LANES);
@@ -52,8 +51,7 @@ static void close_panel(const attention *call, const workspace *w, const panel *
     }
     transpose(REAL_BYTES, w->rows, d * REAL_BYTES, state->result, PANEL * REAL_BYTES, d, state->columns);
     for (int64_t row = 0; row < state->rows; row++)
-        narrow(call->p->dtype,
-               element_at(call->p->dtype, operand(call->frame, RESULT), state->queries[row].index * d),
+        narrow(call->p->dtype, element_at(call->p->dtype, operand(call->frame, RESULT), state->queries[row].index * d),
                w->rows + row * d, d);
 }
 
@@ -106,8 +104,8 @@ FC_COLD void add_visible_values(const product *p, const real *scores) {
         for (int64_t column = 0; column < p->columns; column += LANES) {
             vreal sum = splat(0);
             for (int64_t key = 0; key < p->depth; key++) {
-                vreal added = mul_add(splat(p->a[key * p->a_step + row]),
-                                      load((const real *)p->b + key * PANEL + column), sum);
+                vreal added =
+                    mul_add(splat(p->a[key * p->a_step + row]), load((const real *)p->b + key * PANEL + column), sum);
                 sum = choose(load(scores + key * PANEL + column) == -INFINITY, sum, added);
             }
             real *c = p->c + row * PANEL + column;
@@ -116,14 +114,12 @@ FC_COLD void add_visible_values(const product *p, const real *scores) {
     }
 }
 
-static void attend(const attention *call, const workspace *w, panel *state, const real *keys,
-                   const real *values, int64_t first, int64_t count) {
+static void attend(const attention *call, const workspace *w, panel *state, const real *keys, const real *values,
+                   int64_t first, int64_t count) {
     const int64_t d = call->p->head_dim;
-    multiply(&(product){keys, state->q, w->scores, REAL_DTYPE, SUM_STORE, .rows = count,
-                        .columns = state->columns, .depth = d, .a_row = d, .a_step = 1, .b_step = PANEL,
-                        .c_row = PANEL});
-    for (real *at = w->scores; at < w->scores + count * PANEL; at += LANES)
-        store(at, load(at) * (real)call->p->scale);
+    multiply(&(product){keys, state->q, w->scores, REAL_DTYPE, SUM_STORE, .rows = count, .columns = state->columns,
+                        .depth = d, .a_row = d, .a_step = 1, .b_step = PANEL, .c_row = PANEL});
+    for (real *at = w->scores; at < w->scores + count * PANEL; at += LANES) store(at, load(at) * (real)call->p->scale);
     bool hides = first < state->queries[state->rows - 1].begin || first + count > state->queries[0].end;
     if (hides) hide_outside_windows(state, w->scores, first, count);
 
@@ -176,16 +172,14 @@ static void attend_tiles(const void *context, int64_t begin, int64_t end, void *
         for (int64_t stop; first < last; first = stop) {
             // Tiles start at fixed keys, so a row's sums do not depend on which rows share its tile.
             stop = min_i64((first / KEY_TILE + 1) * KEY_TILE, last);
-            const real *keys =
-                widened(call->p->kv_dtype, cache_at(call, KEY, pair, first), (stop - first) * d, w.keys);
+            const real *keys = widened(call->p->kv_dtype, cache_at(call, KEY, pair, first), (stop - first) * d, w.keys);
             const real *values =
                 widened(call->p->kv_dtype, cache_at(call, VALUE, pair, first), (stop - first) * d, w.values);
             for (panel *state = states; state < states + panels; state++) {
                 int64_t from = max_i64(first, state->queries[0].begin),
                         to = min_i64(stop, state->queries[state->rows - 1].end);
                 if (from < to)
-                    attend(call, &w, state, keys + (from - first) * d, values + (from - first) * d, from,
-                           to - from);
+                    attend(call, &w, state, keys + (from - first) * d, values + (from - first) * d, from, to - from);
             }
         }
         for (int index = 0; index < panels; index++) close_panel(call, &w, &states[index]);

@@ -58,8 +58,7 @@ static void run_spans(const void *job, int64_t begin, int64_t end, void *scratch
         for (int input = 0; input < p->inputs; input++) {
             int64_t size = p->call->item_bytes[input], step = p->columns.stride[input],
                     row_step = p->rows.stride[input];
-            const char *from =
-                (char *)operand(p->frame, input) + cursor.offset[input] + row * row_step + column * step;
+            const char *from = (char *)operand(p->frame, input) + cursor.offset[input] + row * row_step + column * step;
             bool flat = rows == 1 || row_step == step * width;
             piece.advance[input] = flat && !step ? 0 : -1;
             piece.in[input] = flat && step ? from : tiles[input];

@@ -79,8 +79,7 @@ static void cast_tiles(const void *job, int64_t begin, int64_t end, void *scratc
     bool unchanged = p->from == p->to && !(p->to == FC_F8E5M2 && p->saturate);
     for (int64_t at = begin * TILE, count; at < min_i64(end * TILE, p->count); at += count) {
         count = min_i64(unchanged ? end * TILE : at + TILE, p->count) - at;
-        void *from = element_at(p->from, operand(frame, 0), at),
-             *to = element_at(p->to, operand(frame, 1), at);
+        void *from = element_at(p->from, operand(frame, 0), at), *to = element_at(p->to, operand(frame, 1), at);
         if (unchanged)
             memmove(to, from, (size_t)(count * dtype_size(p->to)));
         else

@@ -53,20 +53,19 @@ FC_INLINE void map_span(formula f, fc_dtype dtype, const span *given) {
     }
 }
 
-#define DEFINE_SPAN(name, inputs, cycles, predicate, dtype)                                                  \
-    FC_NOINLINE void name##_##dtype(const span *s) {                                                         \
-        if (dtype == REAL_DTYPE || cycles <= CHEAP_CYCLES)                                                   \
-            map_span((formula){formula_##name, inputs, cycles <= CHEAP_CYCLES ? 4 : 2, predicate}, dtype,    \
-                     s);                                                                                     \
+#define DEFINE_SPAN(name, inputs, cycles, predicate, dtype)                                                            \
+    FC_NOINLINE void name##_##dtype(const span *s) {                                                                   \
+        if (dtype == REAL_DTYPE || cycles <= CHEAP_CYCLES)                                                             \
+            map_span((formula){formula_##name, inputs, cycles <= CHEAP_CYCLES ? 4 : 2, predicate}, dtype, s);          \
     }
 
 #if FC_WIDE
 #define DEFINE_SPANS(...) DEFINE_SPAN(__VA_ARGS__, FC_F64)
 #define LIST_SPANS(name, inputs, cycles, predicate) {cycles, predicate, {[FC_F64] = name##_FC_F64}},
 #else
-#define DEFINE_SPANS(...)                                                                                    \
+#define DEFINE_SPANS(...)                                                                                              \
     DEFINE_SPAN(__VA_ARGS__, FC_F32) DEFINE_SPAN(__VA_ARGS__, FC_BF16) DEFINE_SPAN(__VA_ARGS__, FC_F16)
-#define LIST_SPANS(name, inputs, cycles, predicate)                                                          \
+#define LIST_SPANS(name, inputs, cycles, predicate)                                                                    \
     {cycles, predicate, {[FC_F32] = name##_FC_F32, [FC_BF16] = name##_FC_BF16, [FC_F16] = name##_FC_F16}},
 #endif
 

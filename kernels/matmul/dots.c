@@ -6,16 +6,16 @@ enum { MOST_ROWS = 4, MOST_SUMS = 16 };
 // Indexed by the number of rows.
 static const int TILE_COLUMNS[] = {0, 8, 4, 4, VECTOR_REGISTERS > 16 ? 4 : 3};
 
-FC_INLINE void dot_step(fc_dtype dtype, int rows, const product *p, const real *a, const void *const *b,
-                        int64_t at, int64_t count, vreal *sums) {
+FC_INLINE void dot_step(fc_dtype dtype, int rows, const product *p, const real *a, const void *const *b, int64_t at,
+                        int64_t count, vreal *sums) {
     const int columns = TILE_COLUMNS[rows];
     UNROLL
     for (int column = 0; column < columns; column++) {
         vreal weights = load_some(dtype, b[column], at, count);
         UNROLL
         for (int row = 0; row < rows; row++)
-            sums[row * columns + column] = mul_add(load_some(REAL_DTYPE, a, row * p->a_row + at, count),
-                                                   weights, sums[row * columns + column]);
+            sums[row * columns + column] =
+                mul_add(load_some(REAL_DTYPE, a, row * p->a_row + at, count), weights, sums[row * columns + column]);
     }
 }
 
@@ -45,13 +45,12 @@ FC_INLINE void dot_tile(fc_dtype dtype, int rows, const product *p, int64_t firs
         UNROLL
         for (int column = 0; column < columns; column++)
             if (column < live)
-                c[column] = p->mode == SUM_STORE ? totals[row * columns + column]
-                                                 : c[column] + totals[row * columns + column];
+                c[column] =
+                    p->mode == SUM_STORE ? totals[row * columns + column] : c[column] + totals[row * columns + column];
     }
 }
 
-FC_INLINE void dot_strip(fc_dtype dtype, int rows, const product *p, int64_t row, int64_t begin,
-                         int64_t end) {
+FC_INLINE void dot_strip(fc_dtype dtype, int rows, const product *p, int64_t row, int64_t begin, int64_t end) {
     for (int64_t column = begin; column < end; column += TILE_COLUMNS[rows])
         dot_tile(dtype, rows, p, row, column, end - column);
 }

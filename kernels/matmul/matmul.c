@@ -57,8 +57,7 @@ static void finish_rows(const block *work, int64_t begin, int64_t end) {
             store_some(REAL_DTYPE, sums, at, count, activate(work->activation, x));
         }
         if (work->a.dtype != REAL_DTYPE)
-            narrow(work->a.dtype, element_at(work->a.dtype, work->out, row * work->out_row), sums,
-                   work->columns);
+            narrow(work->a.dtype, element_at(work->a.dtype, work->out, row * work->out_row), sums, work->columns);
     }
 }
 
@@ -75,19 +74,15 @@ static void use_rows(product *p, matrix a, int64_t depth, real *staged) {
 static void compute_staged(const block *work) {
     char *cursor = work->scratch;
     real *panels = carve(&cursor, DEPTH_BLOCK * STAGED_COLUMNS * REAL_BYTES), *staged = (real *)cursor;
-    product p = {.b = panels,
-                 .b_dtype = REAL_DTYPE,
-                 .columns = work->columns,
-                 .b_step = PANEL,
-                 .c_row = work->sums_row};
+    product p = {
+        .b = panels, .b_dtype = REAL_DTYPE, .columns = work->columns, .b_step = PANEL, .c_row = work->sums_row};
     for (int64_t step = 0; step < work->k; step += DEPTH_BLOCK) {
         p.depth = min_i64(DEPTH_BLOCK, work->k - step);
         p.b_panel = p.depth * PANEL;
         p.mode = step ? SUM_ADD : SUM_STORE;
         stage_panels(panels, corner(work->b, step, 0), p.depth, work->columns);
         for (int64_t row = 0; row < work->rows; row += p.rows) {
-            int64_t left = work->rows - row,
-                    group = work->a.column == 1 ? 2 * TILE_ROWS : STAGED_ROWS - TILE_ROWS;
+            int64_t left = work->rows - row, group = work->a.column == 1 ? 2 * TILE_ROWS : STAGED_ROWS - TILE_ROWS;
             p.rows = left <= group + TILE_ROWS ? left : group;
             p.c = work->sums + row * work->sums_row;
             use_rows(&p, corner(work->a, row, step), p.depth, staged);
@@ -163,8 +158,7 @@ static void compute_blocks(const void *context, int64_t begin, int64_t end, void
         int64_t batch = item / job->column_blocks / job->row_blocks;
         walk_cursor at;
         walk_seek(&job->batch, &at, batch);
-        matrix a = {element_at(p->dtype, operand(frame, A), at.offset[A]), p->dtype, false, p->a.row,
-                    p->a.column};
+        matrix a = {element_at(p->dtype, operand(frame, A), at.offset[A]), p->dtype, false, p->a.row, p->a.column};
         matrix b = {element_at(p->b_dtype, operand(frame, B), at.offset[B]), p->b_dtype, p->b_packed,
                     p->b_packed ? PANEL : p->b.row, p->b_packed ? PANEL * p->k : p->b.column};
         block work = {corner(a, row, 0),
@@ -179,8 +173,8 @@ static void compute_blocks(const void *context, int64_t begin, int64_t end, void
         work.sums = p->dtype == REAL_DTYPE ? work.out : sums;
         work.sums_row = p->dtype == REAL_DTYPE ? p->n : job->block_columns + ROW_PADDING;
         if (operand(frame, BIAS))
-            work.bias = widened(p->bias_dtype, element_at(p->bias_dtype, operand(frame, BIAS), column),
-                                work.columns, bias);
+            work.bias =
+                widened(p->bias_dtype, element_at(p->bias_dtype, operand(frame, BIAS), column), work.columns, bias);
         job->compute(&work);
     }
 }
@@ -216,10 +210,7 @@ fc_status FC_NAME(matmul)(const fc_frame *frame) {
     job.column_blocks = ceil_div(p->n, job.block_columns);
 
     int64_t staging_items = DEPTH_BLOCK * STAGED_COLUMNS + STAGED_ROWS * (DEPTH_BLOCK + ROW_PADDING);
-    int64_t scratch_bytes =
-        (job.block_columns + staging_items) * REAL_BYTES + sums_bytes(&job) + 3 * CACHE_LINE;
-    double cycles =
-        100 + (double)(job.block_rows + 4) * (double)job.block_columns * (double)(p->k + 4) / (2 * LANES);
-    return fc_parallel(compute_blocks, &job, batches * job.row_blocks * job.column_blocks, cycles,
-                       scratch_bytes);
+    int64_t scratch_bytes = (job.block_columns + staging_items) * REAL_BYTES + sums_bytes(&job) + 3 * CACHE_LINE;
+    double cycles = 100 + (double)(job.block_rows + 4) * (double)job.block_columns * (double)(p->k + 4) / (2 * LANES);
+    return fc_parallel(compute_blocks, &job, batches * job.row_blocks * job.column_blocks, cycles, scratch_bytes);
 }

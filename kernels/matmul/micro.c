@@ -15,13 +15,11 @@ typedef struct {
     int64_t fetch_offset, fetch_step; // bytes from a tile's b to its first prefetch, and between prefetches
 } strip;
 
-FC_INLINE void multiply_tile(tile_shape shape, const product *p, strip s, int64_t column,
-                             int64_t last_lanes) {
+FC_INLINE void multiply_tile(tile_shape shape, const product *p, strip s, int64_t column, int64_t last_lanes) {
     const int64_t size = dtype_size(shape.dtype), a_row = p->a_row, a_step = p->a_step;
     const int64_t b_step = p->b_step * size, b_panel = p->b_panel * size, c_row = p->c_row;
     const int line_vectors = (int)min_i64(CACHE_LINE / (LANES * size), PANEL_VECTORS);
-    const char *b = (const char *)p->b + column / PANEL * b_panel + column % PANEL * size,
-               *fetch = b + s.fetch_offset;
+    const char *b = (const char *)p->b + column / PANEL * b_panel + column % PANEL * size, *fetch = b + s.fetch_offset;
     const real *a = s.a;
     real *c = s.c + column;
 
@@ -61,12 +59,11 @@ FC_INLINE void multiply_tile(tile_shape shape, const product *p, strip s, int64_
     if (p->mode == SUM_ADD) {
         UNROLL
         for (int v = 0; v < shape.vectors; v++) {
-            vreal decay =
-                p->decay ? load_some(REAL_DTYPE, p->decay, column + v * LANES, last_lanes) : splat(1);
+            vreal decay = p->decay ? load_some(REAL_DTYPE, p->decay, column + v * LANES, last_lanes) : splat(1);
             UNROLL
             for (int row = 0; row < shape.rows; row++)
-                sums[row][v] = mul_add(load_some(REAL_DTYPE, c, row * c_row + v * LANES, last_lanes), decay,
-                                       sums[row][v]);
+                sums[row][v] =
+                    mul_add(load_some(REAL_DTYPE, c, row * c_row + v * LANES, last_lanes), decay, sums[row][v]);
         }
     }
     UNROLL
@@ -89,22 +86,18 @@ FC_INLINE void multiply_strip(fc_dtype dtype, int rows, const product *p, strip 
         multiply_tile((tile_shape){dtype, rows, 2}, p, s, column, LANES);
     for (; column + LANES <= p->columns; column += LANES)
         multiply_tile((tile_shape){dtype, rows, 1}, p, s, column, LANES);
-    if (column < p->columns)
-        multiply_tile((tile_shape){dtype, rows, 1}, p, s, column, (p->columns - column) % LANES);
+    if (column < p->columns) multiply_tile((tile_shape){dtype, rows, 1}, p, s, column, (p->columns - column) % LANES);
 }
 
 // A function for each shape keeps the register allocator's job small.
-#define DEFINE_STRIP(dtype, rows)                                                                            \
-    FC_NOINLINE void strip_##dtype##_##rows(const product *p, const strip *s) {                              \
-        multiply_strip(dtype, rows, p, *s);                                                                  \
-    }
+#define DEFINE_STRIP(dtype, rows)                                                                                      \
+    FC_NOINLINE void strip_##dtype##_##rows(const product *p, const strip *s) { multiply_strip(dtype, rows, p, *s); }
 #define LIST_STRIP(dtype, rows) [dtype][rows - 1] = strip_##dtype##_##rows,
 #define EACH_HEIGHT(X, dtype) X(dtype, 1) X(dtype, 2) X(dtype, 3) X(dtype, 4) X(dtype, 5) X(dtype, 6)
 #if FC_WIDE
 #define EACH_STRIP(X) EACH_HEIGHT(X, FC_F64)
 #else
-#define EACH_STRIP(X)                                                                                        \
-    EACH_HEIGHT(X, FC_F32) EACH_HEIGHT(X, FC_BF16) EACH_HEIGHT(X, FC_F16) EACH_HEIGHT(X, FC_F8E4M3)
+#define EACH_STRIP(X) EACH_HEIGHT(X, FC_F32) EACH_HEIGHT(X, FC_BF16) EACH_HEIGHT(X, FC_F16) EACH_HEIGHT(X, FC_F8E4M3)
 #endif
 
 EACH_STRIP(DEFINE_STRIP)

@@ -16,11 +16,9 @@ static void pack_panels(const void *job, int64_t begin, int64_t end, void *scrat
         for (int64_t step = 0; step < p->k; step += DEPTH_BLOCK) {
             int64_t depth = min_i64(DEPTH_BLOCK, p->k - step);
             if (p->unpack)
-                transpose(size, to + step * size, row_bytes, from + step * step_bytes, step_bytes, depth,
-                          rows);
+                transpose(size, to + step * size, row_bytes, from + step * step_bytes, step_bytes, depth, rows);
             else
-                transpose(size, to + step * step_bytes, step_bytes, from + step * size, row_bytes, rows,
-                          depth);
+                transpose(size, to + step * step_bytes, step_bytes, from + step * size, row_bytes, rows, depth);
         }
     }
 }
@@ -37,8 +35,7 @@ static void read_rows(const void *job, int64_t begin, int64_t end, void *scratch
     for (int64_t at = begin; at < end; at++) {
         int64_t row = index_at(p->index_dtype, operand(frame, 1), at);
         const void *first = element_at(p->dtype, operand(frame, 0), row / PANEL * PANEL * p->k + row % PANEL);
-        stage_rows((real *)operand(frame, 2) + at * p->k, p->k, (matrix){first, p->dtype, .column = PANEL}, 1,
-                   p->k);
+        stage_rows((real *)operand(frame, 2) + at * p->k, p->k, (matrix){first, p->dtype, .column = PANEL}, 1, p->k);
     }
 }
 

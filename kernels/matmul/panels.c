@@ -19,8 +19,7 @@ static void gather(char *to, int64_t stride, matrix x, int64_t rows, int64_t col
 
 void stage_rows(real *to, int64_t stride, matrix x, int64_t rows, int64_t columns) {
     if (x.column == 1) {
-        for (int64_t row = 0; row < rows; row++)
-            widen(x.dtype, to + row * stride, corner(x, row, 0).data, columns);
+        for (int64_t row = 0; row < rows; row++) widen(x.dtype, to + row * stride, corner(x, row, 0).data, columns);
     } else if (x.dtype == REAL_DTYPE) {
         gather((char *)to, stride, x, rows, columns);
     } else {

@@ -5,8 +5,8 @@
 // Rows lie anywhere, so the hardware cannot guess the next one.
 enum { ROWS_AHEAD = 4, FETCHED_BYTES = 512 };
 
-FC_INLINE void select_items(int64_t size, fc_dtype index_dtype, char *to, const char *from,
-                            const void *indices, int64_t first, int64_t last) {
+FC_INLINE void select_items(int64_t size, fc_dtype index_dtype, char *to, const char *from, const void *indices,
+                            int64_t first, int64_t last) {
     for (int64_t at = first; at < last; at++, to += size) {
         const char *row = from + index_at(index_dtype, indices, at) * size;
         if (__builtin_constant_p(size)) {
@@ -39,6 +39,5 @@ static void select_rows(const void *job, int64_t begin, int64_t end, void *scrat
 
 fc_status FC_NAME(index_select)(const fc_frame *frame) {
     const fc_index_select_params *p = frame->params;
-    return fc_parallel(select_rows, frame, p->outer * p->indices,
-                       2 + traffic_cycles(2 * p->inner * p->item_bytes), 0);
+    return fc_parallel(select_rows, frame, p->outer * p->indices, 2 + traffic_cycles(2 * p->inner * p->item_bytes), 0);
 }

@@ -6,8 +6,7 @@ fc_status FC_NAME(contiguize)(const fc_frame *frame) {
     walk space = {0};
     for (int64_t axis = 0, dense = frame->buffers[1].bytes; axis < p->rank; axis++)
         walk_append(&space, (walk_axis){p->shape[axis], {dense /= p->shape[axis], p->stride_bytes[axis]}});
-    return copy_strided(operand(frame, 1), (char *)operand(frame, 0) + p->offset_bytes, &space,
-                        p->item_bytes);
+    return copy_strided(operand(frame, 1), (char *)operand(frame, 0) + p->offset_bytes, &space, p->item_bytes);
 }
 
 // Writes source slices [first, first + count) of the ring axis from `position` on. With no ring, the whole

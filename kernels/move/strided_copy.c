@@ -17,8 +17,8 @@ typedef struct {
     bool transposes, streaming;
 } plan;
 
-void transpose(int64_t item_bytes, void *to, int64_t to_stride, const void *from, int64_t from_stride,
-               int64_t rows, int64_t columns) {
+void transpose(int64_t item_bytes, void *to, int64_t to_stride, const void *from, int64_t from_stride, int64_t rows,
+               int64_t columns) {
     WITH_ITEM_SIZE(item_bytes, transpose_items, to, to_stride, from, from_stride, rows, columns);
 }
 
@@ -50,8 +50,8 @@ static void transpose_tile(const plan *p, char *to, const char *from, int64_t ro
 }
 
 // With constant steps the compiler vectorises this into shuffles.
-FC_INLINE void copy_line(int64_t size, char *restrict to, int64_t to_step, const char *restrict from,
-                         int64_t from_step, int64_t count) {
+FC_INLINE void copy_line(int64_t size, char *restrict to, int64_t to_step, const char *restrict from, int64_t from_step,
+                         int64_t count) {
     for (int64_t at = 0; at < count; at++) {
         if (__builtin_constant_p(size))
             copy_item(to + at * to_step, from + at * from_step, size);
@@ -60,8 +60,7 @@ FC_INLINE void copy_line(int64_t size, char *restrict to, int64_t to_step, const
     }
 }
 
-FC_INLINE void copy_tile(int64_t size, const plan *p, char *to, const char *from, int64_t rows,
-                         int64_t columns) {
+FC_INLINE void copy_tile(int64_t size, const plan *p, char *to, const char *from, int64_t rows, int64_t columns) {
     const int64_t to_step = p->columns.stride[TO], from_step = p->columns.stride[FROM];
     const bool dense = to_step == size, small = __builtin_constant_p(size);
     for (int64_t row = 0; row < rows; row++, to += p->rows.stride[TO], from += p->rows.stride[FROM]) {

@@ -12,8 +12,8 @@ enum { TO, FROM };
 fc_status copy_strided(char *to, const char *from, const walk *space, int64_t item_bytes);
 
 // to[column][row] = from[row][column], with strides in bytes, on this thread.
-void transpose(int64_t item_bytes, void *to, int64_t to_stride, const void *from, int64_t from_stride,
-               int64_t rows, int64_t columns);
+void transpose(int64_t item_bytes, void *to, int64_t to_stride, const void *from, int64_t from_stride, int64_t rows,
+               int64_t columns);
 
 // memcpy, inline for the short runs where a call would dominate.
 FC_INLINE void copy_run(char *to, const char *from, int64_t bytes) {

@@ -16,8 +16,7 @@ typedef struct {
     candidate *partial; // [pieces, outputs], when the axis is cut
 } plan;
 
-FC_INLINE vreal load_signed(fc_dtype dtype, const void *x, int64_t at, int64_t count, vbits sign,
-                            real padding) {
+FC_INLINE vreal load_signed(fc_dtype dtype, const void *x, int64_t at, int64_t count, vbits sign, real padding) {
     return pad_tail(flip_sign(load_some(dtype, x, at, count), sign), count, padding);
 }
 
@@ -33,8 +32,7 @@ FC_INLINE candidate find(fc_dtype dtype, const void *x, int64_t at, int64_t end,
 }
 
 // Finds each block's maximum, and then looks for the index in the winning block alone.
-FC_INLINE candidate search_run(fc_dtype dtype, const void *x, int64_t begin, int64_t end, vbits sign,
-                               bool propagate) {
+FC_INLINE candidate search_run(fc_dtype dtype, const void *x, int64_t begin, int64_t end, vbits sign, bool propagate) {
     real best = -INFINITY;
     int64_t best_block = begin;
     for (int64_t block = begin; block < end; block += BLOCK) {
@@ -60,8 +58,8 @@ FC_INLINE candidate search_run(fc_dtype dtype, const void *x, int64_t begin, int
     return find(dtype, x, best_block, end, sign, best);
 }
 
-FC_INLINE void search_columns(fc_dtype dtype, const fc_arg_extreme_params *p, const void *x, int64_t begin,
-                              int64_t end, int64_t width, vbits sign, candidate *found) {
+FC_INLINE void search_columns(fc_dtype dtype, const fc_arg_extreme_params *p, const void *x, int64_t begin, int64_t end,
+                              int64_t width, vbits sign, candidate *found) {
     vreal best[COLUMNS / LANES];
     vint index[COLUMNS / LANES];
     const vint propagate = (vint){0} - (real_int)(p->propagate_nan != 0);
@@ -71,8 +69,7 @@ FC_INLINE void search_columns(fc_dtype dtype, const fc_arg_extreme_params *p, co
     }
     for (int64_t row = begin; row < end; row++) {
         for (int64_t at = 0, vector = 0; at < width; at += LANES, vector++) {
-            vreal value =
-                flip_sign(load_some(dtype, x, row * p->inner + at, min_i64(LANES, width - at)), sign);
+            vreal value = flip_sign(load_some(dtype, x, row * p->inner + at, min_i64(LANES, width - at)), sign);
             vint counts = (value == value) | propagate, vacant = index[vector] == -1;
             vint wins = counts & (vacant | (~(value <= best[vector]) & (best[vector] == best[vector])));
             best[vector] = choose(wins, value, best[vector]);
@@ -96,10 +93,8 @@ FC_INLINE void search_as(fc_dtype dtype, const plan *job, int64_t begin, int64_t
         int64_t piece = item % job->pieces, tile = item / job->pieces % job->tiles,
                 outer = item / job->pieces / job->tiles;
         int64_t first = piece * job->piece_length, last = min_i64(first + job->piece_length, p->length);
-        int64_t width = min_i64(COLUMNS, p->inner - tile * COLUMNS),
-                output = outer * p->inner + tile * COLUMNS;
-        const void *x =
-            element_at(dtype, operand(job->frame, 0), outer * p->length * p->inner + tile * COLUMNS);
+        int64_t width = min_i64(COLUMNS, p->inner - tile * COLUMNS), output = outer * p->inner + tile * COLUMNS;
+        const void *x = element_at(dtype, operand(job->frame, 0), outer * p->length * p->inner + tile * COLUMNS);
         candidate found[COLUMNS];
         if (p->inner == 1)
             found[0] = search_run(dtype, x, first, last, sign, p->propagate_nan);
@@ -138,8 +133,7 @@ fc_status FC_NAME(arg_extreme)(const fc_frame *frame) {
     for (int64_t output = 0; job.partial && output < outputs; output++) {
         candidate best = job.partial[output];
         for (int64_t piece = 1; piece < job.pieces; piece++)
-            if (beats(job.partial[piece * outputs + output], best))
-                best = job.partial[piece * outputs + output];
+            if (beats(job.partial[piece * outputs + output], best)) best = job.partial[piece * outputs + output];
         write_index(frame, output, best);
     }
     return status;

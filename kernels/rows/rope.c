@@ -40,9 +40,7 @@ FC_INLINE void rope_tokens_as(fc_dtype dtype, const plan *job, int64_t begin, in
     walk_cursor cursor;
     walk_seek(&job->tokens, &cursor, begin);
     for (int64_t index = begin; index < end; index++, walk_step(&job->tokens, &cursor)) {
-        int64_t position =
-                    positions ? index_at(p->index_dtype, positions, cursor.offset[0]) : cursor.offset[0],
-                at = 0;
+        int64_t position = positions ? index_at(p->index_dtype, positions, cursor.offset[0]) : cursor.offset[0], at = 0;
         token t = {element_at(dtype, operand(frame, X), index * width),
                    element_at(dtype, operand(frame, COS), position * width),
                    element_at(dtype, operand(frame, SIN), position * width),
@@ -73,6 +71,5 @@ fc_status FC_NAME(rope)(const fc_frame *frame) {
         bool moves = listed ? !(p->positions_broadcast >> axis & 1) : axis == p->rank - 1;
         walk_append(&job.tokens, (walk_axis){p->shape[axis], {moves ? stride /= p->shape[axis] : 0}});
     }
-    return fc_parallel(rope_tokens, &job, walk_size(&job.tokens),
-                       10 + traffic_cycles(3 * p->head_dim * REAL_BYTES), 0);
+    return fc_parallel(rope_tokens, &job, walk_size(&job.tokens), 10 + traffic_cycles(3 * p->head_dim * REAL_BYTES), 0);
 }

@@ -28,8 +28,8 @@ FC_INLINE void fetch_ahead(const row *r, fc_dtype dtype, const void *base, int64
     __builtin_prefetch((const char *)element_at(dtype, base, at) + r->ahead);
 }
 
-FC_INLINE real fold_terms(vreal (*combine)(vreal, vreal), real identity, row_term term, const row *r,
-                          fc_dtype dtype, int64_t at, int64_t end) {
+FC_INLINE real fold_terms(vreal (*combine)(vreal, vreal), real identity, row_term term, const row *r, fc_dtype dtype,
+                          int64_t at, int64_t end) {
     vreal parts[4] = {splat(identity), splat(identity), splat(identity), splat(identity)};
     for (; at + 4 * LANES <= end; at += 4 * LANES) {
         UNROLL

@@ -26,8 +26,7 @@ FC_INLINE vreal scaled_exponential(const row *r, fc_dtype dtype, int64_t at, int
     return exponential(r, dtype, at, count) * r->scale;
 }
 
-FC_INLINE void softmax_rows_as(fc_dtype dtype, const fc_frame *frame, int64_t begin, int64_t end,
-                               real *kept) {
+FC_INLINE void softmax_rows_as(fc_dtype dtype, const fc_frame *frame, int64_t begin, int64_t end, real *kept) {
     const fc_softmax_params *p = frame->params;
     row r = {.kept = kept, .width = p->width, .ahead = p->width * dtype_size(dtype)};
     for (int64_t index = begin; index < end; index++) {

@@ -3,10 +3,9 @@
 #include "native/math/polynomial.h"
 
 #if FC_WIDE
-static const real EXP[] = {0x1.000000000000ap-1,  0x1.555555555550cp-3,  0x1.55555555507a9p-5,
-                           0x1.111111112480cp-7,  0x1.6c16c18436949p-10, 0x1.a01a01379ed4ap-13,
-                           0x1.a0199a12ecbacp-16, 0x1.71df0de976499p-19, 0x1.28ad5a5b1f31fp-22,
-                           0x1.ad9d92a941224p-26};
+static const real EXP[] = {0x1.000000000000ap-1,  0x1.555555555550cp-3,  0x1.55555555507a9p-5,  0x1.111111112480cp-7,
+                           0x1.6c16c18436949p-10, 0x1.a01a01379ed4ap-13, 0x1.a0199a12ecbacp-16, 0x1.71df0de976499p-19,
+                           0x1.28ad5a5b1f31fp-22, 0x1.ad9d92a941224p-26};
 #else
 static const real EXP[] = {0x1.fffffcp-2f, 0x1.555492p-3f, 0x1.5558aep-5f, 0x1.12397ep-7f, 0x1.6a4f14p-10f};
 #endif

@@ -21,14 +21,13 @@ FC_INLINE vreal choose(vint mask, vreal a, vreal b) {
 
 FC_INLINE vu8 swap_blocks(vu8 v, int bytes) {
     if (bytes == 16) return (vu8)_mm256_permute2x128_si256((__m256i)v, (__m256i)v, 1);
-    return (vu8)(bytes == 8 ? _mm256_shuffle_epi32((__m256i)v, 0x4E)
-                            : _mm256_shuffle_epi32((__m256i)v, 0xB1));
+    return (vu8)(bytes == 8 ? _mm256_shuffle_epi32((__m256i)v, 0x4E) : _mm256_shuffle_epi32((__m256i)v, 0xB1));
 }
 
-#define ZIP(half, size, a, b)                                                                                \
-    (size == 1   ? _mm256_unpack##half##_epi8(a, b)                                                          \
-     : size == 2 ? _mm256_unpack##half##_epi16(a, b)                                                         \
-     : size == 4 ? _mm256_unpack##half##_epi32(a, b)                                                         \
+#define ZIP(half, size, a, b)                                                                                          \
+    (size == 1   ? _mm256_unpack##half##_epi8(a, b)                                                                    \
+     : size == 2 ? _mm256_unpack##half##_epi16(a, b)                                                                   \
+     : size == 4 ? _mm256_unpack##half##_epi32(a, b)                                                                   \
                  : _mm256_unpack##half##_epi64(a, b))
 FC_INLINE vu8 zip_low(int size, vu8 a, vu8 b) { return (vu8)ZIP(lo, size, (__m256i)a, (__m256i)b); }
 FC_INLINE vu8 zip_high(int size, vu8 a, vu8 b) { return (vu8)ZIP(hi, size, (__m256i)a, (__m256i)b); }
@@ -59,13 +58,10 @@ FC_INLINE vhalves narrow_f16(vf32 x) { return (vhalves)_mm256_cvtps_ph(x, _MM_FR
 FC_INLINE vu32 widen_u16(vhalves x) { return (vu32)_mm256_cvtepu16_epi32((__m128i)x); }
 
 FC_INLINE vhalves narrow_u16(vu32 x) {
-    return (vhalves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)x),
-                                     _mm256_extracti128_si256((__m256i)x, 1));
+    return (vhalves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
 }
 
-FC_INLINE vhalves load_i8_as_i16(const void *address) {
-    return (vhalves)_mm_cvtepi8_epi16(_mm_loadu_si64(address));
-}
+FC_INLINE vhalves load_i8_as_i16(const void *address) { return (vhalves)_mm_cvtepi8_epi16(_mm_loadu_si64(address)); }
 
 FC_INLINE void store_u32_as_u8(void *address, vu32 x) {
     __m128i halves = (__m128i)narrow_u16(x);

@@ -12,12 +12,8 @@ FC_INLINE vreal mul_add(vreal a, vreal b, vreal c) { return TYPED(fmadd)(a, b, c
 FC_INLINE vreal greater_of(vreal a, vreal b) { return TYPED(max)(a, b); }
 FC_INLINE vreal lesser_of(vreal a, vreal b) { return TYPED(min)(a, b); }
 FC_INLINE vreal square_root(vreal x) { return TYPED(sqrt)(x); }
-FC_INLINE vreal round_even(vreal x) {
-    return TYPED(roundscale)(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
-}
-FC_INLINE vreal round_down(vreal x) {
-    return TYPED(roundscale)(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-}
+FC_INLINE vreal round_even(vreal x) { return TYPED(roundscale)(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
+FC_INLINE vreal round_down(vreal x) { return TYPED(roundscale)(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC); }
 FC_INLINE bool any_set(vint mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask); }
 FC_INLINE vreal choose(vint mask, vreal a, vreal b) { return (vreal)((mask & (vint)a) | (~mask & (vint)b)); }
 
@@ -26,10 +22,10 @@ FC_INLINE vu8 swap_blocks(vu8 v, int bytes) {
     return (vu8)_mm512_permutexvar_epi32((__m512i)(word ^ (bytes / 4)), (__m512i)v);
 }
 
-#define ZIP(half, size, a, b)                                                                                \
-    (size == 1   ? _mm512_unpack##half##_epi8(a, b)                                                          \
-     : size == 2 ? _mm512_unpack##half##_epi16(a, b)                                                         \
-     : size == 4 ? _mm512_unpack##half##_epi32(a, b)                                                         \
+#define ZIP(half, size, a, b)                                                                                          \
+    (size == 1   ? _mm512_unpack##half##_epi8(a, b)                                                                    \
+     : size == 2 ? _mm512_unpack##half##_epi16(a, b)                                                                   \
+     : size == 4 ? _mm512_unpack##half##_epi32(a, b)                                                                   \
                  : _mm512_unpack##half##_epi64(a, b))
 FC_INLINE vu8 zip_low(int size, vu8 a, vu8 b) { return (vu8)ZIP(lo, size, (__m512i)a, (__m512i)b); }
 FC_INLINE vu8 zip_high(int size, vu8 a, vu8 b) { return (vu8)ZIP(hi, size, (__m512i)a, (__m512i)b); }
@@ -59,6 +55,4 @@ FC_INLINE vhalves narrow_u16(vu32 x) { return (vhalves)_mm512_cvtepi32_epi16((__
 FC_INLINE vhalves load_i8_as_i16(const void *address) {
     return (vhalves)_mm256_cvtepi8_epi16(_mm_loadu_si128(address));
 }
-FC_INLINE void store_u32_as_u8(void *address, vu32 x) {
-    _mm_storeu_si128(address, _mm512_cvtepi32_epi8((__m512i)x));
-}
+FC_INLINE void store_u32_as_u8(void *address, vu32 x) { _mm_storeu_si128(address, _mm512_cvtepi32_epi8((__m512i)x)); }

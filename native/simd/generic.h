@@ -29,8 +29,7 @@ FC_INLINE vu32 choose_words(vi32 mask, vu32 a, vu32 b) { return ((vu32)mask & a)
 FC_INLINE vf32 widen_f16(vhalves codes) {
     vu32 code = widen_u16(codes), size = code & 0x7FFF, normal = (size << 13) + (112u << 23);
     vu32 subnormal = (vu32)((vf32)(normal + (1u << 23)) - 0x1p-14f);
-    vu32 value =
-        choose_words((vi32)size < 0x400, subnormal, normal) | ((vu32)((vi32)size >= 0x7C00) & 0x7F800000);
+    vu32 value = choose_words((vi32)size < 0x400, subnormal, normal) | ((vu32)((vi32)size >= 0x7C00) & 0x7F800000);
     return (vf32)(value | (code ^ size) << 16);
 }
 
@@ -39,7 +38,6 @@ FC_INLINE vhalves narrow_f16(vf32 x) {
     vu32 normal = (size - (112u << 23) + 0xFFF + (size >> 13 & 1)) >> 13;
     vu32 subnormal = (vu32)((vf32)size + 0.5f) - 0x3F000000;
     vu32 beyond = 0x7C00 | ((vu32)(x != x) & 0x200);
-    vu32 code =
-        choose_words((vf32)size < 0x1p-14f, subnormal, choose_words((vf32)size < 0x1p16f, normal, beyond));
+    vu32 code = choose_words((vf32)size < 0x1p-14f, subnormal, choose_words((vf32)size < 0x1p16f, normal, beyond));
     return narrow_u16(code | ((vu32)x ^ size) >> 16);
 }

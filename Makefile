@@ -1,0 +1,56 @@
+# Every target does its own set-up, from nothing but Python, make and a C compiler.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+PIP := $(BIN)/python -m pip install --quiet
+C_FILES = $(shell find native kernels dispatch tests -name '*.[ch]')
+
+.PHONY: install demo test lint format test-peers test-packaging test-emulated test-exhaustive clean
+
+$(VENV)/.ready: requirements-dev.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(PIP) -r requirements-dev.txt
+	touch $@
+
+$(VENV)/.peers: $(VENV)/.ready
+	$(PIP) torch==2.13.0
+	$(PIP) transformers huggingface_hub tokenizers safetensors jinja2
+	touch $@
+
+# Only the C that changed is compiled again.
+install: $(VENV)/.ready
+	$(PIP) --no-build-isolation --no-deps --force-reinstall -Cbuild-dir=build/native $(if $(CI),-Csetup-args=-Dwerror=true) .
+
+demo: install
+	$(BIN)/python examples/tour.py
+
+test: install
+	$(BIN)/python -m pytest -q
+
+test-peers: install $(VENV)/.peers
+	$(BIN)/python -m pytest -q -m peers
+
+test-packaging: install
+	$(BIN)/python -m pytest -q -m packaging
+
+test-exhaustive: install
+	$(BIN)/python -m pytest -q -m exhaustive
+
+# Needs Debian or Ubuntu on x86-64, and root the first time.
+test-emulated: install
+	bash tests/emulation/run.sh
+
+lint: $(VENV)/.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+
+format: $(VENV)/.ready
+	$(BIN)/ruff check --fix --select I,RUF022 .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(C_FILES)
+
+clean:
+	rm -rf build $(VENV)

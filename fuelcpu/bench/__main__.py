@@ -1,0 +1,5 @@
+import sys
+
+from fuelcpu.bench import main
+
+sys.exit(main())

@@ -1,0 +1,55 @@
+"""Intake for the reference, which shares no code with the kernels that it judges."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+def plain(value: Any) -> Array:
+    """A NumPy array with the same values. Narrow floats that NumPy cannot take from a tensor come as float32."""
+    if hasattr(value, "unpack"):
+        return np.asarray(value.unpack())
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        return np.asarray((value.float() if value.is_floating_point() and value.itemsize < 4 else value).numpy())
+    return np.asarray(value)
+
+
+def wide(value: Any) -> Array:
+    return plain(value).astype(np.float64)
+
+
+def moved(value: Any) -> Array:
+    """A copy for an op that only moves data: floats become float64, and other types stay."""
+    array = plain(value)
+    return wide(array) if "float" in array.dtype.name or isinstance(value, list | tuple) else array.copy()
+
+
+def scalar(value: float, like: Any) -> Array:
+    """A scalar at the working precision of the array `like`."""
+    return wide(value if plain(like).dtype.itemsize == 8 else np.float32(value))
+
+
+def op(function: Callable[..., Any]) -> Callable[..., Array]:
+    """Adds `out=`, always gives an array, and lets infinities and NaN arise without warnings."""
+
+    @functools.wraps(function)
+    def wrapped(*args: Any, out: Any = None, **kwargs: Any) -> Array:
+        with np.errstate(all="ignore"):
+            result = np.asarray(function(*args, **kwargs), order="C")
+            if out is not None:
+                out[...] = result
+        return result if out is None else out
+
+    signature, keyword = (
+        inspect.signature(function),
+        inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None),
+    )
+    wrapped.__signature__ = signature.replace(parameters=[*signature.parameters.values(), keyword])  # type: ignore[attr-defined]
+    return wrapped

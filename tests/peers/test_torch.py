@@ -1,0 +1,67 @@
+import gc
+
+import numpy as np
+import pytest
+
+import fuelcpu
+from fuelcpu import FuelError, ops, reference
+from tests.harness import DTYPES, Inputs, assert_close, assert_same_bits
+
+pytestmark = pytest.mark.peers
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_tensors_go_in_and_out_without_a_copy(dtype, torch):
+    array = np.array([1.5, -2], DTYPES[dtype])
+    tensor = fuelcpu.to_torch(array)
+    assert (tensor.data_ptr(), tensor.float().tolist()) == (array.ctypes.data, [1.5, -2])
+    assert ops.cast(tensor, "f32").tolist() == [1.5, -2]
+    assert ops.cast([3, 4], dtype, out=tensor) is tensor
+    assert array.tolist() == [3, 4]
+
+
+def test_bf16_tensors_are_read_as_their_bits(torch):
+    assert ops.contiguize(torch.tensor([1.5, -2], dtype=torch.bfloat16)).view(np.uint16).tolist() == [0x3FC0, 0xC000]
+
+
+def test_views_parameters_and_temporaries(torch):
+    x = torch.arange(24.0).reshape(4, 6).bfloat16()
+    assert_same_bits(ops.silu(x.T[1:]), ops.silu(x.T[1:].contiguous()))
+    assert ops.add(torch.nn.Parameter(torch.ones(2)), 1).tolist() == [2, 2]
+    assert ops.add(torch.tensor([1 + 2j]).conj().imag, 0).tolist() == [-2]
+    assert ops.index_select(x, torch.tensor([3]))[0, 0] == 18
+    storage = fuelcpu.CpuStorageBytes.borrow(torch.full((1 << 20,), 2.0))
+    gc.collect()
+    assert (storage.as_slice("f32") == 2).all()
+
+
+def test_unsupported_tensors_are_refused(torch):
+    for tensor in (
+        torch.zeros(2, dtype=torch.float8_e4m3fnuz),
+        torch.zeros(2, device="meta"),
+        torch.zeros(2).to_sparse(),
+    ):
+        with pytest.raises(FuelError, match="silu: x"):
+            ops.silu(tensor)
+
+
+def same_in_torch(torch):
+    """Each entry is an op, its operands' shapes, its options, and PyTorch's way to compute it."""
+    f = torch.nn.functional
+    sdpa = f.scaled_dot_product_attention
+    return [
+        ("silu", [(99,)], {}, f.silu),
+        ("softmax", [(5, 99)], {}, lambda x: x.softmax(-1)),
+        ("rms_norm", [(5, 99), (99,)], {}, lambda x, w: f.rms_norm(x, (99,), w, 1e-6)),
+        ("linear", [(5, 99), (7, 99), (7,)], {}, f.linear),
+        ("attention", [(2, 6, 40, 16), (2, 2, 50, 16), (2, 2, 50, 16)], {"causal": True, "align": "top_left"},
+         lambda *qkv: sdpa(*qkv, is_causal=True, enable_gqa=True)),
+    ]  # fmt: skip
+
+
+def test_the_ops_and_the_reference_agree_with_pytorch(torch):
+    for op, shapes, options, theirs in same_in_torch(torch):
+        operands = [Inputs("f32", seed)(*shape) for seed, shape in enumerate(shapes)]
+        expected = theirs(*(torch.from_numpy(x).double() for x in operands)).detach().numpy()
+        np.testing.assert_allclose(getattr(reference, op)(*operands, **options), expected, atol=1e-11, err_msg=op)
+        assert_close(getattr(ops, op)(*operands, **options), expected, slack=32)

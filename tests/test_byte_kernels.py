@@ -1,0 +1,117 @@
+import ast
+import inspect
+
+import numpy as np
+import pytest
+
+from fuelcpu import CpuStorageBytes, FuelError, byte_kernels
+from fuelcpu._kernel_list import KERNELS, named_kernels
+from fuelcpu.dispatch import Layout
+from tests.harness import Inputs, assert_close, guarded, poisoned, run_python
+from tests.kernel_samples import SAMPLES, data_dtype, result_like
+
+NAMES = sorted(set(byte_kernels.__all__) - {"contiguize_cpu"})
+
+
+def sample_call(name):
+    """The arguments of a valid call by name, its output's name, and what that should hold."""
+    kernel, key = named_kernels()[name]
+    key = key or ("f32",)
+    sample = SAMPLES[kernel.op](Inputs(data_dtype(key)), key)
+    like = result_like(sample, key)
+    target = poisoned(like) if sample.target is None else sample.target
+    *inputs, output = (word.strip("*?") for word in kernel.buffers.split())
+    storages = [CpuStorageBytes.borrow(guarded(x)) for x in sample.inputs]
+    arguments = dict(zip(inputs, [storages] if kernel.buffers.startswith("*") else storages, strict=True))
+    arguments |= {output: CpuStorageBytes.borrow(guarded(target, writable=True)), "dtype_size": like.itemsize}
+    arguments |= sample.params | sample.implied
+    return ({p: arguments[p] for p in inspect.signature(getattr(byte_kernels, name)).parameters}, output, like, sample)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_kernel_agrees_with_the_reference(name):
+    arguments, output, like, sample = sample_call(name)
+    assert getattr(byte_kernels, name)(*arguments.values()) is None
+    assert_close(arguments[output].as_slice(like.dtype).reshape(like.shape), sample.expected, slack=32)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_buffer_must_have_its_exact_length(name):
+    arguments, output, like, _ = sample_call(name)
+    before = bytes(arguments[output].bytes())
+    storages = {key: value for key, value in arguments.items() if isinstance(value, CpuStorageBytes)}
+    for argument, storage in storages.items():
+        # With one buffer, any whole number of elements is a valid call.
+        for change in (-1, 1, 8) if len(storages) > 1 else (-1, 1) * (like.itemsize > 1):
+            if argument != "position_bytes" or change < 0:
+                with pytest.raises(FuelError, match=rf"{name}: .* holds \d+ bytes, expected"):
+                    getattr(byte_kernels, name)(**{**arguments, argument: CpuStorageBytes.alloc(len(storage) + change)})
+    assert arguments[output].bytes() == before
+
+
+@pytest.mark.parametrize(
+    "name", [next(iter(kernel.names())) for kernel in KERNELS if kernel.name and not kernel.allocates]
+)
+def test_absurd_sizes_are_refused(name):
+    arguments, *_ = sample_call(name)
+    kernel, _ = named_kernels()[name]
+    sizes = [
+        p.name for p in kernel.parameters if p.annotation.__metadata__[0].__name__ in ("size", "item_bytes", "sizes")
+    ]
+    for argument in sizes:
+        for size in (-1, 1 << 31, 1 << 62, 1 << 64, 1.5, None):
+            value = size if isinstance(arguments[argument], int) else (size, *arguments[argument][1:])
+            with pytest.raises(FuelError, match=f"{name}: "):
+                getattr(byte_kernels, name)(**{**arguments, argument: value})
+
+
+def test_sizes_whose_product_wraps_around_are_refused():
+    empty = CpuStorageBytes()
+    with pytest.raises(FuelError, match="too large to index"):
+        byte_kernels.softmax_last_dim_f32(empty, empty, 1 << 31, 1 << 31)
+    byte_kernels.softmax_last_dim_f32(empty, empty, 1 << 62, 0)
+
+
+def test_wrong_kinds_of_argument():
+    x = CpuStorageBytes.alloc(8)
+    with pytest.raises(FuelError, match="add_f32: rhs is a ndarray, expected a CpuStorageBytes"):
+        byte_kernels.add_f32(x, np.ones(2), x)
+    with pytest.raises(FuelError, match=r"add_f32: missing .* 'out'"):
+        byte_kernels.add_f32(x, x)
+    with pytest.raises(FuelError, match="index_select_f32: out overlaps"):
+        byte_kernels.index_select_f32(x, x, x, 1, 2, 2, 1)
+
+
+def test_read_only_memory_at_an_odd_address():
+    x = CpuStorageBytes.borrow(memoryview(b"\0" + np.arange(1, 18, dtype=np.float32).tobytes())[1:])
+    out = CpuStorageBytes.alloc(68)
+    byte_kernels.add_f32(x, x, out)
+    assert out.as_slice("f32").sum() == 2 * 153
+
+
+def test_contiguize_follows_signed_strides_and_stays_inside():
+    x = CpuStorageBytes.from_bytes(bytes(range(12)))
+    assert list(byte_kernels.contiguize_cpu(x, Layout((2, 2, 2), (-3, 0, 1), 3), 2).bytes()[::2]) == [
+        6,
+        8,
+        6,
+        8,
+        0,
+        2,
+        0,
+        2,
+    ]
+    assert len(byte_kernels.contiguize_cpu(x, Layout((0, 5), (9, 9), 99), 2)) == 0
+    for layout in (Layout((2,), (-3,), 2), Layout((2,), (3,), 3), Layout((), (), 6), Layout((3,), (1 << 61,))):
+        with pytest.raises(FuelError, match="contiguize_cpu: "):
+            byte_kernels.contiguize_cpu(x, layout, 2)
+
+
+def test_the_stub_declares_every_kernel():
+    stub = run_python("import runpy; print(runpy.run_path('tools/generate_sources.py')['stub']())")
+    declared = {
+        node.name: [a.arg for a in node.args.args] for node in ast.parse(stub).body if isinstance(node, ast.FunctionDef)
+    }
+    assert declared == {
+        name: list(inspect.signature(getattr(byte_kernels, name)).parameters) for name in byte_kernels.__all__
+    }
