@@ -44,7 +44,11 @@ baseline_sources = files(
 byte_sources = files(
     'kernels/elementwise/broadcast.c',
     'kernels/elementwise/cast.c',
-    'kernels/move/index_select.c',
+    'kernels/elementwise/select.c',
+    'kernels/move/gather.c',
+    'kernels/move/indexed_rows.c',
+    'kernels/move/join.c',
+    'kernels/move/pad.c',
     'kernels/move/slices.c',
     'kernels/move/strided_copy.c',
 )
@@ -62,8 +66,15 @@ arithmetic_sources = files(
     'kernels/matmul/micro.c',
     'kernels/matmul/pack.c',
     'kernels/matmul/panels.c',
+    'kernels/move/index_add.c',
+    'kernels/move/pad_backward.c',
     'kernels/reduce/arg_extreme.c',
+    'kernels/reduce/cumsum.c',
+    'kernels/reduce/max_backward.c',
+    'kernels/reduce/reduce.c',
+    'kernels/rows/cross_entropy.c',
     'kernels/rows/norm.c',
+    'kernels/rows/norm_backward.c',
     'kernels/rows/rope.c',
     'kernels/rows/softmax.c',
 )

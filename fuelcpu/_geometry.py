@@ -1,8 +1,10 @@
 """Shapes and strides as the C routines want them. `ops` and the kernel list share this."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
+
+from fuelcpu._errors import FuelValueError
 
 Shape = tuple[int, ...]
 Fields = dict[str, Any]
@@ -21,12 +23,53 @@ def ranked(shape: Sequence[int]) -> Fields:
     return {"rank": len(shape), "shape": shape}
 
 
+def axes_mask(axes: Iterable[int]) -> int:
+    return sum(1 << axis for axis in axes)
+
+
+def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
+    pairs = zip(reversed(shape), reversed(to), strict=False)
+    return len(shape) <= len(to) and all(ours in (1, theirs) for ours, theirs in pairs)
+
+
 def broadcast_mask(shape: Sequence[int], rank: int) -> int:
     """A bit for each of `rank` axes on which `shape`, extended on the left, has size 1."""
     padded = (1,) * (rank - len(shape)) + tuple(shape)
-    return sum(1 << axis for axis, size in enumerate(padded) if size == 1)
+    return axes_mask(axis for axis, size in enumerate(padded) if size == 1)
 
 
 def linear_fields(m: int, n: int, k: int) -> Fields:
     """A dense [m, k] times the transpose of a dense [n, k]."""
     return {"m": m, "n": n, "k": k, "a": {"row": k, "column": 1}, "b": {"row": 1, "column": k}}
+
+
+def reduced_to(shape: Sequence[int], target: Sequence[int]) -> Fields:
+    """A reduction of `shape` along the axes on which `target`, extended on the left, has size 1."""
+    if not broadcasts(target, shape):
+        raise FuelValueError(f"the reduced shape is {tuple(target)}, expected one that broadcasts to {tuple(shape)}")
+    return {"reduced": broadcast_mask(target, len(shape)), **ranked(shape)}
+
+
+def indexed_along(name: str, shape: Sequence[int], base: Sequence[int], axis: int) -> Fields:
+    """For gather and scatter: `shape` is that of the indices, and must equal `base` on the other axes."""
+    if len(shape) != len(base) or any(shape[at] != base[at] for at in range(len(base)) if at != axis):
+        raise FuelValueError(f"{name} has shape {tuple(shape)}, expected {tuple(base)} on all axes but {axis}")
+    return {"indices": shape[axis], **around_axis(base, axis)}
+
+
+def flipped(outer: int, length: int, inner: int, item: int) -> Fields:
+    """A contiguize that reads the middle axis backwards."""
+    block, row, _ = dense_strides((outer, length, inner), item)
+    strides = {"stride_bytes": [block, -row, item], "offset_bytes": block - row}
+    return {"item_bytes": item, **strides, **ranked([outer, length, inner])}
+
+
+def padded(shape: Sequence[int], padding: Sequence[Sequence[int]], mode: int) -> Fields:
+    before, after = ([pair[side] for pair in padding] for side in (0, 1))
+    return {"mode": mode, "before": before, "after": after, **ranked(shape)}
+
+
+def padded_shape(shape: Sequence[int], padding: Sequence[Sequence[int]], sign: int = 1) -> Shape:
+    if len(padding) != len(shape):
+        raise FuelValueError(f"padding has {len(padding)} pairs, expected {len(shape)}: one for each axis")
+    return tuple(size + sign * sum(pair) for size, pair in zip(shape, padding, strict=True))

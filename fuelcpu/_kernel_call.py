@@ -45,8 +45,9 @@ def call_kernel(label: str, kernel: Kernel, key: Key, storages: Mapping[str, Any
     with blaming(label):
         views = _views(kernel, storages)
         fields = kernel.preset(Operands(key, views), **checked_parameters(kernel, params))
-        packet = _native.packet(kernel.routine, fields)
         output = next(reversed(views))
+        views |= {name: fields.pop(name) for name in list(fields) if isinstance(fields[name], bytes)}
+        packet = _native.packet(kernel.routine, fields)
         views[output] = storages[output].bytes_mut()
     names: list[str] = []
     operands: list[Any] = []

@@ -24,6 +24,16 @@ def size(name: str, value: Any) -> int:
     return integer(name, value, 0)
 
 
+def int32(name: str, value: Any) -> int:
+    return integer(name, value, -(2**31), 2**31 - 1)
+
+
+def raw_bytes(name: str, value: Any) -> bytes:
+    if not isinstance(value, bytes | bytearray | memoryview):
+        raise FuelTypeError(f"{name} is {value!r}, expected bytes")
+    return bytes(value)
+
+
 def item_bytes(name: str, value: Any) -> int:
     return integer(name, value, 1)
 

@@ -23,7 +23,9 @@ FC_INLINE void narrow_as(fc_dtype dtype, void *to, const real *from, int64_t cou
 }
 
 void widen(fc_dtype dtype, real *to, const void *from, int64_t count) {
-    if (!FC_WIDE && dtype == FC_F8E5M2)
+    if (dtype == REAL_DTYPE && count >= 4096)
+        memmove(to, from, (size_t)count * REAL_BYTES); // a long copy can skip reading the destination
+    else if (!FC_WIDE && dtype == FC_F8E5M2)
         widen_as(FC_F8E5M2, to, from, count);
     else
         WITH_DTYPE(dtype, widen_as, to, from, count);

@@ -18,6 +18,26 @@ typedef struct {
     int64_t from, to, count, saturate;
 } fc_cast_params;
 
+// mask (u8), a, b, out
+typedef struct {
+    int64_t item_bytes, rank, shape[FC_MAX_RANK], broadcast[3];
+} fc_select_params;
+
+typedef enum { FC_SUM, FC_MEAN, FC_MAX, FC_MIN } fc_reduction;
+
+// input, out. Bit a of `reduced` removes axis a.
+typedef struct {
+    int64_t op, dtype, propagate_nan, rank, shape[FC_MAX_RANK], reduced;
+} fc_reduce_params;
+
+// x, upstream, out
+typedef fc_reduce_params fc_max_backward_params;
+
+// input, out
+typedef struct {
+    int64_t dtype, outer, length, inner;
+} fc_cumsum_params;
+
 // input, out (u32)
 typedef struct {
     int64_t dtype, outer, length, inner, minimum, propagate_nan;
@@ -28,11 +48,27 @@ typedef struct {
     int64_t dtype, rows, width, log;
 } fc_softmax_params;
 
+// y, grad, out
+typedef fc_softmax_params fc_softmax_backward_params;
+
+typedef enum { FC_LOSS_MEAN, FC_LOSS_SUM, FC_LOSS_NONE } fc_loss_reduction;
+
+// logits, targets, out (f32)
+typedef struct {
+    int64_t dtype, index_dtype, rows, width, reduction, ignore_index;
+} fc_cross_entropy_params;
+
+// logits, targets, out (like the logits)
+typedef fc_cross_entropy_params fc_cross_entropy_backward_params;
+
 // input, residual?, weight?, bias?, out
 typedef struct {
     int64_t dtype, weight_dtype, bias_dtype, rows, width, centred;
     double eps;
 } fc_norm_params;
+
+// x, grad, out
+typedef fc_norm_params fc_norm_backward_params;
 
 // x, cos, sin, positions?, out. `shape` is x's without the last axis.
 typedef struct {
@@ -55,6 +91,44 @@ typedef struct {
 typedef struct {
     int64_t item_bytes, index_dtype, outer, length, indices, inner;
 } fc_index_select_params;
+
+// source, indices (one for each element of out), out
+typedef fc_index_select_params fc_gather_params;
+
+// source, indices, dest
+typedef struct {
+    int64_t row_bytes, index_dtype, length, indices;
+} fc_write_rows_params;
+
+// base, indices, source, out. There is an index for each slice of the source, or `per_element`.
+typedef struct {
+    int64_t dtype, index_dtype, outer, length, indices, inner, per_element;
+} fc_index_add_params;
+
+// input, out
+typedef struct {
+    int64_t item_bytes, outer, length, inner, shift;
+} fc_roll_params;
+
+// inputs..., out. Each is `outer` rows, and its length gives their size.
+typedef struct {
+    int64_t outer;
+} fc_concat_params;
+
+// input, out
+typedef struct {
+    int64_t item_bytes, batch, rows, columns, diagonal, keep_upper;
+} fc_triangular_params;
+
+typedef enum { FC_PAD_CONSTANT, FC_PAD_REFLECT, FC_PAD_REPLICATE } fc_pad_mode;
+
+// input, fill? (one element, for the constant mode), out. `shape` is the unpadded one.
+typedef struct {
+    int64_t item_bytes, dtype, mode, rank, shape[FC_MAX_RANK], before[FC_MAX_RANK], after[FC_MAX_RANK];
+} fc_pad_params;
+
+// grad_out, grad_in. It reads `dtype` in place of `item_bytes`.
+typedef fc_pad_params fc_pad_backward_params;
 
 typedef enum { FC_IDENTITY, FC_RELU, FC_SILU, FC_GELU_TANH, FC_GELU_ERF, FC_ACTIVATIONS } fc_activation;
 

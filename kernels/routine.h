@@ -15,3 +15,9 @@ FC_INLINE void *operand(const fc_frame *frame, int64_t slot) { return frame->buf
 
 // Rough cycles to read or write this many bytes, for fc_parallel.
 FC_INLINE double traffic_cycles(int64_t bytes) { return (double)bytes / 24; }
+
+// Prefetches `bytes` that lie `ahead` bytes on. They need not exist.
+FC_INLINE void fetch_lines(const void *address, int64_t ahead, int64_t bytes) {
+    for (int64_t line = 0; line < bytes; line += CACHE_LINE)
+        __builtin_prefetch((const void *)((uintptr_t)address + (uintptr_t)(ahead + line)));
+}

@@ -100,3 +100,30 @@ FC_INLINE void store_some(fc_dtype dtype, void *base, int64_t at, int64_t count,
 FC_INLINE real load_one(fc_dtype dtype, const void *base, int64_t at) {
     return dtype == REAL_DTYPE ? ((const real *)base)[at] : load_some(dtype, base, at, 1)[0];
 }
+
+typedef struct {
+    vreal halves[2];
+} vpair;
+
+// 2 * LANES elements. If they may come `shuffled`, bf16 is split into even and odd ones, which takes no permutes.
+FC_INLINE vpair load_pair(fc_dtype dtype, const void *base, int64_t at, bool shuffled) {
+    if (dtype == FC_BF16 && shuffled) {
+        vu32 both = (vu32)load_vector(element_at(dtype, base, at));
+        return (vpair){{(vreal)(both << 16), (vreal)(both & 0xFFFF0000)}};
+    }
+    return (vpair){{load_some(dtype, base, at, LANES), load_some(dtype, base, at + LANES, LANES)}};
+}
+
+// The reverse of a shuffled load_pair. Any NaN must have come from that load or from arithmetic, so that its low
+// bits are zero.
+FC_INLINE void store_shuffled_pair(fc_dtype dtype, void *base, int64_t at, vpair x) {
+#if !FC_WIDE
+    if (dtype == FC_BF16) {
+        vu32 even = round_number_to_bf16(x.halves[0]), odd = round_number_to_bf16(x.halves[1]);
+        store_vector(element_at(dtype, base, at), (vu8)(even >> 16 | (odd & 0xFFFF0000)));
+        return;
+    }
+#endif
+    store_some(dtype, base, at, LANES, x.halves[0]);
+    store_some(dtype, base, at + LANES, LANES, x.halves[1]);
+}

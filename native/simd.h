@@ -119,9 +119,11 @@ FC_INLINE vreal pad_tail(vreal x, int64_t count, real padding) {
     return count == LANES ? x : choose(lane_numbers() < splat((real)count), x, splat(padding));
 }
 
+typedef vreal (*combiner)(vreal, vreal);
+
 FC_INLINE vreal sum_of(vreal a, vreal b) { return a + b; }
 
-FC_INLINE real fold_lanes(vreal (*combine)(vreal, vreal), vreal x) {
+FC_INLINE real fold_lanes(combiner combine, vreal x) {
     UNROLL
     for (int bytes = VECTOR_BYTES / 2; bytes >= REAL_BYTES; bytes /= 2)
         x = combine(x, (vreal)swap_blocks((vu8)x, bytes));
@@ -131,20 +133,37 @@ FC_INLINE real fold_lanes(vreal (*combine)(vreal, vreal), vreal x) {
 FC_INLINE real sum_lanes(vreal x) { return fold_lanes(sum_of, x); }
 FC_INLINE real max_lanes(vreal x) { return fold_lanes(greater_of, x); }
 
-// Lane i of the result is sum_lanes(vectors[i]), bit for bit, at a quarter of the cost. It overwrites
-// `vectors`.
-FC_INLINE vreal sum_each(vreal vectors[LANES]) {
+FC_INLINE vint lanes_with_bit(int bit) {
     static const real_int numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return ((vint)load_vector(numbers) & bit) != 0;
+}
+
+// Lane i of the result folds the lanes of vectors[i], at a third of fold_lanes' cost. It overwrites `vectors`.
+FC_INLINE vreal fold_each(combiner combine, vreal vectors[LANES]) {
     UNROLL
     for (int round = 1; round <= __builtin_ctz(LANES); round++) {
         const int half = LANES >> round;
-        vint upper = ((vint)load_vector(numbers) & half) != 0;
+        vint upper = lanes_with_bit(half);
         UNROLL
         for (int at = 0; at < half; at++) {
             vreal low = vectors[at], high = vectors[at + half];
             vectors[at] =
-                choose(upper, high, low) + (vreal)swap_blocks((vu8)choose(upper, low, high), half * REAL_BYTES);
+                combine(choose(upper, high, low), (vreal)swap_blocks((vu8)choose(upper, low, high), half * REAL_BYTES));
         }
     }
     return vectors[0];
+}
+
+// As many f64 lanes as vreal has lanes.
+typedef VECTOR(double, 8 * LANES) vdoubles;
+FC_INLINE vdoubles to_doubles(vreal x) { return __builtin_convertvector(x, vdoubles); }
+
+// sums += x, where the LANES f64 sums fill one vector or two.
+FC_INLINE void add_as_f64(vf64 *sums, vreal x) {
+    union {
+        vdoubles all;
+        vf64 parts[8 / REAL_BYTES];
+    } wide = {to_doubles(x)};
+    UNROLL
+    for (int part = 0; part < 8 / REAL_BYTES; part++) sums[part] += wide.parts[part];
 }

@@ -3,7 +3,7 @@
 #include "native/base.h"
 #include "native/types.h"
 
-enum { WALK_OPERANDS = 4 };
+enum { WALK_OPERANDS = 3, WALK_AXES = FC_MAX_RANK + 1 };
 
 typedef struct {
     int64_t size, stride[WALK_OPERANDS];
@@ -11,11 +11,11 @@ typedef struct {
 
 typedef struct {
     int rank;
-    walk_axis axes[FC_MAX_RANK];
+    walk_axis axes[WALK_AXES];
 } walk;
 
 typedef struct {
-    int64_t offset[WALK_OPERANDS], index[FC_MAX_RANK];
+    int64_t offset[WALK_OPERANDS], index[WALK_AXES];
 } walk_cursor;
 
 // Appends an inner axis. It is dropped if its size is 1, and merged into the last one if their strides allow.

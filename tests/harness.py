@@ -36,7 +36,7 @@ def guarded(array, writable=False, at_start=False):
     copy = region[offset:][: array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array
     assert _mprotect(region.ctypes.data, region.size, 0) == 0
-    assert _mprotect(region.ctypes.data + page, body, mmap.PROT_READ | mmap.PROT_WRITE * writable) == 0
+    assert not body or _mprotect(region.ctypes.data + page, body, mmap.PROT_READ | mmap.PROT_WRITE * writable) == 0
     return copy
 
 
@@ -80,6 +80,14 @@ class Inputs:
         """Normal values, with zeros, infinities and NaN among them."""
         odd = self.rng.choice([0.0, -0.0, np.inf, -np.inf, np.nan, 1.0], shape)
         return to_dtype(np.where(self.rng.random(shape) < 0.3, odd, self.rng.standard_normal(shape)), self.dtype)
+
+    def sparse_nan(self, *shape):
+        """About three NaNs in all."""
+        values = self.rng.standard_normal(shape)
+        return to_dtype(np.where(self.rng.random(shape) * values.size < 3, np.nan, values), self.dtype)
+
+    def integers(self, *shape):
+        return to_dtype(self.rng.integers(-8, 9, shape), self.dtype)
 
     def indices(self, limit, *shape, dtype=np.int64):
         return self.rng.integers(0, max(limit, 1), shape).astype(dtype)

@@ -19,6 +19,10 @@ class Sample(NamedTuple):
 
 
 ROWS = {"outer_count": 3, "last_dim": 10}
+MATRIX, VECTOR = (3, 10), (10,)
+SHAPES = {"input_shape": (3, 5, 2), "output_shape": (5, 1)}
+AXIS = {"outer": 2, "dim_size": 5, "inner": 3}
+PADDING = {"in_shape": (3, 4), "out_shape": (4, 9), "padding": [(1, 0), (2, 3)]}
 U32 = np.uint32
 
 
@@ -28,15 +32,82 @@ def data_dtype(key):
 
 
 def result_like(sample, key):
-    return np.empty(sample.expected.shape, as_dtype(key[-1]))
+    return np.empty(sample.expected.shape, bool if sample.expected.dtype == bool else as_dtype(key[-1]))
 
 
 def plain(op, inputs, params=None, *arguments, **options):
     return Sample(inputs, params or {}, getattr(reference, op)(*inputs, *arguments, **options))
 
 
-def formula(name, inputs):
-    return lambda new, key: plain(name, [new.positive(3, 10) for _ in range(inputs)])
+SCALARS = {
+    "affine": {"mul": 0.5, "add": 3},
+    "clamp": {"min": 1, "max": 2},
+    "powi": {"exp": 3},
+    "powi_backward": {"exp": 3},
+}
+
+
+def formula(name, inputs, in_place=False):
+    op = {"gelu": "gelu_tanh"}.get(name, name.removesuffix("_propagate"))
+
+    def make(new, key):
+        params = SCALARS.get(name, {})
+        sample = plain(op, [new.positive(3, 10) for _ in range(inputs)], params, *params.values())
+        return sample._replace(inputs=[], target=sample.inputs[0]) if in_place else sample
+
+    return make
+
+
+def reduction(op):
+    return lambda new, key: plain(op, [new(3, 5, 2)], {"reduce_dims": [0, 2]}, (0, 2))._replace(
+        implied={"input_shape": (3, 5, 2)}
+    )
+
+
+def row_op(op, shapes, **eps):
+    return lambda new, key: plain(op, [new(*shape) for shape in shapes], {**ROWS, **eps}, **eps)
+
+
+def loss(op):
+    params = {"n_rows": 3, "vocab": 10, "reduction_tag": 1, "ignore_index": 4}
+    return lambda new, key: plain(op, [new(3, 10), np.int64([9, 4, 0])], params, "sum", 4)
+
+
+def triangular(op):
+    params = {"batch_count": 2, "rows": 3, "cols": 5, "diagonal": 1}
+    return lambda new, key: plain(op, [new(2, 3, 5)], params, 1)._replace(implied={"keep_upper": op == "triu"})
+
+
+def pad(mode, tag):
+    def make(new, key):
+        fill = new(1)
+        sample = plain("pad", [new(3, 4)], {**PADDING, "mode_tag": tag}, PADDING["padding"], mode, fill.item())
+        return sample._replace(params=sample.params | ({} if tag else {"fill_bytes": fill.tobytes()}))
+
+    return make
+
+
+def masked_fill(new, key):
+    fill = new(1)
+    return plain("masked_fill", [new(30), new.mask(30)], {"fill_bytes": fill.tobytes()}, fill.item())
+
+
+def concat(new, key):
+    inputs, params = [new(2, 3, 4), new(2, 1, 4)], {"outer_count": 2, "input_dim_sizes": [3, 1], "inner_count": 4}
+    return Sample(inputs, params, reference.concat(inputs, 1))
+
+
+def write_slice_rotating(new, key):
+    dest, source = new(6, 3), new(3, 2)
+    params = {"dest_shape": (6, 3), "axis": 0, "modulus": 5, "ranges": [(70, 73), (1, 3)]}
+    expected = reference.contiguize(dest)
+    expected[[3, 4, 0], 1:] = reference.contiguize(source)
+    return Sample([source, U32([8])], params, expected, dest)
+
+
+def write_rows(new, key):
+    dest, inputs = new(5, 3), [new(3, 3), U32([4, 1, 4])]
+    return Sample(inputs, {"dest_rows": 5, "n_indices": 3, "inner_count": 3}, reference.write_rows(dest, *inputs), dest)
 
 
 def contiguize(new, key):
@@ -78,9 +149,56 @@ SAMPLES = {
     **{f.name: formula(f.name, f.inputs) for f in FORMULAS},
     "cast": lambda new, key: plain("cast", [new(3, 10)], None, key[1]),
     "argmax_dim": arg_extreme("argmax"),
-    "softmax_last_dim": lambda new, key: plain("softmax", [new(3, 10)], ROWS),
-    "rms_norm_last_dim": lambda new, key: plain("rms_norm", [new(3, 10)], {**ROWS, "eps": 0.5}, eps=0.5),
-    "rms_norm": lambda new, key: plain("rms_norm", [new(3, 10), new(10)], {**ROWS, "eps": 0.5}, eps=0.5),
+    "argmin_dim": arg_extreme("argmin"),
+    **{f"{f.name}_inplace": formula(f.name, 1, in_place=True) for f in FORMULAS},
+    "inplace_affine": formula("affine", 1, in_place=True),
+    "bias_gelu": row_op("bias_gelu", [MATRIX, VECTOR]),
+    "where": lambda new, key: plain("where", [new.mask(30), new(30), new(30)]),
+    **{f"{op}_reduce": reduction(op) for op in ("sum", "mean", "max", "min")},
+    "reduce_sum_to": lambda new, key: plain("sum_to", [new(3, 5, 2)], SHAPES, (5, 1)),
+    "reduce_max_to": lambda new, key: plain("max_to", [new(3, 5, 2)], SHAPES, (5, 1)),
+    "reduce_max_to_backward": lambda new, key: plain("max_to_backward", [new(3, 5, 2), new(5, 1)], SHAPES),
+    "cumsum": lambda new, key: plain("cumsum", [new(2, 5, 3)], AXIS, 1),
+    **{f"{op}_last_dim": row_op(op, [MATRIX]) for op in ("softmax", "log_softmax")},
+    **{f"{op}_last_dim_backward": row_op(f"{op}_backward", [MATRIX] * 2) for op in ("softmax", "log_softmax")},
+    **{f"{op}_last_dim": row_op(op, [MATRIX], eps=0.5) for op in ("rms_norm", "layer_norm")},
+    **{f"{op}_last_dim_backward": row_op(f"{op}_backward", [MATRIX] * 2, eps=0.5) for op in ("rms_norm", "layer_norm")},
+    "rms_norm": row_op("rms_norm", [MATRIX, VECTOR], eps=0.5),
+    "layer_norm": row_op("layer_norm", [MATRIX, VECTOR, VECTOR], eps=0.5),
+    "add_layer_norm": row_op("add_layer_norm", [MATRIX, MATRIX, VECTOR, VECTOR], eps=0.5),
+    "fused_softmax_cross_entropy": loss("cross_entropy"),
+    "fused_softmax_cross_entropy_backward": loss("cross_entropy_backward"),
+    "gather": lambda new, key: plain(
+        "gather",
+        [new(2, 5), U32([[4, 0, 4], [1, 2, 3]])],
+        {"source_shape": (2, 5), "output_shape": (2, 3), "dim": 1},
+        1,
+    ),
+    "index_add": lambda new, key: plain(
+        "index_add",
+        [new(2, 5, 3), U32([4, 4]), new(2, 2, 3)],
+        {"outer_count": 2, "base_dim_size": 5, "n_indices": 2, "inner_count": 3},
+        1,
+    ),
+    "scatter_add": lambda new, key: plain(
+        "scatter_add",
+        [new(2, 5), U32([[4, 4], [0, 1]]), new(2, 2)],
+        {"base_shape": (2, 5), "src_shape": (2, 2), "dim": 1},
+        1,
+    ),
+    "flip": lambda new, key: plain("flip", [new(2, 5, 3)], AXIS, 1),
+    "roll": lambda new, key: plain("roll", [new(2, 5, 3)], {**AXIS, "shift": -(2**63)}, -(2**63) % 5, 1),
+    "concat": concat,
+    **{name: triangular(op) for name, op in [("triu", "triu"), ("tril", "tril"), ("triangular", "triu")]},
+    "masked_fill": masked_fill,
+    **dict.fromkeys(["pad", "pad_const"], pad("constant", 0)),
+    "pad_reflect": pad("reflect", 1),
+    "pad_replicate": pad("replicate", 2),
+    "pad_backward": lambda new, key: plain(
+        "pad_backward", [new(4, 9)], {**PADDING, "mode_tag": 1}, PADDING["padding"], "reflect"
+    ),
+    "write_slice_rotating": write_slice_rotating,
+    "write_rows": write_rows,
     "rope": lambda new, key: plain(
         "rope", [new(2, 3, 4), new(3, 4), new(3, 4)], {"outer_count": 2, "seq": 3, "head_dim": 4}
     ),

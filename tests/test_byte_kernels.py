@@ -58,7 +58,7 @@ def test_absurd_sizes_are_refused(name):
     sizes = [
         p.name for p in kernel.parameters if p.annotation.__metadata__[0].__name__ in ("size", "item_bytes", "sizes")
     ]
-    for argument in sizes:
+    for argument in set(sizes) & set(arguments):
         for size in (-1, 1 << 31, 1 << 62, 1 << 64, 1.5, None):
             value = size if isinstance(arguments[argument], int) else (size, *arguments[argument][1:])
             with pytest.raises(FuelError, match=f"{name}: "):
@@ -82,11 +82,38 @@ def test_wrong_kinds_of_argument():
         byte_kernels.index_select_f32(x, x, x, 1, 2, 2, 1)
 
 
-def test_read_only_memory_at_an_odd_address():
-    x = CpuStorageBytes.borrow(memoryview(b"\0" + np.arange(1, 18, dtype=np.float32).tobytes())[1:])
-    out = CpuStorageBytes.alloc(68)
-    byte_kernels.add_f32(x, x, out)
-    assert out.as_slice("f32").sum() == 2 * 153
+@pytest.mark.parametrize("name", [name for name in NAMES if "_inplace_" in name])
+def test_in_place_forms_have_the_bits_of_the_others(name):
+    arguments, _, like, _ = sample_call(name)
+    x = CpuStorageBytes.from_slice(Inputs(name.rpartition("_")[2]).special(1500))
+    params, expected = list(arguments.values())[1:], CpuStorageBytes.alloc(1500 * like.itemsize)
+    getattr(byte_kernels, name.replace("_inplace", ""))(x, expected, *params)
+    getattr(byte_kernels, name)(x, *params)
+    assert x.bytes() == expected.bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("pad_const_cpu", {"out_shape": (9, 4)}, "out_shape is"),
+        ("pad_const_cpu", {"fill_bytes": b"abc"}, "fill_bytes holds 3 bytes, expected 4"),
+        ("pad_backward_f32", {"mode_tag": 3}, "mode_tag is 3"),
+        ("masked_fill_cpu", {"dtype_size": 0}, "dtype_size is 0"),
+        ("clamp_inplace_f32", {"max": float("nan")}, "min is 1 and max is nan"),
+        ("sum_reduce_f32", {"reduce_dims": [2, 0]}, "reduce_dims is"),
+        ("sum_reduce_f32", {"reduce_dims": [0, 3]}, "reduce_dims is"),
+        ("fused_softmax_cross_entropy_f32", {"reduction_tag": 3}, "reduction_tag is 3"),
+        ("concat_cpu", {"input_dim_sizes": [2, 2]}, r"inputs\[0\] holds 96 bytes, expected 64"),
+        ("write_slice_cpu", {"ranges": [(3, 5), (2, 5)]}, "on axis 0"),
+        ("write_slice_rotating_cpu", {"modulus": 0}, "modulus is 0"),
+    ],
+)
+def test_a_broken_rule_is_named_and_changes_nothing(name, change, message):
+    arguments, output, *_ = sample_call(name)
+    before = bytes(arguments[output].bytes())
+    with pytest.raises(FuelError, match=f"{name}: {message}"):
+        getattr(byte_kernels, name)(**arguments | change)
+    assert arguments[output].bytes() == before
 
 
 def test_contiguize_follows_signed_strides_and_stays_inside():

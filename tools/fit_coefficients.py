@@ -36,7 +36,48 @@ FITS = {
     # exp(r) = 1 + r + r^2 P(r)
     "EXP": Fit(
         lambda r: (mp.expm1(r) - r) / r**2, lambda r: r**2 / mp.exp(r), -HALF_LN2, HALF_LN2, {"f32": 5, "f64": 10}
-    )
+    ),
+    # log(1 + f) = f + f^2 P(f)
+    "LOG": Fit(lambda f: (mp.log1p(f) - f) / f**2, lambda f: abs(f**2 / mp.log1p(f)), -1 / 3, 1 / 3, {"f32": 8}),
+    # 2 atanh(s) = 2s + 2s^3 / 3 + s^5 P(s^2). pow multiplies its error by up to the largest exponent.
+    "ATANH": Fit(
+        lambda z: (2 * mp.atanh(mp.sqrt(z)) / mp.sqrt(z) - 2 - 2 * z / 3) / z**2,
+        lambda z: z**2 / 2,
+        0,
+        0.02944,
+        {"f32": 3, "f64": 7},
+    ),
+    # sin(r) = r + r^3 P(r^2), a little beyond pi/2 because the multiple of pi is rounded
+    "SIN": Fit(
+        lambda z: (mp.sinc(mp.sqrt(z)) - 1) / z, lambda z: z / mp.sinc(mp.sqrt(z)), 0, 2.62, {"f32": 4, "f64": 8}
+    ),
+    # tanh(r) = r + r^3 P(r^2) for r up to ln 2 / 4
+    "TANH": Fit(
+        lambda z: (mp.tanh(mp.sqrt(z)) / mp.sqrt(z) - 1) / z, lambda z: z, 0, HALF_LN2**2 / 4, {"f32": 2, "f64": 6}
+    ),
+    # erf(x) = x + x P(x^2) for x below 1
+    "ERF": Fit(
+        lambda z: mp.erf(mp.sqrt(z)) / mp.sqrt(z) - 1,
+        lambda z: mp.sqrt(z) / mp.erf(mp.sqrt(z)),
+        0,
+        1,
+        {"f32": 7, "f64": 12},
+    ),
+    # erfc(x) = exp(-x^2) P(1 / (x + 2) - 1/4) for x from 1 to 6
+    "ERFC": Fit(
+        lambda t: mp.erfc(1 / (t + 0.25) - 2) * mp.exp((1 / (t + 0.25) - 2) ** 2),
+        lambda t: mp.exp(-((1 / (t + 0.25) - 2) ** 2)),
+        1 / 8 - 0.25,
+        1 / 3 - 0.25,
+        {"f64": 13},
+    ),
+    # erfc(x) = exp(P(x - 1)) for x from 1 to 4
+    "LOG_ERFC": Fit(lambda t: mp.log(mp.erfc(t + 1)), lambda t: mp.erfc(t + 1), 0, 3, {"f32": 6}),
+    # The normal distribution's tail beyond x is exp(x P(x) - x^2 / 2) / 2. The floor on the weight keeps its
+    # relative error small far out, where the absolute error no longer shows it.
+    "NORMAL_TAIL": Fit(
+        lambda x: mp.log(2 * mp.ncdf(-x)) / x + x / 2, lambda x: x * (mp.ncdf(-x) + 1e-5), 0, 6, {"f32": 9}
+    ),
 }
 
 

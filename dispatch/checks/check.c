@@ -94,6 +94,12 @@ void expect_output(checker *c, int64_t slot, int64_t bytes, uint32_t in_place) {
     }
 }
 
+void expect_same_size(checker *c, int inputs, int64_t bytes, bool in_place) {
+    expect_buffers(c, inputs + 1);
+    for (int slot = 0; slot < inputs; slot++) expect_input(c, slot, bytes);
+    expect_output(c, inputs, bytes, in_place ? ~0u : 0);
+}
+
 void expect_indices(checker *c, int64_t slot, int64_t dtype, int64_t count, int64_t limit) {
     if (!expect_integer(c, dtype)) return;
     expect_input(c, slot, PRODUCT(c, count, dtype_size(dtype)));

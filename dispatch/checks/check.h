@@ -54,5 +54,7 @@ void expect_input(checker *c, int64_t slot, int64_t bytes);
 void expect_optional(checker *c, int64_t slot, int64_t bytes);
 // Bit i of `in_place` lets the output be the very same bytes as buffer i. Any other overlap is refused.
 void expect_output(checker *c, int64_t slot, int64_t bytes, uint32_t in_place);
+// Exactly `inputs` inputs and then the output, all of one size.
+void expect_same_size(checker *c, int inputs, int64_t bytes, bool in_place);
 // An input of `count` integers, all in [0, limit).
 void expect_indices(checker *c, int64_t slot, int64_t dtype, int64_t count, int64_t limit);

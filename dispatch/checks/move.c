@@ -42,3 +42,86 @@ void fc_check_index_select(checker *c, const fc_index_select_params *p) {
     expect_indices(c, 1, p->index_dtype, p->indices, p->length);
     expect_output(c, 2, PRODUCT(c, p->outer, p->indices, p->inner, p->item_bytes), 0);
 }
+
+// The routine checks the indices' values as it goes.
+void fc_check_gather(checker *c, const fc_gather_params *p) {
+    expect_buffers(c, 3);
+    expect_item_bytes(c, p->item_bytes);
+    expect_integer(c, p->index_dtype);
+    int64_t count = PRODUCT(c, p->outer, p->indices, p->inner);
+    expect_input(c, 0, PRODUCT(c, p->outer, p->length, p->inner, p->item_bytes));
+    expect_input(c, 1, PRODUCT(c, count, dtype_size(p->index_dtype)));
+    expect_output(c, 2, PRODUCT(c, count, p->item_bytes), 0);
+}
+
+void fc_check_write_rows(checker *c, const fc_write_rows_params *p) {
+    expect_buffers(c, 3);
+    expect_input(c, 0, PRODUCT(c, p->indices, p->row_bytes));
+    expect_indices(c, 1, p->index_dtype, p->indices, p->length);
+    expect_output(c, 2, PRODUCT(c, p->length, p->row_bytes), 0);
+}
+
+void fc_check_index_add(checker *c, const fc_index_add_params *p) {
+    expect_buffers(c, 4);
+    expect_float(c, p->dtype);
+    int64_t bytes = PRODUCT(c, p->outer, p->length, p->inner, dtype_size(p->dtype)),
+            count = PRODUCT(c, p->outer, p->indices, p->inner);
+    expect_input(c, 0, bytes);
+    expect_indices(c, 1, p->index_dtype, p->per_element ? count : p->indices, p->length);
+    expect_input(c, 2, PRODUCT(c, count, dtype_size(p->dtype)));
+    expect_output(c, 3, bytes, 1);
+}
+
+void fc_check_roll(checker *c, const fc_roll_params *p) {
+    expect_item_bytes(c, p->item_bytes);
+    expect_same_size(c, 1, PRODUCT(c, p->outer, p->length, p->inner, p->item_bytes), false);
+}
+
+void fc_check_concat(checker *c, const fc_concat_params *p) {
+    int64_t inputs = c->frame.count - 1, total = 0;
+    expect_range(c, "the number of inputs", inputs, 1, INT64_MAX);
+    for (int64_t slot = 0; ok(c) && slot < inputs; slot++) {
+        int64_t bytes = PRODUCT(c, p->outer, c->frame.buffers[slot].bytes / max_i64(p->outer, 1));
+        expect_input(c, slot, bytes);
+        total = PRODUCT(c, total + bytes);
+    }
+    expect_output(c, inputs, total, 0);
+}
+
+void fc_check_triangular(checker *c, const fc_triangular_params *p) {
+    expect_item_bytes(c, p->item_bytes);
+    expect_same_size(c, 1, PRODUCT(c, p->batch, p->rows, p->columns, p->item_bytes), true);
+}
+
+// The number of elements after padding.
+static int64_t padded_count(checker *c, const fc_pad_params *p) {
+    int64_t sizes[FC_MAX_RANK];
+    expect_rank(c, p->rank);
+    expect_range(c, "mode_tag", p->mode, FC_PAD_CONSTANT, FC_PAD_REPLICATE);
+    for (int axis = 0; ok(c) && axis < p->rank; axis++) {
+        int64_t size = PRODUCT(c, p->shape[axis]), widest = max_i64(p->before[axis], p->after[axis]);
+        sizes[axis] = PRODUCT(c, p->before[axis]) + size + PRODUCT(c, p->after[axis]);
+        REQUIRE(c, p->mode == FC_PAD_CONSTANT || widest == 0 || size > 0,
+                "axis %d is empty, expected an element to pad with", axis);
+        REQUIRE(c, p->mode != FC_PAD_REFLECT || widest == 0 || widest < size,
+                "the padding of axis %d is %" PRId64 ", expected at most %" PRId64 " to reflect", axis, widest,
+                size - 1);
+    }
+    return checked_product(c, sizes, p->rank);
+}
+
+void fc_check_pad(checker *c, const fc_pad_params *p) {
+    expect_buffers(c, 3);
+    expect_item_bytes(c, p->item_bytes);
+    int64_t padded = padded_count(c, p);
+    expect_input(c, 0, PRODUCT(c, checked_product(c, p->shape, p->rank), p->item_bytes));
+    if (p->mode == FC_PAD_CONSTANT) expect_input(c, 1, p->item_bytes);
+    expect_output(c, 2, PRODUCT(c, padded, p->item_bytes), 0);
+}
+
+void fc_check_pad_backward(checker *c, const fc_pad_backward_params *p) {
+    expect_buffers(c, 2);
+    expect_float(c, p->dtype);
+    expect_input(c, 0, PRODUCT(c, padded_count(c, p), dtype_size(p->dtype)));
+    expect_output(c, 1, PRODUCT(c, checked_product(c, p->shape, p->rank), dtype_size(p->dtype)), 0);
+}

@@ -1,20 +1,51 @@
 #include "dispatch/checks/check.h"
+#include "native/indices.h"
+
+static int64_t rows_bytes(checker *c, int64_t dtype, int64_t rows, int64_t width) {
+    expect_float(c, dtype);
+    return PRODUCT(c, rows, width, dtype_size(dtype));
+}
+
+static void expect_eps(checker *c, double eps) { REQUIRE(c, eps >= 0, "eps is %g, expected at least 0", eps); }
 
 void fc_check_softmax(checker *c, const fc_softmax_params *p) {
-    expect_buffers(c, 2);
-    expect_float(c, p->dtype);
-    int64_t bytes = PRODUCT(c, p->rows, p->width, dtype_size(p->dtype));
-    expect_input(c, 0, bytes);
-    expect_output(c, 1, bytes, 1);
+    expect_same_size(c, 1, rows_bytes(c, p->dtype, p->rows, p->width), true);
+}
+
+void fc_check_softmax_backward(checker *c, const fc_softmax_backward_params *p) {
+    expect_same_size(c, 2, rows_bytes(c, p->dtype, p->rows, p->width), true);
+}
+
+static void expect_logits_and_targets(checker *c, const fc_cross_entropy_params *p) {
+    expect_buffers(c, 3);
+    expect_integer(c, p->index_dtype);
+    expect_range(c, "reduction_tag", p->reduction, FC_LOSS_MEAN, FC_LOSS_NONE);
+    expect_input(c, 0, rows_bytes(c, p->dtype, p->rows, p->width));
+    expect_input(c, 1, PRODUCT(c, p->rows, dtype_size(p->index_dtype)));
+    if (ok(c) && p->width > 0) c->status = fc_check_indices(&c->frame, 1, p->index_dtype, p->width, &p->ignore_index);
+}
+
+void fc_check_cross_entropy(checker *c, const fc_cross_entropy_params *p) {
+    expect_logits_and_targets(c, p);
+    expect_output(c, 2, PRODUCT(c, p->reduction == FC_LOSS_NONE ? p->rows : 1, 4), 0);
+}
+
+void fc_check_cross_entropy_backward(checker *c, const fc_cross_entropy_backward_params *p) {
+    expect_logits_and_targets(c, p);
+    expect_output(c, 2, rows_bytes(c, p->dtype, p->rows, p->width), 1);
+}
+
+void fc_check_norm_backward(checker *c, const fc_norm_backward_params *p) {
+    expect_eps(c, p->eps);
+    expect_same_size(c, 2, rows_bytes(c, p->dtype, p->rows, p->width), true);
 }
 
 void fc_check_norm(checker *c, const fc_norm_params *p) {
     expect_buffers(c, 5);
-    expect_float(c, p->dtype);
     expect_companion(c, "weight", p->weight_dtype, p->dtype);
     expect_companion(c, "bias", p->bias_dtype, p->dtype);
-    REQUIRE(c, p->eps >= 0, "eps is %g, expected at least 0", p->eps);
-    int64_t bytes = PRODUCT(c, p->rows, p->width, dtype_size(p->dtype));
+    expect_eps(c, p->eps);
+    int64_t bytes = rows_bytes(c, p->dtype, p->rows, p->width);
     expect_input(c, 0, bytes);
     expect_optional(c, 1, bytes);
     expect_optional(c, 2, PRODUCT(c, p->width, dtype_size(p->weight_dtype)));

@@ -20,8 +20,11 @@ _Preset = TypeVar("_Preset", bound=Callable[..., Fields])
 Size = Annotated[int, _scalars.size, "int"]
 Signed = Annotated[int, _scalars.integer, "int"]
 Real = Annotated[float, _scalars.real, "float"]
+Int32 = Annotated[int, _scalars.int32, "int"]
+Bytes = Annotated[bytes, _scalars.raw_bytes, "bytes"]
 Flag = Annotated[bool, _scalars.flag, "bool"]
 Sizes = Annotated[Shape, _scalars.sizes, "Sequence[int]"]
+ItemBytes = Annotated[int, _scalars.item_bytes, "int"]
 Pairs = Annotated[tuple[Shape, ...], _scalars.size_pairs, "Sequence[Sequence[int]]"]
 
 
@@ -65,7 +68,7 @@ class Kernel:
     keys: tuple[Key, ...]
     """The dtypes of each dispatch key. With none, the kernel is only in `byte_kernels`."""
     preset: Callable[..., Fields]
-    """From `Operands` and the kernel's parameters to the routine's."""
+    """From `Operands` and the kernel's parameters to the routine's. A `bytes` field becomes the slot of that name."""
     name: str | None = "{op}_{0}"
     """The name in `byte_kernels`, filled in from a key. None leaves the kernel to the dispatch table."""
     slots: str = ""

@@ -9,7 +9,7 @@ from fuelcpu._dtype_names import FLOATS, NARROW_FLOATS, working_type
 from fuelcpu._geometry import Fields, Shape, linear_fields
 from fuelcpu._kernel_list.entry import Flag, Operands, Size, kernel, keys
 
-ACTIVATIONS = (None, "relu", "silu")
+ACTIVATIONS = (None, "relu", "silu", "gelu_tanh", "gelu_erf")
 
 Activation = Annotated[str | None, lambda name, value: _scalars.one_of(name, value, ACTIVATIONS), "str | None"]
 

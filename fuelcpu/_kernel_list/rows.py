@@ -1,21 +1,51 @@
-"""Softmax, norms and RoPE."""
+"""Softmax, norms, the loss and RoPE."""
 
 from fuelcpu._geometry import Fields, ranked
-from fuelcpu._kernel_list.entry import Flag, Operands, Real, Size, kernel, keys, per_element
+from fuelcpu._kernel_list.entry import Flag, Operands, Real, Signed, Size, kernel, keys, per_element
 
 
-@kernel("softmax_last_dim", "softmax", "input out", keys("T T"), flops=per_element(5))
-def _softmax(call: Operands, outer_count: Size, last_dim: Size) -> Fields:
-    return {"dtype": call.dtype, "rows": outer_count, "width": last_dim}
+def _list_softmax(op: str, log: bool) -> None:
+    @kernel(f"{op}_last_dim_backward", "softmax_backward", "y g out", keys("T T T"), flops=per_element(5))
+    @kernel(f"{op}_last_dim", "softmax", "input out", keys("T T"), flops=per_element(5))
+    def preset(call: Operands, outer_count: Size, last_dim: Size) -> Fields:
+        return {"dtype": call.dtype, "rows": outer_count, "width": last_dim, "log": log}
+
+
+def _list_norm(op: str, centred: bool, weighted: dict[str, str]) -> None:
+    """`weighted` has the dispatch-only forms, with their routine's buffers."""
+
+    @kernel(f"{op}_last_dim_backward", "norm_backward", "x g out", keys("T T T"), flops=per_element(7))
+    @kernel(f"{op}_last_dim", "norm", "input out", keys("T T"), slots="input - - - out", flops=per_element(7))
+    def preset(call: Operands, outer_count: Size, last_dim: Size, eps: Real) -> Fields:
+        dtypes = dict.fromkeys(["dtype", "weight_dtype", "bias_dtype"], call.dtype)
+        return {**dtypes, "rows": outer_count, "width": last_dim, "eps": eps, "centred": centred}
+
+    for name, slots in weighted.items():
+        buffers = slots.replace("- ", "")
+        kernel(name, "norm", buffers, keys("T " * len(buffers.split())), name=None, slots=slots, flops=per_element(7))(
+            preset
+        )
+
+
+_list_softmax("softmax", log=False)
+_list_softmax("log_softmax", log=True)
+_list_norm("rms_norm", False, {"rms_norm": "input - weight - out"})
+_list_norm(
+    "layer_norm", True, {"layer_norm": "input - weight bias out", "add_layer_norm": "input residual weight bias out"}
+)
 
 
 @kernel(
-    "rms_norm", "norm", "input weight out", keys("T T T"), name=None, slots="input - weight - out", flops=per_element(7)
+    "fused_softmax_cross_entropy_backward",
+    "cross_entropy_backward",
+    "logits targets out",
+    keys("T i64 T"),
+    flops=per_element(5),
 )
-@kernel("rms_norm_last_dim", "norm", "input out", keys("T T"), slots="input - - - out", flops=per_element(7))
-def _rms_norm(call: Operands, outer_count: Size, last_dim: Size, eps: Real) -> Fields:
-    dtypes = dict.fromkeys(["dtype", "weight_dtype", "bias_dtype"], call.dtype)
-    return {**dtypes, "rows": outer_count, "width": last_dim, "eps": eps}
+@kernel("fused_softmax_cross_entropy", "cross_entropy", "logits targets out", keys("T i64 f32"), flops=per_element(5))
+def _cross_entropy(call: Operands, n_rows: Size, vocab: Size, reduction_tag: Size, ignore_index: Signed) -> Fields:
+    sizes = {"rows": n_rows, "width": vocab, "reduction": reduction_tag, "ignore_index": ignore_index}
+    return {"dtype": call.dtypes[0], "index_dtype": "i64", **sizes}
 
 
 @kernel("rope", "rope", "x cos sin out", keys("T T T T"), slots="x cos sin - out", flops=per_element(4))

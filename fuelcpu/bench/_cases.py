@@ -65,6 +65,42 @@ def _write_slice(dest: Array, source: Array) -> Array:
     return dest
 
 
+def _write_rows(dest: Array, source: Array, indices: Array) -> Array:
+    dest[indices] = source
+    return dest
+
+
+def _add_at(base: Array, places: Any, src: Array) -> Array:
+    result = base.copy()
+    np.add.at(result, places, src)
+    return result
+
+
+def _gelu(x: Array) -> Any:
+    return x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x)))
+
+
+def _centred(x: Array) -> Any:
+    return x - x.mean(-1, keepdims=True)
+
+
+def _layer_norm(x: Array) -> Any:
+    return _centred(x) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+
+
+def _norm_backward(x: Array, grad: Array, eps: float) -> Any:
+    square = (x * x).mean(-1, keepdims=True) + eps
+    return (grad - x * (grad * x).mean(-1, keepdims=True) / square) / np.sqrt(square)
+
+
+def _logits(new: Inputs) -> tuple[Array, Array]:
+    return new.normal(32, 49152), new.indices(49152, 32)
+
+
+def _positive(new: Inputs) -> tuple[Array]:
+    return (new.positive(1024, 1024),)
+
+
 def _one(new: Inputs) -> tuple[Array]:
     return (new.normal(1024, 1024),)
 
@@ -92,10 +128,96 @@ def _attention(queries: int, keys: int) -> Case:
     )
 
 
+_Functions = dict[str, Callable[..., Any] | None]
+
+_BINARY: _Functions = {
+    "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "rem": np.remainder,
+    "maximum": np.fmax, "minimum": np.fmin, "relu_backward": lambda y, grad: np.where(y > 0, grad, 0),
+    "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal,
+}  # fmt: skip
+_UNARY: _Functions = {
+    "neg": np.negative, "abs": np.abs, "sqr": np.square, "sign": np.sign, "step": lambda x: np.heaviside(x, 0),
+    "floor": np.floor, "ceil": np.ceil, "round": np.rint, "relu": lambda x: np.maximum(x, 0),
+    "exp": np.exp, "sin": np.sin, "cos": np.cos, "tanh": np.tanh, "erf": None, "gelu_erf": None, "gelu_tanh": _gelu,
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)), "silu": lambda x: x / (1 + np.exp(-x)),
+    "softplus": lambda x: np.logaddexp(x, 0),
+}  # fmt: skip
+_POSITIVE: _Functions = {"sqrt": np.sqrt, "rsqrt": lambda x: 1 / np.sqrt(x), "recip": np.reciprocal, "log": np.log}
+_PADDING = ((0, 0), (2, 2), (2, 2))
+
 CASES = [
-    Case("add", _two, np.add),
-    Case("mul", _two, np.multiply),
-    Case("silu", _one, lambda x: x / (1 + np.exp(-x))),
+    *(Case(op, _two, function) for op, function in _BINARY.items()),
+    *(Case(op, _one, function) for op, function in _UNARY.items()),
+    *(Case(op, _positive, function) for op, function in _POSITIVE.items()),
+    Case("pow", lambda new: (*_positive(new), *_one(new)), np.power),
+    Case("where", lambda new: (new.mask(1024, 1024), *_two(new)), np.where),
+    Case("affine", _one, lambda x: 2 * x + 3, {"mul": 2, "add": 3}),
+    Case("clamp", _one, lambda x: x.clip(-1, 1), {"min": -1, "max": 1}),
+    Case("powi", _one, lambda x: x * x * x, {"n": 3}),
+    Case("powi_backward", _two, lambda x, grad: 3 * x * x * grad, {"n": 3}),
+    Case("bias_gelu", lambda new: (*_one(new), new.normal(1024)), lambda x, bias: _gelu(x + bias)),
+    Case("sum", _one, lambda x: x.sum(0), {"axis": 0}),
+    Case("mean", _one, lambda x: x.mean(1), {"axis": 1}),
+    Case("max", _one, lambda x: x.max(1), {"axis": 1}),
+    Case("min", _one, lambda x: x.min(0), {"axis": 0}),
+    Case("sum_to", _one, lambda x: x.sum(1), {"shape": (1024, 1)}),
+    Case("max_to", _one, lambda x: x.max(0), {"shape": (1024,)}),
+    Case(
+        "max_to_backward",
+        lambda new: (*_one(new), new.normal(1024, 1)),
+        lambda x, grad: (x == x.max(1, keepdims=True)) * grad,
+    ),
+    Case("cumsum", _one, lambda x: x.cumsum(-1)),
+    Case("argmin", _one, lambda x: x.argmin(0), {"axis": 0}),
+    Case("log_softmax", _one, lambda x: np.log(_softmax(x))),
+    Case("softmax_backward", _two, lambda y, grad: y * (grad - (y * grad).sum(-1, keepdims=True))),
+    Case("log_softmax_backward", _two, lambda y, grad: grad - np.exp(y) * grad.sum(-1, keepdims=True)),
+    Case("layer_norm", _one, _layer_norm),
+    Case("add_layer_norm", _two, lambda x, residual: _layer_norm(x + residual)),
+    Case("rms_norm_backward", _two, lambda x, grad: _norm_backward(x, grad, 1e-6)),
+    Case("layer_norm_backward", _two, lambda x, grad: _norm_backward(_centred(x), _centred(grad), 1e-5)),
+    Case("cross_entropy", _logits, lambda x, at: -np.log(_softmax(x)[range(len(x)), at]).mean()),
+    Case(
+        "cross_entropy_backward", _logits, lambda x, at: (_softmax(x) - (np.arange(x.shape[1]) == at[:, None])) / len(x)
+    ),
+    Case(
+        "gather",
+        lambda new: (*_one(new), new.indices(1024, 1024, 1024)),
+        lambda x, at: np.take_along_axis(x, at, 1),
+        {"axis": 1},
+    ),
+    Case("index_add", lambda new: (*_one(new), new.indices(1024, 1024), *_one(new)), _add_at, {"axis": 0}),
+    Case(
+        "scatter_add",
+        lambda new: (*_one(new), new.indices(1024, 1024, 1024), *_one(new)),
+        lambda x, at, src: _add_at(x, (np.arange(1024)[:, None], at), src),
+        {"axis": 1},
+    ),
+    Case("flip", _one, lambda x: x[:, ::-1].copy(), {"axis": 1}),
+    Case("roll", _one, lambda x: np.roll(x, 100, 1), {"shift": 100, "axis": 1}),
+    Case("concat", lambda new: (list(_two(new)),), lambda arrays: np.concatenate(arrays, 1), {"axis": 1}),
+    Case("triu", _one, np.triu),
+    Case("tril", _one, np.tril),
+    Case(
+        "masked_fill",
+        lambda new: (*_one(new), new.mask(1024, 1024)),
+        lambda x, mask: np.where(mask, 2, x),
+        {"value": 2},
+    ),
+    Case(
+        "pad",
+        lambda new: (new.normal(256, 56, 56),),
+        lambda x: np.pad(x, _PADDING, "reflect"),
+        {"padding": _PADDING, "mode": "reflect"},
+    ),
+    Case("pad_backward", lambda new: (new.normal(256, 60, 60),), None, {"padding": _PADDING, "mode": "reflect"}),
+    Case(
+        "write_slice_rotating",
+        lambda new: (*_one(new), new.normal(512, 1024)),
+        lambda dest, source: _write_rows(dest, source, np.arange(768, 1280) % 1024),
+        {"position": 768},
+    ),
+    Case("write_rows", lambda new: (*_one(new), new.normal(512, 1024), new.indices(1024, 512)), _write_rows),
     Case("silu_mul", _two, lambda gate, up: gate / (1 + np.exp(-gate)) * up),
     Case("cast", _one, lambda x: x.astype(np.float16), {"dtype": "f16"}),
     Case("argmax", lambda new: (new.normal(32, 49152),), lambda x: x.argmax(-1)),

@@ -38,7 +38,9 @@ def median_seconds(call: Callable[[], object], duration: float) -> float:
 def relative_error(result: Any, expected: Any) -> float:
     """The largest difference, over the largest expected magnitude."""
     got, expected = np.asarray(result).astype(np.float64), expected.astype(np.float64)
-    return float(np.abs(got - expected).max() / (np.abs(expected).max() or 1))
+    differs = (got != expected) & ~(np.isnan(got) & np.isnan(expected))
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0) or 1
+    return float(np.abs(got[differs] - expected[differs]).max(initial=0) / scale)
 
 
 def measure(case: Case, dtype: str, duration: float) -> Measurement:
@@ -47,9 +49,8 @@ def measure(case: Case, dtype: str, duration: float) -> Measurement:
     call = partial(function, *((operands[0], ops.pack(operands[1])) if case.packs else operands), **case.options)
     result = call()
     values = result.unpack() if isinstance(result, PackedWeight) else result
-    error = relative_error(
-        values, reference.cast(expected, dtype) if values.dtype.name == "float8_e4m3fn" else expected
-    )
+    is_narrow = "float" in values.dtype.name and values.itemsize < 4
+    error = relative_error(values, reference.cast(expected, values.dtype) if is_narrow else expected)
     seconds = median_seconds(
         partial(call, out=result) if "out" in inspect.signature(function).parameters else call, duration
     )

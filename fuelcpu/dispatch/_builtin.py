@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from fuelcpu._dtype_names import ITEM_BYTES
+from fuelcpu._dtype_names import ITEM_BYTES, NARROW_FLOATS
 from fuelcpu._errors import FuelTypeError, FuelValueError
 from fuelcpu._kernel_call import call_kernel
 from fuelcpu._kernel_list import KERNELS, Kernel, Key
@@ -60,8 +60,10 @@ def default_table() -> KernelTable:
     """A new table with all of fuelcpu's kernels. What is registered in it affects no other table."""
     table = KernelTable()
     for kernel in KERNELS:
-        precision = Precision(max_ulp=kernel.max_ulp, notes=kernel.notes)
         for key in kernel.keys:
+            # A few ULP of f32 vanish in the last rounding to a narrow type.
+            narrowed = kernel.max_ulp and key[-1] in NARROW_FLOATS and kernel.op != "cast"
+            precision = Precision(max_ulp=1 if narrowed else kernel.max_ulp, notes=kernel.notes)
             table.register(
                 kernel.op,
                 key,

@@ -1,28 +1,82 @@
 """Kernels on arrays: NumPy's, ml_dtypes', and any CPU tensor that speaks DLPack. See docs/ops.md."""
 
 from fuelcpu.ops._attention import attention
-from fuelcpu.ops._elementwise import add, cast, mul, silu, silu_mul
-from fuelcpu.ops._index import index_select
-from fuelcpu.ops._move import contiguize, write_slice
+from fuelcpu.ops._elementwise import (
+    abs,
+    add,
+    affine,
+    bias_gelu,
+    cast,
+    ceil,
+    clamp,
+    cos,
+    div,
+    eq,
+    erf,
+    exp,
+    floor,
+    ge,
+    gelu_erf,
+    gelu_tanh,
+    gt,
+    le,
+    log,
+    lt,
+    maximum,
+    minimum,
+    mul,
+    ne,
+    neg,
+    pow,
+    powi,
+    powi_backward,
+    recip,
+    relu,
+    relu_backward,
+    rem,
+    round,
+    rsqrt,
+    sigmoid,
+    sign,
+    silu,
+    silu_mul,
+    sin,
+    softplus,
+    sqr,
+    sqrt,
+    step,
+    sub,
+    tanh,
+)
+from fuelcpu.ops._fill import masked_fill, pad, pad_backward, where
+from fuelcpu.ops._index import gather, index_add, index_select, scatter_add, write_rows
+from fuelcpu.ops._move import concat, contiguize, flip, roll, tril, triu, write_slice, write_slice_rotating
 from fuelcpu.ops._packed import pack
 from fuelcpu.ops._products import linear
-from fuelcpu.ops._reduce import argmax
-from fuelcpu.ops._rows import rms_norm, rope, softmax
+from fuelcpu.ops._reduce import argmax, argmin, cumsum, max, max_to, max_to_backward, mean, min, sum, sum_to
+from fuelcpu.ops._rows import (
+    add_layer_norm,
+    cross_entropy,
+    cross_entropy_backward,
+    layer_norm,
+    layer_norm_backward,
+    log_softmax,
+    log_softmax_backward,
+    rms_norm,
+    rms_norm_backward,
+    rope,
+    softmax,
+    softmax_backward,
+)
 
 __all__ = [
-    "add",
-    "argmax",
-    "attention",
-    "cast",
-    "contiguize",
-    "index_select",
-    "linear",
-    "mul",
-    "pack",
-    "rms_norm",
-    "rope",
-    "silu",
-    "silu_mul",
-    "softmax",
-    "write_slice",
-]
+    "abs", "add", "add_layer_norm", "affine", "argmax", "argmin", "attention", "bias_gelu", "cast", "ceil", "clamp",
+    "concat", "contiguize", "cos", "cross_entropy", "cross_entropy_backward", "cumsum", "div", "eq", "erf", "exp",
+    "flip", "floor", "gather", "ge", "gelu_erf", "gelu_tanh", "gt", "index_add", "index_select", "layer_norm",
+    "layer_norm_backward", "le", "linear", "log", "log_softmax", "log_softmax_backward", "lt", "masked_fill", "max",
+    "max_to", "max_to_backward", "maximum", "mean", "min", "minimum", "mul", "ne", "neg", "pack", "pad",
+    "pad_backward", "pow", "powi", "powi_backward", "recip", "relu", "relu_backward", "rem", "rms_norm",
+    "rms_norm_backward", "roll", "rope", "round", "rsqrt", "scatter_add", "sigmoid", "sign", "silu", "silu_mul",
+    "sin", "softmax", "softmax_backward", "softplus", "sqr", "sqrt", "step", "sub", "sum", "sum_to", "tanh", "tril",
+    "triu", "where", "write_rows", "write_slice", "write_slice_rotating",
+]  # fmt: skip

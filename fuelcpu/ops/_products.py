@@ -11,7 +11,7 @@ from fuelcpu.ops._packed import PackedWeight
 from fuelcpu.ops._runner import Call, Plan, run
 from fuelcpu.ops._spec import Spec, vector_tag
 
-_ACTIVATIONS = (None, "relu", "silu")
+_ACTIVATIONS = (None, "relu", "silu", "gelu_tanh", "gelu_erf")
 
 
 @Plan("x w bias?")

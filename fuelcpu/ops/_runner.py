@@ -62,7 +62,10 @@ def _plain(option: Any) -> Any:
 
 
 class Plan:
-    """Decorates `plan(op, *specs, *options)`. The names are those of the routine's inputs; `x?` may be None."""
+    """Decorates `plan(op, *specs, *options)`. The names are those of the routine's inputs; `x?` may be None.
+
+    `*x` stands for any number of inputs.
+    """
 
     __slots__ = ("memo", "names", "optional")
     memo: Callable[..., Call]
@@ -71,9 +74,8 @@ class Plan:
         self.names = [name.rstrip("?") for name in names.split()]
         self.optional = {name[:-1] for name in names.split() if name.endswith("?")}
 
-    def name_of(self, slot: int, count: int) -> str:
-        """A plan with one name takes any number of operands."""
-        return self.names[slot] if count == len(self.names) else f"{self.names[0]}[{slot}]"
+    def name_of(self, slot: int) -> str:
+        return f"{self.names[0][1:]}[{slot}]" if self.names[0].startswith("*") else self.names[slot]
 
     def __call__(self, plan: Callable[..., Call]) -> "Plan":
         @lru_cache(maxsize=1024, typed=True)
@@ -84,7 +86,7 @@ class Plan:
             specs = []
             with blaming(op):
                 for slot, (shape, dtype) in enumerate(zip(shapes, dtypes, strict=True)):
-                    name = self.name_of(slot, count)
+                    name = self.name_of(slot)
                     if shape is None and name not in self.optional:
                         raise FuelTypeError(f"{name} is None, expected an array")
                     specs.append(None if shape is None else Spec(name, shape, dtype))
@@ -150,8 +152,7 @@ def destination(op: str, name: str, value: Any) -> Array:
 
 def _run_converted(plan: Plan, op: str, options: tuple[Any, ...], out: Any, operands: tuple[Any, ...]) -> Array:
     arrays = [
-        None if operand is None else intake(op, plan.name_of(slot, len(operands)), operand)
-        for slot, operand in enumerate(operands)
+        None if operand is None else intake(op, plan.name_of(slot), operand) for slot, operand in enumerate(operands)
     ]
     if not _is_plain(options):
         with blaming(op):
@@ -181,8 +182,7 @@ def _recover(plan: Plan, op: str, call: Call, operands: list[Any], result: Array
         elif retriable and result.flags.writeable:
             target = contiguous_copy(op, result) if in_place else call.allocate(result.shape, result.dtype)
         else:
-            count = len(operands) + in_place
-            names = [*(plan.name_of(at, count) for at in range(count)), "out"]
+            names = [*map(plan.name_of, range(len(operands) + in_place)), "out"]
             if retriable:
                 raise FuelValueError(f"{op}: {names[slot]} is read-only, expected writable memory")
             raise _native.error_from(failure, op, names)

@@ -10,7 +10,9 @@ from fuelcpu import _scalars
 from fuelcpu._dtype_names import FLOATS, INTEGERS, NARROW_FLOATS
 from fuelcpu._dtypes import Dtype, short_name
 from fuelcpu._errors import FuelTypeError, FuelValueError
-from fuelcpu._geometry import Fields, Shape, broadcast_mask
+from fuelcpu._geometry import Fields, Shape, broadcast_mask, broadcasts
+
+PYTHON_SCALARS = frozenset([float, int, bool, np.float64])
 
 
 class Spec(NamedTuple):
@@ -31,6 +33,9 @@ class Spec(NamedTuple):
 
     def index_tag(self) -> str:
         return self.tag(INTEGERS)
+
+    def expect_mask(self) -> None:
+        self.tag(("bool", "u8"))
 
     def companion_tag(self, tag: str) -> str:
         """The tag of a weight or cache: that of the data, or with f32 data any narrower float."""
@@ -75,8 +80,7 @@ class Spec(NamedTuple):
 
     def broadcast_to(self, shape: Shape) -> int:
         """The mask of the axes of `shape` along which the operand repeats."""
-        pairs = zip(reversed(self.shape), reversed(shape), strict=False)
-        if len(self.shape) > len(shape) or any(ours not in (1, theirs) for ours, theirs in pairs):
+        if not broadcasts(self.shape, shape):
             raise FuelValueError(f"{self.name} has shape {self.shape}, expected one that broadcasts to {shape}")
         return broadcast_mask(self.shape, len(shape))
 

@@ -1,10 +1,13 @@
 """Elementwise ops and casts."""
 
+import math
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from fuelcpu.reference._common import Array, op, scalar, wide
+from fuelcpu.reference._common import Array, moved, op, plain, scalar, wide
 
 # Short name: NumPy's name, fraction bits, smallest normal exponent, largest value.
 _FORMATS = {
@@ -27,25 +30,130 @@ def _sigmoid(x: Array, factor: Any = 1.0) -> Any:
     return np.where(x < -700, factor * np.exp(x / 2) * np.exp(x / 2), factor / (1 + np.exp(-x)))
 
 
-@op
-def add(a: Any, b: Any) -> Any:
-    return np.add(*_pair(a, b))
+@cache
+def _compiled(function: Callable[[float], float]) -> Any:
+    import numba
+
+    return numba.vectorize(["float64(float64)"])(lambda x: function(x))  # type: ignore[no-untyped-call]
+
+
+def _each(function: Callable[[float], float], x: Array) -> Any:
+    """For the functions of Python's math module that NumPy lacks. Only a large array repays importing numba."""
+    if x.size > 1 << 17:
+        return _compiled(function)(x)
+    return np.fromiter(map(function, x.ravel().tolist()), np.float64, x.size).reshape(x.shape)
+
+
+def _binary(name: str, function: Callable[[Array, Array], Any]) -> Callable[..., Array]:
+    def compute(a: Any, b: Any) -> Any:
+        return function(*_pair(a, b))
+
+    compute.__name__ = compute.__qualname__ = name
+    return op(compute)
+
+
+def _unary(name: str, function: Callable[[Array], Any]) -> Callable[..., Array]:
+    def compute(x: Any) -> Any:
+        return function(wide(x))
+
+    compute.__name__ = compute.__qualname__ = name
+    return op(compute)
+
+
+def _power(a: Array, b: Array) -> Any:
+    # Given one exponent for all, NumPy takes short cuts, such as a square root, that differ from C at -0 and -inf.
+    return np.power(*(np.array(x, ndmin=1) for x in np.broadcast_arrays(a, b))).reshape(np.broadcast(a, b).shape)
+
+
+add = _binary("add", np.add)
+sub = _binary("sub", np.subtract)
+mul = _binary("mul", np.multiply)
+div = _binary("div", np.divide)
+pow = _binary("pow", _power)
+rem = _binary("rem", np.remainder)
+eq = _binary("eq", np.equal)
+ne = _binary("ne", np.not_equal)
+lt = _binary("lt", np.less)
+le = _binary("le", np.less_equal)
+gt = _binary("gt", np.greater)
+ge = _binary("ge", np.greater_equal)
+
+neg = _unary("neg", np.negative)
+abs = _unary("abs", np.abs)
+sqr = _unary("sqr", np.square)
+sqrt = _unary("sqrt", np.sqrt)
+recip = _unary("recip", np.reciprocal)
+rsqrt = _unary("rsqrt", lambda x: 1 / np.sqrt(x))
+exp = _unary("exp", np.exp)
+log = _unary("log", np.log)
+sin = _unary("sin", np.sin)
+cos = _unary("cos", np.cos)
+tanh = _unary("tanh", np.tanh)
+erf = _unary("erf", lambda x: _each(math.erf, x))
+relu = _unary("relu", lambda x: np.where(x < 0, 0.0, x))
+step = _unary("step", lambda x: np.where(x > 0, 1.0, 0.0))
+sign = _unary("sign", lambda x: np.select([x > 0, x < 0], [1.0, -1.0]))
+floor = _unary("floor", np.floor)
+ceil = _unary("ceil", np.ceil)
+round = _unary("round", np.rint)
+sigmoid = _unary("sigmoid", _sigmoid)
+silu = _unary("silu", lambda x: _sigmoid(x, x))
+softplus = _unary("softplus", lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))))
+gelu_tanh = _unary("gelu_tanh", lambda x: _sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x), x))
+gelu_erf = _unary("gelu_erf", lambda x: x / 2 * _each(math.erfc, -x / math.sqrt(2)))
 
 
 @op
-def mul(a: Any, b: Any) -> Any:
-    return np.multiply(*_pair(a, b))
+def maximum(a: Any, b: Any, nan: str = "skip") -> Any:
+    return (np.fmax if nan == "skip" else np.maximum)(*_pair(a, b))
 
 
 @op
-def silu(x: Any) -> Any:
-    return _sigmoid(wide(x), wide(x))
+def minimum(a: Any, b: Any, nan: str = "skip") -> Any:
+    return (np.fmin if nan == "skip" else np.minimum)(*_pair(a, b))
+
+
+@op
+def where(cond: Any, a: Any, b: Any) -> Any:
+    return np.where(plain(cond) != 0, *(x if isinstance(x, int | float) else moved(x) for x in (a, b)))
+
+
+@op
+def affine(x: Any, mul: float, add: float) -> Any:
+    return scalar(mul, x) * wide(x) + scalar(add, x)
+
+
+@op
+def clamp(x: Any, min: float, max: float) -> Any:
+    return np.clip(wide(x), scalar(min, x), scalar(max, x))
+
+
+@op
+def powi(x: Any, n: int) -> Any:
+    return _power(wide(x), wide(n))
+
+
+@op
+def powi_backward(x: Any, grad: Any, n: int) -> Any:
+    x, grad = _pair(x, grad)
+    return np.where(n == 0, 0.0, n * powi(x, n - 1) * grad)
+
+
+@op
+def relu_backward(y: Any, grad: Any) -> Any:
+    y, grad = _pair(y, grad)
+    return np.where(y > 0, grad, 0.0)
 
 
 @op
 def silu_mul(gate: Any, up: Any) -> Any:
     gate, up = _pair(gate, up)
     return silu(gate) * up
+
+
+@op
+def bias_gelu(x: Any, bias: Any, approximate: str = "tanh") -> Any:
+    return (gelu_tanh if approximate == "tanh" else gelu_erf)(add(x, bias))
 
 
 @op
@@ -59,8 +167,3 @@ def cast(x: Any, dtype: Any, saturate: bool = True) -> Any:
     rounded = np.ldexp(np.rint(np.ldexp(x, -step)), step)
     beyond = largest if saturate and name.startswith("f8") else np.nan if name == "f8e4m3" else np.inf
     return np.where(np.abs(rounded) > largest, np.copysign(beyond, x), rounded)
-
-
-@op
-def relu(x: Any) -> Any:
-    return np.where(wide(x) < 0, 0.0, wide(x))

@@ -6,6 +6,56 @@ import numpy as np
 
 from fuelcpu.reference._common import Array, op, wide
 
+Axes = int | tuple[int, ...] | None
+
+
+@op
+def sum(x: Any, axis: Axes = None, keepdims: bool = False) -> Any:
+    # Along an outer axis NumPy keeps one running total, so it gets the widest type there is.
+    return wide(x).sum(axis, np.longdouble, keepdims=keepdims).astype(np.float64)
+
+
+@op
+def mean(x: Any, axis: Axes = None, keepdims: bool = False) -> Any:
+    return sum(x, axis, keepdims) / np.ones_like(wide(x)).sum(axis, keepdims=keepdims)
+
+
+@op
+def max(x: Any, axis: Axes = None, keepdims: bool = False, nan: str = "skip") -> Any:
+    x = np.where(np.isnan(wide(x)) & (nan == "skip"), -np.inf, wide(x))
+    return x.max(axis, keepdims=keepdims, initial=-np.inf)
+
+
+@op
+def min(x: Any, axis: Axes = None, keepdims: bool = False, nan: str = "skip") -> Any:
+    return -max(-wide(x), axis, keepdims, nan)
+
+
+def _axes_to(x: Any, shape: Any) -> tuple[int, ...]:
+    return tuple(axis for axis, size in enumerate((1,) * (wide(x).ndim - len(shape)) + tuple(shape)) if size == 1)
+
+
+@op
+def sum_to(x: Any, shape: Any) -> Any:
+    return sum(x, _axes_to(x, shape)).reshape(shape)
+
+
+@op
+def max_to(x: Any, shape: Any) -> Any:
+    return max(x, _axes_to(x, shape)).reshape(shape)
+
+
+@op
+def max_to_backward(x: Any, grad: Any) -> Any:
+    grad = wide(grad)
+    ties = wide(x) == max_to(x, grad.shape)
+    return np.where(ties, grad / sum_to(ties, grad.shape), 0.0)
+
+
+@op
+def cumsum(x: Any, axis: int = -1) -> Any:
+    return wide(x).cumsum(axis, np.longdouble).astype(np.float64)
+
 
 def _first_maximum(x: Array, axis: int, nan: str) -> Any:
     if nan == "skip":
@@ -16,3 +66,8 @@ def _first_maximum(x: Array, axis: int, nan: str) -> Any:
 @op
 def argmax(x: Any, axis: int = -1, nan: str = "skip") -> Any:
     return _first_maximum(wide(x), axis, nan)
+
+
+@op
+def argmin(x: Any, axis: int = -1, nan: str = "skip") -> Any:
+    return _first_maximum(-wide(x), axis, nan)

@@ -36,6 +36,68 @@ def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6) -> Any:
 
 
 @op
+def log_softmax(x: Any) -> Any:
+    return _below_maximum(x) - np.log(np.exp(_below_maximum(x)).sum(-1, keepdims=True))
+
+
+@op
+def softmax_backward(y: Any, grad: Any) -> Any:
+    y, grad = wide(y), wide(grad)
+    return y * (grad - (y * grad).sum(-1, keepdims=True))
+
+
+@op
+def log_softmax_backward(y: Any, grad: Any) -> Any:
+    return wide(grad) - np.exp(wide(y)) * wide(grad).sum(-1, keepdims=True)
+
+
+def _one_hot(logits: Any, targets: Any, reduction: str, ignore_index: int) -> tuple[Array, Array, float]:
+    """The targets as a mask like the logits, the rows that count, and the reduction's factor."""
+    targets = plain(targets).astype(np.int64)[..., None]
+    counted = targets != ignore_index
+    factor = 1 / max(int(counted.sum()), 1) if reduction == "mean" else 1.0
+    return counted & (targets == np.arange(wide(logits).shape[-1])), counted, factor
+
+
+@op
+def cross_entropy(logits: Any, targets: Any, reduction: str = "mean", ignore_index: int = -100) -> Any:
+    hot, _, factor = _one_hot(logits, targets, reduction, ignore_index)
+    losses = np.where(hot, -log_softmax(logits), 0).sum(-1)
+    return losses if reduction == "none" else losses.sum() * factor
+
+
+@op
+def cross_entropy_backward(logits: Any, targets: Any, reduction: str = "mean", ignore_index: int = -100) -> Any:
+    hot, counted, factor = _one_hot(logits, targets, reduction, ignore_index)
+    return np.where(counted, (softmax(logits) - hot) * factor, 0)
+
+
+def _centred(x: Any) -> Any:
+    return wide(x) - _mean(wide(x))
+
+
+@op
+def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
+    return _weighted(rms_norm(_centred(x), eps=float(scalar(eps, x))), weight, bias)
+
+
+@op
+def add_layer_norm(x: Any, residual: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
+    return layer_norm(wide(x) + wide(residual), weight, bias, float(scalar(eps, x)))
+
+
+@op
+def rms_norm_backward(x: Any, grad: Any, eps: float = 1e-6) -> Any:
+    scale = _inverse_rms(wide(x), scalar(eps, x))
+    return scale * (wide(grad) - wide(x) * scale**2 * _mean(wide(grad) * wide(x)))
+
+
+@op
+def layer_norm_backward(x: Any, grad: Any, eps: float = 1e-5) -> Any:
+    return rms_norm_backward(_centred(x), _centred(grad), float(scalar(eps, x)))
+
+
+@op
 def rope(x: Any, cos: Any, sin: Any, interleaved: bool = False, positions: Any = None) -> Any:
     x, cos, sin = wide(x), wide(cos), wide(sin)
     if positions is not None:

@@ -1,6 +1,8 @@
 // One function for each formula in the kernel list. A predicate gives a mask.
 #pragma once
 #include "native/math/activations.h"
+#include "native/math/periodic.h"
+#include "native/math/tanh.h"
 
 typedef struct {
     vreal a, b;          // the inputs
@@ -8,7 +10,67 @@ typedef struct {
     int64_t exponent;
 } arguments;
 
+FC_INLINE vreal integer_power(vreal x, int64_t exponent) {
+    vreal result = splat(1);
+    for (int64_t left = exponent < 0 ? -exponent : exponent; left; left >>= 1) {
+        if (left & 1) result *= x;
+        if (left > 1) x *= x;
+    }
+    return exponent < 0 ? 1 / result : result;
+}
+
 FC_INLINE vreal formula_add(arguments x) { return x.a + x.b; }
+FC_INLINE vreal formula_sub(arguments x) { return x.a - x.b; }
 FC_INLINE vreal formula_mul(arguments x) { return x.a * x.b; }
+FC_INLINE vreal formula_div(arguments x) { return x.a / x.b; }
+FC_INLINE vreal formula_pow(arguments x) { return power(x.a, x.b); }
+FC_INLINE vreal formula_rem(arguments x) { return floored_remainder(x.a, x.b); }
+FC_INLINE vreal formula_maximum(arguments x) { return choose(x.b != x.b, x.a, greater_of(x.a, x.b)); }
+FC_INLINE vreal formula_minimum(arguments x) { return choose(x.b != x.b, x.a, lesser_of(x.a, x.b)); }
+FC_INLINE vreal formula_maximum_propagate(arguments x) { return choose(x.a != x.a, x.a, greater_of(x.a, x.b)); }
+FC_INLINE vreal formula_minimum_propagate(arguments x) { return choose(x.a != x.a, x.a, lesser_of(x.a, x.b)); }
+
+FC_INLINE vreal formula_eq(arguments x) { return (vreal)(x.a == x.b); }
+FC_INLINE vreal formula_ne(arguments x) { return (vreal)(x.a != x.b); }
+FC_INLINE vreal formula_lt(arguments x) { return (vreal)(x.a < x.b); }
+FC_INLINE vreal formula_le(arguments x) { return (vreal)(x.a <= x.b); }
+FC_INLINE vreal formula_gt(arguments x) { return (vreal)(x.a > x.b); }
+FC_INLINE vreal formula_ge(arguments x) { return (vreal)(x.a >= x.b); }
+
+FC_INLINE vreal formula_neg(arguments x) { return -x.a; }
+FC_INLINE vreal formula_abs(arguments x) { return absolute(x.a); }
+FC_INLINE vreal formula_sqr(arguments x) { return x.a * x.a; }
+FC_INLINE vreal formula_sqrt(arguments x) { return square_root(x.a); }
+FC_INLINE vreal formula_recip(arguments x) { return 1 / x.a; }
+FC_INLINE vreal formula_rsqrt(arguments x) { return 1 / square_root(x.a); }
+FC_INLINE vreal formula_relu(arguments x) { return relu(x.a); }
+FC_INLINE vreal formula_step(arguments x) { return keep_where(x.a > 0, splat(1)); }
+FC_INLINE vreal formula_sign(arguments x) { return keep_where(absolute(x.a) > 0, flip_sign(splat(1), sign_of(x.a))); }
+FC_INLINE vreal formula_floor(arguments x) { return round_down(x.a); }
+FC_INLINE vreal formula_ceil(arguments x) { return -round_down(-x.a); }
+FC_INLINE vreal formula_round(arguments x) { return round_even(x.a); }
+
+FC_INLINE vreal formula_exp(arguments x) { return exponential(x.a); }
+FC_INLINE vreal formula_log(arguments x) { return logarithm(x.a); }
+FC_INLINE vreal formula_sin(arguments x) { return sine(x.a, false); }
+FC_INLINE vreal formula_cos(arguments x) { return sine(x.a, true); }
+FC_INLINE vreal formula_tanh(arguments x) { return hyperbolic_tangent(x.a); }
+FC_INLINE vreal formula_erf(arguments x) { return error_function(x.a); }
+FC_INLINE vreal formula_sigmoid(arguments x) { return sigmoid(x.a); }
 FC_INLINE vreal formula_silu(arguments x) { return silu(x.a); }
+FC_INLINE vreal formula_gelu(arguments x) { return gelu_tanh(x.a); }
+FC_INLINE vreal formula_gelu_erf(arguments x) { return gelu_erf(x.a); }
+FC_INLINE vreal formula_softplus(arguments x) { return softplus(x.a); }
+
+FC_INLINE vreal formula_affine(arguments x) { return mul_add(x.a, x.first, x.second); }
+FC_INLINE vreal formula_clamp(arguments x) { return lesser_of(x.second, greater_of(x.first, x.a)); }
+FC_INLINE vreal formula_powi(arguments x) { return integer_power(x.a, x.exponent); }
+
+FC_INLINE vreal formula_powi_backward(arguments x) {
+    return x.exponent ? (real)x.exponent * integer_power(x.a, x.exponent - 1) * x.b : splat(0);
+}
+
+FC_INLINE vreal formula_relu_backward(arguments x) { return keep_where(x.a > 0, x.b); }
 FC_INLINE vreal formula_silu_mul(arguments x) { return silu(x.a) * x.b; }
+FC_INLINE vreal formula_bias_gelu(arguments x) { return gelu_tanh(x.a + x.b); }
+FC_INLINE vreal formula_bias_gelu_erf(arguments x) { return gelu_erf(x.a + x.b); }

@@ -1,6 +1,5 @@
-// Applies one formula to broadcast operands. Bodies and tails share their arithmetic, so a value never
-// depends on its position. Cheap formulas have a loop for each 16-bit type; all else goes through widened
-// tiles.
+// Applies one formula to broadcast operands. Bodies and tails share their arithmetic, so a value never depends
+// on its position. Cheap formulas have a loop for each 16-bit type; all else goes through widened tiles.
 #include "kernels/convert.h"
 #include "kernels/elementwise/broadcast.h"
 #include "kernels/elementwise/formulas.h"
@@ -9,54 +8,88 @@ enum { TILE = 512, CHEAP_CYCLES = 2, STORAGE_TYPES = FC_F16 + 1 };
 
 typedef struct {
     vreal (*compute)(arguments);
-    int inputs, unroll;
+    int inputs, pairs; // a loop's round takes this many pairs of vectors
     bool predicate;
 } formula;
 
-FC_INLINE vreal evaluate(formula f, fc_dtype dtype, const span *s, arguments x, int64_t at, int64_t ahead,
-                         int64_t count) {
-    x.a = load_some(dtype, s->in[0], (at & s->advance[0]) + ahead, count);
-    if (f.inputs > 1) x.b = load_some(dtype, s->in[1], (at & s->advance[1]) + ahead, count);
-    return f.compute(x);
+FC_INLINE void store_mask(uint8_t *to, int64_t count, vreal mask) {
+    vu8 bytes = {0};
+#if FC_WIDE
+    UNROLL
+    for (int lane = 0; lane < LANES; lane++)
+        ((uint8_t *)(count == LANES ? to : (uint8_t *)&bytes))[lane] = ((vbits)mask)[lane] & 1;
+#else
+    store_u32_as_u8(count == LANES ? to : (uint8_t *)&bytes, (vbits)mask >> 31);
+#endif
+    if (count < LANES) store_bytes(to, bytes, count);
 }
+
+FC_INLINE void store_result(formula f, fc_dtype dtype, void *out, int64_t at, int64_t count, vreal result) {
+    if (f.predicate)
+        store_mask((uint8_t *)out + at, count, result);
+    else
+        store_some(dtype, out, at, count, result);
+}
+
+FC_INLINE void map_pair(formula f, fc_dtype dtype, const span *s, arguments x, int64_t at, int64_t ahead,
+                        bool streaming) {
+    // A mask's lanes must be in order.
+    bool shuffled = !f.predicate;
+    vpair a = load_pair(dtype, s->in[0], (at & s->advance[0]) + ahead, shuffled), b = a, result;
+    if (f.inputs > 1) b = load_pair(dtype, s->in[1], (at & s->advance[1]) + ahead, shuffled);
+    UNROLL
+    for (int half = 0; half < 2; half++) {
+        x.a = a.halves[half];
+        x.b = b.halves[half];
+        result.halves[half] = f.compute(x);
+    }
+    if (shuffled && !streaming) {
+        store_shuffled_pair(dtype, s->out, at + ahead, result);
+        return;
+    }
+    UNROLL
+    for (int half = 0; half < 2; half++) {
+        if (streaming)
+            stream((real *)s->out + at + ahead + half * LANES, (vu8)result.halves[half]);
+        else
+            store_result(f, dtype, s->out, at + ahead + half * LANES, LANES, result.halves[half]);
+    }
+}
+
+// store_shuffled_pair needs NaNs without a payload.
+FC_INLINE vreal splat_scalar(double value) { return splat(isnan(value) ? NAN : (real)value); }
 
 FC_INLINE void map_span(formula f, fc_dtype dtype, const span *given) {
     const span s = *given;
     const fc_map_params *p = s.params;
-    const arguments x = {
-        .first = splat((real)p->scalars[0]), .second = splat((real)p->scalars[1]), .exponent = p->exponent};
-    const int64_t block = f.unroll * LANES;
-    // One short step first brings the stores onto vector boundaries.
-    int64_t head = s.count < 256 ? 0 : (int64_t)(-(uintptr_t)s.out / (uintptr_t)dtype_size(dtype) % LANES);
-    bool streaming =
-        dtype == REAL_DTYPE && s.streaming && (uintptr_t)element_at(dtype, s.out, head) % VECTOR_BYTES == 0;
-    for (int64_t at = 0; at < s.count;) {
-        if (at >= head) {
+    arguments x = {
+        .first = splat_scalar(p->scalars[0]), .second = splat_scalar(p->scalars[1]), .exponent = p->exponent};
+    const int64_t block = f.pairs * 2 * LANES, size = dtype_size(dtype);
+    // A few short steps first bring the accesses onto vector boundaries.
+    int64_t head = s.count < 1024 ? 0 : (int64_t)(-(uintptr_t)(f.predicate ? s.in[0] : s.out) % VECTOR_BYTES) / size;
+    bool streaming = dtype == REAL_DTYPE && !f.predicate && s.streaming &&
+                     ((uintptr_t)s.out + (uintptr_t)(head * size)) % VECTOR_BYTES == 0;
+    for (int64_t at = 0, count; at < s.count; at += count) {
+        if (at == head) {
             for (; at + block <= s.count; at += block) {
-                vreal results[4];
                 UNROLL
-                for (int part = 0; part < f.unroll; part++)
-                    results[part] = evaluate(f, dtype, &s, x, at, part * LANES, LANES);
-                UNROLL
-                for (int part = 0; part < f.unroll; part++) {
-                    if (streaming)
-                        stream((real *)s.out + at + part * LANES, (vu8)results[part]);
-                    else
-                        store_some(dtype, s.out, at + part * LANES, LANES, results[part]);
-                }
+                for (int pair = 0; pair < f.pairs; pair++) map_pair(f, dtype, &s, x, at, pair * 2 * LANES, streaming);
             }
             if (at == s.count) break;
         }
-        int64_t count = at < head ? head : min_i64(LANES, s.count - at);
-        store_some(dtype, s.out, at, count, evaluate(f, dtype, &s, x, at, 0, count));
-        at += count;
+        count = min_i64(LANES, (at < head ? head : s.count) - at);
+        x.a = load_some(dtype, s.in[0], at & s.advance[0], count);
+        if (f.inputs > 1) x.b = load_some(dtype, s.in[1], at & s.advance[1], count);
+        store_result(f, dtype, s.out, at, count, f.compute(x));
     }
 }
 
 #define DEFINE_SPAN(name, inputs, cycles, predicate, dtype)                                                            \
     FC_NOINLINE void name##_##dtype(const span *s) {                                                                   \
         if (dtype == REAL_DTYPE || cycles <= CHEAP_CYCLES)                                                             \
-            map_span((formula){formula_##name, inputs, cycles <= CHEAP_CYCLES ? 4 : 2, predicate}, dtype, s);          \
+            map_span(                                                                                                  \
+                (formula){formula_##name, inputs, dtype == REAL_DTYPE && cycles <= CHEAP_CYCLES ? 2 : 1, predicate},   \
+                dtype, s);                                                                                             \
     }
 
 #if FC_WIDE
@@ -79,17 +112,19 @@ static const struct {
 
 static void map_widened(const span *s) {
     const fc_map_params *p = s->params;
+    const bool predicate = formulas[p->formula].predicate;
     _Alignas(CACHE_LINE) real tiles[3][TILE];
-    span wide = {.out = tiles[2], .advance = {s->advance[0], s->advance[1]}, .params = p};
+    span wide = {.advance = {s->advance[0], s->advance[1]}, .params = p};
     for (int64_t at = 0; at < s->count; at += TILE) {
         wide.count = min_i64(TILE, s->count - at);
+        wide.out = predicate ? (char *)s->out + at : (char *)tiles[2];
         for (int input = 0; input < 2 && s->in[input]; input++) {
             fc_dtype dtype = p->input_dtypes[input];
             const void *from = element_at(dtype, s->in[input], at & s->advance[input]);
             wide.in[input] = widened(dtype, from, s->advance[input] ? wide.count : 4 * LANES, tiles[input]);
         }
         formulas[p->formula].spans[REAL_DTYPE](&wide);
-        narrow(p->dtype, element_at(p->dtype, s->out, at), wide.out, wide.count);
+        if (!predicate) narrow(p->dtype, element_at(p->dtype, s->out, at), wide.out, wide.count);
     }
 }
 
@@ -102,7 +137,7 @@ fc_status FC_NAME(map)(const fc_frame *frame) {
         call.item_bytes[input] = dtype_size(p->input_dtypes[input]);
         direct &= p->input_dtypes[input] == p->dtype;
     }
-    call.out_item_bytes = dtype_size(p->dtype);
+    call.out_item_bytes = formulas[p->formula].predicate ? 1 : dtype_size(p->dtype);
     call.apply = direct ? formulas[p->formula].spans[p->dtype] : map_widened;
     call.cycles_per_item = (double)cycles / LANES + traffic_cycles(frame->count * REAL_BYTES) / 2;
     return for_each_span(frame, &call);

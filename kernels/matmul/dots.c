@@ -38,7 +38,7 @@ FC_INLINE void dot_tile(fc_dtype dtype, int rows, const product *p, int64_t firs
 
     real totals[MOST_SUMS];
     UNROLL
-    for (int sum = 0; sum < rows * columns; sum += LANES) store(totals + sum, sum_each(sums + sum));
+    for (int sum = 0; sum < rows * columns; sum += LANES) store(totals + sum, fold_each(sum_of, sums + sum));
     UNROLL
     for (int row = 0; row < rows; row++) {
         real *c = p->c + (first_row + row) * p->c_row + first_column;

@@ -43,6 +43,8 @@ FC_INLINE vreal activate(fc_activation activation, vreal x) {
     switch (activation) {
     case FC_RELU: return relu(x);
     case FC_SILU: return silu(x);
+    case FC_GELU_TANH: return gelu_tanh(x);
+    case FC_GELU_ERF: return gelu_erf(x);
     default: return x;
     }
 }

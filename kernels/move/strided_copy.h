@@ -20,10 +20,14 @@ FC_INLINE void copy_run(char *to, const char *from, int64_t bytes) {
     if (bytes > 1024) {
         memcpy(to, from, (size_t)bytes);
     } else if (bytes >= VECTOR_BYTES) {
-        for (int64_t at = 0; at < bytes - VECTOR_BYTES; at += VECTOR_BYTES) {
-            store_vector(to + at, load_vector(from + at));
+        int64_t at = 0;
+        for (; at + 2 * VECTOR_BYTES < bytes; at += 2 * VECTOR_BYTES) {
+            vu8 low = load_vector(from + at), high = load_vector(from + at + VECTOR_BYTES);
+            store_vector(to + at, low);
+            store_vector(to + at + VECTOR_BYTES, high);
             __asm__(""); // or the compiler turns the loop back into a call
         }
+        if (at + VECTOR_BYTES < bytes) store_vector(to + at, load_vector(from + at));
         store_vector(to + bytes - VECTOR_BYTES, load_vector(from + bytes - VECTOR_BYTES));
     } else {
         copy_few(to, from, bytes);

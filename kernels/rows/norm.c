@@ -1,35 +1,132 @@
-// RMS norm.
-#include "kernels/rows/row.h"
+// RMS norm and layer norm, with an optional residual, weight and bias. A long row is measured in pieces that
+// depend on its width alone, so the bits are the same whether one thread takes them all or several share them.
+#include "kernels/convert.h"
+#include "kernels/rows/moments.h"
 
 enum { X, RESIDUAL, WEIGHT, BIAS, OUT };
+enum { CHUNK = 16384, MOST_PIECES = 64 };
+
+typedef struct {
+    const fc_frame *frame;
+    int64_t piece_width, pieces;
+    moments *partial; // [rows][pieces], when threads share rows
+} plan;
+
+FC_INLINE vreal distance(const row *r, fc_dtype dtype, int64_t at, int64_t count) {
+    return shifted(r, dtype, at, count, r->other);
+}
 
 FC_INLINE vreal square(const row *r, fc_dtype dtype, int64_t at, int64_t count) {
-    vreal x = input(r, dtype, at, count);
+    vreal x = distance(r, dtype, at, count);
     return x * x;
 }
 
 FC_INLINE vreal normalised(const row *r, fc_dtype dtype, int64_t at, int64_t count) {
-    vreal y = input(r, dtype, at, count) * r->scale;
-    return r->weight ? y * load_some(r->weight_dtype, r->weight, at, count) : y;
+    fetch_ahead(r, dtype, r->x, at);
+    vreal y = mul_add(distance(r, dtype, at, count), r->scale, r->offset);
+    if (r->weight) y *= load_some(REAL_DTYPE, r->weight, at, count);
+    return r->bias ? y + load_some(REAL_DTYPE, r->bias, at, count) : y;
 }
 
-FC_INLINE void norm_rows_as(fc_dtype dtype, const fc_frame *frame, int64_t begin, int64_t end) {
+// Points at part of a row.
+FC_INLINE void aim(row *r, fc_dtype dtype, const fc_frame *frame, bool adds, int64_t index, int64_t column,
+                   int64_t width) {
     const fc_norm_params *p = frame->params;
-    row r = {.weight = operand(frame, WEIGHT), .weight_dtype = p->weight_dtype, .width = p->width};
-    for (int64_t index = begin; index < end; index++) {
-        r.x = row_of(frame, X, dtype, index * r.width);
-        r.out = row_of(frame, OUT, dtype, index * r.width);
-        r.scale = splat((real)(1 / sqrt(row_sum(square, &r, dtype) / (double)r.width + (real)p->eps)));
-        row_store(normalised, &r, dtype);
+    r->x = row_of(frame, X, dtype, index * p->width + column);
+    r->other = adds ? row_of(frame, RESIDUAL, dtype, index * p->width + column) : NULL;
+    r->out = row_of(frame, OUT, dtype, index * p->width + column);
+    r->width = min_i64(width, p->width - column);
+    r->ahead = p->width * dtype_size(dtype);
+}
+
+FC_INLINE moments measure_piece_as(fc_dtype dtype, bool adds, const plan *job, int64_t index, int64_t piece) {
+    const fc_norm_params *p = job->frame->params;
+    row r = {0};
+    aim(&r, dtype, job->frame, adds, index, piece * job->piece_width, job->piece_width);
+    return measure(distance, square, &r, dtype, p->centred);
+}
+
+static moments measure_piece(const plan *job, int64_t index, int64_t piece) {
+    const fc_norm_params *p = job->frame->params;
+    if (operand(job->frame, RESIDUAL)) return WITH_DTYPE(p->dtype, measure_piece_as, true, job, index, piece);
+    return WITH_DTYPE(p->dtype, measure_piece_as, false, job, index, piece);
+}
+
+// The widened weight and bias of the chunk that starts at `column`.
+typedef struct {
+    int64_t column;
+    const real *weight, *bias;
+} coefficients;
+
+FC_INLINE void store_chunk_as(fc_dtype dtype, bool adds, const fc_frame *frame, int64_t index, const coefficients *c,
+                              moments m) {
+    const fc_norm_params *p = frame->params;
+    row r = {.weight = c->weight, .bias = c->bias};
+    aim(&r, dtype, frame, adds, index, c->column, CHUNK);
+    prepare_normalising(&r, m, p->eps);
+    row_store(normalised, &r, dtype);
+}
+
+static void store_columns(const fc_frame *frame, int64_t index, int64_t begin, int64_t end, moments m, coefficients *c,
+                          real *scratch) {
+    const fc_norm_params *p = frame->params;
+    for (int64_t column = begin; column < min_i64(end, p->width); column += CHUNK) {
+        if (c->column != column) {
+            int64_t count = min_i64(CHUNK, p->width - column);
+            const void *weight = row_of(frame, WEIGHT, p->weight_dtype, column),
+                       *bias = row_of(frame, BIAS, p->bias_dtype, column);
+            *c = (coefficients){column, weight ? widened(p->weight_dtype, weight, count, scratch) : NULL,
+                                bias ? widened(p->bias_dtype, bias, count, scratch + round_up(count, LANES)) : NULL};
+        }
+        if (operand(frame, RESIDUAL))
+            WITH_DTYPE(p->dtype, store_chunk_as, true, frame, index, c, m);
+        else
+            WITH_DTYPE(p->dtype, store_chunk_as, false, frame, index, c, m);
     }
 }
 
-static void norm_rows(const void *job, int64_t begin, int64_t end, void *scratch) {
-    const fc_norm_params *p = ((const fc_frame *)job)->params;
-    WITH_DTYPE(p->dtype, norm_rows_as, job, begin, end);
+static moments row_moments(const plan *job, int64_t index) {
+    moments all = {0};
+    for (int64_t piece = 0; piece < job->pieces; piece++) {
+        moments m = job->partial ? job->partial[index * job->pieces + piece] : measure_piece(job, index, piece);
+        all = piece ? merge_moments(all, m) : m;
+    }
+    return all;
+}
+
+static void norm_rows(const void *context, int64_t begin, int64_t end, void *scratch) {
+    const plan *job = context;
+    coefficients c = {-1};
+    for (int64_t index = begin; index < end; index++)
+        store_columns(job->frame, index, 0, INT64_MAX, row_moments(job, index), &c, scratch);
+}
+
+static void measure_pieces(const void *context, int64_t begin, int64_t end, void *scratch) {
+    const plan *job = context;
+    for (int64_t item = begin; item < end; item++)
+        job->partial[item] = measure_piece(job, item / job->pieces, item % job->pieces);
+}
+
+static void store_pieces(const void *context, int64_t begin, int64_t end, void *scratch) {
+    const plan *job = context;
+    coefficients c = {-1};
+    for (int64_t item = begin; item < end; item++) {
+        int64_t index = item / job->pieces, column = item % job->pieces * job->piece_width;
+        store_columns(job->frame, index, column, column + job->piece_width, row_moments(job, index), &c, scratch);
+    }
 }
 
 fc_status FC_NAME(norm)(const fc_frame *frame) {
     const fc_norm_params *p = frame->params;
-    return fc_parallel(norm_rows, frame, p->rows, 50 + traffic_cycles(2 * p->width * REAL_BYTES), 0);
+    plan job = {frame, round_up(ceil_div(p->width, MOST_PIECES), CHUNK)};
+    job.pieces = ceil_div(p->width, job.piece_width);
+    int64_t scratch_bytes = 2 * round_up(min_i64(CHUNK, p->width), LANES) * REAL_BYTES;
+    double cycles = 80 + traffic_cycles(2 * min_i64(p->width, job.piece_width) * REAL_BYTES);
+    if (job.pieces == 1 || p->rows >= fc_get_num_threads())
+        return fc_parallel(norm_rows, &job, p->rows, cycles * (double)job.pieces, scratch_bytes);
+
+    if (!(job.partial = fc_scratch(SCRATCH_SHARED, p->rows * job.pieces * (int64_t)sizeof(moments))))
+        return FC_NO_MEMORY;
+    fc_parallel(measure_pieces, &job, p->rows * job.pieces, cycles, 0);
+    return fc_parallel(store_pieces, &job, p->rows * job.pieces, cycles, scratch_bytes);
 }

@@ -4,12 +4,12 @@
 #include "kernels/routine.h"
 
 typedef struct {
-    const void *x, *other, *weight, *bias;
+    const void *x, *other;
+    const real *weight, *bias;
     void *out;
-    real *kept; // values saved by one pass for the next
-    fc_dtype weight_dtype, bias_dtype;
+    real *kept;           // values saved by one pass for the next
     int64_t width, ahead; // `ahead` is how many bytes on the next row lies, for prefetching
-    vreal shift, scale, first, second;
+    vreal shift, scale, offset, slope, mean_gradient;
 } row;
 
 // The value of elements [at, at + count). Lanes beyond `count` are ignored.
@@ -22,14 +22,18 @@ FC_INLINE vreal input(const row *r, fc_dtype dtype, int64_t at, int64_t count) {
     return load_some(dtype, r->x, at, count);
 }
 
+FC_INLINE vreal other(const row *r, fc_dtype dtype, int64_t at, int64_t count) {
+    return load_some(dtype, r->other, at, count);
+}
+
 // A row's passes alternate between waiting for memory and computing. Fetching the next row during the
 // computing pass lets the two overlap.
 FC_INLINE void fetch_ahead(const row *r, fc_dtype dtype, const void *base, int64_t at) {
     __builtin_prefetch((const char *)element_at(dtype, base, at) + r->ahead);
 }
 
-FC_INLINE real fold_terms(vreal (*combine)(vreal, vreal), real identity, row_term term, const row *r, fc_dtype dtype,
-                          int64_t at, int64_t end) {
+FC_INLINE real fold_terms(combiner combine, real identity, row_term term, const row *r, fc_dtype dtype, int64_t at,
+                          int64_t end) {
     vreal parts[4] = {splat(identity), splat(identity), splat(identity), splat(identity)};
     for (; at + 4 * LANES <= end; at += 4 * LANES) {
         UNROLL

@@ -1,29 +1,9 @@
-// Softmax in three passes: the maximum, the exponentials with their sum, and the scaling.
-#include "kernels/rows/row.h"
-#include "native/math/exp.h"
+// Softmax and log-softmax in three passes (the maximum, the exponentials with their sum, the result), and their
+// gradients.
+#include "kernels/rows/exponentials.h"
 
-// Exponentials are kept 2^32 times too large, so that those below the normal range survive to the last
-// rounding.
-enum { BOOST = 32, KEPT_WIDTH = 1 << 16 };
-
-FC_INLINE vreal exponential(const row *r, fc_dtype dtype, int64_t at, int64_t count) {
-    return exp_nonpositive(input(r, dtype, at, count) - r->shift, BOOST);
-}
-
-FC_INLINE vreal kept_exponential(const row *r, fc_dtype dtype, int64_t at, int64_t count) {
-    fetch_ahead(r, dtype, r->x, at);
-    __builtin_prefetch(element_at(dtype, r->out, at));
-    vreal value = exponential(r, dtype, at, count);
-    store(r->kept + at, value);
-    return value;
-}
-
-FC_INLINE vreal scaled_kept(const row *r, fc_dtype dtype, int64_t at, int64_t count) {
-    return load(r->kept + at) * r->scale;
-}
-
-FC_INLINE vreal scaled_exponential(const row *r, fc_dtype dtype, int64_t at, int64_t count) {
-    return exponential(r, dtype, at, count) * r->scale;
+FC_INLINE vreal log_probability(const row *r, fc_dtype dtype, int64_t at, int64_t count) {
+    return input(r, dtype, at, count) - r->shift - r->offset;
 }
 
 FC_INLINE void softmax_rows_as(fc_dtype dtype, const fc_frame *frame, int64_t begin, int64_t end, real *kept) {
@@ -33,12 +13,11 @@ FC_INLINE void softmax_rows_as(fc_dtype dtype, const fc_frame *frame, int64_t be
         r.x = row_of(frame, 0, dtype, index * r.width);
         r.out = row_of(frame, 1, dtype, index * r.width);
         r.shift = splat(row_max(input, &r, dtype));
-        if (r.width <= KEPT_WIDTH) {
-            r.scale = splat((real)(1 / row_sum(kept_exponential, &r, dtype)));
-            row_store(scaled_kept, &r, dtype);
+        if (p->log) {
+            r.offset = splat((real)log(row_sum(boosted_before_store, &r, dtype) * UNBOOST));
+            row_store(log_probability, &r, dtype);
         } else {
-            r.scale = splat((real)(1 / row_sum(exponential, &r, dtype)));
-            row_store(scaled_exponential, &r, dtype);
+            store_softmax(&r, dtype, 1);
         }
     }
 }
@@ -50,6 +29,43 @@ static void softmax_rows(const void *job, int64_t begin, int64_t end, void *scra
 
 fc_status FC_NAME(softmax)(const fc_frame *frame) {
     const fc_softmax_params *p = frame->params;
-    int64_t kept_bytes = p->width <= KEPT_WIDTH ? (p->width + LANES) * REAL_BYTES : 0;
-    return fc_parallel(softmax_rows, frame, p->rows, 60 + 10.0 * (double)p->width / LANES, kept_bytes);
+    return fc_parallel(softmax_rows, frame, p->rows, row_cycles(p->width), p->log ? 0 : kept_bytes(p->width));
+}
+
+// In the gradients, x is the forward output and `other` is the upstream gradient.
+FC_INLINE vreal weighted_gradient(const row *r, fc_dtype dtype, int64_t at, int64_t count) {
+    return input(r, dtype, at, count) * other(r, dtype, at, count);
+}
+
+FC_INLINE vreal softmax_gradient(const row *r, fc_dtype dtype, int64_t at, int64_t count) {
+    return input(r, dtype, at, count) * (other(r, dtype, at, count) - r->offset);
+}
+
+FC_INLINE vreal log_softmax_gradient(const row *r, fc_dtype dtype, int64_t at, int64_t count) {
+    return mul_add(exponential(input(r, dtype, at, count)), -r->offset, other(r, dtype, at, count));
+}
+
+FC_INLINE void gradient_rows_as(fc_dtype dtype, const fc_frame *frame, int64_t begin, int64_t end) {
+    const fc_softmax_params *p = frame->params;
+    row r = {.width = p->width};
+    for (int64_t index = begin; index < end; index++) {
+        r.x = row_of(frame, 0, dtype, index * r.width);
+        r.other = row_of(frame, 1, dtype, index * r.width);
+        r.out = row_of(frame, 2, dtype, index * r.width);
+        r.offset = splat((real)(p->log ? row_sum(other, &r, dtype) : row_sum(weighted_gradient, &r, dtype)));
+        if (p->log)
+            row_store(log_softmax_gradient, &r, dtype);
+        else
+            row_store(softmax_gradient, &r, dtype);
+    }
+}
+
+static void gradient_rows(const void *job, int64_t begin, int64_t end, void *scratch) {
+    const fc_softmax_params *p = ((const fc_frame *)job)->params;
+    WITH_DTYPE(p->dtype, gradient_rows_as, job, begin, end);
+}
+
+fc_status FC_NAME(softmax_backward)(const fc_frame *frame) {
+    const fc_softmax_params *p = frame->params;
+    return fc_parallel(gradient_rows, frame, p->rows, row_cycles(p->width) / 2, 0);
 }

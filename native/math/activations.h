@@ -1,6 +1,7 @@
 // Activation functions. Each lane's result depends on that lane alone, whichever branch its vector takes.
 #pragma once
-#include "native/math/exp.h"
+#include "native/math/erf.h"
+#include "native/math/log.h"
 
 // 1 + power is exact where it matters, so the denominator is rounded once.
 FC_INLINE vreal over_one_plus_exp(vreal numerator, vreal exponent) {
@@ -16,9 +17,19 @@ FC_COLD vreal times_sigmoid_far(vreal numerator, vreal x) {
 }
 
 FC_INLINE vreal times_sigmoid(vreal numerator, vreal x) {
-    if (FC_UNLIKELY(any_set(absolute(x) > EXP_NORMAL_LIMIT))) return times_sigmoid_far(numerator, x);
+    if (FC_UNLIKELY(any_set(beyond_normal_exp(x)))) return times_sigmoid_far(numerator, x);
     return over_one_plus_exp(numerator, -x);
 }
 
 FC_INLINE vreal silu(vreal x) { return times_sigmoid(x, x); }
 FC_INLINE vreal relu(vreal x) { return greater_of(splat(0), x); }
+FC_INLINE vreal sigmoid(vreal x) { return times_sigmoid(splat(1), x); }
+FC_INLINE vreal gelu_erf(vreal x) { return x * normal_cdf(x); }
+
+// (1 + tanh u) / 2 is the sigmoid of 2u, which does not cancel.
+FC_INLINE vreal gelu_tanh(vreal x) {
+    const double twice_root = 1.59576912160573071176; // 2 sqrt(2 / pi)
+    return times_sigmoid(x, x * mul_add(x * x, splat((real)(twice_root * 0.044715)), splat((real)twice_root)));
+}
+
+FC_INLINE vreal softplus(vreal x) { return relu(x) + log_one_plus(exponential(-absolute(x))); }

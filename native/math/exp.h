@@ -26,13 +26,16 @@ typedef struct {
 
 FC_INLINE vreal expm1_near_zero(vreal r) { return mul_add(r * r, POLYNOMIAL(r, EXP), r); }
 
-// Valid while 2^(n + boost) is normal. One step below that, `power` is exactly 0.
-FC_INLINE exp_parts split_exp(vreal x, vreal boost) {
+// e^(x + tail) for a tiny tail. Valid while 2^(n + boost) is normal. One step below that, `power` is exactly 0.
+FC_INLINE exp_parts split_exp_sum(vreal x, vreal tail, vreal boost) {
     vreal shift = INTEGER_SHIFT + EXPONENT_BIAS + boost;
     vreal shifted = mul_add(x, splat(LOG2_E), shift), n = shifted - shift;
-    vreal r = mul_add(n, splat(-LN2_LOW), mul_add(n, splat(-LN2_HIGH), x));
+    vreal r = mul_add(n, splat(-LN2_LOW), mul_add(n, splat(-LN2_HIGH), x)) + tail;
     return (exp_parts){(vreal)((vbits)shifted << FRACTION_BITS), expm1_near_zero(r)};
 }
+
+// A tail of -0 compiles to nothing.
+FC_INLINE exp_parts split_exp(vreal x, vreal boost) { return split_exp_sum(x, splat(-0.0f), boost); }
 
 FC_INLINE vreal join_exp(exp_parts parts) { return mul_add(parts.power, parts.excess, parts.power); }
 
@@ -40,4 +43,21 @@ FC_INLINE vreal join_exp(exp_parts parts) { return mul_add(parts.power, parts.ex
 // An even boost keeps the ties of n as they are without one.
 FC_INLINE vreal exp_nonpositive(vreal x, real boost) {
     return join_exp(split_exp(greater_of(splat(-(EXPONENT_BIAS + boost) * LN2), x), splat(boost)));
+}
+
+FC_INLINE vint beyond_normal_exp(vreal x) { return absolute(x) > EXP_NORMAL_LIMIT; }
+
+// e^(x + tail) for any x. Results near either end of the range are scaled into place by a last multiplication.
+FC_NOINLINE vreal exp_anywhere(vreal x, vreal tail) {
+    const vreal limit = splat(BY_TYPE(110, 750));
+    vint low = x<-EXP_NORMAL_LIMIT, high = x> EXP_NORMAL_LIMIT;
+    vreal boost = keep_where(low, splat(64)) - keep_where(high, splat(64));
+    vreal undo = choose(low, splat(0x1p-64f), choose(high, splat(0x1p64f), splat(1)));
+    vreal limited = lesser_of(limit, greater_of(-limit, x));
+    return join_exp(split_exp_sum(limited, keep_where(absolute(x) < limit, tail), boost)) * undo;
+}
+
+FC_INLINE vreal exponential(vreal x) {
+    if (FC_UNLIKELY(any_set(beyond_normal_exp(x)))) return exp_anywhere(x, splat(0));
+    return join_exp(split_exp(x, splat(0)));
 }

@@ -54,9 +54,149 @@ def attention(heads, kv_heads, queries, keys, head_dim, cache=None):
     return operands
 
 
+def special(new, n):
+    return (new.special(n),)
+
+
+def rows(count):
+    return lambda new, n: tuple(new(3, n) for _ in range(count))
+
+
+def shaped(*shape, values="__call__"):
+    """One operand, where None stands for the length."""
+    return lambda new, n: (getattr(new, values)(*(n if size is None else size for size in shape)),)
+
+
+def with_ties(shape, kept):
+    def operands(new, n):
+        x = shaped(*shape, values="special")(new, n)[0]
+        x[x.astype(float) == np.inf] = 1
+        return np.minimum(x, x.dtype.type(1)), new(*(n if size is None else size for size in kept))
+
+    return operands
+
+
+def logits(new, n):
+    targets = new.indices(n, 2, 3)
+    targets[1, 1] = -100
+    return new(2, 3, n, scale=2), targets
+
+
+def summed_rows(new, n):
+    """Small integers, whose sums are exact in any order."""
+    return new.integers(9, n), new.indices(9, 20), new.integers(20, n), 0
+
+
+# Runs that are short and long, rows that are narrow and wide, and mixtures.
+REDUCTIONS = [
+    ((None,), None, 300_001),
+    ((11, None), 1, 30_001),
+    ((None, 3), 1, 30_001),
+    ((None, 3), 0, 100_001),
+    ((70, None), 0, 4001),
+    ((3, None), 0, 30_001),
+    ((5, 3, None), (0, 2), 60_001),
+    ((None, 4, 3), (0, -1), 30_001),
+    ((3, 2, 5, None), (0, 2), 10_001),
+]
+
+PADS = [
+    ((None,), [(2, 1)], 40_001),
+    ((4, None), [(3, 1), (2, 2)], 9001),
+    ((3, None, 3), [(0, 0), (1, 2), (0, 0)], 9001),
+    ((3, 2, None), [(2, 2), (0, 0), (0, 0)], 9001),
+]
+
 CAUSAL = {"causal": True}
 
 CASES = [
+    *(Case(op, two, ulps=0.5) for op in ("sub", "div", "rem", "relu_backward")),
+    *(Case(op, two, options={"nan": nan}) for op in ("maximum", "minimum") for nan in ("skip", "propagate")),
+    *(Case(op, two) for op in ("eq", "ne", "lt", "le", "gt", "ge")),
+    Case("lt", lambda new, n: (0.1, new(n))),
+    Case("pow", two, ulps=4),
+    Case("pow", lambda new, n: (new.positive(n), new(n)), ulps=4),
+    Case("pow", lambda new, n: (new(n), 3), ulps=4),
+    *(Case(op, special) for op in ("neg", "abs", "relu", "step", "sign", "floor", "ceil", "round")),
+    *(Case(op, special, ulps=0.5) for op in ("sqr", "sqrt", "recip")),
+    *(Case(op, special, ulps=3) for op in ("rsqrt", "exp", "log", "sin", "cos", "tanh", "erf", "sigmoid", "softplus")),
+    *(Case(op, special, slack=4) for op in ("gelu_tanh", "gelu_erf")),
+    *(
+        Case("bias_gelu", lambda new, n: (new(3, n), new(n)), slack=6, options={"approximate": form})
+        for form in ("tanh", "none")
+    ),
+    Case("affine", lambda new, n: (new.special(n), 0.1, -3), slack=2),
+    Case("clamp", lambda new, n: (new.special(n), -0.3, np.inf)),
+    *(Case("powi", special, ulps=5, options={"n": power}) for power in (0, 5, -3)),
+    *(Case("powi_backward", two, ulps=5, options={"n": power}) for power in (0, 4, -1)),
+    Case("where", lambda new, n: (new.indices(3, n, dtype=np.uint8) * np.uint8(64), *two(new, n))),
+    Case("where", lambda new, n: (new.mask(n, 1), new(3), -2)),
+    Case("masked_fill", lambda new, n: (new(3, n), new.mask(n), -np.inf)),
+    *(
+        Case(
+            op, shaped(*shape, values="positive"), slack=16, options={"axis": axis}, large=large, shortest=op == "mean"
+        )
+        for op in ("sum", "mean")
+        for shape, axis, large in REDUCTIONS
+    ),
+    *(
+        Case(op, shaped(*shape, values=values), options={"axis": axis, "nan": nan, "keepdims": True}, large=large)
+        for op, values, nan in [("max", "sparse_nan", "skip"), ("min", "sparse_nan", "propagate")]
+        for shape, axis, large in REDUCTIONS
+    ),
+    Case("min", special),
+    Case("sum_to", lambda new, n: (new(2, 3, n), (3, 1)), slack=32),
+    Case("max_to", lambda new, n: (new.special(2, 3, n), (1, n))),
+    Case("max_to_backward", with_ties((3, None), (3, 1)), ulps=0.5, large=300_001),
+    Case("max_to_backward", with_ties((None, 11), (11,)), ulps=0.5),
+    Case("max_to_backward", with_ties((2, 3, 4, None), (3, 1, None)), ulps=0.5, large=3001),
+    Case("cumsum", shaped(None), slack=32, large=200_001),
+    Case("cumsum", shaped(3, None, values="special"), slack=32),
+    *(Case("cumsum", shaped(*shape), slack=32, options={"axis": 1}) for shape in [(2, 3, None), (2, None, 3)]),
+    Case("argmin", shaped(3, None, values="special"), shortest=1),
+    Case("argmin", shaped(None, 3, values="sparse_nan"), options={"axis": 0}, shortest=1, large=100_001),
+    Case("log_softmax", rows(1), slack=8),
+    Case("log_softmax", shaped(None, 3, values="special"), slack=8, large=3001),
+    *(Case(op, rows(2), slack=32) for op in ("softmax_backward", "log_softmax_backward")),
+    *(Case(op, rows(2), slack=32, options={"eps": 0.1}) for op in ("rms_norm_backward", "layer_norm_backward")),
+    Case("layer_norm", rows(1), slack=16),
+    Case("layer_norm", lambda new, n: (new(n), new(n), new(n)), slack=16, large=70_001),
+    Case(
+        "layer_norm", lambda new, n: (new(3, n), new(n, dtype="bf16"), new(n, dtype="f16")), slack=16, dtypes=("f32",)
+    ),
+    Case("add_layer_norm", lambda new, n: (new(3, n), new(3, n), None, new(n), 0.1), slack=16),
+    *(Case("cross_entropy", logits, slack=8, options={"reduction": how}) for how in ("mean", "sum", "none")),
+    Case(
+        "cross_entropy", lambda new, n: (new(n, 5), new.indices(5, n, dtype=np.uint8), "mean", 2), slack=8, large=3001
+    ),
+    *(Case("cross_entropy_backward", logits, slack=8, options={"reduction": how}) for how in ("mean", "none")),
+    Case("gather", lambda new, n: (new(3, 9), new.indices(9, 3, n), 1)),
+    Case("gather", lambda new, n: (new(2, 5, n), new.indices(5, 2, 3, n, dtype=np.int16), 1)),
+    Case("index_add", summed_rows),
+    Case("index_add", lambda new, n: (new.integers(2, 7), new.indices(7, n, dtype=np.uint32), new.integers(2, n), 1)),
+    Case("scatter_add", lambda new, n: (new.integers(4, n), new.indices(4, 6, n), new.integers(6, n), 0)),
+    Case("scatter_add", lambda new, n: (new.integers(3, 50), new.indices(50, 3, n), new.integers(3, n), -1)),
+    *(Case("flip", shaped(2, 3, None), options={"axis": axis}) for axis in (1, 2)),
+    *(Case("roll", shaped(2, 3, None), options={"shift": -7, "axis": axis}) for axis in (1, 2)),
+    Case("concat", lambda new, n: ([new(2, n, 3), new(2, 0, 3), new(2, 1, 3)], 1)),
+    Case("concat", lambda new, n: ([new(n, 2)] * 20, -1), large=3001),
+    *(Case(op, shaped(2, 5, None), options={"diagonal": at}) for op in ("triu", "tril") for at in (-2, 3)),
+    Case("pad", shaped(2, None), options={"padding": [(1, 0), (40, 3)], "value": 1.5}),
+    *(
+        Case(
+            op,
+            shaped(*shape, values="integers" if extra else "special"),
+            options={"padding": padding, "mode": mode},
+            shortest=7,
+            large=large,
+        )
+        for mode in ("constant", "reflect", "replicate")
+        for op, extra in [("pad", 0), ("pad_backward", 1)]
+        for inner, padding, large in PADS
+        for shape in [[size and size + extra * sum(pair) for size, pair in zip(inner, padding, strict=True)]]
+    ),
+    Case("write_slice_rotating", lambda new, n: (new(2, 7, n), new(2, 4, n), 13, 1, 5)),
+    Case("write_rows", lambda new, n: (new(40, n), new(50, n), new.indices(40, 50)), large=3001),
     Case("add", two, ulps=0.5),
     Case("add", lambda new, n: (new(5, n), new(n)), ulps=0.5),
     Case("add", lambda new, n: (new(n, 1), new(n, 3)), ulps=0.5),
@@ -115,7 +255,7 @@ CASES = [
     ),
     *(
         Case("linear", linear(3, 40, None), slack=32, options={"activation": name}, large=3001)
-        for name in ("relu", "silu")
+        for name in ("relu", "silu", "gelu_tanh", "gelu_erf")
     ),
     Case("attention", attention(4, 2, 1, None, 24), slack=32, options=CAUSAL, large=2001),
     Case("attention", attention(2, 1, 3, None, 8), slack=32, options=CAUSAL, large=2001),

@@ -21,6 +21,49 @@ def huge(*shape):
 QKV = f32(1, 4, 2, 8), f32(1, 2, 5, 8), f32(1, 2, 5, 8)
 
 BAD_CALLS = [
+    (ValueError, "clamp: min is 2 and max is 1", lambda: ops.clamp(f32(2), 2, 1)),
+    (ValueError, "clamp: min is nan", lambda: ops.clamp(f32(2), np.nan, 1)),
+    (TypeError, "affine: add is 'x', expected a real", lambda: ops.affine(f32(2), 1, "x")),
+    (ValueError, "powi: n is 2147483648, expected at most", lambda: ops.powi(f32(2), 2**31)),
+    (TypeError, "where: cond has dtype f32, expected bool or u8", lambda: ops.where(f32(2), f32(2), f32(2))),
+    (ValueError, r"masked_fill: mask has shape \(2, 2\)", lambda: ops.masked_fill(f32(2), np.eye(2, dtype=bool), 0)),
+    (ValueError, "masked_fill: value is 300, .* uint8", lambda: ops.masked_fill(np.uint8([1]), [True], 300)),
+    (ValueError, r"sum: axis is \(0, -2\), expected no axis twice", lambda: ops.sum(f32(2, 2), (0, -2))),
+    (ValueError, "mean: axis 1 has size 0", lambda: ops.mean(f32(2, 0), 1)),
+    (ValueError, r"sum_to: the reduced shape is \(2,\), .* \(2, 3\)", lambda: ops.sum_to(f32(2, 3), (2,))),
+    (IndexError, r"cross_entropy: targets holds -1 .* \[0, 3\)", lambda: ops.cross_entropy(f32(1, 3), [-1])),
+    (ValueError, "cross_entropy: reduction is 'max'", lambda: ops.cross_entropy(f32(1, 3), [0], "max")),
+    (ValueError, "add_layer_norm: residual has shape", lambda: ops.add_layer_norm(f32(2, 3), f32(3))),
+    (IndexError, "gather: indices holds 3 at position 70000", lambda: ops.gather(f32(3), [0] * 70_000 + [3, 4], 0)),
+    (IndexError, "gather: indices holds 0 ", lambda: ops.gather(f32(0), [0], 0)),
+    (ValueError, r"gather: indices has shape \(1, 1\), expected \(2, 3\)", lambda: ops.gather(f32(2, 3), [[0]], 1)),
+    (IndexError, "index_add: indices holds 2 ", lambda: ops.index_add(f32(2), [2], f32(1), 0)),
+    (IndexError, "scatter_add: indices holds -1 ", lambda: ops.scatter_add(f32(2), [-1], f32(1), 0)),
+    (ValueError, "concat: got 0 arrays", lambda: ops.concat([])),
+    (
+        ValueError,
+        r"concat: arrays\[1\] has shape \(1, 2\), expected \(1, 3\)",
+        lambda: ops.concat([f32(2, 3), f32(1, 2)]),
+    ),
+    (ValueError, "pad: the padding of axis 0 is 3, expected at most 2", lambda: ops.pad(f32(3), [(0, 3)], "reflect")),
+    (ValueError, "pad: axis 0 is empty", lambda: ops.pad(f32(0), [(1, 0)], "replicate")),
+    (ValueError, r"pad: padding\[0\]\[0\] is -1", lambda: ops.pad(f32(3), [(-1, 0)])),
+    (ValueError, "pad: padding has 1 pairs, expected 2", lambda: ops.pad(f32(3, 3), [(1, 0)])),
+    (
+        ValueError,
+        "pad_backward: the padding of axis 0 is 2, expected at most 1",
+        lambda: ops.pad_backward(f32(4), [(2, 0)], "reflect"),
+    ),
+    (
+        ValueError,
+        "write_slice_rotating: modulus is 4, expected at most 3",
+        lambda: ops.write_slice_rotating(f32(3), f32(1), 0, 0, 4),
+    ),
+    (
+        ValueError,
+        "write_slice_rotating: the number of slices is 3",
+        lambda: ops.write_slice_rotating(f32(3), f32(3), 0, 0, 2),
+    ),
     (ValueError, r"add: a has shape \(2,\) and b has shape \(3,\)", lambda: ops.add(f32(2), f32(3))),
     (TypeError, "add: b has dtype f64, expected f32", lambda: ops.add(f32(2), np.ones(2))),
     (TypeError, "mul: a has dtype i64, expected one of f32", lambda: ops.mul(np.arange(2), 2)),
@@ -141,7 +184,7 @@ def test_out_may_be_an_input_or_overlap_one():
     assert ops.linear(square, square, out=square).tolist() == [[5, 11], [11, 25]]
 
 
-@pytest.mark.parametrize("op", ["softmax", "rms_norm", "silu"])
+@pytest.mark.parametrize("op", ["softmax", "log_softmax", "rms_norm", "layer_norm", "cumsum", "silu", "triu"])
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])
 def test_rows_in_place(op, dtype):
     x = Inputs(dtype)(3, 77)
@@ -168,6 +211,29 @@ def test_movement_takes_any_element_size(dtype, isa):
     )
     assert_same_bits(ops.contiguize(guarded(x).T), x.T.copy())
     assert_same_bits(ops.index_select(x, [36, 0], 1), x.take([36, 0], 1))
+    mask, picks = np.tri(40, 37, dtype=bool), np.argsort(np.random.default_rng(0).random(x.shape))
+    assert_same_bits(ops.gather(x, picks, 1), np.take_along_axis(x, picks, 1))
+    assert_same_bits(ops.where(mask, x, x[0]), np.where(mask, x, x[0]))
+    assert_same_bits(ops.pad(x, [(1, 2), (3, 4)], "reflect"), np.pad(x, [(1, 2), (3, 4)], "reflect"))
+    assert_same_bits(ops.pad(x, [(1, 0), (0, 0)]), np.concatenate([np.zeros_like(x[:1]), x]))
+    assert_same_bits(ops.roll(ops.flip(x, 1), 5, 1), np.roll(x[:, ::-1], 5, 1))
+
+
+def test_movement_keeps_nan_payloads():
+    x = np.uint16([0x7F81, 0x8000, 0xFFFF] * 30).view(DTYPES["bf16"])
+    assert_same_bits(ops.where(True, x, 0), x)
+    assert_same_bits(ops.masked_fill(x, False, 0), x)
+
+
+def test_a_failed_write_leaves_its_target_alone():
+    dest = f32(4, 2)
+    for call in (
+        lambda: ops.write_rows(dest, f32(2, 2) * 2, [0, 4]),
+        lambda: ops.index_add(dest, [0, 4], f32(2, 2), 0, out=dest),
+    ):
+        with pytest.raises(IndexError):
+            call()
+    assert (dest == 1).all()
 
 
 def test_offsets_beyond_two_gigabytes():

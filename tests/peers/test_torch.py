@@ -48,9 +48,28 @@ def test_unsupported_tensors_are_refused(torch):
 def same_in_torch(torch):
     """Each entry is an op, its operands' shapes, its options, and PyTorch's way to compute it."""
     f = torch.nn.functional
-    sdpa = f.scaled_dot_product_attention
+    sdpa, targets = f.scaled_dot_product_attention, torch.tensor([7, -100, 98])
+
+    def gradient(function):
+        return lambda x, grad=None: torch.autograd.grad(function(x.requires_grad_()), x, grad)[0]
+
     return [
         ("silu", [(99,)], {}, f.silu),
+        ("gelu_erf", [(99,)], {}, f.gelu),
+        ("gelu_tanh", [(99,)], {}, lambda x: f.gelu(x, approximate="tanh")),
+        ("rem", [(99,), (99,)], {}, torch.remainder),
+        ("layer_norm", [(5, 99), (99,), (99,)], {}, lambda x, w, b: f.layer_norm(x, (99,), w, b)),
+        ("layer_norm_backward", [(5, 99)] * 2, {}, gradient(lambda x: f.layer_norm(x, (99,)))),
+        ("rms_norm_backward", [(5, 99)] * 2, {}, gradient(lambda x: f.rms_norm(x, (99,), eps=1e-6))),
+        ("max_to_backward", [(5, 99), (5, 1)], {}, gradient(lambda x: x.amax(1, keepdim=True))),
+        ("powi_backward", [(99,)] * 2, {"n": 3}, gradient(lambda x: x**3)),
+        ("softmax_backward", [(5, 99)] * 2, {}, lambda y, g: torch._softmax_backward_data(g, y, -1, y.dtype)),
+        ("log_softmax_backward", [(5, 99)] * 2, {}, lambda y, g: torch._log_softmax_backward_data(g, y, -1, y.dtype)),
+        ("cross_entropy", [(3, 99)], {"targets": targets}, lambda x: f.cross_entropy(x, targets)),
+        ("cross_entropy_backward", [(3, 99)], {"targets": targets}, gradient(lambda x: f.cross_entropy(x, targets))),
+        *(("pad_backward", [(2, 9, 12)], {"padding": [(0, 0), (1, 3), (4, 2)], "mode": mode},
+           lambda g, mode=mode: gradient(lambda x: f.pad(x, (4, 2, 1, 3), mode))(g[:, :5, :6].clone(), g))
+          for mode in ("constant", "reflect", "replicate")),
         ("softmax", [(5, 99)], {}, lambda x: x.softmax(-1)),
         ("rms_norm", [(5, 99), (99,)], {}, lambda x, w: f.rms_norm(x, (99,), w, 1e-6)),
         ("linear", [(5, 99), (7, 99), (7,)], {}, f.linear),

@@ -1,9 +1,10 @@
-// out[o, j, :] = source[o, indices[j], :]
+// Reads or writes whole rows by index: out[o, j, :] = source[o, indices[j], :], and dest[indices[j], :] = source[j, :].
 #include "kernels/move/strided_copy.h"
 #include "native/indices.h"
 
 // Rows lie anywhere, so the hardware cannot guess the next one.
 enum { ROWS_AHEAD = 4, FETCHED_BYTES = 512 };
+enum { ROW_OWNERS = 16 };
 
 FC_INLINE void select_items(int64_t size, fc_dtype index_dtype, char *to, const char *from, const void *indices,
                             int64_t first, int64_t last) {
@@ -40,4 +41,23 @@ static void select_rows(const void *job, int64_t begin, int64_t end, void *scrat
 fc_status FC_NAME(index_select)(const fc_frame *frame) {
     const fc_index_select_params *p = frame->params;
     return fc_parallel(select_rows, frame, p->outer * p->indices, 2 + traffic_cycles(2 * p->inner * p->item_bytes), 0);
+}
+
+// Each task owns the destination rows of one residue and takes the indices in order, so the last write wins.
+static void write_owned_rows(const void *job, int64_t begin, int64_t end, void *scratch) {
+    const fc_frame *frame = job;
+    const fc_write_rows_params *p = frame->params;
+    for (int64_t at = 0; at < p->indices; at++) {
+        int64_t row = index_at(p->index_dtype, operand(frame, 1), at);
+        if (row % ROW_OWNERS >= begin && row % ROW_OWNERS < end)
+            copy_run((char *)operand(frame, 2) + row * p->row_bytes, (char *)operand(frame, 0) + at * p->row_bytes,
+                     p->row_bytes);
+    }
+}
+
+fc_status FC_NAME(write_rows)(const fc_frame *frame) {
+    const fc_write_rows_params *p = frame->params;
+    // Short rows cost less to copy than to sort among the owners.
+    double cycles = p->row_bytes < 1024 ? 0 : traffic_cycles(2 * p->indices * p->row_bytes) / ROW_OWNERS;
+    return fc_parallel(write_owned_rows, frame, ROW_OWNERS, cycles, 0);
 }

@@ -1,0 +1,95 @@
+// index_add and scatter_add. A task owns a block of the destination and takes the indices in order, so sums need
+// no atomics and do not depend on threads. A narrow type's block is held in f32 until the end.
+#include "kernels/convert.h"
+#include "kernels/routine.h"
+#include "native/indices.h"
+
+enum { BASE, INDICES, SOURCE, OUT };
+enum { BLOCK_BYTES = 1 << 17 };
+
+typedef struct {
+    const fc_frame *frame;
+    int64_t block_rows, block_columns, row_blocks, column_blocks;
+} plan;
+
+typedef struct {
+    int64_t outer, row, rows, column, columns;
+    real *sums;
+    int64_t sums_row;
+} block;
+
+FC_INLINE void add_source(fc_dtype dtype, fc_dtype index_dtype, const fc_frame *frame, block b) {
+    const fc_index_add_params *p = frame->params;
+    const int64_t count = p->indices, inner = p->inner, first = b.outer * count * inner + b.column;
+    const void *source = element_at(dtype, operand(frame, SOURCE), first);
+    const void *indices = element_at(index_dtype, operand(frame, INDICES), p->per_element ? first : 0);
+    if (inner == 1) {
+        for (int64_t at = 0; at < count; at++) {
+            int64_t row = index_at(index_dtype, indices, at) - b.row;
+            if ((uint64_t)row < (uint64_t)b.rows) b.sums[row] += load_one(dtype, source, at);
+        }
+    } else if (p->per_element) {
+        for (int64_t start = 0; start < count * inner; start += inner)
+            for (int64_t at = 0; at < b.columns; at++)
+                b.sums[index_at(index_dtype, indices, start + at) * b.sums_row + at] +=
+                    load_one(dtype, source, start + at);
+    } else {
+        for (int64_t from = 0; from < count; from++) {
+            int64_t row = index_at(index_dtype, indices, from) - b.row;
+            for (int64_t at = 0; (uint64_t)row < (uint64_t)b.rows && at < b.columns; at += LANES) {
+                int64_t some = min_i64(LANES, b.columns - at), to = row * b.sums_row + at;
+                store_some(REAL_DTYPE, b.sums, to, some,
+                           load_some(REAL_DTYPE, b.sums, to, some) + load_some(dtype, source, from * inner + at, some));
+            }
+        }
+    }
+}
+
+FC_INLINE void add_source_by(fc_dtype index_dtype, const fc_frame *frame, block b) {
+    WITH_DTYPE(((const fc_index_add_params *)frame->params)->dtype, add_source, index_dtype, frame, b);
+}
+
+static void add_blocks(const void *context, int64_t begin, int64_t end, void *scratch) {
+    const plan *job = context;
+    const fc_index_add_params *p = job->frame->params;
+    const bool in_place = p->dtype == REAL_DTYPE;
+    for (int64_t item = begin; item < end; item++) {
+        block b = {.outer = item / job->column_blocks / job->row_blocks,
+                   .row = item / job->column_blocks % job->row_blocks * job->block_rows,
+                   .column = item % job->column_blocks * job->block_columns};
+        b.rows = min_i64(job->block_rows, p->length - b.row);
+        b.columns = min_i64(job->block_columns, p->inner - b.column);
+        int64_t corner = (b.outer * p->length + b.row) * p->inner + b.column;
+        void *base = element_at(p->dtype, operand(job->frame, BASE), corner),
+             *out = element_at(p->dtype, operand(job->frame, OUT), corner);
+        b.sums = in_place ? out : scratch;
+        b.sums_row = in_place ? p->inner : b.columns;
+
+        int64_t runs = b.columns == p->inner ? 1 : b.rows, run = b.rows * b.columns / runs;
+        for (int64_t at = 0; b.sums != base && at < runs; at++)
+            widen(p->dtype, b.sums + at * b.sums_row, element_at(p->dtype, base, at * p->inner), run);
+        WITH_INDEX_DTYPE(p->index_dtype, add_source_by, job->frame, b);
+        for (int64_t at = 0; !in_place && at < runs; at++)
+            narrow(p->dtype, element_at(p->dtype, out, at * p->inner), b.sums + at * b.sums_row, run);
+    }
+}
+
+fc_status FC_NAME(index_add)(const fc_frame *frame) {
+    const fc_index_add_params *p = frame->params;
+    int64_t wanted = max_i64(p->length * p->inner * REAL_BYTES / BLOCK_BYTES, ceil_div(fc_get_num_threads(), p->outer));
+    plan job = {frame, p->length, p->inner};
+    if (p->per_element && p->inner > 1) {
+        job.block_columns = min_i64(round_up(ceil_div(p->inner, wanted), 64), p->inner);
+    } else {
+        // Every block of rows reads all the indices, which must stay a small part of the work.
+        int64_t affordable = (p->length + p->indices) * p->inner / 32 / max_i64(p->indices, 1);
+        job.block_rows = ceil_div(p->length, clamp_i64(affordable, 1, wanted));
+    }
+    job.row_blocks = ceil_div(p->length, job.block_rows);
+    job.column_blocks = ceil_div(p->inner, job.block_columns);
+    int64_t held = job.block_rows * job.block_columns, added = p->indices * job.block_columns / job.row_blocks;
+    double cycles =
+        40 + traffic_cycles(2 * held * REAL_BYTES) + (double)added * (p->per_element || p->inner == 1 ? 2 : 0.3);
+    return fc_parallel(add_blocks, &job, p->outer * job.row_blocks * job.column_blocks, cycles,
+                       p->dtype == REAL_DTYPE ? 0 : held * REAL_BYTES);
+}

@@ -1,0 +1,43 @@
+// A row's mean and variance, taken from centred values, and the normalised row.
+#pragma once
+#include "kernels/rows/row.h"
+
+// `squares` is the sum of squared distances from the mean.
+typedef struct {
+    double count, mean, squares;
+} moments;
+
+// The value that is normalised: x, plus a residual if `adds` says so.
+FC_INLINE vreal shifted(const row *r, fc_dtype dtype, int64_t at, int64_t count, bool adds) {
+    vreal x = input(r, dtype, at, count);
+    return (adds ? x + other(r, dtype, at, count) : x) - r->shift;
+}
+
+// `distance` gives the value less `r->shift`, and `square` its square. An RMS norm is not centred: its mean is 0.
+FC_INLINE moments measure(row_term distance, row_term square, row *r, fc_dtype dtype, bool centred) {
+    moments m = {(double)r->width, 0, 0};
+    r->shift = splat(0);
+    if (centred) {
+        // Distances from the first element stay small under a large mean, and are exactly 0 in a constant row.
+        r->shift = splat(distance(r, dtype, 0, 1)[0]);
+        m.mean = r->shift[0] + row_sum(distance, r, dtype) / m.count;
+        r->shift = splat((real)m.mean);
+    }
+    double rounding = m.mean - r->shift[0], squares = row_sum(square, r, dtype) - m.count * rounding * rounding;
+    m.squares = squares < 0 ? 0 : squares;
+    return m;
+}
+
+FC_INLINE moments merge_moments(moments a, moments b) {
+    double count = a.count + b.count, gap = b.mean - a.mean;
+    return (moments){count, a.mean + gap * b.count / count,
+                     a.squares + b.squares + gap * gap * a.count * b.count / count};
+}
+
+// Afterwards the normalised value is (x - shift) * scale + offset, where the offset makes up for rounding the mean.
+FC_INLINE void prepare_normalising(row *r, moments m, double eps) {
+    double scale = 1 / sqrt(m.squares / m.count + (real)eps), rounding = m.mean - (real)m.mean;
+    r->shift = splat((real)m.mean);
+    r->scale = splat((real)scale);
+    r->offset = splat(rounding == 0 ? -0.0f : (real)(-rounding * scale));
+}

@@ -1,0 +1,51 @@
+// The gradient for x of both norms: r (g - mean(g) - y mean(g y)), where y is the normalised row and r its scale.
+// An RMS norm leaves out mean(g).
+#include "kernels/rows/moments.h"
+
+FC_INLINE vreal distance(const row *r, fc_dtype dtype, int64_t at, int64_t count) {
+    return shifted(r, dtype, at, count, false);
+}
+
+FC_INLINE vreal square(const row *r, fc_dtype dtype, int64_t at, int64_t count) {
+    __builtin_prefetch(element_at(dtype, r->other, at));
+    vreal x = distance(r, dtype, at, count);
+    return x * x;
+}
+
+FC_INLINE vreal normalised(const row *r, fc_dtype dtype, int64_t at, int64_t count) {
+    return mul_add(distance(r, dtype, at, count), r->scale, r->offset);
+}
+
+FC_INLINE vreal projection(const row *r, fc_dtype dtype, int64_t at, int64_t count) {
+    __builtin_prefetch(element_at(dtype, r->out, at));
+    return normalised(r, dtype, at, count) * other(r, dtype, at, count);
+}
+
+FC_INLINE vreal gradient(const row *r, fc_dtype dtype, int64_t at, int64_t count) {
+    fetch_ahead(r, dtype, r->x, at);
+    return mul_add(normalised(r, dtype, at, count), r->slope, other(r, dtype, at, count) - r->mean_gradient) * r->scale;
+}
+
+FC_INLINE void gradient_rows_as(fc_dtype dtype, const fc_frame *frame, int64_t begin, int64_t end) {
+    const fc_norm_params *p = frame->params;
+    row r = {.width = p->width, .ahead = p->width * dtype_size(dtype)};
+    for (int64_t index = begin; index < end; index++) {
+        r.x = row_of(frame, 0, dtype, index * r.width);
+        r.other = row_of(frame, 1, dtype, index * r.width);
+        r.out = row_of(frame, 2, dtype, index * r.width);
+        prepare_normalising(&r, measure(distance, square, &r, dtype, p->centred), p->eps);
+        if (p->centred) r.mean_gradient = splat((real)(row_sum(other, &r, dtype) / (double)r.width));
+        r.slope = splat((real)(-row_sum(projection, &r, dtype) / (double)r.width));
+        row_store(gradient, &r, dtype);
+    }
+}
+
+static void gradient_rows(const void *job, int64_t begin, int64_t end, void *scratch) {
+    const fc_norm_params *p = ((const fc_frame *)job)->params;
+    WITH_DTYPE(p->dtype, gradient_rows_as, job, begin, end);
+}
+
+fc_status FC_NAME(norm_backward)(const fc_frame *frame) {
+    const fc_norm_params *p = frame->params;
+    return fc_parallel(gradient_rows, frame, p->rows, 120 + traffic_cycles(4 * p->width * REAL_BYTES), 0);
+}

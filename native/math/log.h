@@ -1,0 +1,121 @@
+// log x = n ln 2 + log m, with m near 1. pow takes that sum to twice the working precision, because the
+// exponent magnifies its error.
+#pragma once
+#include "native/math/exp.h"
+
+#if FC_WIDE
+static const real ATANH[] = {0x1.9999999999b3p-2, 0x1.2492492457d61p-2, 0x1.c71c722d6682p-3, 0x1.745ce9e322856p-3,
+                             0x1.3b1eec1d2225p-3, 0x1.0f7fe746faa01p-3, 0x1.0e42c7cc172ddp-3};
+#else
+static const real ATANH[] = {0x1.999ap-2f, 0x1.24528p-2f, 0x1.dfa10ep-3f};
+static const real LOG[] = {-0x1.ffffd6p-2f, 0x1.5554fcp-2f, -0x1.00145p-2f,  0x1.99d3a8p-3f,
+                           -0x1.503884p-3f, 0x1.1ea94cp-3f, -0x1.3b0e5cp-3f, 0x1.1f23f4p-3f};
+#endif
+
+#define SMALLEST_NORMAL BY_TYPE(0x1p-126f, 0x1p-1022)
+#define SQRT_HALF ((real)0.70710678118654752440)
+
+// x = 2^n * (1 + f)
+typedef struct {
+    vreal n, f;
+} log_parts;
+
+// For a positive normal x. 1 + f lies in [lowest, 2 * lowest).
+FC_INLINE log_parts split_log(vreal x, real lowest) {
+    vbits moved = (vbits)x + ((vbits)splat(1) - (vbits)splat(lowest));
+    vreal n = (vreal)(moved >> FRACTION_BITS | (vbits)splat(INTEGER_SHIFT)) - (INTEGER_SHIFT + EXPONENT_BIAS);
+    return (log_parts){n, (vreal)((moved & ((vbits)splat(SMALLEST_NORMAL) - 1)) + (vbits)splat(lowest)) - 1};
+}
+
+FC_INLINE log_parts split_log_of_subnormal(vreal x, real lowest) {
+    vint subnormal = x < SMALLEST_NORMAL;
+    log_parts parts = split_log(choose(subnormal, x * 0x1p64f, x), lowest);
+    parts.n -= keep_where(subnormal, splat(64));
+    return parts;
+}
+
+FC_INLINE vint not_positive_normal(vreal x) { return ~((x >= SMALLEST_NORMAL) & (x < INFINITY)); }
+
+FC_INLINE vreal with_special_logs(vreal x, vreal ordinary) {
+    vreal special = choose(x == 0, splat(-INFINITY), choose(x > 0, x, splat(NAN)));
+    return choose((x > 0) & (x < INFINITY), ordinary, special);
+}
+
+#define LOG_LOWEST BY_TYPE(2.0f / 3, SQRT_HALF)
+
+// `tail` is a small correction, added before the last roundings.
+FC_INLINE vreal join_log(log_parts parts, vreal tail) {
+    vreal f = parts.f, small = mul_add(parts.n, splat(LN2_LOW), tail);
+#if FC_WIDE
+    vreal s = f / (f + 2), z = s * s;
+    small = mul_add(s, mul_add(z, mul_add(z, POLYNOMIAL(z, ATANH), splat(2.0 / 3)), -f), small);
+#else
+    small = mul_add(f * f, POLYNOMIAL(f, LOG), small);
+#endif
+    return mul_add(parts.n, splat(LN2_HIGH), f + small);
+}
+
+FC_NOINLINE vreal log_anywhere(vreal x) {
+    return with_special_logs(x, join_log(split_log_of_subnormal(x, LOG_LOWEST), splat(0)));
+}
+
+FC_INLINE vreal logarithm(vreal x) {
+    if (FC_UNLIKELY(any_set(not_positive_normal(x)))) return log_anywhere(x);
+    return join_log(split_log(x, LOG_LOWEST), splat(0));
+}
+
+// log(1 + x) for x in [0, 1]. The tail gives back what rounding 1 + x has dropped.
+FC_INLINE vreal log_one_plus(vreal x) {
+    vreal sum = x + 1;
+    return join_log(split_log(sum, LOG_LOWEST), (x - (sum - 1)) / sum);
+}
+
+// The unevaluated sum high + low.
+typedef struct {
+    vreal high, low;
+} extended;
+
+// Exact if |large| >= |small|, or large is 0.
+FC_INLINE extended ordered_sum(vreal large, vreal small) {
+    vreal sum = large + small;
+    return (extended){sum, large - sum + small};
+}
+
+FC_INLINE extended extended_product(extended a, vreal b) {
+    vreal product = a.high * b;
+    return (extended){product, mul_add(a.low, b, fused(a.high, b, -product))};
+}
+
+// log(1 + f) = 2 atanh(s), with s = f / (f + 2).
+FC_INLINE extended extended_log(log_parts parts) {
+    const real third_high = (real)(2.0 / 3), third_low = BY_TYPE(-0x1.555556p-26f, 0x1.5555555555555p-55);
+    extended divisor = ordered_sum(splat(2), parts.f);
+    vreal inverse = 1 / divisor.high, s = parts.f * inverse, z = s * s;
+    vreal s_low = mul_add(-s, divisor.low, fused(-s, divisor.high, parts.f)) * inverse;
+    extended cube = extended_product((extended){z, fused(s, s, -z)}, s),
+             cubic = extended_product(cube, splat(third_high));
+    extended first = ordered_sum(parts.n * LN2_HIGH, s + s), second = ordered_sum(first.high, cubic.high);
+    vreal low = mul_add(mul_add(s_low, z, s_low), splat(2), mul_add(parts.n, splat(LN2_LOW), cubic.low));
+    low = mul_add(cube.high, mul_add(z, POLYNOMIAL(z, ATANH), splat(third_low)), low + (first.low + second.low));
+    return ordered_sum(second.high, low);
+}
+
+FC_NOINLINE vreal pow_anywhere(vreal x, vreal y) {
+    vreal size = absolute(x);
+    extended log = extended_log(split_log_of_subnormal(size, SQRT_HALF));
+    log.high = with_special_logs(size, log.high);
+    extended exponent = extended_product(log, y);
+    vreal result = choose(size == 1, splat(1), exp_anywhere(exponent.high, exponent.low));
+    vint integral = round_even(y) == y, odd = integral & (round_even(y / 2) != y / 2);
+    result = flip_sign(result, sign_of(x) & (vbits)odd);
+    result = choose((x < 0) & (x > -INFINITY) & ~integral, splat(NAN), result);
+    return choose(y == 0, splat(1), result);
+}
+
+FC_INLINE vreal power(vreal x, vreal y) {
+    if (FC_UNLIKELY(any_set(not_positive_normal(x)))) return pow_anywhere(x, y);
+    extended exponent = extended_product(extended_log(split_log(x, SQRT_HALF)), y);
+    if (FC_UNLIKELY(any_set(beyond_normal_exp(exponent.high) | (exponent.low != exponent.low))))
+        return pow_anywhere(x, y);
+    return join_exp(split_exp_sum(exponent.high, exponent.low, splat(0)));
+}

@@ -1,0 +1,23 @@
+import re
+
+import pytest
+
+from fuelcpu import ops
+from tests.harness import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = [
+    pytest.param(code, id=f"{page.name}-{at}")
+    for page in PAGES
+    for at, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+]
+
+
+@pytest.mark.parametrize("code", EXAMPLES)
+def test_each_example_runs_and_checks_itself(code):
+    assert "assert " in code
+    exec(code, {})
+
+
+def test_every_op_is_in_the_manual():
+    assert set(ops.__all__) <= set(re.findall(r"\w+", (ROOT / "docs/ops.md").read_text()))
