@@ -5,16 +5,21 @@
 #include "native/base.h"
 #include "native/cpu.h"
 
+// X(name, the compilation that it runs, the features that it needs)
 #if defined(__x86_64__)
-#define EACH_ISA(X) X(generic, 0) X(avx2, FC_HAS_AVX2) X(avx512, FC_HAS_AVX512)
+#define EACH_ISA(X)                                                                                                    \
+    X(generic, generic, 0)                                                                                             \
+    X(avx2, avx2, FC_HAS_AVX2)                                                                                         \
+    X(avx512, avx512, FC_HAS_AVX512) X(avx512vnni, avx512, FC_HAS_AVX512 | FC_HAS_VNNI)                                \
+        X(avx512bf16, avx512, FC_HAS_AVX512 | FC_HAS_VNNI | FC_HAS_BF16_DOT)
 #elif defined(__aarch64__)
-#define EACH_ISA(X) X(generic, 0) X(neon, FC_HAS_NEON)
+#define EACH_ISA(X) X(generic, generic, 0) X(neon, neon, FC_HAS_NEON)
 #else
-#define EACH_ISA(X) X(generic, 0)
+#define EACH_ISA(X) X(generic, generic, 0)
 #endif
 
-#define DECLARE_ISA(name, needs) extern const fc_routines fc_routines_##name##_f32, fc_routines_##name##_f64;
-#define LIST_ISA(name, needs) {#name, needs, {&fc_routines_##name##_f32, &fc_routines_##name##_f64}},
+#define DECLARE_ISA(name, built, needs) extern const fc_routines fc_routines_##built##_f32, fc_routines_##built##_f64;
+#define LIST_ISA(name, built, needs) {#name, needs, {&fc_routines_##built##_f32, &fc_routines_##built##_f64}},
 
 EACH_ISA(DECLARE_ISA)
 
@@ -35,7 +40,9 @@ int fc_isa_runs_with(int index, uint32_t features) {
 int fc_get_isa(void) { return active; }
 
 void fc_set_isa(int index) {
-    if (fc_isa_runs_with(index, fc_cpu_features())) active = index;
+    if (!fc_isa_runs_with(index, fc_cpu_features())) return;
+    active = index;
+    fc_enable_features(isas[index].needs);
 }
 
 const fc_routines *fc_active_routines(int wide) { return isas[active].routines[wide]; }

@@ -9,6 +9,8 @@ from fuelcpu._errors import FuelValueError
 Shape = tuple[int, ...]
 Fields = dict[str, Any]
 
+ACTIVATIONS = (None, "relu", "silu", "gelu_tanh", "gelu_erf")
+
 
 def dense_strides(shape: Sequence[int], item: int = 1) -> Shape:
     """Row-major strides. Those of an empty shape are never used, and are 0 so that they cannot overflow."""
@@ -41,6 +43,27 @@ def broadcast_mask(shape: Sequence[int], rank: int) -> int:
 def linear_fields(m: int, n: int, k: int) -> Fields:
     """A dense [m, k] times the transpose of a dense [n, k]."""
     return {"m": m, "n": n, "k": k, "a": {"row": k, "column": 1}, "b": {"row": 1, "column": k}}
+
+
+def paired_batches(a: Sequence[tuple[int, int]], b: Sequence[tuple[int, int]]) -> tuple[Shape, Fields]:
+    """From each operand's batch axes, as (size, stride), to the result's batch shape and the routine's axes.
+
+    A size of 1 broadcasts. Where a's size is a multiple of b's, the axis splits into b's and one that shares b.
+    """
+    rank, shape, axes = max(len(a), len(b)), [], []
+    padded_axes = ([(1, 0)] * (rank - len(given)) + list(given) for given in (a, b))
+    for (left, a_stride), (right, b_stride) in zip(*padded_axes, strict=True):
+        if left == right or 1 in (left, right):
+            shape.append(right if left == 1 else left)
+            axes.append((shape[-1], a_stride * (left != 1), b_stride * (right != 1)))
+        elif left > right > 0 and left % right == 0:
+            shape.append(left)
+            axes += [(right, a_stride * (left // right), b_stride), (left // right, a_stride, 0)]
+        else:
+            found = " and ".join(str(tuple(size for size, _ in given)) for given in (a, b))
+            raise FuelValueError(f"the batch shapes are {found}, expected {left} to be 1, {right} or a multiple of it")
+    sizes, a_strides, b_strides = ([axis[part] for axis in axes] for part in range(3))
+    return tuple(shape), {"rank": len(axes), "batch": sizes, "a": {"batch": a_strides}, "b": {"batch": b_strides}}
 
 
 def reduced_to(shape: Sequence[int], target: Sequence[int]) -> Fields:

@@ -18,6 +18,7 @@ FC_INLINE double traffic_cycles(int64_t bytes) { return (double)bytes / 24; }
 
 // Prefetches `bytes` that lie `ahead` bytes on. They need not exist.
 FC_INLINE void fetch_lines(const void *address, int64_t ahead, int64_t bytes) {
+    UNROLL
     for (int64_t line = 0; line < bytes; line += CACHE_LINE)
         __builtin_prefetch((const void *)((uintptr_t)address + (uintptr_t)(ahead + line)));
 }

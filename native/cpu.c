@@ -20,19 +20,21 @@ uint32_t fc_x86_features(const fc_x86_report *report) {
     const uint32_t avx512_f_dq_bw_vl = BIT(16) | BIT(17) | BIT(30) | BIT(31);
     // A hypervisor can report an extension whose registers the system does not save.
     const uint32_t ymm_state = 0x06, zmm_state = 0xE0;
+    const uint32_t amd = 0x68747541; // "Auth", of AuthenticAMD
 
     if (!has_all(report->leaf1_ecx, fma_osxsave_avx_f16c) || !has_all(report->leaf7_ebx, BIT(5)) ||
         !has_all(report->xcr0, ymm_state))
         return 0;
     if (!has_all(report->leaf7_ebx, avx512_f_dq_bw_vl) || !has_all(report->xcr0, zmm_state)) return FC_HAS_AVX2;
     return FC_HAS_AVX2 | FC_HAS_AVX512 | (report->leaf7_ecx & BIT(11) ? FC_HAS_VNNI : 0) |
-           (report->leaf7_1_eax & BIT(5) ? FC_HAS_BF16_DOT : 0);
+           (report->leaf7_1_eax & BIT(5) && report->leaf0_ebx == amd ? FC_HAS_BF16_DOT : 0);
 }
 
 uint32_t fc_cpu_features(void) {
 #if defined(__x86_64__)
     fc_x86_report report = {0};
     uint32_t subleaves = 0, unused;
+    __get_cpuid(0, &unused, &report.leaf0_ebx, &unused, &unused);
     __get_cpuid(1, &unused, &unused, &report.leaf1_ecx, &unused);
     __get_cpuid_count(7, 0, &subleaves, &report.leaf7_ebx, &report.leaf7_ecx, &unused);
     if (subleaves >= 1) __get_cpuid_count(7, 1, &report.leaf7_1_eax, &unused, &unused, &unused);
@@ -50,6 +52,11 @@ uint32_t fc_cpu_features(void) {
     return 0;
 #endif
 }
+
+static _Atomic uint32_t enabled_features;
+
+uint32_t fc_enabled_features(void) { return enabled_features; }
+void fc_enable_features(uint32_t features) { enabled_features = features; }
 
 int64_t fc_streaming_bytes(void) {
     static _Atomic int64_t threshold;

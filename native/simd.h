@@ -13,6 +13,9 @@
 //   load_bytes, store_bytes       the first bytes of a vector, touching no others
 //   stream, finish_streaming      an aligned store that bypasses the caches, and its fence
 //   widen_*, narrow_*, load_i8_as_i16, store_u32_as_u8   conversions of values that fit
+//   dot_i16(sums, a, b)           adds the products of each word's two i16 to that word of sums
+//   dot_u8_i8, dot_i8, dot_u8     the same for four bytes, where HAS_MIXED_BYTE_DOT, or else HAS_BYTE_DOT
+//   dot_bf16                      the same for two bf16, where HAS_BF16_DOT
 #pragma once
 #include <math.h>
 

@@ -10,7 +10,16 @@ def pytest_addoption(parser):
 
 def pytest_generate_tests(metafunc):
     if "isa" in metafunc.fixturenames:
-        metafunc.parametrize("isa", metafunc.config.getoption("isa") or fuelcpu.supported_isas(), indirect=True)
+        isas = metafunc.config.getoption("isa") or fuelcpu.supported_isas()
+        # The finer levels of AVX-512 differ only in the products, whose tests ask for `every_level`.
+        if "every_level" not in metafunc.fixturenames:
+            isas = [name for name in isas if name == isas[-1] or not name.startswith("avx512")]
+        metafunc.parametrize("isa", isas, indirect=True)
+
+
+@pytest.fixture
+def every_level(isa):
+    return isa
 
 
 @pytest.fixture

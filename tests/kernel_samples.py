@@ -124,6 +124,13 @@ def write_slice(new, key):
     return Sample([source], params, reference.write_slice(dest, source, (1, 2)), dest)
 
 
+def product(op):
+    params = {"lhs_batch_dims": (4,), "rhs_batch_dims": (2,), "m": 3, "n": 7, "k": 5}
+    return lambda new, key: plain(
+        op, [new(4, 3, 5, scale=0.2), new(2, 5, 7, scale=0.2), new(7)][: len(key) - 1], params
+    )
+
+
 def linear(new, key):
     inputs = [new(3, 10), new(7, 10, dtype=key[1]), new(7)][: len(key) - 1]
     return plain("linear", inputs, {"m": 3, "n": 7, "k": 10, "activation": "relu"}, activation="relu")
@@ -210,6 +217,7 @@ SAMPLES = {
         {"outer_count": 2, "source_dim_size": 5, "n_indices": 4, "inner_count": 3},
         1,
     ),
+    **{op: product(op) for op in ("matmul", "fused_linear")},
     "linear": linear,
     "pack": pack,
     "packed_rows": packed_rows,

@@ -72,6 +72,11 @@ def test_sizes_whose_product_wraps_around_are_refused():
     byte_kernels.softmax_last_dim_f32(empty, empty, 1 << 62, 0)
 
 
+def test_a_batch_list_with_a_zero_is_an_empty_product():
+    empty = CpuStorageBytes()
+    assert byte_kernels.matmul_f32(empty, empty, empty, [0, 2], [0, 1], 3, 4, 5) is None
+
+
 def test_wrong_kinds_of_argument():
     x = CpuStorageBytes.alloc(8)
     with pytest.raises(FuelError, match="add_f32: rhs is a ndarray, expected a CpuStorageBytes"):
@@ -98,6 +103,9 @@ def test_in_place_forms_have_the_bits_of_the_others(name):
         ("pad_const_cpu", {"out_shape": (9, 4)}, "out_shape is"),
         ("pad_const_cpu", {"fill_bytes": b"abc"}, "fill_bytes holds 3 bytes, expected 4"),
         ("pad_backward_f32", {"mode_tag": 3}, "mode_tag is 3"),
+        ("matmul_f32", {"rhs_batch_dims": (3,)}, "the batch shapes are"),
+        ("matmul_f32", {"lhs_batch_dims": (1,)}, "lhs_batch_dims is"),
+        ("matmul_f32", {"rhs_batch_dims": ()}, "rhs_batch_dims has 0 entries"),
         ("masked_fill_cpu", {"dtype_size": 0}, "dtype_size is 0"),
         ("clamp_inplace_f32", {"max": float("nan")}, "min is 1 and max is nan"),
         ("sum_reduce_f32", {"reduce_dims": [2, 0]}, "reduce_dims is"),

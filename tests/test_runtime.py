@@ -130,7 +130,7 @@ def test_threadpoolctl_limits_the_pool(imports):
 
 
 @x86_linux
-@pytest.mark.parametrize(("xcr0", "expected"), [(0xE7, "avx512"), (0x07, "avx2"), (0x03, "generic")])
+@pytest.mark.parametrize(("xcr0", "expected"), [(0xE7, "avx512vnni"), (0x07, "avx2"), (0x03, "generic")])
 def test_an_extension_needs_its_registers_enabled(xcr0, expected):
     report = ffi.new("fc_x86_report *", [0xFFFFFFFF] * 4 + [xcr0])
     assert list(_runtime._isas_with(lib.fc_x86_features(report)))[-1] == expected

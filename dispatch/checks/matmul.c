@@ -14,13 +14,20 @@ static int64_t strided_bytes(checker *c, const fc_matmul_params *p, const fc_mat
         strides[axis + 2] = of->batch[axis];
         shape[axis + 2] = of->batch[axis] ? p->batch[axis] : 1;
     }
+    // With no batches nothing is read, and an operand is either empty or shared.
+    if (checked_product(c, p->batch, p->rank) == 0 && c->frame.buffers[of == &p->a ? 0 : 1].bytes == 0) return 0;
     reach view = checked_reach(c, shape, strides, p->rank + 2);
     REQUIRE(c, view.low == 0, "a stride is negative, expected at least 0");
     return PRODUCT(c, view.high + 1, dtype_size(dtype));
 }
 
 void fc_check_matmul(checker *c, const fc_matmul_params *p) {
-    if (!expect_buffers(c, 4) || !expect_float(c, p->dtype) || !expect_rank(c, p->rank)) return;
+    if (!expect_buffers(c, 4) || !expect_rank(c, p->rank)) return;
+    if (p->dtype == FC_I8 || p->dtype == FC_U8)
+        REQUIRE(c, !p->b_packed && !p->activation && !c->frame.buffers[2].data,
+                "integers take no packing, bias or activation");
+    else
+        expect_float(c, p->dtype);
     expect_companion(c, "the right operand", p->b_dtype, p->dtype);
     expect_companion(c, "bias", p->bias_dtype, p->dtype);
     expect_range(c, "the activation", p->activation, 0, FC_ACTIVATIONS - 1);

@@ -6,16 +6,36 @@ from typing import Annotated, Any
 
 from fuelcpu import _scalars
 from fuelcpu._dtype_names import FLOATS, NARROW_FLOATS, working_type
-from fuelcpu._geometry import Fields, Shape, linear_fields
-from fuelcpu._kernel_list.entry import Flag, Operands, Size, kernel, keys
-
-ACTIVATIONS = (None, "relu", "silu", "gelu_tanh", "gelu_erf")
+from fuelcpu._errors import FuelValueError
+from fuelcpu._geometry import ACTIVATIONS, Fields, Shape, dense_strides, linear_fields, paired_batches
+from fuelcpu._kernel_list.entry import Flag, Operands, Size, Sizes, kernel, keys
 
 Activation = Annotated[str | None, lambda name, value: _scalars.one_of(name, value, ACTIVATIONS), "str | None"]
 
 
 def _product_flops(shapes: Sequence[Shape], params: Mapping[str, Any]) -> int:
     return 2 * math.prod([*params.get("lhs_batch_dims", ()), params["m"], params["n"], params["k"]])
+
+
+@kernel("fused_linear", "matmul", "lhs rhs bias out", keys("T T T T"), flops=_product_flops, overhead_ns=100)
+@kernel(
+    "matmul",
+    "matmul",
+    "lhs rhs out",
+    keys("T T T", (*FLOATS, "i8", "u8")),
+    slots="lhs rhs - out",
+    flops=_product_flops,
+    overhead_ns=100,
+)
+def _matmul(call: Operands, lhs_batch_dims: Sizes, rhs_batch_dims: Sizes, m: Size, n: Size, k: Size) -> Fields:
+    _scalars.sequence("rhs_batch_dims", rhs_batch_dims, len(lhs_batch_dims))
+    if any(left < right for left, right in zip(lhs_batch_dims, rhs_batch_dims, strict=True)):
+        raise FuelValueError(f"lhs_batch_dims is {lhs_batch_dims}, expected multiples of {rhs_batch_dims}")
+    lhs, rhs = (*lhs_batch_dims, m, k), (*rhs_batch_dims, k, n)
+    _, fields = paired_batches(*([*zip(shape[:-2], dense_strides(shape), strict=False)] for shape in (lhs, rhs)))
+    fields["a"] |= {"row": k, "column": 1}
+    fields["b"] |= {"row": n, "column": 1}
+    return fields | dict.fromkeys(["dtype", "b_dtype", "bias_dtype"], call.dtype) | {"m": m, "n": n, "k": k}
 
 
 _LINEAR_KEYS = keys("T T T") + keys("f32 T f32", NARROW_FLOATS)

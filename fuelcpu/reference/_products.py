@@ -5,11 +5,26 @@ from typing import Any
 import numpy as np
 
 from fuelcpu.reference import _elementwise
-from fuelcpu.reference._common import Array, op, wide
+from fuelcpu.reference._common import Array, op, plain, wide
 
 
 def pack(w: Any) -> Array:
     return wide(w)
+
+
+@op
+def matmul(a: Any, b: Any) -> Any:
+    dtype, a, b = plain(a).dtype, wide(a), wide(b)
+    for axis in range(-min(a.ndim, b.ndim), -2):
+        if a.shape[axis] > b.shape[axis] > 1:
+            b = b.repeat(a.shape[axis] // b.shape[axis], axis)
+    # float64 holds any sum of byte products exactly.
+    return np.clip(a @ b, np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype) if dtype.char in "bB" else a @ b
+
+
+@op
+def fused_linear(a: Any, b: Any, bias: Any) -> Any:
+    return matmul(a, b) + wide(bias)
 
 
 @op

@@ -53,7 +53,8 @@ static void attend(const attention *call, int64_t pair, const real *q, real *sta
         weigh(call, scores + at * KEY_TILE, count, maxima + at, sums + at, result + at * d);
     multiply(&(product){scores, cache_at(call, VALUE, pair, first), result, call->p->kv_dtype, SUM_ADD, .rows = rows,
                         .columns = d, .depth = count, .a_row = KEY_TILE, .a_step = 1, .b_step = d, .b_panel = PANEL,
-                        .c_row = d, .next_bytes = KEY_TILE * d * dtype_size(call->p->kv_dtype)});
+                        .c_row = d, .fetch = cache_at(call, VALUE, pair, first + KEY_TILE),
+                        .fetch_panel = KEY_TILE * PANEL * dtype_size(call->p->kv_dtype)});
 }
 
 // Merges a KV head's pieces into the first, and writes the result.

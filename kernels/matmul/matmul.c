@@ -1,184 +1,138 @@
-// The driver of dense products. The output is cut into blocks, and each block is summed over all of k by one
-// thread, in the working type. Bias, activation and narrowing follow while its rows are still in the cache.
+// The driver of dense products: chooses a method, cuts the output into blocks, and shares them among the threads.
+// A sum's order depends on b's layout, n and k alone, so a row has the same bits in any batch.
 #include "kernels/convert.h"
-#include "kernels/matmul/panels.h"
-#include "native/math/activations.h"
+#include "kernels/matmul/block.h"
 #include "native/walk.h"
 
 enum { A, B, BIAS, OUT };
 
-// Measured on Zen 3. A staged block of b takes half of a 512 KiB L2, or of 1 MiB with AVX-512.
 enum {
-    STAGED_COLUMNS = (VECTOR_BYTES == 64 ? 2048 : 1024) / REAL_BYTES,
-    BLOCK_ROWS = 768,
-    STAGED_ROWS = 48,
-    FEW_ROWS = 24,
+    BLOCK_ROWS = 1026, // twice that where the sums need no scratch
     FEW_ROWS_FOR_DOTS = 12,
-    FEW_ROWS_COLUMNS = 512,
-    SLAB_ITEMS = 32768,                    // of a, kept in L2 while b streams past
-    ROW_PADDING = CACHE_LINE / REAL_BYTES, // keeps staged rows out of each other's cache sets
+    IN_PLACE_BYTES = 16384,
+    // A deeper sum is cut into pieces, which threads share and which are then added in order.
+    DEEP = 32768,
+    DEEP_PIECES = 32,
+    DEEP_BLOCK_ROWS = 144,
 };
 
 typedef struct {
-    matrix a, b;
-    int64_t rows, columns, k;
-    real *sums;
-    int64_t sums_row;
-    // The last pass.
-    const real *bias;
-    fc_activation activation;
-    void *out;
-    int64_t out_row;
-    char *scratch;
-} block;
-
-typedef struct {
     const fc_frame *frame;
-    void (*compute)(const block *);
+    block_method *method;
     walk batch;
+    matrix a, b;
     int64_t m, block_rows, block_columns, row_blocks, column_blocks;
+    int64_t sums_row, sums_items;
+    // For a deep product: the block in hand, and its pieces' sums.
+    block deep;
+    int64_t piece_depth;
 } plan;
 
-FC_INLINE vreal activate(fc_activation activation, vreal x) {
-    switch (activation) {
-    case FC_RELU: return relu(x);
-    case FC_SILU: return silu(x);
-    case FC_GELU_TANH: return gelu_tanh(x);
-    case FC_GELU_ERF: return gelu_erf(x);
-    default: return x;
-    }
-}
+FC_INLINE bool is_integer(fc_dtype dtype) { return dtype == FC_I8 || dtype == FC_U8; }
 
-static void finish_rows(const block *work, int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; row++) {
-        real *sums = work->sums + row * work->sums_row;
-        for (int64_t at = 0; (work->bias || work->activation) && at < work->columns; at += LANES) {
-            int64_t count = min_i64(LANES, work->columns - at);
-            vreal x = load_some(REAL_DTYPE, sums, at, count);
-            if (work->bias) x += load_some(REAL_DTYPE, work->bias, at, count);
-            store_some(REAL_DTYPE, sums, at, count, activate(work->activation, x));
-        }
-        if (work->a.dtype != REAL_DTYPE)
-            narrow(work->a.dtype, element_at(work->a.dtype, work->out, row * work->out_row), sums, work->columns);
-    }
-}
-
-// Points the product at its rows of a: in place if they are dense and of the working type, or else staged.
-static void use_rows(product *p, matrix a, int64_t depth, real *staged) {
-    bool in_place = a.dtype == REAL_DTYPE && a.column == 1;
-    p->a = in_place ? a.data : staged;
-    p->a_row = in_place ? a.row : round_up(depth, ROW_PADDING) + ROW_PADDING;
-    p->a_step = 1;
-    if (!in_place) stage_rows(staged, p->a_row, a, p->rows, depth);
-}
-
-// Many rows: a block of b is staged in L2, and a's rows pass over it.
-static void compute_staged(const block *work) {
-    char *cursor = work->scratch;
-    real *panels = carve(&cursor, DEPTH_BLOCK * STAGED_COLUMNS * REAL_BYTES), *staged = (real *)cursor;
-    product p = {
-        .b = panels, .b_dtype = REAL_DTYPE, .columns = work->columns, .b_step = PANEL, .c_row = work->sums_row};
-    for (int64_t step = 0; step < work->k; step += DEPTH_BLOCK) {
-        p.depth = min_i64(DEPTH_BLOCK, work->k - step);
-        p.b_panel = p.depth * PANEL;
-        p.mode = step ? SUM_ADD : SUM_STORE;
-        stage_panels(panels, corner(work->b, step, 0), p.depth, work->columns);
-        for (int64_t row = 0; row < work->rows; row += p.rows) {
-            int64_t left = work->rows - row, group = work->a.column == 1 ? 2 * TILE_ROWS : STAGED_ROWS - TILE_ROWS;
-            p.rows = left <= group + TILE_ROWS ? left : group;
-            p.c = work->sums + row * work->sums_row;
-            use_rows(&p, corner(work->a, row, step), p.depth, staged);
-            multiply(&p);
-            if (step + p.depth == work->k) finish_rows(work, row, row + p.rows);
-        }
-    }
-}
-
-// Few rows are bound by memory: b is read once, in place and in order, against a slab of a.
-static void compute_by_slabs(const block *work, void (*sweep)(const block *, product, int64_t)) {
-    const int64_t slab = min_i64(SLAB_ITEMS / work->rows / DEPTH_BLOCK, 32) * DEPTH_BLOCK;
-    product p = {.b_dtype = work->b.dtype, .rows = work->rows, .c_row = work->sums_row};
-    for (int64_t step = 0; step < work->k; step += slab) {
-        p.depth = min_i64(slab, work->k - step);
-        use_rows(&p, corner(work->a, 0, step), p.depth, (real *)work->scratch);
-        sweep(work, p, step);
-    }
-    finish_rows(work, 0, work->rows);
-}
-
-static void sweep_panels(const block *work, product slab, int64_t first_step) {
-    const int64_t width = work->rows <= 2 ? max_i64(8 * LANES / work->rows, PANEL) : PANEL;
-    product p = slab;
-    p.b_step = PANEL;
-    p.b_panel = work->b.column;
-    p.next_bytes = work->rows > TILE_ROWS ? DEPTH_BLOCK * PANEL * dtype_size(p.b_dtype) : 1024;
-    for (int64_t column = 0; column < work->columns; column += width) {
-        p.columns = min_i64(width, work->columns - column);
-        p.c = work->sums + column;
-        for (int64_t step = 0; step < slab.depth; step += DEPTH_BLOCK) {
-            p.a = slab.a + step;
-            p.b = corner(work->b, first_step + step, column).data;
-            p.depth = min_i64(DEPTH_BLOCK, slab.depth - step);
-            p.mode = first_step + step ? SUM_ADD : SUM_STORE;
-            multiply(&p);
-        }
-    }
-}
-
-static void sweep_dots(const block *work, product p, int64_t first_step) {
-    p.b = corner(work->b, first_step, 0).data;
-    p.b_step = work->b.column;
-    p.c = work->sums;
-    p.columns = work->columns;
-    p.mode = first_step ? SUM_ADD : SUM_STORE;
-    multiply_dots(&p);
-}
-
-static void compute_packed(const block *work) { compute_by_slabs(work, sweep_panels); }
-static void compute_dots(const block *work) { compute_by_slabs(work, sweep_dots); }
-
-static void compute_empty(const block *work) {
-    for (int64_t row = 0; row < work->rows; row++)
-        memset(work->sums + row * work->sums_row, 0, (size_t)work->columns * REAL_BYTES);
-    finish_rows(work, 0, work->rows);
-}
-
-static int64_t sums_bytes(const plan *job) {
+// `bias` has room for a block's widened bias.
+static block block_at(const plan *job, int64_t item, real *bias) {
     const fc_matmul_params *p = job->frame->params;
-    return p->dtype == REAL_DTYPE ? 0 : job->block_rows * (job->block_columns + ROW_PADDING) * REAL_BYTES;
+    int64_t column = item % job->column_blocks * job->block_columns, rest = item / job->column_blocks;
+    int64_t row = rest % job->row_blocks * job->block_rows, batch = rest / job->row_blocks;
+    walk_cursor at;
+    walk_seek(&job->batch, &at, batch);
+    block work = {corner(job->a, row, 0),
+                  corner(job->b, 0, column),
+                  min_i64(job->block_rows, job->m - row),
+                  min_i64(job->block_columns, p->n - column),
+                  p->k,
+                  .activation = p->activation,
+                  .out_row = p->n};
+    work.a.data = element_at(p->dtype, work.a.data, at.offset[A]);
+    work.b.data = element_at(p->b_dtype, work.b.data, at.offset[B]);
+    work.out = element_at(p->dtype, operand(job->frame, OUT), (batch * job->m + row) * p->n + column);
+    if (operand(job->frame, BIAS))
+        work.bias =
+            widened(p->bias_dtype, element_at(p->bias_dtype, operand(job->frame, BIAS), column), work.columns, bias);
+    return work;
 }
 
 static void compute_blocks(const void *context, int64_t begin, int64_t end, void *scratch) {
     const plan *job = context;
-    const fc_frame *frame = job->frame;
-    const fc_matmul_params *p = frame->params;
-    char *cursor = scratch;
-    real *bias = carve(&cursor, job->block_columns * REAL_BYTES), *sums = carve(&cursor, sums_bytes(job));
+    const bool direct = job->a.dtype == REAL_DTYPE;
+    real *bias = (real *)scratch + STAGING_ITEMS, *sums = bias + job->sums_row;
     for (int64_t item = begin; item < end; item++) {
-        int64_t column = item % job->column_blocks * job->block_columns;
-        int64_t row = item / job->column_blocks % job->row_blocks * job->block_rows;
-        int64_t batch = item / job->column_blocks / job->row_blocks;
-        walk_cursor at;
-        walk_seek(&job->batch, &at, batch);
-        matrix a = {element_at(p->dtype, operand(frame, A), at.offset[A]), p->dtype, false, p->a.row, p->a.column};
-        matrix b = {element_at(p->b_dtype, operand(frame, B), at.offset[B]), p->b_dtype, p->b_packed,
-                    p->b_packed ? PANEL : p->b.row, p->b_packed ? PANEL * p->k : p->b.column};
-        block work = {corner(a, row, 0),
-                      corner(b, 0, column),
-                      min_i64(job->block_rows, job->m - row),
-                      min_i64(job->block_columns, p->n - column),
-                      p->k,
-                      .activation = p->activation,
-                      .out_row = p->n,
-                      .scratch = cursor};
-        work.out = element_at(p->dtype, operand(frame, OUT), (batch * job->m + row) * p->n + column);
-        work.sums = p->dtype == REAL_DTYPE ? work.out : sums;
-        work.sums_row = p->dtype == REAL_DTYPE ? p->n : job->block_columns + ROW_PADDING;
-        if (operand(frame, BIAS))
-            work.bias =
-                widened(p->bias_dtype, element_at(p->bias_dtype, operand(frame, BIAS), column), work.columns, bias);
-        job->compute(&work);
+        block work = block_at(job, item, bias);
+        work.staging = scratch;
+        work.sums = direct ? work.out : sums;
+        work.sums_row = direct ? work.out_row : job->sums_row;
+        job->method(&work);
     }
+}
+
+static void compute_pieces(const void *context, int64_t begin, int64_t end, void *scratch) {
+    const plan *job = context;
+    for (int64_t piece = begin; piece < end; piece++) {
+        block work = job->deep;
+        int64_t step = piece * job->piece_depth;
+        work.a = corner(work.a, 0, step);
+        work.b = corner(work.b, step, 0);
+        work.k = min_i64(job->piece_depth, work.k - step);
+        work.sums += piece * job->sums_items;
+        work.staging = scratch;
+        work.out = NULL;
+        job->method(&work);
+    }
+}
+
+static fc_status compute_deep(plan *job, int64_t k, int64_t blocks, double block_cycles) {
+    job->piece_depth = round_up(ceil_div(k, DEEP_PIECES), 8 * DEPTH_BLOCK);
+    const int64_t pieces = ceil_div(k, job->piece_depth);
+    real *bias = fc_scratch(SCRATCH_SHARED, (job->sums_row + pieces * job->sums_items) * REAL_BYTES);
+    fc_status status = bias ? FC_OK : FC_NO_MEMORY;
+    for (int64_t item = 0; !status && item < blocks; item++) {
+        block *work = &job->deep;
+        *work = block_at(job, item, bias);
+        work->sums = bias + job->sums_row;
+        work->sums_row = job->sums_row;
+        if ((status =
+                 fc_parallel(compute_pieces, job, pieces, block_cycles / (double)pieces, STAGING_ITEMS * REAL_BYTES)))
+            break;
+        for (int64_t piece = 1; piece < pieces; piece++)
+            for (real *sums = work->sums; sums < work->sums + work->rows * work->sums_row; sums += work->sums_row)
+                for (int64_t at = 0; at < work->columns; at++) sums[at] += sums[piece * job->sums_items + at];
+        finish_rows(work, 0, work->rows);
+    }
+    return status;
+}
+
+// Batches that share b and whose rows are evenly spaced, as GQA's are, become more rows.
+static void fold_batches(plan *job) {
+    while (job->batch.rank > 0) {
+        walk_axis last = job->batch.axes[job->batch.rank - 1];
+        if (last.stride[B] != 0 || (job->m > 1 && last.stride[A] != job->m * job->a.row)) return;
+        if (job->m == 1) job->a.row = last.stride[A];
+        job->m *= walk_pop(&job->batch).size;
+    }
+}
+
+static block_method *choose_method(const plan *job, int64_t n, int64_t k) {
+    const matrix b = job->b;
+    const bool few = job->m <= FEW_ROWS;
+#if !FC_WIDE
+    if (is_integer(b.dtype)) return compute_integers;
+#endif
+    if (k == 0) return compute_empty;
+    if (b.packed) {
+        if (few) return compute_packed;
+    } else if (n < LANES && k >= 8 * LANES) {
+        return compute_narrow;
+    } else if (b.column == 1) {
+        if (n * k * dtype_size(b.dtype) <= IN_PLACE_BYTES && (few || b.dtype == REAL_DTYPE)) return compute_in_place;
+        if (few) return n <= 4 * PANEL ? compute_in_place : compute_row_major;
+    } else if (b.row == 1 && job->m <= FEW_ROWS_FOR_DOTS && k >= 2 * LANES) {
+        return compute_dots;
+    }
+#if !FC_WIDE
+    if (job->a.dtype == FC_BF16 && has_bf16_pairs()) return compute_bf16_pairs;
+#endif
+    return compute_staged;
 }
 
 // The size of parts of at most `limit` that divide `total` evenly among `ways` threads.
@@ -186,33 +140,47 @@ static int64_t shared_part(int64_t total, int64_t limit, int64_t unit, int64_t w
     return round_up(ceil_div(total, round_up(ceil_div(total, limit), ways)), unit);
 }
 
+static void cut_blocks(plan *job, int64_t n, int64_t most_rows, int64_t ways) {
+    job->block_rows = job->m;
+    if (job->method == compute_row_major) {
+        job->block_columns = shared_part(n, job->m <= TILE_ROWS ? 16384 / REAL_BYTES : 32 * PANEL, PANEL, ways);
+    } else if (job->method == compute_packed || job->method == compute_dots) {
+        job->block_columns = shared_part(n, 512, job->m <= 2 ? 8 * LANES : PANEL, ways > 1 ? 4 * ways : 1);
+    } else {
+        bool by_rows = job->m > 2 * n || n < ways * PANEL;
+        job->block_rows = min_i64(shared_part(job->m, most_rows, TILE_ROWS, by_rows ? ways : 1), job->m);
+        job->block_columns = shared_part(n, STAGED_COLUMNS, PANEL, by_rows ? 1 : ways);
+    }
+    job->row_blocks = ceil_div(job->m, job->block_rows);
+    job->column_blocks = ceil_div(n, job->block_columns);
+    job->sums_row = round_up(job->block_columns, ROW_PADDING) + ROW_PADDING;
+    job->sums_items = job->block_rows * job->sums_row;
+}
+
 fc_status FC_NAME(matmul)(const fc_frame *frame) {
     const fc_matmul_params *p = frame->params;
     plan job;
     job.frame = frame;
+    job.m = p->m;
+    job.a = (matrix){operand(frame, A), p->dtype, false, p->a.row, p->a.column};
+    job.b = p->b_packed ? (matrix){operand(frame, B), p->b_dtype, true, PANEL, PANEL * p->k}
+                        : (matrix){operand(frame, B), p->b_dtype, false, p->b.row, p->b.column};
     job.batch.rank = 0;
     for (int axis = 0; axis < p->rank; axis++)
         walk_append(&job.batch, (walk_axis){p->batch[axis], {p->a.batch[axis], p->b.batch[axis]}});
-    job.m = p->m;
+    fold_batches(&job);
+    job.method = choose_method(&job, p->n, p->k);
 
-    int64_t batches = walk_size(&job.batch), ways = ceil_div(fc_get_num_threads(), batches);
-    job.compute = p->k == 0                                                     ? compute_empty
-                  : p->b_packed && job.m <= FEW_ROWS                            ? compute_packed
-                  : !p->b_packed && p->b.row == 1 && job.m <= FEW_ROWS_FOR_DOTS ? compute_dots
-                                                                                : compute_staged;
-    if (job.compute == compute_staged || job.compute == compute_empty) {
-        bool by_rows = job.m > 2 * p->n;
-        job.block_rows = shared_part(job.m, BLOCK_ROWS, TILE_ROWS, by_rows ? ways : 1);
-        job.block_columns = shared_part(p->n, STAGED_COLUMNS, PANEL, by_rows ? 1 : ways);
-    } else {
-        job.block_rows = job.m;
-        job.block_columns = shared_part(p->n, FEW_ROWS_COLUMNS, job.m <= 2 ? 8 * LANES : PANEL, 4 * ways);
-    }
-    job.row_blocks = ceil_div(job.m, job.block_rows);
-    job.column_blocks = ceil_div(p->n, job.block_columns);
+    const bool deep = p->k > DEEP && !is_integer(p->dtype);
+    const int64_t batches = walk_size(&job.batch);
+    const double cycles_per_result = (double)(p->k + 4) / (2 * LANES);
+    const bool small = (double)job.m * (double)p->n * cycles_per_result < 2000;
+    cut_blocks(&job, p->n, p->k > DEEP ? DEEP_BLOCK_ROWS : BLOCK_ROWS << (p->dtype == REAL_DTYPE),
+               deep || small ? 1 : ceil_div(fc_get_num_threads(), batches));
+    const int64_t blocks = batches * job.row_blocks * job.column_blocks;
+    const double cycles = 100 + (double)(job.block_rows + 4) * (double)job.block_columns * cycles_per_result;
+    if (deep) return compute_deep(&job, p->k, blocks, cycles);
 
-    int64_t staging_items = DEPTH_BLOCK * STAGED_COLUMNS + STAGED_ROWS * (DEPTH_BLOCK + ROW_PADDING);
-    int64_t scratch_bytes = (job.block_columns + staging_items) * REAL_BYTES + sums_bytes(&job) + 3 * CACHE_LINE;
-    double cycles = 100 + (double)(job.block_rows + 4) * (double)job.block_columns * (double)(p->k + 4) / (2 * LANES);
-    return fc_parallel(compute_blocks, &job, batches * job.row_blocks * job.column_blocks, cycles, scratch_bytes);
+    int64_t sums_items = p->dtype == REAL_DTYPE ? 0 : (job.sums_items + job.sums_row) * (p->k > INTEGER_DEPTH ? 3 : 1);
+    return fc_parallel(compute_blocks, &job, blocks, cycles, (STAGING_ITEMS + job.sums_row + sums_items) * REAL_BYTES);
 }

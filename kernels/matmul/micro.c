@@ -12,14 +12,29 @@ typedef struct {
 typedef struct {
     const real *a;
     real *c;
-    int64_t fetch_offset, fetch_step; // bytes from a tile's b to its first prefetch, and between prefetches
+    const char *fetch;
+    int64_t fetch_step, fetch_panel; // bytes
 } strip;
+
+FC_INLINE void multiply_step(tile_shape shape, const real *a, int64_t a_row, const char *b, int64_t b_panel,
+                             int64_t lanes, vreal sums[][MOST_VECTORS]) {
+    vreal across[MOST_VECTORS];
+    UNROLL
+    for (int v = 0; v < shape.vectors; v++)
+        across[v] = load_some(shape.dtype, b + v / PANEL_VECTORS * b_panel, v % PANEL_VECTORS * LANES, lanes);
+    UNROLL
+    for (int row = 0; row < shape.rows; row++) {
+        vreal down = splat(a[row * a_row]);
+        UNROLL
+        for (int v = 0; v < shape.vectors; v++) sums[row][v] = mul_add(down, across[v], sums[row][v]);
+    }
+}
 
 FC_INLINE void multiply_tile(tile_shape shape, const product *p, strip s, int64_t column, int64_t last_lanes) {
     const int64_t size = dtype_size(shape.dtype), a_row = p->a_row, a_step = p->a_step;
     const int64_t b_step = p->b_step * size, b_panel = p->b_panel * size, c_row = p->c_row;
-    const int line_vectors = (int)min_i64(CACHE_LINE / (LANES * size), PANEL_VECTORS);
-    const char *b = (const char *)p->b + column / PANEL * b_panel + column % PANEL * size, *fetch = b + s.fetch_offset;
+    const char *b = (const char *)p->b + column / PANEL * b_panel + column % PANEL * size;
+    const char *fetch = s.fetch + column / PANEL * s.fetch_panel + column % PANEL * size;
     const real *a = s.a;
     real *c = s.c + column;
 
@@ -40,20 +55,25 @@ FC_INLINE void multiply_tile(tile_shape shape, const product *p, strip s, int64_
         }
     }
 
-    for (int64_t left = p->depth; left > 0; left--, a += a_step, b += b_step, fetch += s.fetch_step) {
-        vreal across[MOST_VECTORS];
-        UNROLL
-        for (int v = 0; v < shape.vectors; v++) {
-            int64_t offset = v / PANEL_VECTORS * b_panel + v % PANEL_VECTORS * LANES * size;
-            across[v] = load_some(shape.dtype, b + offset, 0, last_lanes);
-            if (v % line_vectors == 0) __builtin_prefetch(fetch + offset);
+    int64_t left = p->depth;
+    // Staged panels have constant strides, which leaves the loop almost nothing but loads and FMAs.
+    if (shape.dtype == REAL_DTYPE && shape.rows >= 4 && shape.vectors == PANEL_VECTORS && a_step == 1 &&
+        p->b_step == PANEL && !p->fetch) {
+        // Each tile fetches two lines of each row of the next strip, which is all of them by the time it starts.
+        const int64_t offset = column / PANEL * 2 * CACHE_LINE;
+        for (int row = 0; offset < left * REAL_BYTES && row < TILE_ROWS; row++)
+            fetch_lines(a, (shape.rows + row) * a_row * REAL_BYTES + offset, 2 * CACHE_LINE);
+        for (const real *end = a + left; a < end; a++, b += PANEL * size) {
+            fetch_lines(b, STEPS_AHEAD * PANEL * size, PANEL * size);
+            multiply_step(shape, a, a_row, b, 0, LANES, sums);
         }
+        left = 0;
+    }
+    for (; left > 0; left--, a += a_step, b += b_step, fetch += s.fetch_step) {
         UNROLL
-        for (int row = 0; row < shape.rows; row++) {
-            vreal down = splat(a[row * a_row]);
-            UNROLL
-            for (int v = 0; v < shape.vectors; v++) sums[row][v] = mul_add(down, across[v], sums[row][v]);
-        }
+        for (int v = 0; v < shape.vectors; v += PANEL_VECTORS)
+            fetch_lines(fetch, v / PANEL_VECTORS * s.fetch_panel, min_i64(shape.vectors, PANEL_VECTORS) * LANES * size);
+        multiply_step(shape, a, a_row, b, b_panel, last_lanes, sums);
     }
 
     if (p->mode == SUM_ADD) {
@@ -104,19 +124,17 @@ EACH_STRIP(DEFINE_STRIP)
 static void (*const strips[][TILE_ROWS])(const product *, const strip *) = {EACH_STRIP(LIST_STRIP)};
 
 void multiply(const product *p) {
-    const int64_t count = ceil_div(p->rows, TILE_ROWS), step_bytes = p->b_step * dtype_size(p->b_dtype);
-    strip s = {p->a, p->c, STEPS_AHEAD * step_bytes, step_bytes};
-    if (p->next_bytes) {
-        // The strips share the fetching of the next block, so that memory stays busy throughout.
-        s.fetch_offset = p->next_bytes;
-        s.fetch_step = ceil_div(step_bytes, count);
-    }
+    const int64_t size = dtype_size(p->b_dtype), step_bytes = p->b_step * size;
+    strip s = {p->a, p->c, (const char *)p->b + STEPS_AHEAD * step_bytes, step_bytes, p->b_panel * size};
+    // The strips share the fetching, so that memory stays busy throughout.
+    if (p->fetch)
+        s = (strip){p->a, p->c, p->fetch, ceil_div(PANEL * size, ceil_div(p->rows, TILE_ROWS)), p->fetch_panel};
     for (int64_t left = p->rows, rows; left > 0; left -= rows) {
         // The last strips are evened out, since one of under four rows cannot keep the FMA units busy.
         rows = left > 3 * TILE_ROWS ? TILE_ROWS : even_part(left, TILE_ROWS, 1);
         strips[p->b_dtype][rows - 1](p, &s);
         s.a += rows * p->a_row;
         s.c += rows * p->c_row;
-        s.fetch_offset += p->next_bytes ? p->depth * s.fetch_step : 0;
+        s.fetch += p->fetch ? p->depth * s.fetch_step : 0;
     }
 }

@@ -21,8 +21,10 @@ typedef struct {
     sum_mode mode;
     int64_t rows, columns, depth;
     int64_t a_row, a_step, b_step, b_panel, c_row;
-    const real *decay;  // one factor for each column, or NULL for 1
-    int64_t next_bytes; // if not 0, the part of b that will be needed next lies this far on
+    const real *decay; // one factor for each column, or NULL for 1
+    // If given, memory to prefetch meanwhile: for each panel, as many bytes as it reads, `fetch_panel` bytes apart.
+    const char *fetch;
+    int64_t fetch_panel;
 } product;
 
 #define multiply FC_NAME(multiply)

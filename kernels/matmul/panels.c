@@ -5,10 +5,9 @@
 
 enum { GATHERED_ITEMS = DEPTH_BLOCK * PANEL, ROWS_AHEAD = 4 };
 
-// Copies a block in its storage type, whatever its strides.
-static void gather(char *to, int64_t stride, matrix x, int64_t rows, int64_t columns) {
+void gather_block(char *to, int64_t stride, matrix x, int64_t rows, int64_t columns) {
     const int64_t size = dtype_size(x.dtype);
-    if (x.row == 1) {
+    if (x.row == 1 && columns > 1) {
         transpose(size, to, stride * size, x.data, x.column * size, columns, rows);
         return;
     }
@@ -21,14 +20,14 @@ void stage_rows(real *to, int64_t stride, matrix x, int64_t rows, int64_t column
     if (x.column == 1) {
         for (int64_t row = 0; row < rows; row++) widen(x.dtype, to + row * stride, corner(x, row, 0).data, columns);
     } else if (x.dtype == REAL_DTYPE) {
-        gather((char *)to, stride, x, rows, columns);
+        gather_block((char *)to, stride, x, rows, columns);
     } else {
         _Alignas(CACHE_LINE) uint16_t gathered[GATHERED_ITEMS];
         const int64_t width = min_i64(columns, DEPTH_BLOCK), height = GATHERED_ITEMS / width;
         for (int64_t row = 0; row < rows; row += height) {
             for (int64_t column = 0; column < columns; column += width) {
                 int64_t tall = min_i64(height, rows - row), wide = min_i64(width, columns - column);
-                gather((char *)gathered, wide, corner(x, row, column), tall, wide);
+                gather_block((char *)gathered, wide, corner(x, row, column), tall, wide);
                 matrix dense = {gathered, x.dtype, false, wide, 1};
                 if (wide == stride)
                     widen(x.dtype, to + row * stride, gathered, tall * wide);
@@ -45,7 +44,7 @@ FC_INLINE void stage_row_major(fc_dtype dtype, real *panels, matrix b, int64_t d
         const void *from = element_at(dtype, b.data, step * b.row);
         real *to = panels + step * PANEL;
         int64_t column = 0;
-        for (; column + PANEL <= columns; column += PANEL, to += depth * PANEL) {
+        for (; column + PANEL <= columns; column += PANEL, to += panel_stride(depth)) {
             UNROLL
             for (int at = 0; at < PANEL; at += LANES) {
                 if (at * dtype_size(dtype) % CACHE_LINE == 0)
@@ -63,7 +62,7 @@ void stage_panels(real *panels, matrix b, int64_t depth, int64_t columns) {
         WITH_DTYPE(b.dtype, stage_row_major, panels, b, depth, columns);
         return;
     }
-    for (int64_t column = 0; column < columns; column += PANEL, panels += depth * PANEL) {
+    for (int64_t column = 0; column < columns; column += PANEL, panels += panel_stride(depth)) {
         if (b.packed)
             widen(b.dtype, panels, corner(b, 0, column).data, depth * PANEL);
         else

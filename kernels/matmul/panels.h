@@ -22,6 +22,13 @@ FC_INLINE matrix corner(matrix x, int64_t i, int64_t j) {
 
 #define stage_panels FC_NAME(stage_panels)
 #define stage_rows FC_NAME(stage_rows)
+#define gather_block FC_NAME(gather_block)
+
+// Copies a block in its storage type, whatever its strides, into dense rows that lie `stride` apart.
+void gather_block(char *to, int64_t stride, matrix x, int64_t rows, int64_t columns);
+
+// A spare step keeps staged panels out of each other's cache sets.
+FC_INLINE int64_t panel_stride(int64_t depth) { return (depth + 1) * PANEL; }
 
 // Widens `depth` by `columns` of b into panels of [depth][PANEL], for depth up to DEPTH_BLOCK.
 void stage_panels(real *panels, matrix b, int64_t depth, int64_t columns);

@@ -3,6 +3,9 @@
 #include <immintrin.h>
 
 #define HAS_FMA 1
+#define HAS_BYTE_DOT 0
+#define HAS_MIXED_BYTE_DOT 0
+#define HAS_BF16_DOT 0
 #define VECTOR_REGISTERS 16
 #define TYPED(name) BY_TYPE(_mm256_##name##_ps, _mm256_##name##_pd)
 
@@ -66,4 +69,11 @@ FC_INLINE vhalves load_i8_as_i16(const void *address) { return (vhalves)_mm_cvte
 FC_INLINE void store_u32_as_u8(void *address, vu32 x) {
     __m128i halves = (__m128i)narrow_u16(x);
     _mm_storeu_si64(address, _mm_packus_epi16(halves, halves));
+}
+
+// Left to itself, gcc 12 gathers the products first, and then spills the sums.
+FC_INLINE vi32 dot_i16(vi32 sums, vi32 a, vi32 b) {
+    vi32 products;
+    __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(a), "x"(b));
+    return sums;
 }

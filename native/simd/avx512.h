@@ -5,6 +5,9 @@
 #endif
 
 #define HAS_FMA 1
+#define HAS_BYTE_DOT 1
+#define HAS_MIXED_BYTE_DOT 1
+#define HAS_BF16_DOT 1
 #define VECTOR_REGISTERS 32
 #define TYPED(name) BY_TYPE(_mm512_##name##_ps, _mm512_##name##_pd)
 
@@ -56,3 +59,24 @@ FC_INLINE vhalves load_i8_as_i16(const void *address) {
     return (vhalves)_mm256_cvtepi8_epi16(_mm_loadu_si128(address));
 }
 FC_INLINE void store_u32_as_u8(void *address, vu32 x) { _mm_storeu_si128(address, _mm512_cvtepi32_epi8((__m512i)x)); }
+
+FC_INLINE vi32 dot_i16(vi32 sums, vi32 a, vi32 b) { return sums + (vi32)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+
+// These two are extensions, which callers must look up in fc_enabled_features(). As assembly they need no compiler
+// flag, so the compiler can never use them on its own.
+#ifdef FC_EMULATE_AVX512
+#define EXTENSION(instruction, sums, a, b)                                                                             \
+    sums = (__typeof__(sums))emulated_##instruction((__m512i)sums, (__m512i)a, (__m512i)b)
+#else
+#define EXTENSION(instruction, sums, a, b) __asm__ volatile(#instruction " %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b))
+#endif
+
+FC_INLINE vi32 dot_u8_i8(vi32 sums, vi32 a, vi32 b) {
+    EXTENSION(vpdpbusd, sums, a, b);
+    return sums;
+}
+
+FC_INLINE vf32 dot_bf16(vf32 sums, vi32 a, vi32 b) {
+    EXTENSION(vdpbf16ps, sums, a, b);
+    return sums;
+}

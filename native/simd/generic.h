@@ -1,8 +1,11 @@
-// Any little-endian CPU: 16-byte vectors with no intrinsics. simd.h describes each function.
+// Any little-endian CPU: 16-byte vectors that the compiler translates. simd.h describes each function.
 #pragma once
 #include "native/simd/portable.h"
 
 #define HAS_FMA 0
+#define HAS_BYTE_DOT 0
+#define HAS_MIXED_BYTE_DOT 0
+#define HAS_BF16_DOT 0
 #define VECTOR_REGISTERS 16
 
 FC_INLINE vreal mul_add(vreal a, vreal b, vreal c) { return a * b + c; }

@@ -5,6 +5,9 @@
 #include "native/simd/portable.h"
 
 #define HAS_FMA 1
+#define HAS_BYTE_DOT 1
+#define HAS_MIXED_BYTE_DOT 0
+#define HAS_BF16_DOT 0
 #define VECTOR_REGISTERS 32
 #define TYPED(name) BY_TYPE(name##_f32, name##_f64)
 
@@ -14,3 +17,7 @@ FC_INLINE vreal round_even(vreal x) { return TYPED(vrndnq)(x); }
 FC_INLINE vreal round_down(vreal x) { return TYPED(vrndmq)(x); }
 FC_INLINE vf32 widen_f16(vhalves codes) { return vcvt_f32_f16((float16x4_t)codes); }
 FC_INLINE vhalves narrow_f16(vf32 x) { return (vhalves)vcvt_f16_f32(x); }
+FC_INLINE vi32 dot_i8(vi32 sums, vi32 a, vi32 b) { return vdotq_s32(sums, (int8x16_t)a, (int8x16_t)b); }
+FC_INLINE vi32 dot_u8(vi32 sums, vi32 a, vi32 b) {
+    return (vi32)vdotq_u32((uint32x4_t)sums, (uint8x16_t)a, (uint8x16_t)b);
+}

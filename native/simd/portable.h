@@ -1,5 +1,8 @@
 // What the generic and NEON paths share: 16-byte operations that compilers translate well by themselves.
 #pragma once
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 typedef VECTOR(int8_t, 4) four_i8;
 typedef VECTOR(int16_t, 8) four_i16;
@@ -60,4 +63,12 @@ FC_INLINE vhalves load_i8_as_i16(const void *address) {
 FC_INLINE void store_u32_as_u8(void *address, vu32 x) {
     four_i8 bytes = __builtin_convertvector(narrow_u16(x), four_i8);
     memcpy(address, &bytes, sizeof bytes);
+}
+
+FC_INLINE vi32 dot_i16(vi32 sums, vi32 a, vi32 b) {
+#ifdef __SSE2__ // which every x86-64 has, and which has no 32-bit multiply
+    return sums + (vi32)_mm_madd_epi16((__m128i)a, (__m128i)b);
+#else
+    return sums + (a >> 16) * (b >> 16) + ((vi32)((vu32)a << 16) >> 16) * ((vi32)((vu32)b << 16) >> 16);
+#endif
 }

@@ -48,6 +48,21 @@ EMULATED __m512 emulated_cvtph_ps(__m256i codes) {
     return v.f32;
 }
 
+#define emulated_vpdpbusd simde_mm512_dpbusd_epi32
+
+EMULATED __m512 without_subnormals(words16 bits) {
+    return (__m512)(bits & ((words16)((bits & 0x7F800000) != 0) | 0x80000000));
+}
+
+// Two FMAs, the upper halves first, with subnormal inputs and outputs taken as zero.
+EMULATED __m512 emulated_vdpbf16ps(__m512i sums, __m512i a, __m512i b) {
+    for (int shift = 0; shift <= 16; shift += 16)
+        sums = (__m512i)_mm512_fmadd_ps(without_subnormals((words16)a << shift & 0xFFFF0000),
+                                        without_subnormals((words16)b << shift & 0xFFFF0000),
+                                        without_subnormals((words16)sums));
+    return without_subnormals((words16)sums);
+}
+
 #define BY_HALVES(field, function, x, mode)                                                                            \
     ({                                                                                                                 \
         emulated_vector v_ = {.field = x};                                                                             \

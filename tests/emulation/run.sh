@@ -23,7 +23,7 @@ build() {
 run_avx512() {
     install_packages libsimde-dev clang
     CC=clang build build/avx512 -Demulate_avx512=true
-    PYTHONPATH=build/avx512 python -m pytest -q -m emulated --isa avx512
+    PYTHONPATH=build/avx512 python -m pytest -q -m emulated --isa avx512 --isa avx512vnni --isa avx512bf16
 }
 
 # An arm64 Python and our dependencies, unpacked into a folder. It needs neither multiarch nor binfmt.
@@ -56,5 +56,5 @@ run_neon() {
     qemu-aarch64 -cpu cortex-a72 "${python[@]}" -c 'import fuelcpu; assert fuelcpu.supported_isas() == ["generic"]'
 }
 
-if [[ $targets == *" avx512 "* ]] && ! grep -qw avx512_bf16 /proc/cpuinfo; then (run_avx512); fi
+if [[ $targets == *" avx512 "* ]] && [ "$(python -c 'import fuelcpu; print(fuelcpu.supported_isas()[-1])')" != avx512bf16 ]; then (run_avx512); fi
 if [[ $targets == *" neon "* ]]; then (run_neon); fi

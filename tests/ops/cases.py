@@ -46,6 +46,18 @@ def linear(m, k, n, weight=None):
     return operands
 
 
+def matmul(a_shape, b_shape, transposed=""):
+    def operands(new, length):
+        sizes = [[length if size is None else size for size in shape] for shape in (a_shape, b_shape)]
+        scale = 0.1 if new.dtype in ("i8", "u8") else max(sizes[0][-1], 1) ** -0.25
+        pair = [new(*shape, scale=scale) for shape in sizes]
+        if new.dtype == "u8":
+            pair = [x % np.uint8(2) for x in pair]
+        return tuple(x.mT.copy().mT if name in transposed else x for name, x in zip("ab", pair, strict=True))
+
+    return operands
+
+
 def attention(heads, kv_heads, queries, keys, head_dim, cache=None):
     def operands(new, length):
         sq, sk, d = (length if size is None else size for size in (queries, keys, head_dim))
@@ -257,6 +269,23 @@ CASES = [
         Case("linear", linear(3, 40, None), slack=32, options={"activation": name}, large=3001)
         for name in ("relu", "silu", "gelu_tanh", "gelu_erf")
     ),
+    *(
+        Case("matmul", matmul(*shapes), slack=64, dtypes=(*FLOATS, "i8", "u8"), large=large)
+        for *shapes, large in [
+            ((1, 56), (56, None), 9001),
+            ((16, 70), (70, None), 2001),
+            ((31, 40), (40, None), 1201),
+            ((None, 40), (40, 70), 1701),
+            ((3, None), (None, 270), 1101),
+            ((26, None), (None, 17), 40_001),
+            ((27, None), (None, 3), 40_001),
+            ((None, 150), (150,), 2001),
+            ((None,), (None,), 100_001),
+            ((2, 6, 3, None), (3, None, 5), 1001),
+            ((None, 1, 4, 5), (2, 5, 6), 1001),
+        ]
+    ),
+    Case("fused_linear", lambda new, n: (new(4, 9, 20), new(2, 20, n), new(n)), slack=32, large=3001),
     Case("attention", attention(4, 2, 1, None, 24), slack=32, options=CAUSAL, large=2001),
     Case("attention", attention(2, 1, 3, None, 8), slack=32, options=CAUSAL, large=2001),
     Case("attention", attention(3, 1, None, None, 8), slack=32, options=CAUSAL, large=301),

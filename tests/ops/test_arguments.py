@@ -21,6 +21,14 @@ def huge(*shape):
 QKV = f32(1, 4, 2, 8), f32(1, 2, 5, 8), f32(1, 2, 5, 8)
 
 BAD_CALLS = [
+    (ValueError, r"matmul: a has shape \(2, 3\) and b has shape \(4, 5\)", lambda: ops.matmul(f32(2, 3), f32(4, 5))),
+    (ValueError, r"matmul: the batch shapes are \(2,\) and \(4,\)", lambda: ops.matmul(f32(2, 1, 1), f32(4, 1, 1))),
+    (TypeError, "matmul: b has dtype u8, expected i8", lambda: ops.matmul(np.int8([1]), np.uint8([1]))),
+    (
+        ValueError,
+        r"fused_linear: bias has shape \(2,\), expected \(3,\)",
+        lambda: ops.fused_linear(f32(2), f32(2, 3), f32(2)),
+    ),
     (ValueError, "clamp: min is 2 and max is 1", lambda: ops.clamp(f32(2), 2, 1)),
     (ValueError, "clamp: min is nan", lambda: ops.clamp(f32(2), np.nan, 1)),
     (TypeError, "affine: add is 'x', expected a real", lambda: ops.affine(f32(2), 1, "x")),

@@ -1,0 +1,205 @@
+// The loop nests of floating-point products. block.h says which shapes each is for.
+#include "kernels/convert.h"
+#include "kernels/matmul/block.h"
+#include "native/math/activations.h"
+
+enum {
+    SLAB_ITEMS = 32768, // of a, kept in L2 while b streams past
+    DOT_DEPTH = 2048,
+    NARROW_DEPTH = 1024,
+    NARROW_ROWS = 24,
+};
+
+FC_INLINE vreal activate(fc_activation activation, vreal x) {
+    switch (activation) {
+    case FC_RELU: return relu(x);
+    case FC_SILU: return silu(x);
+    case FC_GELU_TANH: return gelu_tanh(x);
+    case FC_GELU_ERF: return gelu_erf(x);
+    default: return x;
+    }
+}
+
+void finish_rows(const block *work, int64_t begin, int64_t end) {
+    const real *bias = work->bias;
+    const int64_t columns = work->columns;
+    const fc_activation activation = work->activation;
+    const fc_dtype dtype = work->a.dtype;
+    for (int64_t row = begin; work->out && row < end; row++) {
+        real *sums = work->sums + row * work->sums_row;
+        void *out = element_at(dtype, work->out, row * work->out_row);
+        for (int64_t at = 0; (bias || activation) && at < columns; at += LANES) {
+            int64_t count = min_i64(LANES, columns - at);
+            vreal x = load_some(REAL_DTYPE, sums, at, count);
+            if (bias) x += load_some(REAL_DTYPE, bias, at, count);
+            store_some(REAL_DTYPE, sums, at, count, activate(activation, x));
+        }
+        if (out != sums) narrow(dtype, out, sums, columns);
+    }
+}
+
+// Points the product at its rows of a: in place if they are dense and of the working type, or else staged.
+static void use_rows(product *p, matrix a, real *staged) {
+    bool in_place = a.dtype == REAL_DTYPE && a.column == 1;
+    p->a = in_place ? a.data : staged;
+    p->a_row = in_place ? a.row : round_up(p->depth, ROW_PADDING) + ROW_PADDING;
+    p->a_step = 1;
+    if (!in_place) stage_rows(staged, p->a_row, a, p->rows, p->depth);
+}
+
+// Passes rows of a over a part of b that is in the cache.
+static void pass_rows(const block *work, product p, int64_t step, int64_t begin, int64_t end) {
+    p.columns = work->columns;
+    p.c_row = work->sums_row;
+    p.mode = step ? SUM_ADD : SUM_STORE;
+    for (int64_t row = begin; row < end; row += p.rows) {
+        p.rows = row_group(work, end - row);
+        p.c = work->sums + row * work->sums_row;
+        use_rows(&p, corner(work->a, row, step), work->staging + STAGED_PANELS_ITEMS);
+        multiply(&p);
+        if (step + p.depth == work->k) finish_rows(work, row, row + p.rows);
+    }
+}
+
+void staged_step(const block *work, int64_t step, int64_t begin, int64_t end) {
+    int64_t depth = min_i64(DEPTH_BLOCK, work->k - step);
+    stage_panels(work->staging, corner(work->b, step, 0), depth, work->columns);
+    product p = {
+        .b = work->staging, .b_dtype = REAL_DTYPE, .depth = depth, .b_step = PANEL, .b_panel = panel_stride(depth)};
+    pass_rows(work, p, step, begin, end);
+}
+
+void compute_staged(const block *work) {
+    for (int64_t step = 0; step < work->k; step += DEPTH_BLOCK) staged_step(work, step, 0, work->rows);
+}
+
+void compute_in_place(const block *work) {
+    product p = {.b_dtype = work->b.dtype, .b_step = work->b.row, .b_panel = PANEL};
+    for (int64_t step = 0; step < work->k; step += DEPTH_BLOCK) {
+        p.b = corner(work->b, step, 0).data;
+        p.depth = min_i64(DEPTH_BLOCK, work->k - step);
+        pass_rows(work, p, step, 0, work->rows);
+    }
+}
+
+void compute_empty(const block *work) {
+    for (int64_t row = 0; row < work->rows; row++)
+        memset(work->sums + row * work->sums_row, 0, (size_t)work->columns * REAL_BYTES);
+    finish_rows(work, 0, work->rows);
+}
+
+// Few rows are bound by memory: b is read once, in place and in order, against one slab of a at a time.
+static void compute_by_slabs(const block *work, int64_t slab, void (*sweep)(const block *, product, int64_t)) {
+    product p = {.b_dtype = work->b.dtype,
+                 .rows = work->rows,
+                 .columns = work->columns,
+                 .c = work->sums,
+                 .c_row = work->sums_row};
+    for (int64_t step = 0; step < work->k; step += slab) {
+        p.depth = min_i64(slab, work->k - step);
+        p.mode = step ? SUM_ADD : SUM_STORE;
+        use_rows(&p, corner(work->a, 0, step), work->staging);
+        sweep(work, p, step);
+    }
+    finish_rows(work, 0, work->rows);
+}
+
+static void sweep_panels(const block *work, product slab, int64_t first_step) {
+    const int64_t width = work->rows <= 2 ? max_i64(8 * LANES / work->rows, PANEL) : PANEL;
+    // Bytes to prefetch ahead. Once there is much arithmetic to hide, far is faster: by 1.3 for 8 rows on Zen 3.
+    const int64_t ahead = work->rows > 2 ? 65536 : 1024;
+    product p = slab;
+    p.b_step = PANEL;
+    p.b_panel = work->b.column;
+    p.fetch_panel = p.b_panel * dtype_size(p.b_dtype);
+    for (int64_t column = 0; column < work->columns; column += width) {
+        p.columns = min_i64(width, work->columns - column);
+        p.c = work->sums + column;
+        for (int64_t step = 0; step < slab.depth; step += DEPTH_BLOCK) {
+            p.a = slab.a + step;
+            p.b = corner(work->b, first_step + step, column).data;
+            p.fetch = (const char *)p.b + ahead;
+            p.depth = min_i64(DEPTH_BLOCK, slab.depth - step);
+            p.mode = first_step + step ? SUM_ADD : SUM_STORE;
+            multiply(&p);
+        }
+    }
+}
+
+void compute_packed(const block *work) {
+    compute_by_slabs(work, min_i64(SLAB_ITEMS / work->rows / DEPTH_BLOCK, 32) * DEPTH_BLOCK, sweep_panels);
+}
+
+// Takes a few rows of b at a time, along their length. The slab's sums wait in scratch from one band to the next.
+static void sweep_bands(const block *work, product slab, int64_t first_step) {
+    const int64_t size = dtype_size(slab.b_dtype), band = work->rows <= TILE_ROWS ? 8 : 32;
+    product p = slab;
+    // Several strips would read a band in place several times, and its rows may share their cache sets.
+    const bool stages = work->rows > TILE_ROWS;
+    p.c = work->staging + FEW_ROWS * STAGED_STRIDE;
+    p.c_row = round_up(work->columns, ROW_PADDING) + ROW_PADDING;
+    real *panels = p.c + work->rows * p.c_row;
+    for (int64_t step = 0; step < slab.depth; step += band) {
+        matrix b = corner(work->b, first_step + step, 0);
+        p.a = slab.a + step;
+        p.depth = min_i64(band, slab.depth - step);
+        p.mode = step ? SUM_RESUME : SUM_STORE;
+        p.b = stages ? panels : b.data;
+        p.b_dtype = stages ? REAL_DTYPE : b.dtype;
+        p.b_step = stages ? PANEL : b.row;
+        p.b_panel = stages ? panel_stride(p.depth) : PANEL;
+        if (stages) {
+            stage_panels(panels, b, p.depth, p.columns);
+            // Panel j fetches row j of the next band.
+            p.fetch = corner(b, band, 0).data;
+            p.fetch_panel = b.row * size;
+        }
+        multiply(&p);
+    }
+    for (int64_t row = 0; row < work->rows; row++) {
+        real *restrict sums = work->sums + row * work->sums_row, *restrict added = p.c + row * p.c_row;
+        if (first_step)
+            for (int64_t at = 0; at < work->columns; at++) sums[at] += added[at];
+        else
+            memcpy(sums, added, (size_t)work->columns * REAL_BYTES);
+    }
+}
+
+void compute_row_major(const block *work) { compute_by_slabs(work, DEPTH_BLOCK, sweep_bands); }
+
+static void sweep_dots(const block *work, product p, int64_t first_step) {
+    p.b = corner(work->b, first_step, 0).data;
+    p.b_step = work->b.column;
+    multiply_dots(&p);
+}
+
+void compute_dots(const block *work) { compute_by_slabs(work, DOT_DEPTH, sweep_dots); }
+
+// The operands change places: b's few columns are staged as rows, and a's rows stream past them.
+void compute_narrow(const block *work) {
+    real transposed[LANES * NARROW_ROWS], *staged = work->staging + LANES * (NARROW_DEPTH + ROW_PADDING);
+    product p = {.rows = work->columns, .c = transposed, .c_row = NARROW_ROWS, .mode = SUM_STORE};
+    for (int64_t step = 0; step < work->k; step += NARROW_DEPTH) {
+        p.depth = min_i64(NARROW_DEPTH, work->k - step);
+        use_rows(&p, (matrix){corner(work->b, step, 0).data, work->b.dtype, false, work->b.column, work->b.row},
+                 work->staging);
+        for (int64_t row = 0; row < work->rows; row += NARROW_ROWS) {
+            matrix a = corner(work->a, row, step);
+            p.columns = min_i64(NARROW_ROWS, work->rows - row);
+            if (a.column != 1) {
+                stage_rows(staged, p.depth, a, p.columns, p.depth);
+                a = (matrix){staged, REAL_DTYPE, false, p.depth, 1};
+            }
+            p.b = a.data;
+            p.b_dtype = a.dtype;
+            p.b_step = a.row;
+            multiply_dots(&p);
+            for (int64_t at = 0; at < p.columns; at++) {
+                real *sums = work->sums + (row + at) * work->sums_row;
+                for (int64_t column = 0; column < work->columns; column++)
+                    sums[column] = (step ? sums[column] : 0) + transposed[column * NARROW_ROWS + at];
+            }
+        }
+    }
+    finish_rows(work, 0, work->rows);
+}
