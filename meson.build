@@ -28,6 +28,7 @@ baseline_sources = files(
     'dispatch/checks/elementwise.c',
     'dispatch/checks/matmul.c',
     'dispatch/checks/move.c',
+    'dispatch/checks/quantized.c',
     'dispatch/checks/reduce.c',
     'dispatch/checks/rows.c',
     'dispatch/isa.c',
@@ -52,6 +53,11 @@ byte_sources = files(
     'kernels/move/pad.c',
     'kernels/move/slices.c',
     'kernels/move/strided_copy.c',
+    'kernels/quantized/blocks.c',
+    'kernels/quantized/nf4_codec.c',
+    'kernels/quantized/nf4_matmul.c',
+    'kernels/quantized/qmatmul.c',
+    'kernels/quantized/quantize.c',
 )
 
 # Compiled for each instruction set and working type.

@@ -4,15 +4,18 @@ python bench/llm.py [--model NAME] [--threads 2] [--prompt-tokens 32 512]
 """
 
 import argparse
+import importlib
 import multiprocessing
-import runpy
+import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from pathlib import Path
 
-GENERATE = runpy.run_path(str(Path(__file__).parent.parent / "examples/generate.py"))
+sys.path.append(str(Path(__file__).parent.parent / "examples"))
+checkpoints, generate = map(importlib.import_module, ["checkpoints", "generate"])
+
 NEW_TOKENS, ROUNDS, CONTEXT = 32, 5, 4096
 
 Greedy = Callable[[list[int], int], Iterator[int]]
@@ -20,16 +23,19 @@ Greedy = Callable[[list[int], int], Iterator[int]]
 
 @cache
 def load(contender: str, folder: Path, threads: int) -> Greedy:
-    if contender == "fuelcpu":
-        GENERATE["fuelcpu"].set_num_threads(threads)
-        ours: Greedy = GENERATE["Llama"](folder, CONTEXT).greedy
+    name, dtype = contender.split()
+    if name == "fuelcpu":
+        generate.fuelcpu.set_num_threads(threads)
+        ours: Greedy = generate.Llama(
+            checkpoints.load(str(folder)), CONTEXT, None if dtype == "stored" else dtype
+        ).greedy
         return ours
 
     import torch
     from transformers import AutoModelForCausalLM
 
     torch.set_num_threads(threads)
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, contender.split()[1])).eval()
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype)).eval()
 
     @torch.inference_mode()  # type: ignore[untyped-decorator]
     def greedy(tokens: list[int], count: int) -> Iterator[int]:
@@ -52,13 +58,14 @@ def rates(contender: str, folder: Path, threads: int, prompt_tokens: int) -> tup
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--model", default=GENERATE["DEFAULT_MODEL"])
+    parser.add_argument("--model", default=generate.DEFAULT_MODEL)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--prompt-tokens", type=int, nargs="+", default=[32, 512])
     args = parser.parse_args()
-    folder, spawn = GENERATE["find_model"](args.model), multiprocessing.get_context("spawn")
+    folder, spawn = checkpoints.find_model(args.model), multiprocessing.get_context("spawn")
     workers = {
-        name: ProcessPoolExecutor(1, spawn) for name in ("fuelcpu", "transformers float32", "transformers bfloat16")
+        name: ProcessPoolExecutor(1, spawn)
+        for name in ("fuelcpu stored", "fuelcpu q8_0", "fuelcpu q4_0", "transformers float32", "transformers bfloat16")
     }
     for length in args.prompt_tokens:
         runs = [

@@ -1,6 +1,6 @@
 // The one door to every routine. cffi reads this file too.
 #pragma once
-#include "kernel_list.h"
+#include "kernels/params.h"
 #include "native/types.h"
 
 enum { FC_MAX_BUFFERS = 16 }; // that the Python binding passes without allocating
@@ -18,3 +18,9 @@ void fc_set_isa(int index);
 
 // How many rows of a weight make one packed panel.
 int64_t fc_panel_width(fc_dtype dtype);
+// A panel of GGML blocks is a quarter of this many rows, and one of NF4 codes is this many.
+int64_t fc_vector_bytes(void);
+
+// The elements in a block, and the bytes that it takes, raw or packed.
+int64_t fc_block_size(fc_block_format format);
+int64_t fc_block_bytes(fc_block_format format, int packed);

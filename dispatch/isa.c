@@ -10,7 +10,8 @@
 #define EACH_ISA(X)                                                                                                    \
     X(generic, generic, 0)                                                                                             \
     X(avx2, avx2, FC_HAS_AVX2)                                                                                         \
-    X(avx512, avx512, FC_HAS_AVX512) X(avx512vnni, avx512, FC_HAS_AVX512 | FC_HAS_VNNI)                                \
+    X(avx512, avx512, FC_HAS_AVX512)                                                                                   \
+    X(avx512vnni, avx512, FC_HAS_AVX512 | FC_HAS_VNNI)                                                                 \
         X(avx512bf16, avx512, FC_HAS_AVX512 | FC_HAS_VNNI | FC_HAS_BF16_DOT)
 #elif defined(__aarch64__)
 #define EACH_ISA(X) X(generic, generic, 0) X(neon, neon, FC_HAS_NEON)
@@ -47,3 +48,4 @@ void fc_set_isa(int index) {
 
 const fc_routines *fc_active_routines(int wide) { return isas[active].routines[wide]; }
 int64_t fc_panel_width(fc_dtype dtype) { return fc_active_routines(dtype == FC_F64)->panel_width; }
+int64_t fc_vector_bytes(void) { return fc_active_routines(0)->vector_bytes; }

@@ -5,7 +5,7 @@
 
 typedef struct {
     fc_status (*run[FC_ROUTINE_COUNT])(const fc_frame *);
-    int64_t panel_width;
+    int64_t panel_width, vector_bytes;
 } fc_routines;
 
 // The routines of the instruction set in use, for the f32 or the f64 working type.

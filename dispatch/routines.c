@@ -10,4 +10,4 @@
 #define EACH_ROUTINE(X) FC_ARITHMETIC_ROUTINES(X) FC_BYTE_ROUTINES(X)
 #endif
 
-const fc_routines FC_NAME(routines) = {{EACH_ROUTINE(LIST_ROUTINE)}, PANEL};
+const fc_routines FC_NAME(routines) = {{EACH_ROUTINE(LIST_ROUTINE)}, PANEL, VECTOR_BYTES};

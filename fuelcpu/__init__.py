@@ -6,6 +6,7 @@ from fuelcpu._interop import to_torch
 from fuelcpu._runtime import get_num_threads, isa, set_num_threads, supported_isas
 from fuelcpu._storage import CpuStorageBytes
 from fuelcpu.ops._packed import PackedWeight
+from fuelcpu.ops._quantized import QuantizedWeight
 
 __version__ = "0.1.0"
 
@@ -17,6 +18,7 @@ __all__ = [
     "FuelTypeError",
     "FuelValueError",
     "PackedWeight",
+    "QuantizedWeight",
     "get_num_threads",
     "isa",
     "ops",

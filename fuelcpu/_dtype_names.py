@@ -22,3 +22,10 @@ INTEGERS = tuple(name for name in NUMPY_NAMES if name not in CASTABLE)
 def working_type(name: str) -> str:
     """The type that arithmetic on this float type is done in."""
     return "f64" if name == "f64" else "f32"
+
+
+# Each GGML format, with the spelling that its byte kernel has.
+GGML_FORMATS = {
+    **{name: name for name in ("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q8_1")},
+    **{"q2_k": "q2k", "q3_k": "q3k", "q4_k": "q4_k_m", "q5_k": "q5k", "q6_k": "q6k"},
+}

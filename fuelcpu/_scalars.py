@@ -4,6 +4,7 @@ import operator
 from collections.abc import Collection
 from typing import Any, TypeVar
 
+from fuelcpu._dtype_names import GGML_FORMATS
 from fuelcpu._errors import FuelTypeError, FuelValueError
 
 _Choice = TypeVar("_Choice")
@@ -78,3 +79,10 @@ def one_of(name: str, value: Any, choices: Collection[_Choice]) -> _Choice:
             if value == choice:
                 return choice
     raise FuelValueError(f"{name} is {value!r}, expected one of {', '.join(map(repr, choices))}")
+
+
+def weight_format(name: str, value: Any, others: Collection[str] = ()) -> str:
+    """A GGML format in any letter case and either spelling, or one of `others`."""
+    spelled = {spelling: format for format, spelling in GGML_FORMATS.items()}
+    value = spelled.get(value.lower(), value.lower()) if isinstance(value, str) else value
+    return one_of(name, value, [*GGML_FORMATS, *others])

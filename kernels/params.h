@@ -142,7 +142,37 @@ typedef struct {
     int64_t dtype, b_dtype, bias_dtype, activation, b_packed;
     int64_t m, n, k, rank, batch[FC_MAX_RANK];
     fc_matrix_strides a, b;
+    double b_scale; // 0 for none
 } fc_matmul_params;
+
+typedef enum {
+    FC_Q4_0,
+    FC_Q4_1,
+    FC_Q5_0,
+    FC_Q5_1,
+    FC_Q8_0,
+    FC_Q8_1,
+    FC_Q2_K,
+    FC_Q3_K,
+    FC_Q4_K,
+    FC_Q5_K,
+    FC_Q6_K
+} fc_block_format;
+
+// x [m, k], blocks [n, k], bias? [n], out [m, n]. The routines below read only the fields that concern them.
+typedef struct {
+    int64_t format, block_size, packed, n, k;
+    int64_t dtype, bias_dtype, activation, m;
+    int64_t index_dtype, indices;
+} fc_qmatmul_params;
+
+typedef fc_qmatmul_params fc_quantize_params;          // w, blocks
+typedef fc_qmatmul_params fc_dequantize_params;        // blocks, out (f32)
+typedef fc_qmatmul_params fc_pack_blocks_params;       // blocks, packed
+typedef fc_qmatmul_params fc_packed_block_rows_params; // packed, indices, blocks
+typedef fc_qmatmul_params fc_nf4_matmul_params;        // x, codes, absmax, bias?, out
+typedef fc_qmatmul_params fc_nf4_quantize_params;      // w, absmax, codes
+typedef fc_qmatmul_params fc_nf4_dequantize_params;    // codes, absmax, out (f32)
 
 // weight [n, k], packed. With `unpack`, the two change places.
 typedef struct {

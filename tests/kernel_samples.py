@@ -5,9 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from fuelcpu import ops, reference
+from fuelcpu._dtype_names import GGML_FORMATS
 from fuelcpu._dtypes import as_dtype
 from fuelcpu._kernel_list import FORMULAS
 from tests.harness import DTYPES
+from tests.weights import random_weight
 
 
 class Sample(NamedTuple):
@@ -138,12 +140,45 @@ def linear(new, key):
 
 def pack(new, key):
     w = new(7, 10)
-    return Sample([w], {"n": 7, "k": 10}, reference.contiguize(ops.pack(w)._panels))
+    return Sample([w], {"n": 7, "k": 10}, reference.contiguize(ops.pack(w)._data))
 
 
 def packed_rows(new, key):
     w, rows = new(7, 10), U32([6, 0])
-    return Sample([ops.pack(w)._panels, rows], {"n": 7, "k": 10, "n_indices": 2}, reference.index_select(w, rows))
+    return Sample([ops.pack(w)._data, rows], {"n": 7, "k": 10, "n_indices": 2}, reference.index_select(w, rows))
+
+
+def qmatmul(format):
+    def make(new, key):
+        w, x = random_weight(format, 3, 256), new.integers(2, 256)
+        x[:, ::32] = 127  # so that 8 bits hold the activations exactly
+        params = {"batch_count": 2, "m": 1, "n": 3, "k": 256, "quant_type": format}
+        return Sample(
+            [x, w.data.reshape(-1).view(as_dtype(key[1] if len(key) > 1 else "u8"))], params, reference.qmatmul(x, w)
+        )
+
+    return make
+
+
+def weight_conversion(op):
+    def make(new, key):
+        values, nf4 = new(3, 64, dtype=key[0] if op.endswith("_quantize") or op == "quantize" else "f32"), "nf4" in op
+        w = ops.quantize(values, "nf4" if nf4 else "q5_1")
+        params = {"n": 3, "k": 64} | ({"block_size": 64} if nf4 else {"quant_type": "Q5_1"})
+        scales, panels = [w.absmax] * nf4, ops.pack(w)._data
+        return {
+            "quantize": Sample([values, *scales], params, w.data),
+            "dequantize": Sample([w.data, *scales], params, reference.dequantize(w)),
+            "pack_blocks": Sample([w.data], params, panels),
+            "packed_block_rows": Sample([panels, U32([2, 0])], {**params, "n_indices": 2}, w.data[[2, 0]]),
+        }[op.removeprefix("nf4_")]
+
+    return make
+
+
+def nf4_matmul(new, key):
+    w, params = random_weight("nf4", 3, 128), {"batch": 2, "m": 1, "n": 3, "k": 128, "block_size": 64}
+    return plain("nf4_matmul", [new(2, 128), w.data, w.absmax], params)
 
 
 def attention(new, key):
@@ -220,6 +255,13 @@ SAMPLES = {
     **{op: product(op) for op in ("matmul", "fused_linear")},
     "linear": linear,
     "pack": pack,
+    "qmatmul": qmatmul("q4_k"),
+    **{f"qmatmul_{spelling}_f32": qmatmul(format) for format, spelling in GGML_FORMATS.items()},
+    "nf4_matmul": nf4_matmul,
+    **{
+        op: weight_conversion(op)
+        for op in ("quantize", "dequantize", "pack_blocks", "packed_block_rows", "nf4_quantize", "nf4_dequantize")
+    },
     "packed_rows": packed_rows,
     "attention": attention,
 }

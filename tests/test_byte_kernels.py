@@ -17,7 +17,7 @@ def sample_call(name):
     """The arguments of a valid call by name, its output's name, and what that should hold."""
     kernel, key = named_kernels()[name]
     key = key or ("f32",)
-    sample = SAMPLES[kernel.op](Inputs(data_dtype(key)), key)
+    sample = SAMPLES.get(name, SAMPLES[kernel.op])(Inputs(data_dtype(key)), key)
     like = result_like(sample, key)
     target = poisoned(like) if sample.target is None else sample.target
     *inputs, output = (word.strip("*?") for word in kernel.buffers.split())

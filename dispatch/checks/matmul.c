@@ -28,7 +28,7 @@ void fc_check_matmul(checker *c, const fc_matmul_params *p) {
                 "integers take no packing, bias or activation");
     else
         expect_float(c, p->dtype);
-    expect_companion(c, "the right operand", p->b_dtype, p->dtype);
+    expect_companion(c, "the right operand", p->b_dtype, p->dtype == FC_BF16 || p->dtype == FC_F16 ? FC_F32 : p->dtype);
     expect_companion(c, "bias", p->bias_dtype, p->dtype);
     expect_range(c, "the activation", p->activation, 0, FC_ACTIVATIONS - 1);
     for (int64_t axis = 0; p->b_packed && axis < p->rank; axis++)

@@ -13,18 +13,19 @@ from fuelcpu._kernel_list.entry import Flag, Operands, Size, Sizes, kernel, keys
 Activation = Annotated[str | None, lambda name, value: _scalars.one_of(name, value, ACTIVATIONS), "str | None"]
 
 
-def _product_flops(shapes: Sequence[Shape], params: Mapping[str, Any]) -> int:
-    return 2 * math.prod([*params.get("lhs_batch_dims", ()), params["m"], params["n"], params["k"]])
+def product_flops(shapes: Sequence[Shape], params: Mapping[str, Any]) -> int:
+    batches = [*params.get("lhs_batch_dims", ()), params.get("batch_count", 1), params.get("batch", 1)]
+    return 2 * math.prod([*batches, params["m"], params["n"], params["k"]])
 
 
-@kernel("fused_linear", "matmul", "lhs rhs bias out", keys("T T T T"), flops=_product_flops, overhead_ns=100)
+@kernel("fused_linear", "matmul", "lhs rhs bias out", keys("T T T T"), flops=product_flops, overhead_ns=100)
 @kernel(
     "matmul",
     "matmul",
     "lhs rhs out",
     keys("T T T", (*FLOATS, "i8", "u8")),
     slots="lhs rhs - out",
-    flops=_product_flops,
+    flops=product_flops,
     overhead_ns=100,
 )
 def _matmul(call: Operands, lhs_batch_dims: Sizes, rhs_batch_dims: Sizes, m: Size, n: Size, k: Size) -> Fields:
@@ -47,7 +48,7 @@ _LINEAR_KEYS = keys("T T T") + keys("f32 T f32", NARROW_FLOATS)
     "x w bias? out",
     _LINEAR_KEYS + tuple((*key, key[0]) for key in _LINEAR_KEYS),
     name=None,
-    flops=_product_flops,
+    flops=product_flops,
     overhead_ns=100,
 )
 def _linear(

@@ -38,6 +38,8 @@ class Case(NamedTuple):
     """With none, the rate is in bytes."""
     packs: bool = False
     """Our second operand is packed before timing."""
+    lossy: float = 0
+    """The error that quantising may add. Such a case runs only in the types that quantised weights work with."""
 
 
 def _softmax(x: Array) -> Any:
@@ -117,6 +119,18 @@ def _linear(m: int, k: int, n: int) -> Case:
         flops=2 * m * k * n * (m > 1),
         packs=True,
     )
+
+
+def _qmatmul(m: int, format: str) -> Case:
+    def operands(new: Inputs) -> tuple[Any, ...]:
+        return new.normal(m, 2048), ops.quantize(new.normal(2048, 2048), format)
+
+    return Case("qmatmul", operands, None, flops=2 * m * 2048**2 * (m > 1), packs=True, lossy=0.02)
+
+
+def _nf4(new: Inputs) -> tuple[Any, ...]:
+    w = ops.quantize(new.normal(2048, 2048), "nf4")
+    return new.normal(1, 2048), w.data, w.absmax
 
 
 def _attention(queries: int, keys: int) -> Case:
@@ -243,6 +257,11 @@ CASES = [
     ),
     _linear(1, 2048, 8192),
     _linear(512, 576, 1536),
+    _qmatmul(1, "q4_0"),
+    _qmatmul(128, "q4_k"),
+    Case("nf4_matmul", _nf4, None, lossy=1e-6),
+    Case("quantize", _one, None, {"format": "q4_k"}, lossy=0.1),
+    Case("dequantize", lambda new: (ops.quantize(*_one(new), "q4_k"),), None, lossy=1e-6),
     _attention(512, 512),
     _attention(1, 4096),
 ]

@@ -64,11 +64,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"fuelcpu {fuelcpu.__version__}, {fuelcpu.isa()}, {args.threads} threads")
         print(_ROW.format("op", "dtype", "shapes", "time", "rate", "error", "NumPy", "speed-up"))
     for case in CASES:
-        if case.op in (args.ops or [case.op]):
+        if case.op in (args.ops or [case.op]) and not (case.lossy and args.dtype in ("f64", "f8e4m3")):
             results.append(measure(case, args.dtype, args.seconds))
-            passed &= results[-1].error <= max(
-                _LARGEST_ERROR[args.dtype], _LARGEST_ERROR["f32"] * (case.op == "cross_entropy")
-            )
+            # A loss is f32 whatever the logits are.
+            dtype = "f32" if case.op == "cross_entropy" else args.dtype
+            passed &= results[-1].error <= _LARGEST_ERROR[dtype] + case.lossy
             if not args.json:
                 print(_row(results[-1]), flush=True)
     if args.json:

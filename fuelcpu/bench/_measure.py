@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fuelcpu import PackedWeight, ops, reference
+from fuelcpu import PackedWeight, QuantizedWeight, ops, reference
 from fuelcpu.bench._cases import Case, Inputs
 
 
@@ -49,6 +49,7 @@ def measure(case: Case, dtype: str, duration: float) -> Measurement:
     call = partial(function, *((operands[0], ops.pack(operands[1])) if case.packs else operands), **case.options)
     result = call()
     values = result.unpack() if isinstance(result, PackedWeight) else result
+    values = ops.dequantize(values) if isinstance(values, QuantizedWeight) else values
     is_narrow = "float" in values.dtype.name and values.itemsize < 4
     error = relative_error(values, reference.cast(expected, values.dtype) if is_narrow else expected)
     seconds = median_seconds(

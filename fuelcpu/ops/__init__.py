@@ -52,7 +52,8 @@ from fuelcpu.ops._fill import masked_fill, pad, pad_backward, where
 from fuelcpu.ops._index import gather, index_add, index_select, scatter_add, write_rows
 from fuelcpu.ops._move import concat, contiguize, flip, roll, tril, triu, write_slice, write_slice_rotating
 from fuelcpu.ops._packed import pack
-from fuelcpu.ops._products import fused_linear, linear, matmul
+from fuelcpu.ops._products import fused_linear, linear, matmul, nf4_matmul, qmatmul
+from fuelcpu.ops._quantize import dequantize, quantize
 from fuelcpu.ops._reduce import argmax, argmin, cumsum, max, max_to, max_to_backward, mean, min, sum, sum_to
 from fuelcpu.ops._rows import (
     add_layer_norm,
@@ -71,12 +72,13 @@ from fuelcpu.ops._rows import (
 
 __all__ = [
     "abs", "add", "add_layer_norm", "affine", "argmax", "argmin", "attention", "bias_gelu", "cast", "ceil", "clamp",
-    "concat", "contiguize", "cos", "cross_entropy", "cross_entropy_backward", "cumsum", "div", "eq", "erf", "exp",
-    "flip", "floor", "fused_linear", "gather", "ge", "gelu_erf", "gelu_tanh", "gt", "index_add", "index_select",
-    "layer_norm", "layer_norm_backward", "le", "linear", "log", "log_softmax", "log_softmax_backward", "lt",
-    "masked_fill", "matmul", "max", "max_to", "max_to_backward", "maximum", "mean", "min", "minimum", "mul", "ne",
-    "neg", "pack", "pad", "pad_backward", "pow", "powi", "powi_backward", "recip", "relu", "relu_backward", "rem",
-    "rms_norm", "rms_norm_backward", "roll", "rope", "round", "rsqrt", "scatter_add", "sigmoid", "sign", "silu",
-    "silu_mul", "sin", "softmax", "softmax_backward", "softplus", "sqr", "sqrt", "step", "sub", "sum", "sum_to",
-    "tanh", "tril", "triu", "where", "write_rows", "write_slice", "write_slice_rotating",
+    "concat", "contiguize", "cos", "cross_entropy", "cross_entropy_backward", "cumsum", "dequantize", "div", "eq",
+    "erf", "exp", "flip", "floor", "fused_linear", "gather", "ge", "gelu_erf", "gelu_tanh", "gt", "index_add",
+    "index_select", "layer_norm", "layer_norm_backward", "le", "linear", "log", "log_softmax", "log_softmax_backward",
+    "lt", "masked_fill", "matmul", "max", "max_to", "max_to_backward", "maximum", "mean", "min", "minimum", "mul",
+    "ne", "neg", "nf4_matmul", "pack", "pad", "pad_backward", "pow", "powi", "powi_backward", "qmatmul", "quantize",
+    "recip", "relu", "relu_backward", "rem", "rms_norm", "rms_norm_backward", "roll", "rope", "round", "rsqrt",
+    "scatter_add", "sigmoid", "sign", "silu", "silu_mul", "sin", "softmax", "softmax_backward", "softplus", "sqr",
+    "sqrt", "step", "sub", "sum", "sum_to", "tanh", "tril", "triu", "where", "write_rows", "write_slice",
+    "write_slice_rotating",
 ]  # fmt: skip

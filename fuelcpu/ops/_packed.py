@@ -2,27 +2,35 @@
 
 from typing import Any
 
+import numpy as np
+
 from fuelcpu import _scalars
-from fuelcpu._dtypes import Array, Dtype, short_name
+from fuelcpu._dtype_names import GGML_FORMATS
+from fuelcpu._dtypes import Array, Dtype, as_dtype, short_name
 from fuelcpu._errors import FuelValueError, blaming
 from fuelcpu._geometry import Shape
 from fuelcpu._native import lib
 from fuelcpu._storage import CpuStorageBytes
+from fuelcpu.ops._move import write_slice
+from fuelcpu.ops._quantized import Coding, QuantizedWeight
 from fuelcpu.ops._runner import Call, Plan, intake, run
 from fuelcpu.ops._spec import Spec
 
 _PICKLE_VERSION = 1
 
 
-def _panel_items(w: Spec) -> int:
-    w.expect_rank(2)
-    width = int(lib.fc_panel_width(getattr(lib, f"FC_{w.tag().upper()}")))
-    return -(-w.shape[0] // width) * width * w.shape[1]
+def _zeroed_panels(rows: int, width: int, row_items: int, dtype: Dtype) -> Array:
+    """`[panels, row_items, width]`, enough for `rows`."""
+    panels = -(-rows // width)
+    storage = CpuStorageBytes.alloc(panels * width * row_items * dtype.itemsize)
+    return storage.as_slice_mut(dtype).reshape(panels, row_items, width)
 
 
 @Plan("w")
-def _pack(op: str, w: Spec, items: int) -> Call:
-    return Call("pack", {"dtype": w.tag(), "n": w.shape[0], "k": w.shape[1]}, (items,), w.dtype)
+def _pack(op: str, w: Spec, coding: Coding, shape: Shape) -> Call:
+    if coding.format in GGML_FORMATS:
+        return Call("pack_blocks", coding.fields(), shape, w.dtype)
+    return Call("pack", {"dtype": w.tag(), "n": w.shape[0], "k": w.shape[1]}, shape, w.dtype)
 
 
 @Plan("w")
@@ -30,57 +38,111 @@ def _unpack(op: str, panels: Spec, shape: Shape) -> Call:
     return Call("pack", {"dtype": panels.tag(), "n": shape[0], "k": shape[1], "unpack": True}, shape, panels.dtype)
 
 
+@Plan("x indices")
+def _block_rows(op: str, panels: Spec, indices: Spec, coding: Coding) -> Call:
+    fields = {**coding.fields(), "index_dtype": indices.index_tag(), "indices": indices.size}
+    return Call("packed_block_rows", fields, (indices.size, coding._replace(packed=False).row_bytes()), panels.dtype)
+
+
+def _transposed_panels(rows: Array) -> Array:
+    """NF4's codes and scales need nothing but this."""
+    panels = _zeroed_panels(len(rows), lib.fc_vector_bytes(), rows.shape[1], rows.dtype)
+    whole, width = len(rows) // panels.shape[2], panels.shape[2]
+    write_slice(panels, rows[: whole * width].reshape(whole, width, rows.shape[1]).mT, (0, 0, 0))
+    if whole < len(panels):
+        write_slice(panels, rows[None, whole * width :].mT, (whole, 0, 0))
+    return panels
+
+
 class PackedWeight:
-    """An `[n, k]` weight in its own storage type, laid out for this CPU. `ops.pack` makes one.
+    """An `[n, k]` weight in its own storage type or format, laid out for this CPU. `ops.pack` makes one.
 
     Its pickle holds the plain weight, so it loads on a machine with another instruction set.
     """
 
     __module__ = "fuelcpu"
-    __slots__ = ("_panels", "_shape")
+    __slots__ = ("_absmax", "_coding", "_data")
+    _absmax: "Array | None"
+    _coding: Coding
+    _data: Array
 
     def __init__(self, w: Any) -> None:
-        w = intake("pack", "w", w)
+        self._absmax = None
+        if isinstance(w, QuantizedWeight):
+            self._coding = w._coding._replace(packed=True)
+            if w.absmax is not None:
+                self._data, self._absmax = _transposed_panels(w.data), _transposed_panels(w.absmax)
+                return
+            w = w.data.view(as_dtype("f8e4m3")) if w.format == "f8e4m3" else w.data
+        else:
+            w = intake("pack", "w", w)
+            self._coding = Coding(None, w.shape, packed=True)
         with blaming("pack"):
-            items = _panel_items(Spec("w", w.shape, w.dtype))
-        self._shape: Shape = w.shape
-        self._panels = CpuStorageBytes.alloc(items * w.itemsize).as_slice_mut(w.dtype)
-        run(_pack, "pack", (items,), self._panels, w)
+            spec = Spec("w", w.shape, w.dtype)
+            spec.expect_rank(2)
+            if self.format in GGML_FORMATS:
+                width, row_items = lib.fc_vector_bytes() // 4, self._coding.row_bytes()
+            else:
+                width, row_items = lib.fc_panel_width(getattr(lib, f"FC_{spec.tag().upper()}")), w.shape[1]
+            self._data = _zeroed_panels(len(w), width, row_items, w.dtype)
+        run(_pack, "pack", (self._coding, self._data.shape), self._data, w)
 
     @property
     def shape(self) -> Shape:
         """`(n, k)`."""
-        return self._shape
+        return self._coding.shape
+
+    @property
+    def format(self) -> str | None:
+        """The format of a quantised weight, and None for any other."""
+        return self._coding.format
 
     @property
     def dtype(self) -> Dtype:
-        """The type that the weight is stored in."""
-        return self._panels.dtype
+        """The type that the weight is stored in, which is uint8 for blocks and NF4 codes."""
+        return self._data.dtype
 
     @property
     def nbytes(self) -> int:
         """The memory held, padding included."""
-        return self._panels.nbytes
+        return self._data.nbytes + (0 if self._absmax is None else self._absmax.nbytes)
 
-    def unpack(self) -> Array:
-        """The weight as a new `[n, k]` array, bit for bit."""
-        return run(_unpack, "unpack", (self.shape,), None, self._panels)
+    def unpack(self) -> Any:
+        """The array or `QuantizedWeight` that was packed, with the same values."""
+        if self.format not in (None, "f8e4m3"):
+            return self._coded_rows("unpack", np.arange(self.shape[0]))
+        values = run(_unpack, "unpack", (self.shape,), None, self._data)
+        return QuantizedWeight._of(self._coding._replace(packed=False), values) if self.format else values
+
+    def _coded_rows(self, op: str, indices: Array) -> QuantizedWeight:
+        """The rows of a quantised weight at `indices`, which must be valid and one-dimensional."""
+        coding = self._coding._replace(shape=(indices.size, self.shape[1]), packed=False)
+        if self.format in GGML_FORMATS:
+            return QuantizedWeight._of(coding, run(_block_rows, op, (self._coding,), None, self._data, indices))
+        panel, lane = np.divmod(indices, self._data.shape[2])
+        return QuantizedWeight._of(
+            coding, self._data[panel, :, lane], None if self._absmax is None else self._absmax[panel, :, lane]
+        )
 
     def __getstate__(self) -> tuple[Any, ...]:
+        if self.format:
+            return _PICKLE_VERSION, "quantized", self.shape, self.unpack()
         return _PICKLE_VERSION, short_name(self.dtype), self.shape, CpuStorageBytes.borrow(self.unpack())
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         with blaming("PackedWeight"):
             _scalars.one_of("the pickle's format version", state[0], [_PICKLE_VERSION])
-            _, dtype, (n, k), storage = state
-            if (values := storage.as_slice(dtype)).size != n * k:
-                raise FuelValueError(f"the pickle holds {values.size} elements, expected {n * k}")
-        PackedWeight.__init__(self, values.reshape(n, k))
+            _, dtype, (n, k), weight = state
+            if dtype != "quantized":
+                if (values := weight.as_slice(dtype)).size != n * k:
+                    raise FuelValueError(f"the pickle holds {values.size} elements, expected {n * k}")
+                weight = values.reshape(n, k)
+        PackedWeight.__init__(self, weight)
 
     def __repr__(self) -> str:
-        return f"<PackedWeight {short_name(self.dtype)}{list(self.shape)}>"
+        return f"<PackedWeight {self.format or short_name(self.dtype)}{list(self.shape)}>"
 
 
 def pack(w: Any) -> PackedWeight:
-    """Lays an `[n, k]` weight out for `linear`. Do it once, when the model loads."""
+    """Lays an `[n, k]` array or a `QuantizedWeight` out for `linear`. Do it once, when the model loads."""
     return w if isinstance(w, PackedWeight) else PackedWeight(w)

@@ -4,13 +4,16 @@ import math
 from typing import Any
 
 from fuelcpu import _scalars
-from fuelcpu._dtype_names import FLOATS
+from fuelcpu._dtype_names import FLOATS, GGML_FORMATS
 from fuelcpu._dtypes import Array
-from fuelcpu._errors import FuelTypeError, FuelValueError
+from fuelcpu._errors import FuelTypeError, FuelValueError, blaming
 from fuelcpu._geometry import ACTIVATIONS, Fields, Shape, dense_strides, linear_fields, paired_batches
 from fuelcpu.ops._packed import PackedWeight
+from fuelcpu.ops._quantized import Coding, QuantizedWeight
 from fuelcpu.ops._runner import Call, Plan, intake, run
 from fuelcpu.ops._spec import Spec, vector_tag
+
+_QUANTIZED_INPUTS = ("f32", "bf16", "f16")
 
 
 def _readable_strides(x: Spec, byte_strides: Shape | None) -> tuple[Shape, bool]:
@@ -79,26 +82,72 @@ def _layer_fields(x: Spec, shape: Shape, bias: Spec | None, activation: Any) -> 
     }
 
 
-@Plan("x w bias?")
-def _linear(
-    op: str, x: Spec, w: Spec, bias: Spec | None, packed_shape: Shape | None, strides: Shape | None, activation: Any
+def _plan_dense(
+    op: str, x: Spec, w: Spec, bias: Spec | None, coding: Coding | None, strides: Shape | None, activation: Any
 ) -> Call:
-    w = w._replace(shape=packed_shape or w.shape)
+    w = w._replace(shape=coding.shape) if coding else w
     w.expect_rank(2)
     fields = _layer_fields(x, w.shape, bias, activation) | linear_fields(math.prod(x.shape[:-1]), *w.shape)
-    fields |= {"b_dtype": w.companion_tag(x.tag()), "b_packed": packed_shape is not None}
+    if coding and coding.format:
+        fields |= {"dtype": x.tag(_QUANTIZED_INPUTS), "b_dtype": "f8e4m3", "b_scale": coding.scale}
+    else:
+        fields["b_dtype"] = w.companion_tag(x.tag())
+    fields["b_packed"] = bool(coding and coding.packed)
     steps, in_place = _readable_strides(w, strides)
     if in_place:
         fields["b"] = {"row": steps[1], "column": steps[0]}
     return Call("matmul", fields, (*x.shape[:-1], w.shape[0]), x.dtype, strided=in_place << 2)
 
 
+def _plan_coded(op: str, x: Spec, *rest: Any) -> Call:
+    *_, bias, coding, activation = rest
+    x.tag(_QUANTIZED_INPUTS)
+    fields = {**coding.fields(), **_layer_fields(x, coding.shape, bias, activation), "m": math.prod(x.shape[:-1])}
+    return Call(
+        "nf4_matmul" if coding.format == "nf4" else "qmatmul", fields, (*x.shape[:-1], coding.shape[0]), x.dtype
+    )
+
+
+_dense, _blocks, _nf4 = (
+    Plan("x w bias?")(_plan_dense),
+    Plan("x w bias?")(_plan_coded),
+    Plan("x w absmax bias?")(_plan_coded),
+)
+
+
+def _apply(op: str, x: Any, w: PackedWeight | QuantizedWeight, bias: Any, activation: Any, out: Any) -> Array:
+    coding = w._coding
+    if coding.format in GGML_FORMATS:
+        return run(_blocks, op, (coding, activation), out, x, w._data, bias)
+    if coding.format == "nf4":
+        return run(_nf4, op, (coding, activation), out, x, w._data, w._absmax, bias)
+    return run(_dense, op, (coding, None, activation), out, x, w._data, bias)
+
+
 def linear(x: Any, w: Any, bias: Any = None, activation: str | None = None, *, out: Any = None) -> Array:
-    """activation(x @ w.T + bias), for x `[..., k]` and w `[n, k]`, an array or a `PackedWeight`.
+    """activation(x @ w.T + bias), for x `[..., k]` and w `[n, k]`: an array, `PackedWeight` or `QuantizedWeight`.
 
     With f32 x, w and bias may be any narrower float. Sums are in f32, or f64 for f64.
     """
-    if isinstance(w, PackedWeight):
-        return run(_linear, "linear", (w._shape, None, activation), out, x, w._panels, bias)
+    if isinstance(w, (PackedWeight, QuantizedWeight)):
+        return _apply("linear", x, w, bias, activation, out)
     w = intake("linear", "w", w)
-    return run(_linear, "linear", (None, w.strides, activation), out, x, w, bias)
+    return run(_dense, "linear", (None, w.strides, activation), out, x, w, bias)
+
+
+def qmatmul(x: Any, w: Any, *, out: Any = None) -> Array:
+    """x @ w.T for a `QuantizedWeight`, packed or not. With a GGML format, x is quantised to 8 bits first."""
+    if not (isinstance(w, (PackedWeight, QuantizedWeight)) and w.format):
+        raise FuelTypeError(f"qmatmul: w is a {type(w).__name__} that is not quantised, expected a QuantizedWeight")
+    return _apply("qmatmul", x, w, None, None, out)
+
+
+def nf4_matmul(x: Any, packed: Any, absmax: Any, block_size: int = 64, *, out: Any = None) -> Array:
+    """x @ w.T for NF4 codes `[n, k / 2]`, with even k in the low nibble, and f32 scales `[n, k / block_size]`."""
+    packed = intake("nf4_matmul", "packed", packed)
+    with blaming("nf4_matmul"):
+        codes = Spec("packed", packed.shape, packed.dtype)
+        codes.tag(["u8"])
+        codes.expect_rank(2)
+        coding = Coding("nf4", (len(packed), 2 * packed.shape[1]), _scalars.size("block_size", block_size))
+        return _apply("nf4_matmul", x, QuantizedWeight._of(coding, packed, absmax), None, None, out)

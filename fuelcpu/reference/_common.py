@@ -8,13 +8,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fuelcpu.reference._formats import decode
+
 Array = NDArray[Any]
 
 
 def plain(value: Any) -> Array:
     """A NumPy array with the same values. Narrow floats that NumPy cannot take from a tensor come as float32."""
     if hasattr(value, "unpack"):
-        return np.asarray(value.unpack())
+        value = value.unpack()
+    if hasattr(value, "absmax"):
+        return decode(value)
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         return np.asarray((value.float() if value.is_floating_point() and value.itemsize < 4 else value).numpy())

@@ -6,6 +6,7 @@ import numpy as np
 
 from fuelcpu.reference import _elementwise
 from fuelcpu.reference._common import Array, op, plain, wide
+from fuelcpu.reference._formats import decode_nf4
 
 
 def pack(w: Any) -> Array:
@@ -31,6 +32,27 @@ def fused_linear(a: Any, b: Any, bias: Any) -> Any:
 def linear(x: Any, w: Any, bias: Any = None, activation: str | None = None) -> Any:
     y = wide(x) @ wide(w).T + (0.0 if bias is None else wide(bias))
     return getattr(_elementwise, activation)(y) if activation else y
+
+
+def quantize(w: Any, format: str, block_size: int = 64, scale: float | None = None) -> Array:
+    """The values that a quantiser aims at. How near it gets is its own choice."""
+    return wide(w)
+
+
+@op
+def dequantize(w: Any) -> Any:
+    return wide(w)
+
+
+@op
+def qmatmul(x: Any, w: Any) -> Any:
+    """The exact product with the decoded weights: x is not quantised."""
+    return linear(x, w)
+
+
+@op
+def nf4_matmul(x: Any, packed: Any, absmax: Any, block_size: int = 64) -> Any:
+    return linear(x, decode_nf4(plain(packed), wide(absmax), block_size))
 
 
 def _attend(scores: Array, values: Array) -> Array:

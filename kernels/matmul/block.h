@@ -21,6 +21,7 @@ typedef struct {
     int64_t sums_row;
     real *staging; // STAGING_ITEMS of scratch
     // The last pass, which a block with no `out` leaves to its caller.
+    real scale; // 0 for none
     const real *bias;
     fc_activation activation;
     void *out;
@@ -30,6 +31,7 @@ typedef struct {
 typedef void block_method(const block *);
 
 #define finish_rows FC_NAME(finish_rows)
+#define pass_over_staged FC_NAME(pass_over_staged)
 #define staged_step FC_NAME(staged_step)
 #define compute_empty FC_NAME(compute_empty)
 #define compute_staged FC_NAME(compute_staged)
@@ -42,11 +44,14 @@ typedef void block_method(const block *);
 #define compute_bf16_pairs FC_NAME(compute_bf16_pairs)
 #define has_bf16_pairs FC_NAME(has_bf16_pairs)
 
-// Adds the bias, applies the activation and narrows.
+// Scales, adds the bias, applies the activation and narrows.
 void finish_rows(const block *work, int64_t begin, int64_t end);
 
 // Adds steps [step, step + DEPTH_BLOCK) to some rows, by way of a staged copy of that part of b.
 void staged_step(const block *work, int64_t step, int64_t begin, int64_t end);
+
+// The same, where the caller has staged that part of b.
+void pass_over_staged(const block *work, int64_t step, int64_t begin, int64_t end);
 
 // These all sum in the same order.
 block_method compute_empty;
@@ -66,4 +71,9 @@ bool has_bf16_pairs(void);
 FC_INLINE int64_t row_group(const block *work, int64_t left) {
     int64_t group = work->a.column == 1 ? 2 * TILE_ROWS : STAGED_ROWS - TILE_ROWS;
     return left <= group + TILE_ROWS ? left : group;
+}
+
+// The size of parts of at most `limit` that divide `total` evenly among `ways` threads.
+FC_INLINE int64_t shared_part(int64_t total, int64_t limit, int64_t unit, int64_t ways) {
+    return round_up(ceil_div(total, round_up(ceil_div(total, limit), ways)), unit);
 }

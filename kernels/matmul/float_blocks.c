@@ -21,16 +21,17 @@ FC_INLINE vreal activate(fc_activation activation, vreal x) {
 }
 
 void finish_rows(const block *work, int64_t begin, int64_t end) {
-    const real *bias = work->bias;
+    const real *bias = work->bias, scale = work->scale;
     const int64_t columns = work->columns;
     const fc_activation activation = work->activation;
     const fc_dtype dtype = work->a.dtype;
     for (int64_t row = begin; work->out && row < end; row++) {
         real *sums = work->sums + row * work->sums_row;
         void *out = element_at(dtype, work->out, row * work->out_row);
-        for (int64_t at = 0; (bias || activation) && at < columns; at += LANES) {
+        for (int64_t at = 0; (scale || bias || activation) && at < columns; at += LANES) {
             int64_t count = min_i64(LANES, columns - at);
             vreal x = load_some(REAL_DTYPE, sums, at, count);
+            if (scale) x *= scale;
             if (bias) x += load_some(REAL_DTYPE, bias, at, count);
             store_some(REAL_DTYPE, sums, at, count, activate(activation, x));
         }
@@ -61,12 +62,16 @@ static void pass_rows(const block *work, product p, int64_t step, int64_t begin,
     }
 }
 
-void staged_step(const block *work, int64_t step, int64_t begin, int64_t end) {
+void pass_over_staged(const block *work, int64_t step, int64_t begin, int64_t end) {
     int64_t depth = min_i64(DEPTH_BLOCK, work->k - step);
-    stage_panels(work->staging, corner(work->b, step, 0), depth, work->columns);
     product p = {
         .b = work->staging, .b_dtype = REAL_DTYPE, .depth = depth, .b_step = PANEL, .b_panel = panel_stride(depth)};
     pass_rows(work, p, step, begin, end);
+}
+
+void staged_step(const block *work, int64_t step, int64_t begin, int64_t end) {
+    stage_panels(work->staging, corner(work->b, step, 0), min_i64(DEPTH_BLOCK, work->k - step), work->columns);
+    pass_over_staged(work, step, begin, end);
 }
 
 void compute_staged(const block *work) {

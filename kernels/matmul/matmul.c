@@ -42,6 +42,7 @@ static block block_at(const plan *job, int64_t item, real *bias) {
                   min_i64(job->block_rows, job->m - row),
                   min_i64(job->block_columns, p->n - column),
                   p->k,
+                  .scale = (real)p->b_scale,
                   .activation = p->activation,
                   .out_row = p->n};
     work.a.data = element_at(p->dtype, work.a.data, at.offset[A]);
@@ -130,14 +131,9 @@ static block_method *choose_method(const plan *job, int64_t n, int64_t k) {
         return compute_dots;
     }
 #if !FC_WIDE
-    if (job->a.dtype == FC_BF16 && has_bf16_pairs()) return compute_bf16_pairs;
+    if (job->a.dtype == FC_BF16 && b.dtype == FC_BF16 && has_bf16_pairs()) return compute_bf16_pairs;
 #endif
     return compute_staged;
-}
-
-// The size of parts of at most `limit` that divide `total` evenly among `ways` threads.
-static int64_t shared_part(int64_t total, int64_t limit, int64_t unit, int64_t ways) {
-    return round_up(ceil_div(total, round_up(ceil_div(total, limit), ways)), unit);
 }
 
 static void cut_blocks(plan *job, int64_t n, int64_t most_rows, int64_t ways) {

@@ -77,3 +77,10 @@ FC_INLINE vi32 dot_i16(vi32 sums, vi32 a, vi32 b) {
     __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(a), "x"(b));
     return sums;
 }
+
+FC_INLINE vu16 byte_pair_products(vu8 a, vu8 b) { return (vu16)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
+FC_INLINE vi32 add_i16_pairs(vi32 x) { return (vi32)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1)); }
+FC_INLINE vi32 load_bytes_as_i32(const void *address) { return (vi32)_mm256_cvtepi8_epi32(_mm_loadu_si64(address)); }
+FC_INLINE vu8 look_up_bytes(vu8 table, vu8 indices) {
+    return (vu8)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
+}

@@ -44,3 +44,8 @@ FC_INLINE vhalves narrow_f16(vf32 x) {
     vu32 code = choose_words((vf32)size < 0x1p-14f, subnormal, choose_words((vf32)size < 0x1p16f, normal, beyond));
     return narrow_u16(code | ((vu32)x ^ size) >> 16);
 }
+
+FC_INLINE vu8 look_up_bytes(vu8 table, vu8 indices) {
+    for (int lane = 0; lane < 16; lane++) indices[lane] = table[indices[lane] & 15];
+    return indices;
+}

@@ -21,3 +21,4 @@ FC_INLINE vi32 dot_i8(vi32 sums, vi32 a, vi32 b) { return vdotq_s32(sums, (int8x
 FC_INLINE vi32 dot_u8(vi32 sums, vi32 a, vi32 b) {
     return (vi32)vdotq_u32((uint32x4_t)sums, (uint8x16_t)a, (uint8x16_t)b);
 }
+FC_INLINE vu8 look_up_bytes(vu8 table, vu8 indices) { return vqtbl1q_u8(table, indices); }

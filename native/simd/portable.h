@@ -72,3 +72,11 @@ FC_INLINE vi32 dot_i16(vi32 sums, vi32 a, vi32 b) {
     return sums + (a >> 16) * (b >> 16) + ((vi32)((vu32)a << 16) >> 16) * ((vi32)((vu32)b << 16) >> 16);
 #endif
 }
+
+FC_INLINE vu16 byte_pair_products(vu8 a, vu8 b) {
+    typedef VECTOR(int16_t, 16) vi16;
+    return ((vu16)a & 0xFF) * (vu16)((vi16)((vu16)b << 8) >> 8) + ((vu16)a >> 8) * (vu16)((vi16)b >> 8);
+}
+
+FC_INLINE vi32 add_i16_pairs(vi32 x) { return (x >> 16) + ((vi32)((vu32)x << 16) >> 16); }
+FC_INLINE vi32 load_bytes_as_i32(const void *address) { return (vi32)(widen_u16(load_i8_as_i16(address)) << 16) >> 16; }

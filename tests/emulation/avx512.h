@@ -14,6 +14,8 @@ typedef uint32_t words16 __attribute__((vector_size(64)));
 typedef uint16_t halves16 __attribute__((vector_size(32)));
 typedef uint8_t bytes16 __attribute__((vector_size(16)));
 
+typedef int8_t signed_bytes16 __attribute__((vector_size(16)));
+
 typedef union {
     __m512 f32;
     __m512d f64;
@@ -78,6 +80,8 @@ EMULATED __m512 emulated_vdpbf16ps(__m512i sums, __m512i a, __m512i b) {
 #undef _mm512_cvtepu16_epi32
 #undef _mm512_cvtepi32_epi16
 #undef _mm512_cvtepi32_epi8
+#undef _mm512_cvtepi8_epi32
+#undef _mm512_madd_epi16
 #undef _mm512_roundscale_ps
 #undef _mm512_roundscale_pd
 #define _mm512_maskz_loadu_epi8 emulated_masked_load
@@ -92,5 +96,7 @@ EMULATED __m512 emulated_vdpbf16ps(__m512i sums, __m512i a, __m512i b) {
 #define _mm512_cvtepu16_epi32(x) ((__m512i) __builtin_convertvector((halves16)(x), words16))
 #define _mm512_cvtepi32_epi16(x) ((__m256i) __builtin_convertvector((words16)(x), halves16))
 #define _mm512_cvtepi32_epi8(x) ((__m128i) __builtin_convertvector((words16)(x), bytes16))
+#define _mm512_cvtepi8_epi32(x) ((__m512i) __builtin_convertvector((signed_bytes16)(x), words16))
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm512_roundscale_ps(x, mode) BY_HALVES(f32, _mm256_round_ps, x, mode)
 #define _mm512_roundscale_pd(x, mode) BY_HALVES(f64, _mm256_round_pd, x, mode)

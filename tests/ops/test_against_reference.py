@@ -96,7 +96,8 @@ def test_any_memory_layout_gives_the_bits_of_a_clean_copy(case, dtype):
 
 
 def test_every_op_has_a_case():
-    assert {case.op for case in CASES} | {"pack"} == set(ops.__all__)
+    on_weights = {"pack", "quantize", "dequantize", "qmatmul", "nf4_matmul"}  # in test_products and test_quantized
+    assert {case.op for case in CASES} | on_weights == set(ops.__all__)
 
 
 @pytest.mark.parametrize("op", ops.__all__)

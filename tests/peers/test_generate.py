@@ -1,12 +1,13 @@
 """examples/generate.py against transformers."""
 
-import runpy
+import importlib
+import json
 
 import numpy as np
 import pytest
 
 import fuelcpu
-from tests.harness import ROOT, assert_same_bits, run_python
+from tests.harness import assert_same_bits, run_python
 
 pytestmark = pytest.mark.peers
 
@@ -15,15 +16,15 @@ QUESTION = "Tell me about the history of Paris."
 
 @pytest.fixture(scope="module")
 def example():
-    return runpy.run_path(str(ROOT / "examples/generate.py"))
+    return importlib.import_module("generate")
 
 
 def test_smollm2_matches_transformers(example, torch):
+    from checkpoints import find_model
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    folder = example["find_model"](example["DEFAULT_MODEL"])
-    tokenizer = example["Tokenizer"].from_file(str(folder / "tokenizer.json"))
-    prompt = example["encode_prompt"](folder, tokenizer, QUESTION)
+    folder, checkpoint = find_model(example.DEFAULT_MODEL), example.load(example.DEFAULT_MODEL)
+    prompt = checkpoint.encode(QUESTION)
     chat = [{"role": "user", "content": QUESTION}]
     assert prompt == AutoTokenizer.from_pretrained(folder).apply_chat_template(
         chat, add_generation_prompt=True, return_dict=False
@@ -33,7 +34,7 @@ def test_smollm2_matches_transformers(example, torch):
     with torch.no_grad():
         tokens = theirs.generate(torch.tensor([prompt]), max_new_tokens=20, do_sample=False)
         expected = theirs(tokens).logits[0].numpy()
-    tokens, ours = tokens[0].tolist(), example["Llama"](folder, len(prompt) + 20)
+    tokens, ours = tokens[0].tolist(), example.Llama(checkpoint, len(prompt) + 20)
     assert len(tokens) == len(prompt) + 20
     assert list(ours.greedy(prompt, 20)) == tokens[len(prompt) :]
 
@@ -72,14 +73,67 @@ def test_another_llama_shape_from_a_folder(example, torch, tmp_path):
             parameter.normal_(0, 0.3)
         expected = theirs(torch.tensor([prompt])).logits[0].numpy()
     theirs.save_pretrained(tmp_path, max_shard_size="50KB")
-    np.testing.assert_allclose(example["Llama"](tmp_path, 40).logits(prompt, 0, last=40), expected, atol=1e-4)
+    np.testing.assert_allclose(
+        example.Llama(example.load(str(tmp_path)), 40).logits(prompt, 0, last=40), expected, atol=1e-4
+    )
 
 
-def test_the_command_answers_without_torch():
-    program = """
+def answer(*options):
+    return run_python(f"""
         import runpy, sys
-        sys.argv[1:] = ["What is the capital of France?"]
+        sys.path.insert(0, "examples")
+        sys.argv[1:] = ["What is the capital of France?", *{options}]
         runpy.run_path("examples/generate.py", run_name="__main__")
         assert "torch" not in sys.modules
-    """
-    assert "Paris" in run_python(program)
+    """)
+
+
+@pytest.mark.parametrize("format", [None, "q4_0", "q6_k", "nf4", "f8e4m3"])
+def test_the_command_answers_without_torch(format):
+    assert "Paris" in answer(*(["--quantize", format] if format else []))
+
+
+def write_gguf(checkpoint, path):
+    """As llama.cpp's converter would, at q8_0, with the gguf package's own names and quantiser."""
+    import gguf
+
+    config, writer, kind = checkpoint.config, gguf.GGUFWriter(path, "llama"), gguf.GGMLQuantizationType.Q8_0
+    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_head_count(heads["q_proj"])
+    writer.add_head_count_kv(heads["k_proj"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    bpe = json.loads(checkpoint.tokenizer.to_str())
+    control = {token["id"] for token in bpe["added_tokens"]}
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(sorted(bpe["model"]["vocab"], key=bpe["model"]["vocab"].get))
+    writer.add_token_types([3 if at in control else 1 for at in range(config["vocab_size"])])
+    writer.add_token_merges([" ".join(pair) for pair in bpe["model"]["merges"]])
+    writer.add_eos_token_id(config["eos_token_id"])
+    writer.add_chat_template(config["chat_template"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for name, weight in checkpoint.weights.items():
+        weight, stored_as = weight.astype(np.float32), names.get_name(name, try_suffixes=[".weight"])
+        if count := heads.get(name.split(".")[-2]):
+            weight = weight.reshape(count, 2, -1, weight.shape[1]).swapaxes(1, 2).reshape(weight.shape)
+        if weight.ndim == 1:
+            writer.add_tensor(stored_as, weight)
+        else:
+            writer.add_tensor(stored_as, gguf.quantize(weight, kind), raw_dtype=kind)
+    for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
+        step()
+
+
+def test_a_gguf_file(example, tmp_path):
+    original, path = example.load(example.DEFAULT_MODEL), str(tmp_path / "model.gguf")
+    write_gguf(original, path)
+    converted, prompt = example.load(path), original.encode("In 1889, what was built in Paris?")
+    assert converted.encode("In 1889, what was built in Paris?") == prompt
+    exact, quantised = (
+        fuelcpu.ops.softmax(example.Llama(x, 64).logits(prompt, 0, last=12)) for x in (original, converted)
+    )
+    assert np.abs(exact - quantised).sum(1).mean() < 0.15
+    assert "Paris" in answer("--model", path)

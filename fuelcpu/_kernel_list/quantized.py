@@ -1,0 +1,63 @@
+"""GGML and NF4 weights."""
+
+from functools import partial
+from typing import Annotated
+
+from fuelcpu import _scalars
+from fuelcpu._dtype_names import GGML_FORMATS, NARROW_FLOATS
+from fuelcpu._geometry import Fields
+from fuelcpu._kernel_list.entry import Flag, Operands, Size, kernel, keys
+from fuelcpu._kernel_list.matmul import product_flops
+
+Format = Annotated[str, _scalars.weight_format, "str"]
+
+_ACTIVATIONS = ("f32", "bf16", "f16")
+_SOURCES = ("f32", *NARROW_FLOATS)
+
+_product = partial(kernel, moves_bytes=True, flops=product_flops, overhead_ns=100)
+_conversion = partial(kernel, moves_bytes=True, name=None)
+_block_product = partial(
+    _product, "qmatmul", "qmatmul", "activations weight_bytes out", slots="activations weight_bytes - out",
+    notes="activations are quantised to 8 bits, which costs about 0.5% in norm",
+)  # fmt: skip
+
+
+@_block_product(keys("T u8 T", _ACTIVATIONS) + keys("T u32 T", _ACTIVATIONS), name=None)
+def _qmatmul(
+    call: Operands, batch_count: Size, m: Size, n: Size, k: Size, quant_type: Format, *, packed: Flag = False
+) -> Fields:
+    dtypes = dict.fromkeys(["dtype", "bias_dtype"], call.dtype if call.dtypes else "f32")
+    return {"format": quant_type, "packed": packed, "m": batch_count * m, "n": n, "k": k, **dtypes}
+
+
+for _format, _spelling in GGML_FORMATS.items():
+    _block_product((), name=f"qmatmul_{_spelling}_f32")(partial(_qmatmul, quant_type=_format))
+
+
+@_product(
+    "nf4_matmul",
+    "nf4_matmul",
+    "activations w_packed absmax out",
+    keys("T u8 f32 T", _ACTIVATIONS),
+    slots="activations w_packed absmax - out",
+)
+def _nf4_matmul(call: Operands, batch: Size, m: Size, n: Size, k: Size, block_size: Size) -> Fields:
+    return {"dtype": call.dtype, "bias_dtype": call.dtype, "m": batch * m, "n": n, "k": k, "block_size": block_size}
+
+
+@_conversion("pack_blocks", "pack_blocks", "blocks out", keys("T T", ["u8"]), max_ulp=0)
+@_conversion("dequantize", "dequantize", "blocks out", keys("u8 T", ["f32"]), max_ulp=0.5)
+@_conversion("quantize", "quantize", "w out", keys("T u8", _SOURCES))
+def _convert_blocks(call: Operands, n: Size, k: Size, quant_type: Format) -> Fields:
+    return {"format": quant_type, "dtype": call.dtypes[0], "n": n, "k": k}
+
+
+@_conversion("packed_block_rows", "packed_block_rows", "packed indices out", keys("T u32 T", ["u8"]), max_ulp=0)
+def _packed_block_rows(call: Operands, n: Size, k: Size, quant_type: Format, n_indices: Size) -> Fields:
+    return {"format": quant_type, "n": n, "k": k, "index_dtype": "u32", "indices": n_indices}
+
+
+@_conversion("nf4_dequantize", "nf4_dequantize", "w_packed absmax out", keys("u8 T T", ["f32"]), max_ulp=0.5)
+@_conversion("nf4_quantize", "nf4_quantize", "w absmax out", keys("T f32 u8", _SOURCES))
+def _convert_nf4(call: Operands, n: Size, k: Size, block_size: Size) -> Fields:
+    return {"dtype": call.dtypes[0], "n": n, "k": k, "block_size": block_size}

@@ -1,0 +1,91 @@
+// Reads and writes one GGML block, in a plain form that is the same for every format.
+#pragma once
+#include "kernels/quantized/geometry.h"
+#include "kernels/routine.h"
+
+enum { LARGEST_BLOCK = 256, MOST_GROUPS = 16 };
+
+typedef struct {
+    uint8_t codes[LARGEST_BLOCK]; // unsigned, also in the 8-bit formats
+    int8_t scales[MOST_GROUPS];
+    uint8_t mins[MOST_GROUPS];
+    uint16_t d, dmin; // f16 bits
+} plain_block;
+
+typedef VECTOR(uint8_t, 16) run_of_codes;
+
+// The byte that holds part of code `element`, and that part's lowest bit.
+FC_INLINE int plane_byte(bit_plane p, int element) {
+    return p.at + element / (p.width * 8 / p.bits) * p.width + element % p.width;
+}
+FC_INLINE int plane_shift(bit_plane p, int element) { return element / p.width % (8 / p.bits) * p.bits; }
+
+// Part of 16 codes, from `element` on.
+FC_INLINE run_of_codes read_plane(bit_plane p, const uint8_t *block, int element) {
+    run_of_codes run;
+    if (p.width == 1) {
+        const uint64_t each = 0x0101010101010101, diagonal = 0x8040201008040201;
+        const uint8_t *bits = block + plane_byte(p, element);
+        return (run_of_codes)((run_of_codes)(VECTOR(uint64_t, 16)){bits[0] * each & diagonal,
+                                                                   bits[1] * each & diagonal} != 0) &
+               1;
+    }
+    memcpy(&run, block + plane_byte(p, element), sizeof run);
+    return (run_of_codes)((VECTOR(uint16_t, 16))run >> plane_shift(p, element)) & (uint8_t)((1 << p.bits) - 1);
+}
+
+FC_INLINE void read_codes(block_format f, const uint8_t *block, uint8_t *codes) {
+    UNROLL
+    for (int element = 0; element < f.size; element += 16) {
+        run_of_codes run = read_plane(f.low, block, element);
+        if (f.high.bits) run |= (run_of_codes)((VECTOR(uint16_t, 16))read_plane(f.high, block, element) << f.low.bits);
+        if (f.low.bits == 8) run ^= 0x80;
+        memcpy(codes + element, &run, sizeof run);
+    }
+}
+
+FC_INLINE void read_scales(block_format f, const uint8_t *block, plain_block *to) {
+    const uint8_t *s = block + max_i64(f.scales_at, 0);
+    memcpy(&to->d, block + f.d_at, 2);
+    if (has_mins(f)) memcpy(&to->dmin, block + f.dmin_at, 2);
+    UNROLL
+    for (int g = 0; g < groups_of(f); g++) {
+        if (f.scales == NIBBLE_SCALES) {
+            to->scales[g] = s[g] & 15;
+            to->mins[g] = s[g] >> 4;
+        } else if (f.scales == SIX_BIT_SCALES) {
+            to->scales[g] = (int8_t)(((s[g % 8] >> g / 8 * 4 & 15) | (s[8 + g % 4] >> g / 4 * 2 & 3) << 4) - 32);
+        } else if (f.scales == SIX_BIT_PAIRS) {
+            to->scales[g] = (int8_t)(g < 4 ? s[g] & 63 : (s[g + 4] & 15) | s[g - 4] >> 6 << 4);
+            to->mins[g] = (uint8_t)(g < 4 ? s[g + 4] & 63 : s[g + 4] >> 4 | s[g] >> 6 << 4);
+        } else if (f.scales == BYTE_SCALES) {
+            to->scales[g] = (int8_t)s[g];
+        }
+    }
+}
+
+FC_INLINE float from_f16(uint16_t bits) { return widen_f16(bits + (vhalves){0})[0]; }
+FC_INLINE uint16_t to_f16(float value) { return narrow_f16(splat(value))[0]; }
+
+// An element is slope * (code - zero) - offset.
+FC_INLINE float slope_of(block_format f, const plain_block *b, int group) {
+    return f.scales == NO_SCALES ? from_f16(b->d) : from_f16(b->d) * b->scales[group];
+}
+
+FC_INLINE float offset_of(block_format f, const plain_block *b, int group) {
+    return !has_mins(f) ? 0 : f.scales == NO_SCALES ? -from_f16(b->dmin) : from_f16(b->dmin) * b->mins[group];
+}
+
+FC_INLINE vf32 to_floats(vi32 x) { return __builtin_convertvector(x, vf32); }
+
+// For an x that is small, and not NaN.
+FC_INLINE vi32 nearest_integers(vf32 x) { return (vi32)(x + 0x1.8p23f) - (vi32)splat(0x1.8p23f); }
+
+#define write_block FC_NAME(write_block)
+#define interleave_panel FC_NAME(interleave_panel)
+
+void write_block(fc_block_format format, uint8_t *block, const plain_block *from);
+
+// Packs `blocks` blocks of up to LANES rows that lie `row_bytes` apart. Missing rows repeat the last.
+void interleave_panel(fc_block_format format, uint8_t *panel, const uint8_t *rows, int64_t row_bytes, int64_t count,
+                      int64_t blocks);

@@ -1,0 +1,60 @@
+// NF4's sixteen values, and their lookup.
+#pragma once
+#include "kernels/routine.h"
+
+static const float NF4_VALUES[16] = {
+    -1.0f,
+    -0.6961928009986877f,
+    -0.5250730514526367f,
+    -0.39491748809814453f,
+    -0.28444138169288635f,
+    -0.18477343022823334f,
+    -0.09105003625154495f,
+    0.0f,
+    0.07958029955625534f,
+    0.16093020141124725f,
+    0.24611230194568634f,
+    0.33791524171829224f,
+    0.44070982933044434f,
+    0.5626170039176941f,
+    0.7229568362236023f,
+    1.0f,
+};
+
+// The values as four tables of bytes, because a byte shuffle is the one lookup that every CPU does quickly.
+typedef struct {
+    vu8 bytes[4];
+} nf4_tables;
+
+FC_INLINE nf4_tables make_nf4_tables(void) {
+    nf4_tables tables;
+    for (int byte = 0; byte < 4; byte++)
+        for (int at = 0; at < VECTOR_BYTES; at++)
+            tables.bytes[byte][at] = ((const uint8_t *)&NF4_VALUES[at % 16])[byte];
+    return tables;
+}
+
+// Shuffles stay within 16-byte blocks, so the words are dealt out over the blocks first.
+FC_INLINE vu8 load_codes_for_lookup(const void *address) {
+    vu32 words = (vu32)load_vector(address);
+#if VECTOR_BYTES == 32
+    words = __builtin_shufflevector(words, words, 0, 2, 4, 6, 1, 3, 5, 7);
+#elif VECTOR_BYTES == 64
+    words = __builtin_shufflevector(words, words, 0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+#endif
+    return (vu8)words;
+}
+
+// The values of the low or the high nibbles, in the order that the bytes had in memory.
+FC_INLINE void look_up_nf4(const nf4_tables *tables, vu8 bytes, bool high, vreal values[4]) {
+    vu8 codes = (high ? (vu8)((vu16)bytes >> 4) : bytes) & 15, found[4];
+    UNROLL
+    for (int byte = 0; byte < 4; byte++) found[byte] = look_up_bytes(tables->bytes[byte], codes);
+    vu8 lower[] = {zip_low(1, found[0], found[1]), zip_high(1, found[0], found[1])};
+    vu8 upper[] = {zip_low(1, found[2], found[3]), zip_high(1, found[2], found[3])};
+    UNROLL
+    for (int half = 0; half < 2; half++) {
+        values[2 * half] = (vreal)zip_low(2, lower[half], upper[half]);
+        values[2 * half + 1] = (vreal)zip_high(2, lower[half], upper[half]);
+    }
+}

@@ -1,0 +1,151 @@
+// Products with NF4 weights, in f32 throughout and in the dense driver's order, so a row's bits do not depend on
+// its batch. A packed panel is VECTOR_BYTES rows of the weight, transposed: [k / 2] vectors of codes, and apart
+// from them [k / block_size][VECTOR_BYTES] scales. Raw weights are transposed on the way.
+#include "kernels/convert.h"
+#include "kernels/matmul/block.h"
+#include "kernels/move/strided_copy.h"
+#include "kernels/quantized/nf4.h"
+
+enum { X, CODES, ABSMAX, BIAS, OUT };
+enum { WIDTH = VECTOR_BYTES, BLOCK_ROWS = 768, DIRECT_ROWS = 3 };
+
+typedef struct {
+    const fc_frame *frame;
+    int64_t block_rows, block_columns, column_blocks;
+} plan;
+
+typedef struct {
+    _Alignas(CACHE_LINE) real staging[STAGING_ITEMS];
+    real bias[STAGED_COLUMNS], scales[(DEPTH_BLOCK + 1) * WIDTH];
+    uint8_t codes[DEPTH_BLOCK / 2 * WIDTH];
+    nf4_tables tables;
+    _Alignas(CACHE_LINE) real sums[];
+} workspace;
+
+// Up to DEPTH_BLOCK steps of one panel.
+typedef struct {
+    const uint8_t *codes;
+    const real *scales;
+    int64_t depth, block_size, left_in_block;
+} piece;
+
+static piece piece_at(const fc_frame *frame, workspace *w, int64_t column, int64_t step) {
+    const fc_nf4_matmul_params *p = frame->params;
+    const int64_t blocks = p->k / p->block_size, first = step / p->block_size, lanes = p->packed ? WIDTH : 1;
+    piece part = {(uint8_t *)operand(frame, CODES) + (column * p->k + step * lanes) / 2,
+                  (real *)operand(frame, ABSMAX) + column * blocks + first * lanes, min_i64(DEPTH_BLOCK, p->k - step),
+                  p->block_size, (first + 1) * p->block_size - step};
+    if (p->packed) return part;
+    const int64_t rows = min_i64(WIDTH, p->n - column), touched = (step + part.depth - 1) / p->block_size - first + 1;
+    if (rows < WIDTH) memset(w->scales, 0, (size_t)touched * WIDTH * REAL_BYTES);
+    transpose(1, w->codes, WIDTH, part.codes, p->k / 2, rows, part.depth / 2);
+    transpose(REAL_BYTES, w->scales, WIDTH * REAL_BYTES, part.scales, blocks * REAL_BYTES, rows, touched);
+    part.codes = w->codes;
+    part.scales = w->scales;
+    return part;
+}
+
+// Decodes a piece. With rows, it adds their products to `to`, [rows][stride]; with none, it stages panels there.
+FC_INLINE void decode_piece(int rows, const nf4_tables *given, piece part, const real *a, real *to, int64_t stride) {
+    const nf4_tables tables = *given;
+    vreal sums[DIRECT_ROWS][4] = {{{0}}};
+    for (int64_t pair = 0; pair < part.depth; pair += 2, part.codes += WIDTH) {
+        vu8 bytes = load_codes_for_lookup(part.codes);
+        fetch_lines(part.codes, 2048, 1);
+        UNROLL
+        for (int half = 0; half < 2; half++) {
+            if (FC_UNLIKELY(part.left_in_block-- == 0)) {
+                part.scales += WIDTH;
+                part.left_in_block = part.block_size - 1;
+            }
+            vreal values[4];
+            look_up_nf4(&tables, bytes, half, values);
+            UNROLL
+            for (int v = 0; v < 4; v++) {
+                vreal weights = values[v] * load(part.scales + v * LANES);
+                if (rows == 0)
+                    store(to + v / PANEL_VECTORS * stride + (pair + half) * PANEL + v % PANEL_VECTORS * LANES, weights);
+                UNROLL
+                for (int row = 0; row < rows; row++)
+                    sums[row][v] = mul_add(splat(a[row * DEPTH_BLOCK + pair + half]), weights, sums[row][v]);
+            }
+        }
+    }
+    UNROLL
+    for (int at = 0; at < 4 * rows; at++) {
+        real *total = to + at / 4 * stride + at % 4 * LANES;
+        store(total, load(total) + sums[at / 4][at % 4]);
+    }
+}
+
+static void compute_direct(const fc_frame *frame, workspace *w, const block *work, int64_t column) {
+    enum { SLAB = STAGING_ITEMS / DIRECT_ROWS / DEPTH_BLOCK * DEPTH_BLOCK };
+    memset(work->sums, 0, (size_t)(work->rows * work->sums_row) * REAL_BYTES);
+    for (int64_t first = 0; first < work->k; first += SLAB) {
+        const int64_t last = min_i64(first + SLAB, work->k);
+        for (int64_t step = first; step < last; step += DEPTH_BLOCK)
+            stage_rows(w->staging + (step - first) * work->rows, DEPTH_BLOCK, corner(work->a, 0, step), work->rows,
+                       min_i64(DEPTH_BLOCK, last - step));
+        for (int64_t at = 0; at < work->columns; at += WIDTH) {
+            for (int64_t step = first; step < last; step += DEPTH_BLOCK) {
+                piece part = piece_at(frame, w, column + at, step);
+                const real *a = w->staging + (step - first) * work->rows;
+                if (work->rows == 1)
+                    decode_piece(1, &w->tables, part, a, work->sums + at, work->sums_row);
+                else if (work->rows == 2)
+                    decode_piece(2, &w->tables, part, a, work->sums + at, work->sums_row);
+                else
+                    decode_piece(3, &w->tables, part, a, work->sums + at, work->sums_row);
+            }
+        }
+    }
+    finish_rows(work, 0, work->rows);
+}
+
+static void compute_by_staging(const fc_frame *frame, workspace *w, const block *work, int64_t column) {
+    for (int64_t step = 0; step < work->k; step += DEPTH_BLOCK) {
+        const int64_t stride = panel_stride(min_i64(DEPTH_BLOCK, work->k - step));
+        for (int64_t at = 0; at < work->columns; at += WIDTH)
+            decode_piece(0, &w->tables, piece_at(frame, w, column + at, step), NULL, w->staging + at / PANEL * stride,
+                         stride);
+        pass_over_staged(work, step, 0, work->rows);
+    }
+}
+
+static void compute_blocks(const void *context, int64_t begin, int64_t end, void *scratch) {
+    const plan *job = context;
+    const fc_frame *frame = job->frame;
+    const fc_nf4_matmul_params *p = frame->params;
+    workspace *w = scratch;
+    w->tables = make_nf4_tables();
+    for (int64_t item = begin; item < end; item++) {
+        const int64_t row = item / job->column_blocks * job->block_rows,
+                      column = item % job->column_blocks * job->block_columns;
+        block work = {.a = corner((matrix){operand(frame, X), p->dtype, false, p->k, 1}, row, 0),
+                      .rows = min_i64(job->block_rows, p->m - row),
+                      .columns = min_i64(job->block_columns, p->n - column),
+                      .k = p->k,
+                      .sums = w->sums,
+                      .sums_row = job->block_columns + ROW_PADDING,
+                      .staging = w->staging,
+                      .activation = p->activation,
+                      .out = element_at(p->dtype, operand(frame, OUT), row * p->n + column),
+                      .out_row = p->n};
+        if (operand(frame, BIAS))
+            work.bias =
+                widened(p->bias_dtype, element_at(p->bias_dtype, operand(frame, BIAS), column), work.columns, w->bias);
+        (work.rows <= DIRECT_ROWS ? compute_direct : compute_by_staging)(frame, w, &work, column);
+    }
+}
+
+fc_status FC_NAME(nf4_matmul)(const fc_frame *frame) {
+    const fc_nf4_matmul_params *p = frame->params;
+    plan job = {frame, even_part(p->m, BLOCK_ROWS, 1)};
+    job.block_columns =
+        shared_part(p->n, p->m > DIRECT_ROWS && p->m <= FEW_ROWS ? WIDTH : STAGED_COLUMNS, WIDTH, fc_get_num_threads());
+    job.column_blocks = ceil_div(p->n, job.block_columns);
+    double cycles = (double)((job.block_rows + 4) * job.block_columns * p->k) / (2 * LANES);
+    int64_t scratch_bytes =
+        (int64_t)sizeof(workspace) + job.block_rows * (job.block_columns + ROW_PADDING) * REAL_BYTES;
+    return fc_parallel(compute_blocks, &job, ceil_div(p->m, job.block_rows) * job.column_blocks, cycles, scratch_bytes);
+}

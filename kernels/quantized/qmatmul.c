@@ -1,0 +1,290 @@
+// Products with GGML weights. Activations are quantised to 8 bits in blocks of 32. One group of a packed panel is
+// decoded into registers and then serves every row: integer dots within the group, f32 across groups, in order.
+// So a row's bits do not depend on its batch. Raw blocks are packed on the way, a few at a time.
+#include "kernels/convert.h"
+#include "kernels/matmul/block.h"
+#include "kernels/quantized/blocks.h"
+#include "native/cpu.h"
+
+enum { X, WEIGHT, BIAS, OUT };
+
+// A chunk of a block of rows' activations stays in L1 while a task's panels pass over it.
+enum {
+    SPAN = 32,
+    BLOCK_ROWS = 64,
+    CHUNK = 256,
+    FEW_ROWS_CHUNK = 4096,
+    TASK_COLUMNS = 128,
+    ROWS_AT_ONCE = 8 * BLOCK_ROWS
+};
+
+// What one row brings to one group. Its codes follow. They are laid out as [block of rows][group][row].
+typedef struct {
+    int32_t start; // where the integer sum starts, which takes the codes' zero off
+    float scale, sum;
+} group_head;
+
+// With byte dot instructions, sums are 32 bits wide. Without them, each lane holds two 16-bit sums, which may wrap
+// on the way but fit in the end, because the codes are centred. 8-bit codes would not fit, and go in two nibbles.
+FC_INLINE int centre_of(block_format f, bool wide) {
+    if (code_bits(f) == 8) return !wide ? 8 : HAS_MIXED_BYTE_DOT ? 128 : 0;
+    return f.zero ? f.zero : code_bits(f) == 5 && !wide ? 16 : 0;
+}
+
+FC_INLINE int64_t entry_bytes(block_format f) { return (int64_t)sizeof(group_head) + f.group; }
+
+FC_INLINE vi32 add_quad(bool wide, vi32 sums, vu32 codes, vi32 activations) {
+#if HAS_MIXED_BYTE_DOT
+    if (wide) return dot_u8_i8(sums, (vi32)codes, activations);
+#elif HAS_BYTE_DOT
+    if (wide) return dot_i8(sums, (vi32)codes, activations);
+#endif
+    return (vi32)((vu16)sums + byte_pair_products((vu8)codes, (vu8)activations));
+}
+
+typedef struct {
+    const fc_frame *frame;
+    bool wide;
+    int64_t first_row, rows, column_blocks, block_columns;
+    char *activations;
+} plan;
+
+static void quantize_rows(const void *context, int64_t begin, int64_t end, void *scratch) {
+    const plan *job = context;
+    const fc_qmatmul_params *p = job->frame->params;
+    const block_format f = BLOCK_FORMATS[p->format];
+    const int centre = centre_of(f, job->wide);
+    const int64_t row_bytes = p->k / f.group * entry_bytes(f);
+    for (int64_t row = begin; row < end; row++) {
+        const int64_t first = row / BLOCK_ROWS * BLOCK_ROWS,
+                      stride = min_i64(BLOCK_ROWS, job->rows - first) * entry_bytes(f);
+        const real *x = widened(p->dtype, element_at(p->dtype, operand(job->frame, X), (job->first_row + row) * p->k),
+                                p->k, scratch);
+        char *entry = job->activations + first * row_bytes + (row - first) * entry_bytes(f);
+        for (const real *stop = x + p->k; x < stop; x += SPAN) {
+            vint not_finite = {0};
+            vreal largest = splat(0);
+            UNROLL
+            for (int at = 0; at < SPAN; at += LANES) {
+                not_finite |= ~(absolute(load(x + at)) < INFINITY);
+                largest = greater_of(absolute(load(x + at)), largest);
+            }
+            // A NaN scale makes the whole output row NaN.
+            float scale = any_set(not_finite) ? NAN : max_lanes(largest) / 127, inverse = 1 / scale;
+            int8_t codes[SPAN] = {0};
+            if (isinf(inverse)) scale = 0;
+            for (int at = 0; scale > 0 && at < SPAN; at += LANES)
+                store_u32_as_u8(codes + at, (vu32)nearest_integers(load(x + at) * inverse) & 0xFF);
+            for (const int8_t *q = codes; q < codes + SPAN; entry += stride) {
+                int low = 0, high = 0;
+                for (int part = 0; part < f.group; part += 16, q += 16) {
+                    memcpy(entry + sizeof(group_head) + part, q, 16);
+                    UNROLL
+                    for (int at = 0; at < 16; at += 4) low += q[at] + q[at + 1], high += q[at + 2] + q[at + 3];
+                }
+                uint32_t halves = (uint16_t)(-centre * low) | (uint32_t)(-centre * high) << 16;
+                *(group_head *)entry = (group_head){job->wide ? -centre * (low + high) : (int32_t)halves, scale,
+                                                    scale * (float)(low + high)};
+            }
+        }
+    }
+}
+
+// One group of one panel. An element is slope * (code - centre) - offset.
+typedef struct {
+    vu32 quads[SPAN / 4];
+    vreal slope, offset;
+} decoded_group;
+
+// Bits [shift, shift + bits) of each byte, moved to start at bit `to`.
+FC_INLINE vu32 plane_bits(const uint8_t *plane, int quad, int bits, int to) {
+    const int shift = quad % (8 / bits) * bits;
+    vu32 all = (vu32)load_vector(plane + quad / (8 / bits) * VECTOR_BYTES);
+    return (shift >= to ? all >> (shift - to) : all << (to - shift)) & (((1u << bits) - 1) << to) * 0x01010101;
+}
+
+// Group `part` of a span. With `nibble` at 0 or 1, only that half of an 8-bit code.
+FC_INLINE void decode_group(block_format f, bool wide, const uint8_t *block, int64_t span, int part, int nibble,
+                            decoded_group *to) {
+    const packed_fields at = packed_fields_of(f);
+    const int64_t group = span * (SPAN / f.group) + part;
+    UNROLL
+    for (int quad = 0; quad < f.group / 4; quad++) {
+        const int within = part * f.group / 4 + quad;
+        vu32 codes = plane_bits(block + span * f.low.bits * VECTOR_BYTES, within, f.low.bits, 0);
+        if (f.high.bits)
+            codes |= plane_bits(block + at.high * LANES + span * f.high.bits * VECTOR_BYTES, within, f.high.bits,
+                                f.low.bits);
+        if (f.low.bits == 8)
+            codes = !wide ? codes >> 4 * nibble & 0x0F0F0F0F : HAS_MIXED_BYTE_DOT ? codes : codes ^ 0x80808080;
+        to->quads[quad] = codes;
+    }
+    to->slope = load_as(FC_F16, block + at.d * LANES);
+    to->offset = has_mins(f) ? load_as(FC_F16, block + at.dmin * LANES) : splat(0);
+    const uint8_t *scales = block + (at.scales + group) * LANES;
+    if (f.scales == NO_SCALES)
+        to->offset = -to->offset;
+    else
+        to->slope *= to_floats(f.scales == NIBBLE_SCALES ? load_bytes_as_i32(scales) & 15 : load_bytes_as_i32(scales));
+    if (f.scales == NIBBLE_SCALES) to->offset *= to_floats(load_bytes_as_i32(scales) >> 4 & 15);
+    if (f.scales == SIX_BIT_PAIRS) to->offset *= to_floats(load_bytes_as_i32(block + (at.mins + group) * LANES));
+    if (has_mins(f) && centre_of(f, wide))
+        to->offset = mul_add(to->slope, splat((float)-centre_of(f, wide)), to->offset);
+    if (nibble == 1) to->slope *= 16;
+}
+
+// A run of blocks of two panels, against a block of rows. `sums` is [rows][2] vectors.
+typedef struct {
+    const uint8_t *panels[2];
+    const char *activations;
+    vreal *sums;
+    int64_t rows, blocks, fetch_ahead;
+} sweep;
+
+FC_INLINE void apply_group(block_format f, bool wide, int panels, const decoded_group *weights, bool centred,
+                           const char *entry, vreal *sums) {
+    const group_head *head = (const group_head *)entry;
+    vi32 dots[2];
+    dots[0] = dots[1] = (centred ? head->start : 0) + (vi32){0};
+    UNROLL
+    for (int quad = 0; quad < f.group / 4; quad++) {
+        vi32 activations = ((const int32_t *)(head + 1))[quad] + (vi32){0};
+        UNROLL
+        for (int panel = 0; panel < panels; panel++)
+            dots[panel] = add_quad(wide, dots[panel], weights[panel].quads[quad], activations);
+    }
+    UNROLL
+    for (int panel = 0; panel < panels; panel++) {
+        vi32 dot = wide ? dots[panel] : add_i16_pairs(dots[panel]);
+        vreal sum = has_mins(f) ? mul_add(-weights[panel].offset, splat(head->sum), sums[panel]) : sums[panel];
+        sums[panel] = mul_add(to_floats(dot) * weights[panel].slope, splat(head->scale), sum);
+    }
+}
+
+FC_INLINE void sweep_rows(block_format f, bool wide, sweep s) {
+    const int block_bytes = packed_fields_of(f).bytes * LANES, span_bytes = block_bytes * SPAN / f.size;
+    const int nibbles = f.low.bits == 8 && !wide ? 2 : 1;
+    // Many rows take as many panels at once as leave half the registers free.
+    const int together = __builtin_constant_p(s.rows) || f.group / 4 * 4 > VECTOR_REGISTERS ? 1 : 2;
+    for (int64_t offset = 0; offset < s.blocks * block_bytes; offset += block_bytes) {
+        for (int64_t span = 0; span < f.size / SPAN; span++) {
+            for (int panel = 0; panel < 2; panel++)
+                fetch_lines(s.panels[panel], offset + span * span_bytes + s.fetch_ahead, span_bytes);
+            UNROLL
+            for (int part = 0; part < SPAN / f.group; part++, s.activations += s.rows * entry_bytes(f)) {
+                UNROLL
+                for (int pass = 0; pass < 2 / together * nibbles; pass++) {
+                    const int first = pass / nibbles, nibble = nibbles == 2 ? pass % 2 : -1;
+                    decoded_group weights[2];
+                    UNROLL
+                    for (int panel = 0; panel < together; panel++)
+                        decode_group(f, wide, s.panels[first + panel] + offset, span, part, nibble, &weights[panel]);
+                    for (int64_t row = 0; row < s.rows; row++)
+                        apply_group(f, wide, together, weights, centre_of(f, wide) && nibble != 0,
+                                    s.activations + row * entry_bytes(f), s.sums + 2 * row + first);
+                }
+            }
+        }
+    }
+}
+
+FC_INLINE void sweep_as(fc_block_format format, bool wide, sweep s) {
+    if (s.rows > 1) {
+        sweep_rows(BLOCK_FORMATS[format], wide, s);
+        return;
+    }
+    vreal sums[2] = {s.sums[0], s.sums[1]};
+    sweep_rows(BLOCK_FORMATS[format], wide,
+               (sweep){{s.panels[0], s.panels[1]}, s.activations, sums, 1, s.blocks, s.fetch_ahead});
+    s.sums[0] = sums[0];
+    s.sums[1] = sums[1];
+}
+
+#define DEFINE_SWEEP(format)                                                                                           \
+    FC_NOINLINE void sweep_##format(bool wide, const sweep *s) {                                                       \
+        if (HAS_BYTE_DOT && (wide || !HAS_MIXED_BYTE_DOT))                                                             \
+            sweep_as(format, true, *s);                                                                                \
+        else                                                                                                           \
+            sweep_as(format, false, *s);                                                                               \
+    }
+#define LIST_SWEEP(format) [format] = sweep_##format,
+
+EACH_BLOCK_FORMAT(DEFINE_SWEEP)
+static void (*const sweeps[])(bool, const sweep *) = {EACH_BLOCK_FORMAT(LIST_SWEEP)};
+
+typedef struct {
+    vreal sums[TASK_COLUMNS / LANES * BLOCK_ROWS]; // [pair of panels][row][2]
+    real row[TASK_COLUMNS], bias[TASK_COLUMNS];
+    uint8_t packed[2][LANES * FEW_ROWS_CHUNK / SPAN * 34];
+} workspace;
+
+static void finish_block(const plan *job, workspace *w, int64_t row, int64_t rows, int64_t column, int64_t columns) {
+    const fc_qmatmul_params *p = job->frame->params;
+    block last = {.a.dtype = p->dtype, .columns = columns, .sums = w->row, .activation = p->activation};
+    if (operand(job->frame, BIAS))
+        last.bias =
+            widened(p->bias_dtype, element_at(p->bias_dtype, operand(job->frame, BIAS), column), columns, w->bias);
+    for (int64_t at = 0; at < rows; at++) {
+        for (int64_t panel = 0; panel * LANES < columns; panel++)
+            store(w->row + panel * LANES, w->sums[(panel / 2 * rows + at) * 2 + panel % 2]);
+        last.out = element_at(p->dtype, operand(job->frame, OUT), (job->first_row + row + at) * p->n + column);
+        finish_rows(&last, 0, 1);
+    }
+}
+
+static void multiply_blocks(const void *context, int64_t begin, int64_t end, void *scratch) {
+    const plan *job = context;
+    const fc_qmatmul_params *p = job->frame->params;
+    const block_format f = BLOCK_FORMATS[p->format];
+    const int64_t block_bytes = p->packed ? packed_fields_of(f).bytes : f.bytes,
+                  row_bytes = p->k / f.size * block_bytes;
+    workspace *w = scratch;
+    for (int64_t item = begin; item < end; item++) {
+        const int64_t row_blocks = ceil_div(job->rows, BLOCK_ROWS), row = item % row_blocks * BLOCK_ROWS,
+                      rows = min_i64(BLOCK_ROWS, job->rows - row);
+        const int64_t column = item / row_blocks * job->block_columns,
+                      columns = min_i64(job->block_columns, p->n - column);
+        const int64_t chunk = rows <= 2 && p->packed ? p->k : rows <= 8 ? FEW_ROWS_CHUNK : CHUNK;
+        memset(w->sums, 0, (size_t)(round_up(columns, 2 * LANES) * rows) * REAL_BYTES);
+        for (int64_t step = 0; step < p->k; step += chunk) {
+            sweep s = {.rows = rows, .blocks = min_i64(chunk, p->k - step) / f.size};
+            s.activations = job->activations + (row * p->k + step * rows) / f.group * entry_bytes(f);
+            s.fetch_ahead = chunk == CHUNK ? 2 * LANES * row_bytes : 2048;
+            for (int64_t first = 0; first < columns; first += 2 * LANES) {
+                for (int side = 0; side < 2; side++) {
+                    // A last, odd panel is taken twice.
+                    int64_t top = column + first + (first + LANES < columns ? side * LANES : 0);
+                    s.panels[side] = (uint8_t *)operand(job->frame, WEIGHT) + top * row_bytes +
+                                     step / f.size * block_bytes * (p->packed ? LANES : 1);
+                    if (p->packed) continue;
+                    interleave_panel(p->format, w->packed[side], s.panels[side], row_bytes, min_i64(LANES, p->n - top),
+                                     s.blocks);
+                    s.panels[side] = w->packed[side];
+                }
+                s.sums = w->sums + first / LANES * rows;
+                sweeps[p->format](job->wide, &s);
+            }
+        }
+        finish_block(job, w, row, rows, column, columns);
+    }
+}
+
+fc_status FC_NAME(qmatmul)(const fc_frame *frame) {
+    const fc_qmatmul_params *p = frame->params;
+    const block_format f = BLOCK_FORMATS[p->format];
+    plan job = {frame, HAS_BYTE_DOT && (!HAS_MIXED_BYTE_DOT || fc_enabled_features() & FC_HAS_VNNI)};
+    job.block_columns = min_i64(round_up(ceil_div(p->n, 4 * fc_get_num_threads()), 2 * LANES), TASK_COLUMNS);
+    job.column_blocks = ceil_div(p->n, job.block_columns);
+    job.activations = fc_scratch(SCRATCH_SHARED, min_i64(p->m, ROWS_AT_ONCE) * (p->k / f.group) * entry_bytes(f));
+    fc_status status = job.activations ? FC_OK : FC_NO_MEMORY;
+    for (; !status && job.first_row < p->m; job.first_row += ROWS_AT_ONCE) {
+        job.rows = min_i64(ROWS_AT_ONCE, p->m - job.first_row);
+        double cycles = (double)((min_i64(job.rows, BLOCK_ROWS) + 3) * job.block_columns * (p->k + SPAN)) / (6 * LANES);
+        status =
+            fc_parallel(quantize_rows, &job, job.rows, 2.0 * (double)p->k, p->dtype == FC_F32 ? 0 : p->k * REAL_BYTES);
+        if (!status)
+            status = fc_parallel(multiply_blocks, &job, job.column_blocks * ceil_div(job.rows, BLOCK_ROWS), cycles,
+                                 sizeof(workspace));
+    }
+    return status;
+}
