@@ -53,11 +53,13 @@ byte_sources = files(
     'kernels/move/pad.c',
     'kernels/move/slices.c',
     'kernels/move/strided_copy.c',
+    'kernels/quantized/activations.c',
     'kernels/quantized/blocks.c',
     'kernels/quantized/nf4_codec.c',
     'kernels/quantized/nf4_matmul.c',
     'kernels/quantized/qmatmul.c',
     'kernels/quantized/quantize.c',
+    'kernels/quantized/raw_rows.c',
 )
 
 # Compiled for each instruction set and working type.

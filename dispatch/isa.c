@@ -12,7 +12,7 @@
     X(avx2, avx2, FC_HAS_AVX2)                                                                                         \
     X(avx512, avx512, FC_HAS_AVX512)                                                                                   \
     X(avx512vnni, avx512, FC_HAS_AVX512 | FC_HAS_VNNI)                                                                 \
-        X(avx512bf16, avx512, FC_HAS_AVX512 | FC_HAS_VNNI | FC_HAS_BF16_DOT)
+    X(avx512bf16, avx512, FC_HAS_AVX512 | FC_HAS_VNNI | FC_HAS_BF16_DOT)
 #elif defined(__aarch64__)
 #define EACH_ISA(X) X(generic, generic, 0) X(neon, neon, FC_HAS_NEON)
 #else

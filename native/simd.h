@@ -15,7 +15,7 @@
 //   widen_*, narrow_*, load_i8_as_i16, store_u32_as_u8   conversions of values that fit
 //   dot_i16(sums, a, b)           adds the products of each word's two i16 to that word of sums
 //   dot_u8_i8, dot_i8, dot_u8     the same for four bytes, where HAS_MIXED_BYTE_DOT, or else HAS_BYTE_DOT
-//   byte_pair_products(u8, i8)    the sums of neighbouring products, which must fit an i16
+//   dot_byte_pairs(sums, u8, i8)  adds two products, which must fit an i16, to each 16 bits of sums
 //   add_i16_pairs, load_bytes_as_i32 (signed), look_up_bytes(table, indices) within each 16-byte block
 //   dot_bf16                      the same for two bf16, where HAS_BF16_DOT
 #pragma once

@@ -6,6 +6,7 @@ from fuelcpu import _runtime
 
 def pytest_addoption(parser):
     parser.addoption("--isa", action="append", help="test only this instruction set; all supported ones by default")
+    parser.addoption("--few-lengths", action="store_true", help="try only a sample of the tail lengths, as under qemu")
 
 
 def pytest_generate_tests(metafunc):

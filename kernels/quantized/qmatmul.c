@@ -1,94 +1,12 @@
 // Products with GGML weights. Activations are quantised to 8 bits in blocks of 32. One group of a packed panel is
 // decoded into registers and then serves every row: integer dots within the group, f32 across groups, in order.
 // So a row's bits do not depend on its batch. Raw blocks are packed on the way, a few at a time.
-#include "kernels/convert.h"
-#include "kernels/matmul/block.h"
-#include "kernels/quantized/blocks.h"
+#include "kernels/quantized/qmatmul.h"
+
 #include "native/cpu.h"
 
-enum { X, WEIGHT, BIAS, OUT };
-
 // A chunk of a block of rows' activations stays in L1 while a task's panels pass over it.
-enum {
-    SPAN = 32,
-    BLOCK_ROWS = 64,
-    CHUNK = 256,
-    FEW_ROWS_CHUNK = 4096,
-    TASK_COLUMNS = 128,
-    ROWS_AT_ONCE = 8 * BLOCK_ROWS
-};
-
-// What one row brings to one group. Its codes follow. They are laid out as [block of rows][group][row].
-typedef struct {
-    int32_t start; // where the integer sum starts, which takes the codes' zero off
-    float scale, sum;
-} group_head;
-
-// With byte dot instructions, sums are 32 bits wide. Without them, each lane holds two 16-bit sums, which may wrap
-// on the way but fit in the end, because the codes are centred. 8-bit codes would not fit, and go in two nibbles.
-FC_INLINE int centre_of(block_format f, bool wide) {
-    if (code_bits(f) == 8) return !wide ? 8 : HAS_MIXED_BYTE_DOT ? 128 : 0;
-    return f.zero ? f.zero : code_bits(f) == 5 && !wide ? 16 : 0;
-}
-
-FC_INLINE int64_t entry_bytes(block_format f) { return (int64_t)sizeof(group_head) + f.group; }
-
-FC_INLINE vi32 add_quad(bool wide, vi32 sums, vu32 codes, vi32 activations) {
-#if HAS_MIXED_BYTE_DOT
-    if (wide) return dot_u8_i8(sums, (vi32)codes, activations);
-#elif HAS_BYTE_DOT
-    if (wide) return dot_i8(sums, (vi32)codes, activations);
-#endif
-    return (vi32)((vu16)sums + byte_pair_products((vu8)codes, (vu8)activations));
-}
-
-typedef struct {
-    const fc_frame *frame;
-    bool wide;
-    int64_t first_row, rows, column_blocks, block_columns;
-    char *activations;
-} plan;
-
-static void quantize_rows(const void *context, int64_t begin, int64_t end, void *scratch) {
-    const plan *job = context;
-    const fc_qmatmul_params *p = job->frame->params;
-    const block_format f = BLOCK_FORMATS[p->format];
-    const int centre = centre_of(f, job->wide);
-    const int64_t row_bytes = p->k / f.group * entry_bytes(f);
-    for (int64_t row = begin; row < end; row++) {
-        const int64_t first = row / BLOCK_ROWS * BLOCK_ROWS,
-                      stride = min_i64(BLOCK_ROWS, job->rows - first) * entry_bytes(f);
-        const real *x = widened(p->dtype, element_at(p->dtype, operand(job->frame, X), (job->first_row + row) * p->k),
-                                p->k, scratch);
-        char *entry = job->activations + first * row_bytes + (row - first) * entry_bytes(f);
-        for (const real *stop = x + p->k; x < stop; x += SPAN) {
-            vint not_finite = {0};
-            vreal largest = splat(0);
-            UNROLL
-            for (int at = 0; at < SPAN; at += LANES) {
-                not_finite |= ~(absolute(load(x + at)) < INFINITY);
-                largest = greater_of(absolute(load(x + at)), largest);
-            }
-            // A NaN scale makes the whole output row NaN.
-            float scale = any_set(not_finite) ? NAN : max_lanes(largest) / 127, inverse = 1 / scale;
-            int8_t codes[SPAN] = {0};
-            if (isinf(inverse)) scale = 0;
-            for (int at = 0; scale > 0 && at < SPAN; at += LANES)
-                store_u32_as_u8(codes + at, (vu32)nearest_integers(load(x + at) * inverse) & 0xFF);
-            for (const int8_t *q = codes; q < codes + SPAN; entry += stride) {
-                int low = 0, high = 0;
-                for (int part = 0; part < f.group; part += 16, q += 16) {
-                    memcpy(entry + sizeof(group_head) + part, q, 16);
-                    UNROLL
-                    for (int at = 0; at < 16; at += 4) low += q[at] + q[at + 1], high += q[at + 2] + q[at + 3];
-                }
-                uint32_t halves = (uint16_t)(-centre * low) | (uint32_t)(-centre * high) << 16;
-                *(group_head *)entry = (group_head){job->wide ? -centre * (low + high) : (int32_t)halves, scale,
-                                                    scale * (float)(low + high)};
-            }
-        }
-    }
-}
+enum { CHUNK = 256, FEW_ROWS_CHUNK = 4096, ROWS_AT_ONCE = 8 * BLOCK_ROWS };
 
 // One group of one panel. An element is slope * (code - centre) - offset.
 typedef struct {
@@ -214,22 +132,18 @@ static void (*const sweeps[])(bool, const sweep *) = {EACH_BLOCK_FORMAT(LIST_SWE
 
 typedef struct {
     vreal sums[TASK_COLUMNS / LANES * BLOCK_ROWS]; // [pair of panels][row][2]
-    real row[TASK_COLUMNS], bias[TASK_COLUMNS];
+    real row[TASK_COLUMNS];
     uint8_t packed[2][LANES * FEW_ROWS_CHUNK / SPAN * 34];
 } workspace;
 
-static void finish_block(const plan *job, workspace *w, int64_t row, int64_t rows, int64_t column, int64_t columns) {
+void finish_sums(const plan *job, real *sums, int64_t row, int64_t column, int64_t columns) {
     const fc_qmatmul_params *p = job->frame->params;
-    block last = {.a.dtype = p->dtype, .columns = columns, .sums = w->row, .activation = p->activation};
+    real bias[TASK_COLUMNS];
+    block last = {.a.dtype = p->dtype, .columns = columns, .sums = sums, .activation = p->activation};
     if (operand(job->frame, BIAS))
-        last.bias =
-            widened(p->bias_dtype, element_at(p->bias_dtype, operand(job->frame, BIAS), column), columns, w->bias);
-    for (int64_t at = 0; at < rows; at++) {
-        for (int64_t panel = 0; panel * LANES < columns; panel++)
-            store(w->row + panel * LANES, w->sums[(panel / 2 * rows + at) * 2 + panel % 2]);
-        last.out = element_at(p->dtype, operand(job->frame, OUT), (job->first_row + row + at) * p->n + column);
-        finish_rows(&last, 0, 1);
-    }
+        last.bias = widened(p->bias_dtype, element_at(p->bias_dtype, operand(job->frame, BIAS), column), columns, bias);
+    last.out = element_at(p->dtype, operand(job->frame, OUT), (job->first_row + row) * p->n + column);
+    finish_rows(&last, 0, 1);
 }
 
 static void multiply_blocks(const void *context, int64_t begin, int64_t end, void *scratch) {
@@ -265,7 +179,11 @@ static void multiply_blocks(const void *context, int64_t begin, int64_t end, voi
                 sweeps[p->format](job->wide, &s);
             }
         }
-        finish_block(job, w, row, rows, column, columns);
+        for (int64_t at = 0; at < rows; at++) {
+            for (int64_t panel = 0; panel * LANES < columns; panel++)
+                store(w->row + panel * LANES, w->sums[(panel / 2 * rows + at) * 2 + panel % 2]);
+            finish_sums(job, w->row, row + at, column, columns);
+        }
     }
 }
 
@@ -275,7 +193,10 @@ fc_status FC_NAME(qmatmul)(const fc_frame *frame) {
     plan job = {frame, HAS_BYTE_DOT && (!HAS_MIXED_BYTE_DOT || fc_enabled_features() & FC_HAS_VNNI)};
     job.block_columns = min_i64(round_up(ceil_div(p->n, 4 * fc_get_num_threads()), 2 * LANES), TASK_COLUMNS);
     job.column_blocks = ceil_div(p->n, job.block_columns);
-    job.activations = fc_scratch(SCRATCH_SHARED, min_i64(p->m, ROWS_AT_ONCE) * (p->k / f.group) * entry_bytes(f));
+    // The raw path reads whole vectors of groups, and so a little past the last.
+    job.activations =
+        fc_scratch(SCRATCH_SHARED, min_i64(p->m, ROWS_AT_ONCE) * (p->k / f.group + LANES) * entry_bytes(f));
+    fc_task multiply_task = !p->packed && p->m <= RAW_ROWS ? multiply_raw_rows : multiply_blocks;
     fc_status status = job.activations ? FC_OK : FC_NO_MEMORY;
     for (; !status && job.first_row < p->m; job.first_row += ROWS_AT_ONCE) {
         job.rows = min_i64(ROWS_AT_ONCE, p->m - job.first_row);
@@ -283,7 +204,7 @@ fc_status FC_NAME(qmatmul)(const fc_frame *frame) {
         status =
             fc_parallel(quantize_rows, &job, job.rows, 2.0 * (double)p->k, p->dtype == FC_F32 ? 0 : p->k * REAL_BYTES);
         if (!status)
-            status = fc_parallel(multiply_blocks, &job, job.column_blocks * ceil_div(job.rows, BLOCK_ROWS), cycles,
+            status = fc_parallel(multiply_task, &job, job.column_blocks * ceil_div(job.rows, BLOCK_ROWS), cycles,
                                  sizeof(workspace));
     }
     return status;

@@ -71,14 +71,19 @@ FC_INLINE void store_u32_as_u8(void *address, vu32 x) {
     _mm_storeu_si64(address, _mm_packus_epi16(halves, halves));
 }
 
-// Left to itself, gcc 12 gathers the products first, and then spills the sums.
+// The dots are assembly because gcc 12 would gather the products first, and then spill.
 FC_INLINE vi32 dot_i16(vi32 sums, vi32 a, vi32 b) {
     vi32 products;
     __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(a), "x"(b));
     return sums;
 }
 
-FC_INLINE vu16 byte_pair_products(vu8 a, vu8 b) { return (vu16)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
+FC_INLINE vi32 dot_byte_pairs(vi32 sums, vi32 a, vi32 b) {
+    vi32 products;
+    __asm__("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(a), "x"(b));
+    return sums;
+}
+
 FC_INLINE vi32 add_i16_pairs(vi32 x) { return (vi32)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1)); }
 FC_INLINE vi32 load_bytes_as_i32(const void *address) { return (vi32)_mm256_cvtepi8_epi32(_mm_loadu_si64(address)); }
 FC_INLINE vu8 look_up_bytes(vu8 table, vu8 indices) {

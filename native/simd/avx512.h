@@ -81,7 +81,9 @@ FC_INLINE vf32 dot_bf16(vf32 sums, vi32 a, vi32 b) {
     return sums;
 }
 
-FC_INLINE vu16 byte_pair_products(vu8 a, vu8 b) { return (vu16)_mm512_maddubs_epi16((__m512i)a, (__m512i)b); }
+FC_INLINE vi32 dot_byte_pairs(vi32 sums, vi32 a, vi32 b) {
+    return (vi32)((vu16)sums + (vu16)_mm512_maddubs_epi16((__m512i)a, (__m512i)b));
+}
 FC_INLINE vi32 add_i16_pairs(vi32 x) { return (vi32)_mm512_madd_epi16((__m512i)x, _mm512_set1_epi16(1)); }
 FC_INLINE vi32 load_bytes_as_i32(const void *address) { return (vi32)_mm512_cvtepi8_epi32(_mm_loadu_si128(address)); }
 FC_INLINE vu8 look_up_bytes(vu8 table, vu8 indices) {

@@ -73,9 +73,10 @@ FC_INLINE vi32 dot_i16(vi32 sums, vi32 a, vi32 b) {
 #endif
 }
 
-FC_INLINE vu16 byte_pair_products(vu8 a, vu8 b) {
+FC_INLINE vi32 dot_byte_pairs(vi32 sums, vi32 a, vi32 b) {
     typedef VECTOR(int16_t, 16) vi16;
-    return ((vu16)a & 0xFF) * (vu16)((vi16)((vu16)b << 8) >> 8) + ((vu16)a >> 8) * (vu16)((vi16)b >> 8);
+    vu16 even = ((vu16)a & 0xFF) * (vu16)((vi16)((vu16)b << 8) >> 8), odd = ((vu16)a >> 8) * (vu16)((vi16)b >> 8);
+    return (vi32)((vu16)sums + even + odd);
 }
 
 FC_INLINE vi32 add_i16_pairs(vi32 x) { return (x >> 16) + ((vi32)((vu32)x << 16) >> 16); }

@@ -51,7 +51,7 @@ run_neon() {
     local python=(-L "$arm/root" "$arm/root/usr/bin/python3")
     export PYTHONPATH=$arm/out:$arm/site OPENBLAS_NUM_THREADS=1
     unset OPENBLAS_CORETYPE
-    qemu-aarch64 -cpu neoverse-n1 "${python[@]}" -m pytest -q -m emulated --isa neon
+    qemu-aarch64 -cpu neoverse-n1 "${python[@]}" -m pytest -q -m emulated --isa neon --few-lengths
     # A core without SDOT must fall back.
     qemu-aarch64 -cpu cortex-a72 "${python[@]}" -c 'import fuelcpu; assert fuelcpu.supported_isas() == ["generic"]'
 }

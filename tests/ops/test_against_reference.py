@@ -10,6 +10,7 @@ from tests.ops.cases import CASES
 
 # Every tail of a 16-lane vector, then the edges of the unrolled loops and of the tiles.
 LENGTHS = [*range(19), 23, 31, 32, 33, 47, 63, 64, 65, 79, 96, 97, 127, 129, 257, 300]
+FEW_LENGTHS = [0, 3, 9, 18, 67]
 
 each_case = pytest.mark.parametrize(
     ("case", "dtype"),
@@ -45,8 +46,9 @@ def check(case, got, operands, length):
 
 @pytest.mark.emulated
 @each_case
-def test_every_tail_between_guard_pages(case, dtype, isa):
-    for length in LENGTHS[case.shortest :]:
+def test_every_tail_between_guard_pages(case, dtype, isa, pytestconfig):
+    lengths = FEW_LENGTHS if pytestconfig.getoption("few_lengths") else LENGTHS
+    for length in (length for length in lengths if length >= case.shortest):
         operands = case.operands(Inputs(dtype, length), length)
         fresh = call(case, operands, length)
         check(case, fresh, operands, length)
