@@ -21,9 +21,8 @@ build() {
 }
 
 run_avx512() {
-    install_packages libsimde-dev clang
     CC=clang build build/avx512 -Demulate_avx512=true
-    PYTHONPATH=build/avx512 python -m pytest -q -m emulated --isa avx512 --isa avx512vnni --isa avx512bf16
+    PYTHONPATH=build/avx512 python -m pytest -q -p no:cacheprovider -m emulated --isa avx512 --isa avx512vnni --isa avx512bf16
 }
 
 # An arm64 Python and our dependencies, unpacked into a folder. It needs neither multiarch nor binfmt.
@@ -45,16 +44,27 @@ unpack_arm_python() {
 
 run_neon() {
     local arm=$PWD/build/arm
-    install_packages qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross
     [ -f "$arm/ready" ] || unpack_arm_python "$arm"
     build "$arm/out" --cross-file tests/emulation/aarch64.ini
     local python=(-L "$arm/root" "$arm/root/usr/bin/python3")
     export PYTHONPATH=$arm/out:$arm/site OPENBLAS_NUM_THREADS=1
     unset OPENBLAS_CORETYPE
-    qemu-aarch64 -cpu neoverse-n1 "${python[@]}" -m pytest -q -m emulated --isa neon --few-lengths
+    qemu-aarch64 -cpu neoverse-n1 "${python[@]}" -m pytest -q -p no:cacheprovider -m emulated --isa neon --few-lengths
     # A core without SDOT must fall back.
     qemu-aarch64 -cpu cortex-a72 "${python[@]}" -c 'import fuelcpu; assert fuelcpu.supported_isas() == ["generic"]'
 }
 
-if [[ $targets == *" avx512 "* ]] && [ "$(python -c 'import fuelcpu; print(fuelcpu.supported_isas()[-1])')" != avx512bf16 ]; then (run_avx512); fi
-if [[ $targets == *" neon "* ]]; then (run_neon); fi
+# The two run side by side.
+avx512=
+if [[ $targets == *" avx512 "* && $(python -c 'import fuelcpu; print(fuelcpu.supported_isas()[-1])') != avx512bf16 ]]; then
+    install_packages libsimde-dev clang
+    avx512=yes
+fi
+[[ $targets != *" neon "* ]] || install_packages qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+
+jobs=()
+if [[ $avx512 ]]; then run_avx512 & jobs+=($!); fi
+if [[ $targets == *" neon "* ]]; then run_neon & jobs+=($!); fi
+status=0
+for job in "${jobs[@]}"; do wait "$job" || status=1; done
+exit $status

@@ -1,0 +1,37 @@
+"""Scratch memory is bounded by tiles and blocks, and not by the operands."""
+
+import sys
+
+import pytest
+
+from tests.harness import run_python
+
+PROGRAM = """
+    import resource
+    import numpy as np
+    from fuelcpu import ops
+
+    def peak():
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+
+    x, out = np.ones((2, 1 << 24), np.float16), np.ones((2, 1 << 24), np.float16)
+    tall, small = x.reshape(-1, 64), np.ones((64, 64), np.float16)
+    before = peak()
+    {call}
+    print(peak() - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss has other units elsewhere")
+@pytest.mark.parametrize(
+    "call",
+    [
+        "ops.add(x, x[0], out=out); ops.mul(tall, tall[:, :1].copy(), out=out.reshape(-1, 64))",
+        "ops.softmax(x, out=out); ops.layer_norm(x, x[0], x[1], out=out); ops.layer_norm_backward(x, x, out=out)",
+        "ops.sum(x, 0, out=out[0]); ops.cumsum(x, out=out); ops.max_to_backward(x, x[0], out=out)",
+        "ops.matmul(x, x.T); ops.matmul(tall, small, out=out.reshape(-1, 64)); ops.matmul(tall.T, tall)",
+        "ops.attention(small[None, None], tall[None, None], tall[None, None])",
+    ],
+)
+def test_an_op_on_64_mb_takes_under_16_more(call):
+    assert int(run_python(PROGRAM.format(call=call))) < 16
