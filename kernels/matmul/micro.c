@@ -16,7 +16,17 @@ typedef struct {
     int64_t fetch_step, fetch_panel; // bytes
 } strip;
 
-FC_INLINE void multiply_step(tile_shape shape, const real *a, int64_t a_row, const char *b, int64_t b_panel,
+// mul_add that keeps the sum in its register. Without that, gcc 12 spills in an unrolled loop with 16 registers.
+FC_INLINE vreal add_product(vreal sum, vreal a, vreal b) {
+#ifdef FC_ISA_AVX2
+    __asm__ volatile("vfmadd231" BY_TYPE("ps", "pd") " %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+#else
+    return mul_add(a, b, sum);
+#endif
+}
+
+FC_INLINE void multiply_step(tile_shape shape, const real *const *rows, int64_t step, const char *b, int64_t b_panel,
                              int64_t lanes, vreal sums[][MOST_VECTORS]) {
     vreal across[MOST_VECTORS];
     UNROLL
@@ -24,9 +34,9 @@ FC_INLINE void multiply_step(tile_shape shape, const real *a, int64_t a_row, con
         across[v] = load_some(shape.dtype, b + v / PANEL_VECTORS * b_panel, v % PANEL_VECTORS * LANES, lanes);
     UNROLL
     for (int row = 0; row < shape.rows; row++) {
-        vreal down = splat(a[row * a_row]);
+        vreal down = splat(rows[row][step]);
         UNROLL
-        for (int v = 0; v < shape.vectors; v++) sums[row][v] = mul_add(down, across[v], sums[row][v]);
+        for (int v = 0; v < shape.vectors; v++) sums[row][v] = add_product(sums[row][v], down, across[v]);
     }
 }
 
@@ -55,6 +65,9 @@ FC_INLINE void multiply_tile(tile_shape shape, const product *p, strip s, int64_
         }
     }
 
+    const real *rows[TILE_ROWS];
+    UNROLL
+    for (int row = 0; row < shape.rows; row++) rows[row] = a + row * a_row;
     int64_t left = p->depth;
     // Staged panels have constant strides, which leaves the loop almost nothing but loads and FMAs.
     if (shape.dtype == REAL_DTYPE && shape.rows >= 4 && shape.vectors == PANEL_VECTORS && a_step == 1 &&
@@ -63,17 +76,25 @@ FC_INLINE void multiply_tile(tile_shape shape, const product *p, strip s, int64_
         const int64_t offset = column / PANEL * 2 * CACHE_LINE;
         for (int row = 0; offset < left * REAL_BYTES && row < TILE_ROWS; row++)
             fetch_lines(a, (shape.rows + row) * a_row * REAL_BYTES + offset, 2 * CACHE_LINE);
-        for (const real *end = a + left; a < end; a++, b += PANEL * size) {
-            fetch_lines(b, STEPS_AHEAD * PANEL * size, PANEL * size);
-            multiply_step(shape, a, a_row, b, 0, LANES, sums);
+        for (const char *end = b + left / 8 * 8 * PANEL * size; b < end; b += 8 * PANEL * size) {
+            UNROLL
+            for (int step = 0; step < 8; step++) {
+                fetch_lines(b, (STEPS_AHEAD + step) * PANEL * size, PANEL * size);
+                multiply_step(shape, rows, step, b + step * PANEL * size, 0, LANES, sums);
+            }
+            UNROLL
+            for (int row = 0; row < shape.rows; row++) {
+                rows[row] += 8;
+                __asm__("" : "+r"(rows[row])); // or gcc gives each offset a register of its own
+            }
         }
-        left = 0;
+        left %= 8;
     }
-    for (; left > 0; left--, a += a_step, b += b_step, fetch += s.fetch_step) {
+    for (int64_t step = 0; left > 0; left--, step += a_step, b += b_step, fetch += s.fetch_step) {
         UNROLL
         for (int v = 0; v < shape.vectors; v += PANEL_VECTORS)
             fetch_lines(fetch, v / PANEL_VECTORS * s.fetch_panel, min_i64(shape.vectors, PANEL_VECTORS) * LANES * size);
-        multiply_step(shape, a, a_row, b, b_panel, last_lanes, sums);
+        multiply_step(shape, rows, step, b, b_panel, last_lanes, sums);
     }
 
     if (p->mode == SUM_ADD) {

@@ -23,6 +23,13 @@ FC_INLINE vreal scan_lanes(vreal *x) {
     return total;
 }
 
+FC_INLINE vreal scan_vector(fc_dtype dtype, const void *in, void *out, int64_t at, int64_t count, vreal carry,
+                            vreal blocks, real start) {
+    vreal x = load_some(dtype, in, at, count), total = scan_lanes(&x);
+    if (out) store_some(dtype, out, at, count, x + carry + blocks + start);
+    return total;
+}
+
 // Returns the piece's own total. With no `out` it writes nothing.
 FC_INLINE real scan_piece(fc_dtype dtype, const plan *job, int64_t row, int64_t piece, real start, void *out) {
     const fc_cumsum_params *p = job->frame->params;
@@ -32,12 +39,10 @@ FC_INLINE real scan_piece(fc_dtype dtype, const plan *job, int64_t row, int64_t 
     vreal blocks = splat(0);
     while (at < end) {
         vreal carry = splat(0);
-        for (int64_t stop = min_i64(at + BLOCK_VECTORS * LANES, end); at < stop; at += LANES) {
-            int64_t count = min_i64(LANES, stop - at);
-            vreal x = load_some(dtype, in, at, count), total = scan_lanes(&x);
-            if (out) store_some(dtype, out, at, count, x + carry + blocks + start);
-            carry += total;
-        }
+        const int64_t stop = min_i64(at + BLOCK_VECTORS * LANES, end);
+        for (; at + LANES <= stop; at += LANES) carry += scan_vector(dtype, in, out, at, LANES, carry, blocks, start);
+        if (at < stop) carry += scan_vector(dtype, in, out, at, (stop - at) % LANES, carry, blocks, start);
+        at = stop;
         blocks += carry;
     }
     return blocks[0];

@@ -105,17 +105,29 @@ FC_INLINE void fold_runs(fold f, fc_dtype dtype, const plan *job, const axes_ite
 
 FC_INLINE void absorb_rows(fold f, fc_dtype dtype, vbits sign, const void *const *rows, int count, int64_t width,
                            real *sums) {
+    const void *from[4];
+    UNROLL
+    for (int row = 0; row < count; row++) from[row] = rows[row]; // a copy that the stores cannot alias
+    const int64_t next_rows = count * ((const char *)from[count > 1] - (const char *)from[0]);
     int64_t at = 0;
-    for (; at + LANES <= width; at += LANES) {
-        vreal so_far = load(sums + at);
+    for (; at + 2 * LANES <= width; at += 2 * LANES) {
+        vreal low = load(sums + at), high = load(sums + at + LANES);
         UNROLL
+        for (int row = 0; row < count; row++) {
+            if (count > 1) fetch_lines(element_at(dtype, from[row], at), next_rows, 2 * LANES * dtype_size(dtype));
+            low = absorb(f, sign, load_some(dtype, from[row], at, LANES), LANES, low);
+            high = absorb(f, sign, load_some(dtype, from[row], at + LANES, LANES), LANES, high);
+        }
+        store(sums + at, low);
+        store(sums + at + LANES, high);
+    }
+    for (int64_t some; at < width; at += some) {
+        vreal so_far = load(sums + at);
+        some = min_i64(LANES, width - at);
         for (int row = 0; row < count; row++)
-            so_far = absorb(f, sign, load_some(dtype, rows[row], at, LANES), LANES, so_far);
+            so_far = absorb(f, sign, load_some(dtype, rows[row], at, some), some, so_far);
         store(sums + at, so_far);
     }
-    for (int row = 0; at < width && row < count; row++)
-        store(sums + at,
-              absorb(f, sign, load_some(dtype, rows[row], at, width % LANES), width % LANES, load(sums + at)));
 }
 
 // Folds the totals of rows taken abreast, and then of merged columns.
