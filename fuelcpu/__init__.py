@@ -1,5 +1,8 @@
 """Fast, portable CPU kernels for machine learning. The array functions are in `fuelcpu.ops`."""
 
+from importlib import import_module as _import_module
+from types import ModuleType as _ModuleType
+
 from fuelcpu import _threadpoolctl, ops
 from fuelcpu._errors import FuelError, FuelIndexError, FuelMemoryError, FuelTypeError, FuelValueError
 from fuelcpu._interop import to_torch
@@ -28,3 +31,10 @@ __all__ = [
 ]
 
 _threadpoolctl.register_when_imported()
+
+
+def __getattr__(name: str) -> _ModuleType:
+    """The other modules load on first use, to keep the import short."""
+    if name in ("bench", "byte_kernels", "dispatch", "reference"):
+        return _import_module(f"fuelcpu.{name}")
+    raise AttributeError(f"module 'fuelcpu' has no attribute {name!r}")

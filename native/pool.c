@@ -17,6 +17,7 @@ enum {
     CYCLES_PER_THREAD = 5000,  // a hand-over costs about 1,500 cycles on Zen 3
     CYCLES_PER_CHUNK = 20000,
     CHUNKS_PER_THREAD = 16,
+    STACK_BYTES = 1 << 20, // kernels keep tiles on the stack, and musl's default is 128 KiB
 };
 
 // The gate holds a job number, whether that job still admits workers, and how many are inside.
@@ -132,10 +133,14 @@ static int start_workers(int threads) {
     sigset_t all, previous;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &previous); // signals belong to the host's threads
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, STACK_BYTES);
     for (pthread_t thread; pool.started + 1 < threads; pool.started++) {
-        if (pthread_create(&thread, NULL, work, (void *)(intptr_t)(pool.started + 1))) break;
+        if (pthread_create(&thread, &attributes, work, (void *)(intptr_t)(pool.started + 1))) break;
         pthread_detach(thread);
     }
+    pthread_attr_destroy(&attributes);
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
     return pool.started + 1;
 }

@@ -151,5 +151,11 @@ def test_importing_loads_nothing_heavy():
     assert not {"ml_dtypes", "numba", "torch", "threadpoolctl"} & set(loaded)
 
 
+def test_the_other_modules_load_on_first_use():
+    assert (
+        run_python("import fuelcpu; print(fuelcpu.reference.add([1], 2), hasattr(fuelcpu, 'nothing'))") == "[3.] False"
+    )
+
+
 def test_the_version_is_the_packages():
     assert fuelcpu.__version__ == tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]

@@ -52,7 +52,9 @@ def _is_plain(option: Any) -> bool:
 
 def _plain(option: Any) -> Any:
     """The option by value, so that the memo cannot go stale when a list or a tensor changes."""
-    if hasattr(option, "tolist") and not _is_plain(option):
+    if _is_plain(option):
+        return option
+    if hasattr(option, "tolist"):
         option = option.tolist()
     if isinstance(option, list | tuple | range):
         return tuple(map(_plain, option))
