@@ -114,6 +114,9 @@ FC_INLINE vreal flip_sign(vreal x, vbits sign) { return (vreal)((vbits)x ^ sign)
 FC_INLINE vreal absolute(vreal x) { return (vreal)((vbits)x & ~(vbits)splat(-0.0f)); }
 FC_INLINE vreal keep_where(vint mask, vreal x) { return (vreal)(mask & (vint)x); }
 
+// Where two NaNs meet, the order of the operands picks one, and the compiler may order each inlined copy its own way.
+FC_INLINE vreal with_plain_nan(vreal x) { return choose(x != x, splat(NAN), x); }
+
 FC_INLINE vreal lane_numbers(void) {
     static const real numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return load(numbers);

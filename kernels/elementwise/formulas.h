@@ -23,8 +23,8 @@ FC_INLINE vreal formula_add(arguments x) { return x.a + x.b; }
 FC_INLINE vreal formula_sub(arguments x) { return x.a - x.b; }
 FC_INLINE vreal formula_mul(arguments x) { return x.a * x.b; }
 FC_INLINE vreal formula_div(arguments x) { return x.a / x.b; }
-FC_INLINE vreal formula_pow(arguments x) { return power(x.a, x.b); }
-FC_INLINE vreal formula_rem(arguments x) { return floored_remainder(x.a, x.b); }
+FC_INLINE vreal formula_pow(arguments x) { return with_plain_nan(power(x.a, x.b)); }
+FC_INLINE vreal formula_rem(arguments x) { return with_plain_nan(floored_remainder(x.a, x.b)); }
 FC_INLINE vreal formula_maximum(arguments x) { return choose(x.b != x.b, x.a, greater_of(x.a, x.b)); }
 FC_INLINE vreal formula_minimum(arguments x) { return choose(x.b != x.b, x.a, lesser_of(x.a, x.b)); }
 FC_INLINE vreal formula_maximum_propagate(arguments x) { return choose(x.a != x.a, x.a, greater_of(x.a, x.b)); }
@@ -59,18 +59,18 @@ FC_INLINE vreal formula_erf(arguments x) { return error_function(x.a); }
 FC_INLINE vreal formula_sigmoid(arguments x) { return sigmoid(x.a); }
 FC_INLINE vreal formula_silu(arguments x) { return silu(x.a); }
 FC_INLINE vreal formula_gelu(arguments x) { return gelu_tanh(x.a); }
-FC_INLINE vreal formula_gelu_erf(arguments x) { return gelu_erf(x.a); }
-FC_INLINE vreal formula_softplus(arguments x) { return softplus(x.a); }
+FC_INLINE vreal formula_gelu_erf(arguments x) { return with_plain_nan(gelu_erf(x.a)); }
+FC_INLINE vreal formula_softplus(arguments x) { return with_plain_nan(softplus(x.a)); }
 
 FC_INLINE vreal formula_affine(arguments x) { return mul_add(x.a, x.first, x.second); }
 FC_INLINE vreal formula_clamp(arguments x) { return lesser_of(x.second, greater_of(x.first, x.a)); }
 FC_INLINE vreal formula_powi(arguments x) { return integer_power(x.a, x.exponent); }
 
 FC_INLINE vreal formula_powi_backward(arguments x) {
-    return x.exponent ? (real)x.exponent * integer_power(x.a, x.exponent - 1) * x.b : splat(0);
+    return x.exponent ? with_plain_nan((real)x.exponent * integer_power(x.a, x.exponent - 1) * x.b) : splat(0);
 }
 
 FC_INLINE vreal formula_relu_backward(arguments x) { return keep_where(x.a > 0, x.b); }
-FC_INLINE vreal formula_silu_mul(arguments x) { return silu(x.a) * x.b; }
-FC_INLINE vreal formula_bias_gelu(arguments x) { return gelu_tanh(x.a + x.b); }
-FC_INLINE vreal formula_bias_gelu_erf(arguments x) { return gelu_erf(x.a + x.b); }
+FC_INLINE vreal formula_silu_mul(arguments x) { return with_plain_nan(silu(x.a) * x.b); }
+FC_INLINE vreal formula_bias_gelu(arguments x) { return with_plain_nan(gelu_tanh(x.a + x.b)); }
+FC_INLINE vreal formula_bias_gelu_erf(arguments x) { return with_plain_nan(gelu_erf(x.a + x.b)); }

@@ -217,6 +217,7 @@ CASES = [
     Case("mul", lambda new, n: (new(n), 0.1), ulps=0.5),
     Case("mul", lambda new, n: (new(3, 1, 2), new(3, n, 2)), ulps=0.5),
     Case("silu", one, ulps=3),
+    Case("silu", special, ulps=3),
     Case("silu_mul", two, ulps=4),
     *(
         Case("cast", lambda new, n: (new.special(n),), ulps=0.5, options={"dtype": to}, dtypes=tuple(DTYPES))

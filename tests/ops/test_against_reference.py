@@ -6,7 +6,7 @@ import pytest
 import fuelcpu
 from fuelcpu import ops, reference
 from tests.harness import Inputs, assert_close, assert_same_bits, guarded, poisoned
-from tests.ops.cases import CASES
+from tests.ops.cases import CASES, special, two
 
 # Every tail of a 16-lane vector, then the edges of the unrolled loops and of the tiles.
 LENGTHS = [*range(19), 23, 31, 32, 33, 47, 63, 64, 65, 79, 96, 97, 127, 129, 257, 300]
@@ -67,6 +67,20 @@ def test_same_bits_for_any_thread_count(case, dtype, isa):
     for threads in (2, 3, 6):
         fuelcpu.set_num_threads(threads)
         assert_same_bits(call(case, operands, case.large, out=poisoned(alone)), alone)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f64", "bf16"])
+@pytest.mark.parametrize(
+    "case",
+    [c for c in CASES if c.operands in (special, two) and c.op not in ("add", "mul", "min")],
+    ids=lambda case: case.op,
+)
+def test_a_nan_has_the_same_bits_wherever_the_output_lies(case, dtype, isa):
+    new = Inputs(dtype)
+    operands = [np.where(new.mask(1500), x, -x) for x in case.operands(new, 1500)]
+    fresh = call(case, operands, 1500)
+    for offset in range(16):
+        assert_same_bits(call(case, operands, 1500, out=np.empty(1516, fresh.dtype)[offset:][:1500]), fresh)
 
 
 def unaligned(x):
