@@ -8,7 +8,8 @@ It needs the `examples` extra, and downloads the model (270 MB) the first time.
 import argparse
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ from fuelcpu import ops
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Array = NDArray[Any]
+Attend = Callable[[Array, Array, Array], Array]
+"""From the new tokens' q, k and v to their mixed values, all `[tokens, heads, head_dim]`."""
 
 
 def rope_tables(config: dict[str, Any], head_dim: int, length: int) -> tuple[Array, Array]:
@@ -58,28 +61,21 @@ class Dense:
 
 
 class Layer:
-    def __init__(self, checkpoint: Checkpoint, name: str, cache_shape: tuple[int, ...], format: str | None) -> None:
+    def __init__(self, checkpoint: Checkpoint, name: str, format: str | None) -> None:
         config, weights, _ = checkpoint
         self.eps, self.interleaved = config["rms_norm_eps"], config.get("rope_interleaved", False)
         self.attention_norm = weights[f"{name}.input_layernorm.weight"]
         self.q, self.k, self.v, self.output = (Dense(weights, f"{name}.self_attn.{x}_proj", format) for x in "qkvo")
         self.mlp_norm = weights[f"{name}.post_attention_layernorm.weight"]
         self.gate, self.up, self.down = (Dense(weights, f"{name}.mlp.{x}_proj", format) for x in ("gate", "up", "down"))
-        self.keys, self.values = np.empty(cache_shape, np.float32), np.empty(cache_shape, np.float32)
 
-    def __call__(self, x: Array, cos: Array, sin: Array, position: int) -> None:
-        """Updates x, the hidden states of the tokens from `position` on."""
-        tokens, head_dim = cos.shape
+    def __call__(self, x: Array, cos: Array, sin: Array, positions: Array, attend: Attend) -> Array:
         normed = ops.rms_norm(x, self.attention_norm, self.eps)
-        q, k, v = (layer(normed).reshape(1, tokens, -1, head_dim).swapaxes(1, 2) for layer in (self.q, self.k, self.v))
-        ops.write_slice(self.keys, ops.rope(k, cos, sin, self.interleaved), (0, 0, position, 0))
-        ops.write_slice(self.values, v, (0, 0, position, 0))
-        q = ops.rope(q, cos, sin, self.interleaved)
-        mixed = ops.attention(q, self.keys, self.values, causal=True, k_len=position + tokens)
-        ops.add(x, self.output(ops.contiguize(mixed.swapaxes(1, 2)).reshape(tokens, -1)), out=x)
-
+        q, k, v = (layer(normed).reshape(len(x), -1, cos.shape[1]) for layer in (self.q, self.k, self.v))
+        q, k = (ops.rope(heads, cos, sin, self.interleaved, positions.reshape(-1, 1)) for heads in (q, k))
+        x = ops.add(x, self.output(attend(q, k, v).reshape(len(x), -1)))
         normed = ops.rms_norm(x, self.mlp_norm, self.eps)
-        ops.add(x, self.down(ops.silu_mul(self.gate(normed), self.up(normed))), out=x)
+        return ops.add(x, self.down(ops.silu_mul(self.gate(normed), self.up(normed))))
 
 
 class Llama:
@@ -89,25 +85,35 @@ class Llama:
         config, weights, _ = checkpoint
         if config.get("use_sliding_window", True) and context > (config.get("sliding_window") or context):
             raise ValueError(f"{context} tokens exceed the model's sliding window of {config['sliding_window']}")
-        heads, names = (
-            config["num_attention_heads"],
-            [f"model.layers.{at}" for at in range(config["num_hidden_layers"])],
-        )
-        head_dim = config.get("head_dim") or config["hidden_size"] // heads
-        cache_shape = (1, config.get("num_key_value_heads") or heads, context, head_dim)
-        self.cos, self.sin = rope_tables(config, head_dim, context)
-        self.layers = [Layer(checkpoint, name, cache_shape, format) for name in names]
+        heads, depth = config["num_attention_heads"], config["num_hidden_layers"]
+        self.kv_heads = config.get("num_key_value_heads") or heads
+        self.head_dim = config.get("head_dim") or config["hidden_size"] // heads
+        self.cos, self.sin = rope_tables(config, self.head_dim, context)
+        self.layers = [Layer(checkpoint, f"model.layers.{at}", format) for at in range(depth)]
+        self.caches = np.empty((depth, 2, 1, self.kv_heads, context, self.head_dim), np.float32)
         self.norm, self.eps = weights["model.norm.weight"], config["rms_norm_eps"]
         self.embedding = Dense(weights, "model.embed_tokens", format)
         self.head = Dense(weights, "lm_head", format) if "lm_head.weight" in weights else self.embedding
 
+    def hidden(self, tokens: Any, positions: Array, attends: Sequence[Attend]) -> Array:
+        """The tokens' last hidden states. Each layer has its own way to attend."""
+        x = ops.index_select(self.embedding.weight, tokens)
+        for layer, attend in zip(self.layers, attends, strict=True):
+            x = layer(x, self.cos, self.sin, positions, attend)
+        return ops.rms_norm(x, self.norm, self.eps)
+
     def logits(self, tokens: Sequence[int], position: int, last: int = 1) -> Array:
         """Feeds the tokens that start at `position`, and returns the logits after the `last` of them."""
-        x = ops.index_select(self.embedding.weight, tokens)
-        span = slice(position, position + len(tokens))
-        for layer in self.layers:
-            layer(x, self.cos[span], self.sin[span], position)
-        return self.head(ops.rms_norm(x[-last:], self.norm, self.eps))
+        end = position + len(tokens)
+
+        def attend(cache: Array, *qkv: Array) -> Array:
+            q, k, v = (heads.swapaxes(0, 1)[None] for heads in qkv)
+            ops.write_slice(cache[0], k, (0, 0, position, 0))
+            ops.write_slice(cache[1], v, (0, 0, position, 0))
+            return ops.attention(q, cache[0], cache[1], causal=True, k_len=end)[0].swapaxes(0, 1)
+
+        attends = [partial(attend, cache) for cache in self.caches]
+        return self.head(self.hidden(tokens, np.arange(position, end), attends)[-last:])
 
     def greedy(self, prompt: Sequence[int], count: int) -> Iterator[int]:
         tokens, position = prompt, 0

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from ctypes import c_float
 from typing import Any
 
 from fuelcpu._errors import FuelValueError
@@ -96,3 +97,12 @@ def padded_shape(shape: Sequence[int], padding: Sequence[Sequence[int]], sign: i
     if len(padding) != len(shape):
         raise FuelValueError(f"padding has {len(padding)} pairs, expected {len(shape)}: one for each axis")
     return tuple(size + sign * sum(pair) for size, pair in zip(shape, padding, strict=True))
+
+
+def score_fields(scale: float, softcap: float | None, causal: bool, left: int | None, right: int | None) -> Fields:
+    """Attention's options. Its two real ones are f32 values even for f64 data."""
+    cap = 0.0 if softcap is None else c_float(softcap).value
+    if softcap is not None and not 0 < cap < math.inf:
+        raise FuelValueError(f"softcap is {softcap}, expected None or a positive finite f32")
+    left, right = (-1 if side is None else min(side, 2**61) for side in (left, 0 if causal else right))
+    return {"scale": c_float(scale).value, "softcap": cap, "window_left": left, "window_right": right}

@@ -29,8 +29,8 @@ def _in_c(value: Any) -> Any:
     return {name: _in_c(item) for name, item in value.items()} if isinstance(value, dict) else value
 
 
-def packet(routine: str, fields: dict[str, Any], strided: int = 0) -> bytes:
-    """What `invoke` takes before the operands, of which the last is written to.
+def packet(routine: str, fields: dict[str, Any], strided: int = 0, results: int = 1) -> bytes:
+    """What `invoke` takes before the operands, of which the last `results` are written to.
 
     A string in `fields` stands for the C constant of that name. `strided` has a bit for each operand that
     need not be contiguous, counted from the last.
@@ -39,7 +39,8 @@ def packet(routine: str, fields: dict[str, Any], strided: int = 0) -> bytes:
         params = ffi.new(f"fc_{routine}_params *", _in_c(fields))
     except OverflowError:
         raise FuelValueError("a size does not fit 64 bits, so it is too large to index") from None
-    return struct.pack("qQQ", getattr(lib, f"FC_ROUTINE_{routine}"), 1, strided) + bytes(ffi.buffer(params))
+    head = struct.pack("qQQ", getattr(lib, f"FC_ROUTINE_{routine}"), 2**results - 1, strided)
+    return head + bytes(ffi.buffer(params))
 
 
 def error_from(failure: Failure, op: str, operand_names: Sequence[str]) -> FuelError:

@@ -1,7 +1,7 @@
 """Checks of single arguments. Each takes the argument's name and value, and returns the value in plain form."""
 
 import operator
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 from fuelcpu._dtype_names import GGML_FORMATS
@@ -67,6 +67,10 @@ def real(name: str, value: Any) -> float:
     except (TypeError, ValueError):
         pass
     raise FuelTypeError(f"{name} is {value!r}, expected a real number")
+
+
+def optional(check: Callable[[str, Any], _Choice]) -> Callable[[str, Any], _Choice | None]:
+    return lambda name, value: None if value is None else check(name, value)
 
 
 def flag(name: str, value: Any) -> bool:

@@ -184,10 +184,19 @@ typedef struct {
     int64_t dtype, index_dtype, n, k, indices;
 } fc_packed_rows_params;
 
-// q, k, v, out. Query i is at position first_position + i. A window of -1 is no limit.
+// Where query 0 is: so that the last query meets the last live key, at key 0, or at the later of the two.
+typedef enum { FC_BOTTOM_RIGHT, FC_TOP_LEFT, FC_BOTTOM_RIGHT_IF_KEYS_SUFFICE } fc_alignment;
+
+// q, k, v, slopes?, mask?, out, and if wanted lse (in the working type). A window of -1 is no limit.
 typedef struct {
     int64_t dtype, kv_dtype;
     int64_t batch, heads, kv_heads, queries, keys, head_dim, live_keys;
-    int64_t first_position, window_left, window_right;
-    double scale;
+    int64_t alignment, window_left, window_right, mask_dtype, mask_broadcast;
+    double scale, softcap; // 0 for no cap
+    int64_t gradients;     // a bit each for q, k and v
+    // For a paged cache, which has a block size. If it is `ragged`, `queries` counts the whole batch's.
+    int64_t block_size, blocks, table_width, table_dtype, lengths_dtype, ragged, query_lengths_dtype;
 } fc_attention_params;
+
+typedef fc_attention_params fc_attention_backward_params; // q, k, v, slopes?, mask?, grad, the gradients
+typedef fc_attention_params fc_paged_attention_params; // q, k, v, slopes?, table, context lengths, query lengths?, out

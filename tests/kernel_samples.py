@@ -181,10 +181,39 @@ def nf4_matmul(new, key):
     return plain("nf4_matmul", [new(2, 128), w.data, w.absmax], params)
 
 
-def attention(new, key):
-    sizes = {"b": 1, "hq": 4, "hkv": 2, "sq": 3, "sk": 9, "d": 8, "k_len": 7, "softmax_scale": 0.25, "causal": True}
-    inputs = [new(1, 4, 3, 8), new(1, 2, 9, 8, dtype=key[1]), new(1, 2, 9, 8, dtype=key[1])]
-    return plain("attention", inputs, sizes, 0.25, True, k_len=7)
+SCORES = {"b": 1, "hq": 4, "hkv": 2, "sq": 3, "d": 8, "softmax_scale": 0.25, "softcap": 2.0}
+WINDOWS = {**SCORES, "sk": 9, "causal": False, "window_left": 3, "window_right": 1}
+
+
+def flash(masked):
+    def make(new, key):
+        qkv = [new(1, 4, 3, 8), new(1, 2, 9, 8, dtype=key[1]), new(1, 2, 9, 8, dtype=key[1])]
+        masks = [new.mask(3, 9) if key[3] == "u8" else new(3, 9)] * masked
+        slopes = [new(4)][: len(key) - 4 - masked]
+        expected = reference.attention(
+            *qkv, 0.25, False, "bottom_right", (3, 1), 2, *(slopes or [None]), *masks, k_len=7
+        )
+        return Sample(
+            qkv + masks + slopes, {**WINDOWS, "k_len": 7} | ({"mask_shape": (3, 9)} if masked else {}), expected
+        )
+
+    return make
+
+
+def flash_backward(which):
+    def make(new, key):
+        inputs = [new(1, 4, 3, 8), new(1, 2, 9, 8), new(1, 2, 9, 8), new(1, 4, 3, 8), new(4)][: len(key) - 1]
+        gradients = reference.attention_backward(*inputs[:4], 0.25, False, "bottom_right", (3, 1), 2, *inputs[4:])
+        return Sample(inputs, WINDOWS, gradients["qkv".index(which)], implied={"which": which})
+
+    return make
+
+
+def paged(new, key):
+    caches = [new(5, 4, 2, 8, dtype=key[1]) for _ in "kv"]
+    inputs = [new(1, 4, 3, 8), *caches, U32([[4, 1, 99]]), U32([7]), new(4)][: len(key) - 1]
+    params = {**SCORES, "block_size": 4, "max_blocks_per_seq": 3, "num_blocks": 5}
+    return Sample(inputs, params, reference.paged_attention(*inputs[:5], 0.25, 2, *inputs[5:]))
 
 
 SAMPLES = {
@@ -263,5 +292,8 @@ SAMPLES = {
         for op in ("quantize", "dequantize", "pack_blocks", "packed_block_rows", "nf4_quantize", "nf4_dequantize")
     },
     "packed_rows": packed_rows,
-    "attention": attention,
+    "flash_attn": flash(masked=False),
+    "masked_attn": flash(masked=True),
+    **{f"flash_attn_backward_{which}": flash_backward(which) for which in "qkv"},
+    "paged_attn": paged,
 }

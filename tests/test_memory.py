@@ -35,3 +35,16 @@ PROGRAM = """
 )
 def test_an_op_on_64_mb_takes_under_16_more(call):
     assert int(run_python(PROGRAM.format(call=call))) < 16
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss has other units elsewhere")
+@pytest.mark.parametrize(
+    "call",
+    [
+        "ops.attention(q, q, q, causal=True, out=out[0, : 1 << 18].reshape(q.shape))",
+        "ops.attention(q, q, q, window=(99, 0), mask=np.broadcast_to(True, (1 << 15, 1 << 15)))",
+        "ops.attention_backward(q, q, q, q, window=(3000, 0))",
+    ],
+)
+def test_attention_over_32k_tokens_takes_under_16_mb(call):
+    assert int(run_python(PROGRAM.format(call=f"q = x[0, : 1 << 18].reshape(1, 1, 1 << 15, 8); {call}"))) < 16

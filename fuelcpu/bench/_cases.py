@@ -142,6 +142,11 @@ def _attention(queries: int, keys: int) -> Case:
     )
 
 
+def _paged(new: Inputs) -> tuple[Array, ...]:
+    table = new.rng.permutation(512).reshape(8, 64)
+    return new.normal(8, 16, 1, 64), new.normal(512, 16, 4, 64), new.normal(512, 16, 4, 64), table, np.full(8, 1024)
+
+
 _Functions = dict[str, Callable[..., Any] | None]
 
 _BINARY: _Functions = {
@@ -264,4 +269,12 @@ CASES = [
     Case("dequantize", lambda new: (ops.quantize(*_one(new), "q4_k"),), None, lossy=1e-6),
     _attention(512, 512),
     _attention(1, 4096),
+    Case(
+        "attention_backward",
+        lambda new: tuple(new.normal(4, 1, 8, 512, 64)),
+        None,
+        {"causal": True},
+        5 * 8 * 512**2 * 64,
+    ),
+    Case("paged_attention", _paged, None),
 ]

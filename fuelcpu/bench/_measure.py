@@ -48,6 +48,8 @@ def measure(case: Case, dtype: str, duration: float) -> Measurement:
     expected = getattr(reference, case.op)(*operands, **case.options)
     call = partial(function, *((operands[0], ops.pack(operands[1])) if case.packs else operands), **case.options)
     result = call()
+    if isinstance(result, tuple):
+        result, expected = result[0], expected[0]
     values = result.unpack() if isinstance(result, PackedWeight) else result
     values = ops.dequantize(values) if isinstance(values, QuantizedWeight) else values
     is_narrow = "float" in values.dtype.name and values.itemsize < 4

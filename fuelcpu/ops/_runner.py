@@ -5,7 +5,7 @@ repeated call costs a dictionary lookup and the trip into C. Everything unusual 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -19,7 +19,7 @@ from fuelcpu._interop import as_array, as_view
 from fuelcpu._native import Failure, invoke, lib
 from fuelcpu.ops._spec import Spec
 
-_INTEGRAL_OPERANDS = {"indices", "positions", "targets", "cond", "mask"}
+_INTEGRAL_OPERANDS = {"indices", "positions", "targets", "cond", "mask", "block_table", "context_lens", "query_lens"}
 _PLAIN_OPTIONS = (type(None), int, float, str, bytes, type, np.dtype, np.generic)
 
 _RECYCLED_BYTES = 1 << 16
@@ -28,17 +28,30 @@ _ndarray = np.ndarray
 
 
 class Call:
-    """A routine with its packed parameters, and what it returns. One that writes into its last operand has no shape."""
+    """A routine with its packed parameters, and what it returns. One that writes into its last operand has no shape.
 
-    __slots__ = ("allocate", "dtype", "packet", "shape")
+    `extras` has the shape and dtype of each further result.
+    """
 
-    def __init__(self, routine: str, fields: Fields, shape: Shape | None, dtype: Dtype, strided: int = 0) -> None:
-        if shape and math.prod(filter(None, shape)) * dtype.itemsize > 2**60:
-            raise FuelValueError(f"the result has shape {shape}, which is too large to index")
-        self.packet = _native.packet(routine, fields, strided)
-        self.shape, self.dtype = shape, dtype
+    __slots__ = ("allocate", "dtype", "extras", "packet", "shape")
+
+    def __init__(
+        self,
+        routine: str,
+        fields: Fields,
+        shape: Shape | None,
+        dtype: Dtype,
+        strided: int = 0,
+        extras: Sequence[tuple[Shape, Dtype]] = (),
+    ) -> None:
+        results = [(shape or (), dtype), *extras]
+        for sizes, kind in results:
+            if math.prod(filter(None, sizes)) * kind.itemsize > 2**60:
+                raise FuelValueError(f"the result has shape {sizes}, which is too large to index")
+        self.packet = _native.packet(routine, fields, strided, len(results))
+        self.shape, self.dtype, self.extras = shape, dtype, extras
         self.allocate: Callable[..., Array] = np.empty
-        if shape and math.prod(shape) * dtype.itemsize >= _RECYCLED_BYTES:
+        if any(math.prod(sizes) * kind.itemsize >= _RECYCLED_BYTES for sizes, kind in results):
             self.allocate = _native.recycled_empty
 
 
@@ -99,7 +112,7 @@ class Plan:
 
 
 def run(plan: Plan, op: str, options: tuple[Any, ...], out: Any, *operands: Any) -> Array:
-    """Runs the op into `out`, or into a new array, and returns that."""
+    """Runs the op into `out`, or into a new array, and returns that. With further results it returns a tuple."""
     key = [op, len(operands)]
     for operand in operands:
         if type(operand) is _ndarray:
@@ -126,11 +139,28 @@ def run(plan: Plan, op: str, options: tuple[Any, ...], out: Any, *operands: Any)
     elif type(out) is _ndarray and out.shape == call.shape and out.dtype == call.dtype:
         result = out
     else:
-        run(plan, op, options, _checked_out(op, call, out), *operands)
-        return out  # type: ignore[no-any-return]  # A tensor comes back as itself.
+        done = run(plan, op, options, _checked_out(op, call, out), *operands)
+        return (out, *done[1:]) if call.extras else out  # type: ignore[return-value]  # A tensor comes back as itself.
+    if call.extras:
+        return _run_with_extras(plan, op, call, operands, result)  # type: ignore[return-value]
     if failure := invoke(call.packet, *operands, result):
         _recover(plan, op, call, list(operands), result, failure)
     return result
+
+
+def run_for_all(plan: Plan, op: str, options: tuple[Any, ...], *operands: Any) -> tuple[Array, ...]:
+    """`run`, for an op that always has several results."""
+    return run(plan, op, options, None, *operands)  # type: ignore[return-value]
+
+
+def _run_with_extras(plan: Plan, op: str, call: Call, operands: Sequence[Any], result: Array) -> tuple[Array, ...]:
+    try:
+        extras = [call.allocate(*extra) for extra in call.extras]
+    except MemoryError:
+        raise FuelMemoryError(f"{op}: could not allocate results of shapes {[s for s, _ in call.extras]}") from None
+    if failure := invoke(call.packet, *operands, result, *extras):
+        _recover(plan, op, call, list(operands), result, failure, *extras)
+    return result, *extras
 
 
 def intake(op: str, name: str, value: Any) -> Array:
@@ -171,7 +201,9 @@ def _checked_out(op: str, call: Call, out: Any) -> Array:
     return view
 
 
-def _recover(plan: Plan, op: str, call: Call, operands: list[Any], result: Array, failure: Failure | None) -> None:
+def _recover(
+    plan: Plan, op: str, call: Call, operands: list[Any], result: Array, failure: Failure | None, *extras: Array
+) -> None:
     """Retries with dense copies of strided operands, and with a temporary where the output is in the way."""
     in_place, target = call.shape is None, result
     while failure:
@@ -184,11 +216,11 @@ def _recover(plan: Plan, op: str, call: Call, operands: list[Any], result: Array
         elif retriable and result.flags.writeable:
             target = contiguous_copy(op, result) if in_place else call.allocate(result.shape, result.dtype)
         else:
-            names = [*map(plan.name_of, range(len(operands) + in_place)), "out"]
+            names = [*map(plan.name_of, range(len(operands) + in_place)), *["out"] * (1 + len(extras))]
             if retriable:
                 raise FuelValueError(f"{op}: {names[slot]} is read-only, expected writable memory")
             raise _native.error_from(failure, op, names)
-        failure = invoke(call.packet, *operands, target)
+        failure = invoke(call.packet, *operands, target, *extras)
     if target is not result:
         result[...] = target
 

@@ -31,6 +31,9 @@ class Spec(NamedTuple):
             raise FuelTypeError(f"{self.name} has dtype {tag}, expected {expected}")
         return tag
 
+    def working_dtype(self) -> Dtype:
+        return np.dtype(np.float64 if self.tag() == "f64" else np.float32)
+
     def index_tag(self) -> str:
         return self.tag(INTEGERS)
 

@@ -3,6 +3,7 @@
 Results are float64, or the op's own integer or bool type. The functions assume valid arguments.
 """
 
+from fuelcpu.reference._attention import attention, attention_backward, paged_attention
 from fuelcpu.reference._elementwise import (
     abs,
     add,
@@ -69,17 +70,7 @@ from fuelcpu.reference._move import (
     write_slice,
     write_slice_rotating,
 )
-from fuelcpu.reference._products import (
-    attention,
-    dequantize,
-    fused_linear,
-    linear,
-    matmul,
-    nf4_matmul,
-    pack,
-    qmatmul,
-    quantize,
-)
+from fuelcpu.reference._products import dequantize, fused_linear, linear, matmul, nf4_matmul, pack, qmatmul, quantize
 from fuelcpu.reference._reduce import argmax, argmin, cumsum, max, max_to, max_to_backward, mean, min, sum, sum_to
 from fuelcpu.reference._rows import (
     add_layer_norm,
@@ -97,14 +88,14 @@ from fuelcpu.reference._rows import (
 )
 
 __all__ = [
-    "abs", "add", "add_layer_norm", "affine", "argmax", "argmin", "attention", "bias_gelu", "cast", "ceil", "clamp",
-    "concat", "contiguize", "cos", "cross_entropy", "cross_entropy_backward", "cumsum", "dequantize", "div", "eq",
-    "erf", "exp", "flip", "floor", "fused_linear", "gather", "ge", "gelu_erf", "gelu_tanh", "gt", "index_add",
-    "index_select", "layer_norm", "layer_norm_backward", "le", "linear", "log", "log_softmax", "log_softmax_backward",
-    "lt", "masked_fill", "matmul", "max", "max_to", "max_to_backward", "maximum", "mean", "min", "minimum", "mul",
-    "ne", "neg", "nf4_matmul", "pack", "pad", "pad_backward", "pow", "powi", "powi_backward", "qmatmul", "quantize",
-    "recip", "relu", "relu_backward", "rem", "rms_norm", "rms_norm_backward", "roll", "rope", "round", "rsqrt",
-    "scatter_add", "sigmoid", "sign", "silu", "silu_mul", "sin", "softmax", "softmax_backward", "softplus", "sqr",
-    "sqrt", "step", "sub", "sum", "sum_to", "tanh", "tril", "triu", "where", "write_rows", "write_slice",
-    "write_slice_rotating",
+    "abs", "add", "add_layer_norm", "affine", "argmax", "argmin", "attention", "attention_backward", "bias_gelu",
+    "cast", "ceil", "clamp", "concat", "contiguize", "cos", "cross_entropy", "cross_entropy_backward", "cumsum",
+    "dequantize", "div", "eq", "erf", "exp", "flip", "floor", "fused_linear", "gather", "ge", "gelu_erf", "gelu_tanh",
+    "gt", "index_add", "index_select", "layer_norm", "layer_norm_backward", "le", "linear", "log", "log_softmax",
+    "log_softmax_backward", "lt", "masked_fill", "matmul", "max", "max_to", "max_to_backward", "maximum", "mean",
+    "min", "minimum", "mul", "ne", "neg", "nf4_matmul", "pack", "pad", "pad_backward", "paged_attention", "pow",
+    "powi", "powi_backward", "qmatmul", "quantize", "recip", "relu", "relu_backward", "rem", "rms_norm",
+    "rms_norm_backward", "roll", "rope", "round", "rsqrt", "scatter_add", "sigmoid", "sign", "silu", "silu_mul",
+    "sin", "softmax", "softmax_backward", "softplus", "sqr", "sqrt", "step", "sub", "sum", "sum_to", "tanh", "tril",
+    "triu", "where", "write_rows", "write_slice", "write_slice_rotating",
 ]  # fmt: skip

@@ -40,16 +40,32 @@ def scalar(value: float, like: Any) -> Array:
     return wide(value if plain(like).dtype.itemsize == 8 else np.float32(value))
 
 
-def op(function: Callable[..., Any]) -> Callable[..., Array]:
-    """Adds `out=`, always gives an array, and lets infinities and NaN arise without warnings."""
+def op_with_several_results(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Always gives arrays, and lets infinities and NaN arise without warnings."""
 
     @functools.wraps(function)
-    def wrapped(*args: Any, out: Any = None, **kwargs: Any) -> Array:
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
         with np.errstate(all="ignore"):
-            result = np.asarray(function(*args, **kwargs), order="C")
-            if out is not None:
-                out[...] = result
-        return result if out is None else out
+            result = function(*args, **kwargs)
+        return (
+            tuple(np.asarray(x, order="C") for x in result) if type(result) is tuple else np.asarray(result, order="C")
+        )
+
+    return wrapped
+
+
+def op(function: Callable[..., Any]) -> Callable[..., Array]:
+    """The same, and adds `out=`."""
+    quiet = op_with_several_results(function)
+
+    @functools.wraps(function)
+    def wrapped(*args: Any, out: Any = None, **kwargs: Any) -> Any:
+        result = quiet(*args, **kwargs)
+        if out is None:
+            return result
+        with np.errstate(all="ignore"):
+            out[...] = result[0] if type(result) is tuple else result
+        return (out, *result[1:]) if type(result) is tuple else out
 
     signature, keyword = (
         inspect.signature(function),

@@ -1,8 +1,207 @@
+// The forward driver, for dense and paged caches. A KV head with many rows is cut into tiles of rows. One with few is
+// cut into pieces of its keys, by their number alone; the pieces' results are merged in order, so any thread may
+// take any piece.
 #include "kernels/attention/attention.h"
 
+#include <stdlib.h>
+
+enum { PIECE_KEYS = 5 * KEY_TILE, MOST_PIECES = 64, MOST_ROWS_IN_PIECES = 64 };
+
+typedef struct {
+    kv_head head; // its first
+    range keys;
+    int64_t tile_rows, tiles, piece_keys, pieces;
+    int64_t side_by_side;            // the heads in an item
+    int64_t first_item, first_state; // after those of the sequences before it
+} sequence;
+
+typedef struct {
+    attention call;
+    void *out;
+    real *lse;
+    sequence *sequences; // one for all, unless the cache is paged
+    int64_t count, state_items;
+    real *states;
+} plan;
+
+FC_INLINE int64_t state_items(int64_t rows, int64_t d) { return round_up(rows * (d + 2), CACHE_LINE / REAL_BYTES); }
+
+// With a dense cache, the one sequence's heads run on through the batch.
+static kv_head head_of(const plan *job, const sequence *s, int64_t index) {
+    const int64_t kv_heads = job->call.p->kv_heads;
+    kv_head h = job->call.p->block_size ? s->head : dense_head(&job->call, index / kv_heads, 0);
+    h.index = index % kv_heads;
+    return h;
+}
+
+// Adding 0 gives a zero one sign, whatever the hidden values were. Only a row that saw nothing has a sum of 0.
+FC_INLINE void store_row(fc_dtype dtype, void *out, const real *result, int64_t d, real sum) {
+    const vreal scale = splat(1 / sum);
+    int64_t at = 0;
+    if (sum == 0) {
+        memset(out, 0, (size_t)(d * dtype_size(dtype)));
+        return;
+    }
+    for (; at + LANES <= d; at += LANES) store_some(dtype, out, at, LANES, mul_add(load(result + at), scale, splat(0)));
+    if (at < d)
+        store_some(dtype, out, at, d % LANES, mul_add(load_some(REAL_DTYPE, result, at, d % LANES), scale, splat(0)));
+}
+
+static void finish(const plan *job, const kv_head *h, range rows, partial state) {
+    const fc_attention_params *p = job->call.p;
+    for (int64_t row = 0; row < length_of(rows); row++) {
+        int64_t index = query_at(h, rows.begin + row).index;
+        WITH_DTYPE(p->dtype, store_row, element_at(p->dtype, job->out, index * p->head_dim),
+                   state.results + row * p->head_dim, p->head_dim, state.sums[row]);
+        if (job->lse) job->lse[index] = state.maxima[row] + BY_TYPE(logf, log)(state.sums[row]);
+    }
+}
+
+static void merge(partial into, partial from, int64_t rows, int64_t d) {
+    for (int64_t row = 0; row < rows; row++) {
+        vreal maximum = greater_of(splat(into.maxima[row]), splat(from.maxima[row])), shift = softmax_shift(maximum);
+        vreal ours = exp_weight(into.maxima[row] - shift), theirs = exp_weight(from.maxima[row] - shift);
+        into.maxima[row] = maximum[0];
+        into.sums[row] = into.sums[row] * ours[0] + from.sums[row] * theirs[0];
+        for (int64_t at = row * d, end = at + d; at < end; at += LANES) {
+            int64_t lanes = min_i64(LANES, end - at);
+            vreal added = load_some(REAL_DTYPE, from.results, at, lanes) * theirs;
+            store_some(REAL_DTYPE, into.results, at, lanes,
+                       mul_add(load_some(REAL_DTYPE, into.results, at, lanes), ours, added));
+        }
+    }
+}
+
+static const sequence *owner_of(const plan *job, int64_t item) {
+    int64_t low = 0;
+    for (int64_t high = job->count; high - low > 1;) {
+        int64_t middle = (low + high) / 2;
+        *(job->sequences[middle].first_item <= item ? &low : &high) = middle;
+    }
+    return &job->sequences[low];
+}
+
+static real *piece_state(const plan *job, const sequence *s, int64_t piece) {
+    return job->states + s->first_state + piece * state_items(s->head.rows, job->call.p->head_dim);
+}
+
+static void attend_items(const void *context, int64_t begin, int64_t end, void *scratch) {
+    const plan *job = context;
+    const int64_t d = job->call.p->head_dim;
+    char *rest = (char *)((real *)scratch + job->state_items);
+    for (int64_t item = begin; item < end; item++) {
+        const sequence *s = owner_of(job, item);
+        const int64_t number = item - s->first_item, parts = s->tiles * s->pieces, part = number % parts;
+        kv_head h = head_of(job, s, number / parts);
+        // Later queries see more keys, so they go first.
+        range rows = {s->pieces > 1 ? 0 : (parts - 1 - part) * s->tile_rows};
+        rows.end = min_i64(rows.begin + s->tile_rows, h.rows);
+        range keys = keys_of(&h, rows);
+        if (s->pieces > 1) {
+            int64_t first = keys.begin / KEY_TILE * KEY_TILE + part * s->piece_keys;
+            keys = overlap(keys, (range){first, first + s->piece_keys});
+        }
+        real *states = s->pieces > 1 ? piece_state(job, s, number) : scratch;
+        const int64_t stride = s->pieces * state_items(length_of(rows), d);
+        if (h.rows <= FEW_QUERY_ROWS)
+            attend_few_rows(&h, s->side_by_side, keys, states, stride, rest);
+        else
+            attend_in_bands(&h, rows, keys, state_at(states, length_of(rows), d), rest);
+        for (int64_t at = 0; s->pieces == 1 && at < s->side_by_side; at++, h.index++)
+            finish(job, &h, rows, state_at(states + at * stride, length_of(rows), d));
+    }
+}
+
+static void merge_heads(const void *context, int64_t begin, int64_t end, void *scratch) {
+    const plan *job = context;
+    const fc_attention_params *p = job->call.p;
+    for (int64_t item = begin; item < end; item++) {
+        const sequence *s = &job->sequences[p->block_size ? item / p->kv_heads : 0];
+        if (s->pieces == 1) continue;
+        const int64_t index = p->block_size ? item % p->kv_heads : item;
+        const kv_head h = head_of(job, s, index);
+        partial first = state_at(piece_state(job, s, index * s->pieces), h.rows, p->head_dim);
+        for (int64_t piece = 1; piece < s->pieces; piece++)
+            merge(first, state_at(piece_state(job, s, index * s->pieces + piece), h.rows, p->head_dim), h.rows,
+                  p->head_dim);
+        finish(job, &h, (range){0, h.rows}, first);
+    }
+}
+
+// `wanted` tiles would keep the threads busy. Tiles, unlike pieces, leave the bits alone.
+static void cut(sequence *s, int64_t wanted) {
+    const int64_t rows = s->head.rows;
+    s->pieces = 1;
+    if (rows == 0) return;
+    s->keys = keys_of(&s->head, (range){0, rows});
+    const int64_t keys = max_i64(s->keys.end - s->keys.begin / KEY_TILE * KEY_TILE, 1);
+    // More rows make a piece's state larger, so there are fewer of them.
+    const int64_t weight = rows <= FEW_QUERY_ROWS ? 1 : 4;
+    if (rows <= MOST_ROWS_IN_PIECES) {
+        int64_t pieces = min_i64(ceil_div(keys, PIECE_KEYS * weight), MOST_PIECES / weight);
+        s->piece_keys = round_up(ceil_div(keys, pieces), KEY_TILE);
+        s->pieces = ceil_div(keys, s->piece_keys);
+    }
+    int64_t tiles = s->pieces > 1 || rows <= FEW_QUERY_ROWS ? 1 : max_i64(ceil_div(rows, QUERY_TILE), wanted);
+    s->tile_rows = round_up(ceil_div(rows, tiles), PANEL);
+    s->tiles = ceil_div(rows, s->tile_rows);
+}
+
+static fc_status attend_sequences(plan *job) {
+    const fc_attention_params *p = job->call.p;
+    const int64_t d = p->head_dim, all_heads = p->batch * p->kv_heads, heads = all_heads / job->count;
+    int64_t items = 0, states = 0, bytes = 0;
+    double cycles = 0;
+    for (sequence *s = job->sequences; s < job->sequences + job->count; s++) {
+        cut(s, fc_get_num_threads() > 1 ? ceil_div(4 * fc_get_num_threads(), all_heads) : 1);
+        s->first_item = items;
+        s->first_state = states;
+        bool plenty = job->count * s->pieces >= 2 * fc_get_num_threads() - 1;
+        s->side_by_side = p->block_size && s->head.rows <= FEW_QUERY_ROWS && plenty ? heads : 1;
+        items += heads / s->side_by_side * s->tiles * s->pieces;
+        states += s->pieces > 1 ? heads * s->pieces * state_items(s->head.rows, d) : 0;
+        job->state_items =
+            max_i64(job->state_items, s->side_by_side * state_items(min_i64(s->head.rows, QUERY_TILE), d));
+        bytes =
+            max_i64(bytes, s->head.rows <= FEW_QUERY_ROWS ? few_rows_scratch(d, s->side_by_side) : bands_scratch(d));
+        cycles += (double)heads * (double)(s->head.rows + 2) * (double)(length_of(s->keys) + 16) * (double)(d + 16);
+    }
+    if (items == 0) return FC_OK;
+    if (states && !(job->states = fc_scratch(SCRATCH_SHARED, states * REAL_BYTES))) return FC_NO_MEMORY;
+    fc_status status =
+        fc_parallel(attend_items, job, items, cycles / LANES / (double)items, job->state_items * REAL_BYTES + bytes);
+    if (status || !states) return status;
+    return fc_parallel(merge_heads, job, all_heads, 2.0 * (double)states / (double)all_heads / LANES, 0);
+}
+
 fc_status FC_NAME(attention)(const fc_frame *frame) {
+    plan job = {attention_of(frame), operand(frame, 5), frame->count > 6 ? operand(frame, 6) : NULL};
+    job.sequences = &(sequence){dense_head(&job.call, 0, 0)};
+    job.count = 1;
+    return attend_sequences(&job);
+}
+
+fc_status FC_NAME(paged_attention)(const fc_frame *frame) {
+    enum { TABLE = 4, CONTEXT_LENGTHS, QUERY_LENGTHS, OUT };
     const fc_attention_params *p = frame->params;
-    int64_t group = p->heads / p->kv_heads;
-    attention call = {frame, p, group, group * p->queries};
-    return call.rows <= FEW_QUERY_ROWS ? attend_few_rows(&call) : attend_in_tiles(&call);
+    plan job = {attention_of(frame), operand(frame, OUT), .count = p->batch};
+    job.call.mask = NULL;
+    job.call.table = operand(frame, TABLE);
+    if (!(job.sequences = calloc((size_t)p->batch, sizeof(sequence)))) return FC_NO_MEMORY;
+    for (int64_t example = 0, tokens = 0; example < p->batch; example++) {
+        kv_head h = dense_head(&job.call, example, 0);
+        int64_t queries = p->queries;
+        if (p->ragged) {
+            queries = index_at(p->query_lengths_dtype, operand(frame, QUERY_LENGTHS), example);
+            h.first_query = tokens * p->heads, h.head_step = 1, h.query_step = p->heads;
+            tokens += queries;
+        }
+        h.rows = job.call.group * queries;
+        h.live_keys = index_at(p->lengths_dtype, operand(frame, CONTEXT_LENGTHS), example);
+        h.first_position = h.live_keys - queries;
+        job.sequences[example].head = h;
+    }
+    fc_status status = attend_sequences(&job);
+    free(job.sequences);
+    return status;
 }

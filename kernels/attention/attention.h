@@ -1,53 +1,174 @@
 // What the attention paths share. The query heads of one KV head are taken together, as the rows of one
 // product: row r is query r / group of that KV head's query head r % group.
 //
-// A hidden key gets a score of -inf, and a score of -inf takes no part in the sum of values, even if they are
-// NaN.
+// A hidden key gets a score of -inf, and takes no part in any sum, even if it or its value is NaN.
 #pragma once
 #include "kernels/matmul/panels.h"
-#include "native/math/exp.h"
+#include "native/indices.h"
+#include "native/math/tanh.h"
 
-enum { QUERY, KEY, VALUE, RESULT };
-
-// Up to this many rows, the head dimension fills the lanes. Beyond it the rows do.
-enum { FEW_QUERY_ROWS = PANEL_VECTORS * LANES < 32 ? 8 : 16 };
+enum {
+    // Up to this many rows, the head dimension fills the lanes. Beyond it the rows do.
+    FEW_QUERY_ROWS = PANEL < 32 ? 8 : 16,
+    KEY_TILE = 16 * TILE_ROWS,
+    QUERY_TILE = 192,
+};
 
 typedef struct {
-    const fc_frame *frame;
     const fc_attention_params *p;
-    int64_t group, rows;
+    const void *q, *k, *v, *slopes, *mask, *table; // the last three may be absent
+    int64_t group;
 } attention;
 
+// One KV head of one sequence.
 typedef struct {
-    int64_t index;      // among all the call's queries
-    int64_t begin, end; // the keys that its windows let it see
+    const attention *call;
+    int64_t example, index, rows, live_keys, first_position;
+    int64_t first_query, head_step, query_step; // where its queries lie among all the call's
+} kv_head;
+
+typedef struct {
+    int64_t begin, end;
+} range;
+
+typedef struct {
+    int64_t index, head, position; // `index` is among all the call's queries
+    range keys;                    // that its windows let it see
 } query;
 
-// `pair` numbers the KV heads of the whole batch.
-FC_INLINE query query_at(const attention *call, int64_t pair, int64_t row) {
-    const fc_attention_params *p = call->p;
-    int64_t number = row / call->group, position = p->first_position + number;
-    return (query){
-        .index = (pair * call->group + row % call->group) * p->queries + number,
-        .begin = p->window_left < 0 ? 0 : clamp_i64(position - p->window_left, 0, p->live_keys),
-        .end = p->window_right < 0 ? p->live_keys : clamp_i64(position + p->window_right + 1, 0, p->live_keys),
-    };
+// The running softmax of some rows: their sums of weighted values [rows][head_dim], maxima, and sums of weights.
+typedef struct {
+    real *results, *maxima, *sums;
+} partial;
+
+FC_INLINE partial state_at(real *items, int64_t rows, int64_t d) {
+    return (partial){items, items + rows * d, items + rows * (d + 1)};
 }
 
-// The keys or values of one KV head, from `first` on.
-FC_INLINE const void *cache_at(const attention *call, int slot, int64_t pair, int64_t first) {
-    return element_at(call->p->kv_dtype, operand(call->frame, slot),
-                      (pair * call->p->keys + first) * call->p->head_dim);
+FC_INLINE int64_t length_of(range r) { return r.end - r.begin; }
+FC_INLINE range overlap(range a, range b) { return (range){max_i64(a.begin, b.begin), min_i64(a.end, b.end)}; }
+
+// Tiles start at fixed keys, so a row's sums do not depend on which rows share its tile.
+FC_INLINE range tile_from(int64_t first, range keys) {
+    return (range){first, min_i64((first / KEY_TILE + 1) * KEY_TILE, keys.end)};
+}
+#define EACH_TILE(tile, keys)                                                                                          \
+    for (range tile = tile_from((keys).begin, keys); tile.begin < tile.end; tile = tile_from(tile.end, keys))
+
+FC_INLINE attention attention_of(const fc_frame *frame) {
+    const fc_attention_params *p = frame->params;
+    return (attention){p,
+                       operand(frame, 0),
+                       operand(frame, 1),
+                       operand(frame, 2),
+                       operand(frame, 3),
+                       operand(frame, 4),
+                       .group = p->heads / p->kv_heads};
+}
+
+FC_INLINE kv_head dense_head(const attention *call, int64_t example, int64_t index) {
+    const fc_attention_params *p = call->p;
+    int64_t last_aligned = p->live_keys - p->queries;
+    return (kv_head){call,
+                     example,
+                     index,
+                     call->group * p->queries,
+                     p->live_keys,
+                     .first_position = p->alignment == FC_BOTTOM_RIGHT ? last_aligned
+                                       : p->alignment == FC_TOP_LEFT   ? 0
+                                                                       : max_i64(last_aligned, 0),
+                     .first_query = example * p->heads * p->queries,
+                     .head_step = p->queries,
+                     .query_step = 1};
+}
+
+FC_INLINE query query_at(const kv_head *h, int64_t row) {
+    const fc_attention_params *p = h->call->p;
+    const int64_t group = h->call->group, number = group == 1 ? row : row / group;
+    const int64_t head = h->index * group + row - number * group, position = h->first_position + number;
+    return (query){h->first_query + head * h->head_step + number * h->query_step,
+                   head,
+                   position,
+                   {p->window_left < 0 ? 0 : clamp_i64(position - p->window_left, 0, h->live_keys),
+                    p->window_right < 0 ? h->live_keys : clamp_i64(position + p->window_right + 1, 0, h->live_keys)}};
+}
+
+// All that any of these rows may see.
+FC_INLINE range keys_of(const kv_head *h, range rows) {
+    return (range){query_at(h, rows.begin).keys.begin, query_at(h, rows.end - 1).keys.end};
+}
+
+// Keys that lie evenly spaced in the cache. Offsets count elements.
+typedef struct {
+    int64_t offset, stride, count;
+} key_run;
+
+FC_INLINE key_run run_from(const kv_head *h, int64_t first, int64_t end) {
+    const fc_attention_params *p = h->call->p;
+    if (!p->block_size)
+        return (key_run){((h->example * p->kv_heads + h->index) * p->keys + first) * p->head_dim, p->head_dim,
+                         end - first};
+    int64_t slot = first % p->block_size;
+    int64_t block = index_at(p->table_dtype, h->call->table, h->example * p->table_width + first / p->block_size);
+    return (key_run){((block * p->block_size + slot) * p->kv_heads + h->index) * p->head_dim, p->kv_heads * p->head_dim,
+                     min_i64(end - first, p->block_size - slot)};
+}
+
+FC_INLINE real slope_of(const attention *call, int64_t head) {
+    return call->slopes ? load_one(call->p->dtype, call->slopes, head) : 0;
+}
+
+FC_INLINE vreal with_mask(vreal score, vreal bias) { return choose(bias == -INFINITY, bias, score + bias); }
+
+// e^x for x <= 0, and 0 where that is not normal. One step of reduction errs by 2e-9 |x| in f32, far less than the
+// rounding of the score that x comes from.
+FC_INLINE vreal exp_weight(vreal x) {
+#if FC_WIDE || !HAS_FMA
+    return exp_nonpositive(x, 0);
+#else
+    const vreal shift = splat(INTEGER_SHIFT + EXPONENT_BIAS);
+    x = greater_of(splat(-EXPONENT_BIAS * LN2), x);
+    vreal shifted = mul_add(x, splat(LOG2_E), shift), r = mul_add(shifted - shift, splat(-LN2), x), sum = splat(EXP[4]);
+    UNROLL
+    for (int term = 3; term >= -2; term--) sum = mul_add(sum, r, splat(term < 0 ? 1 : EXP[term]));
+    return sum * (vreal)((vbits)shifted << FRACTION_BITS);
+#endif
 }
 
 // While a row has seen nothing its maximum is -inf, and -inf minus itself would be NaN.
 FC_INLINE vreal softmax_shift(vreal maximum) { return choose(maximum == -INFINITY, splat(0), maximum); }
 
-// Only a row that saw nothing has a sum of 0.
-FC_INLINE vreal softmax_scale(vreal sum) { return choose(sum == 0, splat(0), 1 / sum); }
+typedef enum { HIDES_NONE, HIDES_SOME, HIDES_ALL } hiding;
 
-#define attend_in_tiles FC_NAME(attend_in_tiles)
+#define stage_query FC_NAME(stage_query)
+#define stage_cache FC_NAME(stage_cache)
+#define stage_mask FC_NAME(stage_mask)
+#define all_finite FC_NAME(all_finite)
+#define multiply_visible FC_NAME(multiply_visible)
 #define attend_few_rows FC_NAME(attend_few_rows)
+#define attend_in_bands FC_NAME(attend_in_bands)
+#define few_rows_scratch FC_NAME(few_rows_scratch)
+#define bands_scratch FC_NAME(bands_scratch)
 
-fc_status attend_in_tiles(const attention *call);
-fc_status attend_few_rows(const attention *call);
+// Widens row `index` of q, times the scale.
+void stage_query(const attention *call, int64_t index, real *to);
+
+// These keys of `cache` as dense rows of the working type: where they lie if they are so already, or else in `tile`.
+const real *stage_cache(const kv_head *h, const void *cache, range keys, real *tile);
+
+// The mask of each query over a tile, as terms to add, in rows of KEY_TILE.
+hiding stage_mask(const kv_head *h, const query *queries, int64_t count, range tile, real *biases);
+
+bool all_finite(const real *values, int64_t count);
+
+// `multiply`, with the same bits, but leaving out hidden keys, where 0 * NaN would leak. `scores` is laid out like
+// the operand that holds the weights.
+void multiply_visible(const product *p, const real *scores, bool weights_are_a);
+
+// Brings all the rows of `count` neighbouring heads through some keys. Their states lie `stride` apart.
+void attend_few_rows(const kv_head *first, int64_t count, range keys, real *states, int64_t stride, char *scratch);
+int64_t few_rows_scratch(int64_t head_dim, int64_t heads);
+
+// The same for up to QUERY_TILE rows of one head.
+void attend_in_bands(const kv_head *h, range rows, range keys, partial state, char *scratch);
+int64_t bands_scratch(int64_t head_dim);

@@ -1,138 +1,158 @@
-// Attention for decoding, which is bound by the traffic of keys and values. Each KV head is read once, in its
-// storage type, for all its rows. A long context is cut into pieces by its length alone; their results are
-// merged in order, so any thread may take any piece.
+// Attention for decoding, which is bound by the traffic of keys and values. A KV head is read once, in place and in
+// its storage type, for all its rows. In a paged cache the heads of a key lie together, so several heads go through
+// each block side by side, which reads it in order.
 #include "kernels/attention/attention.h"
-#include "kernels/convert.h"
 
-enum { KEY_TILE = 64, PIECE_KEYS = 512, MOST_PIECES = 64 };
+// Shorter blocks of a paged cache are gathered, since a product for each would cost more.
+enum { SHORTEST_RUN = 8 };
 
-// A piece leaves [rows][head_dim] unscaled results, then the rows' maxima, then their sums.
 typedef struct {
-    const attention *call;
-    int64_t first_key, last_key, piece_keys, pieces, piece_items;
-    real *partial;
-} plan;
+    kv_head h;
+    partial state;
+    query queries[FEW_QUERY_ROWS];
+    real *q, *tile;
+    _Alignas(CACHE_LINE) real scores[FEW_QUERY_ROWS * KEY_TILE], weights[FEW_QUERY_ROWS * KEY_TILE];
+} workspace;
 
-// Folds one row's scores into its maximum and sum, turns them into weights, and shrinks its result to match.
-static void weigh(const attention *call, real *scores, int64_t count, real *maximum, real *sum, real *result) {
-    vreal top = splat(*maximum), total = splat(0);
-    for (int64_t key = 0; key < count; key += LANES) {
-        vreal score = pad_tail(load(scores + key) * (real)call->p->scale, min_i64(LANES, count - key), -INFINITY);
+// Applies the cap, the slope and the mask, which waits in the row's weights. It gives the row's new maximum.
+static real adjust(workspace *w, int64_t row, range tile) {
+    const attention *call = w->h.call;
+    const real cap = (real)call->p->softcap, slope = slope_of(call, w->queries[row].head);
+    real *scores = w->scores + row * KEY_TILE;
+    vreal top = splat(w->state.maxima[row]);
+    for (int64_t key = 0; key < length_of(tile); key += LANES) {
+        const int64_t lanes = min_i64(LANES, length_of(tile) - key);
+        vreal score = pad_tail(load(scores + key), lanes, 0);
+        if (cap) score = cap * hyperbolic_tangent(score / cap);
+        if (call->slopes)
+            score = mul_add(splat(slope), lane_numbers() + (real)(tile.begin + key - w->queries[row].position), score);
+        if (call->mask) score = with_mask(score, load(w->weights + row * KEY_TILE + key));
+        score = pad_tail(score, lanes, -INFINITY);
         store(scores + key, score);
         top = greater_of(score, top);
     }
-    real grown = max_lanes(top);
-    vreal shift = softmax_shift(splat(grown));
-    for (int64_t key = 0; key < count; key += LANES) {
-        vreal weight = exp_nonpositive(load(scores + key) - shift, 0);
-        store(scores + key, weight);
+    return max_lanes(top);
+}
+
+// Folds one row's scores into its maximum and sum, turns them into weights, and shrinks its result to match.
+static void weigh(workspace *w, int64_t row, range tile) {
+    const int64_t d = w->h.call->p->head_dim;
+    const real grown = adjust(w, row, tile);
+    vreal shift = softmax_shift(splat(grown)), total = splat(0);
+    for (int64_t at = row * KEY_TILE; at < row * KEY_TILE + length_of(tile); at += LANES) {
+        vreal weight = exp_weight(load(w->scores + at) - shift);
+        store(w->weights + at, weight);
         total += weight;
     }
-    if (grown != *maximum) {
-        vreal shrink = exp_nonpositive(*maximum - shift, 0);
-        for (int64_t at = 0, d = call->p->head_dim; at < d; at += LANES) {
-            int64_t some = min_i64(LANES, d - at);
-            store_some(REAL_DTYPE, result, at, some, load_some(REAL_DTYPE, result, at, some) * shrink);
-        }
-        *sum *= shrink[0];
-        *maximum = grown;
-    }
-    *sum += sum_lanes(total);
-}
-
-// The rows of one query position see the same keys, so taking only those keeps hidden ones out altogether.
-static void attend(const attention *call, int64_t pair, const real *q, real *state, int64_t row, int64_t rows,
-                   int64_t first, int64_t count) {
-    const int64_t d = call->p->head_dim;
-    _Alignas(CACHE_LINE) real scores[FEW_QUERY_ROWS * KEY_TILE];
-    real *maxima = state + call->rows * d + row, *sums = maxima + call->rows, *result = state + row * d;
-    memset(scores, 0, (size_t)rows * KEY_TILE * REAL_BYTES);
-    multiply_dots(&(product){q + row * d, cache_at(call, KEY, pair, first), scores, call->p->kv_dtype, SUM_STORE,
-                             .rows = rows, .columns = count, .depth = d, .a_row = d, .b_step = d, .c_row = KEY_TILE});
-    for (int64_t at = 0; at < rows; at++)
-        weigh(call, scores + at * KEY_TILE, count, maxima + at, sums + at, result + at * d);
-    multiply(&(product){scores, cache_at(call, VALUE, pair, first), result, call->p->kv_dtype, SUM_ADD, .rows = rows,
-                        .columns = d, .depth = count, .a_row = KEY_TILE, .a_step = 1, .b_step = d, .b_panel = PANEL,
-                        .c_row = d, .fetch = cache_at(call, VALUE, pair, first + KEY_TILE),
-                        .fetch_panel = KEY_TILE * PANEL * dtype_size(call->p->kv_dtype)});
-}
-
-// Merges a KV head's pieces into the first, and writes the result.
-static void merge(const plan *job, int64_t pair, real *states) {
-    const attention *call = job->call;
-    const int64_t d = call->p->head_dim;
-    for (int64_t row = 0; row < call->rows; row++) {
-        const real *maxima = states + call->rows * d + row, *sums = maxima + call->rows;
-        real maximum = -INFINITY, sum = 0, shares[MOST_PIECES];
-        for (int64_t piece = 0; piece < job->pieces; piece++)
-            if (maxima[piece * job->piece_items] > maximum) maximum = maxima[piece * job->piece_items];
-        for (int64_t piece = 0; piece < job->pieces; piece++) {
-            shares[piece] = exp_nonpositive(maxima[piece * job->piece_items] - softmax_shift(splat(maximum)), 0)[0];
-            sum += shares[piece] * sums[piece * job->piece_items];
-        }
-        real *result = states + row * d;
+    if (grown != w->state.maxima[row]) {
+        vreal shrink = exp_weight(w->state.maxima[row] - shift);
+        real *result = w->state.results + row * d;
         for (int64_t at = 0; at < d; at += LANES) {
-            int64_t some = min_i64(LANES, d - at);
-            vreal total = splat(0);
-            for (int64_t piece = 0; piece < job->pieces; piece++)
-                total = mul_add(load_some(REAL_DTYPE, result, piece * job->piece_items + at, some),
-                                splat(shares[piece]), total);
-            store_some(REAL_DTYPE, result, at, some, total * softmax_scale(splat(sum)));
+            int64_t lanes = min_i64(LANES, d - at);
+            store_some(REAL_DTYPE, result, at, lanes, load_some(REAL_DTYPE, result, at, lanes) * shrink);
         }
-        narrow(call->p->dtype,
-               element_at(call->p->dtype, operand(call->frame, RESULT), query_at(call, pair, row).index * d), result,
-               d);
+        w->state.sums[row] *= shrink[0];
+        w->state.maxima[row] = grown;
+    }
+    w->state.sums[row] += sum_lanes(total);
+}
+
+// Points the product's b at the keys from `first` on that it can take in one go, and says how many they are.
+static int64_t use_cache(const workspace *w, product *p, const void *cache, int64_t first, int64_t end, bool staged) {
+    const fc_attention_params *params = w->h.call->p;
+    if (staged || (params->block_size && params->block_size < SHORTEST_RUN)) {
+        p->b = stage_cache(&w->h, cache, (range){first, end}, w->tile);
+        p->b_dtype = REAL_DTYPE;
+        p->b_step = params->head_dim;
+        return end - first;
+    }
+    key_run run = run_from(&w->h, first, end);
+    p->b = element_at(params->kv_dtype, cache, run.offset);
+    p->b_dtype = params->kv_dtype;
+    p->b_step = run.stride;
+    return run.count;
+}
+
+// Each head prefetches its share of the keys from `first` on, in the order of their addresses. Memory is far too slow
+// to wait for, and the hardware cannot foresee where a paged cache goes on.
+static const char *share_to_fetch(const workspace *heads, int64_t count, int64_t at, const void *cache, int64_t first) {
+    const kv_head *h = &heads->h;
+    const fc_attention_params *p = h->call->p;
+    if (first >= h->live_keys || (p->block_size && count < p->kv_heads)) return NULL;
+    key_run run = run_from(h, first, min_i64(first + KEY_TILE, h->live_keys));
+    return element_at(p->kv_dtype, cache, run.offset + at * run.count * p->head_dim);
+}
+
+static void attend(workspace *heads, int64_t count, range rows, range tile) {
+    const attention *call = heads->h.call;
+    const int64_t d = call->p->head_dim, top = rows.begin * KEY_TILE;
+    hiding masked = HIDES_NONE;
+    if (call->mask)
+        masked = stage_mask(&heads->h, heads->queries + rows.begin, length_of(rows), tile, heads->weights + top);
+    if (masked == HIDES_ALL) return;
+
+    product p = {.rows = length_of(rows), .depth = d, .a_row = d, .c_row = KEY_TILE};
+    for (int64_t key = tile.begin; key < tile.end; key += p.columns) {
+        for (workspace *w = heads; w < heads + count; w++) {
+            p.a = w->q + rows.begin * d;
+            p.c = w->scores + top + key - tile.begin;
+            p.columns = use_cache(w, &p, call->k, key, tile.end, false);
+            bool last = key + p.columns == tile.end;
+            p.fetch =
+                share_to_fetch(heads, count, w - heads, last ? call->v : call->k, last ? tile.begin : key + p.columns);
+            multiply_dots(&p);
+        }
+    }
+    for (workspace *w = heads; w < heads + count; w++)
+        for (int64_t row = rows.begin; row < rows.end; row++) weigh(w, row, tile);
+
+    p = (product){.mode = SUM_RESUME, .rows = length_of(rows), .columns = d};
+    p.a_row = KEY_TILE, p.a_step = 1, p.b_panel = PANEL, p.c_row = d;
+    for (int64_t key = tile.begin; key < tile.end; key += p.depth) {
+        for (workspace *w = heads; w < heads + count; w++) {
+            p.a = w->weights + top + key - tile.begin;
+            p.c = w->state.results + rows.begin * d;
+            p.depth = use_cache(w, &p, call->v, key, tile.end, masked == HIDES_SOME);
+            p.fetch =
+                share_to_fetch(heads, count, w - heads, key + p.depth == tile.end ? call->k : call->v, key + p.depth);
+            p.fetch_panel = p.depth * PANEL * dtype_size(p.b_dtype);
+            if (masked == HIDES_SOME && !all_finite(p.b, p.depth * d))
+                multiply_visible(&p, w->scores + top, true);
+            else
+                multiply(&p);
+        }
     }
 }
 
-static void attend_pieces(const void *context, int64_t begin, int64_t end, void *scratch) {
-    const plan *job = context;
-    const attention *call = job->call;
-    const int64_t d = call->p->head_dim;
-    real *q = (real *)scratch + job->piece_items;
-    for (int64_t item = begin; item < end; item++) {
-        int64_t pair = item / job->pieces, first = job->first_key + item % job->pieces * job->piece_keys;
-        real *state = job->partial ? job->partial + item * job->piece_items : scratch;
-        query queries[FEW_QUERY_ROWS];
-        memset(state, 0, (size_t)job->piece_items * REAL_BYTES);
-        for (int64_t row = 0; row < call->rows; row++) {
-            queries[row] = query_at(call, pair, row);
-            state[call->rows * d + row] = -INFINITY;
-            widen(call->p->dtype, q + row * d,
-                  element_at(call->p->dtype, operand(call->frame, QUERY), queries[row].index * d), d);
+int64_t few_rows_scratch(int64_t head_dim, int64_t heads) {
+    return heads * ((int64_t)sizeof(workspace) + FEW_QUERY_ROWS * head_dim * REAL_BYTES + CACHE_LINE) +
+           KEY_TILE * head_dim * REAL_BYTES + CACHE_LINE;
+}
+
+void attend_few_rows(const kv_head *first, int64_t count, range keys, real *states, int64_t stride, char *scratch) {
+    const int64_t d = first->call->p->head_dim, rows = first->rows;
+    workspace *heads = carve(&scratch, count * (int64_t)sizeof *heads);
+    real *staged = carve(&scratch, KEY_TILE * d * REAL_BYTES);
+    for (workspace *w = heads; w < heads + count; w++, states += stride) {
+        w->h = *first;
+        w->h.index += w - heads;
+        w->state = state_at(states, rows, d);
+        w->q = carve(&scratch, rows * d * REAL_BYTES);
+        w->tile = staged;
+        memset(w->state.results, 0, (size_t)(rows * d) * REAL_BYTES);
+        for (int64_t row = 0; row < rows; row++) {
+            w->queries[row] = query_at(&w->h, row);
+            w->state.maxima[row] = -INFINITY;
+            w->state.sums[row] = 0;
+            stage_query(first->call, w->queries[row].index, w->q + row * d);
         }
-        for (int64_t last = min_i64(first + job->piece_keys, job->last_key); first < last; first += KEY_TILE) {
-            int64_t stop = min_i64(first + KEY_TILE, last);
-            bool all_see_all = queries[call->rows - 1].begin <= first && queries[0].end >= stop;
-            for (int64_t row = 0, rows = all_see_all ? call->rows : call->group; row < call->rows; row += rows) {
-                int64_t from = max_i64(first, queries[row].begin), to = min_i64(stop, queries[row].end);
-                if (from < to) attend(call, pair, q, state, row, rows, from, to - from);
-            }
-        }
-        if (!job->partial) merge(job, pair, state);
     }
-}
-
-static void merge_pairs(const void *context, int64_t begin, int64_t end, void *scratch) {
-    const plan *job = context;
-    for (int64_t pair = begin; pair < end; pair++)
-        merge(job, pair, job->partial + pair * job->pieces * job->piece_items);
-}
-
-fc_status attend_few_rows(const attention *call) {
-    const int64_t d = call->p->head_dim, pairs = call->p->batch * call->p->kv_heads;
-    plan job = {
-        .call = call, .first_key = query_at(call, 0, 0).begin, .last_key = query_at(call, 0, call->rows - 1).end};
-    int64_t keys = max_i64(job.last_key - job.first_key, 1);
-    job.piece_keys = round_up(ceil_div(keys, min_i64(ceil_div(keys, PIECE_KEYS), MOST_PIECES)), KEY_TILE);
-    job.pieces = ceil_div(keys, job.piece_keys);
-    job.piece_items = round_up(call->rows * (d + 2), CACHE_LINE / REAL_BYTES);
-    if (job.pieces > 1 &&
-        !(job.partial = fc_scratch(SCRATCH_SHARED, pairs * job.pieces * job.piece_items * REAL_BYTES)))
-        return FC_NO_MEMORY;
-
-    double cycles = 300 + (double)(min_i64(keys, job.piece_keys) * (call->rows + 2) * (d + 16)) / LANES;
-    fc_status status = fc_parallel(attend_pieces, &job, pairs * job.pieces, cycles, 2 * job.piece_items * REAL_BYTES);
-    if (status || !job.partial) return status;
-    return fc_parallel(merge_pairs, &job, pairs, (double)(job.pieces * job.piece_items) / LANES, 0);
+    EACH_TILE (tile, keys) {
+        // The rows of one position have the same windows, so taking them by themselves keeps other keys out.
+        bool all_see_all = heads->queries[rows - 1].keys.begin <= tile.begin && heads->queries[0].keys.end >= tile.end;
+        for (int64_t row = 0, step = all_see_all ? rows : first->call->group; row < rows; row += step) {
+            range seen = overlap(tile, heads->queries[row].keys);
+            if (length_of(seen) > 0) attend(heads, count, (range){row, row + step}, seen);
+        }
+    }
 }

@@ -16,16 +16,6 @@ typedef struct {
     int64_t fetch_step, fetch_panel; // bytes
 } strip;
 
-// mul_add that keeps the sum in its register. Without that, gcc 12 spills in an unrolled loop with 16 registers.
-FC_INLINE vreal add_product(vreal sum, vreal a, vreal b) {
-#ifdef FC_ISA_AVX2
-    __asm__ volatile("vfmadd231" BY_TYPE("ps", "pd") " %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
-    return sum;
-#else
-    return mul_add(a, b, sum);
-#endif
-}
-
 FC_INLINE void multiply_step(tile_shape shape, const real *const *rows, int64_t step, const char *b, int64_t b_panel,
                              int64_t lanes, vreal sums[][MOST_VECTORS]) {
     vreal across[MOST_VECTORS];

@@ -27,11 +27,26 @@ typedef struct {
     int64_t fetch_panel;
 } product;
 
+// mul_add that keeps the sum in its register. Without that, gcc 12 spills in an unrolled loop with 16 registers.
+FC_INLINE vreal add_product(vreal sum, vreal a, vreal b) {
+#ifdef FC_ISA_AVX2
+    __asm__ volatile("vfmadd231" BY_TYPE("ps", "pd") " %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+#else
+    return mul_add(a, b, sum);
+#endif
+}
+
+#define multiply_cached FC_NAME(multiply_cached)
 #define multiply FC_NAME(multiply)
 #define multiply_dots FC_NAME(multiply_dots)
 
 void multiply(const product *block);
 
+// The same bits, for operands in the cache. b must be panels of the working type, a dense one way or the other, and
+// the mode not SUM_RESUME.
+void multiply_cached(const product *block);
+
 // The same product where both operands are dense along p: b[j][p] is at j * b_step + p. It takes a few rows
-// against a long b, and sums in another order.
+// against a long b, and sums in another order. From `fetch` it prefetches as many bytes as it reads.
 void multiply_dots(const product *block);

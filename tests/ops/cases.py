@@ -22,6 +22,7 @@ class Case:
     large: int = 40_001  # a length that is split among threads
     packed: int | None = None  # the operand to pack
     shortest: int = 0
+    result: int | None = None  # the one to look at, of several
 
 
 def one(new, n):
@@ -62,6 +63,21 @@ def attention(heads, kv_heads, queries, keys, head_dim, cache=None):
     def operands(new, length):
         sq, sk, d = (length if size is None else size for size in (queries, keys, head_dim))
         return (new(2, heads, sq, d), new(2, kv_heads, sk, d, dtype=cache), new(2, kv_heads, sk, d, dtype=cache))
+
+    return operands
+
+
+def with_grad(operands):
+    return lambda new, n: (*(given := operands(new, n)), new(*given[0].shape))
+
+
+def paged(queries, block_size, head_dim):
+    """Three sequences, the longest of which follows the length."""
+
+    def operands(new, n):
+        width, d = n // block_size + 1, head_dim or n
+        q, caches = new(3, 4, queries, d), (new(9, block_size, 2, d), new(9, block_size, 2, d))
+        return q, *caches, new.indices(9, 3, width, dtype=np.int32), np.uint32([n, 0, n // 3])
 
     return operands
 
@@ -303,4 +319,16 @@ CASES = [
         Case("attention", attention(4, 1, None, 100, 16, cache), slack=32, options=CAUSAL, dtypes=("f32",), large=101)
         for cache in NARROW
     ),
+    Case("attention", attention(2, 1, 19, None, 8), slack=32, options={"return_lse": True}, large=4001, result=1),
+    *(
+        Case("attention_backward", with_grad(attention(*sizes)), slack=64, options=CAUSAL, large=large, result=result)
+        for result, *sizes, large in [
+            (0, 2, 1, 5, None, 8, 2501),
+            (1, 2, 2, None, 30, 5, 401),
+            (2, 2, 1, 9, 11, None, 201),
+        ]
+    ),
+    Case("paged_attention", paged(1, 16, 8), slack=32, large=3001),
+    Case("paged_attention", paged(7, 3, 8), slack=32, options={"window": 50}, large=1001),
+    Case("paged_attention", paged(2, 9, None), slack=32, large=101),
 ]

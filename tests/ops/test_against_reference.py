@@ -35,11 +35,14 @@ def call(case, operands, length, **out):
     if case.op.startswith("write_"):
         operands[0] = guarded(operands[0].astype(operands[0].dtype.newbyteorder("=")), writable=True)
         out = {}
+    if case.result is not None:
+        return getattr(ops, case.op)(*operands, **options_of(case, length))[case.result]
     return getattr(ops, case.op)(*operands, **options_of(case, length), **out)
 
 
 def check(case, got, operands, length):
     expected = getattr(reference, case.op)(*operands, **options_of(case, length))
+    expected = expected if case.result is None else expected[case.result]
     # In f64 the reference rounds as much as we do. test_accuracy.py holds the tight bounds.
     assert_close(got, expected, case.ulps * (2 if got.dtype == np.float64 and case.ulps > 1 else 1), case.slack)
 

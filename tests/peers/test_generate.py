@@ -137,3 +137,14 @@ def test_a_gguf_file(example, tmp_path):
     )
     assert np.abs(exact - quantised).sum(1).mean() < 0.15
     assert "Paris" in answer("--model", path)
+
+
+def test_prompts_decoded_together_give_the_tokens_that_each_gives_alone(example):
+    from paged_decode import QUESTIONS, Server
+
+    checkpoint = example.load(example.DEFAULT_MODEL)
+    prompts, model = [checkpoint.encode(question) for question in QUESTIONS], example.Llama(checkpoint, 96)
+    assert len(set(map(len, prompts))) == len(prompts)
+    # The pool is too small for all at once, so later prompts join steps of earlier ones, in reused blocks.
+    answers = Server(model, blocks=9).answer(prompts, 12)
+    assert answers == [list(model.greedy(prompt, 12)) for prompt in prompts]

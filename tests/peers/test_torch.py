@@ -6,6 +6,7 @@ import pytest
 import fuelcpu
 from fuelcpu import FuelError, ops, reference
 from tests.harness import DTYPES, Inputs, assert_close, assert_same_bits
+from tests.ops.test_attention import option_sets
 
 pytestmark = pytest.mark.peers
 
@@ -43,6 +44,30 @@ def test_unsupported_tensors_are_refused(torch):
     ):
         with pytest.raises(FuelError, match="silu: x"):
             ops.silu(tensor)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f64"])
+def test_attention_gradients_agree_with_autograd(dtype, torch):
+    new = Inputs(dtype)
+    arrays = new(2, 4, 30, 10), new(2, 2, 110, 10), new(2, 2, 110, 10), new(2, 4, 30, 10)
+    for options in option_sets(new, 4, 30, 110)[::5]:
+        q, k, v, grad = (torch.from_numpy(x).double().requires_grad_() for x in arrays)
+        ahead = torch.arange(110) - torch.arange(30)[:, None] - (0 if options["align"] == "top_left" else 80)
+        scores = q @ k.repeat_interleave(2, 1).mT * float(np.float32(10**-0.5))
+        if options["softcap"]:
+            scores = options["softcap"] * torch.tanh(scores / options["softcap"])
+        if options["alibi_slopes"] is not None:
+            scores = scores + torch.from_numpy(options["alibi_slopes"]).double()[:, None, None] * ahead
+        left, right = (999 if side is None else side for side in options["window"])
+        scores = scores.masked_fill((ahead < -left) | (ahead > (0 if options["causal"] else right)), -np.inf)
+        if options["mask"] is not None:
+            mask = torch.from_numpy(options["mask"])
+            scores = scores + (mask.double().log() if mask.dtype == torch.bool else mask)
+        blind = scores.isneginf().all(-1, keepdim=True)
+        out = (scores.masked_fill(blind, 0).softmax(-1) * ~blind) @ v.repeat_interleave(2, 1)
+        ours = ops.attention(*arrays[:3], **options), *ops.attention_backward(*arrays, **options)
+        for got, expected in zip(ours, (out, *torch.autograd.grad(out, (q, k, v), grad)), strict=True):
+            assert_close(got, expected.detach().numpy(), slack=64)
 
 
 def same_in_torch(torch):

@@ -1,0 +1,130 @@
+"""Attention, one head at a time, with the whole score matrix."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fuelcpu.reference._common import Array, op, op_with_several_results, plain, wide
+
+_Window = tuple[int | None, int | None]
+
+
+class _Head(NamedTuple):
+    at: tuple[int, int]
+    kv_at: tuple[int, int]
+    present: Array
+    """Keys with a score of -inf take no part, whatever they or their values hold."""
+    weights: Array
+    lse: Array
+    slope: Any
+    """The derivative of a score by its dot product."""
+
+
+def _heads(q: Array, k: Array, allocated: int, *options: Any) -> Iterator[_Head]:
+    scale, causal, align, window, softcap, slopes, mask = options
+    (batch, heads, queries, head_dim), (_, kv_heads, keys, _) = q.shape, k.shape
+    factor = float(np.float32(max(head_dim, 1) ** -0.5 if scale is None else scale))
+    ahead = np.arange(keys) - np.arange(queries)[:, None] - (0 if align == "top_left" else keys - queries)
+    left, right = (np.inf if side is None else side for side in window or (None, None))
+    visible = (ahead >= -left) & (ahead <= (0 if causal else right))
+    if mask is not None:
+        mask = plain(mask)
+        mask = np.where(mask, 0.0, -np.inf) if mask.dtype == bool else wide(mask)
+        mask = np.broadcast_to(mask, (batch, heads, queries, allocated))[..., :keys]
+    for example, head in np.ndindex(batch, heads):
+        kv_at = example, head // (heads // kv_heads)
+        scores, slope = factor * (q[example, head] @ k[kv_at].T), factor
+        if softcap is not None:
+            cap = float(np.float32(softcap))
+            scores, slope = cap * np.tanh(scores / cap), factor / np.cosh(scores / cap) ** 2
+        if slopes is not None:
+            scores = scores + wide(slopes)[head] * ahead
+        if mask is not None:
+            scores = np.where(mask[example, head] == -np.inf, -np.inf, scores + mask[example, head])
+        present = visible & (scores != -np.inf)
+        top = scores.max(1, keepdims=True, initial=-np.inf, where=present)
+        weights = np.where(present, np.exp(scores - top), 0)
+        total = weights.sum(1, keepdims=True)
+        lse = (top + np.log(total))[:, 0]
+        yield _Head((example, head), kv_at, present, np.where(present, weights / total, 0), lse, slope)
+
+
+def _weighted(weights: Array, present: Array, values: Array) -> Array:
+    if np.isfinite(values).all():
+        return np.asarray(weights @ values)
+    rows = [row[seen] @ values[seen] for row, seen in zip(weights, present, strict=True)]
+    return np.reshape(rows, (len(weights), values.shape[1]))
+
+
+@op
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    scale: float | None = None,
+    causal: bool = False,
+    align: str = "bottom_right",
+    window: _Window = (None, None),
+    softcap: float | None = None,
+    alibi_slopes: Any = None,
+    mask: Any = None,
+    k_len: Any = None,
+    return_lse: bool = False,
+) -> Any:
+    q, k, v = wide(q), wide(k), wide(v)[:, :, :k_len]
+    out, lse = np.zeros_like(q), np.zeros(q.shape[:3])
+    for head in _heads(q, k[:, :, :k_len], k.shape[2], scale, causal, align, window, softcap, alibi_slopes, mask):
+        out[head.at], lse[head.at] = _weighted(head.weights, head.present, v[head.kv_at]), head.lse
+    return (out, lse) if return_lse else out
+
+
+@op_with_several_results
+def attention_backward(
+    q: Any,
+    k: Any,
+    v: Any,
+    grad: Any,
+    scale: float | None = None,
+    causal: bool = False,
+    align: str = "bottom_right",
+    window: _Window = (None, None),
+    softcap: float | None = None,
+    alibi_slopes: Any = None,
+    mask: Any = None,
+) -> Any:
+    q, k, v, grad = map(wide, (q, k, v, grad))
+    dq, dk, dv = map(np.zeros_like, (q, k, v))
+    for at, kv_at, present, p, _, slope in _heads(
+        q, k, k.shape[2], scale, causal, align, window, softcap, alibi_slopes, mask
+    ):
+        e = np.where(present, grad[at] @ v[kv_at].T, 0)
+        d = np.where(present, slope * p * (e - (p * e).sum(1, keepdims=True)), 0)
+        dq[at] = _weighted(d, present, k[kv_at])
+        dk[kv_at] += _weighted(d.T, present.T, q[at])
+        dv[kv_at] += _weighted(p.T, present.T, grad[at])
+    return dq, dk, dv
+
+
+@op
+def paged_attention(
+    q: Any,
+    k_cache: Any,
+    v_cache: Any,
+    block_table: Any,
+    context_lens: Any,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Any = None,
+    window: int | None = None,
+    query_lens: Any = None,
+) -> Any:
+    q, caches, table = wide(q), (plain(k_cache), plain(v_cache)), plain(block_table)
+    out = np.zeros_like(q)
+    ends = None if query_lens is None else np.cumsum([0, *plain(query_lens).tolist()])
+    for at, length in enumerate(plain(context_lens).tolist()):
+        blocks, slots = np.divmod(np.arange(length), caches[0].shape[1])
+        k, v = (cache[table[at, blocks], slots].swapaxes(0, 1)[None] for cache in caches)
+        ours, into = (x[at] if ends is None else x[ends[at] : ends[at + 1]].swapaxes(0, 1) for x in (q, out))
+        into[...] = attention(ours[None], k, v, scale, True, "bottom_right", (window, None), softcap, alibi_slopes)[0]
+    return out

@@ -1,0 +1,45 @@
+// A band is some rows laid across the vector lanes. Its scores are held transposed, [key][row], so maxima and sums
+// are lane-wise, and keys are read as they lie, as the micro-kernel's left operand.
+#pragma once
+#include "kernels/attention/attention.h"
+
+enum { WIDEST_BAND = 64, MASK_ITEMS = 2 * KEY_TILE * WIDEST_BAND };
+
+typedef struct {
+    const kv_head *h;
+    int64_t rows, columns; // `columns` is `rows` rounded up to whole vectors; the spare lanes repeat the last row
+    range keys;            // that any row may see
+    real *q;               // scaled, in panels of [head_dim][PANEL]
+    query queries[WIDEST_BAND];
+    real slopes[WIDEST_BAND], maxima[WIDEST_BAND], sums[WIDEST_BAND];
+} band;
+
+// Where a tile's scores go, as rows `stride` apart.
+typedef struct {
+    real *scores, *derivatives; // of the cap, if wanted
+    int64_t stride;
+    real *mask; // MASK_ITEMS to work in
+} score_tile;
+
+#define open_band FC_NAME(open_band)
+#define to_panels FC_NAME(to_panels)
+#define from_panels FC_NAME(from_panels)
+#define multiply_band FC_NAME(multiply_band)
+#define score_band FC_NAME(score_band)
+#define weigh_band FC_NAME(weigh_band)
+
+// Fills all but `q`'s address, and leaves the scaled queries in `dense`, as [columns][head_dim], too.
+void open_band(band *b, const kv_head *h, range rows, real *dense);
+
+// Between [columns][head_dim] and panels of [head_dim][PANEL].
+void to_panels(const band *b, real *panels, const real *dense);
+void from_panels(const band *b, real *dense, const real *panels, int64_t rows);
+
+// to[key][row] = dot(keys[key], panels[row])
+void multiply_band(const band *b, const real *panels, const real *keys, int64_t count, real *to, int64_t stride);
+
+// Nothing is computed for a tile that the mask hides altogether.
+hiding score_band(const band *b, const real *keys, range tile, score_tile out);
+
+// Folds the scores into the maxima and sums, and gives their weights. `decay` is what earlier sums must shrink by.
+void weigh_band(band *b, const real *scores, real *weights, int64_t stride, int64_t count, real *decay);

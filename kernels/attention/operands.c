@@ -1,0 +1,87 @@
+// Brings queries, keys, values and masks into the working type, and keeps hidden ones out of products.
+#include "kernels/attention/attention.h"
+#include "kernels/convert.h"
+
+FC_INLINE void scale_row(fc_dtype dtype, real *to, const void *from, int64_t count, real scale) {
+    int64_t at = 0;
+    for (; at + LANES <= count; at += LANES) store(to + at, load_some(dtype, from, at, LANES) * scale);
+    if (at < count) store_some(REAL_DTYPE, to, at, count % LANES, load_some(dtype, from, at, count % LANES) * scale);
+}
+
+void stage_query(const attention *call, int64_t index, real *to) {
+    const fc_attention_params *p = call->p;
+    WITH_DTYPE(p->dtype, scale_row, to, element_at(p->dtype, call->q, index * p->head_dim), p->head_dim,
+               (real)p->scale);
+}
+
+const real *stage_cache(const kv_head *h, const void *cache, range keys, real *tile) {
+    const fc_attention_params *p = h->call->p;
+    const int64_t d = p->head_dim;
+    for (int64_t key = keys.begin; key < keys.end;) {
+        key_run run = run_from(h, key, keys.end);
+        const void *from = element_at(p->kv_dtype, cache, run.offset);
+        if (run.stride == d && run.count == length_of(keys)) return widened(p->kv_dtype, from, run.count * d, tile);
+        stage_rows(tile + (key - keys.begin) * d, d, (matrix){from, p->kv_dtype, false, run.stride, 1}, run.count, d);
+        key += run.count;
+    }
+    return tile;
+}
+
+static void widen_flags(real *to, const uint8_t *flags, int64_t count) {
+    int64_t at = 0;
+#if !FC_WIDE
+    for (; at + LANES <= count; at += LANES)
+        store(to + at, keep_where(load_bytes_as_i32(flags + at) == 0, splat(-INFINITY)));
+#endif
+    static const real biases[] = {-INFINITY, 0};
+    for (; at < count; at++) to[at] = biases[flags[at] != 0];
+}
+
+hiding stage_mask(const kv_head *h, const query *queries, int64_t count, range tile, real *biases) {
+    const fc_attention_params *p = h->call->p;
+    const int64_t shared = p->mask_broadcast, keys = length_of(tile), stored = shared & 8 ? 1 : keys;
+    vint hidden = {0}, visible = {0};
+    for (const query *q = queries; q < queries + count; q++, biases += KEY_TILE) {
+        int64_t at = shared & 1 ? 0 : h->example;
+        if (!(shared & 2)) at = at * p->heads + q->head;
+        if (!(shared & 4)) at = at * p->queries + q->position - h->first_position;
+        if (!(shared & 8)) at = at * p->keys + tile.begin;
+        const void *from = element_at(p->mask_dtype, h->call->mask, at);
+        if (p->mask_dtype == FC_U8)
+            widen_flags(biases, from, stored);
+        else
+            widen(p->mask_dtype, biases, from, stored);
+        for (int64_t key = stored; key % LANES || key < keys; key++) biases[key] = biases[0];
+        for (int64_t key = 0; key < keys; key += LANES) {
+            hidden |= load(biases + key) == -INFINITY;
+            visible |= load(biases + key) != -INFINITY;
+        }
+    }
+    return !any_set(visible) ? HIDES_ALL : any_set(hidden) ? HIDES_SOME : HIDES_NONE;
+}
+
+bool all_finite(const real *values, int64_t count) {
+    vint finite = ~(vint){0};
+    int64_t at = 0;
+    for (; at + LANES <= count; at += LANES) finite &= absolute(load(values + at)) < INFINITY;
+    finite &= absolute(load_some(REAL_DTYPE, values, at, count % LANES)) < INFINITY;
+    return !any_set(~finite);
+}
+
+void multiply_visible(const product *p, const real *scores, bool weights_are_a) {
+    for (int64_t row = 0; row < p->rows; row++) {
+        for (int64_t column = 0; column < p->columns; column += LANES) {
+            const int64_t lanes = min_i64(LANES, p->columns - column), c_at = row * p->c_row + column;
+            vreal c = load_some(REAL_DTYPE, p->c, c_at, lanes), sum = p->mode == SUM_RESUME ? c : splat(0);
+            for (int64_t step = 0; step < p->depth; step++) {
+                int64_t a_at = row * p->a_row + step * p->a_step;
+                int64_t b_at = column / PANEL * p->b_panel + step * p->b_step + column % PANEL;
+                vreal score = weights_are_a ? splat(scores[a_at]) : load(scores + b_at);
+                vreal added = mul_add(splat(p->a[a_at]), load_some(REAL_DTYPE, p->b, b_at, lanes), sum);
+                sum = choose(score == -INFINITY, sum, added);
+            }
+            if (p->mode == SUM_ADD) sum = mul_add(c, p->decay ? load(p->decay + column) : splat(1), sum);
+            store_some(REAL_DTYPE, p->c, c_at, lanes, sum);
+        }
+    }
+}
