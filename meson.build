@@ -31,6 +31,7 @@ baseline_sources = files(
     'dispatch/checks/quantized.c',
     'dispatch/checks/reduce.c',
     'dispatch/checks/rows.c',
+    'dispatch/checks/scan.c',
     'dispatch/isa.c',
     'dispatch/module.c',
     'dispatch/results.c',
@@ -65,6 +66,7 @@ byte_sources = files(
 # Compiled for each instruction set and working type.
 arithmetic_sources = files(
     'dispatch/routines.c',
+    'kernels/activate.c',
     'kernels/attention/attention.c',
     'kernels/attention/backward.c',
     'kernels/attention/band.c',
@@ -91,7 +93,11 @@ arithmetic_sources = files(
     'kernels/rows/norm_backward.c',
     'kernels/rows/rope.c',
     'kernels/rows/softmax.c',
+    'kernels/scan/causal_conv.c',
 )
+
+# Compiled for each instruction set, in f64 alone.
+wide_sources = files('kernels/scan/selective.c', 'kernels/scan/ssd.c')
 
 isas = {'generic': []}
 if host_machine.cpu_family() == 'x86_64'
@@ -109,7 +115,7 @@ endif
 
 libraries = []
 foreach isa, flags : isas
-    foreach wide, sources : {'0': arithmetic_sources + byte_sources, '1': arithmetic_sources}
+    foreach wide, sources : {'0': arithmetic_sources + byte_sources, '1': arithmetic_sources + wide_sources}
         libraries += static_library(
             isa + wide, sources, generated[0],
             c_args: flags + ['-DFC_ISA=' + isa, '-DFC_ISA_' + isa.to_upper(), '-DFC_WIDE=' + wide],

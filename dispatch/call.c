@@ -9,13 +9,12 @@
     static void check_##name(checker *c) { fc_check_##name(c, c->frame.params); }
 #define LIST_ENTRY(name) [FC_ROUTINE_##name] = {check_##name, sizeof(fc_##name##_params)},
 
-FC_ARITHMETIC_ROUTINES(DEFINE_ENTRY)
-FC_BYTE_ROUTINES(DEFINE_ENTRY)
+FC_ROUTINES(DEFINE_ENTRY)
 
 static const struct {
     void (*check)(checker *);
     int64_t params_bytes;
-} entries[] = {FC_ARITHMETIC_ROUTINES(LIST_ENTRY) FC_BYTE_ROUTINES(LIST_ENTRY)};
+} entries[] = {FC_ROUTINES(LIST_ENTRY)};
 
 fc_status fc_call(int64_t routine, const fc_buffer *buffers, int64_t count, const void *params, int64_t params_bytes,
                   fc_error *error) {

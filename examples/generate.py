@@ -110,7 +110,8 @@ class Llama:
             q, k, v = (heads.swapaxes(0, 1)[None] for heads in qkv)
             ops.write_slice(cache[0], k, (0, 0, position, 0))
             ops.write_slice(cache[1], v, (0, 0, position, 0))
-            return ops.attention(q, cache[0], cache[1], causal=True, k_len=end)[0].swapaxes(0, 1)
+            mixed: Array = ops.attention(q, cache[0], cache[1], causal=True, k_len=end)[0]
+            return mixed.swapaxes(0, 1)
 
         attends = [partial(attend, cache) for cache in self.caches]
         return self.head(self.hidden(tokens, np.arange(position, end), attends)[-last:])

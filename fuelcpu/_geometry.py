@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from ctypes import c_float
 from typing import Any
 
+from fuelcpu import _scalars
 from fuelcpu._errors import FuelValueError
 
 Shape = tuple[int, ...]
@@ -106,3 +107,12 @@ def score_fields(scale: float, softcap: float | None, causal: bool, left: int | 
         raise FuelValueError(f"softcap is {softcap}, expected None or a positive finite f32")
     left, right = (-1 if side is None else min(side, 2**61) for side in (left, 0 if causal else right))
     return {"scale": c_float(scale).value, "softcap": cap, "window_left": left, "window_right": right}
+
+
+def activation_name(activation: Any) -> str:
+    return _scalars.one_of("activation", activation, ACTIVATIONS) or "identity"
+
+
+def check_chunk_size(chunk_size: int, length: int) -> None:
+    if chunk_size < 1 or length % chunk_size:
+        raise FuelValueError(f"chunk_size is {chunk_size}, expected a divisor of the sequence's length, {length}")

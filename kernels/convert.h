@@ -14,3 +14,10 @@ FC_INLINE const real *widened(fc_dtype dtype, const void *from, int64_t count, r
     widen(dtype, tile, from, count);
     return tile;
 }
+
+// The same for kernels that work in f64 whatever their storage type. Narrow types are reached by way of f32.
+#define widen_to_f64 FC_PASTE(fc_widen_to_f64, FC_ISA, f32)
+#define narrow_from_f64 FC_PASTE(fc_narrow_from_f64, FC_ISA, f32)
+
+void widen_to_f64(fc_dtype dtype, void *to, const void *from, int64_t count);
+void narrow_from_f64(fc_dtype dtype, void *to, const void *from, int64_t count);

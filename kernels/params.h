@@ -200,3 +200,17 @@ typedef struct {
 
 typedef fc_attention_params fc_attention_backward_params; // q, k, v, slopes?, mask?, grad, the gradients
 typedef fc_attention_params fc_paged_attention_params; // q, k, v, slopes?, table, context lengths, query lengths?, out
+
+// x, steps, rates, b, c, initial state?, y, and the last state (in the working type) unless it follows in y's buffer.
+// The selective scan has a head for each channel, and a rate for each element of the state.
+typedef struct {
+    int64_t dtype, initial_dtype, batch, length, heads, head_dim, state_dim, groups, softplus;
+} fc_scan_params;
+
+typedef fc_scan_params fc_selective_scan_params;
+typedef fc_scan_params fc_ssd_scan_params;
+
+// x, weight, bias?, state?, out. `length` is the output's. If x is `padded`, it begins with its own history.
+typedef struct {
+    int64_t dtype, activation, batch, channels, length, taps, padded;
+} fc_causal_conv_params;

@@ -7,8 +7,7 @@
 #include "native/scratch.h"
 
 #define DECLARE_ROUTINE(name) fc_status FC_NAME(name)(const fc_frame *frame);
-FC_ARITHMETIC_ROUTINES(DECLARE_ROUTINE)
-FC_BYTE_ROUTINES(DECLARE_ROUTINE)
+FC_ROUTINES(DECLARE_ROUTINE)
 #undef DECLARE_ROUTINE
 
 FC_INLINE void *operand(const fc_frame *frame, int64_t slot) { return frame->buffers[slot].data; }
@@ -21,4 +20,12 @@ FC_INLINE void fetch_lines(const void *address, int64_t ahead, int64_t bytes) {
     UNROLL
     for (int64_t line = 0; line < bytes; line += CACHE_LINE)
         __builtin_prefetch((const void *)((uintptr_t)address + (uintptr_t)(ahead + line)));
+}
+
+// The same for a length that is not a constant.
+FC_INLINE void fetch_run(const void *address, int64_t ahead, int64_t bytes) {
+    for (int64_t line = 0; line < bytes; line += CACHE_LINE) {
+        fetch_lines(address, ahead + line, CACHE_LINE);
+        __asm__ volatile(""); // or gcc deletes a function that does nothing else
+    }
 }

@@ -17,6 +17,8 @@
 #define UNROLL _Pragma("GCC unroll 32")
 #endif
 
+#define UNROLL_BY_4 _Pragma("GCC unroll 4")
+
 #define FC_PASTE_(a, b, c) a##_##b##_##c
 #define FC_PASTE(a, b, c) FC_PASTE_(a, b, c)
 

@@ -216,6 +216,29 @@ def paged(new, key):
     return Sample(inputs, params, reference.paged_attention(*inputs[:5], 0.25, 2, *inputs[5:]))
 
 
+def bundled(op, inputs, params, *options):
+    return Sample(inputs, params, np.concatenate([x.ravel() for x in getattr(reference, op)(*inputs, *options)]))
+
+
+def selective_scan(new, key):
+    inputs = [new(2, 3, 5), new(2, 3, 5), -new.positive(5, 4), new(2, 3, 4), new(2, 3, 4)]
+    return bundled(
+        "selective_scan", inputs, {"batch": 2, "seqlen": 3, "dim": 5, "dstate": 4, "delta_softplus": True}, True
+    )
+
+
+def ssd_chunk_scan(new, key):
+    inputs = [new(1, 6, 2, 5), new.positive(1, 6, 2), -new.positive(2), new(1, 6, 2, 3), new(1, 6, 2, 3)]
+    sizes = {"batch": 1, "seqlen": 6, "heads": 2, "head_dim": 5, "state_dim": 3, "chunk_size": 3}
+    return bundled("ssd_chunk_scan", inputs, sizes)
+
+
+def causal_conv1d(new, key):
+    inputs = [new(2, 3, 22), new(3, 3), new(3)]
+    params = {"batch": 2, "channels": 3, "seq_in": 22, "seq_out": 20, "kernel": 3, "use_silu": True}
+    return Sample(inputs, params, reference.causal_conv1d(*inputs, "silu")[:, :, 2:])
+
+
 SAMPLES = {
     **{f.name: formula(f.name, f.inputs) for f in FORMULAS},
     "cast": lambda new, key: plain("cast", [new(3, 10)], None, key[1]),
@@ -296,4 +319,7 @@ SAMPLES = {
     "masked_attn": flash(masked=True),
     **{f"flash_attn_backward_{which}": flash_backward(which) for which in "qkv"},
     "paged_attn": paged,
+    "selective_scan": selective_scan,
+    "ssd_chunk_scan": ssd_chunk_scan,
+    "causal_conv1d": causal_conv1d,
 }

@@ -30,6 +30,9 @@ PROGRAM = """
         "ops.softmax(x, out=out); ops.layer_norm(x, x[0], x[1], out=out); ops.layer_norm_backward(x, x, out=out)",
         "ops.sum(x, 0, out=out[0]); ops.cumsum(x, out=out); ops.max_to_backward(x, x[0], out=out)",
         "ops.matmul(x, x.T); ops.matmul(tall, small, out=out.reshape(-1, 64)); ops.matmul(tall.T, tall)",
+        "ops.causal_conv1d(x[None], x[:, :4], out=out[None])",
+        "t = x.reshape(1, -1, 1, 64); ops.ssd_chunk_scan(t[..., :1], t[..., 0], -x[0, :1], t, t)",
+        "t = x.reshape(1, -1, 64); ops.selective_scan(t[..., :1], t[..., :1], -small[:1], t, t)",
         "ops.attention(small[None, None], tall[None, None], tall[None, None])",
     ],
 )

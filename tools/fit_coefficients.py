@@ -37,6 +37,10 @@ FITS = {
     "EXP": Fit(
         lambda r: (mp.expm1(r) - r) / r**2, lambda r: r**2 / mp.exp(r), -HALF_LN2, HALF_LN2, {"f32": 5, "f64": 10}
     ),
+    # 2^f = 1 + f P(f), for the scans' decays, where it is the error relative to 2^f - 1 that builds up
+    "DECAY": Fit(lambda f: (2**f - 1) / f, lambda f: f / (2**f - 1), -0.5, 0.5, {"f64": 7}),
+    # log(1 + w) = s P(s^2) with s = w / (2 + w), for w up to 1 in the scans' softplus
+    "SOFTPLUS": Fit(lambda z: 2 * mp.atanh(mp.sqrt(z)) / mp.sqrt(z), lambda z: 0.5, 0, 1 / 9, {"f64": 6}),
     # log(1 + f) = f + f^2 P(f)
     "LOG": Fit(lambda f: (mp.log1p(f) - f) / f**2, lambda f: abs(f**2 / mp.log1p(f)), -1 / 3, 1 / 3, {"f32": 8}),
     # 2 atanh(s) = 2s + 2s^3 / 3 + s^5 P(s^2). pow multiplies its error by up to the largest exponent.

@@ -28,13 +28,14 @@ def c_enum(prefix: str, names: Iterable[str]) -> str:
 
 
 def kernel_list_header() -> str:
-    routines = {kernel.routine: kernel.moves_bytes for kernel in KERNELS}
+    routines = {kernel.routine: kernel.works_in for kernel in KERNELS}
     return (
         "#pragma once\n"
         + c_enum("FC_ROUTINE", routines)
         + c_enum("FC_FORMULA", (formula.name.upper() for formula in FORMULAS))
-        + c_list("FC_ARITHMETIC_ROUTINES", (name for name, moves in routines.items() if not moves))
-        + c_list("FC_BYTE_ROUTINES", (name for name, moves in routines.items() if moves))
+        + c_list("FC_ROUTINES", routines)
+        + c_list("FC_F32_ROUTINES", (name for name, working in routines.items() if working != "f64"))
+        + c_list("FC_F64_ROUTINES", (name for name, working in routines.items() if working != "f32"))
         + c_list("FC_FORMULAS", (f"{f.name}, {f.inputs}, {f.cycles}, {int(f.predicate)}" for f in FORMULAS))
     )
 

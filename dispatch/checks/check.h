@@ -16,8 +16,7 @@ typedef struct {
 } checker;
 
 #define DECLARE_CHECK(name) void fc_check_##name(checker *c, const fc_##name##_params *p);
-FC_ARITHMETIC_ROUTINES(DECLARE_CHECK)
-FC_BYTE_ROUTINES(DECLARE_CHECK)
+FC_ROUTINES(DECLARE_CHECK)
 #undef DECLARE_CHECK
 
 FC_INLINE bool ok(const checker *c) { return c->status == FC_OK; }

@@ -106,7 +106,7 @@ for _formula in FORMULAS:
     "input out",
     tuple((source, target) for source in CASTABLE for target in CASTABLE if source != target),
     name="cast_{0}_to_{1}",
-    moves_bytes=True,
+    works_in="f32",
     max_ulp=0.5,
     notes="fp8 targets saturate",
 )
@@ -127,7 +127,7 @@ def _bias_gelu(call: Operands, outer_count: Size, last_dim: Size, *, exact: Flag
     "select",
     "cond a b out",
     keys("u8 T T T"),
-    moves_bytes=True,
+    works_in="f32",
     name="where_{1}",
     flops=per_element(1),
     max_ulp=0,

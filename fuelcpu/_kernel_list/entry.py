@@ -77,8 +77,8 @@ class Kernel:
     """The parameters that a dispatch call takes from its key and layouts."""
     allocates: Callable[..., int] | None = None
     """From the parameters to the output's size, for a byte kernel that returns a new buffer."""
-    moves_bytes: bool = False
-    """The routine is compiled once, and not for each working type."""
+    works_in: str = "either"
+    """The working type that the routine is compiled for. One that only moves bytes goes with "f32"."""
     flops: Flops = field(default=per_element(0))
     overhead_ns: int = 50
     max_ulp: float | None = None

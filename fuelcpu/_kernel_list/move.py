@@ -28,7 +28,7 @@ from fuelcpu._layout import Layout, as_layout
 MOVABLE = (*FLOATS, "u8", "u32")
 INDEXABLE = (*MOVABLE, "i16", "i32", "i64")
 
-mover = partial(kernel, name="{op}_cpu", moves_bytes=True, max_ulp=0)
+mover = partial(kernel, name="{op}_cpu", works_in="f32", max_ulp=0)
 
 
 @mover(

@@ -14,8 +14,8 @@ Format = Annotated[str, _scalars.weight_format, "str"]
 _ACTIVATIONS = ("f32", "bf16", "f16")
 _SOURCES = ("f32", *NARROW_FLOATS)
 
-_product = partial(kernel, moves_bytes=True, flops=product_flops, overhead_ns=100)
-_conversion = partial(kernel, moves_bytes=True, name=None)
+_product = partial(kernel, works_in="f32", flops=product_flops, overhead_ns=100)
+_conversion = partial(kernel, works_in="f32", name=None)
 _block_product = partial(
     _product, "qmatmul", "qmatmul", "activations weight_bytes out", slots="activations weight_bytes - out",
     notes="activations are quantised to 8 bits, which costs about 0.5% in norm",

@@ -147,6 +147,15 @@ def _paged(new: Inputs) -> tuple[Array, ...]:
     return new.normal(8, 16, 1, 64), new.normal(512, 16, 4, 64), new.normal(512, 16, 4, 64), table, np.full(8, 1024)
 
 
+def _selective(new: Inputs) -> tuple[Array, ...]:
+    return *new.normal(2, 1, 256, 1536), -new.positive(1536, 16), *new.normal(2, 1, 256, 16)
+
+
+def _ssd(new: Inputs) -> tuple[Array, ...]:
+    steps = ops.mul(new.positive(1, 256, 24), 0.02)
+    return new.normal(1, 256, 24, 64), steps, -new.positive(24), *new.normal(2, 1, 256, 1, 128)
+
+
 _Functions = dict[str, Callable[..., Any] | None]
 
 _BINARY: _Functions = {
@@ -277,4 +286,7 @@ CASES = [
         5 * 8 * 512**2 * 64,
     ),
     Case("paged_attention", _paged, None),
+    Case("selective_scan", _selective, None, {"delta_softplus": True}, 16 * 256 * 1536 * 16),
+    Case("ssd_chunk_scan", _ssd, None, flops=4 * 256 * 24 * 64 * 128),
+    Case("causal_conv1d", lambda new: (new.normal(1, 1536, 512), new.normal(1536, 4)), None, {"activation": "silu"}),
 ]

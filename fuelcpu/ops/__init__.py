@@ -69,16 +69,18 @@ from fuelcpu.ops._rows import (
     softmax,
     softmax_backward,
 )
+from fuelcpu.ops._scan import causal_conv1d, selective_scan, ssd_chunk_scan
 
 __all__ = [
     "abs", "add", "add_layer_norm", "affine", "argmax", "argmin", "attention", "attention_backward", "bias_gelu",
-    "cast", "ceil", "clamp", "concat", "contiguize", "cos", "cross_entropy", "cross_entropy_backward", "cumsum",
-    "dequantize", "div", "eq", "erf", "exp", "flip", "floor", "fused_linear", "gather", "ge", "gelu_erf", "gelu_tanh",
-    "gt", "index_add", "index_select", "layer_norm", "layer_norm_backward", "le", "linear", "log", "log_softmax",
-    "log_softmax_backward", "lt", "masked_fill", "matmul", "max", "max_to", "max_to_backward", "maximum", "mean",
-    "min", "minimum", "mul", "ne", "neg", "nf4_matmul", "pack", "pad", "pad_backward", "paged_attention", "pow",
-    "powi", "powi_backward", "qmatmul", "quantize", "recip", "relu", "relu_backward", "rem", "rms_norm",
-    "rms_norm_backward", "roll", "rope", "round", "rsqrt", "scatter_add", "sigmoid", "sign", "silu", "silu_mul",
-    "sin", "softmax", "softmax_backward", "softplus", "sqr", "sqrt", "step", "sub", "sum", "sum_to", "tanh", "tril",
-    "triu", "where", "write_rows", "write_slice", "write_slice_rotating",
+    "cast", "causal_conv1d", "ceil", "clamp", "concat", "contiguize", "cos", "cross_entropy",
+    "cross_entropy_backward", "cumsum", "dequantize", "div", "eq", "erf", "exp", "flip", "floor", "fused_linear",
+    "gather", "ge", "gelu_erf", "gelu_tanh", "gt", "index_add", "index_select", "layer_norm", "layer_norm_backward",
+    "le", "linear", "log", "log_softmax", "log_softmax_backward", "lt", "masked_fill", "matmul", "max", "max_to",
+    "max_to_backward", "maximum", "mean", "min", "minimum", "mul", "ne", "neg", "nf4_matmul", "pack", "pad",
+    "pad_backward", "paged_attention", "pow", "powi", "powi_backward", "qmatmul", "quantize", "recip", "relu",
+    "relu_backward", "rem", "rms_norm", "rms_norm_backward", "roll", "rope", "round", "rsqrt", "scatter_add",
+    "selective_scan", "sigmoid", "sign", "silu", "silu_mul", "sin", "softmax", "softmax_backward", "softplus", "sqr",
+    "sqrt", "ssd_chunk_scan", "step", "sub", "sum", "sum_to", "tanh", "tril", "triu", "where", "write_rows",
+    "write_slice", "write_slice_rotating",
 ]  # fmt: skip

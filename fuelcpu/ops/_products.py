@@ -7,7 +7,7 @@ from fuelcpu import _scalars
 from fuelcpu._dtype_names import FLOATS, GGML_FORMATS
 from fuelcpu._dtypes import Array
 from fuelcpu._errors import FuelTypeError, FuelValueError, blaming
-from fuelcpu._geometry import ACTIVATIONS, Fields, Shape, dense_strides, linear_fields, paired_batches
+from fuelcpu._geometry import Fields, Shape, activation_name, dense_strides, linear_fields, paired_batches
 from fuelcpu.ops._packed import PackedWeight
 from fuelcpu.ops._quantized import Coding, QuantizedWeight
 from fuelcpu.ops._runner import Call, Plan, intake, run
@@ -78,7 +78,7 @@ def _layer_fields(x: Spec, shape: Shape, bias: Spec | None, activation: Any) -> 
     return {
         "dtype": x.tag(),
         "bias_dtype": vector_tag(bias, x.tag(), shape[0]),
-        "activation": _scalars.one_of("activation", activation, ACTIVATIONS) or "identity",
+        "activation": activation_name(activation),
     }
 
 

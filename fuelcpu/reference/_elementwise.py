@@ -167,3 +167,9 @@ def cast(x: Any, dtype: Any, saturate: bool = True) -> Any:
     rounded = np.ldexp(np.rint(np.ldexp(x, -step)), step)
     beyond = largest if saturate and name.startswith("f8") else np.nan if name == "f8e4m3" else np.inf
     return np.where(np.abs(rounded) > largest, np.copysign(beyond, x), rounded)
+
+
+def activated(x: Any, activation: str | None) -> Any:
+    return (
+        {"relu": relu, "silu": silu, "gelu_tanh": gelu_tanh, "gelu_erf": gelu_erf}[activation](x) if activation else x
+    )

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from fuelcpu.reference import _elementwise
 from fuelcpu.reference._common import Array, op, plain, wide
+from fuelcpu.reference._elementwise import activated
 from fuelcpu.reference._formats import decode_nf4
 
 
@@ -31,7 +31,7 @@ def fused_linear(a: Any, b: Any, bias: Any) -> Any:
 @op
 def linear(x: Any, w: Any, bias: Any = None, activation: str | None = None) -> Any:
     y = wide(x) @ wide(w).T + (0.0 if bias is None else wide(bias))
-    return getattr(_elementwise, activation)(y) if activation else y
+    return activated(y, activation)
 
 
 def quantize(w: Any, format: str, block_size: int = 64, scale: float | None = None) -> Array:

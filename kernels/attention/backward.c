@@ -153,7 +153,7 @@ static void add_gradients(workspace *w, range keys, bool scores_kept, real *dq, 
             if (hides && !all_finite(k, count * d))
                 multiply_visible(&p, scores + column, false);
             else
-                multiply(&p);
+                multiply_cached(&p);
         }
         real *sums[] = {dk, dv};
         for (int of_v = 0; of_v < 2; of_v++) {

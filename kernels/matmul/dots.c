@@ -29,8 +29,7 @@ FC_INLINE void dot_tile(fc_dtype dtype, int rows, const product *p, int64_t firs
     for (int column = 0; column < columns; column++)
         b[column] = element_at(dtype, p->b, (first_column + min_i64(column, live - 1)) * p->b_step);
     const int64_t row_bytes = p->depth * dtype_size(dtype);
-    for (int64_t line = 0; p->fetch && line < columns * row_bytes; line += CACHE_LINE)
-        fetch_lines(p->fetch, first_column * row_bytes + line, CACHE_LINE);
+    if (p->fetch) fetch_run(p->fetch, first_column * row_bytes, columns * row_bytes);
     vreal sums[MOST_SUMS];
     UNROLL
     for (int sum = 0; sum < MOST_SUMS; sum++) sums[sum] = splat(0);

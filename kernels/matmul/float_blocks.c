@@ -1,7 +1,6 @@
 // The loop nests of floating-point products. block.h says which shapes each is for.
-#include "kernels/convert.h"
+#include "kernels/activate.h"
 #include "kernels/matmul/block.h"
-#include "native/math/activations.h"
 
 enum {
     SLAB_ITEMS = 32768, // of a, kept in L2 while b streams past
@@ -10,32 +9,21 @@ enum {
     NARROW_ROWS = 24,
 };
 
-FC_INLINE vreal activate(fc_activation activation, vreal x) {
-    switch (activation) {
-    case FC_RELU: return relu(x);
-    case FC_SILU: return silu(x);
-    case FC_GELU_TANH: return gelu_tanh(x);
-    case FC_GELU_ERF: return gelu_erf(x);
-    default: return x;
-    }
-}
-
 void finish_rows(const block *work, int64_t begin, int64_t end) {
     const real *bias = work->bias, scale = work->scale;
     const int64_t columns = work->columns;
-    const fc_activation activation = work->activation;
     const fc_dtype dtype = work->a.dtype;
     for (int64_t row = begin; work->out && row < end; row++) {
         real *sums = work->sums + row * work->sums_row;
         void *out = element_at(dtype, work->out, row * work->out_row);
-        for (int64_t at = 0; (scale || bias || activation) && at < columns; at += LANES) {
+        for (int64_t at = 0; (scale || bias) && at < columns; at += LANES) {
             int64_t count = min_i64(LANES, columns - at);
             vreal x = load_some(REAL_DTYPE, sums, at, count);
             if (scale) x *= scale;
             if (bias) x += load_some(REAL_DTYPE, bias, at, count);
-            store_some(REAL_DTYPE, sums, at, count, activate(activation, x));
+            store_some(REAL_DTYPE, sums, at, count, x);
         }
-        if (out != sums) narrow(dtype, out, sums, columns);
+        activate_into(work->activation, dtype, out, sums, columns);
     }
 }
 

@@ -43,8 +43,8 @@ FC_INLINE vreal add_product(vreal sum, vreal a, vreal b) {
 
 void multiply(const product *block);
 
-// The same bits, for operands in the cache. b must be panels of the working type, a dense one way or the other, and
-// the mode not SUM_RESUME.
+// The same bits, for operands in the cache. b has the working type, and either a_row is 1, or a_step is 1 and b_step
+// is PANEL. The mode is not SUM_RESUME.
 void multiply_cached(const product *block);
 
 // The same product where both operands are dense along p: b[j][p] is at j * b_step + p. It takes a few rows

@@ -82,6 +82,20 @@ def paged(queries, block_size, head_dim):
     return operands
 
 
+def scan(length, heads, state_dim, head_dim=0):
+    """With a `head_dim`, for the SSD scan, on one group."""
+
+    def operands(new, n):
+        t, h, s, d = (n if size is None else size for size in (length, heads, state_dim, head_dim))
+        inner, groups = ((), ()) if head_dim == 0 else ((d,), (1,))
+        rates = -new.positive(h, s) if head_dim == 0 else -new.positive(h)
+        steps = new(2, t, h) if head_dim == 0 else np.abs(new(2, t, h, scale=0.2))
+        b, c = new(2, 2, t, *groups, s, scale=0.5)
+        return new(2, t, h, *inner), steps, rates, b, c, None if groups else True, new(2, h, *inner, s)
+
+    return operands
+
+
 def special(new, n):
     return (new.special(n),)
 
@@ -328,6 +342,21 @@ CASES = [
             (2, 2, 1, 9, 11, None, 201),
         ]
     ),
+    *(
+        Case(op, scan(*sizes), slack=16, large=large, result=result)
+        for op, *sizes, large, results in [
+            ("selective_scan", None, 19, 3, 601, [0]),
+            ("selective_scan", 3, None, 5, 2001, [0, 1]),
+            ("selective_scan", 2, 5, None, 2001, [1]),
+            ("ssd_chunk_scan", None, 2, 9, 7, 601, [0, 1]),
+            ("ssd_chunk_scan", 19, 1, None, 6, 601, [0]),
+            ("ssd_chunk_scan", 19, 1, 5, None, 601, [0, 1]),
+        ]
+        for result in results
+    ),
+    Case("causal_conv1d", lambda new, n: (new(2, 3, n), new(3, 4), new(3), "silu", new(2, 3, 3)), slack=8, large=9001),
+    Case("causal_conv1d", lambda new, n: (new(2, n, 2), new(n, 3), None, None, new(2, n, 2)), slack=8, large=3001),
+    Case("causal_conv1d", lambda new, n: (new(1, 2, 20), new(2, n + 1)), slack=16, large=1501),
     Case("paged_attention", paged(1, 16, 8), slack=32, large=3001),
     Case("paged_attention", paged(7, 3, 8), slack=32, options={"window": 50}, large=1001),
     Case("paged_attention", paged(2, 9, None), slack=32, large=101),

@@ -1,0 +1,41 @@
+#include "dispatch/checks/check.h"
+
+static void check_scan(checker *c, const fc_scan_params *p, int64_t rates_per_head) {
+    enum { X, STEP, RATE, B, C, INITIAL, Y, LAST };
+    if (!expect_buffers(c, c->frame.count > LAST ? LAST + 1 : LAST) || !expect_float(c, p->dtype)) return;
+    const int64_t size = dtype_size(p->dtype), working = c->wide ? FC_F64 : FC_F32;
+    c->wide = true;
+    if (p->initial_dtype != working) expect_range(c, "the state's dtype code", p->initial_dtype, p->dtype, p->dtype);
+    REQUIRE(c, p->heads == 0 || (p->groups >= 1 && p->heads % p->groups == 0),
+            "there are %" PRId64 " groups, expected a divisor of the %" PRId64 " heads", p->groups, p->heads);
+    const int64_t x_bytes = PRODUCT(c, p->batch, p->length, p->heads, p->head_dim, size);
+    const int64_t state_items = PRODUCT(c, p->batch, p->heads, p->head_dim, p->state_dim);
+    expect_input(c, X, x_bytes);
+    expect_input(c, STEP, PRODUCT(c, p->batch, p->length, p->heads, size));
+    expect_input(c, RATE, PRODUCT(c, p->heads, rates_per_head, size));
+    expect_input(c, B, PRODUCT(c, p->batch, p->length, p->groups, p->state_dim, size));
+    expect_input(c, C, c->frame.buffers[B].bytes);
+    expect_optional(c, INITIAL, PRODUCT(c, state_items, dtype_size(p->initial_dtype)));
+    expect_output(c, Y, x_bytes + (c->frame.count > LAST ? 0 : PRODUCT(c, state_items, size)), 0);
+    if (c->frame.count > LAST) expect_output(c, LAST, PRODUCT(c, state_items, dtype_size(working)), 0);
+}
+
+void fc_check_selective_scan(checker *c, const fc_scan_params *p) {
+    expect_range(c, "head_dim", p->head_dim, 1, 1);
+    expect_range(c, "the number of groups", p->groups, 1, 1);
+    check_scan(c, p, p->state_dim);
+}
+
+void fc_check_ssd_scan(checker *c, const fc_scan_params *p) { check_scan(c, p, 1); }
+
+void fc_check_causal_conv(checker *c, const fc_causal_conv_params *p) {
+    if (!expect_buffers(c, 5) || !expect_float(c, p->dtype) || !expect_range(c, "kernel", p->taps, 1, INT64_C(1) << 60))
+        return;
+    const int64_t size = dtype_size(p->dtype), history = p->padded ? 0 : p->taps - 1;
+    expect_range(c, "the activation", p->activation, 0, FC_ACTIVATIONS - 1);
+    expect_input(c, 0, PRODUCT(c, p->batch, p->channels, PRODUCT(c, p->length) + p->taps - 1 - history, size));
+    expect_input(c, 1, PRODUCT(c, p->channels, p->taps, size));
+    expect_optional(c, 2, PRODUCT(c, p->channels, size));
+    expect_optional(c, 3, PRODUCT(c, p->batch, p->channels, history, size));
+    expect_output(c, 4, PRODUCT(c, p->batch, p->channels, p->length, size), 0);
+}
