@@ -35,6 +35,6 @@ _threadpoolctl.register_when_imported()
 
 def __getattr__(name: str) -> _ModuleType:
     """The other modules load on first use, to keep the import short."""
-    if name in ("bench", "byte_kernels", "dispatch", "reference"):
+    if name in ("bench", "byte_kernels", "dispatch", "pbp", "reference"):
         return _import_module(f"fuelcpu.{name}")
     raise AttributeError(f"module 'fuelcpu' has no attribute {name!r}")

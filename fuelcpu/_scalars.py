@@ -53,6 +53,10 @@ def sizes(name: str, value: Any) -> tuple[int, ...]:
     return tuple(size(f"{name}[{at}]", item) for at, item in enumerate(sequence(name, value)))
 
 
+def nested_sizes(name: str, value: Any) -> tuple[tuple[int, ...], ...]:
+    return tuple(sizes(f"{name}[{at}]", item) for at, item in enumerate(sequence(name, value)))
+
+
 def size_pairs(name: str, value: Any) -> tuple[tuple[int, ...], ...]:
     pairs = enumerate(sequence(name, value))
     return tuple(sizes(f"{name}[{at}]", sequence(f"{name}[{at}]", pair, 2)) for at, pair in pairs)

@@ -38,6 +38,14 @@ void narrow(fc_dtype dtype, void *to, const real *from, int64_t count) {
         WITH_DTYPE(dtype, narrow_as, to, from, count);
 }
 
+bool all_finite(const real *values, int64_t count) {
+    vint finite = ~(vint){0};
+    int64_t at = 0;
+    for (; at + LANES <= count; at += LANES) finite &= absolute(load(values + at)) < INFINITY;
+    finite &= absolute(load_some(REAL_DTYPE, values, at, count % LANES)) < INFINITY;
+    return !any_set(~finite);
+}
+
 #if !FC_WIDE
 typedef VECTOR(float, VECTOR_BYTES / 2) vsingles; // as many lanes as vf64
 enum { WIDE_LANES = LANES / 2, STAGED = 256 };

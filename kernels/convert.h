@@ -1,10 +1,12 @@
-// Converts runs of elements between a storage type and the working type, out of line.
+// Converts and inspects runs of elements, out of line.
 #pragma once
 #include "native/formats.h"
 
 #define widen FC_NAME(widen)
 #define narrow FC_NAME(narrow)
+#define all_finite FC_NAME(all_finite)
 
+bool all_finite(const real *values, int64_t count);
 void widen(fc_dtype dtype, real *to, const void *from, int64_t count);
 void narrow(fc_dtype dtype, void *to, const real *from, int64_t count);
 

@@ -214,3 +214,25 @@ typedef fc_scan_params fc_ssd_scan_params;
 typedef struct {
     int64_t dtype, activation, batch, channels, length, taps, padded;
 } fc_causal_conv_params;
+
+// x, weight, bias?, Winograd's transformed weight?, out. Shapes are in the order batch, channel, height, width, and an
+// order lists those axes as they lie, from the outermost. `tile_rows`, unless 0, sums in partition tiles.
+typedef struct {
+    int64_t dtype, activation, transposed, winograd, tile_rows, groups;
+    int64_t x_shape[4], w_shape[4], out_shape[4], x_order[4], w_order[4], out_order[4];
+    int64_t stride[2], before[2], after[2], dilation[2];
+} fc_conv_params;
+
+typedef fc_conv_params fc_conv_weight_gradient_params; // x, the output's gradient, the weight's
+
+// weight [outputs, inputs, 3, 3], transformed [16, outputs, inputs] (in the working type)
+typedef struct {
+    int64_t dtype, outputs, inputs;
+} fc_winograd_filters_params;
+
+// x, out
+typedef struct {
+    int64_t dtype, planes, size[2], pooled[2], kernel[2], stride[2], padding[2];
+} fc_max_pool_params;
+
+typedef fc_max_pool_params fc_max_pool_backward_params; // x, grad, out

@@ -127,6 +127,28 @@ FC_INLINE vreal pad_tail(vreal x, int64_t count, real padding) {
     return count == LANES ? x : choose(lane_numbers() < splat((real)count), x, splat(padding));
 }
 
+#if VECTOR_BYTES >> FC_WIDE == 64
+#define LANE_LIST(X)                                                                                                   \
+    X(0), X(1), X(2), X(3), X(4), X(5), X(6), X(7), X(8), X(9), X(10), X(11), X(12), X(13), X(14), X(15)
+#elif VECTOR_BYTES >> FC_WIDE == 32
+#define LANE_LIST(X) X(0), X(1), X(2), X(3), X(4), X(5), X(6), X(7)
+#elif VECTOR_BYTES >> FC_WIDE == 16
+#define LANE_LIST(X) X(0), X(1), X(2), X(3)
+#else
+#define LANE_LIST(X) X(0), X(1)
+#endif
+#define EVEN_LANE(lane) 2 * lane
+#define LOW_PAIRS(lane) lane / 2 + lane % 2 * LANES
+#define HIGH_PAIRS(lane) LOW_PAIRS(lane) + LANES / 2
+
+// Every other element of the two vectors, end to end.
+FC_INLINE vreal even_lanes(vreal low, vreal high) { return __builtin_shufflevector(low, high, LANE_LIST(EVEN_LANE)); }
+
+FC_INLINE void store_interleaved(real *address, vreal even, vreal odd) {
+    store(address, __builtin_shufflevector(even, odd, LANE_LIST(LOW_PAIRS)));
+    store(address + LANES, __builtin_shufflevector(even, odd, LANE_LIST(HIGH_PAIRS)));
+}
+
 typedef vreal (*combiner)(vreal, vreal);
 
 FC_INLINE vreal sum_of(vreal a, vreal b) { return a + b; }

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fuelcpu import ops, reference
+from fuelcpu._conv_geometry import PBP_LAYOUTS
 from fuelcpu._dtype_names import GGML_FORMATS
 from fuelcpu._dtypes import as_dtype
 from fuelcpu._kernel_list import FORMULAS
@@ -239,6 +240,43 @@ def causal_conv1d(new, key):
     return Sample(inputs, params, reference.causal_conv1d(*inputs, "silu")[:, :, 2:])
 
 
+SLIDING = {"stride": (2, 1), "padding": (1, 0), "dilation": (1, 2), "groups": 2}
+
+
+def convolution(op, w_shape):
+    def make(new, key):
+        inputs = [new(2, 4, 5, 7), new(*w_shape), new(6)][: len(key) - 1]
+        expected = getattr(reference, op)(*inputs, **SLIDING)
+        return Sample(
+            inputs, {"x_shape": (2, 4, 5, 7), "w_shape": w_shape, "out_shape": expected.shape, **SLIDING}, expected
+        )
+
+    return make
+
+
+def weight_gradient(new, key):
+    shapes = {"x_shape": (2, 4, 5, 7), "w_shape": (6, 2, 3, 2), "out_shape": (2, 6, 3, 5)}
+    return plain(
+        "conv2d_backward_weight", [new(2, 4, 5, 7), new(2, 6, 3, 5)], shapes | SLIDING, (6, 2, 3, 2), **SLIDING
+    )
+
+
+def winograd_filters(new, key):
+    w, points = new(2, 5, 3, 3), np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2
+    expected = np.einsum("ia,ocab,jb->ijoc", points, reference.contiguize(w), points)
+    return Sample([w], {"out_channels": 2, "in_channels": 5}, expected)
+
+
+def pbp(layout):
+    return lambda new, key: plain(
+        "conv2d", [new(3, 3, 3, 3), new(3, 3, 3, 3)], {"padding": (1, 2)}, padding=(1, 2), layout=layout
+    )
+
+
+def pooling(op, *shapes):
+    return lambda new, key: plain(op, [new(*shape) for shape in shapes], {"x_shape": shapes[0], "kernel": 2}, 2)
+
+
 SAMPLES = {
     **{f.name: formula(f.name, f.inputs) for f in FORMULAS},
     "cast": lambda new, key: plain("cast", [new(3, 10)], None, key[1]),
@@ -319,6 +357,13 @@ SAMPLES = {
     "masked_attn": flash(masked=True),
     **{f"flash_attn_backward_{which}": flash_backward(which) for which in "qkv"},
     "paged_attn": paged,
+    "conv2d": convolution("conv2d", (6, 2, 3, 2)),
+    "conv_transpose2d": convolution("conv_transpose2d", (4, 3, 3, 2)),
+    "conv2d_backward_weight": weight_gradient,
+    "winograd_filters": winograd_filters,
+    **{op: pbp(layout) for op, layout in PBP_LAYOUTS.items()},
+    "max_pool2d": pooling("max_pool2d", (1, 2, 4, 6)),
+    "max_pool2d_backward": pooling("max_pool2d_backward", (1, 2, 4, 6), (1, 2, 2, 3)),
     "selective_scan": selective_scan,
     "ssd_chunk_scan": ssd_chunk_scan,
     "causal_conv1d": causal_conv1d,

@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 from fuelcpu import _scalars
 from fuelcpu._dtype_names import FLOATS, ITEM_BYTES
 from fuelcpu._errors import FuelValueError
-from fuelcpu._geometry import Fields, Shape
+from fuelcpu._geometry import ACTIVATIONS, Fields, Shape
 
 Key = tuple[str, ...]
 Flops = Callable[[Sequence[Shape], Mapping[str, Any]], int]
@@ -25,6 +25,7 @@ Bytes = Annotated[bytes, _scalars.raw_bytes, "bytes"]
 Flag = Annotated[bool, _scalars.flag, "bool"]
 Sizes = Annotated[Shape, _scalars.sizes, "Sequence[int]"]
 ItemBytes = Annotated[int, _scalars.item_bytes, "int"]
+Activation = Annotated[str | None, lambda name, value: _scalars.one_of(name, value, ACTIVATIONS), "str | None"]
 Pairs = Annotated[tuple[Shape, ...], _scalars.size_pairs, "Sequence[Sequence[int]]"]
 
 

@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from typing import Any
 
 from fuelcpu import _scalars
 from fuelcpu._dtype_names import FLOATS, NARROW_FLOATS, working_type
 from fuelcpu._errors import FuelValueError
-from fuelcpu._geometry import ACTIVATIONS, Fields, Shape, dense_strides, linear_fields, paired_batches
-from fuelcpu._kernel_list.entry import Flag, Operands, Size, Sizes, kernel, keys
-
-Activation = Annotated[str | None, lambda name, value: _scalars.one_of(name, value, ACTIVATIONS), "str | None"]
+from fuelcpu._geometry import Fields, Shape, dense_strides, linear_fields, paired_batches
+from fuelcpu._kernel_list.entry import Activation, Flag, Operands, Size, Sizes, kernel, keys
 
 
 def product_flops(shapes: Sequence[Shape], params: Mapping[str, Any]) -> int:

@@ -1,5 +1,6 @@
 """The benchmark's cases, at the sizes of a small language model."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -156,6 +157,15 @@ def _ssd(new: Inputs) -> tuple[Array, ...]:
     return new.normal(1, 256, 24, 64), steps, -new.positive(24), *new.normal(2, 1, 256, 1, 128)
 
 
+def _conv(op: str, first: tuple[int, ...], second: tuple[int, ...], taps: int, **options: Any) -> Case:
+    def operands(new: Inputs) -> tuple[Array, ...]:
+        return new.normal(*first), new.normal(*second)
+
+    return Case(op, operands, None, options, 2 * math.prod(first) * taps, packs=op == "conv2d")
+
+
+_IMAGES, _FILTERS = (4, 64, 28, 28), (64, 64, 3, 3)
+
 _Functions = dict[str, Callable[..., Any] | None]
 
 _BINARY: _Functions = {
@@ -286,6 +296,14 @@ CASES = [
         5 * 8 * 512**2 * 64,
     ),
     Case("paged_attention", _paged, None),
+    _conv("conv2d", _IMAGES, _FILTERS, 576, padding=1),
+    _conv("conv2d", _IMAGES, (256, 64, 1, 1), 256),
+    _conv("conv2d", _IMAGES, (64, 1, 3, 3), 9, padding=1, groups=64),
+    _conv("conv_transpose2d", _IMAGES, (64, 32, 4, 4), 512, stride=2, padding=1),
+    _conv("conv2d_backward_input", _IMAGES, _FILTERS, 576, input_shape=_IMAGES, padding=1),
+    _conv("conv2d_backward_weight", _IMAGES, _IMAGES, 576, weight_shape=_FILTERS, padding=1),
+    Case("max_pool2d", lambda new: (new.normal(4, 64, 56, 56),), None, {"kernel": 3, "stride": 2, "padding": 1}),
+    Case("max_pool2d_backward", lambda new: (new.normal(4, 64, 56, 56), new.normal(*_IMAGES)), None, {"kernel": 2}),
     Case("selective_scan", _selective, None, {"delta_softplus": True}, 16 * 256 * 1536 * 16),
     Case("ssd_chunk_scan", _ssd, None, flops=4 * 256 * 24 * 64 * 128),
     Case("causal_conv1d", lambda new: (new.normal(1, 1536, 512), new.normal(1536, 4)), None, {"activation": "silu"}),

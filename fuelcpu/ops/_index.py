@@ -32,6 +32,7 @@ def _index_select(op: str, x: Spec, indices: Spec, axis: Any) -> Call:
 @Plan("x indices")
 def _packed_rows(op: str, panels: Spec, indices: Spec, shape: Shape, axis: Any) -> Call:
     _scalars.one_of("axis, for a packed weight,", axis, (0, -2))
+    panels._replace(shape=shape).expect_rank(2)
     n, k = shape
     fields = {"dtype": panels.tag(), "index_dtype": indices.index_tag(), "n": n, "k": k, "indices": indices.size}
     return Call("packed_rows", fields, (*indices.shape, k), as_dtype(working_type(panels.tag())))

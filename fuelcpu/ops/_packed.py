@@ -1,5 +1,6 @@
 """`PackedWeight`: a weight laid out once for this CPU's micro-kernels."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from fuelcpu._native import lib
 from fuelcpu._storage import CpuStorageBytes
 from fuelcpu.ops._move import write_slice
 from fuelcpu.ops._quantized import Coding, QuantizedWeight
-from fuelcpu.ops._runner import Call, Plan, intake, run
+from fuelcpu.ops._runner import Call, Plan, contiguous_copy, intake, run
 from fuelcpu.ops._spec import Spec
 
 _PICKLE_VERSION = 1
@@ -44,6 +45,12 @@ def _block_rows(op: str, panels: Spec, indices: Spec, coding: Coding) -> Call:
     return Call("packed_block_rows", fields, (indices.size, coding._replace(packed=False).row_bytes()), panels.dtype)
 
 
+@Plan("w")
+def _winograd_filters(op: str, w: Spec) -> Call:
+    fields = {"dtype": w.tag(), "outputs": w.shape[0], "inputs": w.shape[1]}
+    return Call("winograd_filters", fields, (16, *w.shape[:2]), w.working_dtype())
+
+
 def _transposed_panels(rows: Array) -> Array:
     """NF4's codes and scales need nothing but this."""
     panels = _zeroed_panels(len(rows), lib.fc_vector_bytes(), rows.shape[1], rows.dtype)
@@ -55,19 +62,20 @@ def _transposed_panels(rows: Array) -> Array:
 
 
 class PackedWeight:
-    """An `[n, k]` weight in its own storage type or format, laid out for this CPU. `ops.pack` makes one.
+    """A layer's weight in its own storage type or format, laid out for this CPU. `ops.pack` makes one.
 
     Its pickle holds the plain weight, so it loads on a machine with another instruction set.
     """
 
     __module__ = "fuelcpu"
-    __slots__ = ("_absmax", "_coding", "_data")
+    __slots__ = ("_absmax", "_coding", "_data", "_transformed")
     _absmax: "Array | None"
     _coding: Coding
     _data: Array
+    _transformed: "Array | None"
 
     def __init__(self, w: Any) -> None:
-        self._absmax = None
+        self._absmax = self._transformed = None
         if isinstance(w, QuantizedWeight):
             self._coding = w._coding._replace(packed=True)
             if w.absmax is not None:
@@ -79,6 +87,9 @@ class PackedWeight:
             self._coding = Coding(None, w.shape, packed=True)
         with blaming("pack"):
             spec = Spec("w", w.shape, w.dtype)
+            if w.ndim == 4:
+                self._hold_filters(w, spec)
+                return
             spec.expect_rank(2)
             if self.format in GGML_FORMATS:
                 width, row_items = lib.fc_vector_bytes() // 4, self._coding.row_bytes()
@@ -87,9 +98,16 @@ class PackedWeight:
             self._data = _zeroed_panels(len(w), width, row_items, w.dtype)
         run(_pack, "pack", (self._coding, self._data.shape), self._data, w)
 
+    def _hold_filters(self, w: Array, spec: Spec) -> None:
+        """Convolutions read filters as they lie. Only Winograd's method, from 16 channels on, wants another form."""
+        spec.tag()
+        self._data = contiguous_copy("pack", w)
+        if w.shape[2:] == (3, 3) and min(w.shape[:2]) >= 16:
+            self._transformed = run(_winograd_filters, "pack", (), None, self._data)
+
     @property
     def shape(self) -> Shape:
-        """`(n, k)`."""
+        """`(n, k)`, or the four axes of a convolution's weight."""
         return self._coding.shape
 
     @property
@@ -105,12 +123,14 @@ class PackedWeight:
     @property
     def nbytes(self) -> int:
         """The memory held, padding included."""
-        return self._data.nbytes + (0 if self._absmax is None else self._absmax.nbytes)
+        return sum(part.nbytes for part in (self._data, self._absmax, self._transformed) if part is not None)
 
     def unpack(self) -> Any:
         """The array or `QuantizedWeight` that was packed, with the same values."""
         if self.format not in (None, "f8e4m3"):
             return self._coded_rows("unpack", np.arange(self.shape[0]))
+        if len(self.shape) == 4:
+            return self._data.copy()
         values = run(_unpack, "unpack", (self.shape,), None, self._data)
         return QuantizedWeight._of(self._coding._replace(packed=False), values) if self.format else values
 
@@ -132,11 +152,11 @@ class PackedWeight:
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         with blaming("PackedWeight"):
             _scalars.one_of("the pickle's format version", state[0], [_PICKLE_VERSION])
-            _, dtype, (n, k), weight = state
+            _, dtype, shape, weight = state
             if dtype != "quantized":
-                if (values := weight.as_slice(dtype)).size != n * k:
-                    raise FuelValueError(f"the pickle holds {values.size} elements, expected {n * k}")
-                weight = values.reshape(n, k)
+                if (values := weight.as_slice(dtype)).size != math.prod(shape):
+                    raise FuelValueError(f"the pickle holds {values.size} elements, expected {math.prod(shape)}")
+                weight = values.reshape(shape)
         PackedWeight.__init__(self, weight)
 
     def __repr__(self) -> str:
@@ -144,5 +164,8 @@ class PackedWeight:
 
 
 def pack(w: Any) -> PackedWeight:
-    """Lays an `[n, k]` array or a `QuantizedWeight` out for `linear`. Do it once, when the model loads."""
+    """Lays an `[n, k]` array or a `QuantizedWeight` out for `linear`, or a weight of 4 axes for `conv2d`.
+
+    Do it once, when the model loads.
+    """
     return w if isinstance(w, PackedWeight) else PackedWeight(w)

@@ -4,6 +4,14 @@ Results are float64, or the op's own integer or bool type. The functions assume 
 """
 
 from fuelcpu.reference._attention import attention, attention_backward, paged_attention
+from fuelcpu.reference._conv import (
+    conv2d,
+    conv2d_backward_input,
+    conv2d_backward_weight,
+    conv_transpose2d,
+    max_pool2d,
+    max_pool2d_backward,
+)
 from fuelcpu.reference._elementwise import (
     abs,
     add,
@@ -90,10 +98,11 @@ from fuelcpu.reference._scan import causal_conv1d, selective_scan, ssd_chunk_sca
 
 __all__ = [
     "abs", "add", "add_layer_norm", "affine", "argmax", "argmin", "attention", "attention_backward", "bias_gelu",
-    "cast", "causal_conv1d", "ceil", "clamp", "concat", "contiguize", "cos", "cross_entropy",
-    "cross_entropy_backward", "cumsum", "dequantize", "div", "eq", "erf", "exp", "flip", "floor", "fused_linear",
-    "gather", "ge", "gelu_erf", "gelu_tanh", "gt", "index_add", "index_select", "layer_norm", "layer_norm_backward",
-    "le", "linear", "log", "log_softmax", "log_softmax_backward", "lt", "masked_fill", "matmul", "max", "max_to",
+    "cast", "causal_conv1d", "ceil", "clamp", "concat", "contiguize", "conv2d", "conv2d_backward_input",
+    "conv2d_backward_weight", "conv_transpose2d", "cos", "cross_entropy", "cross_entropy_backward", "cumsum",
+    "dequantize", "div", "eq", "erf", "exp", "flip", "floor", "fused_linear", "gather", "ge", "gelu_erf", "gelu_tanh",
+    "gt", "index_add", "index_select", "layer_norm", "layer_norm_backward", "le", "linear", "log", "log_softmax",
+    "log_softmax_backward", "lt", "masked_fill", "matmul", "max", "max_pool2d", "max_pool2d_backward", "max_to",
     "max_to_backward", "maximum", "mean", "min", "minimum", "mul", "ne", "neg", "nf4_matmul", "pack", "pad",
     "pad_backward", "paged_attention", "pow", "powi", "powi_backward", "qmatmul", "quantize", "recip", "relu",
     "relu_backward", "rem", "rms_norm", "rms_norm_backward", "roll", "rope", "round", "rsqrt", "scatter_add",

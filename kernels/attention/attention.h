@@ -3,6 +3,7 @@
 //
 // A hidden key gets a score of -inf, and takes no part in any sum, even if it or its value is NaN.
 #pragma once
+#include "kernels/convert.h"
 #include "kernels/matmul/panels.h"
 #include "native/indices.h"
 #include "native/math/tanh.h"
@@ -143,7 +144,6 @@ typedef enum { HIDES_NONE, HIDES_SOME, HIDES_ALL } hiding;
 #define stage_query FC_NAME(stage_query)
 #define stage_cache FC_NAME(stage_cache)
 #define stage_mask FC_NAME(stage_mask)
-#define all_finite FC_NAME(all_finite)
 #define multiply_visible FC_NAME(multiply_visible)
 #define attend_few_rows FC_NAME(attend_few_rows)
 #define attend_in_bands FC_NAME(attend_in_bands)
@@ -158,8 +158,6 @@ const real *stage_cache(const kv_head *h, const void *cache, range keys, real *t
 
 // The mask of each query over a tile, as terms to add, in rows of KEY_TILE.
 hiding stage_mask(const kv_head *h, const query *queries, int64_t count, range tile, real *biases);
-
-bool all_finite(const real *values, int64_t count);
 
 // `multiply`, with the same bits, but leaving out hidden keys, where 0 * NaN would leak. `scores` is laid out like
 // the operand that holds the weights.

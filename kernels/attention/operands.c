@@ -60,14 +60,6 @@ hiding stage_mask(const kv_head *h, const query *queries, int64_t count, range t
     return !any_set(visible) ? HIDES_ALL : any_set(hidden) ? HIDES_SOME : HIDES_NONE;
 }
 
-bool all_finite(const real *values, int64_t count) {
-    vint finite = ~(vint){0};
-    int64_t at = 0;
-    for (; at + LANES <= count; at += LANES) finite &= absolute(load(values + at)) < INFINITY;
-    finite &= absolute(load_some(REAL_DTYPE, values, at, count % LANES)) < INFINITY;
-    return !any_set(~finite);
-}
-
 void multiply_visible(const product *p, const real *scores, bool weights_are_a) {
     for (int64_t row = 0; row < p->rows; row++) {
         for (int64_t column = 0; column < p->columns; column += LANES) {

@@ -26,8 +26,10 @@ FC_INLINE void dot_tile(fc_dtype dtype, int rows, const product *p, int64_t firs
     const void *b[8];
     // At the edge, the spare columns repeat the last one.
     UNROLL
-    for (int column = 0; column < columns; column++)
-        b[column] = element_at(dtype, p->b, (first_column + min_i64(column, live - 1)) * p->b_step);
+    for (int column = 0; column < columns; column++) {
+        int64_t index = first_column + min_i64(column, live - 1);
+        b[column] = element_at(dtype, p->b, p->b_rows ? p->b_rows[index] : index * p->b_step);
+    }
     const int64_t row_bytes = p->depth * dtype_size(dtype);
     if (p->fetch) fetch_run(p->fetch, first_column * row_bytes, columns * row_bytes);
     vreal sums[MOST_SUMS];

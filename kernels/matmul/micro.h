@@ -25,6 +25,7 @@ typedef struct {
     // If given, memory to prefetch meanwhile: for each panel, as many bytes as it reads, `fetch_panel` bytes apart.
     const char *fetch;
     int64_t fetch_panel;
+    const int64_t *b_rows; // for multiply_dots: where each row of b starts, if they are not evenly spaced
 } product;
 
 // mul_add that keeps the sum in its register. Without that, gcc 12 spills in an unrolled loop with 16 registers.

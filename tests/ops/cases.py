@@ -96,6 +96,10 @@ def scan(length, heads, state_dim, head_dim=0):
     return operands
 
 
+def images(*shapes):
+    return lambda new, n: tuple(new(*(n if size is None else size for size in shape), scale=0.5) for shape in shapes)
+
+
 def special(new, n):
     return (new.special(n),)
 
@@ -357,6 +361,32 @@ CASES = [
     Case("causal_conv1d", lambda new, n: (new(2, 3, n), new(3, 4), new(3), "silu", new(2, 3, 3)), slack=8, large=9001),
     Case("causal_conv1d", lambda new, n: (new(2, n, 2), new(n, 3), None, None, new(2, n, 2)), slack=8, large=3001),
     Case("causal_conv1d", lambda new, n: (new(1, 2, 20), new(2, n + 1)), slack=16, large=1501),
+    *(
+        Case(op, images(*shapes), slack=32, options=options, large=large, shortest=1, packed=packed)
+        for op, *shapes, options, large, packed in [
+            ("conv2d", (2, 3, 4, None), (7, 3, 3, 2), (7,), {"padding": 1, "activation": "relu"}, 1501, None),
+            ("conv2d", (1, 2, None, 19), (5, 2, 3, 3), {"stride": 2, "padding": (2, 1)}, 601, 1),
+            ("conv2d", (2, 3, 2, 3), (None, 3, 1, 1), {}, 3001, None),
+            ("conv2d", (1, 4, 5, None), (4, 1, 3, 3), {"groups": 4, "padding": 1}, 3001, None),
+            ("conv2d", (1, 17, 4, None), (16, 17, 3, 3), (16,), {"padding": 1}, 401, 1),
+            ("conv2d", (2, 3, None, 5), (2, 3, 5, 6), {"padding": 1, "layout": "b01f_01io_b01f"}, 1001, None),
+            ("conv_transpose2d", (2, 3, 2, None), (3, 4, 3, 4), (4,), {"stride": 2, "padding": 1}, 1001, None),
+        ]
+    ),
+    Case(
+        "conv2d_backward_input",
+        lambda new, n: (new(2, 3, 2, n + 1), new(3, 2, 2, 2), (2, 2, 3, n + 2)),
+        slack=16,
+        large=3001,
+    ),
+    Case(
+        "conv2d_backward_weight",
+        lambda new, n: (new(3, 2, 3, n + 1), new(3, 5, 3, n + 2), (5, 2, 3, 2), 1, 1),
+        slack=64,
+        large=2001,
+    ),
+    Case("max_pool2d", lambda new, n: (new.special(2, 2, 5, n + 1), 3, 2, 1), large=9001),
+    Case("max_pool2d_backward", lambda new, n: (new.special(2, 2, 4, 2 * n + 3), new(2, 2, 2, n + 1), 2), large=3001),
     Case("paged_attention", paged(1, 16, 8), slack=32, large=3001),
     Case("paged_attention", paged(7, 3, 8), slack=32, options={"window": 50}, large=1001),
     Case("paged_attention", paged(2, 9, None), slack=32, large=101),

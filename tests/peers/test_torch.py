@@ -1,4 +1,5 @@
 import gc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -74,6 +75,7 @@ def same_in_torch(torch):
     """Each entry is an op, its operands' shapes, its options, and PyTorch's way to compute it."""
     f = torch.nn.functional
     sdpa, targets = f.scaled_dot_product_attention, torch.tensor([7, -100, 98])
+    sliding = {"stride": (2, 1), "padding": 1, "dilation": (1, 2), "groups": 2}
 
     def gradient(function):
         return lambda x, grad=None: torch.autograd.grad(function(x.requires_grad_()), x, grad)[0]
@@ -95,6 +97,15 @@ def same_in_torch(torch):
         *(("pad_backward", [(2, 9, 12)], {"padding": [(0, 0), (1, 3), (4, 2)], "mode": mode},
            lambda g, mode=mode: gradient(lambda x: f.pad(x, (4, 2, 1, 3), mode))(g[:, :5, :6].clone(), g))
           for mode in ("constant", "reflect", "replicate")),
+        ("conv2d", [(2, 4, 9, 8), (6, 2, 3, 2), (6,)], sliding, partial(f.conv2d, **sliding)),
+        ("conv_transpose2d", [(2, 4, 9, 8), (4, 3, 4, 2), (6,)], {**sliding, "output_padding": 1},
+         partial(f.conv_transpose2d, **sliding, output_padding=1)),
+        ("conv2d_backward_input", [(2, 6, 4, 8), (6, 2, 4, 2)], {**sliding, "input_shape": (2, 4, 9, 8)},
+         lambda g, w: torch.nn.grad.conv2d_input((2, 4, 9, 8), w, g, **sliding)),
+        ("conv2d_backward_weight", [(2, 4, 9, 8), (2, 6, 4, 8)], {**sliding, "weight_shape": (6, 2, 4, 2)},
+         lambda x, g: torch.nn.grad.conv2d_weight(x, (6, 2, 4, 2), g, **sliding)),
+        ("max_pool2d_backward", [(2, 3, 9, 8), (2, 3, 5, 4)], {"kernel": 3, "stride": 2, "padding": 1},
+         gradient(lambda x: f.max_pool2d(x, 3, 2, 1))),
         ("softmax", [(5, 99)], {}, lambda x: x.softmax(-1)),
         ("rms_norm", [(5, 99), (99,)], {}, lambda x, w: f.rms_norm(x, (99,), w, 1e-6)),
         ("linear", [(5, 99), (7, 99), (7,)], {}, f.linear),

@@ -1,0 +1,125 @@
+"""AWS Neuron's two experimental `conv2d_pbp` kernels, with their layouts, guards and order of summation.
+
+They are reached only by name. `ops.conv2d` takes the same layouts, and is faster.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from fuelcpu import _scalars
+from fuelcpu._conv_geometry import PARTITIONS, PBP_LAYOUTS, pair, partition_rows, pbp_fields, replication_factor
+from fuelcpu._errors import FuelValueError, blaming
+from fuelcpu._geometry import Shape
+from fuelcpu.ops._runner import Call, Plan, destination, intake, run
+from fuelcpu.ops._spec import Spec
+
+__all__ = [
+    "PartitionTile",
+    "TilePlan",
+    "conv2d_pbp_0f1b_0i1o_01fb_experimental_1",
+    "conv2d_pbp_fb01_io01_01bf_kernel_experimental_1",
+    "replication_factor",
+    "tile_plan",
+]
+
+_MOST_COLUMNS = 512
+
+
+class PartitionTile(NamedTuple):
+    """One matrix product's contraction. Row h of channel c lies in partition h * len(channels) + c."""
+
+    channels: range
+    filter_rows: range
+    filter_column: int
+
+
+class TilePlan(NamedTuple):
+    h_rep: int
+    partition_tiles: list[PartitionTile]
+    """In the order that their f32 sums are added."""
+    filter_tiles: list[range]
+    column_tiles: list[range]
+    """Of the batch's output pixels."""
+
+
+def _cut(total: int, size: int) -> list[range]:
+    return [range(first, min(first + size, total)) for first in range(0, total, size)]
+
+
+def tile_plan(batch: int, c_in: int, c_out: int, out_size: Any, filter_size: Any, rhs_dilation: Any = None) -> TilePlan:
+    """How a convolution is cut into products of at most 128 partitions, 128 filters and 512 columns."""
+    with blaming("tile_plan"):
+        batch, c_in, c_out = map(_scalars.size, ("batch", "c_in", "c_out"), (batch, c_in, c_out))
+        (height, width), (rows, columns) = pair("out_size", out_size), pair("filter_size", filter_size)
+        h_rep, tile_rows = partition_rows(rows, c_in, pair("rhs_dilation", rhs_dilation or 1)[0])
+    tiles = [
+        PartitionTile(channels, some, column)
+        for channels in _cut(c_in, PARTITIONS)
+        for some in _cut(rows, tile_rows)
+        for column in range(columns)
+    ]
+    return TilePlan(h_rep, tiles, _cut(c_out, PARTITIONS), _cut(batch * height * width, _MOST_COLUMNS))
+
+
+@Plan("img filter -? -?")
+def _pbp(op: str, img: Spec, filter: Spec, _bias: None, _: None, out_shape: Shape, *options: Any) -> Call:
+    filter.expect_dtype_of(img)
+    fields = pbp_fields(PBP_LAYOUTS[op], (img.shape, filter.shape, out_shape), *options)
+    return Call("conv", {"dtype": img.tag(("f32", "bf16", "f16")), **fields}, out_shape, img.dtype)
+
+
+def _check_keywords(op: str, shapes: Sequence[Shape], rhs_dilation: Any, given: dict[str, Any]) -> None:
+    """A keyword that is known must ask for what the kernel does anyway."""
+    if pair("lhs_dilation", given.get("lhs_dilation", 1)) != (1, 1):
+        if rhs_dilation is not None and pair("rhs_dilation", rhs_dilation) != (1, 1):
+            raise FuelValueError("rhs_dilation is not supported when lhs_dilation is enabled")
+        raise FuelValueError(f"lhs_dilation is {given['lhs_dilation']}, expected None or (1, 1)")
+    for name in ("groups", "feature_group_count", "batch_group_count"):
+        _scalars.one_of(name, given.get(name, 1), [1])
+    for name, expected in (("srcs_shapes", shapes[:2]), ("dsts_shapes", shapes[2:])):
+        if name in given and _scalars.nested_sizes(name, given[name]) != tuple(expected):
+            raise FuelValueError(f"{name} is {given[name]}, expected the operands' own, {list(expected)}")
+    for name in ("in_perm", "kern_perm", "out_perm"):
+        if name in given:
+            raise FuelValueError(f"{name} is {given[name]}, expected None: the layouts are fixed as {PBP_LAYOUTS[op]}")
+
+
+def _convolve(op: str, img: Any, filter: Any, out: Any, options: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    img, filter, shape = intake(op, "img", img), intake(op, "filter", filter), destination(op, "out", out).shape
+    with blaming(op):
+        given = {name: value for name, value in keywords.items() if value is not None}
+        _check_keywords(op, (img.shape, filter.shape, shape), options[2], given)
+    return run(_pbp, op, (shape, *options), out, img, filter, None, None)
+
+
+def conv2d_pbp_0f1b_0i1o_01fb_experimental_1(
+    img: Any,
+    filter: Any,
+    out: Any,
+    padding: Any,
+    stride: Any = (1, 1),
+    rhs_dilation: Any = None,
+    groups: Any = None,
+    **keywords: Any,
+) -> Any:
+    """Fills and returns `out` (H_out, W_out, C_out, N), from img (H, C_in, W, N) and filter (H_f, C_in, W_f, C_out).
+
+    `padding` is (pH, pW) or [[top, bottom], [left, right]].
+    """
+    op = "conv2d_pbp_0f1b_0i1o_01fb_experimental_1"
+    return _convolve(op, img, filter, out, (padding, stride, rhs_dilation), keywords | {"groups": groups})
+
+
+def conv2d_pbp_fb01_io01_01bf_kernel_experimental_1(
+    img: Any,
+    filter: Any,
+    out: Any,
+    padding: Any,
+    stride: Any = (1, 1),
+    rhs_dilation: Any = None,
+    groups: Any = None,
+    **keywords: Any,
+) -> Any:
+    """The same values in `out` (H_out, W_out, N, C_out), from img (C_in, N, H, W) and filter (C_in, C_out, H_f, W_f)."""
+    op = "conv2d_pbp_fb01_io01_01bf_kernel_experimental_1"
+    return _convolve(op, img, filter, out, (padding, stride, rhs_dilation), keywords | {"groups": groups})

@@ -1,0 +1,138 @@
+"""Convolution and pooling, one tap at a time."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fuelcpu.reference._common import Array, op, wide
+from fuelcpu.reference._elementwise import activated
+
+
+def _pair(value: Any) -> Array:
+    return np.broadcast_to(value, 2)
+
+
+def _sides(padding: Any) -> Array:
+    """[axis, before or after]"""
+    return np.array([_pair(side) for side in (padding if np.iterable(padding) else [padding] * 2)])
+
+
+def _reach(kernel: Any, padding: Any, dilation: Any) -> Array:
+    return np.asarray((_pair(kernel) - 1) * dilation + 1 - _sides(padding).sum(1))
+
+
+def _links(size: Any, count: Any, kernel: Any, stride: Any, padding: Any, dilation: Any) -> Iterator[tuple[Any, ...]]:
+    """For each tap in row-major order: its index, the windows in which it meets the image, and the pixels it meets."""
+    for tap in np.ndindex(*_pair(kernel)):
+        windows, pixels = [], []
+        for n, m, s, start in zip(
+            size, count, _pair(stride), _pair(tap) * dilation - _sides(padding)[:, 0], strict=True
+        ):
+            first = max(-(start // s), 0)
+            length = max(min(-((start - n) // s), m) - first, 0)
+            windows.append(slice(first, first + length))
+            pixels.append(slice(start + first * s, start + (first + length) * s, s))
+        yield (..., *tap), (..., *windows), (..., *pixels)
+
+
+def _grouped(x: Array, axis: int, groups: int) -> Array:
+    return x.reshape(*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :])
+
+
+def _mix(matrices: Array, images: Array) -> Array:
+    """[groups, out, in] times [n, groups, in, h, w]."""
+    flat = images.reshape(*images.shape[:3], images.shape[3] * images.shape[4])
+    return np.asarray(matrices @ flat).reshape(len(images), *matrices.shape[:2], *images.shape[3:])
+
+
+@op
+def conv2d(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    activation: str | None = None,
+    layout: str | None = None,
+    *,
+    winograd: bool = True,
+) -> Any:
+    x_code, w_code, out_code = (layout or "bf01_oi01_bf01").split("_")
+    x, weight = wide(x).transpose([*map(x_code.index, "bf01")]), wide(weight).transpose([*map(w_code.index, "oi01")])
+    count = (x.shape[2:] - _reach(weight.shape[2:], padding, dilation)) // stride + 1
+    y = np.zeros((len(x), len(weight), *count))
+    for tap, windows, pixels in _links(x.shape[2:], count, weight.shape[2:], stride, padding, dilation):
+        _grouped(y, 1, groups)[windows] += _mix(_grouped(weight, 0, groups)[tap], _grouped(x, 1, groups)[pixels])
+    y = activated(y if bias is None else y + wide(bias)[:, None, None], activation)
+    return y.transpose([*map("bf01".index, out_code)])
+
+
+@op
+def conv2d_backward_input(
+    grad: Any,
+    weight: Any,
+    input_shape: Any,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    *,
+    winograd: bool = True,
+) -> Any:
+    grad, weight, x = _grouped(wide(grad), 1, groups), _grouped(wide(weight), 0, groups), np.zeros(input_shape)
+    for tap, windows, pixels in _links(x.shape[2:], grad.shape[3:], weight.shape[3:], stride, padding, dilation):
+        _grouped(x, 1, groups)[pixels] += _mix(weight[tap].mT, grad[windows])
+    return x
+
+
+@op
+def conv_transpose2d(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    *,
+    winograd: bool = True,
+) -> Any:
+    x, weight = wide(x), wide(weight)
+    size = (_pair(x.shape[2:]) - 1) * stride + _reach(weight.shape[2:], padding, dilation) + output_padding
+    y = conv2d_backward_input(x, weight, (len(x), weight.shape[1] * groups, *size), stride, padding, dilation, groups)
+    return y if bias is None else y + wide(bias)[:, None, None]
+
+
+@op
+def conv2d_backward_weight(
+    x: Any, grad: Any, weight_shape: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
+) -> Any:
+    x, grad, weight = _grouped(wide(x), 1, groups), _grouped(wide(grad), 1, groups), np.zeros(weight_shape)
+    for tap, windows, pixels in _links(x.shape[3:], grad.shape[3:], weight.shape[2:], stride, padding, dilation):
+        left, right = (z.reshape(*z.shape[:3], z.shape[3] * z.shape[4]) for z in (grad[windows], x[pixels]))
+        _grouped(weight, 0, groups)[tap] = (left @ right.mT).sum(0)
+    return weight
+
+
+@op
+def max_pool2d(x: Any, kernel: Any, stride: Any = None, padding: Any = 0) -> Any:
+    x, stride = wide(x), kernel if stride is None else stride
+    y = np.full((*x.shape[:2], *((x.shape[2:] - _reach(kernel, padding, 1)) // stride + 1)), -np.inf)
+    for _, windows, pixels in _links(x.shape[2:], y.shape[2:], kernel, stride, padding, 1):
+        y[windows] = np.fmax(y[windows], x[pixels])
+    return y
+
+
+@op
+def max_pool2d_backward(x: Any, grad: Any, kernel: Any, stride: Any = None, padding: Any = 0) -> Any:
+    x, grad, stride = wide(x), wide(grad), kernel if stride is None else stride
+    unclaimed, result = max_pool2d(x, kernel, stride, padding), np.zeros_like(x)
+    for _, windows, pixels in _links(x.shape[2:], grad.shape[2:], kernel, stride, padding, 1):
+        claims = x[pixels] == unclaimed[windows]
+        result[pixels] += np.where(claims, grad[windows], 0)
+        unclaimed[windows][claims] = np.nan
+    return result

@@ -1,0 +1,76 @@
+// One convolution that gathers: a whole ordinary one, or one phase of a transposed one.
+#pragma once
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "kernels/conv/windows.h"
+#include "kernels/matmul/micro.h"
+
+// A sum's steps are its group's channels and taps, in some order. They are added in runs, which are then added up.
+typedef struct {
+    int64_t count, runs;
+    int64_t *offsets, *weight_offsets; // for each step, in the staged input and in a filter
+    int64_t *run_ends;
+    bool in_order; // each filter lies densely in this order
+} steps;
+
+typedef struct {
+    windows w;
+    images out;
+    int64_t groups, inputs, outputs; // the last two count a group's channels
+    images weight;                   // with filters for images
+    int64_t group_stride;            // of the weight
+    const real *bias;
+    fc_activation activation;
+} convolution;
+
+// c[i][j] = (c[i][j], or bias[i], or 0) + the sum over p of a[i * a_row + p] * b[offsets[p] + j], in the order of p.
+// `columns` is a multiple of LANES.
+typedef struct {
+    const real *a, *b, *bias;
+    const int64_t *offsets;
+    real *c;
+    bool adds;
+    int64_t rows, columns, depth, a_row, c_row;
+} tap_product;
+
+FC_INLINE int64_t step_count(const convolution *conv) {
+    return conv->inputs * conv->w.axes[HEIGHT].taps * conv->w.axes[WIDTH].taps;
+}
+
+FC_INLINE void *filter_at(const convolution *conv, int64_t channel) {
+    return element_at(conv->weight.dtype, conv->weight.data,
+                      channel / conv->outputs * conv->group_stride + channel % conv->outputs * conv->weight.image);
+}
+
+// The channels that are staged together. A channels-last layout is transposed a block at a time.
+FC_INLINE int64_t groups_at_once(const convolution *conv) {
+    return conv->w.x.step[WIDTH] == 1 && conv->out.channel != 1
+               ? 1
+               : clamp_i64(16 / max_i64(conv->inputs, 1), 1, conv->groups);
+}
+
+#define ordinary_convolution FC_NAME(ordinary_convolution)
+#define multiply_taps FC_NAME(multiply_taps)
+#define steps_bytes FC_NAME(steps_bytes)
+#define list_steps FC_NAME(list_steps)
+#define dense_filter FC_NAME(dense_filter)
+#define convolve_directly FC_NAME(convolve_directly)
+#define suits_winograd FC_NAME(suits_winograd)
+#define convolve_by_winograd FC_NAME(convolve_by_winograd)
+
+convolution ordinary_convolution(const fc_conv_params *p, void *x, void *weight, void *out);
+void multiply_taps(const tap_product *p);
+
+// In the order of a dense filter, or with `tile_rows` in partition tiles of that many of its rows.
+int64_t steps_bytes(const convolution *conv);
+steps list_steps(const convolution *conv, int64_t tile_rows, char **memory);
+
+// One filter in the working type and in the order of the steps: where it lies if it is so already, or else in `to`.
+const real *dense_filter(const convolution *conv, const steps *s, int64_t channel, real *to);
+
+fc_status convolve_directly(convolution conv, int64_t tile_rows);
+
+// `transformed` may be NULL.
+bool suits_winograd(const convolution *conv);
+fc_status convolve_by_winograd(const convolution *conv, const real *transformed);

@@ -1,0 +1,110 @@
+// Max pooling and its gradient. Each channel of each image is an image by itself. The padding is NaN, and so is
+// skipped.
+#include "kernels/conv/windows.h"
+#include "kernels/convert.h"
+
+enum { PIXELS = 1024 };
+
+typedef struct {
+    windows w;
+    images pooled; // the result, or its gradient
+    void *input_gradient;
+    int64_t taps, *offsets, *places; // of each tap, in the staged patch and in the input
+} plan;
+
+static void find_maxima(const plan *job, const patch *p, real *staged, real *maxima) {
+    stage_patch(&job->w, p, 0, 1, false, staged);
+    for (int64_t at = 0, span = span_of(&job->w, p); at < span; at += 2 * LANES) {
+        vreal low = splat(-INFINITY), high = low;
+        for (int64_t tap = 0; tap < job->taps; tap++) {
+            low = greater_of(load(staged + job->offsets[tap] + at), low);
+            high = greater_of(load(staged + job->offsets[tap] + at + LANES), high);
+        }
+        store(maxima + at, low);
+        store(maxima + at + LANES, high);
+    }
+}
+
+static void pool_patches(const void *context, int64_t begin, int64_t end, void *scratch) {
+    const plan *job = context;
+    real *staged = scratch, *maxima = staged + job->w.channel_items;
+    for (int64_t item = begin; item < end; item++) {
+        const patch p = patch_at(&job->w, item);
+        find_maxima(job, &p, staged, maxima);
+        write_patch(&job->w, &p, &job->pooled, 0, 1, maxima, 0);
+    }
+}
+
+// Replaces each maximum by the first tap that holds it, or by -1 if the window has no number.
+static void find_taps(const plan *job, const patch *p, const real *staged, real *maxima) {
+    for (int64_t at = 0, span = span_of(&job->w, p); at < span; at += LANES) {
+        vint found = ~(vint){0}, number = (vint){0} + (real_int)job->taps;
+        for (int64_t tap = job->taps - 1; tap >= 0; tap--) {
+            number -= 1;
+            found =
+                (vint)choose(load(staged + job->offsets[tap] + at) == load(maxima + at), (vreal)number, (vreal)found);
+        }
+        store(maxima + at, (vreal)found);
+    }
+}
+
+// An item is whole images, because the windows of neighbouring patches may overlap.
+static void route_gradients(const void *context, int64_t begin, int64_t end, void *scratch) {
+    const plan *job = context;
+    const windows *w = &job->w;
+    const window_axis *y = &w->axes[HEIGHT], *x = &w->axes[WIDTH];
+    const int64_t patches = patch_count(w) / ceil_div(w->batch, w->patch_images), area = y->size * x->size;
+    real *staged = scratch, *maxima = staged + w->channel_items, *row_buffer = maxima + w->plane_items + LANES;
+    for (int64_t item = begin; item < end; item++) {
+        const int64_t items = patch_at(w, item * patches).images * area;
+        void *out = element_at(w->x.dtype, job->input_gradient, item * w->patch_images * area);
+        real *sums = memset(w->x.dtype == REAL_DTYPE ? out : row_buffer + w->pitch, 0, (size_t)items * REAL_BYTES);
+        for (int64_t index = item * patches; index < (item + 1) * patches; index++) {
+            const patch p = patch_at(w, index);
+            find_maxima(job, &p, staged, maxima);
+            find_taps(job, &p, staged, maxima);
+            for (int64_t image = 0; image < p.images; image++) {
+                for (int64_t row = 0; row < p.count[HEIGHT]; row++) {
+                    const real_int *taps = (const real_int *)maxima + image * w->image_items + row * w->pitch;
+                    const int64_t top = p.first[HEIGHT] + row;
+                    const real *grad =
+                        widened(w->x.dtype, pixel_at(&job->pooled, p.image + image, 0, top, p.first[WIDTH]),
+                                p.count[WIDTH], row_buffer);
+                    int64_t corner =
+                        image * area + (y->first + top * y->stride) * x->size + x->first + p.first[WIDTH] * x->stride;
+                    for (int64_t column = 0; column < p.count[WIDTH]; column++, corner += x->stride)
+                        if (taps[column] >= 0) sums[corner + job->places[taps[column]]] += grad[column];
+                }
+            }
+        }
+        if (sums != out) narrow(w->x.dtype, out, sums, items);
+    }
+}
+
+static fc_status pool(const fc_frame *frame, void *input_gradient) {
+    const fc_max_pool_params *p = frame->params;
+    const int64_t area = p->size[HEIGHT] * p->size[WIDTH], outputs = p->pooled[HEIGHT] * p->pooled[WIDTH];
+    plan job = {{{operand(frame, 0), p->dtype, area, 0, {p->size[WIDTH], 1}}, p->planes, .padding = NAN},
+                {operand(frame, 1), p->dtype, outputs, 0, {p->pooled[WIDTH], 1}},
+                input_gradient,
+                p->kernel[HEIGHT] * p->kernel[WIDTH]};
+    windows *w = &job.w;
+    for (int axis = HEIGHT; axis <= WIDTH; axis++)
+        w->axes[axis] =
+            (window_axis){p->size[axis], p->pooled[axis], p->kernel[axis], p->stride[axis], 1, -p->padding[axis]};
+    cut_patches(w, clamp_i64(4 * PIXELS / job.taps, 8 * LANES, PIXELS), 1, false);
+    if (!(job.offsets = fc_scratch(SCRATCH_SHARED, 16 * job.taps))) return FC_NO_MEMORY;
+    job.places = job.offsets + job.taps;
+    for (int64_t tap = 0; tap < job.taps; tap++) {
+        job.offsets[tap] = tap_offset(w, tap / p->kernel[WIDTH], tap % p->kernel[WIDTH]);
+        job.places[tap] = tap / p->kernel[WIDTH] * p->size[WIDTH] + tap % p->kernel[WIDTH];
+    }
+    const int64_t items = w->channel_items + w->plane_items + LANES;
+    const double cycles = 100 + (double)w->plane_items * (double)(job.taps + 8) / LANES;
+    if (!input_gradient) return fc_parallel(pool_patches, &job, patch_count(w), cycles, items * REAL_BYTES);
+    return fc_parallel(route_gradients, &job, ceil_div(w->batch, w->patch_images), cycles + 4 * (double)outputs,
+                       (items + w->pitch + (p->dtype == REAL_DTYPE ? 0 : w->patch_images * area)) * REAL_BYTES);
+}
+
+fc_status FC_NAME(max_pool)(const fc_frame *frame) { return pool(frame, NULL); }
+fc_status FC_NAME(max_pool_backward)(const fc_frame *frame) { return pool(frame, operand(frame, 2)); }
