@@ -120,6 +120,6 @@ def conv2d_pbp_fb01_io01_01bf_kernel_experimental_1(
     groups: Any = None,
     **keywords: Any,
 ) -> Any:
-    """The same values in `out` (H_out, W_out, N, C_out), from img (C_in, N, H, W) and filter (C_in, C_out, H_f, W_f)."""
+    """The same in `out` (H_out, W_out, N, C_out), from img (C_in, N, H, W) and filter (C_in, C_out, H_f, W_f)."""
     op = "conv2d_pbp_fb01_io01_01bf_kernel_experimental_1"
     return _convolve(op, img, filter, out, (padding, stride, rhs_dilation), keywords | {"groups": groups})

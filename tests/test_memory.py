@@ -33,7 +33,8 @@ PROGRAM = """
         "ops.causal_conv1d(x[None], x[:, :4], out=out[None])",
         "t = x.reshape(1, -1, 1, 64); ops.ssd_chunk_scan(t[..., :1], t[..., 0], -x[0, :1], t, t)",
         "t = x.reshape(1, -1, 64); ops.selective_scan(t[..., :1], t[..., :1], -small[:1], t, t)",
-        "t = x.reshape(1, 32, 1024, -1); ops.conv2d(t, t[0, :, :32, :9].reshape(32, 32, 3, 3), padding=1, out=out.reshape(t.shape))",
+        "t = x.reshape(1, 32, 1024, -1); w = t[0, :, :32, :9].reshape(32, 32, 3, 3);"
+        "ops.conv2d(t, w, padding=1, out=out.reshape(t.shape))",
         "t = x.reshape(1, 2, 4096, -1); ops.conv2d_backward_weight(t, t, (2, 2, 5, 5), padding=2)",
         "ops.attention(small[None, None], tall[None, None], tall[None, None])",
     ],

@@ -21,7 +21,11 @@ def _flops(shapes: Sequence[Shape], params: Mapping[str, Any], pixels: str = "ou
 
 
 _conv = partial(kernel, flops=_flops, overhead_ns=100)
-_WITH_BIAS = {"buffers": "x weight bias? out", "keys": keys("T T T T") + keys("T T T"), "slots": "x weight bias - out"}
+_WITH_BIAS: dict[str, Any] = {
+    "buffers": "x weight bias? out",
+    "keys": keys("T T T T") + keys("T T T"),
+    "slots": "x weight bias - out",
+}
 
 
 @_conv("conv2d", "conv", **_WITH_BIAS)

@@ -164,7 +164,7 @@ def _max_pool(op: str, x: Spec, *options: Any) -> Call:
 
 
 def max_pool2d(x: Any, kernel: Any, stride: Any = None, padding: Any = 0, *, out: Any = None) -> Array:
-    """The largest number in each window of x `[n, c, h, w]`, or -inf if it has none. The stride defaults to the kernel."""
+    """The largest number in each window of x `[n, c, h, w]`, or -inf. The stride defaults to the kernel."""
     return run(_max_pool, "max_pool2d", (kernel, stride, padding), out, x)
 
 

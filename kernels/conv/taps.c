@@ -76,9 +76,10 @@ FC_INLINE void multiply_strips(int height, const tap_product *p, int64_t begin, 
     }
 DEFINE_STRIPS(1)
 DEFINE_STRIPS(2)
-DEFINE_STRIPS(4) DEFINE_STRIPS(6)
+DEFINE_STRIPS(4)
+DEFINE_STRIPS(6)
 
-    void multiply_taps(const tap_product *p) {
+void multiply_taps(const tap_product *p) {
     const int64_t even = p->rows / 2 * 2, sixes = even - (even == 2 ? 2 : even % 6 == 2 ? 8 : even % 6);
     if (sixes) strips_of_6(p, 0, sixes);
     if (sixes < even) (even == 2 ? strips_of_2 : strips_of_4)(p, sixes, even);
