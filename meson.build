@@ -35,6 +35,7 @@ baseline_sources = files(
     'dispatch/checks/scan.c',
     'dispatch/isa.c',
     'dispatch/module.c',
+    'dispatch/replay.c',
     'dispatch/results.c',
     'native/cpu.c',
     'native/error.c',
@@ -147,4 +148,5 @@ py.extension_module(
 
 install_subdir('fuelcpu', install_dir: py.get_install_dir(), install_tag: 'python-runtime',
                exclude_directories: ['__pycache__', '_kernel_list/__pycache__', 'bench/__pycache__',
-                                     'dispatch/__pycache__', 'ops/__pycache__', 'reference/__pycache__'])
+                                     'check/__pycache__', 'dispatch/__pycache__', 'graph/__pycache__',
+                                     'ops/__pycache__', 'pool/__pycache__', 'reference/__pycache__'])

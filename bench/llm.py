@@ -1,43 +1,48 @@
-"""Times examples/generate.py beside transformers on PyTorch, each in its own process, taking turns.
+"""Times examples/generate.py beside llama.cpp, on the same .gguf files, and beside transformers."""
 
-python bench/llm.py [--model NAME] [--threads 2] [--prompt-tokens 32 512]
-"""
-
-import argparse
-import importlib
-import multiprocessing
-import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from functools import cache
-from pathlib import Path
+from typing import Any
 
-sys.path.append(str(Path(__file__).parent.parent / "examples"))
-checkpoints, generate = map(importlib.import_module, ["checkpoints", "generate"])
+import numpy as np
+from contest import ROUNDS, arguments, example, take_turns
+from gguf_writer import write_gguf
 
-NEW_TOKENS, ROUNDS, CONTEXT = 32, 5, 4096
+checkpoints, generate = example("checkpoints"), example("generate")
+
+NEW_TOKENS, CONTEXT, FORMATS = 32, 1024, ("q4_0", "q8_0")
 
 Greedy = Callable[[list[int], int], Iterator[int]]
 
 
-@cache
-def load(contender: str, folder: Path, threads: int) -> Greedy:
-    name, dtype = contender.split()
-    if name == "fuelcpu":
-        generate.fuelcpu.set_num_threads(threads)
-        ours: Greedy = generate.Llama(
-            checkpoints.load(str(folder)), CONTEXT, None if dtype == "stored" else dtype
-        ).greedy
-        return ours
+def with_llama_cpp(file: str, threads: int, flash: bool) -> Greedy:
+    import llama_cpp
 
+    model = llama_cpp.Llama(
+        file, n_ctx=CONTEXT, n_threads=threads, n_threads_batch=threads, flash_attn=flash, verbose=False
+    )
+
+    def greedy(tokens: list[int], count: int) -> Iterator[int]:
+        model.reset()
+        for _ in range(count):
+            model.eval(tokens)
+            logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(model.ctx, -1), (model.n_vocab(),))
+            tokens = [int(logits.argmax())]
+            yield tokens[0]
+
+    return greedy
+
+
+def with_transformers(name: str, threads: int) -> Greedy:
     import torch
     from transformers import AutoModelForCausalLM
 
     torch.set_num_threads(threads)
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype)).eval()
+    torch.set_grad_enabled(False)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
 
-    @torch.inference_mode()  # type: ignore[untyped-decorator]
     def greedy(tokens: list[int], count: int) -> Iterator[int]:
         past = None
         for _ in range(count):
@@ -45,37 +50,44 @@ def load(contender: str, folder: Path, threads: int) -> Greedy:
             tokens, past = [int(result.logits[0, -1].argmax())], result.past_key_values
             yield tokens[0]
 
-    return greedy  # type: ignore[no-any-return]
+    return greedy
 
 
-def rates(contender: str, folder: Path, threads: int, prompt_tokens: int) -> tuple[float, float]:
+@cache
+def load(contender: str, model: str, folder: str, threads: int) -> Any:
+    name, format, *flash = contender.split()
+    source = f"{folder}/{format}.gguf" if format in FORMATS else model
+    if name == "fuelcpu":
+        generate.fuelcpu.set_num_threads(threads)
+        return generate.Llama(checkpoints.load(source), CONTEXT).greedy
+    return with_llama_cpp(source, threads, bool(flash)) if name == "llama.cpp" else with_transformers(source, threads)
+
+
+def rates(contender: str, prompt_tokens: int, *source: Any) -> tuple[float, float]:
     """Tokens per second on the prompt, and in decoding."""
-    greedy, start = load(contender, folder, threads), time.perf_counter()
+    greedy, start = load(contender, *source), time.perf_counter()
     times = [time.perf_counter() for _ in greedy(list(range(100, 100 + prompt_tokens)), NEW_TOKENS + 1)]
-    time.sleep(0.3)  # Lets idle threads stop spinning before the next contender starts.
     return prompt_tokens / (times[0] - start), NEW_TOKENS / (times[-1] - times[0])
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = arguments(__doc__)
     parser.add_argument("--model", default=generate.DEFAULT_MODEL)
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--prompt-tokens", type=int, nargs="+", default=[32, 512])
+    parser.add_argument("--prompt-tokens", type=int, default=512)
+    parser.add_argument("--quantised-only", action="store_true")
     args = parser.parse_args()
-    folder, spawn = checkpoints.find_model(args.model), multiprocessing.get_context("spawn")
-    workers = {
-        name: ProcessPoolExecutor(1, spawn)
-        for name in ("fuelcpu stored", "fuelcpu q8_0", "fuelcpu q4_0", "transformers float32", "transformers bfloat16")
-    }
-    for length in args.prompt_tokens:
-        runs = [
-            {name: w.submit(rates, name, folder, args.threads, length).result() for name, w in workers.items()}
-            for _ in range(ROUNDS)
-        ]
-        print(f"{length}-token prompt, {args.threads} threads, tokens/s, best of {ROUNDS}")
-        for name in workers:
-            prompt, decode = (max(run[name][phase] for run in runs) for phase in (0, 1))
-            print(f"  {name:22} prompt {prompt:6.0f}   decoding {decode:6.1f}")
+    contenders = [
+        name.format(format) for format in FORMATS for name in ("fuelcpu {}", "llama.cpp {}", "llama.cpp {} flash")
+    ]
+    contenders += [] if args.quantised_only else ["fuelcpu stored", "transformers f32"]
+    with tempfile.TemporaryDirectory() as folder:
+        for format in FORMATS:
+            write_gguf(checkpoints.load(args.model), f"{folder}/{format}.gguf", format)
+        results = take_turns(rates, contenders, args.prompt_tokens, args.model, folder, args.threads)
+    print(f"{args.prompt_tokens}-token prompt, {args.threads} threads, tokens/s, best of {ROUNDS}")
+    for name, runs in results.items():
+        prompt, decoding = np.max(runs, 0)
+        print(f"  {name:22} prompt {prompt:6.0f}   decoding {decoding:6.1f}")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,10 @@ enum { FC_MAX_BUFFERS = 16 }; // that the Python binding passes without allocati
 fc_status fc_call(int64_t routine, const fc_buffer *buffers, int64_t count, const void *params, int64_t params_bytes,
                   fc_error *error);
 
+// Runs a compiled plan. It gives 0, or the failed step's number times 256 plus its status. `times`, unless it is NULL,
+// gets the nanosecond at which each step began, and then that of the end.
+int64_t fc_replay(const int64_t *program, void *const *bases, int64_t *times, fc_error *error);
+
 // The instruction sets in this build, narrowest first. The name is NULL past the last.
 const char *fc_isa_name(int index);
 int fc_isa_runs_with(int index, uint32_t features);

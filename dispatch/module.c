@@ -76,6 +76,30 @@ static PyObject *invoke(PyObject *module, PyObject *const *arguments, Py_ssize_t
     return Py_None;
 }
 
+// replay(program, times, *bases) gives None, or (step, status, operand, message). The caller vouches for the sizes.
+static PyObject *replay(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+    if (count < 2) return PyErr_Format(PyExc_TypeError, "replay needs a program and times");
+    Py_buffer *views = PyMem_Calloc((size_t)count, sizeof *views + sizeof(void *));
+    if (!views) return PyErr_NoMemory();
+    void **addresses = (void **)(views + count);
+    Py_ssize_t held = 0;
+    while (held < count &&
+           (arguments[held] == Py_None || !PyObject_GetBuffer(arguments[held], &views[held], PyBUF_SIMPLE)))
+        addresses[held] = views[held].buf, held++;
+    PyObject *result = NULL;
+    if (held == count) {
+        fc_error error;
+        PyThreadState *thread = PyEval_SaveThread();
+        long long failed = fc_replay(addresses[0], addresses + 2, addresses[1], &error);
+        PyEval_RestoreThread(thread);
+        result = failed ? Py_BuildValue("LLLs", failed >> 8, failed & 255, (long long)error.buffer, error.message)
+                        : Py_BuildValue("");
+    }
+    while (held > 0) PyBuffer_Release(&views[--held]);
+    PyMem_Free(views);
+    return result;
+}
+
 // The head of DLPack's tensor, and what precedes it in a versioned capsule.
 typedef struct {
     void *data;
@@ -113,6 +137,7 @@ static PyObject *relabel_dlpack(PyObject *module, PyObject *arguments) {
 
 static PyMethodDef functions[] = {
     {"invoke", (PyCFunction)(void (*)(void))invoke, METH_FASTCALL, NULL},
+    {"replay", (PyCFunction)(void (*)(void))replay, METH_FASTCALL, NULL},
     {"relabel_dlpack", relabel_dlpack, METH_VARARGS, NULL},
     {"recycled_empty", fc_recycled_empty, METH_VARARGS, NULL},
     {0},

@@ -9,7 +9,7 @@ import argparse
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -94,6 +94,7 @@ class Llama:
         self.norm, self.eps = weights["model.norm.weight"], config["rms_norm_eps"]
         self.embedding = Dense(weights, "model.embed_tokens", format)
         self.head = Dense(weights, "lm_head", format) if "lm_head.weight" in weights else self.embedding
+        self.forward = cache(lambda last: fuelcpu.compile(partial(self._forward, last=last)))
 
     def hidden(self, tokens: Any, positions: Array, attends: Sequence[Attend]) -> Array:
         """The tokens' last hidden states. Each layer has its own way to attend."""
@@ -102,19 +103,23 @@ class Llama:
             x = layer(x, self.cos, self.sin, positions, attend)
         return ops.rms_norm(x, self.norm, self.eps)
 
-    def logits(self, tokens: Sequence[int], position: int, last: int = 1) -> Array:
-        """Feeds the tokens that start at `position`, and returns the logits after the `last` of them."""
-        end = position + len(tokens)
-
-        def attend(cache: Array, *qkv: Array) -> Array:
+    def _forward(self, tokens: Array, positions: Array, last: int) -> Array:
+        def attend(kv: Array, *qkv: Array) -> Array:
             q, k, v = (heads.swapaxes(0, 1)[None] for heads in qkv)
-            ops.write_slice(cache[0], k, (0, 0, position, 0))
-            ops.write_slice(cache[1], v, (0, 0, position, 0))
-            mixed: Array = ops.attention(q, cache[0], cache[1], causal=True, k_len=end)[0]
+            ops.write_slice(kv[0], k, (0, 0, positions[0], 0))
+            ops.write_slice(kv[1], v, (0, 0, positions[0], 0))
+            mixed: Array = ops.attention(q, kv[0], kv[1], causal=True, k_len=positions[-1] + 1)[0]
             return mixed.swapaxes(0, 1)
 
-        attends = [partial(attend, cache) for cache in self.caches]
-        return self.head(self.hidden(tokens, np.arange(position, end), attends)[-last:])
+        return self.head(self.hidden(tokens, positions, [partial(attend, kv) for kv in self.caches])[-last:])
+
+    def logits(self, tokens: Sequence[int], position: int, last: int = 1) -> Array:
+        """Feeds the tokens that start at `position`, and returns the logits after the `last` of them.
+
+        The positions are read when the plan runs, so all decoding steps share one plan.
+        """
+        result: Array = self.forward(last)(np.array(tokens), np.arange(position, position + len(tokens)))
+        return result
 
     def greedy(self, prompt: Sequence[int], count: int) -> Iterator[int]:
         tokens, position = prompt, 0

@@ -134,7 +134,8 @@ def train(training: Digits, held_out: Digits, epochs: int, rate: float) -> float
             now = rate * min((done + 1) / 20, 1 - done / (epochs * batches))
             chosen = order[batch * BATCH :][:BATCH]
             # With few digits to learn from, shifting them a little helps the network to generalise.
-            images = ops.roll(ops.roll(training.images[chosen], rng.integers(-2, 3), 2), rng.integers(-2, 3), 3)
+            down, across = rng.integers(-2, 3, 2).tolist()
+            images = ops.roll(ops.roll(training.images[chosen], down, 2), across, 3)
             losses.append(step(parameters, images, training.labels[chosen], now))
             print(f"\repoch {epoch + 1}: step {batch + 1} of {batches}, loss {np.mean(losses):.3f}", end="", flush=True)
         seconds, score = (time.perf_counter() - start) / batches, accuracy(parameters, held_out)

@@ -7,8 +7,8 @@ import numpy as np
 from fuelcpu._dtype_names import NUMPY_NAMES
 from fuelcpu._errors import FuelTypeError
 
-Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
-Dtype: TypeAlias = "np.dtype[Any]"
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+Dtype: TypeAlias = np.dtype[Any]
 
 _SHORT_NAMES = {long: short for short, long in NUMPY_NAMES.items()}
 

@@ -4,11 +4,26 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from _fuelcpu_native import ffi, invoke, lib, recycled_empty, relabel_dlpack
+from _fuelcpu_native import ffi, invoke, lib, recycled_empty, relabel_dlpack, replay
 
 from fuelcpu._errors import FuelError, FuelIndexError, FuelMemoryError, FuelTypeError, FuelValueError
+from fuelcpu._scalars import RunTime
 
-__all__ = ["Failure", "error_from", "ffi", "invoke", "lib", "packet", "recycled_empty", "relabel_dlpack"]
+__all__ = [
+    "PACKET_HEAD",
+    "Failure",
+    "error_from",
+    "ffi",
+    "invoke",
+    "lib",
+    "packet",
+    "recycled_empty",
+    "relabel_dlpack",
+    "replay",
+    "run_time_fields",
+]
+
+PACKET_HEAD = struct.Struct("qQQ")
 
 Failure = tuple[int, int, str]  # the status, the operand at fault or -1, and the message
 
@@ -20,6 +35,8 @@ _ERRORS: dict[int, type[FuelError]] = {
 
 
 def _in_c(value: Any) -> Any:
+    if isinstance(value, RunTime):
+        return 0
     if isinstance(value, str):
         return getattr(lib, f"FC_{value.upper()}")
     if isinstance(value, tuple | list):
@@ -39,8 +56,18 @@ def packet(routine: str, fields: dict[str, Any], strided: int = 0, results: int 
         params = ffi.new(f"fc_{routine}_params *", _in_c(fields))
     except OverflowError:
         raise FuelValueError("a size does not fit 64 bits, so it is too large to index") from None
-    head = struct.pack("qQQ", getattr(lib, f"FC_ROUTINE_{routine}"), 2**results - 1, strided)
+    head = PACKET_HEAD.pack(getattr(lib, f"FC_ROUTINE_{routine}"), 2**results - 1, strided)
     return head + bytes(ffi.buffer(params))
+
+
+def run_time_fields(routine: str, fields: dict[str, Any]) -> list[tuple[int, int]]:
+    """The byte offset and the slot of each parameter that is left until a plan runs."""
+    return [
+        (ffi.offsetof(f"fc_{routine}_params", name) + 8 * at, item.slot)
+        for name, value in fields.items()
+        for at, item in enumerate(value if isinstance(value, list) else [value])
+        if isinstance(item, RunTime)
+    ]
 
 
 def error_from(failure: Failure, op: str, operand_names: Sequence[str]) -> FuelError:

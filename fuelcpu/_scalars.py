@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from fuelcpu._dtype_names import GGML_FORMATS
@@ -10,9 +11,21 @@ from fuelcpu._errors import FuelTypeError, FuelValueError
 _Choice = TypeVar("_Choice")
 
 
+@dataclass(frozen=True, repr=False)
+class RunTime:
+    """Stands for an integer that a compiled plan reads when it runs."""
+
+    slot: int
+
+    def __repr__(self) -> str:
+        return "a traced value"
+
+
 def integer(name: str, value: Any, low: int = -(2**63), high: int = 2**63 - 1) -> int:
     try:
         number = operator.index(value)
+    except FuelTypeError:
+        raise
     except TypeError:
         raise FuelTypeError(f"{name} is {value!r}, expected an integer") from None
     if not low <= number <= high:
@@ -23,6 +36,11 @@ def integer(name: str, value: Any, low: int = -(2**63), high: int = 2**63 - 1) -
 
 def size(name: str, value: Any) -> int:
     return integer(name, value, 0)
+
+
+def position(name: str, value: Any, high: int = 2**63 - 1) -> int | RunTime:
+    """A size that may be left until a plan runs."""
+    return value if isinstance(value, RunTime) else integer(name, value, 0, high)
 
 
 def int32(name: str, value: Any) -> int:
@@ -68,6 +86,8 @@ def real(name: str, value: Any) -> float:
             return float(value)
     except OverflowError:
         raise FuelValueError(f"{name} is too large, expected a number that fits f64") from None
+    except FuelTypeError:
+        raise
     except (TypeError, ValueError):
         pass
     raise FuelTypeError(f"{name} is {value!r}, expected a real number")

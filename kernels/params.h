@@ -177,12 +177,18 @@ typedef fc_qmatmul_params fc_nf4_dequantize_params;    // codes, absmax, out (f3
 // weight [n, k], packed. With `unpack`, the two change places.
 typedef struct {
     int64_t dtype, n, k, unpack;
+    int64_t row, column; // the strides of a weight to pack
 } fc_pack_params;
 
 // packed, indices, out (in the working type)
 typedef struct {
     int64_t dtype, index_dtype, n, k, indices;
 } fc_packed_rows_params;
+
+// panels [ceil(n / width), k, width], indices, out [indices, k]
+typedef struct {
+    int64_t item_bytes, index_dtype, n, k, width, indices;
+} fc_panel_rows_params;
 
 // Where query 0 is: so that the last query meets the last live key, at key 0, or at the later of the two.
 typedef enum { FC_BOTTOM_RIGHT, FC_TOP_LEFT, FC_BOTTOM_RIGHT_IF_KEYS_SUFFICE } fc_alignment;

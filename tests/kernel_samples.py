@@ -277,6 +277,11 @@ def pooling(op, *shapes):
     return lambda new, key: plain(op, [new(*shape) for shape in shapes], {"x_shape": shapes[0], "kernel": 2}, 2)
 
 
+def panel_rows(new, key):
+    panels, params = new(2, 3, 4), {"n": 7, "k": 3, "width": 4, "n_indices": 2}
+    return Sample([panels, U32([6, 1])], params, reference.contiguize(panels[[1, 0], :, [2, 1]]))
+
+
 SAMPLES = {
     **{f.name: formula(f.name, f.inputs) for f in FORMULAS},
     "cast": lambda new, key: plain("cast", [new(3, 10)], None, key[1]),
@@ -357,6 +362,7 @@ SAMPLES = {
     "masked_attn": flash(masked=True),
     **{f"flash_attn_backward_{which}": flash_backward(which) for which in "qkv"},
     "paged_attn": paged,
+    "panel_rows": panel_rows,
     "conv2d": convolution("conv2d", (6, 2, 3, 2)),
     "conv_transpose2d": convolution("conv_transpose2d", (4, 3, 3, 2)),
     "conv2d_backward_weight": weight_gradient,

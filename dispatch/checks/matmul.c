@@ -44,7 +44,9 @@ void fc_check_matmul(checker *c, const fc_matmul_params *p) {
 void fc_check_pack(checker *c, const fc_pack_params *p) {
     if (!expect_buffers(c, 2) || !expect_float(c, p->dtype)) return;
     int64_t plain = PRODUCT(c, p->n, p->k, dtype_size(p->dtype)), packed = packed_bytes(c, p->dtype, p->n, p->k);
-    expect_input(c, 0, p->unpack ? packed : plain);
+    reach view = checked_reach(c, (int64_t[]){p->n, p->k}, (int64_t[]){p->row, p->column}, 2);
+    REQUIRE(c, view.low == 0, "a stride is negative, expected at least 0");
+    expect_input(c, 0, p->unpack ? packed : PRODUCT(c, view.high + 1, dtype_size(p->dtype)));
     expect_output(c, 1, p->unpack ? plain : packed, 0);
 }
 
@@ -53,4 +55,12 @@ void fc_check_packed_rows(checker *c, const fc_packed_rows_params *p) {
     expect_input(c, 0, packed_bytes(c, p->dtype, p->n, p->k));
     expect_indices(c, 1, p->index_dtype, p->indices, p->n);
     expect_output(c, 2, PRODUCT(c, p->indices, p->k, c->wide ? 8 : 4), 0);
+}
+
+void fc_check_panel_rows(checker *c, const fc_panel_rows_params *p) {
+    if (!expect_buffers(c, 3) || !expect_item_bytes(c, p->item_bytes) || !expect_range(c, "width", p->width, 1, 64))
+        return;
+    expect_input(c, 0, PRODUCT(c, round_up(PRODUCT(c, p->n), p->width), p->k, p->item_bytes));
+    expect_indices(c, 1, p->index_dtype, p->indices, p->n);
+    expect_output(c, 2, PRODUCT(c, p->indices, p->k, p->item_bytes), 0);
 }

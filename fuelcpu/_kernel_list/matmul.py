@@ -58,7 +58,7 @@ def _linear(
 
 @kernel("pack", "pack", "w out", keys("T T"), name=None, max_ulp=0)
 def _pack(call: Operands, n: Size, k: Size) -> Fields:
-    return {"dtype": call.dtype, "n": n, "k": k}
+    return {"dtype": call.dtype, "n": n, "k": k, "row": k, "column": 1}
 
 
 @kernel(

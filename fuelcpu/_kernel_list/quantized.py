@@ -4,14 +4,13 @@ from functools import partial
 from typing import Annotated
 
 from fuelcpu import _scalars
-from fuelcpu._dtype_names import GGML_FORMATS, NARROW_FLOATS
+from fuelcpu._dtype_names import GGML_FORMATS, ITEM_BYTES, NARROW_FLOATS, QUANTIZED_INPUTS
 from fuelcpu._geometry import Fields
 from fuelcpu._kernel_list.entry import Flag, Operands, Size, kernel, keys
 from fuelcpu._kernel_list.matmul import product_flops
 
 Format = Annotated[str, _scalars.weight_format, "str"]
 
-_ACTIVATIONS = ("f32", "bf16", "f16")
 _SOURCES = ("f32", *NARROW_FLOATS)
 
 _product = partial(kernel, works_in="f32", flops=product_flops, overhead_ns=100)
@@ -22,7 +21,7 @@ _block_product = partial(
 )  # fmt: skip
 
 
-@_block_product(keys("T u8 T", _ACTIVATIONS) + keys("T u32 T", _ACTIVATIONS), name=None)
+@_block_product(keys("T u8 T", QUANTIZED_INPUTS) + keys("T u32 T", QUANTIZED_INPUTS), name=None)
 def _qmatmul(
     call: Operands, batch_count: Size, m: Size, n: Size, k: Size, quant_type: Format, *, packed: Flag = False
 ) -> Fields:
@@ -38,7 +37,7 @@ for _format, _spelling in GGML_FORMATS.items():
     "nf4_matmul",
     "nf4_matmul",
     "activations w_packed absmax out",
-    keys("T u8 f32 T", _ACTIVATIONS),
+    keys("T u8 f32 T", QUANTIZED_INPUTS),
     slots="activations w_packed absmax - out",
 )
 def _nf4_matmul(call: Operands, batch: Size, m: Size, n: Size, k: Size, block_size: Size) -> Fields:
@@ -61,3 +60,9 @@ def _packed_block_rows(call: Operands, n: Size, k: Size, quant_type: Format, n_i
 @_conversion("nf4_quantize", "nf4_quantize", "w absmax out", keys("T f32 u8", _SOURCES))
 def _convert_nf4(call: Operands, n: Size, k: Size, block_size: Size) -> Fields:
     return {"dtype": call.dtypes[0], "n": n, "k": k, "block_size": block_size}
+
+
+@_conversion("panel_rows", "panel_rows", "panels indices out", keys("T u32 T", ["u8", "f32"]), max_ulp=0)
+def _panel_rows(call: Operands, n: Size, k: Size, width: Size, n_indices: Size) -> Fields:
+    sizes = {"n": n, "k": k, "width": width, "indices": n_indices}
+    return {"item_bytes": ITEM_BYTES[call.dtype], "index_dtype": "u32", **sizes}

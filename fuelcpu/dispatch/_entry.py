@@ -91,6 +91,8 @@ class Entry:
     source: str
     _function: KernelFunction = field(repr=False)
     _cost: CostFunction | None = field(repr=False)
+    _address: int = field(default=0, repr=False)
+    """Of a C function that a compiled plan can call without Python."""
 
     def __call__(
         self, inputs: Sequence[Storage], outputs: Sequence[Storage], layouts: Sequence[Layout], params: Params = None

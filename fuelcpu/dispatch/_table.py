@@ -56,6 +56,7 @@ def _through_c(cfunc: Any) -> KernelFunction:
         if status := function(data.ctypes.data, lengths.ctypes.data, values.ctypes.data):
             raise FuelValueError(f"the kernel returned {status}, expected 0")
 
+    call.cfunc = cfunc  # type: ignore[attr-defined]  # Its code must live as long as the entry.
     return call
 
 
@@ -105,7 +106,15 @@ class KernelTable:
             key = _key(op, [dtype_tag(dtype) for dtype in _scalars.sequence("dtypes", dtypes)], backend)
         function = _through_c(fn) if hasattr(fn, "address") else fn
         estimate = (lambda *_: cost) if isinstance(cost, Cost) else cost
-        entry = Entry(*key, precision or Precision(), capabilities or Capabilities(), source, function, estimate)
+        entry = Entry(
+            *key,
+            precision or Precision(),
+            capabilities or Capabilities(),
+            source,
+            function,
+            estimate,
+            getattr(fn, "address", 0),
+        )
         self._entries.setdefault(key, []).append((fn, entry))
         return entry
 

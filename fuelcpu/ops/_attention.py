@@ -56,7 +56,7 @@ def _attention(op: str, q: Spec, *rest: Any) -> Call:
     *others, k_len, return_lse = rest
     fields = _dense_fields(q, *others)
     if k_len is not None:
-        fields["live_keys"] = _scalars.integer("k_len", k_len, 0, fields["keys"])
+        fields["live_keys"] = _scalars.position("k_len", k_len, fields["keys"])
     lse = [(q.shape[:3], q.working_dtype())] if _scalars.flag("return_lse", return_lse) else []
     return Call("attention", fields, q.shape, q.dtype, extras=lse)
 

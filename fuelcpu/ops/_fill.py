@@ -19,7 +19,7 @@ _PAD_MODES = ("constant", "reflect", "replicate")
 def _element(op: str, name: str, value: Any, dtype: Dtype) -> Array:
     """A scalar as a 0-d array. A float is rounded once, and any other type must hold the value exactly."""
     if getattr(value, "dtype", None) is dtype and value.shape == ():
-        return np.asarray(value)
+        return intake(op, name, value)
     if dtype.char in "fd" and type(value) in PYTHON_SCALARS and not 1e38 < abs(value) != np.inf:
         return np.array(value, dtype)
     with blaming(op):

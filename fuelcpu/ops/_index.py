@@ -3,15 +3,13 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from fuelcpu import _scalars
 from fuelcpu._dtype_names import working_type
 from fuelcpu._dtypes import Array, as_dtype
 from fuelcpu._errors import blaming
 from fuelcpu._geometry import Shape, around_axis, indexed_along
 from fuelcpu.ops._packed import PackedWeight
-from fuelcpu.ops._quantize import _decode
+from fuelcpu.ops._quantize import decoded
 from fuelcpu.ops._quantized import QuantizedWeight
 from fuelcpu.ops._runner import Call, Plan, destination, intake, run
 from fuelcpu.ops._spec import Spec
@@ -42,17 +40,10 @@ def _quantized_rows(w: PackedWeight | QuantizedWeight, indices: Any, axis: Any, 
     indices = intake("index_select", "indices", indices)
     with blaming("index_select"):
         _scalars.one_of("axis, for a quantised weight,", axis, (0, -2))
-    # Selecting from rows that hold nothing checks the indices.
-    index_select(np.empty((w.shape[0], 0), np.uint8), indices)
-    flat = indices.reshape(-1).astype(np.int64)
-    if isinstance(w, PackedWeight):
-        rows = w._coded_rows("index_select", flat)
-    else:
-        absmax = None if w.absmax is None else index_select(w.absmax, flat)
-        rows = QuantizedWeight._of(
-            w._coding._replace(shape=(flat.size, w.shape[1])), index_select(w.data, flat), absmax
-        )
-    return _decode("index_select", rows, (*indices.shape, w.shape[1]), out)
+    packed = isinstance(w, PackedWeight)
+    rows = w._coded_rows("index_select", indices) if packed else [index_select(part, indices) for part in w._parts()]  # type: ignore[union-attr]
+    coding = w._coding._replace(shape=(indices.size, w.shape[1]), packed=False)
+    return decoded("index_select", coding, rows, (*indices.shape, w.shape[1]), out)
 
 
 def index_select(x: Any, indices: Any, axis: int = 0, *, out: Any = None) -> Array:

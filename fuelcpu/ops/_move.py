@@ -25,7 +25,9 @@ def _box(source: Spec, dest: Spec, strides: Shape) -> Fields:
 
 @Plan("source dest")
 def _write_slice(op: str, source: Spec, dest: Spec, strides: Shape, start: Any) -> Call:
-    start = _scalars.sizes("start", _scalars.sequence("start", start, len(dest.shape)))
+    start = [
+        _scalars.position(f"start[{at}]", x) for at, x in enumerate(_scalars.sequence("start", start, len(dest.shape)))
+    ]
     return Call(
         "write_slice", {**_box(source, dest, strides), "start": start, "ring_axis": -1}, None, dest.dtype, strided=0b1
     )
@@ -42,7 +44,7 @@ def write_slice(dest: Any, source: Any, start: Any) -> Any:
 def _write_ring(op: str, source: Spec, dest: Spec, strides: Shape, position: Any, axis: Any, modulus: Any) -> Call:
     fields, axis = _box(source, dest, strides), dest.axis(axis)
     source.expect_shape((*dest.shape[:axis], source.shape[axis], *dest.shape[axis + 1 :]))
-    fields["start"] = [0] * axis + [_scalars.size("position", position)]
+    fields["start"] = [0] * axis + [_scalars.position("position", position)]
     fields["modulus"] = dest.shape[axis] if modulus is None else _scalars.size("modulus", modulus)
     return Call("write_slice", {**fields, "ring_axis": axis}, None, dest.dtype, strided=0b1)
 

@@ -15,7 +15,8 @@ from fuelcpu._storage import CpuStorageBytes
 from fuelcpu.ops._move import write_slice
 from fuelcpu.ops._quantized import Coding, QuantizedWeight
 from fuelcpu.ops._runner import Call, Plan, contiguous_copy, intake, run
-from fuelcpu.ops._spec import Spec
+from fuelcpu.ops._spec import Spec, readable_strides
+from fuelcpu.ops._tracing import making_weight
 
 _PICKLE_VERSION = 1
 
@@ -28,10 +29,12 @@ def _zeroed_panels(rows: int, width: int, row_items: int, dtype: Dtype) -> Array
 
 
 @Plan("w")
-def _pack(op: str, w: Spec, coding: Coding, shape: Shape) -> Call:
+def _pack(op: str, w: Spec, coding: Coding, shape: Shape, strides: Shape) -> Call:
     if coding.format in GGML_FORMATS:
         return Call("pack_blocks", coding.fields(), shape, w.dtype)
-    return Call("pack", {"dtype": w.tag(), "n": w.shape[0], "k": w.shape[1]}, shape, w.dtype)
+    (row, column), in_place = readable_strides(w, strides)
+    fields = {"dtype": w.tag(), "n": w.shape[0], "k": w.shape[1], "row": row, "column": column}
+    return Call("pack", fields, shape, w.dtype, strided=in_place << 1)
 
 
 @Plan("w")
@@ -49,6 +52,18 @@ def _block_rows(op: str, panels: Spec, indices: Spec, coding: Coding) -> Call:
 def _winograd_filters(op: str, w: Spec) -> Call:
     fields = {"dtype": w.tag(), "outputs": w.shape[0], "inputs": w.shape[1]}
     return Call("winograd_filters", fields, (16, *w.shape[:2]), w.working_dtype())
+
+
+@Plan("x indices")
+def _panel_rows(op: str, panels: Spec, indices: Spec, n: int) -> Call:
+    _, k, width = panels.shape
+    fields = {"item_bytes": panels.item_bytes(), "n": n, "k": k, "width": width}
+    return Call(
+        "panel_rows",
+        fields | {"index_dtype": indices.index_tag(), "indices": indices.size},
+        (indices.size, k),
+        panels.dtype,
+    )
 
 
 def _transposed_panels(rows: Array) -> Array:
@@ -69,12 +84,16 @@ class PackedWeight:
 
     __module__ = "fuelcpu"
     __slots__ = ("_absmax", "_coding", "_data", "_transformed")
-    _absmax: "Array | None"
+    _absmax: Array | None
     _coding: Coding
     _data: Array
-    _transformed: "Array | None"
+    _transformed: Array | None
 
     def __init__(self, w: Any) -> None:
+        with making_weight("pack", w):
+            self._lay_out(w)
+
+    def _lay_out(self, w: Any) -> None:
         self._absmax = self._transformed = None
         if isinstance(w, QuantizedWeight):
             self._coding = w._coding._replace(packed=True)
@@ -96,7 +115,7 @@ class PackedWeight:
             else:
                 width, row_items = lib.fc_panel_width(getattr(lib, f"FC_{spec.tag().upper()}")), w.shape[1]
             self._data = _zeroed_panels(len(w), width, row_items, w.dtype)
-        run(_pack, "pack", (self._coding, self._data.shape), self._data, w)
+        run(_pack, "pack", (self._coding, self._data.shape, w.strides), self._data, w)
 
     def _hold_filters(self, w: Array, spec: Spec) -> None:
         """Convolutions read filters as they lie. Only Winograd's method, from 16 channels on, wants another form."""
@@ -128,21 +147,20 @@ class PackedWeight:
     def unpack(self) -> Any:
         """The array or `QuantizedWeight` that was packed, with the same values."""
         if self.format not in (None, "f8e4m3"):
-            return self._coded_rows("unpack", np.arange(self.shape[0]))
+            return QuantizedWeight._of(
+                self._coding._replace(packed=False), *self._coded_rows("unpack", np.arange(self.shape[0]))
+            )
         if len(self.shape) == 4:
             return self._data.copy()
         values = run(_unpack, "unpack", (self.shape,), None, self._data)
         return QuantizedWeight._of(self._coding._replace(packed=False), values) if self.format else values
 
-    def _coded_rows(self, op: str, indices: Array) -> QuantizedWeight:
-        """The rows of a quantised weight at `indices`, which must be valid and one-dimensional."""
-        coding = self._coding._replace(shape=(indices.size, self.shape[1]), packed=False)
+    def _coded_rows(self, op: str, indices: Any) -> list[Array]:
+        """The codes, and for NF4 the scales, of a quantised weight's rows."""
         if self.format in GGML_FORMATS:
-            return QuantizedWeight._of(coding, run(_block_rows, op, (self._coding,), None, self._data, indices))
-        panel, lane = np.divmod(indices, self._data.shape[2])
-        return QuantizedWeight._of(
-            coding, self._data[panel, :, lane], None if self._absmax is None else self._absmax[panel, :, lane]
-        )
+            return [run(_block_rows, op, (self._coding,), None, self._data, indices)]
+        parts = (part for part in (self._data, self._absmax) if part is not None)
+        return [run(_panel_rows, op, (self.shape[0],), None, part, indices) for part in parts]
 
     def __getstate__(self) -> tuple[Any, ...]:
         if self.format:

@@ -4,30 +4,14 @@ import math
 from typing import Any
 
 from fuelcpu import _scalars
-from fuelcpu._dtype_names import FLOATS, GGML_FORMATS
+from fuelcpu._dtype_names import FLOATS, GGML_FORMATS, QUANTIZED_INPUTS
 from fuelcpu._dtypes import Array
 from fuelcpu._errors import FuelTypeError, FuelValueError, blaming
-from fuelcpu._geometry import Fields, Shape, activation_name, dense_strides, linear_fields, paired_batches
+from fuelcpu._geometry import Fields, Shape, activation_name, linear_fields, paired_batches
 from fuelcpu.ops._packed import PackedWeight
 from fuelcpu.ops._quantized import Coding, QuantizedWeight
 from fuelcpu.ops._runner import Call, Plan, intake, run
-from fuelcpu.ops._spec import Spec, vector_tag
-
-_QUANTIZED_INPUTS = ("f32", "bf16", "f16")
-
-
-def _readable_strides(x: Spec, byte_strides: Shape | None) -> tuple[Shape, bool]:
-    """Strides in elements, and whether they are the view's own. If not, the runner makes a dense copy."""
-    dense, item = dense_strides(x.shape), x.dtype.itemsize
-    if byte_strides is None or not x.size:
-        return dense, False
-    given = [
-        stride if size > 1 else item * usual for size, stride, usual in zip(x.shape, byte_strides, dense, strict=True)
-    ]
-    inner = [stride for size, stride in zip(x.shape[-2:], given[-2:], strict=True) if size > 1]
-    if any(stride < 0 or stride % item for stride in given) or (inner and item not in inner):
-        return dense, False
-    return tuple(stride // item for stride in given), True
+from fuelcpu.ops._spec import Spec, readable_strides, vector_tag
 
 
 @Plan("a b bias?")
@@ -36,7 +20,7 @@ def _matmul(op: str, a: Spec, b: Spec, bias: Spec | None, a_strides: Shape, b_st
     b.expect_dtype_of(a)
     a.expect_rank(1, or_more=True)
     b.expect_rank(1 if op == "matmul" else 2, or_more=True)
-    (a_steps, a_in_place), (b_steps, b_in_place) = _readable_strides(a, a_strides), _readable_strides(b, b_strides)
+    (a_steps, a_in_place), (b_steps, b_in_place) = readable_strides(a, a_strides), readable_strides(b, b_strides)
     # A vector is one row on the left, and one column on the right.
     *a_batch, (m, a_row), (k, a_column) = [(1, 0)] * (len(a.shape) == 1) + [*zip(a.shape, a_steps, strict=True)]
     *b_batch, (depth, b_row), (n, b_column) = [*zip(b.shape, b_steps, strict=True)] + [(1, 1)] * (len(b.shape) == 1)
@@ -89,11 +73,11 @@ def _plan_dense(
     w.expect_rank(2)
     fields = _layer_fields(x, w.shape, bias, activation) | linear_fields(math.prod(x.shape[:-1]), *w.shape)
     if coding and coding.format:
-        fields |= {"dtype": x.tag(_QUANTIZED_INPUTS), "b_dtype": "f8e4m3", "b_scale": coding.scale}
+        fields |= {"dtype": x.tag(QUANTIZED_INPUTS), "b_dtype": "f8e4m3", "b_scale": coding.scale}
     else:
         fields["b_dtype"] = w.companion_tag(x.tag())
     fields["b_packed"] = bool(coding and coding.packed)
-    steps, in_place = _readable_strides(w, strides)
+    steps, in_place = readable_strides(w, strides)
     if in_place:
         fields["b"] = {"row": steps[1], "column": steps[0]}
     return Call("matmul", fields, (*x.shape[:-1], w.shape[0]), x.dtype, strided=in_place << 2)
@@ -101,7 +85,7 @@ def _plan_dense(
 
 def _plan_coded(op: str, x: Spec, *rest: Any) -> Call:
     *_, bias, coding, activation = rest
-    x.tag(_QUANTIZED_INPUTS)
+    x.tag(QUANTIZED_INPUTS)
     fields = {**coding.fields(), **_layer_fields(x, coding.shape, bias, activation), "m": math.prod(x.shape[:-1])}
     return Call(
         "nf4_matmul" if coding.format == "nf4" else "qmatmul", fields, (*x.shape[:-1], coding.shape[0]), x.dtype
@@ -144,10 +128,16 @@ def qmatmul(x: Any, w: Any, *, out: Any = None) -> Array:
 
 def nf4_matmul(x: Any, packed: Any, absmax: Any, block_size: int = 64, *, out: Any = None) -> Array:
     """x @ w.T for NF4 codes `[n, k / 2]`, with even k in the low nibble, and f32 scales `[n, k / block_size]`."""
-    packed = intake("nf4_matmul", "packed", packed)
+    packed, absmax = intake("nf4_matmul", "packed", packed), intake("nf4_matmul", "absmax", absmax)
     with blaming("nf4_matmul"):
-        codes = Spec("packed", packed.shape, packed.dtype)
+        codes, scales = Spec("packed", packed.shape, packed.dtype), Spec("absmax", absmax.shape, absmax.dtype)
         codes.tag(["u8"])
         codes.expect_rank(2)
+        scales.tag(["f32"])
         coding = Coding("nf4", (len(packed), 2 * packed.shape[1]), _scalars.size("block_size", block_size))
-        return _apply("nf4_matmul", x, QuantizedWeight._of(coding, packed, absmax), None, None, out)
+        coding.row_bytes()
+        if scales.size != (expected := math.prod(coding.shape) // coding.block_size):
+            raise FuelValueError(
+                f"absmax holds {scales.size} scales, expected {expected} for nf4 of shape {coding.shape}"
+            )
+    return run(_nf4, "nf4_matmul", (coding, None), out, x, packed, absmax, None)

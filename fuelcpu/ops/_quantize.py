@@ -1,6 +1,7 @@
 """To and from quantised weights."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from fuelcpu.ops._packed import PackedWeight
 from fuelcpu.ops._quantized import Coding, QuantizedWeight, checked_scale
 from fuelcpu.ops._runner import Call, Plan, intake, run
 from fuelcpu.ops._spec import Spec
+from fuelcpu.ops._tracing import making_weight
 
 _LARGEST_FP8 = 448
 
@@ -63,7 +65,7 @@ def quantize(w: Any, format: str, block_size: int = 64, scale: float | None = No
     `block_size` is NF4's. `scale` is fp8's: by default the smallest power of two at which nothing saturates.
     """
     w = intake("quantize", "w", w)
-    with blaming("quantize"):
+    with making_weight("quantize", w), blaming("quantize"):
         spec = Spec("w", w.shape, w.dtype)
         spec.expect_rank(2)
         w = cast(w, "f32") if spec.tag(FLOATS) == "f64" else w
@@ -82,15 +84,12 @@ def quantize(w: Any, format: str, block_size: int = 64, scale: float | None = No
         return QuantizedWeight._of(coding, run(_to_nf4, "quantize", (coding,), None, w, absmax), absmax)
 
 
-def _decode(op: str, w: QuantizedWeight, shape: Shape, out: Any) -> Array:
-    """The weight's values in any `shape` of the same size."""
-    if w.format == "f8e4m3":
+def decoded(op: str, coding: Coding, parts: Sequence[Any], shape: Shape, out: Any) -> Array:
+    """The values of codes, and for NF4 their scales, in any `shape` of the right size."""
+    if coding.format == "f8e4m3":
         with blaming(op):
-            values = cast(w.data.view(as_dtype("f8e4m3")).reshape(shape), "f32")
-            return mul(values, w.scale, out=values if out is None else out)
-    if w.format == "nf4":
-        return run(_from_nf4, op, (w._coding, shape), out, w.data, w.absmax)
-    return run(_from_blocks, op, (w._coding, shape), out, w.data)
+            return mul(cast(parts[0], "f32").reshape(shape), coding.scale, out=out)
+    return run(_from_nf4 if coding.format == "nf4" else _from_blocks, op, (coding, shape), out, *parts)
 
 
 def dequantize(w: Any, *, out: Any = None) -> Array:
@@ -98,4 +97,4 @@ def dequantize(w: Any, *, out: Any = None) -> Array:
     w = w.unpack() if isinstance(w, PackedWeight) else w
     if not isinstance(w, QuantizedWeight):
         raise FuelTypeError(f"dequantize: w is a {type(w).__name__}, expected a QuantizedWeight")
-    return _decode("dequantize", w, w.shape, out)
+    return decoded("dequantize", w._coding, w._parts(), w.shape, out)

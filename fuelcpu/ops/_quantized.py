@@ -7,7 +7,7 @@ import numpy as np
 
 from fuelcpu import _scalars
 from fuelcpu._dtype_names import GGML_FORMATS
-from fuelcpu._dtypes import Array
+from fuelcpu._dtypes import Array, as_dtype
 from fuelcpu._errors import FuelTypeError, FuelValueError, blaming
 from fuelcpu._geometry import Fields, Shape
 from fuelcpu._interop import as_array
@@ -85,7 +85,7 @@ class QuantizedWeight:
 
     __module__ = "fuelcpu"
     __slots__ = ("_absmax", "_coding", "_data")
-    _absmax: "Array | None"
+    _absmax: Array | None
     _coding: Coding
     _data: Array
 
@@ -165,7 +165,7 @@ class QuantizedWeight:
         return self._data
 
     @property
-    def absmax(self) -> "Array | None":
+    def absmax(self) -> Array | None:
         """NF4's scales, `[n, k / block_size]`, and None for other formats."""
         return self._absmax
 
@@ -183,6 +183,11 @@ class QuantizedWeight:
     def nbytes(self) -> int:
         """The memory held, scales included."""
         return self._data.nbytes + (0 if self._absmax is None else self._absmax.nbytes)
+
+    def _parts(self) -> list[Array]:
+        """The codes, and for NF4 the scales."""
+        codes = self._data.view(as_dtype("f8e4m3")) if self.format == "f8e4m3" else self._data
+        return [codes] if self._absmax is None else [codes, self._absmax]
 
     def __getstate__(self) -> tuple[Any, ...]:
         absmax = None if self._absmax is None else CpuStorageBytes.borrow(self._absmax)

@@ -17,14 +17,20 @@ from fuelcpu._errors import FuelMemoryError, FuelTypeError, FuelValueError, blam
 from fuelcpu._geometry import Fields, Shape, ranked
 from fuelcpu._interop import as_array, as_view
 from fuelcpu._native import Failure, invoke, lib
+from fuelcpu._scalars import RunTime
 from fuelcpu.ops._spec import Spec
+from fuelcpu.ops._tracing import Symbolic, active_tracer, tracers
 
 _INTEGRAL_OPERANDS = {"indices", "positions", "targets", "cond", "mask", "block_table", "context_lens", "query_lens"}
-_PLAIN_OPTIONS = (type(None), int, float, str, bytes, type, np.dtype, np.generic)
+_PLAIN_OPTIONS = (type(None), int, float, str, bytes, type, np.dtype, np.generic, RunTime)
 
 _RECYCLED_BYTES = 1 << 16
 
 _ndarray = np.ndarray
+
+
+def allocator(nbytes: int) -> Callable[..., Array]:
+    return _native.recycled_empty if nbytes >= _RECYCLED_BYTES else np.empty  # type: ignore[no-any-return]
 
 
 class Call:
@@ -33,7 +39,7 @@ class Call:
     `extras` has the shape and dtype of each further result.
     """
 
-    __slots__ = ("allocate", "dtype", "extras", "packet", "shape")
+    __slots__ = ("allocate", "dtype", "extras", "fields", "packet", "routine", "shape", "strided")
 
     def __init__(
         self,
@@ -50,9 +56,15 @@ class Call:
                 raise FuelValueError(f"the result has shape {sizes}, which is too large to index")
         self.packet = _native.packet(routine, fields, strided, len(results))
         self.shape, self.dtype, self.extras = shape, dtype, extras
-        self.allocate: Callable[..., Array] = np.empty
-        if any(math.prod(sizes) * kind.itemsize >= _RECYCLED_BYTES for sizes, kind in results):
-            self.allocate = _native.recycled_empty
+        self.routine, self.fields, self.strided = routine, fields, strided
+        self.allocate = allocator(max(math.prod(sizes) * kind.itemsize for sizes, kind in results))
+
+    @property
+    def patches(self) -> list[tuple[int, int]]:
+        return _native.run_time_fields(self.routine, self.fields)
+
+    def changed(self, **fields: Any) -> "Call":
+        return Call(self.routine, self.fields | fields, self.shape, self.dtype, self.strided, self.extras)
 
 
 class _Unusual(Exception):
@@ -113,6 +125,8 @@ class Plan:
 
 def run(plan: Plan, op: str, options: tuple[Any, ...], out: Any, *operands: Any) -> Array:
     """Runs the op into `out`, or into a new array, and returns that. With further results it returns a tuple."""
+    if tracers and (tracer := active_tracer()):
+        return tracer.run(plan, op, options, out, operands)  # type: ignore[no-any-return]
     key = [op, len(operands)]
     for operand in operands:
         if type(operand) is _ndarray:
@@ -139,7 +153,7 @@ def run(plan: Plan, op: str, options: tuple[Any, ...], out: Any, *operands: Any)
     elif type(out) is _ndarray and out.shape == call.shape and out.dtype == call.dtype:
         result = out
     else:
-        done = run(plan, op, options, _checked_out(op, call, out), *operands)
+        done = run(plan, op, options, checked_out(op, call, out), *operands)
         return (out, *done[1:]) if call.extras else out  # type: ignore[return-value]  # A tensor comes back as itself.
     if call.extras:
         return _run_with_extras(plan, op, call, operands, result)  # type: ignore[return-value]
@@ -165,16 +179,16 @@ def _run_with_extras(plan: Plan, op: str, call: Call, operands: Sequence[Any], r
 
 def intake(op: str, name: str, value: Any) -> Array:
     """An operand as an array, for an op that must look at it before it is planned."""
-    if type(value) is _ndarray and value.dtype.isnative:
-        return value
+    if (type(value) is _ndarray and value.dtype.isnative) or (isinstance(value, Symbolic) and active_tracer()):
+        return value  # type: ignore[return-value]
     with blaming(op):
         return as_array(name, value, name in _INTEGRAL_OPERANDS)
 
 
 def destination(op: str, name: str, value: Any) -> Array:
     """The memory that an op writes to, which no conversion may replace."""
-    if type(value) is _ndarray and value.dtype.isnative:
-        return value
+    if (type(value) is _ndarray and value.dtype.isnative) or (isinstance(value, Symbolic) and active_tracer()):
+        return value  # type: ignore[return-value]
     with blaming(op):
         view = as_view(name, value)
         if not view.dtype.isnative:
@@ -186,13 +200,17 @@ def _run_converted(plan: Plan, op: str, options: tuple[Any, ...], out: Any, oper
     arrays = [
         None if operand is None else intake(op, plan.name_of(slot), operand) for slot, operand in enumerate(operands)
     ]
-    if not _is_plain(options):
-        with blaming(op):
-            options = _plain(options)
-    return run(plan, op, options, out, *arrays)
+    return run(plan, op, plain_options(op, options), out, *arrays)
 
 
-def _checked_out(op: str, call: Call, out: Any) -> Array:
+def plain_options(op: str, options: tuple[Any, ...]) -> tuple[Any, ...]:
+    if _is_plain(options):
+        return options
+    with blaming(op):
+        return _plain(options)  # type: ignore[no-any-return]
+
+
+def checked_out(op: str, call: Call, out: Any) -> Array:
     view = destination(op, "out", out)
     if view.dtype != call.dtype:
         raise FuelTypeError(f"{op}: out has dtype {view.dtype}, expected {call.dtype}")

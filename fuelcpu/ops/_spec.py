@@ -10,7 +10,7 @@ from fuelcpu import _scalars
 from fuelcpu._dtype_names import FLOATS, INTEGERS, NARROW_FLOATS
 from fuelcpu._dtypes import Dtype, short_name
 from fuelcpu._errors import FuelTypeError, FuelValueError
-from fuelcpu._geometry import Fields, Shape, broadcast_mask, broadcasts
+from fuelcpu._geometry import Fields, Shape, broadcast_mask, broadcasts, dense_strides
 
 PYTHON_SCALARS = frozenset([float, int, bool, np.float64])
 
@@ -94,6 +94,20 @@ def vector_tag(vector: Spec | None, tag: str, width: int) -> str:
         return tag
     vector.expect_shape((width,))
     return vector.companion_tag(tag)
+
+
+def readable_strides(x: Spec, byte_strides: Shape | None) -> tuple[Shape, bool]:
+    """Strides in elements, and whether they are the view's own. If not, the runner makes a dense copy."""
+    dense, item = dense_strides(x.shape), x.dtype.itemsize
+    if byte_strides is None or not x.size:
+        return dense, False
+    given = [
+        stride if size > 1 else item * usual for size, stride, usual in zip(x.shape, byte_strides, dense, strict=True)
+    ]
+    inner = [stride for size, stride in zip(x.shape[-2:], given[-2:], strict=True) if size > 1]
+    if any(stride < 0 or stride % item for stride in given) or (inner and item not in inner):
+        return dense, False
+    return tuple(stride // item for stride in given), True
 
 
 def common_shape(*specs: Spec) -> Shape:

@@ -8,6 +8,7 @@ static void pack_panels(const void *job, int64_t begin, int64_t end, void *scrat
     const fc_frame *frame = job;
     const fc_pack_params *p = frame->params;
     const int64_t size = dtype_size(p->dtype), row_bytes = p->k * size, step_bytes = PANEL * size;
+    const matrix weight = {operand(frame, 0), p->dtype, false, p->column, p->row};
     for (int64_t index = begin; index < end; index++) {
         const char *from = (char *)operand(frame, 0) + index * PANEL * row_bytes;
         char *to = (char *)operand(frame, 1) + index * PANEL * row_bytes;
@@ -18,7 +19,7 @@ static void pack_panels(const void *job, int64_t begin, int64_t end, void *scrat
             if (p->unpack)
                 transpose(size, to + step * size, row_bytes, from + step * step_bytes, step_bytes, depth, rows);
             else
-                transpose(size, to + step * step_bytes, step_bytes, from + step * size, row_bytes, rows, depth);
+                gather_block(to + step * step_bytes, PANEL, corner(weight, step, index * PANEL), depth, rows);
         }
     }
 }

@@ -11,7 +11,9 @@ void gather_block(char *to, int64_t stride, matrix x, int64_t rows, int64_t colu
         transpose(size, to, stride * size, x.data, x.column * size, columns, rows);
         return;
     }
-    for (int64_t row = 0; row < rows; row++)
+    for (int64_t row = 0; x.column == 1 && row < rows; row++)
+        copy_run(to + row * stride * size, corner(x, row, 0).data, columns * size);
+    for (int64_t row = 0; x.column != 1 && row < rows; row++)
         for (int64_t column = 0; column < columns; column++)
             copy_item(to + (row * stride + column) * size, corner(x, row, column).data, size);
 }

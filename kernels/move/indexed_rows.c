@@ -61,3 +61,20 @@ fc_status FC_NAME(write_rows)(const fc_frame *frame) {
     double cycles = p->row_bytes < 1024 ? 0 : traffic_cycles(2 * p->indices * p->row_bytes) / ROW_OWNERS;
     return fc_parallel(write_owned_rows, frame, ROW_OWNERS, cycles, 0);
 }
+
+static void read_panel_rows(const void *job, int64_t begin, int64_t end, void *scratch) {
+    const fc_frame *frame = job;
+    const fc_panel_rows_params *p = frame->params;
+    const int64_t size = p->item_bytes, step = p->width * size;
+    for (int64_t at = begin; at < end; at++) {
+        const int64_t row = index_at(p->index_dtype, operand(frame, 1), at);
+        const char *from = (char *)operand(frame, 0) + row / p->width * p->k * step + row % p->width * size;
+        char *to = (char *)operand(frame, 2) + at * p->k * size;
+        for (int64_t item = 0; item < p->k; item++) copy_item(to + item * size, from + item * step, size);
+    }
+}
+
+fc_status FC_NAME(panel_rows)(const fc_frame *frame) {
+    const fc_panel_rows_params *p = frame->params;
+    return fc_parallel(read_panel_rows, frame, p->indices, 3.0 * (double)p->k, 0);
+}

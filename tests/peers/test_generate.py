@@ -1,7 +1,6 @@
 """examples/generate.py against transformers."""
 
 import importlib
-import json
 
 import numpy as np
 import pytest
@@ -93,43 +92,11 @@ def test_the_command_answers_without_torch(format):
     assert "Paris" in answer(*(["--quantize", format] if format else []))
 
 
-def write_gguf(checkpoint, path):
-    """As llama.cpp's converter would, at q8_0, with the gguf package's own names and quantiser."""
-    import gguf
-
-    config, writer, kind = checkpoint.config, gguf.GGUFWriter(path, "llama"), gguf.GGMLQuantizationType.Q8_0
-    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_head_count(heads["q_proj"])
-    writer.add_head_count_kv(heads["k_proj"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(config["rope_theta"])
-    bpe = json.loads(checkpoint.tokenizer.to_str())
-    control = {token["id"] for token in bpe["added_tokens"]}
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(sorted(bpe["model"]["vocab"], key=bpe["model"]["vocab"].get))
-    writer.add_token_types([3 if at in control else 1 for at in range(config["vocab_size"])])
-    writer.add_token_merges([" ".join(pair) for pair in bpe["model"]["merges"]])
-    writer.add_eos_token_id(config["eos_token_id"])
-    writer.add_chat_template(config["chat_template"])
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, weight in checkpoint.weights.items():
-        weight, stored_as = weight.astype(np.float32), names.get_name(name, try_suffixes=[".weight"])
-        if count := heads.get(name.split(".")[-2]):
-            weight = weight.reshape(count, 2, -1, weight.shape[1]).swapaxes(1, 2).reshape(weight.shape)
-        if weight.ndim == 1:
-            writer.add_tensor(stored_as, weight)
-        else:
-            writer.add_tensor(stored_as, gguf.quantize(weight, kind), raw_dtype=kind)
-    for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
-        step()
-
-
 def test_a_gguf_file(example, tmp_path):
+    from gguf_writer import write_gguf
+
     original, path = example.load(example.DEFAULT_MODEL), str(tmp_path / "model.gguf")
-    write_gguf(original, path)
+    write_gguf(original, path, "q8_0")
     converted, prompt = example.load(path), original.encode("In 1889, what was built in Paris?")
     assert converted.encode("In 1889, what was built in Paris?") == prompt
     exact, quantised = (

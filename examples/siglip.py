@@ -1,0 +1,165 @@
+"""Says which labels fit a photo, with SigLIP compiled by fuelcpu.
+
+    python examples/siglip.py photo.jpg "a cat" "a dog" "a plane"
+
+It needs the `examples` extra, and downloads the model (810 MB) the first time.
+"""
+
+import argparse
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import fuelcpu
+from fuelcpu import ops
+
+DEFAULT_MODEL = "google/siglip-base-patch16-224"
+TYPES = ("f32", "f16", "bf16", "fp8")
+EPS = 1e-6
+
+Array = NDArray[Any]
+
+
+class Tower:
+    """The image or the text encoder, on weights under transformers' names.
+
+    With the type "fp8", the matrices are fp8 and all else is f32. `compile` packs them.
+    """
+
+    def __init__(
+        self, weights: dict[str, Array], prefix: str, heads: int, type: str, scale: float | None = None
+    ) -> None:
+        self.heads, self.dtype = heads, "f32" if type == "fp8" else type
+        ours = {name.removeprefix(prefix): w for name, w in weights.items() if name.startswith(prefix)}
+        if "head.probe" in ours:
+            for kind in ("weight", "bias"):
+                for part, w in zip("qkv", np.split(ours.pop(f"head.attention.in_proj_{kind}"), 3), strict=True):
+                    ours[f"head.attention.{part}_proj.{kind}"] = w
+        self.weights: dict[str, Any] = {}
+        for name, w in ours.items():
+            is_matrix = w.ndim == 2 and "embedding" not in name
+            self.weights[name] = (
+                ops.quantize(w, "f8e4m3", scale=scale) if is_matrix and type == "fp8" else ops.cast(w, self.dtype)
+            )
+        self.depth = sum(name.endswith("layer_norm1.bias") for name in ours)
+
+    def linear(self, name: str, x: Array) -> Array:
+        return ops.add(ops.linear(x, self.weights[f"{name}.weight"]), self.weights[f"{name}.bias"])
+
+    def norm(self, name: str, x: Array) -> Array:
+        return ops.layer_norm(x, self.weights[f"{name}.weight"], self.weights[f"{name}.bias"], EPS)
+
+    def mlp(self, name: str, x: Array) -> Array:
+        return self.linear(f"{name}.fc2", ops.gelu_tanh(self.linear(f"{name}.fc1", x)))
+
+    def attention(self, name: str, queries: Array, x: Array) -> Array:
+        q, k, v = (
+            self.linear(f"{name}.{part}_proj", source).reshape(*source.shape[:2], self.heads, -1).swapaxes(1, 2)
+            for part, source in zip("qkv", (queries, x, x), strict=True)
+        )
+        return self.linear(f"{name}.out_proj", ops.attention(q, k, v).swapaxes(1, 2).reshape(queries.shape))
+
+    def encode(self, embedded: Array) -> Array:
+        x = ops.add(embedded, self.weights["embeddings.position_embedding.weight"])
+        for layer in (f"encoder.layers.{at}" for at in range(self.depth)):
+            normed = self.norm(f"{layer}.layer_norm1", x)
+            x = ops.add(x, self.attention(f"{layer}.self_attn", normed, normed))
+            x = ops.add(x, self.mlp(f"{layer}.mlp", self.norm(f"{layer}.layer_norm2", x)))
+        return x
+
+    def embed_images(self, pixels: Array) -> Array:
+        """From `[batch, 3, size, size]`. The patches do not overlap, so their convolution is a plain product."""
+        name = "embeddings.patch_embedding"
+        filters, batch = self.weights[f"{name}.weight"], len(pixels)
+        patch, side = filters.shape[-1], pixels.shape[-1] // filters.shape[-1]
+        pixels = ops.cast(pixels[..., : side * patch, : side * patch], self.dtype)
+        patches = (
+            pixels.reshape(batch, 3, side, patch, side, patch)
+            .transpose(0, 2, 4, 1, 3, 5)
+            .reshape(batch, side * side, -1)
+        )
+        x = self.norm(
+            "post_layernorm",
+            self.encode(ops.linear(patches, filters.reshape(len(filters), -1), self.weights[f"{name}.bias"])),
+        )
+        pooled = self.attention("head.attention", self.weights["head.probe"].repeat(batch, 0), x)
+        return ops.add(pooled, self.mlp("head.mlp", self.norm("head.layernorm", pooled)))[:, 0]
+
+    def embed_texts(self, tokens: Array) -> Array:
+        x = self.encode(ops.index_select(self.weights["embeddings.token_embedding.weight"], tokens))
+        return self.linear("head", self.norm("final_layer_norm", x[:, -1]))
+
+
+class Siglip:
+    def __init__(self, name: str = DEFAULT_MODEL, type: str = "f32") -> None:
+        from checkpoints import find_model
+        from safetensors.numpy import load_file
+        from tokenizers import Tokenizer
+
+        folder = find_model(name)
+        config = json.loads((folder / "config.json").read_bytes())
+        if config.get("model_type") != "siglip":
+            raise ValueError(f"{folder} holds a {config.get('model_type')} model, expected a siglip one")
+        weights = {name: w for file in folder.glob("model*.safetensors") for name, w in load_file(file).items()}
+        vision, text = (
+            Tower(weights, f"{part}_model.", config[f"{part}_config"].get("num_attention_heads", 12), type)
+            for part in ("vision", "text")
+        )
+        self.embed_images, self.embed_texts = fuelcpu.compile(vision.embed_images), fuelcpu.compile(text.embed_texts)
+        self.scale, self.bias = np.exp(weights["logit_scale"]).item(), weights["logit_bias"].item()
+        self.size = config["vision_config"].get("image_size", 224)
+        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        length = len(text.weights["embeddings.position_embedding.weight"])
+        self.tokenizer.enable_truncation(length)
+        self.tokenizer.enable_padding(length=length, pad_id=self.tokenizer.token_to_id("</s>"))
+
+    def pixels(self, photo: Path) -> Array:
+        from PIL import Image, ImageOps
+
+        with Image.open(photo) as image:
+            upright = ImageOps.exif_transpose(image).convert("RGB")
+        resized = np.asarray(upright.resize((self.size, self.size), Image.Resampling.BICUBIC), np.float32)
+        return ops.affine(resized.transpose(2, 0, 1)[None], 2 / 255, -1)
+
+    def tokens(self, texts: Sequence[str]) -> Array:
+        return np.array([encoding.ids for encoding in self.tokenizer.encode_batch(list(texts))])
+
+    def probabilities(self, pixels: Array, tokens: Array) -> Array:
+        """`[images, texts]`. Each says by itself whether the two go together, so they need not add up to 1."""
+        images, texts = (
+            ops.rms_norm(ops.cast(x, "f32"), eps=0) for x in (self.embed_images(pixels), self.embed_texts(tokens))
+        )
+        return ops.sigmoid(ops.affine(ops.linear(images, texts), self.scale / images.shape[1], self.bias))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("photo", type=Path)
+    parser.add_argument("labels", nargs="+")
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="a name on Hugging Face, or a folder")
+    parser.add_argument("--dtype", choices=TYPES, default="f32", help="fp8 is for the weights alone")
+    parser.add_argument(
+        "--profile", type=Path, metavar="FILE", help="save the image encoder's profile, as .html or .json"
+    )
+    args = parser.parse_args()
+    try:
+        args.photo.stat()
+        model = Siglip(args.model, args.dtype)
+        pixels = model.pixels(args.photo)
+        scores = model.probabilities(pixels, model.tokens([f"This is a photo of {label}." for label in args.labels]))[0]
+        for score, label in sorted(zip(scores.tolist(), args.labels, strict=True), reverse=True):
+            print(f"{score:8.3%}  {label}")
+        if args.profile:
+            profile = model.embed_images.plan(pixels).profile(pixels)
+            print(f"\n{profile}")
+            profile.save(args.profile)
+    except (OSError, ValueError) as error:
+        parser.exit(2, f"{parser.prog}: {error}\n")
+
+
+if __name__ == "__main__":
+    main()

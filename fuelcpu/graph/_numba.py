@@ -1,0 +1,57 @@
+"""Runs a plan from numba's compiled code."""
+
+import ctypes
+from typing import Any
+
+import numba
+import numpy as np
+from numba import literal_unroll
+
+from fuelcpu._native import ffi, lib
+
+# Compiled code holds the addresses of these plans' programs and constants, and is never unloaded.
+_KEPT: list[Any] = []
+
+
+def njit_function(plan: Any) -> Any:
+    _KEPT.append(plan)
+    address = int(ffi.cast("uintptr_t", ffi.addressof(lib, "fc_replay")))
+    replay = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_size_t] * 4)(address)
+    program = np.frombuffer(plan._program, np.uint8).ctypes.data
+    views = plan._trace.arguments + plan._trace.outputs
+    written = [at in plan._written or at >= len(plan._trace.arguments) for at in range(len(views))]
+    expected = np.array([(view.buffer.nbytes, view.dtype.itemsize) for view in views], np.int64).reshape(-1, 2)
+    arena_bytes, error_bytes, writes = plan.arena_bytes, ffi.sizeof("fc_error"), np.array(written, bool)
+    misfit = (
+        f"{plan._name}: expected these C-contiguous arrays, with the results writable: {', '.join(map(str, views))}"
+    )
+    failed = f"{plan._name}: a step failed; call the plan from Python to see why"
+
+    @numba.njit(nogil=True)  # type: ignore[untyped-decorator]
+    def run(*arrays: Any) -> None:
+        if len(arrays) != len(expected):
+            raise ValueError(misfit)
+        memory, bases, at = np.empty(error_bytes + arena_bytes, np.uint8), np.empty(len(arrays) + 1, np.uintp), 0
+        bases[0] = memory[error_bytes:].ctypes.data
+        for array in literal_unroll(arrays):
+            fits = array.flags.c_contiguous and array.nbytes == expected[at, 0] and array.itemsize == expected[at, 1]
+            if not fits or (writes[at] and not _is_writable(array)):  # type: ignore[call-arg]
+                raise ValueError(misfit)
+            at += 1  # noqa: SIM113  # numba cannot unroll an enumerate.
+            bases[at] = array.ctypes.data
+        status = replay(program, bases.ctypes.data, 0, memory.ctypes.data)
+        # numba frees an array after its last use, and taking its address would be that.
+        if status or not _keep_alive(memory, bases, arrays):  # type: ignore[call-arg]
+            raise ValueError(failed)
+
+    return run
+
+
+@numba.extending.intrinsic  # type: ignore[untyped-decorator]
+def _is_writable(_: Any, array: Any) -> Any:
+    return numba.boolean(array), lambda context, *_: context.get_constant(numba.boolean, array.mutable)
+
+
+@numba.extending.intrinsic  # type: ignore[untyped-decorator]
+def _keep_alive(_: Any, memory: Any, bases: Any, arrays: Any) -> Any:
+    return numba.boolean(memory, bases, arrays), lambda context, *_: context.get_constant(numba.boolean, True)

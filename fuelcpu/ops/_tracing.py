@@ -1,0 +1,42 @@
+"""The hook by which `fuelcpu.compile` records ops in place of running them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from threading import get_ident
+from typing import Any
+
+tracers: dict[int, Any] = {}
+"""By thread. It is empty unless some thread is tracing, which costs an op one test."""
+
+
+class Symbolic:
+    """What stands for an array while a function is traced."""
+
+    __slots__ = ()
+
+
+def active_tracer() -> Any:
+    return tracers.get(get_ident())
+
+
+@contextmanager
+def tracing(tracer: Any) -> Iterator[None]:
+    """With None, ops run as usual."""
+    previous = tracers.pop(get_ident(), None)
+    if tracer:
+        tracers[get_ident()] = tracer
+    try:
+        yield
+    finally:
+        tracers.pop(get_ident(), None)
+        if previous:
+            tracers[get_ident()] = previous
+
+
+@contextmanager
+def making_weight(op: str, source: Any) -> Iterator[None]:
+    """Runs ops as usual, for work that is done once and so must not depend on anything that changes."""
+    if tracer := active_tracer():
+        tracer.freeze(op, source)
+    with tracing(None):
+        yield

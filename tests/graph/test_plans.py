@@ -1,0 +1,161 @@
+import itertools
+import re
+import runpy
+
+import numpy as np
+import pytest
+
+import fuelcpu
+from fuelcpu import FuelMemoryError, graph, ops
+from fuelcpu.dispatch import Cost, KernelTable, default_table
+from tests.harness import ROOT, Inputs, assert_same_bits
+
+new = Inputs("f32")
+W, BIAS, FILTERS = new(16, 16, scale=0.25), new(16), new(4, 1, 3, 3)
+QUANTIZED = ops.quantize(new(16, 32), "q8_0")
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x, y: ops.gelu_tanh(ops.linear(x, W) + BIAS), ["linear"]),
+        (lambda x, y: ops.relu(BIAS[None] + x @ W), ["matmul"]),
+        (lambda x, y: ops.silu(ops.linear(x.reshape(8, 32), QUANTIZED) + y[0]), ["linear"]),
+        (lambda x, y: ops.relu(ops.conv2d(x[None, None], FILTERS) + BIAS[:4, None, None]), ["conv2d"]),
+        (lambda x, y: ops.gelu_erf(x + BIAS), ["bias_gelu"]),
+        (lambda x, y: ops.layer_norm(x + y, BIAS, eps=0.1), ["add_layer_norm"]),
+        (lambda x, y: y * ops.silu(x), ["silu_mul"]),
+        # A bias along the wrong axis, a sum that is needed elsewhere, and a fusion that would repeat work.
+        (lambda x, y: ops.linear(x, W) + BIAS[:, None], ["linear", "add"]),
+        (lambda x, y: ops.relu(ops.linear(x, W, None, "silu")), ["linear", "relu"]),
+        (lambda x, y: [total := x + y, ops.layer_norm(total)], ["add", "layer_norm"]),
+        (lambda x, y: ops.layer_norm(total := x + y) - total, ["add", "layer_norm", "sub"]),
+        (lambda x, y: ops.silu(x[0, 0]) * ops.concat([y] * 50), ["silu", "concat", "mul"]),
+        (lambda x, y: ops.gelu_tanh([x + y, ops.neg(x, out=x)][0]), ["add", "neg", "gelu_tanh"]),
+    ],
+)
+def test_fusions(function, expected):
+    x, y = new(16, 16), new(16, 16)
+    compiled = fuelcpu.compile(function)
+    assert [step.op for step in compiled.plan(x, y).steps] == expected
+    np.testing.assert_allclose(compiled(x.copy(), y), function(x.copy(), y), atol=1e-5)
+
+
+@pytest.mark.parametrize(("cost", "steps"), [(1, 1), (3, 2), (None, 2)])
+def test_the_table_decides(cost, steps):
+    table = KernelTable()
+    for op, overhead in {"silu": 1, "mul": 1, "silu_mul": cost}.items():
+        if overhead:
+            table.register(op, ["f32"] * 3, print, cost=Cost(0, 0, overhead))
+    assert len(fuelcpu.compile(table=table)(lambda x: ops.silu(x) * x).plan(BIAS).steps) == steps
+
+
+def random_function(seed, w):
+    """Ops on earlier values, mostly the last, with views and writes in place among them."""
+    choices = [
+        lambda a, b: a + b, lambda a, b: a + BIAS, lambda a, b: a * ops.tanh(b), lambda a, b: ops.silu(a),
+        lambda a, b: ops.gelu_tanh(a), lambda a, b: ops.relu(a), lambda a, b: ops.layer_norm(a, eps=1),
+        lambda a, b: ops.linear(a, w), lambda a, b: ops.linear(a, w) + b[3], lambda a, b: ops.silu(a) * b[:, :1],
+        lambda a, b: a.T, lambda a, b: a[::-1], lambda a, b: ops.concat([a, b, a])[8:24],
+        lambda a, b: ops.tanh(a + b, out=b), lambda a, b: ops.write_slice(a, b[:5], (7, 0)),
+        lambda a, b: ops.softmax(a, out=b),
+    ]  # fmt: skip
+
+    def function(*values):
+        rng, values = np.random.default_rng(seed), list(values)
+        for _ in range(25):
+            a, b = values[-min(rng.geometric(0.6), len(values))], values[rng.integers(len(values))]
+            values.append(choices[rng.integers(len(choices))](a, b))
+        return [values[-1], *(values[at] for at in rng.integers(len(values), size=3))]
+
+    return function
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_random_graphs(seed):
+    inputs = Inputs("f32", seed)(2, 16, 16)
+    eager_inputs = inputs.copy()
+    expected = [*random_function(seed, ops.pack(W))(*eager_inputs), eager_inputs]
+    for fuse in (False, True):
+        compiled = fuelcpu.compile(random_function(seed, W), fuse=fuse)
+        for _ in range(2):
+            given = inputs.copy()
+            for got, wanted in zip([*compiled(*given), given], expected, strict=True):
+                np.testing.assert_allclose(got, wanted, atol=1e-4 * fuse * np.abs(wanted).max(), rtol=0)
+        plan = compiled.plan(*given)
+        for a, b in itertools.combinations(plan._blocks, 2):
+            assert (
+                a.last < b.first or b.last < a.first or a.offset + a.size <= b.offset or b.offset + b.size <= a.offset
+            )
+        assert plan.peak_live_bytes <= plan.arena_bytes <= 1.35 * plan.peak_live_bytes
+
+
+def test_a_chain_reuses_its_memory_and_a_budget_is_explained():
+    def chain(x):
+        for _ in range(20):
+            x = ops.sin(x)
+        return x
+
+    assert fuelcpu.compile(chain, memory_budget=2048).plan(W).arena_bytes == 2048
+    message = (
+        r"at step 1 \(sin\), buffer t1 needs 1024 bytes, 1024 other bytes are live, and the largest free range is 976"
+    )
+    with pytest.raises(FuelMemoryError, match=f"chain: memory_budget is 2000 bytes, expected at least 2048: {message}"):
+        fuelcpu.compile(chain, memory_budget=2000)(W)
+
+
+def test_a_python_kernel_and_its_errors_in_a_plan():
+    table = default_table()
+
+    def halve(inputs, outputs, layouts, params):
+        if (x := inputs[0].bytes.as_slice("f32"))[0] < 0:
+            raise KeyError("negative")
+        outputs[0].bytes.as_slice_mut("f32")[:] = x / params["by"]
+
+    def function(x):
+        return graph.call(table, "neg", graph.call(table, "halve", x[::2], params={"by": 2}))
+
+    table.register("halve", ["f32", "f32"], halve)
+    for run in (function, fuelcpu.compile(function)):
+        assert run(np.float32([1, 2, 3])).tolist() == [-0.5, -1.5]
+        with pytest.raises(KeyError, match="negative"):
+            run(np.float32([-1, 2, 3]))
+
+
+def test_numba_in_a_plan_and_a_plan_in_numba(capsys):
+    runpy.run_path(ROOT / "examples/user_kernel.py", run_name="__main__")
+    assert "leaky_relu(t0" in capsys.readouterr().out
+
+
+def test_numba_cannot_pass_the_wrong_arrays():
+    run, out = fuelcpu.compile(ops.neg).plan(BIAS).for_numba(), np.empty_like(BIAS)
+    run(BIAS, out)
+    assert_same_bits(out, -BIAS)
+    for wrong in (out[1:], np.frombuffer(bytes(64), np.float32)):
+        with pytest.raises(ValueError, match="expected these C-contiguous arrays"):
+            run(BIAS, wrong)
+
+
+def test_profiles(tmp_path):
+    table, name = KernelTable(), "<script>alert('x')</script>"
+    table.register(name, ["f32", "f32"], lambda *_: None)
+
+    def function(x):
+        return graph.call(table, name, ops.relu(ops.linear(x, W)))
+
+    function.__name__ = name
+    plan = fuelcpu.compile(function).plan(W)
+    assert "# linear + relu" in plan.explain()
+    profile = plan.profile(W)
+    assert [step["flops"] for step in profile.steps] == [2 * 16**3, 0]
+    assert re.search(r"linear +1 +[\d.]+ [um]s", str(profile))
+    profile.save(tmp_path / "a.json")
+    assert graph.Profile.load(tmp_path / "a.json") == profile
+    profile.save(tmp_path / "a.html")
+    page = (tmp_path / "a.html").read_text()
+    assert "<script" not in page
+    assert "http" not in page
+    assert all(text in page for text in ("&lt;script&gt;", "Timeline", "linear + relu", "1.0 KiB"))
+    with pytest.raises(fuelcpu.FuelError, match="expected the plan's"):
+        plan.profile(BIAS)
+    fuelcpu.compile(lambda: None).plan().profile().save(tmp_path / "empty.html")
