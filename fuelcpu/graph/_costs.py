@@ -34,7 +34,7 @@ def _table_call(step: Step) -> tuple[str, dict[str, Any]]:
         return "conv_transpose2d" if fields.get("transposed") else "conv2d", fields
     return (
         (_TABLE_NAMES.get(step.op, step.op), {})
-        if routine in ("map", "norm", "softmax", "reduce", "rope")
+        if routine in ("map", "norm", "softmax", "reduce")
         else ("", {})
     )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 from fuelcpu._errors import FuelMemoryError
 from fuelcpu.graph._ir import Buffer, Kind, Step
@@ -54,7 +55,8 @@ def live_bytes(blocks: Sequence[Block], step: int) -> int:
 
 
 def peak_live_bytes(blocks: Sequence[Block]) -> int:
-    return max((live_bytes(blocks, block.first) for block in blocks), default=0)
+    changes = sorted(change for b in blocks for change in ((b.first, b.size), (b.last + 1, -b.size)))
+    return max(accumulate(size for _, size in changes), default=0)
 
 
 def place(steps: Sequence[Step], budget: int | None) -> list[Block]:

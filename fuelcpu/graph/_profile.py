@@ -62,9 +62,10 @@ class Profile:
 
 def _timed(step: Step, seconds: float, table: KernelTable) -> dict[str, Any]:
     cost = cost_of(table, step)
-    # These touch only a part of their largest operand.
-    sizes = sorted(view.span[1] for view in step._views())
-    moved = sum(sizes[:-1]) * 2 if step.op.startswith(("write_", "index_select")) else sum(sizes)
+    moved = sum(view.span[1] for view in step._views())
+    if step.op.startswith(("write_", "index_select", "rope")):
+        # These touch only a part of their destination, source or tables.
+        moved = 2 * (next(step._reads()) if step.op.startswith("write_") else step._results[0]).span[1]
     # With a run-time length, the shapes no longer say how much work there was.
     unknown = bool(step._positions) and step.op == "attention" or step.op == "paged_attention"  # noqa: RUF021
     work = {"flops": cost.flops if cost and not unknown else 0, "bytes": 0 if unknown else moved}

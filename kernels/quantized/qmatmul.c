@@ -6,7 +6,7 @@
 #include "native/cpu.h"
 
 // A chunk of a block of rows' activations stays in L1 while a task's panels pass over it.
-enum { CHUNK = 256, FEW_ROWS_CHUNK = 4096, ROWS_AT_ONCE = 8 * BLOCK_ROWS };
+enum { CHUNK = 256, FEW_ROWS_CHUNK = 4096, ROWS_AT_ONCE = 8 * BLOCK_ROWS, HALFWORD_ROWS = 4 };
 
 // One group of one panel. An element is slope * (code - centre) - offset.
 typedef struct {
@@ -21,8 +21,8 @@ FC_INLINE vu32 plane_bits(const uint8_t *plane, int quad, int bits, int to) {
     return (shift >= to ? all >> (shift - to) : all << (to - shift)) & (((1u << bits) - 1) << to) * 0x01010101;
 }
 
-// Group `part` of a span. With `nibble` at 0 or 1, only that half of an 8-bit code.
-FC_INLINE void decode_group(block_format f, bool wide, const uint8_t *block, int64_t span, int part, int nibble,
+// Group `part` of a span.
+FC_INLINE void decode_group(block_format f, bool wide, const uint8_t *block, int64_t span, int part,
                             decoded_group *to) {
     const packed_fields at = packed_fields_of(f);
     const int64_t group = span * (SPAN / f.group) + part;
@@ -33,8 +33,7 @@ FC_INLINE void decode_group(block_format f, bool wide, const uint8_t *block, int
         if (f.high.bits)
             codes |= plane_bits(block + at.high * LANES + span * f.high.bits * VECTOR_BYTES, within, f.high.bits,
                                 f.low.bits);
-        if (f.low.bits == 8)
-            codes = !wide ? codes >> 4 * nibble & 0x0F0F0F0F : HAS_MIXED_BYTE_DOT ? codes : codes ^ 0x80808080;
+        if (f.low.bits == 8 && !centre_of(f, wide)) codes ^= 0x80808080;
         to->quads[quad] = codes;
     }
     to->slope = load_as(FC_F16, block + at.d * LANES);
@@ -48,7 +47,6 @@ FC_INLINE void decode_group(block_format f, bool wide, const uint8_t *block, int
     if (f.scales == SIX_BIT_PAIRS) to->offset *= to_floats(load_bytes_as_i32(block + (at.mins + group) * LANES));
     if (has_mins(f) && centre_of(f, wide))
         to->offset = mul_add(to->slope, splat((float)-centre_of(f, wide)), to->offset);
-    if (nibble == 1) to->slope *= 16;
 }
 
 // A run of blocks of two panels, against a block of rows. `sums` is [rows][2] vectors.
@@ -59,11 +57,11 @@ typedef struct {
     int64_t rows, blocks, fetch_ahead;
 } sweep;
 
-FC_INLINE void apply_group(block_format f, bool wide, int panels, const decoded_group *weights, bool centred,
-                           const char *entry, vreal *sums) {
+FC_INLINE void apply_group(block_format f, bool wide, int panels, const decoded_group *weights, const char *entry,
+                           vreal *sums) {
     const group_head *head = (const group_head *)entry;
     vi32 dots[2];
-    dots[0] = dots[1] = (centred ? head->start : 0) + (vi32){0};
+    dots[0] = dots[1] = (centre_of(f, wide) ? head->start : 0) + (vi32){0};
     UNROLL
     for (int quad = 0; quad < f.group / 4; quad++) {
         vi32 activations = ((const int32_t *)(head + 1))[quad] + (vi32){0};
@@ -81,7 +79,6 @@ FC_INLINE void apply_group(block_format f, bool wide, int panels, const decoded_
 
 FC_INLINE void sweep_rows(block_format f, bool wide, sweep s) {
     const int block_bytes = packed_fields_of(f).bytes * LANES, span_bytes = block_bytes * SPAN / f.size;
-    const int nibbles = f.low.bits == 8 && !wide ? 2 : 1;
     // Many rows take as many panels at once as leave half the registers free.
     const int together = __builtin_constant_p(s.rows) || f.group / 4 * 4 > VECTOR_REGISTERS ? 1 : 2;
     for (int64_t offset = 0; offset < s.blocks * block_bytes; offset += block_bytes) {
@@ -91,22 +88,87 @@ FC_INLINE void sweep_rows(block_format f, bool wide, sweep s) {
             UNROLL
             for (int part = 0; part < SPAN / f.group; part++, s.activations += s.rows * entry_bytes(f)) {
                 UNROLL
-                for (int pass = 0; pass < 2 / together * nibbles; pass++) {
-                    const int first = pass / nibbles, nibble = nibbles == 2 ? pass % 2 : -1;
+                for (int first = 0; first < 2 / together; first++) {
                     decoded_group weights[2];
                     UNROLL
                     for (int panel = 0; panel < together; panel++)
-                        decode_group(f, wide, s.panels[first + panel] + offset, span, part, nibble, &weights[panel]);
+                        decode_group(f, wide, s.panels[first + panel] + offset, span, part, &weights[panel]);
                     for (int64_t row = 0; row < s.rows; row++)
-                        apply_group(f, wide, together, weights, centre_of(f, wide) && nibble != 0,
-                                    s.activations + row * entry_bytes(f), s.sums + 2 * row + first);
+                        apply_group(f, wide, together, weights, s.activations + row * entry_bytes(f),
+                                    s.sums + 2 * row + first);
                 }
             }
         }
     }
 }
 
+// One block of 8-bit codes, as its even and its odd bytes.
+FC_INLINE vi32 halfwords_of(const uint8_t *block, int step) {
+    vu16 codes = (vu16)load_vector(block + step / 2 * VECTOR_BYTES);
+    return (vi32)(step % 2 ? codes >> 8 : codes & 0xFF);
+}
+
+// Several rows read the weights as `decoded`, and one takes them straight from the blocks.
+FC_INLINE void apply_halfwords(int rows, const uint8_t *const blocks[2], const vi32 (*decoded)[2],
+                               const vreal slopes[2], const char *entries, vreal *sums) {
+    vi32 dots[HALFWORD_ROWS][2];
+    UNROLL
+    for (int row = 0; row < rows; row++)
+        dots[row][0] = dots[row][1] = ((const group_head *)(entries + row * HALFWORD_ENTRY_BYTES))->start + (vi32){0};
+    UNROLL
+    for (int step = 0; step < SPAN / 2; step++) {
+        vi32 weights[2];
+        UNROLL
+        for (int panel = 0; panel < 2; panel++)
+            weights[panel] = blocks ? halfwords_of(blocks[panel], step) : decoded[step][panel];
+        UNROLL
+        for (int row = 0; row < rows; row++) {
+            vi32 pair =
+                ((const int32_t *)(entries + row * HALFWORD_ENTRY_BYTES + sizeof(group_head)))[step] + (vi32){0};
+            UNROLL
+            for (int panel = 0; panel < 2; panel++) dots[row][panel] = dot_i16(dots[row][panel], weights[panel], pair);
+            __asm__ volatile("" ::: "memory"); // or gcc does all the loads first, and spills them
+        }
+    }
+    UNROLL
+    for (int at = 0; at < 2 * rows; at++)
+        sums[at] = mul_add(to_floats(dots[at / 2][at % 2]) * slopes[at % 2],
+                           splat(((const group_head *)(entries + at / 2 * HALFWORD_ENTRY_BYTES))->scale), sums[at]);
+}
+
+// Both 8-bit formats pack alike.
+FC_NOINLINE void sweep_halfwords(const sweep *given) {
+    sweep s = *given;
+    const packed_fields at = packed_fields_of(BLOCK_FORMATS[FC_Q8_0]);
+    for (int64_t offset = 0; offset < s.blocks * at.bytes * LANES; offset += at.bytes * LANES) {
+        const uint8_t *const blocks[2] = {s.panels[0] + offset, s.panels[1] + offset};
+        vreal slopes[2];
+        vi32 decoded[SPAN / 2][2];
+        UNROLL
+        for (int panel = 0; panel < 2; panel++) {
+            fetch_lines(blocks[panel], s.fetch_ahead, at.bytes * LANES);
+            slopes[panel] = load_as(FC_F16, blocks[panel] + at.d * LANES);
+        }
+        int64_t row = 0;
+        if (s.rows >= HALFWORD_ROWS) {
+            UNROLL
+            for (int step = 0; step < SPAN; step++)
+                decoded[step / 2][step % 2] = halfwords_of(blocks[step % 2], step / 2);
+            for (; row + HALFWORD_ROWS <= s.rows; row += HALFWORD_ROWS)
+                apply_halfwords(HALFWORD_ROWS, NULL, decoded, slopes, s.activations + row * HALFWORD_ENTRY_BYTES,
+                                s.sums + 2 * row);
+        }
+        for (; row < s.rows; row++)
+            apply_halfwords(1, blocks, NULL, slopes, s.activations + row * HALFWORD_ENTRY_BYTES, s.sums + 2 * row);
+        s.activations += s.rows * HALFWORD_ENTRY_BYTES;
+    }
+}
+
 FC_INLINE void sweep_as(fc_block_format format, bool wide, sweep s) {
+    if (BLOCK_FORMATS[format].low.bits == 8 && !wide) {
+        sweep_halfwords(&s);
+        return;
+    }
     if (s.rows > 1) {
         sweep_rows(BLOCK_FORMATS[format], wide, s);
         return;
@@ -158,12 +220,12 @@ static void multiply_blocks(const void *context, int64_t begin, int64_t end, voi
                       rows = min_i64(BLOCK_ROWS, job->rows - row);
         const int64_t column = item / row_blocks * job->block_columns,
                       columns = min_i64(job->block_columns, p->n - column);
-        const int64_t chunk = rows <= 2 && p->packed ? p->k : rows <= 8 ? FEW_ROWS_CHUNK : CHUNK;
+        const int64_t chunk = rows <= 2 && p->packed ? p->k : rows <= 8 ? FEW_ROWS_CHUNK : CHUNK >> job->halfwords;
         memset(w->sums, 0, (size_t)(round_up(columns, 2 * LANES) * rows) * REAL_BYTES);
         for (int64_t step = 0; step < p->k; step += chunk) {
             sweep s = {.rows = rows, .blocks = min_i64(chunk, p->k - step) / f.size};
-            s.activations = job->activations + (row * p->k + step * rows) / f.group * entry_bytes(f);
-            s.fetch_ahead = chunk == CHUNK ? 2 * LANES * row_bytes : 2048;
+            s.activations = job->activations + (row * p->k + step * rows) / f.group * job->entry_bytes;
+            s.fetch_ahead = rows > 8 ? 2 * LANES * row_bytes : 2048;
             for (int64_t first = 0; first < columns; first += 2 * LANES) {
                 for (int side = 0; side < 2; side++) {
                     // A last, odd panel is taken twice.
@@ -193,10 +255,13 @@ fc_status FC_NAME(qmatmul)(const fc_frame *frame) {
     plan job = {frame, HAS_BYTE_DOT && (!HAS_MIXED_BYTE_DOT || fc_enabled_features() & FC_HAS_VNNI)};
     job.block_columns = min_i64(round_up(ceil_div(p->n, 4 * fc_get_num_threads()), 2 * LANES), TASK_COLUMNS);
     job.column_blocks = ceil_div(p->n, job.block_columns);
+    const bool raw = !p->packed && p->m <= RAW_ROWS;
+    job.halfwords = f.low.bits == 8 && !job.wide && !raw;
+    job.entry_bytes = job.halfwords ? HALFWORD_ENTRY_BYTES : entry_bytes(f);
     // The raw path reads whole vectors of groups, and so a little past the last.
     job.activations =
-        fc_scratch(SCRATCH_SHARED, min_i64(p->m, ROWS_AT_ONCE) * (p->k / f.group + LANES) * entry_bytes(f));
-    fc_task multiply_task = !p->packed && p->m <= RAW_ROWS ? multiply_raw_rows : multiply_blocks;
+        fc_scratch(SCRATCH_SHARED, min_i64(p->m, ROWS_AT_ONCE) * (p->k / f.group + LANES) * job.entry_bytes);
+    fc_task multiply_task = raw ? multiply_raw_rows : multiply_blocks;
     fc_status status = job.activations ? FC_OK : FC_NO_MEMORY;
     for (; !status && job.first_row < p->m; job.first_row += ROWS_AT_ONCE) {
         job.rows = min_i64(ROWS_AT_ONCE, p->m - job.first_row);

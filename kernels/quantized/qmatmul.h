@@ -15,13 +15,16 @@ typedef struct {
 } group_head;
 
 // With byte dot instructions, sums are 32 bits wide. Without them, each lane holds two 16-bit sums, which may wrap
-// on the way but fit in the end, because the codes are centred. 8-bit codes would not fit, and go in two nibbles.
+// on the way but fit in the end, because the codes are centred. 8-bit codes would not fit. They meet
+// activations in halfwords, with each four in the order 0, 2, 1, 3.
 FC_INLINE int centre_of(block_format f, bool wide) {
-    if (code_bits(f) == 8) return !wide ? 8 : HAS_MIXED_BYTE_DOT ? 128 : 0;
+    if (code_bits(f) == 8) return HAS_BYTE_DOT && !HAS_MIXED_BYTE_DOT ? 0 : 128;
     return f.zero ? f.zero : code_bits(f) == 5 && !wide ? 16 : 0;
 }
 
 FC_INLINE int64_t entry_bytes(block_format f) { return (int64_t)sizeof(group_head) + f.group; }
+
+enum { HALFWORD_ENTRY_BYTES = sizeof(group_head) + 2 * SPAN };
 
 FC_INLINE vi32 add_quad(bool wide, vi32 sums, vu32 codes, vi32 activations) {
 #if HAS_MIXED_BYTE_DOT
@@ -34,8 +37,8 @@ FC_INLINE vi32 add_quad(bool wide, vi32 sums, vu32 codes, vi32 activations) {
 
 typedef struct {
     const fc_frame *frame;
-    bool wide;
-    int64_t first_row, rows, column_blocks, block_columns;
+    bool wide, halfwords;
+    int64_t entry_bytes, first_row, rows, column_blocks, block_columns;
     char *activations;
 } plan;
 
