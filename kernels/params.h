@@ -242,3 +242,22 @@ typedef struct {
 } fc_max_pool_params;
 
 typedef fc_max_pool_params fc_max_pool_backward_params; // x, grad, out
+
+// A walk through each lane's partition of a Pool-engine memory. `offset` is the byte at which the first lane's starts.
+typedef struct {
+    int64_t dtype, partition_bytes, offset, steps[4], nums[4];
+} fc_lane_walk;
+
+// Every buffer but a memory is f32. `counts` are copied into the statistics.
+typedef struct {
+    int64_t lanes, transposed;
+    fc_lane_walk x, dy;
+    double counts[2];
+} fc_bundle_params;
+
+typedef fc_bundle_params fc_bundle_load_params;      // memory, out [lanes, count]
+typedef fc_bundle_params fc_bundle_store_params;     // values [lanes, count], memory
+typedef fc_bundle_params fc_bn_stats_params;         // memory, out [lanes, 6]
+typedef fc_bundle_params fc_bn_aggregate_params;     // memory, out [lanes, 2]
+typedef fc_bundle_params fc_bn_gradient_sums_params; // x's memory, dy's, means and inverses [2, lanes], out [lanes, 3]
+typedef fc_bundle_params fc_bn_backprop_params;      // x's memory, dy's, latches [lanes, 5], out [lanes, count]

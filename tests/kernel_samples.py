@@ -282,6 +282,34 @@ def panel_rows(new, key):
     return Sample([panels, U32([6, 1])], params, reference.contiguize(panels[[1, 0], :, [2, 1]]))
 
 
+def bundle(op):
+    """Three lanes of six elements. tests/pool has the arithmetic's own tests."""
+
+    def make(new, key):
+        x, given = np.abs(new(3, 6, dtype="f32")) + 1, new(3, 5, dtype="f32")
+        walk = {"dtype": "f32", "partition_bytes": 24, "offset": 0, "steps": (1, 0, 0, 0), "nums": (6, 1, 1, 1)}
+        memory, one, halves = x.view(np.uint8), {"lanes": 3, "x": walk}, [x[:, ::2], x[:, 1::2]]
+        t, (n, mean, scale, a, b) = (x - given[:, :1]) * x * given[:, 1:2], given.T[..., None]
+        merged = np.average(x[:, 1::3], 1, x[:, ::3], keepdims=True)
+        variance = (x[:, 2::3] + x[:, ::3] * (x[:, 1::3] - merged) ** 2).sum(1) / x[:, ::3].sum(1)
+        return {
+            "bundle_load": Sample([memory], one, x),
+            "bundle_store": Sample([x], one, memory),
+            "bn_aggregate": Sample([memory], one, np.c_[merged, variance]),
+            "bn_stats": Sample(
+                [memory], {**one, "even_count": 3, "odd_count": 3},
+                np.column_stack([part for h in halves for part in ([3] * 3, h.mean(1), 3 * h.var(1))]),
+            ),
+            "bn_gradient_sums": Sample(
+                [memory, memory, given[:, :2].T.copy()], {**one, "dy": walk},
+                np.stack([x, t * given[:, 1:2], t], 1).sum(2)
+            ),
+            "bn_backprop": Sample([memory, memory, given], {**one, "dy": walk}, (x * n - ((x - mean) * b + a)) * scale),
+        }[op]  # fmt: skip
+
+    return make
+
+
 SAMPLES = {
     **{f.name: formula(f.name, f.inputs) for f in FORMULAS},
     "cast": lambda new, key: plain("cast", [new(3, 10)], None, key[1]),
@@ -362,6 +390,10 @@ SAMPLES = {
     "masked_attn": flash(masked=True),
     **{f"flash_attn_backward_{which}": flash_backward(which) for which in "qkv"},
     "paged_attn": paged,
+    **{
+        op: bundle(op)
+        for op in ("bundle_load", "bundle_store", "bn_stats", "bn_aggregate", "bn_gradient_sums", "bn_backprop")
+    },
     "panel_rows": panel_rows,
     "conv2d": convolution("conv2d", (6, 2, 3, 2)),
     "conv_transpose2d": convolution("conv_transpose2d", (4, 3, 3, 2)),

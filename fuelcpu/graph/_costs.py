@@ -32,11 +32,7 @@ def _table_call(step: Step) -> tuple[str, dict[str, Any]]:
         return op, {theirs: fields[ours] for theirs, ours in names.items()}
     if routine in ("conv", "conv_weight_gradient"):
         return "conv_transpose2d" if fields.get("transposed") else "conv2d", fields
-    return (
-        (_TABLE_NAMES.get(step.op, step.op), {})
-        if routine in ("map", "norm", "softmax", "reduce")
-        else ("", {})
-    )
+    return (_TABLE_NAMES.get(step.op, step.op), {}) if routine in ("map", "norm", "softmax", "reduce") else ("", {})
 
 
 def cost_of(table: KernelTable, step: Step) -> Cost | None:

@@ -120,3 +120,16 @@ def test_the_ops_and_the_reference_agree_with_pytorch(torch):
         expected = theirs(*(torch.from_numpy(x).double() for x in operands)).detach().numpy()
         np.testing.assert_allclose(getattr(reference, op)(*operands, **options), expected, atol=1e-11, err_msg=op)
         assert_close(getattr(ops, op)(*operands, **options), expected, slack=32)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16", "f16"])
+@pytest.mark.parametrize("newer", [False, True])
+def test_the_pool_engine_agrees_with_autograd(newer, dtype, torch):
+    new = Inputs(dtype)
+    x, dy, gamma, beta = new(3, 140, 21, 21), new(3, 140, 21, 21), new(140), new(140)
+    y, mean, variance = fuelcpu.pool.batch_norm(x, gamma, beta)
+    ours = y, *fuelcpu.pool.batch_norm_backward(x, dy, gamma, mean, variance, newer_opcodes=newer)
+    *leaves, grad = (fuelcpu.to_torch(z).double().requires_grad_() for z in (x, gamma, beta, dy))
+    theirs = torch.nn.functional.batch_norm(leaves[0], None, None, *leaves[1:], training=True)
+    for got, expected in zip(ours, (theirs, *torch.autograd.grad(theirs, leaves, grad)), strict=True):
+        assert_close(got, expected.detach().numpy(), slack=64)

@@ -1,0 +1,30 @@
+"""Encodes, validates and executes the 64-byte batch-norm bundles of AWS NeuronCores. See docs/pool.md."""
+
+from fuelcpu.pool._assembly import assemble, disassemble
+from fuelcpu.pool._batch_norm import batch_norm, batch_norm_backward
+from fuelcpu.pool._bundles import (
+    Aggregate,
+    BackProp,
+    Bundle,
+    GradAccumulate,
+    GradAccumulate2,
+    ParamLoad,
+    ParamLoad2,
+    Stats,
+    TransposeStats,
+    decode,
+    decode_program,
+)
+from fuelcpu.pool._command import main
+from fuelcpu.pool._emitter import COLLECT_OPCODES, GENERATE_ISACODE, RUN_ISA_CHECKS, Coefficient, Emitter, Mode, Tensor
+from fuelcpu.pool._engine import Engine
+from fuelcpu.pool._fields import BundleError, Descriptor, Dtype
+from fuelcpu.pool._memory import address, through_register
+from fuelcpu.pool._rules import validate
+
+__all__ = [
+    "COLLECT_OPCODES", "GENERATE_ISACODE", "RUN_ISA_CHECKS", "Aggregate", "BackProp", "Bundle", "BundleError",
+    "Coefficient", "Descriptor", "Dtype", "Emitter", "Engine", "GradAccumulate", "GradAccumulate2", "Mode", "ParamLoad",
+    "ParamLoad2", "Stats", "Tensor", "TransposeStats", "address", "assemble", "batch_norm", "batch_norm_backward",
+    "decode", "decode_program", "disassemble", "main", "through_register", "validate",
+]  # fmt: skip

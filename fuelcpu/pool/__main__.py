@@ -1,0 +1,5 @@
+import sys
+
+from fuelcpu.pool import main
+
+sys.exit(main())

@@ -1,0 +1,172 @@
+"""The five instructions that a compiler emits, from operands as a compiler holds them."""
+
+from collections.abc import Sequence
+from enum import Enum
+from typing import Any, NamedTuple
+
+from fuelcpu import _scalars
+from fuelcpu._errors import FuelValueError, blaming
+from fuelcpu.pool._bundles import (
+    Aggregate,
+    BackProp,
+    Bundle,
+    GradAccumulate,
+    GradAccumulate2,
+    ParamLoad,
+    ParamLoad2,
+    Stats,
+    TransposeStats,
+    places,
+)
+from fuelcpu.pool._fields import FLOAT_TAGS, BundleError, Descriptor, Dtype, Walk
+from fuelcpu.pool._memory import memories
+from fuelcpu.pool._rules import BY_REGISTER, validate
+
+
+class Mode(Enum):
+    GENERATE_ISACODE = "check and write"
+    RUN_ISA_CHECKS = "check only"
+    COLLECT_OPCODES = "the set of opcodes only"
+
+
+GENERATE_ISACODE, RUN_ISA_CHECKS, COLLECT_OPCODES = Mode
+
+_TAGS = {**Dtype.__members__, **{name: tag for tag, name in FLOAT_TAGS.items()}}
+
+
+class Tensor(NamedTuple):
+    """An address word, a dtype by tag or name, and a walk with its fastest dimension first. No steps means dense."""
+
+    address: int
+    dtype: int | str
+    nums: Sequence[int]
+    steps: Sequence[int] | None = None
+
+
+class Coefficient(NamedTuple):
+    """One element for each lane, at `address`, or at the address that `register` holds."""
+
+    address: int | None = None
+    dtype: int | str = "fp32"
+    register: int | None = None
+    offset_register: int | None = None
+
+
+def _tag(dtype: Any) -> int:
+    return _TAGS[_scalars.one_of("dtype", dtype, _TAGS)] if isinstance(dtype, str) else _scalars.size("dtype", dtype)
+
+
+def _descriptor(name: str, tensor: Tensor, rank: int) -> Descriptor:
+    """Drops dimensions of one element, and fills the spare slots."""
+    nums, dense = _scalars.sizes(f"{name}.nums", tensor.nums), [1]
+    for num in nums:
+        dense.append(dense[-1] * num)
+    steps = dense[:-1] if tensor.steps is None else _scalars.sequence(f"{name}.steps", tensor.steps, len(nums))
+    kept = [(step, num) for step, num in zip(steps, nums, strict=True) if num != 1]
+    if len(kept) > rank:
+        raise FuelValueError(f"{name} has {len(kept)} dimensions, expected at most {rank}")
+    return Descriptor(tensor.address, *zip(*kept, *[(1, 1)] * (rank - len(kept)), strict=True))
+
+
+def _pointer(kind: type[Bundle], name: str, given: Coefficient) -> dict[str, Any]:
+    if given.offset_register is not None:
+        raise FuelValueError(f"{name} has an offset register, expected none: a pointer field has no room for one")
+    if (given.address is None) == (given.register is None):
+        raise FuelValueError(f"{name} is {given}, expected either an address or a register")
+    if given.register is not None and kind is GradAccumulate:
+        raise FuelValueError(f"{name} is in a register, expected an address for opcode 0x63: ask for opcode=0x94")
+    return {name: given.address} if given.register is None else {name: given.register, f"{name}_selector": BY_REGISTER}
+
+
+def _build(kind: type[Bundle], **given: Any) -> Bundle:
+    fields: dict[str, Any] = {}
+    tags = {name: _tag(value.dtype) for name, value in given.items() if isinstance(value, Coefficient)}
+    for name, value in given.items():
+        if isinstance(place := places(kind)[name], Walk):
+            field = "out_dtype" if name == "dst" else "in_dtype" if "in_dtype" in places(kind) else f"{name}_dtype"
+            fields |= {name: _descriptor(name, value, place.rank), field: _tag(value.dtype)}
+        else:
+            fields |= _pointer(kind, name, value) if name in tags else {name: value}
+    if len(set(tags.values())) > 1:
+        raise FuelValueError(f"{' and '.join(tags)} have different dtypes, expected one: the bundle has a single tag")
+    if kind is ParamLoad and tags["mean"] != Dtype.fp32:
+        raise FuelValueError(f"mean has dtype {given['mean'].dtype}, expected fp32 for opcode 0x64")
+    if "imm_dtype" in places(kind):
+        fields["imm_dtype"] = tags["mean"]
+    if kind in (Stats, TransposeStats):
+        fields |= {"even_count": (fields["src"].elements + 1) // 2, "odd_count": fields["src"].elements // 2}
+    return kind(**fields)
+
+
+class Emitter:
+    """Collects instructions. One that is refused leaves nothing behind."""
+
+    __module__ = "fuelcpu.pool"
+
+    def __init__(self, arch: int = 30, mode: Mode = GENERATE_ISACODE) -> None:
+        with blaming("Emitter"):
+            memories(arch)
+            self.arch, self.mode = arch, _scalars.one_of("mode", mode, list(Mode))
+        self.opcodes: set[int] = set()
+        self._bundles: list[bytes] = []
+
+    @property
+    def program(self) -> bytes:
+        """What has been written, which is nothing unless the mode is GENERATE_ISACODE."""
+        return b"".join(self._bundles)
+
+    def _emit(self, instruction: str, *bundles: tuple[type[Bundle], dict[str, Any]]) -> None:
+        encoded: list[bytes] = []
+        for kind, given in bundles if self.mode is not COLLECT_OPCODES else ():
+            with blaming(instruction):
+                raw = _build(kind, **given).encode()
+            try:
+                validate(raw, self.arch)
+            except BundleError as error:
+                raise error.at(len(self._bundles) + len(encoded)) from None
+            encoded.append(raw)
+        self.opcodes |= {kind.opcode for kind, _ in bundles}
+        self._bundles += encoded * (self.mode is GENERATE_ISACODE)
+
+    def stats(self, src: Tensor, dst: Tensor, channels: int, transposed: bool = False) -> None:
+        self._emit("stats", (TransposeStats if transposed else Stats, {"src": src, "dst": dst, "channels": channels}))
+
+    def aggregate(self, src: Tensor, dst: Tensor, channels: int) -> None:
+        self._emit("aggregate", (Aggregate, {"src": src, "dst": dst, "channels": channels}))
+
+    def gradients(
+        self,
+        x: Tensor,
+        dy: Tensor,
+        mean: Coefficient,
+        inv_std: Coefficient,
+        dst: Tensor,
+        channels: int,
+        opcode: int | None = None,
+    ) -> None:
+        """Unless `opcode` says otherwise, 0x63 below level 50 and 0x94 from there on."""
+        newer = _scalars.one_of("gradients: opcode", opcode, (None, 0x63, 0x94)) == 0x94 if opcode else self.arch >= 50
+        given = {"x": x, "dy": dy, "mean": mean, "inv_std": inv_std, "dst": dst, "channels": channels}
+        self._emit("gradients", (GradAccumulate2 if newer else GradAccumulate, given))
+
+    def backprop(
+        self, x: Tensor, dy: Tensor, dst: Tensor, src: Tensor, mean: Coefficient, n: float, channels: int
+    ) -> None:
+        """0x64 and then 0x65. `src` holds [scale, A, Bc]."""
+        load = {"src": src, "mean": mean, "n": n, "channels": channels}
+        self._emit("backprop", (ParamLoad, load), (BackProp, {"x": x, "dy": dy, "dst": dst, "channels": channels}))
+
+    def backprop2(
+        self,
+        x: Tensor,
+        dy: Tensor,
+        dst: Tensor,
+        src: Tensor,
+        scale: Coefficient,
+        mean: Coefficient,
+        n: float,
+        channels: int,
+    ) -> None:
+        """0x8E and then 0x65. `src` holds [A, Bc]."""
+        load = {"src": src, "scale": scale, "mean": mean, "n": n, "channels": channels}
+        self._emit("backprop2", (ParamLoad2, load), (BackProp, {"x": x, "dy": dy, "dst": dst, "channels": channels}))

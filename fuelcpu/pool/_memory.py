@@ -1,0 +1,53 @@
+"""The geometry of SBUF and PSUM, and address words."""
+
+from typing import Any, NamedTuple
+
+from fuelcpu import _scalars
+from fuelcpu._errors import blaming
+
+PARTITIONS, REGISTERS, REGISTER_MARK = 128, 64, 0x80000000
+
+
+class Memory(NamedTuple):
+    name: str
+    base: int
+    stride: int
+    """Between partitions, in addresses."""
+    usable: int
+
+
+class Place(NamedTuple):
+    memory: Memory
+    partition: int
+    offset: int
+
+
+_PSUM = Memory("psum", 0x2000000, 0x8000, 16 << 10)
+_MEMORIES = {
+    **{arch: (Memory("sbuf", 0, 0x40000, size << 10), _PSUM) for arch, size in ((20, 192), (30, 224), (40, 256))},
+    50: (Memory("sbuf", 0, 0x100000, 512 << 10),),
+}
+
+
+def memories(arch: Any) -> dict[str, Memory]:
+    return {memory.name: memory for memory in _MEMORIES[_scalars.one_of("arch", arch, _MEMORIES)]}
+
+
+def locate(word: int, arch: int) -> Place | None:
+    for memory in _MEMORIES[arch]:
+        if 0 <= word - memory.base < PARTITIONS * memory.stride:
+            return Place(memory, *divmod(word - memory.base, memory.stride))
+    return None
+
+
+def address(memory: str, partition: int, offset: int, arch: int = 30) -> int:
+    """The address word of a byte in "sbuf" or "psum"."""
+    with blaming("address"):
+        found = memories(arch)[_scalars.one_of("memory", memory, memories(arch))]
+        start = found.base + found.stride * _scalars.integer("partition", partition, 0, PARTITIONS - 1)
+        return start + _scalars.integer("offset", offset, 0, found.usable - 1)
+
+
+def through_register(register: int) -> int:
+    """The address word of a descriptor that takes its address from a register."""
+    return REGISTER_MARK + _scalars.integer("through_register: register", register, 0, REGISTERS - 1)
