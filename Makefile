@@ -15,7 +15,7 @@ $(VENV)/.ready: requirements-dev.txt
 
 $(VENV)/.peers: $(VENV)/.ready
 	$(PIP) torch==2.13.0
-	$(PIP) transformers huggingface_hub tokenizers safetensors jinja2 gguf bitsandbytes pillow
+	$(PIP) transformers huggingface_hub tokenizers safetensors jinja2 gguf bitsandbytes pillow onnx onnxruntime
 	$(PIP) --no-deps mlxtend
 	touch $@
 
@@ -25,6 +25,7 @@ install: $(VENV)/.ready
 
 demo: install
 	$(BIN)/python examples/tour.py
+	$(BIN)/python examples/find_the_bug.py
 
 test: install
 	$(BIN)/python -m pytest -q

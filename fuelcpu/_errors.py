@@ -1,8 +1,5 @@
 """The errors that fuelcpu raises."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 
 class FuelError(Exception):
     """Base of every error that fuelcpu raises."""
@@ -34,12 +31,17 @@ class FuelMemoryError(FuelError, MemoryError):
     __module__ = "fuelcpu"
 
 
-@contextmanager
-def blaming(op: str) -> Iterator[None]:
+class blaming:
     """Puts the op's name before the message of any error raised inside, so that helpers need not know it."""
-    try:
-        yield
-    except FuelError as error:
-        if not error.args[0].startswith(f"{op}: "):
-            error.args = (f"{op}: {error.args[0]}",)
-        raise
+
+    __slots__ = ("op",)
+
+    def __init__(self, op: str) -> None:
+        self.op = op
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, FuelError) and not error.args[0].startswith(f"{self.op}: "):
+            error.args = (f"{self.op}: {error.args[0]}",)

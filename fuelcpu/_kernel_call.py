@@ -1,5 +1,6 @@
 """Runs an entry of the kernel list on storages. `byte_kernels` and the dispatch table both come through here."""
 
+import pickle
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,10 @@ from fuelcpu import _native
 from fuelcpu._errors import FuelTypeError, blaming
 from fuelcpu._kernel_list import Kernel, Key, Operands
 from fuelcpu._storage import CpuStorageBytes
+
+_Prepared = tuple[bytes, dict[str, bytes]]
+_PREPARED: dict[Any, _Prepared] = {}
+_MOST_PREPARED = 4096
 
 
 def checked_parameters(kernel: Kernel, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -40,14 +45,33 @@ def _views(kernel: Kernel, storages: Mapping[str, Any]) -> dict[str, Any]:
     return views
 
 
+def _prepared(kernel: Kernel, key: Key, views: dict[str, Any], params: Mapping[str, Any]) -> _Prepared:
+    """Checking and packing cost far more than a small kernel, so a repeated call skips them."""
+    sizes = [[*map(len, x)] if isinstance(x, list) else x if x is None else len(x) for x in views.values()]
+    try:
+        # This one kernel's parameters depend on what a buffer holds.
+        known = None if "position_bytes" in views else (id(kernel), key, pickle.dumps((params, sizes)))
+    except (AttributeError, TypeError, pickle.PicklingError):
+        known = None
+    if prepared := _PREPARED.get(known):
+        return prepared
+    fields = kernel.preset(Operands(key, views), **checked_parameters(kernel, params))
+    extra_views = {name: fields.pop(name) for name in list(fields) if isinstance(fields[name], bytes)}
+    prepared = _native.packet(kernel.routine, fields), extra_views
+    if len(_PREPARED) >= _MOST_PREPARED:
+        _PREPARED.clear()
+    if known:
+        _PREPARED[known] = prepared
+    return prepared
+
+
 def call_kernel(label: str, kernel: Kernel, key: Key, storages: Mapping[str, Any], params: Mapping[str, Any]) -> None:
     """`storages` and `params` go by the kernel's own names, and `label` heads any error."""
     with blaming(label):
         views = _views(kernel, storages)
-        fields = kernel.preset(Operands(key, views), **checked_parameters(kernel, params))
+        packet, extra_views = _prepared(kernel, key, views, params)
         output = next(reversed(views))
-        views |= {name: fields.pop(name) for name in list(fields) if isinstance(fields[name], bytes)}
-        packet = _native.packet(kernel.routine, fields)
+        views |= extra_views
         views[output] = storages[output].bytes_mut()
     names: list[str] = []
     operands: list[Any] = []

@@ -1,8 +1,7 @@
 """The arithmetic of the Pool engine's bundles. Each reads partitioned memory, and gives f32 rows, one for each lane."""
 
 import math
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 from fuelcpu import _scalars
@@ -31,8 +30,8 @@ def _per_element(flops: int) -> Flops:
     return lambda shapes, params: int(flops * params["lanes"] * math.prod(params["x"]["nums"]))
 
 
-def _bundle(op: str, buffers: str, key: str, flops: int) -> Any:
-    return partial(kernel, name=None, works_in="f32")(op, op, buffers, keys(key, [""]), flops=_per_element(flops))
+def _bundle(op: str, buffers: str, key: str, flops: int) -> Callable[[Callable[..., Fields]], Callable[..., Fields]]:
+    return kernel(op, op, buffers, keys(key, [""]), name=None, works_in="f32", flops=_per_element(flops))
 
 
 @_bundle("bundle_load", "memory out", "u8 f32", 0)

@@ -21,7 +21,7 @@ from fuelcpu._scalars import RunTime
 from fuelcpu.ops._spec import Spec
 from fuelcpu.ops._tracing import Symbolic, active_tracer, tracers
 
-_INTEGRAL_OPERANDS = {"indices", "positions", "targets", "cond", "mask", "block_table", "context_lens", "query_lens"}
+INTEGRAL_OPERANDS = {"indices", "positions", "targets", "cond", "mask", "block_table", "context_lens", "query_lens"}
 _PLAIN_OPTIONS = (type(None), int, float, str, bytes, type, np.dtype, np.generic, RunTime)
 
 _RECYCLED_BYTES = 1 << 16
@@ -182,7 +182,7 @@ def intake(op: str, name: str, value: Any) -> Array:
     if (type(value) is _ndarray and value.dtype.isnative) or (isinstance(value, Symbolic) and active_tracer()):
         return value  # type: ignore[return-value]
     with blaming(op):
-        return as_array(name, value, name in _INTEGRAL_OPERANDS)
+        return as_array(name, value, name in INTEGRAL_OPERANDS)
 
 
 def destination(op: str, name: str, value: Any) -> Array:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from fuelcpu._errors import FuelTypeError, blaming
@@ -72,6 +73,7 @@ def operands(bundle: Any) -> dict[str, Operand]:
     return found
 
 
+@lru_cache(4096)
 def checked_place(operand: Operand, word: int, channels: int, arch: int) -> Place:
     """The rules for an address, whether it is in the bundle or comes from a register."""
     name, size, shown, pointer = operand.name, TAG_BYTES[operand.dtype], f"at {word:#x}", operand.alignment_rule

@@ -1,0 +1,21 @@
+"""Says whether a device's output is right, with an allowance derived for each element. See docs/checking.md."""
+
+from fuelcpu.check._arithmetic import Profile
+from fuelcpu.check._audit import Audit, audit_torch
+from fuelcpu.check._command import main
+from fuelcpu.check._compare import Mismatch, assert_matches, compare
+from fuelcpu.check._explore import explore, replay
+from fuelcpu.check._report import Report
+
+__all__ = [
+    "Audit",
+    "Mismatch",
+    "Profile",
+    "Report",
+    "assert_matches",
+    "audit_torch",
+    "compare",
+    "explore",
+    "main",
+    "replay",
+]

@@ -1,0 +1,5 @@
+import sys
+
+from fuelcpu.check import main
+
+sys.exit(main())

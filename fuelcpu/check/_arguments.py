@@ -1,0 +1,76 @@
+"""Brings an op's arguments to the host, and binds them to its parameters."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from fuelcpu import _scalars, ops, reference
+from fuelcpu._dtypes import Array, Dtype
+from fuelcpu._errors import FuelTypeError
+from fuelcpu._interop import as_array
+from fuelcpu.ops._runner import INTEGRAL_OPERANDS
+
+
+def on_host(name: str, value: Any) -> Any:
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+    elif hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):
+        value = value.get()
+    elif hasattr(value, "devices"):  # JAX
+        value = np.asarray(value)
+    if hasattr(value, "__dlpack__"):
+        return as_array(name, value, name in INTEGRAL_OPERANDS)
+    return [on_host(name, item) for item in value] if name == "arrays" and isinstance(value, list | tuple) else value
+
+
+def is_float(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and "float" in value.dtype.name
+
+
+def wide(value: Any) -> Array:
+    if hasattr(value, "unpack"):
+        value = value.unpack()
+    return np.asarray(ops.dequantize(value) if hasattr(value, "absmax") else value, np.float64)
+
+
+def finite(value: Any) -> Array:
+    """What is not finite becomes 0: those results are judged by where they are, and need no allowance."""
+    array = wide(value)
+    return array if np.isfinite(array).all() else np.where(np.isfinite(array), array, 0)
+
+
+class Arguments(dict[str, Any]):
+    """All of an op's parameters, by name."""
+
+    def __init__(self, op: str, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> None:
+        self.op = _scalars.one_of("op", op, ops.__all__)
+        signature = inspect.signature(getattr(ops, op))
+        try:
+            bound = signature.bind(*args, **keywords)
+        except TypeError as error:
+            raise FuelTypeError(f"{op}: {error}, expected ({', '.join(signature.parameters)})") from None
+        bound.apply_defaults()
+        super().__init__({name: on_host(name, value) for name, value in bound.arguments.items() if name != "out"})
+
+    @property
+    def dtype(self) -> Dtype:
+        """That of the first float operand."""
+        arrays = (x for value in self.values() for x in (value if isinstance(value, list) else [value]))
+        quantized = any(hasattr(value, "format") and hasattr(value, "shape") for value in self.values())
+        return next((x.dtype for x in arrays if is_float(x)), np.dtype(np.float32 if quantized else np.float64))
+
+    def changed(self, op: str | None = None, /, **changes: Any) -> "Arguments":
+        return Arguments(op or self.op, (), self | changes)
+
+    def mapped(self, function: Callable[[Array], Array]) -> "Arguments":
+        """With a function applied to each float array."""
+        return self.changed(**{name: function(x) for name, x in self.items() if is_float(x)})
+
+    def run(self) -> Any:
+        """Through our own kernels. A destination is copied first."""
+        return getattr(ops, self.op)(**self | ({"dest": np.array(self["dest"])} if "dest" in self else {}))
+
+    def exactly(self) -> Any:
+        return getattr(reference, self.op)(**self)

@@ -1,0 +1,200 @@
+"""Allowances for attention, without the score matrix.
+
+Doubling every score squares the probabilities, up to a factor for each row. So our own kernels can give the sums of
+p^2 times anything, which is what independent errors add up to.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from fuelcpu import ops
+from fuelcpu._dtypes import Array
+from fuelcpu.check._arguments import Arguments, finite, is_float, wide
+from fuelcpu.check._arithmetic import Budget, Expectation, Sum
+
+_SCORE_OPTIONS = ("scale", "causal", "align", "window", "softcap", "alibi_slopes", "mask", "k_len")
+
+
+class _Attention:
+    def __init__(self, given: Arguments) -> None:
+        q, k, v = (wide(given[name]) for name in "qkv")
+        self.options: dict[str, Any] = {
+            name: wide(x) if is_float(x) else x for name in _SCORE_OPTIONS if (x := given.get(name)) is not None
+        }
+        self.scale = self.options.setdefault("scale", float(np.float32(max(q.shape[-1], 1) ** -0.5)))
+        self.out, self.lse = ops.attention(q, k, v, **self.options, return_lse=True)
+        # The bounds need little precision, so they take f32 wherever its range and its scores' errors allow.
+        largest = max(float(np.abs(finite(x)).max(initial=0)) for x in (q, k, v))
+        self.dtype = (
+            np.float32 if 1e-6 < largest < 100 and np.abs(finite(self.lse)).max(initial=0) < 1e3 else np.float64
+        )
+        self.q, self.k, self.v = (finite(x).astype(self.dtype, copy=False) for x in (q, k, v))
+        self.keys, self.group = k.shape[2] if given.get("k_len") is None else given["k_len"], q.shape[1] // k.shape[1]
+        self.doubled: dict[str, Any] = {
+            name: 2 * x.astype(self.dtype) if is_float(x) else 2 * x if name in ("scale", "softcap") else x
+            for name, x in self.options.items()
+        }
+
+        mean_square_key, lse = ops.attention(self.q, self.k, self.k**2, **self.doubled, return_lse=True)
+        log_focus = np.minimum(finite(lse - 2 * self.lse), 0)[..., None]
+        self.focus = np.exp(log_focus) * np.isfinite(self.lse)[..., None]
+        """The sum of p^2."""
+        self.key_squares = self.focus * mean_square_key
+        self.spread = abs(self.scale) * np.sqrt((self.q**2 * mean_square_key).sum(-1, keepdims=True, dtype=float))
+        """The root of the sum of a weighty score's squared terms."""
+        self.score = np.abs(finite(self.lse)[..., None] + log_focus) + self.spread
+        if self.options.keys() & {"softcap", "alibi_slopes"} or is_float(given["mask"]):
+            self.score = self.score + 2 * self.spread  # The dot product may be larger than the score shows.
+        self.distance, self.count = 1 - log_focus, self._visible_counts()
+
+    def _visible_counts(self) -> Any:
+        queries, (left, right) = self.q.shape[2], self.options.get("window", (None, None))
+        positions = np.arange(queries, dtype=float)[:, None] + (self.keys - queries) * (
+            self.options["align"] != "top_left"
+        )
+        right = 0 if self.options["causal"] else np.inf if right is None else right
+        return np.maximum(
+            np.minimum(positions + right + 1, self.keys)
+            - np.maximum(positions - (np.inf if left is None else left), 0),
+            1,
+        )
+
+    def squared(self, values: Array) -> Any:
+        """The sums of p^2 times `values`."""
+        return self.focus * ops.attention(self.q, self.k, values, **self.doubled)
+
+    def score_error(self, b: Budget) -> Any:
+        d = self.q.shape[-1]
+        dot = b.product_error(Sum(d, np.sqrt(d) * self.spread, self.score + self.spread))
+        return dot + 2 * b.u * self.score + 3 * b.h * np.hypot(self.score, self.spread) + b.u * (8 + 3 * self.distance)
+
+    def sum_error(self, b: Budget) -> Any:
+        return b.error(Sum(self.count, 1.0, 1 + np.sqrt(self.focus))) + b.u * (8 + 3 * self.distance)
+
+    def doubt(self, b: Budget) -> str | None:
+        large = self.score_error(b._replace(any_order=False)).max(initial=0) > 0.5
+        return (
+            "the scores are so large that rounding them may change a probability by half; scale q down"
+            if large
+            else None
+        )
+
+    def terms(self, at: tuple[int, ...]) -> list[Array]:
+        """The row's probabilities are the gradient of one of its elements for v."""
+        example, head, row, channel = at
+        options: dict[str, Any] = {name: x for name, x in self.options.items() if name != "k_len"}
+        if "mask" in options:
+            scores = (*self.q.shape[:3], self.k.shape[2])
+            options["mask"] = np.broadcast_to(options["mask"], scores)[example, head, :, : self.keys]
+        if "alibi_slopes" in options:
+            options["alibi_slopes"] = options["alibi_slopes"][head : head + 1]
+        q, grad = wide(self.q[example, head])[None, None], np.zeros((1, 1, *self.q.shape[2:]))
+        k, v = (wide(x[example, head // self.group, : self.keys])[None, None] for x in (self.k, self.v))
+        grad[0, 0, row, channel] = 1
+        p = ops.attention_backward(q, k, v, grad, **options)[2][0, 0, :, channel]
+        weights, total = p / (p.max(initial=0) or 1), p.sum() / (p.max(initial=0) or 1) or 1
+        return [p * v[0, 0, :, channel], weights * v[0, 0, :, channel] / total, weights * self.out[at] / total]
+
+
+def _forward(given: Arguments) -> list[Expectation]:
+    a = _Attention(given)
+    out, squares = finite(a.out), a.squared(a.v**2)
+    # Taking the mean out first keeps this expansion from cancelling.
+    mean = a.v[:, :, : a.keys].sum(2, keepdims=True) / max(a.keys, 1)
+    firsts, mean = a.squared(a.v - mean), mean.repeat(a.group, 1)
+    if np.abs(mean).max(initial=0) > a.v.std():
+        centred = a.squared((a.v - mean[:, :: a.group]) ** 2)
+    else:
+        centred = squares - 2 * mean * firsts - mean**2 * a.focus
+    scatter = np.sqrt(
+        np.maximum(centred - 2 * (out - mean) * firsts + (out - mean) ** 2 * a.focus, 0) + 1e-6 * np.abs(centred)
+    )
+    size, spread = np.abs(out), np.sqrt(squares)
+    largest = np.abs(a.v[:, :, : a.keys]).max(2, keepdims=True, initial=0).repeat(a.group, 1)
+
+    def allowance(b: Budget) -> Any:
+        total = Sum(
+            a.count, np.minimum(largest, np.sqrt(a.count) * spread) if b.any_order or b.cut else largest, size + spread
+        )
+        error = b.product_error(total) + 1.5 * a.score_error(b) * scatter + size * (a.sum_error(b) + b.h)
+        return error + 3 * b.h * spread + b.tiny * b.h * a.count * largest if b.h else error
+
+    rows = a.lse.size
+    results = [Expectation(a.out, allowance, rows, a.terms, 4, doubt=a.doubt)]
+    if given.get("return_lse"):
+        results.append(
+            Expectation(
+                a.lse,
+                lambda b: (2 * a.score_error(b) + a.sum_error(b) + b.h)[..., 0] + 4 * b.u * np.abs(finite(a.lse)),
+                doubt=a.doubt,
+            )
+        )
+    return results
+
+
+def _backward(given: Arguments) -> list[Expectation]:
+    a, grad = _Attention(given), finite(given["grad"])
+    # How large E = grad . v, and its mean over the row, are likely to be.
+    mean_square_value = a.squared(a.v**2) / np.where(a.focus, a.focus, 1)
+    e = np.sqrt((grad**2 * mean_square_value).sum(-1, keepdims=True)) + np.abs(
+        (grad * finite(a.out)).sum(-1, keepdims=True)
+    )
+    in_f64: dict[str, Any] = {name: wide(x) if is_float(x) else x for name, x in a.doubled.items()}
+    count = max(a.keys, a.q.shape[2] * a.group, 1)
+
+    def over_rows(squares: Any) -> Any:
+        return np.sqrt(ops.attention_backward(wide(a.q), wide(a.k), wide(a.v), wide(squares * a.focus), **in_f64)[2])
+
+    def expectation(which: int, value: Array) -> Expectation:
+        def allowance(b: Budget) -> Any:
+            d = a.q.shape[-1]
+            rows = 1.5 * a.score_error(b) + a.sum_error(b) + b.product_error(Sum(d, np.sqrt(d), 2.0)) + 3 * b.h
+            rows = rows + b.product_error(Sum(count, np.sqrt(count), 2.0))
+            if which == 0:
+                own = (
+                    abs(a.scale)
+                    * rows
+                    * e
+                    * (np.sqrt(a.key_squares) + np.sqrt(a.key_squares / np.where(a.focus, a.focus, 1)) / 4)
+                )
+            else:
+                own = over_rows((rows * (grad if which == 2 else a.scale * e * a.q)) ** 2)
+            return own + (a.sum_error(b).max(initial=0) + 2 * b.h) * np.abs(finite(value)) + b.tiny * (1 + count * b.h)
+
+        return Expectation(value, allowance, value.size // max(value.shape[-1], 1), doubt=a.doubt)
+
+    return [expectation(which, value) for which, value in enumerate(given.mapped(wide).run())]
+
+
+def _paged(given: Arguments) -> Expectation:
+    """Each sequence is dense attention."""
+    q, table, ragged = np.asarray(given["q"]), np.asarray(given["block_table"]), given["query_lens"]
+    ends = np.cumsum([0, *([] if ragged is None else np.asarray(ragged).tolist())])
+    options: dict[str, Any] = {name: given[name] for name in ("scale", "softcap", "alibi_slopes")} | {
+        "causal": True,
+        "window": (given["window"], None),
+    }
+    parts = []
+    for at, length in enumerate(np.asarray(given["context_lens"]).tolist()):
+        blocks, slots = np.divmod(np.arange(length), np.shape(given["k_cache"])[1])
+        k, v = (
+            np.asarray(given[name])[table[at, blocks], slots].swapaxes(0, 1)[None] for name in ("k_cache", "v_cache")
+        )
+        ours = q[at] if ragged is None else q[ends[at] : ends[at + 1]].swapaxes(0, 1)
+        parts += _forward(Arguments("attention", (ours[None], k, v), options))
+
+    def joined(arrays: list[Any]) -> Any:
+        return np.concatenate(
+            [np.empty((0, *q.shape[1:])), *(x if ragged is None else x[0].swapaxes(0, 1) for x in arrays)]
+        )
+
+    return Expectation(
+        joined([part.value for part in parts]),
+        lambda b: joined([part.allowance(b) for part in parts if part.allowance]),
+        q.size // max(q.shape[-1], 1),
+        doubt=lambda b: next(filter(None, (part.doubt(b) for part in parts)), None),
+    )
+
+
+MODELS = {"attention": _forward, "attention_backward": _backward, "paged_attention": _paged}

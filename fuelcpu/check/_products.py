@@ -1,0 +1,163 @@
+"""Allowances for matrix products and convolutions.
+
+The reference comes from our f64 kernels, which the tests hold to `fuelcpu.reference`. The same op on the operands'
+magnitudes and squares gives each sum's bounds.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fuelcpu import QuantizedWeight, ops
+from fuelcpu._conv_geometry import parse_layout
+from fuelcpu._dtype_names import GGML_FORMATS
+from fuelcpu._dtypes import Array
+from fuelcpu.check._arguments import Arguments, finite, is_float, wide
+from fuelcpu.check._arithmetic import Budget, Expectation, Sum
+from fuelcpu.check._elementwise import activation_error
+
+Terms = Callable[[tuple[int, ...]], Array]
+
+_MOST_TERMS, _CONVOLUTION_REPLAYS = 1 << 22, 8
+
+
+def magnitudes(x: Any) -> Array:
+    """In f32, which is twice as fast, unless their squares' products would leave its range."""
+    sizes = np.abs(x if is_float(x) and x.dtype == np.float32 else wide(x))
+    if not math.isfinite(largest := float(sizes.max(initial=0))):
+        return magnitudes(finite(sizes))
+    fits = largest < 1e7 and not ((sizes < 1e-9) & (sizes > 0)).mean(dtype=float) > 0.01 if sizes.size else True
+    return sizes.astype(np.float32 if fits else np.float64, copy=False)
+
+
+def _bilinear(
+    given: Arguments, product: Callable[[Array, Array], Array], pair: Sequence[Any], count: int, terms: Terms,
+    replays: int, bias_axis: int = -1, extra: Any = 0.0,
+) -> Expectation:  # fmt: skip
+    sums = product(*map(wide, pair))
+    sizes = [magnitudes(x) for x in pair]
+    sizes = [x.astype(np.result_type(*sizes), copy=False) for x in sizes]
+    magnitude, reach = product(*sizes), np.sqrt(product(*(x * x for x in sizes))) + np.abs(sums)
+    bias, activation = given.get("bias"), given.get("activation")
+    if bias is not None:
+        bias = wide(bias).reshape(-1, *[1] * (-1 - bias_axis))
+        sums, magnitude, reach = sums + bias, magnitude + np.abs(bias), reach + np.abs(bias)
+    value, total = getattr(ops, activation)(sums) if activation else sums, Sum(max(count, 2), magnitude, reach)
+
+    def allowance(b: Budget) -> Any:
+        error = b.product_error(total) + extra
+        if b.h and (activation or bias is not None):
+            error = error + 2 * b.h * (np.abs(sums) + (0 if bias is None else np.abs(bias)))
+        return 1.13 * error + activation_error(b, activation, sums, value) if activation else error
+
+    return Expectation(value, allowance, terms=lambda at: [terms(at)], replays=replays)
+
+
+def _replays(count: int) -> int:
+    return min(_MOST_TERMS // max(count, 1) + 1, 2048)
+
+
+def _matmul(given: Arguments) -> Expectation:
+    a, b = np.asarray(given["a"]), np.asarray(given["b"])
+    if a.dtype.char in "bB":
+        return Expectation(given.run())
+    rank = max(a.ndim, b.ndim, 2)
+    left, right = (x.reshape((1,) * (rank - x.ndim) + x.shape) for x in (a, b[:, None] if b.ndim == 1 else b))
+
+    def terms(at: tuple[int, ...]) -> Array:
+        at = (*at, 0) if b.ndim == 1 else at
+        *batch, row, column = (*at[:-1], 0, at[-1]) if a.ndim == 1 else at
+        ours, theirs = (
+            x[tuple(i * n // max(m, k) for i, n, m, k in zip(batch, x.shape, left.shape, right.shape, strict=False))]
+            for x in (left, right)
+        )
+        return wide(ours[row]) * wide(theirs[:, column])
+
+    return _bilinear(given, ops.matmul, (a, b), a.shape[-1], terms, _replays(a.shape[-1]))
+
+
+def _linear(given: Arguments) -> Expectation:
+    x, w = np.asarray(given["x"]), given.get("w")
+    if w is None:
+        rows, half = np.shape(given["packed"])
+        w = QuantizedWeight.from_nf4(given["packed"], given["absmax"], (rows, 2 * half), given["block_size"])
+    format, w, noise = getattr(w, "format", None), wide(w), np.zeros(())
+    if format in GGML_FORMATS:
+        # Activations may be quantised to 8 bits, in the format's own blocks. This is 8 standard deviations.
+        size = 256 if format.endswith("k") else 32
+        steps = np.abs(finite(x)).reshape(*x.shape[:-1], -1, size).max(-1).repeat(size, -1) / 127
+        noise = 8 * np.sqrt(ops.linear(steps**2, finite(w) ** 2) / 12)
+    expectation = _bilinear(
+        given,
+        ops.linear,
+        (x, w),
+        x.shape[-1],
+        lambda at: wide(x[at[:-1]]) * w[at[-1]],
+        _replays(x.shape[-1]),
+        extra=noise,
+    )
+    if not format or not (inner := expectation.allowance):
+        return expectation
+    # Decoded weights may be rounded to the activations' type.
+    spread = np.sqrt(ops.linear(finite(x) ** 2, finite(w) ** 2))
+    return expectation._replace(allowance=lambda b: inner(b) + (6 * b.h + 4 * b.u) * spread)
+
+
+def _one_hot(shape: Sequence[int], at: tuple[int, ...]) -> Array:
+    hot = np.zeros(shape)
+    hot[at] = 1
+    return hot
+
+
+def _convolution(given: Arguments) -> Expectation:
+    op, orders = given.op, parse_layout(given.get("layout"))
+    names = list(given)[:2]
+    first, second = (wide(given[name]).transpose(np.argsort(order)) for name, order in zip(names, orders, strict=False))
+    plain = {
+        name: value
+        for name, value in {"bias": None, "activation": None, "layout": None, "winograd": False}.items()
+        if name in given
+    }
+    sliding, shape = {name: given[name] for name in ("stride", "padding", "dilation", "groups")}, list[int]()
+
+    def product(a: Array, b: Array) -> Array:
+        result: Array = given.changed(**dict(zip(names, (a, b), strict=True)), **plain).run()
+        shape[:] = result.shape
+        return result.transpose(orders.out_order)
+
+    def terms(at: tuple[int, ...]) -> Array:
+        """The second operand, times that element's gradient for it."""
+        at = tuple(at[axis] for axis in np.argsort(orders.out_order))
+        if op == "conv2d_backward_weight":
+            every = second * ops.conv2d(first, _one_hot(shape, at), **sliding, winograd=False)
+        else:
+            pair = [first[at[0]][None], _one_hot([1, *shape[1:]], (0, *at[1:]))]
+            x, grad = pair if op == "conv2d" else pair[::-1]
+            every = second * ops.conv2d_backward_weight(x, grad, second.shape, **sliding)
+        return np.asarray(every[every != 0])
+
+    channels = {"conv2d": second.shape[1], "conv2d_backward_weight": len(second)}.get(
+        op, len(second) // given["groups"]
+    )
+    count = channels * math.prod(second.shape[2:])
+    return _bilinear(given, product, (first, second), count, terms, _CONVOLUTION_REPLAYS, orders.out_order.index(1) - 4)
+
+
+def _causal_conv1d(given: Arguments) -> Expectation:
+    x, weight = wide(given["x"]), wide(given["weight"])
+    history = weight.shape[1] - 1
+    x = np.concatenate([np.zeros((*x.shape[:2], history)) if given["state"] is None else wide(given["state"]), x], 2)
+    return _bilinear(
+        given, lambda a, b: ops.causal_conv1d(a, b)[..., history:], (x, weight), history + 1,
+        lambda at: x[at[:2]][at[2] :][: history + 1] * weight[at[1]], _replays(history), -2,
+    )  # fmt: skip
+
+
+MODELS = {
+    **dict.fromkeys(["matmul", "fused_linear"], _matmul),
+    **dict.fromkeys(["linear", "qmatmul", "nf4_matmul"], _linear),
+    **dict.fromkeys(["conv2d", "conv_transpose2d", "conv2d_backward_input", "conv2d_backward_weight"], _convolution),
+    "causal_conv1d": _causal_conv1d,
+}

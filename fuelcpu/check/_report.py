@@ -1,0 +1,149 @@
+"""A check's outcome, as text, JSON or a page."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fuelcpu import _html, _scalars, _text
+from fuelcpu._dtypes import Array
+from fuelcpu._errors import FuelValueError, blaming
+from fuelcpu.check._files import save_case
+
+_FORMAT_VERSION = 1
+_MAP_SIDE = 64
+_WORST_COLUMNS = ("index", "got", "expected", "allowance", "ratio")
+_SHADES = (
+    (0.1, "#deebf7", "up to 0.1"),
+    (1, "#6baed6", "up to 1"),
+    (10, "#fdae6b", "up to 10"),
+    (math.inf, "#cb181d", "more"),
+)
+
+
+def error_map(ratios: Array) -> list[list[float]]:
+    """The largest ratio in each cell of a grid. The last axis runs across, and the others down."""
+    grid = ratios.reshape(-1, ratios.shape[-1] if ratios.ndim else 1) if ratios.size else np.zeros((0, 0))
+    for axis in (1, 0) if grid.size else ():
+        cells = min(grid.shape[axis], _MAP_SIDE)
+        grid = np.maximum.reduceat(grid, np.arange(cells) * grid.shape[axis] // cells, axis)
+    return [[float(f"{x:.3g}") for x in row] for row in grid]
+
+
+def _for_json(value: Any, restoring: bool = False) -> Any:
+    """JSON has no NaN or infinity, so they go as strings."""
+    if isinstance(value, dict):
+        return {key: _for_json(item, restoring) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_for_json(item, restoring) for item in value]
+    if restoring:
+        return float(value) if value in ("nan", "inf", "-inf") else value
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+@dataclass(repr=False)
+class Report:
+    """It is true if the verdict is "pass". A ratio is an error, less its last rounding, over its allowance."""
+
+    __module__ = "fuelcpu.check"
+
+    op: str
+    verdict: str
+    profile: str
+    shape: list[int]
+    dtype: str
+    output: int = 0
+    """Which of several results this is about."""
+    findings: list[str] = field(default_factory=list)
+    cause: str | None = None
+    clusters: list[str] = field(default_factory=list)
+    advice: str | None = None
+    max_ratio: float = math.inf
+    rms_ratio: float = math.inf
+    worst: list[dict[str, Any]] = field(default_factory=list)
+    error_map: list[list[float]] = field(default_factory=list)
+    source: str | None = None
+    """The PyTorch op, or the trial of `explore`."""
+    inputs: tuple[Array, ...] = field(default=(), compare=False)
+    """From `explore`: the case, which goes with the keywords in `options`."""
+    options: dict[str, Any] = field(default_factory=dict, compare=False)
+
+    def __bool__(self) -> bool:
+        return self.verdict == "pass"
+
+    def _title(self) -> str:
+        result = f"{f'result {self.output}, ' * bool(self.output)}{self.dtype}{self.shape}"
+        return f"{self.op}: {self.verdict} ({result}, profile {self.profile})"
+
+    def _lines(self) -> Iterator[str]:
+        labelled = {
+            "from": self.source,
+            "likely cause": self.cause,
+            "where": "; ".join(self.clusters),
+            "advice": self.advice,
+        }
+        yield from (f"{label}: {text}" for label, text in labelled.items() if text)
+        yield from self.findings
+
+    def _worst_rows(self) -> list[list[Any]]:
+        return [
+            [w["index"], f"{w['got']:.9g}", f"{w['expected']:.9g}", f"{w['allowance']:.2g}", f"{w['ratio']:.3g}"]
+            for w in self.worst
+        ]
+
+    def __str__(self) -> str:
+        table = _text.columns(_WORST_COLUMNS, self._worst_rows()).splitlines() if self.worst else []
+        return "\n  ".join([self._title(), *self._lines(), *table])
+
+    __repr__ = __str__
+
+    def to_json(self) -> str:
+        data = {item.name: getattr(self, item.name) for item in fields(self) if item.compare}
+        return json.dumps({"format_version": _FORMAT_VERSION, **_for_json(data)})
+
+    def to_html(self) -> str:
+        tag, grid = _html.tag, self.error_map
+        width, height = 960 / len(grid[0] if grid else [0]), min(400 / max(len(grid), 1), 40.0)
+        cells = [
+            tag("rect", tag("title", ratio), x=x * width, y=y * height, width=width + 0.5, height=height + 0.5,
+                fill=next(shade for limit, shade, _ in _SHADES if ratio <= limit))
+            for y, row in enumerate(grid)
+            for x, ratio in enumerate(row)
+        ]  # fmt: skip
+        legend = [part for _, shade, label in _SHADES for part in (" ", _html.bar(0.08, shade), f" {label}")]
+        return _html.page(
+            self._title(),
+            tag("ul", *(tag("li", line) for line in self._lines())),
+            tag("h2", "Error map"),
+            tag(
+                "p",
+                "The last axis runs across, and the others down. Each cell's worst error, over its allowance:",
+                *legend,
+            ),
+            _html.svg(960, round(height * len(grid)), "error map", cells),
+            *([tag("h2", "Worst elements"), _html.table(_WORST_COLUMNS, self._worst_rows())] if self.worst else []),
+        )
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """By the name's ending: the report as .json or .html, or the case that `explore` found as .npz."""
+        with blaming("Report.save"):
+            ending = _scalars.one_of("the name's ending", Path(path).suffix.lower(), (".json", ".html", ".htm", ".npz"))
+            if ending != ".npz":
+                Path(path).write_text(self.to_json() if ending == ".json" else self.to_html(), encoding="utf-8")
+            elif not self.inputs:
+                raise FuelValueError("the report holds no inputs, expected one from explore")
+            else:
+                save_case(Path(path), self.op, self.inputs, self.options)
+
+    @classmethod
+    def load(cls, path: str | PathLike[str]) -> "Report":
+        """Reads the JSON that `save` wrote."""
+        data = json.loads(Path(path).read_bytes())
+        with blaming("Report.load"):
+            _scalars.one_of("format_version", data.pop("format_version", None), [_FORMAT_VERSION])
+        return cls(**_for_json(data, restoring=True))

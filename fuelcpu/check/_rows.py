@@ -1,0 +1,155 @@
+"""Allowances for softmax, the loss and norms: a row's sums, carried through to first order."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fuelcpu import reference
+from fuelcpu._dtypes import Array
+from fuelcpu.check._arguments import Arguments, finite, wide
+from fuelcpu.check._arithmetic import Budget, Expectation, Sum
+from fuelcpu.check._sums import working_type
+
+
+def _total(x: Array) -> Any:
+    return x.sum(-1, keepdims=True)
+
+
+def _by_rows(given: Arguments, allowance: Callable[[Budget], Any], **rest: Any) -> Expectation:
+    value = given.exactly()
+    return Expectation(value, allowance, math.prod(value.shape[:-1]), **rest)
+
+
+class _Exponentials:
+    def __init__(self, given: Arguments, name: str) -> None:
+        x = wide(given[name])
+        below = x - x.max(-1, keepdims=True, initial=-np.inf)
+        self.p, self.distance = finite(reference.softmax(x)), np.abs(finite(below))
+        self.sum = Sum.replayed(np.exp(below), working_type(given))
+
+    def each(self, b: Budget) -> Any:
+        """The relative error of one exponential."""
+        return b.u * (8 + 3 * self.distance)
+
+    def together(self, b: Budget) -> Any:
+        """That of their sum."""
+        return b.error(self.sum) / self.sum.magnitude + _total(self.p * self.each(b))
+
+    def probability(self, b: Budget) -> Any:
+        return self.p * (self.each(b) + self.together(b) + b.h) + b.tiny
+
+
+def _softmax(given: Arguments) -> Expectation:
+    e = _Exponentials(given, "x")
+    if given.op == "softmax":
+        return _by_rows(given, e.probability)
+    log_sum = np.log(e.sum.magnitude)
+    return _by_rows(given, lambda b: e.together(b) + 4 * b.u * (e.distance + log_sum) + 2 * b.h * (1 + log_sum))
+
+
+def _cross_entropy(given: Arguments) -> Expectation:
+    e, losses = _Exponentials(given, "logits"), finite(given.changed("cross_entropy", reduction="none").exactly())
+    counted = np.asarray(given["targets"]).astype(np.int64) != given["ignore_index"]
+    factor = 1 / max(counted.sum(), 1) if given["reduction"] == "mean" else 1
+    value = given.exactly()
+    if given.op == "cross_entropy_backward":
+        # A device may go by way of a rounded log-softmax.
+        logs = e.distance + np.log(e.sum.magnitude)
+        return _by_rows(
+            given,
+            lambda b: (
+                factor * counted[..., None] * (e.probability(b) + e.p * (4 * b.u + 2 * b.h) * logs)
+                + (4 * b.u + 2 * b.h) * np.abs(value)
+            ),
+        )
+    # The loss may be taken as the log-sum-exp minus a logit, both of which can be large.
+    logits = _total(e.p * np.abs(finite(given["logits"])))[..., 0]
+    total = Sum.replayed(losses.ravel(), np.float32)
+
+    def allowance(b: Budget) -> Any:
+        rows = np.where(counted, e.together(b)[..., 0] + 4 * b.u * (losses + logits) + 2 * b.h * (losses + 1), 0)
+        return (
+            rows
+            if given["reduction"] == "none"
+            else factor * (rows.sum() + b.error(total)[0]) + 2 * b.u * np.abs(value)
+        )
+
+    return Expectation(value, allowance)
+
+
+def _softmax_backward(given: Arguments) -> Expectation:
+    y, grad, log = finite(given["y"]), finite(given["grad"]), given.op.startswith("log")
+    terms, factor = (grad, np.exp(y)) if log else (y * grad, np.abs(y))
+    total, size = Sum.replayed(terms, working_type(given)), np.abs(_total(terms))
+    own = np.abs(grad if log else terms)
+    return _by_rows(
+        given,
+        lambda b: (
+            factor * (b.error(total) + 12 * b.u * size + 2 * b.h * total.reach) + (4 * b.u + 2 * b.h) * own + b.tiny
+        ),
+    )
+
+
+class _Moments:
+    """A row's normalised values, and their errors."""
+
+    def __init__(self, given: Arguments) -> None:
+        self.x = finite(given["x"]) + (finite(given["residual"]) if "residual" in given else 0)
+        self.n, self.centred, working = max(self.x.shape[-1], 1), "rms" not in given.op, working_type(given)
+        deviations = self.x - _total(self.x) / self.n * self.centred
+        self.r = 1 / np.sqrt(_total(deviations**2) / self.n + given["eps"])
+        self.normed, self.squares = deviations * self.r, Sum.replayed(deviations**2, working)
+        self.sum, self.added = Sum.replayed(self.x, working) if self.centred else None, "residual" in given
+
+    def mean_error(self, b: Budget) -> Any:
+        """In standard deviations."""
+        return self.r * b.error(self.sum) / self.n if self.sum else 0.0
+
+    def scale_error(self, b: Budget) -> Any:
+        m = self.mean_error(b)
+        return self.r**2 * b.error(self.squares) / (2 * self.n) + m * m / 2 + 2 * m / math.sqrt(self.n) + 8 * b.u
+
+    def error(self, b: Budget) -> Any:
+        error = self.mean_error(b) + np.abs(self.normed) * (self.scale_error(b) + b.h * (1 + self.centred)) + b.tiny
+        scaled = self.r * np.abs(self.x)
+        if self.added:  # The sum's rounding reaches the mean and the scale too.
+            error = error + (2 * b.u + b.h) * (scaled + (1 + np.abs(self.normed)) * _total(scaled) / self.n)
+        return error + 2 * b.u * scaled * self.centred
+
+
+def _norm(given: Arguments) -> Expectation:
+    row = _Moments(given)
+    weight, bias = (
+        np.abs(finite(default if given.get(name) is None else given[name]))
+        for name, default in (("weight", 1), ("bias", 0))
+    )
+    return _by_rows(given, lambda b: weight * row.error(b) + 2 * b.u * bias)
+
+
+def _norm_backward(given: Arguments) -> Expectation:
+    """dx = r * (grad - mean(grad) - normed * mean(grad * normed))"""
+    row, grad, working = _Moments(given), finite(given["grad"]), working_type(given)
+    plain, weighted = (Sum.replayed(terms, working) for terms in (grad * row.centred, grad * row.normed))
+    # Expanded, the formula multiplies by x and by its mean apart.
+    uncentred = Sum.replayed(grad * row.x * row.r, working)
+    slope, normed = np.abs(_total(grad * row.normed)) / row.n, np.abs(row.normed)
+
+    def allowance(b: Budget) -> Any:
+        errors, size = row.error(b), np.abs(grad) + plain.reach / row.n + normed * slope
+        slope_error = (b.error(weighted) + b.error(uncentred) + _total(np.abs(grad) * errors)) / row.n
+        return row.r * (
+            b.error(plain) / row.n + normed * slope_error + errors * slope + (row.scale_error(b) + 2 * b.h) * size
+        )
+
+    return _by_rows(given, allowance)
+
+
+MODELS = {
+    **dict.fromkeys(["softmax", "log_softmax"], _softmax),
+    **dict.fromkeys(["cross_entropy", "cross_entropy_backward"], _cross_entropy),
+    **dict.fromkeys(["softmax_backward", "log_softmax_backward"], _softmax_backward),
+    **dict.fromkeys(["rms_norm", "layer_norm", "add_layer_norm"], _norm),
+    **dict.fromkeys(["rms_norm_backward", "layer_norm_backward"], _norm_backward),
+}

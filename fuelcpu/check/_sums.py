@@ -1,0 +1,91 @@
+"""Allowances for reductions, scatters and scans."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from fuelcpu.check._arguments import Arguments, finite, wide
+from fuelcpu.check._arithmetic import Budget, Expectation, Profile, Sum
+
+
+def working_type(given: Arguments) -> Any:
+    return Budget(Profile(), given.dtype).working
+
+
+def _reduction(given: Arguments) -> Expectation:
+    value, x = given.exactly(), finite(given["x"])
+    if given.op == "sum_to":
+        axes = tuple(axis for axis, size in enumerate((1,) * (x.ndim - value.ndim) + value.shape) if size == 1)
+    else:
+        axes = normalize_axis_tuple(range(x.ndim) if given["axis"] is None else given["axis"], x.ndim)
+    count = math.prod(x.shape[axis] for axis in axes)
+    terms = np.moveaxis(x, axes, range(-len(axes), 0)).reshape(*value.shape, count)
+    total, factor = Sum.replayed(terms, working_type(given)), 1 / count if given.op == "mean" else 1
+    return Expectation(
+        value,
+        lambda b: factor * b.error(total)[..., 0] + 3 * b.u * np.abs(value) * (factor != 1),
+        terms=lambda at: [terms[at] * factor],
+    )
+
+
+def _cumsum(given: Arguments) -> Expectation:
+    value, x, axis = given.exactly(), finite(given["x"]), given["axis"]
+    exact, rounded = x.cumsum(axis, np.longdouble), x.astype(working_type(given)).cumsum(axis)
+    drift, prefix = (np.maximum.accumulate(np.abs(z).astype(float), axis) for z in (rounded - exact, exact))
+    total = Sum(np.ones_like(x).cumsum(axis), np.abs(x).cumsum(axis), prefix + np.sqrt((x * x).cumsum(axis)), 2 * drift)
+    return Expectation(value, lambda b: b.error(total), value.size // max(value.shape[axis], 1))
+
+
+def _scatter(given: Arguments) -> Expectation:
+    """These add in no fixed order, on a GPU."""
+
+    def of(function: Any) -> Any:
+        summed = (name for name in ("base", "src", "grad") if name in given)
+        return given.changed(**{name: function(finite(given[name])) for name in summed}).exactly()
+
+    magnitude, count = of(np.abs), of(np.ones_like)
+    # Equal terms round the same way each time.
+    return Expectation(
+        given.exactly(), lambda b: b.error(Sum(count, magnitude, magnitude, b.u * count * magnitude / 2))
+    )
+
+
+def _scan(given: Arguments) -> list[Expectation]:
+    """A device may keep its state in the working type, where each step's rounding lasts as long as the state does."""
+    step_name, in_f64 = "delta" if "delta" in given else "dt", given.mapped(wide)
+    steps, rates = finite(given[step_name]), finite(given["a"])
+    steps = np.logaddexp(steps, 0) if given.get("delta_softplus") else steps
+    signed = {name: finite(x) for name, x in given.items() if name in ("a", step_name)}
+    magnitudes = [np.abs(x) for x in given.mapped(lambda x: np.abs(finite(x))).changed(**signed).run()]
+    rates = np.abs(rates if rates.ndim > 1 else rates[:, None])
+    typical = np.abs(steps).sum(1) / max(steps.shape[1], 1)
+    memory = np.minimum(1 + 1 / (typical * rates.min(1, initial=np.inf)), steps.shape[1])
+    # A chunked form takes its decays from differences of running sums.
+    exponent = typical * rates.max(1, initial=0) * min(steps.shape[1], 256 if step_name == "dt" else 1)
+
+    def expectation(value: Any, magnitude: Any, first_axis: int) -> Expectation:
+        def allowance(b: Budget) -> Any:
+            factor = (
+                24
+                + 2 * np.sqrt(np.shape(given["b"])[-1])
+                + (4 * memory if b.any_order else 8 * np.sqrt(memory))
+                + 4 * exponent
+            )
+            factor = factor.reshape(
+                len(value), *[1] * (first_axis - 1), len(rates), *[1] * (value.ndim - first_axis - 1)
+            )
+            return magnitude * (b.u * factor + 3 * b.h + b.cut) + b.tiny
+
+        return Expectation(value, allowance, len(value) * len(rates))
+
+    return [expectation(*parts) for parts in zip(in_f64.run(), magnitudes, (2, 1), strict=True)]
+
+
+MODELS = {
+    **dict.fromkeys(["sum", "mean", "sum_to"], _reduction),
+    **dict.fromkeys(["index_add", "scatter_add", "pad_backward", "max_pool2d_backward"], _scatter),
+    **dict.fromkeys(["selective_scan", "ssd_chunk_scan"], _scan),
+    "cumsum": _cumsum,
+}
