@@ -261,3 +261,8 @@ typedef fc_bundle_params fc_bn_stats_params;         // memory, out [lanes, 6]
 typedef fc_bundle_params fc_bn_aggregate_params;     // memory, out [lanes, 2]
 typedef fc_bundle_params fc_bn_gradient_sums_params; // x's memory, dy's, means and inverses [2, lanes], out [lanes, 3]
 typedef fc_bundle_params fc_bn_backprop_params;      // x's memory, dy's, latches [lanes, 5], out [lanes, count]
+
+// data, out [parts, 2] in f64. With `part_bytes` each part reads that much of the data, and otherwise it multiplies.
+typedef struct {
+    int64_t dtype, integers, parts, part_bytes, rounds;
+} fc_probe_params;

@@ -4,7 +4,19 @@ Each entry presets a general C routine. The C table of routines, `byte_kernels`,
 dispatch keys are all derived from it. The build imports it, so it needs neither NumPy nor the extension.
 """
 
-from fuelcpu._kernel_list import attention, conv, elementwise, matmul, move, pool_engine, quantized, reduce, rows, scan  # noqa: F401
+from fuelcpu._kernel_list import (  # noqa: F401
+    attention,
+    conv,
+    elementwise,
+    matmul,
+    move,
+    pool_engine,
+    probe,
+    quantized,
+    reduce,
+    rows,
+    scan,
+)
 from fuelcpu._kernel_list.elementwise import FORMULAS
 from fuelcpu._kernel_list.entry import KERNELS, Kernel, Key, Operands
 

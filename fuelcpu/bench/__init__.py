@@ -1,4 +1,4 @@
-"""`fuelcpu-bench`: each op's time, rate and error, with NumPy beside it."""
+"""`fuelcpu-bench`: each kernel's time, rate and error, beside its peers and the machine's limits."""
 
 from fuelcpu.bench._command import main
 

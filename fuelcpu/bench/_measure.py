@@ -1,71 +1,125 @@
-"""Times one case, and compares its result with the reference."""
+"""Times one case beside its peers, and compares each result with the reference."""
 
-import inspect
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from fuelcpu import PackedWeight, QuantizedWeight, ops, reference
-from fuelcpu.bench._cases import Case, Inputs
+from fuelcpu._interop import as_array
+from fuelcpu.bench._case import Case, Inputs, Job
+from fuelcpu.bench._limits import Limits
+
+_ROUNDS = 3
+# Errors beyond these are not rounding.
+_LARGEST_ERROR = {"f64": 1e-12, "f32": 1e-5, "f16": 2**-10, "bf16": 2**-7, "f8e4m3": 2**-3}
+
+
+class Peer(Protocol):
+    def start(self, threads: int) -> str:
+        """Returns its version."""
+
+    def prepare(self, case: Case, job: Job, dtype: str) -> Callable[[], Any] | None:
+        """None if it has no such op."""
 
 
 class Measurement(NamedTuple):
     op: str
+    variant: str
     dtype: str
+    sizes: dict[str, int]
     shapes: list[list[int]]
     seconds: float
+    spread: float
+    """The range of the rounds' medians, over `seconds`."""
+    flops: float
+    bytes: int
     rate: float
     rate_unit: str
+    limit: str
+    share_of_limit: float
     error: float
+    correct: bool
+    peers: dict[str, dict[str, float]]
+    """Each one's `seconds` and `error`."""
     numpy_seconds: float | None
 
 
-def median_seconds(call: Callable[[], object], duration: float) -> float:
-    call()
+def _median_seconds(call: Callable[[], object], duration: float, reset: Callable[[], object]) -> float:
     samples: list[float] = []
     deadline = time.perf_counter() + duration
-    while len(samples) < 3 or time.perf_counter() < deadline:
+    while not samples or time.perf_counter() < deadline:
+        reset()
         start = time.perf_counter()
         call()
         samples.append(time.perf_counter() - start)
     return statistics.median(samples)
 
 
+def _values(result: Any) -> Any:
+    result = result[0] if isinstance(result, tuple | list) else result
+    result = result.unpack() if isinstance(result, PackedWeight) else result
+    return ops.dequantize(result) if isinstance(result, QuantizedWeight) else as_array("result", result)
+
+
 def relative_error(result: Any, expected: Any) -> float:
     """The largest difference, over the largest expected magnitude."""
-    got, expected = np.asarray(result).astype(np.float64), expected.astype(np.float64)
-    differs = (got != expected) & ~(np.isnan(got) & np.isnan(expected))
-    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0) or 1
-    return float(np.abs(got[differs] - expected[differs]).max(initial=0) / scale)
+    got, expected = _values(result), _values(expected)
+    if "float" in got.dtype.name and got.itemsize < 4:
+        expected = reference.cast(expected, got.dtype)
+    got, expected = got.astype(np.float64).ravel(), expected.astype(np.float64, copy=False).ravel()
+    with np.errstate(invalid="ignore"):
+        errors = np.where((got == expected) | (np.isnan(got) & np.isnan(expected)), 0, np.abs(got - expected))
+    scale = np.abs(expected).max(initial=0, where=np.isfinite(expected)) or 1
+    return float(np.nan_to_num(errors.max(initial=0) / scale, nan=np.finfo(float).max))
 
 
-def measure(case: Case, dtype: str, duration: float) -> Measurement:
-    operands, function = case.operands(Inputs(dtype)), getattr(ops, case.op)
-    expected = getattr(reference, case.op)(*operands, **case.options)
-    call = partial(function, *((operands[0], ops.pack(operands[1])) if case.packs else operands), **case.options)
+def our_call(case: Case, job: Job) -> tuple[Callable[[], Any], Callable[[], object]]:
+    """The call to time, and what must come before each one."""
+    function, operands = case.function or getattr(ops, case.op), list(job.operands)
+    if case.packs is not None:
+        operands[case.packs] = ops.pack(operands[case.packs])
+    if not case.in_place:
+        return partial(function, *operands, **job.options), lambda: None
+    target = operands[0].copy()
+    return partial(function, target, out=target, **job.options), partial(ops.contiguize, operands[0], out=target)
+
+
+def measure(
+    case: Case, dtype: str, sizes: Sequence[int], duration: float, limits: Limits, peers: Mapping[str, Peer]
+) -> Measurement:
+    job = case.build(Inputs(dtype), *sizes)
+    call, reset = our_call(case, job)
     result = call()
-    if isinstance(result, tuple):
-        result, expected = result[0], expected[0]
-    values = result.unpack() if isinstance(result, PackedWeight) else result
-    values = ops.dequantize(values) if isinstance(values, QuantizedWeight) else values
-    is_narrow = "float" in values.dtype.name and values.itemsize < 4
-    error = relative_error(values, reference.cast(expected, values.dtype) if is_narrow else expected)
-    seconds = median_seconds(
-        partial(call, out=result) if "out" in inspect.signature(function).parameters else call, duration
-    )
+    expected = (case.reference or getattr(reference, case.op))(*job.operands, **job.options)
+    error = relative_error(result, expected)
+    calls = {
+        name: theirs for name, peer in peers.items() if not case.in_place and (theirs := peer.prepare(case, job, dtype))
+    }
+    errors = {name: relative_error(theirs(), expected) for name, theirs in calls.items()}
 
-    arrays = [array for operand in operands for array in (operand if isinstance(operand, list) else [operand])]
-    moved = 2 * arrays[1].nbytes if result is arrays[0] else result.nbytes + sum(array.nbytes for array in arrays)
-    rate, unit = (case.flops, "GFLOP/s") if case.flops else (moved, "GB/s")
-    # NumPy has no fast arithmetic on the narrow floats, so it would be no yardstick for them.
-    theirs = None
-    if case.numpy and dtype in ("f32", "f64"):
-        theirs = median_seconds(partial(case.numpy, *operands), duration)
-        time.sleep(min(duration, 0.15))  # OpenBLAS's threads spin for a while, and would slow the next case.
+    ours, times = [], {name: list[float]() for name in calls}
+    for _ in range(_ROUNDS):
+        ours.append(_median_seconds(call, duration / _ROUNDS, reset))
+        for name, theirs in calls.items():
+            times[name].append(_median_seconds(theirs, duration / _ROUNDS, reset))
+            # Idle threads spin for a while and would slow the next turn, OpenBLAS's longest of all.
+            time.sleep(min(duration * 5, 0.15 if job.flops else 0.02))
+
+    arrays = [array for operand in job.operands for array in (operand if isinstance(operand, list) else [operand])]
+    results = result if isinstance(result, tuple) else [result]
+    moved = 2 * arrays[1].nbytes if result is arrays[0] else sum(array.nbytes for array in [*arrays, *results])
+    seconds = min(ours)
+    least, limit = limits.least_seconds(job.flops, case.arithmetic or ("f64" if dtype == "f64" else "f32"), moved)
+    rate, unit = (job.flops, "GFLOP/s") if limit in limits.arithmetic else (moved, "GB/s")
+    # A loss is f32 whatever the logits are.
+    correct = error <= _LARGEST_ERROR["f32" if case.op == "cross_entropy" else dtype] + case.lossy
     return Measurement(
-        case.op, dtype, [list(a.shape) for a in arrays], seconds, rate / seconds / 1e9, unit, error, theirs
-    )
+        case.op, case.variant, dtype, dict(zip(case.sizes, sizes, strict=True)), [list(x.shape) for x in arrays],
+        seconds, max(ours) / seconds - 1, job.flops, moved, rate / seconds / 1e9, unit, limit, least / seconds, error,
+        correct, {name: {"seconds": min(times[name]), "error": errors[name]} for name in calls},
+        min(times["numpy"]) if "numpy" in times else None,
+    )  # fmt: skip

@@ -1,0 +1,86 @@
+"""A run's results as rows of text, and beside an earlier run's. A report is the dict that `--json` prints."""
+
+import codecs
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from fuelcpu import _scalars, _text
+from fuelcpu._errors import FuelValueError, blaming
+
+FORMAT_VERSION = 1
+COLUMNS = ("case", "dtype", "sizes", "time", "rate", "of limit", "error")
+_WIDTHS = (-26, -6, -17, 9, 13, 11, 6)
+_LEAST_CHANGE = 0.05
+
+Report = dict[str, Any]
+Result = dict[str, Any]
+
+
+def title(result: Result) -> str:
+    return f"{result['op']} {result.get('variant', '')}".strip()
+
+
+def speed_up(result: Result, peer: str) -> float | None:
+    return float(result["peers"][peer]["seconds"] / result["seconds"]) if peer in result["peers"] else None
+
+
+def heading(report: Report) -> list[str]:
+    limits = report["limits"]
+    peers = "".join(f", {name} {version}" for name, version in report["peers"].items())
+    return [
+        f"fuelcpu {report['fuelcpu']}{peers}, on {report['cpu']}, {report['isa']}, {report['threads']} threads",
+        "peak GFLOP/s: " + ", ".join(f"{rate:.0f} in {name}" for name, rate in limits["arithmetic"].items()),
+        "reading GB/s: " + ", ".join(f"{rate:.0f} from {_text.size(size)}" for size, rate in limits["bandwidth"]),
+    ]
+
+
+def cells(result: Result) -> list[str]:
+    return [
+        title(result),
+        result["dtype"],
+        "x".join(map(str, result["sizes"].values())),
+        _text.duration(result["seconds"]),
+        f"{result['rate']:.1f} {result['rate_unit']}",
+        f"{result['share_of_limit']:.0%} {result['limit']}",
+        f"{result['error']:.0e}" + " WRONG" * (not result["correct"]),
+    ]
+
+
+def line(own: Sequence[str], others: Iterable[str]) -> str:
+    """The widths are fixed, so that each row can be printed as it is measured."""
+    padded = (cell.ljust(-width) if width < 0 else cell.rjust(width) for cell, width in zip(own, _WIDTHS, strict=True))
+    return "  ".join([*padded, *(cell.rjust(8) for cell in others)]).rstrip()
+
+
+def _key(result: Result) -> str:
+    return json.dumps([title(result), result["dtype"], result["shapes"]])
+
+
+def load(path: Path) -> Report:
+    data = path.read_bytes()
+    with blaming(str(path)):
+        try:
+            # PowerShell redirects output as UTF-16, which json detects.
+            report: Report = json.loads(data.removeprefix(codecs.BOM_UTF8))
+            version = report["format_version"]
+            usable = version != FORMAT_VERSION or all(_key(x) and x["seconds"] > 0 for x in report["results"])
+        except (ValueError, KeyError, TypeError):
+            usable = False
+        if not usable:
+            raise FuelValueError("it is not a whole report, expected the output of fuelcpu-bench --json")
+        _scalars.one_of("format_version", version, [FORMAT_VERSION])
+    return report
+
+
+def change(result: Result, old: Report, new: Report) -> dict[str, Any] | None:
+    """It is noise unless it exceeds the spread of both runs, and the drift of the machine's own peak between them."""
+    if not (before := next((x for x in old["results"] if _key(x) == _key(result)), None)):
+        return None
+    drift = 1.0
+    if "limits" in old and all(old.get(name) == new[name] for name in ("cpu", "isa", "threads")):
+        drift = old["limits"]["arithmetic"]["f32"] / new["limits"]["arithmetic"]["f32"]
+    noise = (1 + max(before.get("spread", 0) + result["spread"], _LEAST_CHANGE)) * max(drift, 1 / drift)
+    ratio = before["seconds"] / result["seconds"]
+    return {"speed_up": ratio, "verdict": "faster" if ratio > noise else "slower" if ratio < 1 / noise else "noise"}

@@ -1,0 +1,102 @@
+"""What a PyTorch user would write for each op. A function takes the op's own arguments."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional, grad
+
+from fuelcpu import to_torch
+from fuelcpu.bench._case import Case, Job
+
+_aten = torch.ops.aten
+_SAME_NAME = (
+    "add sub mul div pow eq ne lt le gt ge neg abs sign floor ceil round exp sin cos tanh erf sqrt rsqrt log "
+    "relu sigmoid clamp where sum mean argmax argmin concat triu tril masked_fill matmul conv2d conv_transpose2d"
+)
+_gelu_tanh = partial(functional.gelu, approximate="tanh")
+
+
+def _layer_norm(x: Any, *affine: Any) -> Any:
+    return functional.layer_norm(x, x.shape[-1:], *affine)
+
+
+def _attention(q: Any, k: Any, v: Any, causal: bool = False, mask: Any = None) -> Any:
+    queries, keys = q.shape[2], k.shape[2]
+    if causal and queries not in (1, keys):
+        mask = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+    return functional.scaled_dot_product_attention(q, k, v, mask, is_causal=causal and queries == keys, enable_gqa=True)
+
+
+def _attention_backward(q: Any, k: Any, v: Any, upstream: Any, causal: bool) -> Any:
+    out, lse = _aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal)
+    return _aten._scaled_dot_product_flash_attention_for_cpu_backward(upstream, q, k, v, out, lse, 0.0, causal)
+
+
+def _causal_conv1d(x: Any, w: Any, activation: str) -> Any:
+    return functional.silu(functional.conv1d(functional.pad(x, (w.shape[1] - 1, 0)), w[:, None], groups=len(w)))
+
+
+def _batch_norm_backward(x: Any, dy: Any, gamma: Any, mean: Any, variance: Any) -> Any:
+    inverse = (variance + 1e-5).rsqrt()
+    return _aten.native_batch_norm_backward(dy, x, gamma, None, None, mean, inverse, True, 1e-5, [True] * 3)
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{op: getattr(torch, op) for op in _SAME_NAME.split()},
+    "rem": torch.remainder, "sqr": torch.square, "recip": torch.reciprocal, "max": torch.amax, "min": torch.amin,
+    "silu": functional.silu, "softplus": functional.softplus, "gelu_erf": functional.gelu, "gelu_tanh": _gelu_tanh,
+    "cross_entropy": functional.cross_entropy, "linear": functional.linear, "layer_norm": _layer_norm,
+    "attention": _attention, "attention_backward": _attention_backward, "causal_conv1d": _causal_conv1d,
+    "batch_norm_backward": _batch_norm_backward,
+    "maximum": lambda a, b, nan=None: torch.maximum(a, b) if nan else torch.fmax(a, b),
+    "minimum": lambda a, b, nan=None: torch.minimum(a, b) if nan else torch.fmin(a, b),
+    "relu_backward": lambda y, upstream: _aten.threshold_backward(upstream, y, 0),
+    "affine": lambda x, mul, add: (mul * x).add_(add),
+    "powi": lambda x, n: x**n,
+    "silu_mul": lambda gate, up: functional.silu(gate).mul_(up),
+    "bias_gelu": lambda x, bias: _gelu_tanh(x + bias),
+    "cast": lambda x, dtype: x.to(torch.float16, copy=True),
+    "sum_to": lambda x, shape: x.sum_to_size(shape),
+    "cumsum": lambda x: x.cumsum(-1),
+    "softmax": lambda x: x.softmax(-1),
+    "log_softmax": lambda x: x.log_softmax(-1),
+    "softmax_backward": lambda y, upstream: _aten._softmax_backward_data(upstream, y, -1, y.dtype),
+    "log_softmax_backward": lambda y, upstream: _aten._log_softmax_backward_data(upstream, y, -1, y.dtype),
+    "rms_norm": lambda x, weight=None: functional.rms_norm(x, x.shape[-1:], weight, 1e-6),
+    "add_layer_norm": lambda x, residual, *affine: _layer_norm(x + residual, *affine),
+    "contiguize": lambda x: x.contiguous(),
+    "index_select": lambda x, at: x.index_select(0, at),
+    "gather": lambda x, at, axis: x.gather(axis, at),
+    "index_add": lambda x, at, src, axis: x.index_add(axis, at, src),
+    "scatter_add": lambda x, at, src, axis: x.scatter_add(axis, at, src),
+    "flip": lambda x, axis: x.flip(axis),
+    "roll": lambda x, shift, axis: x.roll(shift, axis),
+    "pad": lambda x, padding, mode: functional.pad(x, (*padding[2], *padding[1]), mode),
+    "write_rows": lambda dest, source, at: dest.index_copy_(0, at, source),
+    "fused_linear": lambda a, b, bias: torch.addmm(bias, a, b),
+    "conv2d_backward_input": lambda dy, w, input_shape, padding: grad.conv2d_input(input_shape, w, dy, 1, padding),
+    "conv2d_backward_weight": lambda x, dy, weight_shape, padding: grad.conv2d_weight(x, weight_shape, dy, 1, padding),
+    "max_pool2d": lambda x, kernel, **options: functional.max_pool2d(x, kernel, **options),
+    "batch_norm": lambda x, gamma, beta: functional.batch_norm(x, None, None, gamma, beta, training=True),
+}  # fmt: skip
+
+
+def _tensors(value: Any) -> Any:
+    if isinstance(value, list):
+        return [*map(_tensors, value)]
+    return to_torch(value) if isinstance(value, np.ndarray) else value
+
+
+def start(threads: int) -> str:
+    torch.set_num_threads(threads)
+    return str(torch.__version__)
+
+
+def prepare(case: Case, job: Job, dtype: str) -> Callable[[], Any] | None:
+    if case.op not in _FUNCTIONS or dtype == "f8e4m3" or case.lossy or case.arithmetic:
+        return None
+    options = {name: _tensors(value) for name, value in job.options.items()}
+    return partial(_FUNCTIONS[case.op], *map(_tensors, job.operands), **options)
