@@ -6,7 +6,7 @@ export PATH := $(BIN):$(PATH)
 PIP := $(BIN)/python -m pip install --quiet
 C_FILES = $(shell find native kernels dispatch tests -name '*.[ch]')
 
-.PHONY: install demo test lint format test-peers test-packaging test-emulated test-exhaustive clean
+.PHONY: install demo test lint format test-peers test-packaging test-emulated test-exhaustive bench clean
 
 $(VENV)/.ready: requirements-dev.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -38,6 +38,12 @@ test-packaging: install
 
 test-exhaustive: install
 	$(BIN)/python -m pytest -q -m exhaustive
+
+# llama-cpp-python is compiled for this CPU, which takes several minutes the first time.
+bench: install $(VENV)/.peers
+	$(PIP) llama-cpp-python
+	$(BIN)/python bench/kernels.py --against all --html build/bench.html
+	for name in cliffs fma_peak llm so400m mnist; do $(BIN)/python bench/$$name.py || exit; done
 
 # Needs Debian or Ubuntu on x86-64, and root the first time.
 test-emulated: install

@@ -120,7 +120,7 @@ def _run(known_peers: Mapping[str, str], args: argparse.Namespace) -> int:
         "limits": limits._asdict(), "results": [],
     }  # fmt: skip
     if not args.json:
-        others = [f"vs {name}" for name in [*peers, *["old"] * bool(old)]]
+        others = [f"vs {name:.5}" for name in [*peers, *["old"] * bool(old)]]
         print(*_report.heading(report), "", _report.line(_report.COLUMNS, others), sep="\n")
     for at, (case, dtype, sizes) in enumerate(runs, 1):
         _progress(f"{at} of {len(runs)}: {case.title}")

@@ -1,0 +1,65 @@
+"""Looks for cliffs: a size that is one more or less than a case's, and over 1.5 times as slow for each unit of work.
+
+python bench/cliffs.py [OP ...] --dtype f16
+"""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import contest
+
+import fuelcpu
+from fuelcpu.bench._case import Case, Inputs
+from fuelcpu.bench._command import CASES
+from fuelcpu.bench._measure import our_call
+
+CLIFF = 1.5
+
+
+def timer(case: Case, dtype: str, sizes: Sequence[int]) -> Callable[[], float]:
+    """It gives the seconds for each flop, or for each byte of the operands."""
+    job = case.build(Inputs(dtype), *sizes)
+    call, _ = our_call(case, job)
+    operands: list[Any] = [x for given in job.operands for x in (given if isinstance(given, list) else [given])]
+    work = job.flops or sum(x.nbytes for x in operands)
+    call()
+
+    def timed() -> float:
+        start = time.perf_counter()
+        call()
+        return (time.perf_counter() - start) / work
+
+    return timed
+
+
+def slowdowns(case: Case, dtype: str) -> Iterator[tuple[list[int], float]]:
+    usual = [*case.sizes.values()]
+    base = timer(case, dtype, usual)
+    # Next to a small size, the work differs too much for a fair comparison.
+    for axis, step in ((axis, step) for axis, size in enumerate(usual) if size >= 16 for step in (-1, 1)):
+        sizes = [size + step * (at == axis) for at, size in enumerate(usual)]
+        with suppress(fuelcpu.FuelError):  # Not every size is legal.
+            other = timer(case, dtype, sizes)
+            turns = [[min(timed() for _ in range(3)) for timed in (base, other)] for _ in range(3)]
+            yield sizes, min(turn[1] for turn in turns) / min(turn[0] for turn in turns)
+
+
+def main() -> None:
+    parser = contest.arguments(__doc__)
+    parser.add_argument("ops", nargs="*", metavar="OP", help="all of fuelcpu.ops by default")
+    parser.add_argument("--dtype", default="f32")
+    args, tried = parser.parse_args(), 0
+    fuelcpu.set_num_threads(args.threads)
+    for case in CASES:
+        if case.op in (args.ops or fuelcpu.ops.__all__) and args.dtype in case.dtypes and not case.in_place:
+            for sizes, ratio in slowdowns(case, args.dtype):
+                tried += 1
+                if not 1 / CLIFF <= ratio <= CLIFF:
+                    print(f"{case.title}: {sizes} takes {ratio:.2f} times as long as {[*case.sizes.values()]}")
+    print(f"{tried} neighbouring shapes were timed")
+
+
+if __name__ == "__main__":
+    main()
