@@ -7,6 +7,7 @@ from fuelcpu import _runtime
 def pytest_addoption(parser):
     parser.addoption("--isa", action="append", help="test only this instruction set; all supported ones by default")
     parser.addoption("--few-lengths", action="store_true", help="try only a sample of the tail lengths, as under qemu")
+    parser.addoption("--fuzz-trials", type=int, default=12, help="how many changed calls each byte kernel gets")
 
 
 def pytest_generate_tests(metafunc):

@@ -1,12 +1,13 @@
 """Processes, threads and the choice of instruction set."""
 
 import ctypes
+import multiprocessing
 import os
 import platform
 import subprocess
 import sys
 import tomllib
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -159,3 +160,12 @@ def test_the_other_modules_load_on_first_use():
 
 def test_the_version_is_the_packages():
     assert fuelcpu.__version__ == tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_packed_weight_works_in_another_process(method):
+    x = np.random.default_rng(0).standard_normal((256, 256), np.float32)
+    w = ops.pack(ops.quantize(x, "q4_0"))
+    with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as child:
+        assert child.submit(ops.linear, x, w).result(120).tobytes() == ops.linear(x, w).tobytes()

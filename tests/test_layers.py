@@ -1,0 +1,42 @@
+"""Each layer of docs/architecture.md imports only from its own and those below it."""
+
+import ast
+import re
+
+import pytest
+
+from tests.harness import ROOT
+
+# The top-level private modules, and the kernel list, are the bottom.
+PYTHON_LAYERS = {"bench": 3, "graph": 2, "check": 2, "pool": 2, "pbp": 2, "ops": 1, "byte_kernels": 1, "dispatch": 1}
+C_LAYERS = ["native", "kernels", "dispatch"]
+
+
+def imported_parts(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            names = (f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names)
+            yield from (name.split(".")[1] for name in names if name.startswith("fuelcpu."))
+
+
+def test_python_imports_go_downwards():
+    upwards = [
+        (str(path), part)
+        for path in (ROOT / "fuelcpu").rglob("*.py")
+        if (own := path.relative_to(ROOT).parts[1].removesuffix(".py")) != "__init__"
+        for part in imported_parts(path)
+        if PYTHON_LAYERS.get(part, 0) > PYTHON_LAYERS.get(own, 0)
+    ]
+    assert upwards == []
+
+
+def test_the_reference_uses_no_kernel():
+    used = {part for path in (ROOT / "fuelcpu/reference").glob("*.py") for part in imported_parts(path)}
+    assert used == {"reference"}
+
+
+@pytest.mark.parametrize("layer", C_LAYERS)
+def test_c_includes_go_downwards(layer):
+    sources = "".join(path.read_text() for path in (ROOT / layer).rglob("*.[ch]"))
+    assert layer in (used := set(re.findall(r'#include "(\w+)/', sources)))
+    assert used <= set(C_LAYERS[: C_LAYERS.index(layer) + 1])
