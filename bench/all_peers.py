@@ -1,6 +1,6 @@
 """`fuelcpu-bench`, with ONNX Runtime and ggml among its peers.
 
-python bench/kernels.py --against all
+python bench/all_peers.py --against all
 """
 
 import sys
