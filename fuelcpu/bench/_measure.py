@@ -48,7 +48,18 @@ class Measurement(NamedTuple):
     numpy_seconds: float | None
 
 
+def _wait_for_idle_threads() -> None:
+    """Each library's threads spin for a while after its turn, and would slow the next one's."""
+    for _ in range(50):
+        used = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - used < 0.001:
+            return
+
+
 def _median_seconds(call: Callable[[], object], duration: float, reset: Callable[[], object]) -> float:
+    if duration:
+        _wait_for_idle_threads()
     samples: list[float] = []
     deadline = time.perf_counter() + duration
     while not samples or time.perf_counter() < deadline:
@@ -106,8 +117,6 @@ def measure(
         ours.append(_median_seconds(call, duration / _ROUNDS, reset))
         for name, theirs in calls.items():
             times[name].append(_median_seconds(theirs, duration / _ROUNDS, reset))
-            # Idle threads spin for a while and would slow the next turn, OpenBLAS's longest of all.
-            time.sleep(min(duration * 5, 0.15 if job.flops else 0.02))
 
     arrays = [array for operand in job.operands for array in (operand if isinstance(operand, list) else [operand])]
     results = result if isinstance(result, tuple) else [result]

@@ -54,7 +54,11 @@ def _bars(result: Result, peers: list[str]) -> Markup:
     """Longer is faster."""
     speeds = {"fuelcpu": 1.0} | {name: 1 / ratio for name in peers if (ratio := speed_up(result, name))}
     rows = (
-        tag("div", bar(speed / max(speeds.values()), colour(["fuelcpu", *peers].index(name))), f" {name} {speed:.2f}")
+        tag(
+            "div",
+            bar(0.4 * speed / max(speeds.values()), colour(["fuelcpu", *peers].index(name))),
+            f" {name} {speed:.2f}",
+        )
         for name, speed in speeds.items()
     )
     return tag("div", *rows, style="font-size:.8em;white-space:nowrap")
@@ -69,5 +73,5 @@ def report_page(report: Report) -> str:
         tag("p", "Each dot is a product, a convolution, an attention or a scan. Point at one for its name."),
         svg(_WIDTH, _HEIGHT, "roofline", _roofline(report)),
         tag("h2", "Cases"),
-        table([*COLUMNS, "speed, with ours as 1"], rows, text=(0, 1, 2, len(COLUMNS))),
+        table([*COLUMNS, "relative speed"], rows, text=(0, 1, 2, len(COLUMNS))),
     )
