@@ -10,6 +10,7 @@ from fuelcpu._geometry import Fields, Shape
 DEFAULT_LAYOUT = "bf01_oi01_bf01"
 PARTITIONS = 128
 
+PBP_DTYPES = ("f32", "bf16", "f16")
 PBP_LAYOUTS = {
     "conv2d_pbp_0f1b_0i1o_01fb_experimental_1": "0f1b_0i1o_01fb",
     "conv2d_pbp_fb01_io01_01bf_kernel_experimental_1": "fb01_io01_01bf",

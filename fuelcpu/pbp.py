@@ -7,7 +7,15 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from fuelcpu import _scalars
-from fuelcpu._conv_geometry import PARTITIONS, PBP_LAYOUTS, pair, partition_rows, pbp_fields, replication_factor
+from fuelcpu._conv_geometry import (
+    PARTITIONS,
+    PBP_DTYPES,
+    PBP_LAYOUTS,
+    pair,
+    partition_rows,
+    pbp_fields,
+    replication_factor,
+)
 from fuelcpu._errors import FuelValueError, blaming
 from fuelcpu._geometry import Shape
 from fuelcpu.ops._runner import Call, Plan, destination, intake, run
@@ -65,7 +73,7 @@ def tile_plan(batch: int, c_in: int, c_out: int, out_size: Any, filter_size: Any
 def _pbp(op: str, img: Spec, filter: Spec, _bias: None, _: None, out_shape: Shape, *options: Any) -> Call:
     filter.expect_dtype_of(img)
     fields = pbp_fields(PBP_LAYOUTS[op], (img.shape, filter.shape, out_shape), *options)
-    return Call("conv", {"dtype": img.tag(("f32", "bf16", "f16")), **fields}, out_shape, img.dtype)
+    return Call("conv", {"dtype": img.tag(PBP_DTYPES), **fields}, out_shape, img.dtype)
 
 
 def _check_keywords(op: str, shapes: Sequence[Shape], rhs_dilation: Any, given: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Annotated, Any
 
 from fuelcpu import _scalars
-from fuelcpu._conv_geometry import PBP_LAYOUTS, conv_fields, pbp_fields, pool_fields, window
+from fuelcpu._conv_geometry import PBP_DTYPES, PBP_LAYOUTS, conv_fields, pbp_fields, pool_fields, window
 from fuelcpu._dtype_names import FLOATS, working_type
 from fuelcpu._errors import FuelValueError
 from fuelcpu._geometry import Fields, Shape
@@ -84,7 +84,7 @@ def _list_pbp(op: str, layout: str) -> None:
         op,
         "conv",
         "img filter out",
-        keys("T T T", ("f32", "bf16", "f16")),
+        keys("T T T", PBP_DTYPES),
         name=None,
         slots="img filter - - out",
         implied=lambda key, layouts: {"shapes": [layout.shape for layout in layouts]},

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from fuelcpu import ops, pbp, pool, reference
-from fuelcpu._conv_geometry import PBP_LAYOUTS
-from fuelcpu._dtype_names import GGML_FORMATS
+from fuelcpu._conv_geometry import PBP_DTYPES, PBP_LAYOUTS
+from fuelcpu._dtype_names import GGML_FORMATS, QUANTIZED_INPUTS
 from fuelcpu._dtypes import Array
 from fuelcpu.bench._case import Case, Inputs, Job
 
 Build = Callable[..., Job]
-_IN_F32 = ("f32", "bf16", "f16")
+_BATCH_NORM_DTYPES = ("f32", "bf16", "f16")
 
 
 def _linear(rows: int, depth: int, columns: int, format: str | None = None) -> Build:
@@ -125,7 +125,7 @@ def _pbp(op: str, layout: str) -> Case:
     def exactly(img: Array, filter: Array, out: Array, padding: Any) -> Any:
         return reference.conv2d(img, filter, padding=padding, layout=layout)
 
-    return Case("pbp", _convolution(job), op, layout, dtypes=_IN_F32, function=function, reference=exactly)
+    return Case("pbp", _convolution(job), op, layout, dtypes=PBP_DTYPES, function=function, reference=exactly)
 
 
 def _batch_norm(new: Inputs, batch: int = 32, channels: int = 128, side: int = 56) -> Job:
@@ -150,7 +150,7 @@ def _exact_batch_norm_backward(*operands: Array) -> Any:
     return gamma * inverse * (dy - average(dy) - normal * average(dy * normal))
 
 
-_quantized = partial(Case, dtypes=_IN_F32, lossy=1e-6)
+_quantized = partial(Case, dtypes=QUANTIZED_INPUTS, lossy=1e-6)
 _qmatmul = partial(_quantized, "qmatmul", kernels="qmatmul pack_blocks", packs=1, arithmetic="int8", lossy=0.02)
 _conv2d = partial(Case, "conv2d", packs=1)
 
@@ -199,10 +199,10 @@ PRODUCT_CASES = [
     Case("causal_conv1d", _causal_conv),
     Case(
         "batch_norm", _batch_norm, "bn_stats bn_aggregate bundle_store",
-        dtypes=_IN_F32, function=pool.batch_norm, reference=_exact_batch_norm,
+        dtypes=_BATCH_NORM_DTYPES, function=pool.batch_norm, reference=_exact_batch_norm,
     ),
     Case(
         "batch_norm_backward", _batch_norm_backward, "bn_gradient_sums bn_backprop bundle_load",
-        dtypes=_IN_F32, function=pool.batch_norm_backward, reference=_exact_batch_norm_backward,
+        dtypes=_BATCH_NORM_DTYPES, function=pool.batch_norm_backward, reference=_exact_batch_norm_backward,
     ),
 ]  # fmt: skip
