@@ -32,7 +32,7 @@ typedef struct {
 
 static struct {
     _Alignas(2 * CACHE_LINE) _Atomic uint64_t gate;
-    _Atomic int threads;
+    _Atomic int threads, callers_core;
     fc_task task;
     const void *job;
     int64_t chunk, scratch_bytes;
@@ -66,6 +66,24 @@ static void relax(unsigned spins) {
     __asm__ volatile("isb");
 #endif
 }
+
+#ifdef __linux__
+static int current_core(void) { return sched_getcpu(); }
+
+// Linux often wakes a worker on its waker's core, and takes many milliseconds to move it to an idle one.
+static void leave_callers_core(void) {
+    const int core = current_core();
+    cpu_set_t allowed, others;
+    if (core < 0 || core != pool.callers_core || thread_limit > core_budget) return;
+    if (sched_getaffinity(0, sizeof allowed, &allowed)) return;
+    others = allowed;
+    CPU_CLR(core, &others);
+    if (!sched_setaffinity(0, sizeof others, &others)) sched_setaffinity(0, sizeof allowed, &allowed);
+}
+#else
+static int current_core(void) { return 0; }
+static void leave_callers_core(void) {}
+#endif
 
 static void drain(int self, void *scratch) {
     int threads = pool.threads;
@@ -107,7 +125,9 @@ static void *work(void *index) {
     for (uint64_t gate = 0;;) {
         // Workers beyond a lowered limit must not burn a core.
         gate = await_job(gate, self < thread_limit);
-        if (self >= pool.threads || !enter(gate)) continue;
+        if (self >= pool.threads) continue;
+        leave_callers_core();
+        if (!enter(gate)) continue;
         // A worker that gets no memory leaves its share to the others.
         void *scratch = fc_scratch(SCRATCH_TASK, pool.scratch_bytes);
         if (scratch && self < pool.threads) drain(self, scratch);
@@ -151,6 +171,7 @@ static void open_job(int threads, int64_t items) {
         pool.shares[thread].end = begin += items / threads + (thread < items % threads);
     }
     atomic_store_explicit(&pool.threads, threads, memory_order_relaxed);
+    atomic_store_explicit(&pool.callers_core, current_core(), memory_order_relaxed);
     pool.gate += (UINT64_C(1) << GATE_JOB_SHIFT) + GATE_OPEN;
     if (pool.parked) {
         pthread_mutex_lock(&park_lock);
