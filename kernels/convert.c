@@ -1,11 +1,31 @@
 #include "kernels/convert.h"
 
+#if !FC_WIDE
+#define UPPER_HALF(lane) 4 * lane + 1, 4 * lane + 3
+
+// Returns false, having stored nothing, if there is a NaN.
+FC_INLINE bool store_bf16_numbers(char *to, const vreal values[4]) {
+    // A sum may also be NaN because of infinities, which only costs time.
+    const vreal sum = (values[0] + values[1]) + (values[2] + values[3]);
+    if (FC_UNLIKELY(any_set(sum != sum))) return false;
+    UNROLL
+    for (int pair = 0; pair < 2; pair++) {
+        vu16 low = (vu16)round_number_to_bf16(values[2 * pair]), high = (vu16)round_number_to_bf16(values[2 * pair + 1]);
+        store_vector(to + pair * VECTOR_BYTES, (vu8)__builtin_shufflevector(low, high, LANE_LIST(UPPER_HALF)));
+    }
+    return true;
+}
+#endif
+
 FC_INLINE void convert(fc_dtype to_dtype, void *to, fc_dtype from_dtype, const void *from, int64_t count) {
     int64_t at = 0;
     for (; at + 4 * LANES <= count; at += 4 * LANES) {
         vreal values[4];
         UNROLL
         for (int part = 0; part < 4; part++) values[part] = load_some(from_dtype, from, at + part * LANES, LANES);
+#if !FC_WIDE
+        if (to_dtype == FC_BF16 && store_bf16_numbers(element_at(FC_BF16, to, at), values)) continue;
+#endif
         UNROLL
         for (int part = 0; part < 4; part++) store_some(to_dtype, to, at + part * LANES, LANES, values[part]);
     }

@@ -5,6 +5,16 @@
 #include "native/error.h"
 
 FC_INLINE int64_t first_outside(fc_dtype dtype, const void *indices, int64_t from, int64_t count, int64_t limit) {
+    enum { BLOCK = 64 };
+    // Without a branch or a 64-bit comparison, a block's test vectorises on any CPU.
+    for (; from + BLOCK <= count; from += BLOCK) {
+        uint64_t signs = 0;
+        for (int at = 0; at < BLOCK; at++) {
+            const uint64_t index = (uint64_t)index_at(dtype, indices, from + at);
+            signs |= index | ((uint64_t)limit - 1 - index);
+        }
+        if (signs >> 63) break;
+    }
     while (from < count && (uint64_t)index_at(dtype, indices, from) < (uint64_t)limit) from++;
     return from;
 }

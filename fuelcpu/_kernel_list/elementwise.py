@@ -30,7 +30,7 @@ class Formula(NamedTuple):
 
     name: str
     inputs: int
-    cycles: int  # per vector, roughly; up to 2, the 16-bit types get loops of their own
+    cycles: int  # per vector, roughly; up to 5, the 16-bit types get loops of their own
     max_ulp: float | None  # in f32 and f64
     flops: int = 1
     predicate: bool = False

@@ -81,6 +81,71 @@ static void route_gradients(const void *context, int64_t begin, int64_t end, voi
     }
 }
 
+// The part of an output's window that lies inside the image. Whole rows are joined into one.
+typedef struct {
+    int64_t first, rows, columns;
+} window;
+
+FC_INLINE window window_of(const windows *w, int64_t row, int64_t column) {
+    const window_axis *y = &w->axes[HEIGHT], *x = &w->axes[WIDTH];
+    const int64_t top = y->first + row * y->stride, left = x->first + column * x->stride;
+    const int64_t rows = min_i64(top + y->taps, y->size) - max_i64(top, 0),
+                  columns = min_i64(left + x->taps, x->size) - max_i64(left, 0);
+    if (rows <= 0 || columns <= 0) return (window){0};
+    const int64_t first = max_i64(top, 0) * x->size + max_i64(left, 0);
+    return columns == x->size ? (window){first, 1, rows * columns} : (window){first, rows, columns};
+}
+
+FC_INLINE real window_max(const real *image, int64_t width, window in) {
+    const int64_t rest = in.columns % LANES;
+    vreal top = splat(-INFINITY);
+    for (const real *row = image + in.first; in.rows > 0; in.rows--, row += width) {
+        for (int64_t at = 0; at + LANES <= in.columns; at += LANES) top = greater_of(load(row + at), top);
+        top = greater_of(pad_tail(load_some(REAL_DTYPE, row, in.columns - rest, rest), rest, NAN), top);
+    }
+    return max_lanes(top);
+}
+
+static void add_at_first(const real *image, int64_t width, window in, real top, real gradient, real *sums) {
+    for (int64_t start = in.first; start < in.first + in.rows * width; start += width) {
+        for (int64_t at = start; at < start + in.columns; at++) {
+            if (image[at] != top) continue;
+            sums[at] += gradient;
+            return;
+        }
+    }
+}
+
+// For a few large windows, the lanes run along each window. An item is an image.
+static void pool_windows(const void *context, int64_t begin, int64_t end, void *scratch) {
+    const plan *job = context;
+    const windows *w = &job->w;
+    const fc_dtype dtype = w->x.dtype;
+    const int64_t width = w->axes[WIDTH].size, area = w->x.image, outputs = job->pooled.image;
+    real *pooled = scratch, *widened_image = pooled + outputs, *sums = widened_image + area;
+    for (int64_t item = begin; item < end; item++) {
+        const real *image = widened(dtype, pixel_at(&w->x, item, 0, 0, 0), area, widened_image);
+        if (job->input_gradient) {
+            widen(dtype, pooled, pixel_at(&job->pooled, item, 0, 0, 0), outputs);
+            memset(sums, 0, (size_t)area * REAL_BYTES);
+        }
+        for (int64_t row = 0, at = 0; row < w->axes[HEIGHT].count; row++) {
+            for (int64_t column = 0; column < w->axes[WIDTH].count; column++, at++) {
+                const window in = window_of(w, row, column);
+                const real top = window_max(image, width, in);
+                if (job->input_gradient)
+                    add_at_first(image, width, in, top, pooled[at], sums);
+                else
+                    pooled[at] = top;
+            }
+        }
+        if (job->input_gradient)
+            narrow(dtype, element_at(dtype, job->input_gradient, item * area), sums, area);
+        else
+            narrow(dtype, pixel_at(&job->pooled, item, 0, 0, 0), pooled, outputs);
+    }
+}
+
 static fc_status pool(const fc_frame *frame, void *input_gradient) {
     const fc_max_pool_params *p = frame->params;
     const int64_t area = p->size[HEIGHT] * p->size[WIDTH], outputs = p->pooled[HEIGHT] * p->pooled[WIDTH];
@@ -92,6 +157,10 @@ static fc_status pool(const fc_frame *frame, void *input_gradient) {
     for (int axis = HEIGHT; axis <= WIDTH; axis++)
         w->axes[axis] =
             (window_axis){p->size[axis], p->pooled[axis], p->kernel[axis], p->stride[axis], 1, -p->padding[axis]};
+    // Staged, the lanes run across the outputs, and narrow rows of them or long strides waste most of the work.
+    if (p->kernel[WIDTH] >= 4 && (p->stride[WIDTH] > 2 || 2 * p->pooled[WIDTH] <= p->kernel[WIDTH]))
+        return fc_parallel(pool_windows, &job, p->planes, 40 + (double)outputs * (double)(job.taps + 64) / 4,
+                           (outputs + (input_gradient || p->dtype != REAL_DTYPE ? 2 * area : 0)) * REAL_BYTES);
     cut_patches(w, clamp_i64(4 * PIXELS / job.taps, 8 * LANES, PIXELS), 1, false);
     if (!(job.offsets = fc_scratch(SCRATCH_SHARED, 16 * job.taps))) return FC_NO_MEMORY;
     job.places = job.offsets + job.taps;

@@ -6,41 +6,21 @@
 enum { TILE = 1024, HALF_LANES = LANES / 2 };
 
 typedef VECTOR(float, VECTOR_BYTES / 2) vfew;
-typedef VECTOR(int32_t, VECTOR_BYTES / 2) vfew_ints;
 
-// Rounding to odd keeps a trace of the dropped bits, so that a second, coarser rounding gives what a single
-// one would. Below f32's normal range only bf16 has any bits left, and they are coarser still.
-FC_INLINE vfew round_to_odd(vf64 x) {
-    vfew nearest = __builtin_convertvector(x, vfew);
-    vf64 back;
-    for (int lane = 0; lane < HALF_LANES; lane++) back[lane] = nearest[lane];
-    vf64 size = (vf64)((vu64)x << 1 >> 1), back_size = (vf64)((vu64)back << 1 >> 1);
-    vfew_ints went_up = __builtin_convertvector(back_size > size, vfew_ints);
-    vfew_ints inexact = __builtin_convertvector(back_size != size, vfew_ints);
-    return (vfew)(((vfew_ints)nearest + went_up) | (inexact & 1));
+// Rounding to odd keeps a trace of the dropped bits, so that a second, coarser rounding gives what a single one would.
+// The 12 bits of fraction that stay are two more than f16 has, and fit an f32 wherever a narrow type is not zero.
+FC_INLINE vfew round_to_odd(vu64 bits) {
+    const uint64_t dropped = (UINT64_C(1) << 40) - 1;
+    return __builtin_convertvector((vf64)((bits | ((bits & dropped) + dropped)) & ~dropped), vfew);
 }
 
-FC_INLINE void from_f64(real *to, const char *from, int64_t count, bool to_odd) {
+static void from_f64(real *tile, const char *from, int64_t count) {
     for (int64_t at = 0; at < count; at += HALF_LANES) {
-        bool whole = at + HALF_LANES <= count;
-        vf64 x = (vf64)(whole ? load_vector(from + 8 * at) : load_bytes(from + 8 * at, 8 * (count - at)));
-        vfew rounded = to_odd ? round_to_odd(x) : __builtin_convertvector(x, vfew);
-        if (whole)
-            memcpy(to + at, &rounded, sizeof rounded);
-        else
-            copy_few(to + at, &rounded, 4 * (count - at));
+        fetch_lines(from, 8 * (at + TILE / 4), CACHE_LINE);
+        vu8 x = at + HALF_LANES <= count ? load_vector(from + 8 * at) : load_bytes(from + 8 * at, 8 * (count - at));
+        vfew rounded = round_to_odd((vu64)x);
+        memcpy(tile + at, &rounded, sizeof rounded);
     }
-}
-
-static void to_f64(char *to, const real *from, int64_t count) {
-    int64_t at = 0;
-    for (; at + HALF_LANES <= count; at += HALF_LANES) {
-        vf64 wide;
-        UNROLL
-        for (int lane = 0; lane < HALF_LANES; lane++) wide[lane] = from[at + lane];
-        store_vector(to + 8 * at, (vu8)wide);
-    }
-    for (; at < count; at++) memcpy(to + 8 * at, &(double){from[at]}, 8);
 }
 
 static void narrow_overflowing(fc_dtype dtype, char *to, const real *from, int64_t count) {
@@ -58,14 +38,14 @@ static void cast_tile(const fc_cast_params *p, void *to, const void *from, int64
     _Alignas(CACHE_LINE) float tile[TILE];
     const real *values = p->from == FC_F32 ? from : p->to == FC_F32 ? to : tile;
     if (p->from == FC_F64 && p->to == FC_F32)
-        from_f64(to, from, count, false);
+        narrow_from_f64(FC_F32, to, from, count);
     else if (p->from == FC_F64)
-        from_f64(tile, from, count, true);
+        from_f64(tile, from, count);
     else if (p->from != FC_F32)
         widen(p->from, (real *)values, from, count);
 
     if (p->to == FC_F64)
-        to_f64(to, values, count);
+        widen_to_f64(FC_F32, to, values, count);
     else if (dtype_size(p->to) == 1 && !p->saturate)
         narrow_overflowing(p->to, to, values, count);
     else if (p->to != FC_F32)

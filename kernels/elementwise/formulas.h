@@ -10,13 +10,21 @@ typedef struct {
     int64_t exponent;
 } arguments;
 
+// The first two bits are taken outside the loop, which squares and cubes then never enter.
 FC_INLINE vreal integer_power(vreal x, int64_t exponent) {
-    vreal result = splat(1);
-    for (int64_t left = exponent < 0 ? -exponent : exponent; left; left >>= 1) {
-        if (left & 1) result *= x;
-        if (left > 1) x *= x;
+    const int64_t bits = exponent < 0 ? -exponent : exponent;
+    const vint one = (vint){0} - (real_int)(bits & 1), two = (vint){0} - (real_int)(bits >> 1 & 1);
+    vreal result = choose(one, x, splat(1)), factor = choose(two, x, splat(1));
+    result *= factor * factor;
+    if ((uint64_t)exponent >= 4) {
+        x *= x;
+        for (int64_t left = bits >> 2; left; left >>= 1) {
+            x *= x;
+            if (left & 1) result *= x;
+        }
+        if (exponent < 0) result = 1 / result;
     }
-    return exponent < 0 ? 1 / result : result;
+    return result;
 }
 
 FC_INLINE vreal formula_add(arguments x) { return x.a + x.b; }

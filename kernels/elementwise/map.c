@@ -4,7 +4,7 @@
 #include "kernels/elementwise/broadcast.h"
 #include "kernels/elementwise/formulas.h"
 
-enum { TILE = 512, CHEAP_CYCLES = 2, STORAGE_TYPES = FC_F16 + 1 };
+enum { TILE = 512, UNROLLED_CYCLES = 2, CHEAP_CYCLES = 5, STORAGE_TYPES = FC_F16 + 1 };
 
 typedef struct {
     vreal (*compute)(arguments);
@@ -88,7 +88,7 @@ FC_INLINE void map_span(formula f, fc_dtype dtype, const span *given) {
     FC_NOINLINE void name##_##dtype(const span *s) {                                                                   \
         if (dtype == REAL_DTYPE || cycles <= CHEAP_CYCLES)                                                             \
             map_span(                                                                                                  \
-                (formula){formula_##name, inputs, dtype == REAL_DTYPE && cycles <= CHEAP_CYCLES ? 2 : 1, predicate},   \
+                (formula){formula_##name, inputs, dtype == REAL_DTYPE && cycles <= UNROLLED_CYCLES ? 2 : 1, predicate},   \
                 dtype, s);                                                                                             \
     }
 

@@ -1,36 +1,38 @@
 // `where` and `masked_fill`: picks whole elements by a byte mask, so NaN payloads and -0 survive.
 #include "kernels/elementwise/broadcast.h"
 
-// Blocks of a fixed size, in local arrays, are what compilers vectorise best.
-#define DEFINE_SELECT(type)                                                                                            \
-    static void select_##type(const span *given) {                                                                     \
-        enum { BLOCK = SPAN_UNROLL_BYTES / sizeof(type) };                                                             \
-        typedef type item __attribute__((aligned(1)));                                                                 \
-        const span s = *given;                                                                                         \
-        for (int64_t at = 0; at < s.count; at += BLOCK) {                                                              \
-            const uint8_t *mask = (const uint8_t *)s.in[0] + (at & s.advance[0]);                                      \
-            const item *a = (const item *)s.in[1] + (at & s.advance[1]),                                               \
-                       *b = (const item *)s.in[2] + (at & s.advance[2]);                                               \
-            item *out = (item *)s.out + at;                                                                            \
-            type picked[BLOCK];                                                                                        \
-            if (at + BLOCK > s.count) {                                                                                \
-                for (int i = 0; i < s.count - at; i++) out[i] = mask[i] ? a[i] : b[i];                                 \
-                return;                                                                                                \
-            }                                                                                                          \
-            for (int i = 0; i < BLOCK; i++) picked[i] = b[i] ^ ((a[i] ^ b[i]) & (type) - (type)(mask[i] != 0));        \
-            for (int i = 0; i < SPAN_UNROLL_BYTES; i += VECTOR_BYTES)                                                  \
-                store_vector((char *)out + i, load_vector((char *)picked + i));                                        \
-        }                                                                                                              \
-    }
+// Selects `count` elements, at most a vector's worth. It may read VECTOR_BYTES of the mask.
+FC_INLINE void select_vector(int size, const span *s, const char *mask, int64_t at, int64_t count) {
+    const char *a = (const char *)s->in[1] + (at & s->advance[1]) * size,
+               *b = (const char *)s->in[2] + (at & s->advance[2]) * size;
+    const int64_t bytes = count * size;
+    vu8 unset = (vu8)(load_blocks(mask, 16 / size) == 0);
+    UNROLL
+    for (int width = 1; width < size; width *= 2) unset = zip_low(width, unset, unset);
+    if (bytes == VECTOR_BYTES)
+        store_vector((char *)s->out + at * size, (load_vector(a) & ~unset) | (load_vector(b) & unset));
+    else
+        store_bytes((char *)s->out + at * size, (load_bytes(a, bytes) & ~unset) | (load_bytes(b, bytes) & unset), bytes);
+}
 
-DEFINE_SELECT(uint8_t)
-DEFINE_SELECT(uint16_t)
-DEFINE_SELECT(uint32_t)
-DEFINE_SELECT(uint64_t)
+FC_INLINE void select_span(int size, const span *given) {
+    const span s = *given;
+    const char *mask = s.in[0];
+    const int64_t step = VECTOR_BYTES / size;
+    int64_t at = 0;
+    for (; at + VECTOR_BYTES <= s.count; at += step) select_vector(size, &s, mask + (at & s.advance[0]), at, step);
+    const vu8 rest[2] = {load_bytes(mask + (at & s.advance[0]), s.count - at)};
+    for (mask = (const char *)rest; at < s.count; at += step, mask += step)
+        select_vector(size, &s, mask, at, min_i64(step, s.count - at));
+}
+
+static void select_1(const span *s) { select_span(1, s); }
+static void select_2(const span *s) { select_span(2, s); }
+static void select_4(const span *s) { select_span(4, s); }
+static void select_8(const span *s) { select_span(8, s); }
 
 fc_status FC_NAME(select)(const fc_frame *frame) {
-    static const span_fn by_size[] = {
-        [1] = select_uint8_t, [2] = select_uint16_t, [4] = select_uint32_t, [8] = select_uint64_t};
+    static const span_fn by_size[] = {[1] = select_1, [2] = select_2, [4] = select_4, [8] = select_8};
     const fc_select_params *p = frame->params;
     // An element of any other size becomes one more axis, of words, along which the mask repeats.
     int64_t word = min_i64(p->item_bytes & -p->item_bytes, 8), shape[FC_MAX_RANK + 1], last = INT64_C(1) << p->rank;

@@ -7,13 +7,15 @@ enum {
     DOT_DEPTH = 2048,
     NARROW_DEPTH = 1024,
     NARROW_ROWS = 24,
+    LIGHT_ROW = 2048, // multiplications
 };
 
 void finish_rows(const block *work, int64_t begin, int64_t end) {
     const real *bias = work->bias, scale = work->scale;
     const int64_t columns = work->columns;
     const fc_dtype dtype = work->a.dtype;
-    for (int64_t row = begin; work->out && row < end; row++) {
+    if (!work->out || (work->out == work->sums && !scale && !bias && !work->activation)) return;
+    for (int64_t row = begin; row < end; row++) {
         real *sums = work->sums + row * work->sums_row;
         void *out = element_at(dtype, work->out, row * work->out_row);
         for (int64_t at = 0; (scale || bias) && at < columns; at += LANES) {
@@ -41,8 +43,10 @@ static void pass_rows(const block *work, product p, int64_t step, int64_t begin,
     p.columns = work->columns;
     p.c_row = work->sums_row;
     p.mode = step ? SUM_ADD : SUM_STORE;
+    // Light rows go in taller groups, over which the calls' cost spreads.
+    const bool light = work->a.column == 1 && p.depth * p.columns <= LIGHT_ROW;
     for (int64_t row = begin; row < end; row += p.rows) {
-        p.rows = row_group(work, end - row);
+        p.rows = light ? min_i64(STAGED_ROWS, end - row) : row_group(work, end - row);
         p.c = work->sums + row * work->sums_row;
         use_rows(&p, corner(work->a, row, step), work->staging + STAGED_PANELS_ITEMS);
         multiply(&p);

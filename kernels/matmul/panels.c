@@ -5,6 +5,11 @@
 
 enum { GATHERED_ITEMS = DEPTH_BLOCK * PANEL, ROWS_AHEAD = 4 };
 
+FC_INLINE void gather_row(int64_t size, char *to, const char *from, int64_t step, int64_t count) {
+    UNROLL_BY_4
+    for (int64_t at = 0; at < count; at++) copy_item(to + at * size, from + at * step * size, size);
+}
+
 void gather_block(char *to, int64_t stride, matrix x, int64_t rows, int64_t columns) {
     const int64_t size = dtype_size(x.dtype);
     if (x.row == 1 && columns > 1) {
@@ -14,8 +19,7 @@ void gather_block(char *to, int64_t stride, matrix x, int64_t rows, int64_t colu
     for (int64_t row = 0; x.column == 1 && row < rows; row++)
         copy_run(to + row * stride * size, corner(x, row, 0).data, columns * size);
     for (int64_t row = 0; x.column != 1 && row < rows; row++)
-        for (int64_t column = 0; column < columns; column++)
-            copy_item(to + (row * stride + column) * size, corner(x, row, column).data, size);
+        WITH_ITEM_SIZE(size, gather_row, to + row * stride * size, corner(x, row, 0).data, x.column, columns);
 }
 
 void stage_rows(real *to, int64_t stride, matrix x, int64_t rows, int64_t columns) {

@@ -5,15 +5,16 @@
 #include "native/indices.h"
 
 enum { BASE, INDICES, SOURCE, OUT };
-enum { BLOCK_BYTES = 1 << 17 };
+enum { BLOCK_BYTES = 1 << 17, SMALL_PLANE = 2048 };
 
 typedef struct {
     const fc_frame *frame;
     int64_t block_rows, block_columns, row_blocks, column_blocks;
+    int64_t planes; // a block that is all of a small plane takes this many of them
 } plan;
 
 typedef struct {
-    int64_t outer, row, rows, column, columns;
+    int64_t outer, planes, row, rows, column, columns;
     real *sums;
     int64_t sums_row;
 } block;
@@ -45,8 +46,12 @@ FC_INLINE void add_source(fc_dtype dtype, fc_dtype index_dtype, const fc_frame *
     }
 }
 
+FC_INLINE void add_planes(fc_dtype dtype, fc_dtype index_dtype, const fc_frame *frame, block b) {
+    for (; b.planes > 0; b.planes--, b.outer++, b.sums += b.rows * b.sums_row) add_source(dtype, index_dtype, frame, b);
+}
+
 FC_INLINE void add_source_by(fc_dtype index_dtype, const fc_frame *frame, block b) {
-    WITH_DTYPE(((const fc_index_add_params *)frame->params)->dtype, add_source, index_dtype, frame, b);
+    WITH_DTYPE(((const fc_index_add_params *)frame->params)->dtype, add_planes, index_dtype, frame, b);
 }
 
 static void add_blocks(const void *context, int64_t begin, int64_t end, void *scratch) {
@@ -54,9 +59,10 @@ static void add_blocks(const void *context, int64_t begin, int64_t end, void *sc
     const fc_index_add_params *p = job->frame->params;
     const bool in_place = p->dtype == REAL_DTYPE;
     for (int64_t item = begin; item < end; item++) {
-        block b = {.outer = item / job->column_blocks / job->row_blocks,
+        block b = {.outer = item / job->column_blocks / job->row_blocks * job->planes,
                    .row = item / job->column_blocks % job->row_blocks * job->block_rows,
                    .column = item % job->column_blocks * job->block_columns};
+        b.planes = min_i64(job->planes, p->outer - b.outer);
         b.rows = min_i64(job->block_rows, p->length - b.row);
         b.columns = min_i64(job->block_columns, p->inner - b.column);
         int64_t corner = (b.outer * p->length + b.row) * p->inner + b.column;
@@ -65,7 +71,7 @@ static void add_blocks(const void *context, int64_t begin, int64_t end, void *sc
         b.sums = in_place ? out : scratch;
         b.sums_row = in_place ? p->inner : b.columns;
 
-        int64_t runs = b.columns == p->inner ? 1 : b.rows, run = b.rows * b.columns / runs;
+        int64_t runs = b.columns == p->inner ? 1 : b.rows, run = b.planes * b.rows * b.columns / runs;
         for (int64_t at = 0; b.sums != base && at < runs; at++)
             widen(p->dtype, b.sums + at * b.sums_row, element_at(p->dtype, base, at * p->inner), run);
         WITH_INDEX_DTYPE(p->index_dtype, add_source_by, job->frame, b);
@@ -87,9 +93,11 @@ fc_status FC_NAME(index_add)(const fc_frame *frame) {
     }
     job.row_blocks = ceil_div(p->length, job.block_rows);
     job.column_blocks = ceil_div(p->inner, job.block_columns);
-    int64_t held = job.block_rows * job.block_columns, added = p->indices * job.block_columns / job.row_blocks;
+    job.planes = job.row_blocks * job.column_blocks > 1 ? 1 : ceil_div(SMALL_PLANE, (p->length + p->indices) * p->inner);
+    int64_t held = job.planes * job.block_rows * job.block_columns,
+            added = job.planes * p->indices * job.block_columns / job.row_blocks;
     double cycles =
         40 + traffic_cycles(2 * held * REAL_BYTES) + (double)added * (p->per_element || p->inner == 1 ? 2 : 0.3);
-    return fc_parallel(add_blocks, &job, p->outer * job.row_blocks * job.column_blocks, cycles,
+    return fc_parallel(add_blocks, &job, ceil_div(p->outer, job.planes) * job.row_blocks * job.column_blocks, cycles,
                        p->dtype == REAL_DTYPE ? 0 : held * REAL_BYTES);
 }

@@ -89,6 +89,11 @@ static void write_index(const fc_frame *frame, int64_t output, candidate winner)
 FC_INLINE void search_as(fc_dtype dtype, const plan *job, int64_t begin, int64_t end) {
     const fc_arg_extreme_params *p = job->frame->params;
     const vbits sign = sign_of(splat(p->minimum ? -1 : 1));
+    // Whole runs need none of the divisions below, which would cost more than a short one.
+    for (; p->inner == 1 && !job->partial && begin < end; begin++) {
+        const void *x = element_at(dtype, operand(job->frame, 0), begin * p->length);
+        write_index(job->frame, begin, search_run(dtype, x, 0, p->length, sign, p->propagate_nan));
+    }
     for (int64_t item = begin; item < end; item++) {
         int64_t piece = item % job->pieces, tile = item / job->pieces % job->tiles,
                 outer = item / job->pieces / job->tiles;

@@ -2,6 +2,7 @@
 // The passes find the maximum, count the ties, and write. Along a run, each lane acts as a column until the end.
 #include "kernels/convert.h"
 #include "kernels/reduce/axes.h"
+#include "kernels/rows/short_rows.h"
 
 enum { X, UPSTREAM, OUT };
 enum { COUNTED_VECTORS = 1 << 20 }; // f32 counts this far exactly
@@ -110,9 +111,40 @@ static void write_items(const void *job, int64_t begin, int64_t end, void *scrat
     }
 }
 
+// Where each maximum is over one short run, that is a row: `shift` is its maximum, and `scale` what a tie gets.
+FC_INLINE vreal tie(const row *r, fc_dtype dtype, int64_t at, int64_t count) {
+    return keep_where(input(r, dtype, at, count) == r->shift, r->scale);
+}
+
+typedef struct {
+    fc_dtype dtype;
+    const char *upstream;
+} upstream_cursor;
+
+FC_INLINE void share_group(const void *context, row *group, int64_t rows) {
+    upstream_cursor *next = (upstream_cursor *)context;
+    real upstream[LANES] = {0};
+    widen(next->dtype, upstream, next->upstream, rows);
+    next->upstream = element_at(next->dtype, next->upstream, rows);
+    group->shift = fold_members(greater_of, -INFINITY, input, group, rows);
+    group->scale = splat(1);
+    group->scale = load(upstream) / group_sum(tie, group, rows);
+    group_store(tie, group, rows);
+}
+
+static void write_short_runs(const void *job, int64_t begin, int64_t end, void *scratch) {
+    const axes_plan *plan = job;
+    const fc_dtype dtype = ((const fc_reduce_params *)plan->frame->params)->dtype;
+    const row all = {operand(plan->frame, X), .out = operand(plan->frame, OUT), .width = plan->run};
+    upstream_cursor next = {dtype, element_at(dtype, operand(plan->frame, UPSTREAM), begin)};
+    for_each_group(share_group, &next, dtype, &all, begin, end);
+}
+
 fc_status FC_NAME(max_backward)(const fc_frame *frame) {
     axes_plan plan;
     split_axes(&plan, frame);
+    if (plan.run > 1 && plan.run <= SHORT_ROW && plan.reduced.rank == 0)
+        return fc_parallel(write_short_runs, &plan, plan.outputs, short_row_cycles(plan.run, 4), 0);
     fc_status status = cut_pieces(&plan, plan.tile_columns, 2);
     double cycles = 100 + traffic_cycles(3 * min_i64(plan.piece_steps, plan.steps) * plan.tile_columns * REAL_BYTES);
     if (!status && plan.partial) status = fc_parallel(survey_pieces, &plan, plan.items, cycles, sizeof(tile));

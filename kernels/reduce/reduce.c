@@ -238,7 +238,7 @@ static void widen_rows(plan *job) {
         axes->columns = walk_pop(&axes->kept).size * job->merged;
         axes->tile_columns = min_i64(axes->columns, TILE_COLUMNS / job->merged * job->merged);
     }
-    if (axes->run == 1 && axes->columns < NARROW_ROW && axes->steps >= 256 && axes->reduced.rank == 1 &&
+    if (axes->run == 1 && axes->columns <= TILE_COLUMNS / LANES && axes->steps >= 256 && axes->reduced.rank == 1 &&
         axes->reduced.axes[0].stride[0] == axes->columns)
         job->abreast = LANES * ceil_div(8, axes->columns);
 }

@@ -1,6 +1,6 @@
 // A row's mean and variance, taken from centred values, and the normalised row.
 #pragma once
-#include "kernels/rows/row.h"
+#include "kernels/rows/short_rows.h"
 
 // `squares` is the sum of squared distances from the mean.
 typedef struct {
@@ -40,4 +40,28 @@ FC_INLINE void prepare_normalising(row *r, moments m, double eps) {
     r->shift = splat((real)m.mean);
     r->scale = splat((real)scale);
     r->offset = splat(rounding == 0 ? -0.0f : (real)(-rounding * scale));
+}
+
+FC_INLINE vreal leading_distances(row_term distance, const row *group, int64_t rows) {
+    real firsts[LANES] = {0};
+    for (int64_t index = 0; index < rows; index++) {
+        const row r = member(group, index);
+        firsts[index] = distance(&r, REAL_DTYPE, 0, 1)[0];
+    }
+    return load(firsts);
+}
+
+// `measure` and `prepare_normalising` for a group of short rows, in the working type.
+FC_INLINE void prepare_group(row_term distance, row_term square, row *group, int64_t rows, const fc_norm_params *p) {
+    const real count = (real)group->width;
+    vreal rounding = group->shift = splat(0);
+    if (p->centred) {
+        const vreal first = group->shift = leading_distances(distance, group, rows);
+        const vreal gap = group_sum(distance, group, rows) / count;
+        group->shift = first + gap;
+        rounding = gap - (group->shift - first);
+    }
+    const vreal variance = greater_of(splat(0), group_sum(square, group, rows) / count - rounding * rounding);
+    group->scale = 1 / square_root(variance + (real)p->eps);
+    group->offset = choose(rounding == 0, splat(-0.0f), -rounding * group->scale);
 }

@@ -116,8 +116,26 @@ static void store_pieces(const void *context, int64_t begin, int64_t end, void *
     }
 }
 
+FC_INLINE void norm_group(const void *params, row *group, int64_t rows) {
+    prepare_group(distance, square, group, rows, params);
+    group_store(normalised, group, rows);
+}
+
+static void norm_short_rows(const void *context, int64_t begin, int64_t end, void *scratch) {
+    const fc_frame *frame = context;
+    const fc_norm_params *p = frame->params;
+    real weight[SHORT_ROW], bias[SHORT_ROW];
+    row all = {operand(frame, X), .out = operand(frame, OUT), .width = p->width};
+    if (operand(frame, WEIGHT)) all.weight = widened(p->weight_dtype, operand(frame, WEIGHT), p->width, weight);
+    if (operand(frame, BIAS)) all.bias = widened(p->bias_dtype, operand(frame, BIAS), p->width, bias);
+    all.other = operand(frame, RESIDUAL);
+    for_each_group(norm_group, p, p->dtype, &all, begin, end);
+}
+
 fc_status FC_NAME(norm)(const fc_frame *frame) {
     const fc_norm_params *p = frame->params;
+    if (p->width <= SHORT_ROW) return fc_parallel(norm_short_rows, frame, p->rows, short_row_cycles(p->width, 4), 0);
+
     plan job = {frame, round_up(ceil_div(p->width, MOST_PIECES), CHUNK)};
     job.pieces = ceil_div(p->width, job.piece_width);
     int64_t scratch_bytes = 2 * round_up(min_i64(CHUNK, p->width), LANES) * REAL_BYTES;

@@ -45,7 +45,22 @@ static void gradient_rows(const void *job, int64_t begin, int64_t end, void *scr
     WITH_DTYPE(p->dtype, gradient_rows_as, job, begin, end);
 }
 
+FC_INLINE void gradient_group(const void *params, row *group, int64_t rows) {
+    const fc_norm_params *p = params;
+    prepare_group(distance, square, group, rows, p);
+    if (p->centred) group->mean_gradient = group_sum(other, group, rows) / (real)p->width;
+    group->slope = -group_sum(projection, group, rows) / (real)p->width;
+    group_store(gradient, group, rows);
+}
+
+static void gradient_short_rows(const void *job, int64_t begin, int64_t end, void *scratch) {
+    const fc_norm_params *p = ((const fc_frame *)job)->params;
+    const row all = {operand(job, 0), operand(job, 1), .out = operand(job, 2), .width = p->width};
+    for_each_group(gradient_group, p, p->dtype, &all, begin, end);
+}
+
 fc_status FC_NAME(norm_backward)(const fc_frame *frame) {
     const fc_norm_params *p = frame->params;
+    if (p->width <= SHORT_ROW) return fc_parallel(gradient_short_rows, frame, p->rows, short_row_cycles(p->width, 8), 0);
     return fc_parallel(gradient_rows, frame, p->rows, 120 + traffic_cycles(4 * p->width * REAL_BYTES), 0);
 }

@@ -1,6 +1,8 @@
 // Softmax and log-softmax in three passes (the maximum, the exponentials with their sum, the result), and their
 // gradients.
 #include "kernels/rows/exponentials.h"
+#include "kernels/rows/short_rows.h"
+#include "native/math/log.h"
 
 FC_INLINE vreal log_probability(const row *r, fc_dtype dtype, int64_t at, int64_t count) {
     return input(r, dtype, at, count) - r->shift - r->offset;
@@ -27,8 +29,28 @@ static void softmax_rows(const void *job, int64_t begin, int64_t end, void *scra
     WITH_DTYPE(p->dtype, softmax_rows_as, job, begin, end, scratch);
 }
 
+FC_INLINE void softmax_group(const void *params, row *group, int64_t rows) {
+    group->shift = fold_members(greater_of, -INFINITY, input, group, rows);
+    const vreal sums = group_sum(boosted_and_kept, group, rows);
+    if (((const fc_softmax_params *)params)->log) {
+        group->offset = logarithm(sums * (real)UNBOOST);
+        group_store(log_probability, group, rows);
+    } else {
+        group->scale = 1 / sums;
+        group_store(scaled_kept, group, rows);
+    }
+}
+
+static void softmax_short_rows(const void *job, int64_t begin, int64_t end, void *scratch) {
+    const fc_softmax_params *p = ((const fc_frame *)job)->params;
+    _Alignas(CACHE_LINE) real kept[GROUP_ITEMS];
+    const row all = {operand(job, 0), .out = operand(job, 1), .kept = kept, .width = p->width};
+    for_each_group(softmax_group, p, p->dtype, &all, begin, end);
+}
+
 fc_status FC_NAME(softmax)(const fc_frame *frame) {
     const fc_softmax_params *p = frame->params;
+    if (p->width <= SHORT_ROW) return fc_parallel(softmax_short_rows, frame, p->rows, short_row_cycles(p->width, 10), 0);
     return fc_parallel(softmax_rows, frame, p->rows, row_cycles(p->width), p->log ? 0 : kept_bytes(p->width));
 }
 
@@ -65,7 +87,24 @@ static void gradient_rows(const void *job, int64_t begin, int64_t end, void *scr
     WITH_DTYPE(p->dtype, gradient_rows_as, job, begin, end);
 }
 
+FC_INLINE void gradient_group(const void *params, row *group, int64_t rows) {
+    if (((const fc_softmax_params *)params)->log) {
+        group->offset = group_sum(other, group, rows);
+        group_store(log_softmax_gradient, group, rows);
+    } else {
+        group->offset = group_sum(weighted_gradient, group, rows);
+        group_store(softmax_gradient, group, rows);
+    }
+}
+
+static void gradient_short_rows(const void *job, int64_t begin, int64_t end, void *scratch) {
+    const fc_softmax_params *p = ((const fc_frame *)job)->params;
+    const row all = {operand(job, 0), operand(job, 1), .out = operand(job, 2), .width = p->width};
+    for_each_group(gradient_group, p, p->dtype, &all, begin, end);
+}
+
 fc_status FC_NAME(softmax_backward)(const fc_frame *frame) {
     const fc_softmax_params *p = frame->params;
+    if (p->width <= SHORT_ROW) return fc_parallel(gradient_short_rows, frame, p->rows, short_row_cycles(p->width, 5), 0);
     return fc_parallel(gradient_rows, frame, p->rows, row_cycles(p->width) / 2, 0);
 }

@@ -206,6 +206,13 @@ CASES = [
     *(Case(op, rows(2), slack=32) for op in ("softmax_backward", "log_softmax_backward")),
     *(Case(op, rows(2), slack=32, options={"eps": 0.1}) for op in ("rms_norm_backward", "layer_norm_backward")),
     Case("layer_norm", rows(1), slack=16),
+    Case("add_layer_norm", lambda new, n: (new(n, 21), new(n, 21), new(21), new(21)), slack=16, large=3001),
+    *(
+        Case(op, lambda new, n: (new(n, 19), new(n, 19)), slack=32, large=3001)
+        for op in ("softmax_backward", "layer_norm_backward")
+    ),
+    Case("max_to_backward", with_ties((None, 5), (None, 1)), ulps=0.5, large=3001),
+    Case("scatter_add", lambda new, n: (new.integers(n, 9), new.indices(9, n, 4), new.integers(n, 4), 1), large=3001),
     Case("layer_norm", lambda new, n: (new(n), new(n), new(n)), slack=16, large=70_001),
     Case(
         "layer_norm", lambda new, n: (new(3, n), new(n, dtype="bf16"), new(n, dtype="f16")), slack=16, dtypes=("f32",)
@@ -387,6 +394,13 @@ CASES = [
     ),
     Case("max_pool2d", lambda new, n: (new.special(2, 2, 5, n + 1), 3, 2, 1), large=9001),
     Case("max_pool2d_backward", lambda new, n: (new.special(2, 2, 4, 2 * n + 3), new(2, 2, 2, n + 1), 2), large=3001),
+    Case("max_pool2d", lambda new, n: (new.special(2, 2, 5, n + 1), (5, n + 1)), large=9001),
+    Case("max_pool2d", lambda new, n: (new.special(2, 2, 5, n + 9), (3, 11), (2, 3), (1, 2)), large=9001),
+    Case(
+        "max_pool2d_backward",
+        lambda new, n: (new.special(2, 2, 4, 3 * n + 6), new.integers(2, 2, 2, n + 2), (3, 5), (2, 3), (1, 1)),
+        large=3001,
+    ),
     Case("paged_attention", paged(1, 16, 8), slack=32, large=3001),
     Case("paged_attention", paged(7, 3, 8), slack=32, options={"window": 50}, large=1001),
     Case("paged_attention", paged(2, 9, None), slack=32, large=101),
