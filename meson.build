@@ -128,6 +128,12 @@ elif host_machine.cpu_family() == 'aarch64'
     isas += {'neon': ['-march=armv8.2-a+dotprod']}
 endif
 
+only_isa = get_option('only_isa')
+if only_isa != ''
+    add_project_arguments('-DFC_ONLY_ISA=' + only_isa, language: 'c')
+    isas = {only_isa: isas[only_isa]}
+endif
+
 libraries = []
 foreach isa, flags : isas
     foreach wide, sources : {'0': arithmetic_sources + byte_sources, '1': arithmetic_sources + wide_sources}

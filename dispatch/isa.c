@@ -19,8 +19,14 @@
 #define EACH_ISA(X) X(generic, generic, 0)
 #endif
 
-#define DECLARE_ISA(name, built, needs) extern const fc_routines fc_routines_##built##_f32, fc_routines_##built##_f64;
-#define LIST_ISA(name, built, needs) {#name, needs, {&fc_routines_##built##_f32, &fc_routines_##built##_f64}},
+#ifdef FC_ONLY_ISA
+#define ROUTINES(built, type) FC_PASTE(fc_routines, FC_ONLY_ISA, type)
+#else
+#define ROUTINES(built, type) FC_PASTE(fc_routines, built, type)
+#endif
+
+#define DECLARE_ISA(name, built, needs) extern const fc_routines ROUTINES(built, f32), ROUTINES(built, f64);
+#define LIST_ISA(name, built, needs) {#name, needs, {&ROUTINES(built, f32), &ROUTINES(built, f64)}},
 
 EACH_ISA(DECLARE_ISA)
 

@@ -16,6 +16,8 @@ ITEM_BYTES = {name: 1 if name.startswith("f8") else int(name.lstrip("bfiu")) // 
 NARROW_FLOATS = ("bf16", "f16", "f8e4m3")
 FLOATS = ("f32", "f64", *NARROW_FLOATS)
 QUANTIZED_INPUTS = ("f32", "bf16", "f16")  # what a quantised weight can multiply
+BATCH_NORM_INPUTS = ("f32", "bf16", "f16")
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")  # the formulas that give bool
 CASTABLE = (*FLOATS, "f8e5m2")
 INTEGERS = tuple(name for name in NUMPY_NAMES if name not in CASTABLE)
 

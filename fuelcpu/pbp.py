@@ -42,6 +42,8 @@ class PartitionTile(NamedTuple):
 
 
 class TilePlan(NamedTuple):
+    """How a convolution is cut for 128 partitions."""
+
     h_rep: int
     partition_tiles: list[PartitionTile]
     """In the order that their f32 sums are added."""

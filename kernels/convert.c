@@ -10,7 +10,8 @@ FC_INLINE bool store_bf16_numbers(char *to, const vreal values[4]) {
     if (FC_UNLIKELY(any_set(sum != sum))) return false;
     UNROLL
     for (int pair = 0; pair < 2; pair++) {
-        vu16 low = (vu16)round_number_to_bf16(values[2 * pair]), high = (vu16)round_number_to_bf16(values[2 * pair + 1]);
+        vu16 low = (vu16)round_number_to_bf16(values[2 * pair]),
+             high = (vu16)round_number_to_bf16(values[2 * pair + 1]);
         store_vector(to + pair * VECTOR_BYTES, (vu8)__builtin_shufflevector(low, high, LANE_LIST(UPPER_HALF)));
     }
     return true;

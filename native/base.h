@@ -30,7 +30,10 @@ FC_INLINE int64_t clamp_i64(int64_t x, int64_t low, int64_t high) { return min_i
 FC_INLINE int64_t ceil_div(int64_t a, int64_t b) { return a / b + (a % b != 0); }
 FC_INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
-// The size of the fewest equal parts of at most `limit` that cover `total`, in multiples of `unit`.
-FC_INLINE int64_t even_part(int64_t total, int64_t limit, int64_t unit) {
-    return round_up(ceil_div(total, ceil_div(total, limit)), unit);
+// The size of equal parts of at most `limit` that cover `total` and divide among `ways` threads, in multiples of
+// `unit`.
+FC_INLINE int64_t shared_part(int64_t total, int64_t limit, int64_t unit, int64_t ways) {
+    return round_up(ceil_div(total, round_up(ceil_div(total, limit), ways)), unit);
 }
+
+FC_INLINE int64_t even_part(int64_t total, int64_t limit, int64_t unit) { return shared_part(total, limit, unit, 1); }

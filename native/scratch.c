@@ -3,6 +3,13 @@
 #include <pthread.h>
 #include <stdlib.h>
 
+#if __has_include(<sanitizer/asan_interface.h>)
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(address, bytes) ((void)0)
+#define ASAN_UNPOISON_MEMORY_REGION(address, bytes) ((void)0)
+#endif
+
 enum { PAGE = 4096, KEPT_BYTES = 16 << 20 };
 
 typedef struct {
@@ -25,15 +32,21 @@ static void release_all(void *thread_blocks) {
 
 static void create_exit_key(void) { pthread_key_create(&exit_key, release_all); }
 
-void *fc_scratch(scratch_kind kind, int64_t bytes) {
-    block *held = &blocks[kind];
-    if (held->data && bytes <= held->bytes) return held->data;
+static void replace(block *held, int64_t bytes) {
     pthread_once(&exit_key_once, create_exit_key);
     pthread_setspecific(exit_key, blocks);
     release(held);
     bytes = round_up(max_i64(bytes, 1), PAGE);
     held->data = aligned_alloc(PAGE, (size_t)bytes);
     held->bytes = held->data ? bytes : 0;
+}
+
+void *fc_scratch(scratch_kind kind, int64_t bytes) {
+    block *held = &blocks[kind];
+    if (!held->data || bytes > held->bytes) replace(held, bytes);
+    // A reused block is larger than was asked for, which would hide an overrun from AddressSanitizer.
+    ASAN_POISON_MEMORY_REGION(held->data, (size_t)held->bytes);
+    ASAN_UNPOISON_MEMORY_REGION(held->data, (size_t)min_i64(bytes, held->bytes));
     return held->data;
 }
 

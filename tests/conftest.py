@@ -8,6 +8,7 @@ def pytest_addoption(parser):
     parser.addoption("--isa", action="append", help="test only this instruction set; all supported ones by default")
     parser.addoption("--few-lengths", action="store_true", help="try only a sample of the tail lengths, as under qemu")
     parser.addoption("--fuzz-trials", type=int, default=12, help="how many changed calls each byte kernel gets")
+    parser.addoption("--fuzz-seed", type=int, default=0)
 
 
 def pytest_generate_tests(metafunc):
@@ -27,14 +28,13 @@ def every_level(isa):
 @pytest.fixture
 def isa(request):
     """Runs the test once on each instruction set."""
-    previous = fuelcpu.isa()
     _runtime.use_isa(request.param)
-    yield request.param
-    _runtime.use_isa(previous)
+    return request.param
 
 
 @pytest.fixture(autouse=True)
-def _restore_thread_count():
-    previous = fuelcpu.get_num_threads()
+def _restore_runtime():
+    threads, isa = fuelcpu.get_num_threads(), fuelcpu.isa()
     yield
-    fuelcpu.set_num_threads(previous)
+    fuelcpu.set_num_threads(threads)
+    _runtime.use_isa(isa)

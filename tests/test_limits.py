@@ -28,6 +28,7 @@ def test_an_impossible_allocation_is_a_memory_error():
 
 
 @linux
+@pytest.mark.measures_memory
 def test_it_works_again_after_hitting_a_memory_cap():
     program = """
         import resource, numpy as np
@@ -44,6 +45,7 @@ def test_it_works_again_after_hitting_a_memory_cap():
 
 
 @linux
+@pytest.mark.measures_memory
 def test_memory_stays_flat_over_100000_calls():
     program = """
         import contextlib, numpy as np, fuelcpu

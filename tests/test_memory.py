@@ -6,13 +6,14 @@ import pytest
 
 from tests.harness import run_python
 
+pytestmark = [pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc"), pytest.mark.measures_memory]
+
 PROGRAM = """
-    import resource
     import numpy as np
     from fuelcpu import ops
 
-    def peak():
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+    def peak():  # ru_maxrss would start from the parent's peak
+        return int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]) >> 10
 
     x, out = np.ones((2, 1 << 24), np.float16), np.ones((2, 1 << 24), np.float16)
     tall, small = x.reshape(-1, 64), np.ones((64, 64), np.float16)
@@ -22,7 +23,6 @@ PROGRAM = """
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss has other units elsewhere")
 @pytest.mark.parametrize(
     "call",
     [
@@ -43,7 +43,6 @@ def test_an_op_on_64_mb_takes_under_16_more(call):
     assert int(run_python(PROGRAM.format(call=call))) < 16
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss has other units elsewhere")
 @pytest.mark.parametrize(
     "call",
     [

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, NamedTuple
 
-from fuelcpu._dtype_names import CASTABLE, ITEM_BYTES
+from fuelcpu._dtype_names import CASTABLE, COMPARISONS, ITEM_BYTES
 from fuelcpu._geometry import Fields, ranked
 from fuelcpu._kernel_list.entry import Flag, Int32, Operands, Real, Size, kernel, keys, per_element
 
@@ -48,7 +48,7 @@ FORMULAS = [
     Formula("rem", 2, 8, 0.5),
     *(Formula(name, 2, 1, 0) for name in ("maximum", "minimum")),
     *(Formula(name, 2, 3, 0) for name in ("maximum_propagate", "minimum_propagate")),
-    *(Formula(name, 2, 2, 0, predicate=True) for name in ("eq", "ne", "lt", "le", "gt", "ge")),
+    *(Formula(name, 2, 2, 0, predicate=True) for name in COMPARISONS),
     *(Formula(name, 1, 1, 0) for name in ("neg", "abs", "relu")),
     *(Formula(name, 1, 3, 0) for name in ("step", "sign", "floor", "ceil", "round")),
     Formula("sqr", 1, 1, 0.5),

@@ -8,12 +8,11 @@ import numpy as np
 
 from fuelcpu import ops, pbp, pool, reference
 from fuelcpu._conv_geometry import PBP_DTYPES, PBP_LAYOUTS
-from fuelcpu._dtype_names import GGML_FORMATS, QUANTIZED_INPUTS
+from fuelcpu._dtype_names import BATCH_NORM_INPUTS, GGML_FORMATS, QUANTIZED_INPUTS
 from fuelcpu._dtypes import Array
 from fuelcpu.bench._case import Case, Inputs, Job
 
 Build = Callable[..., Job]
-_BATCH_NORM_DTYPES = ("f32", "bf16", "f16")
 
 
 def _linear(rows: int, depth: int, columns: int, format: str | None = None) -> Build:
@@ -199,10 +198,10 @@ PRODUCT_CASES = [
     Case("causal_conv1d", _causal_conv),
     Case(
         "batch_norm", _batch_norm, "bn_stats bn_aggregate bundle_store",
-        dtypes=_BATCH_NORM_DTYPES, function=pool.batch_norm, reference=_exact_batch_norm,
+        dtypes=BATCH_NORM_INPUTS, function=pool.batch_norm, reference=_exact_batch_norm,
     ),
     Case(
         "batch_norm_backward", _batch_norm_backward, "bn_gradient_sums bn_backprop bundle_load",
-        dtypes=_BATCH_NORM_DTYPES, function=pool.batch_norm_backward, reference=_exact_batch_norm_backward,
+        dtypes=BATCH_NORM_INPUTS, function=pool.batch_norm_backward, reference=_exact_batch_norm_backward,
     ),
 ]  # fmt: skip

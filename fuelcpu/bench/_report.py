@@ -1,13 +1,14 @@
 """A run's results as rows of text, and beside an earlier run's. A report is the dict that `--json` prints."""
 
-import codecs
 import json
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fuelcpu import _scalars, _text
+from fuelcpu import _text
 from fuelcpu._errors import FuelValueError, blaming
+from fuelcpu._versioned import read_versioned
 
 FORMAT_VERSION = 1
 COLUMNS = ("case", "dtype", "sizes", "time", "rate", "of limit", "error")
@@ -59,19 +60,12 @@ def _key(result: Result) -> str:
 
 
 def load(path: Path) -> Report:
-    data = path.read_bytes()
     with blaming(str(path)):
-        try:
-            # PowerShell redirects output as UTF-16, which json detects.
-            report: Report = json.loads(data.removeprefix(codecs.BOM_UTF8))
-            version = report["format_version"]
-            usable = version != FORMAT_VERSION or all(_key(x) and x["seconds"] > 0 for x in report["results"])
-        except (ValueError, KeyError, TypeError):
-            usable = False
-        if not usable:
-            raise FuelValueError("it is not a whole report, expected the output of fuelcpu-bench --json")
-        _scalars.one_of("format_version", version, [FORMAT_VERSION])
-    return report
+        report = read_versioned(path, FORMAT_VERSION, "fuelcpu-bench --json", "results")
+        with suppress(KeyError, TypeError):
+            if all(_key(x) and x["seconds"] > 0 for x in report["results"]):
+                return report
+        raise FuelValueError("it is not a whole report, expected each result to have its case and its time")
 
 
 def change(result: Result, old: Report, new: Report) -> dict[str, Any] | None:

@@ -29,6 +29,7 @@ class Audit:
 
     @property
     def first_failure(self) -> Report | None:
+        """The earliest call that failed, if any did."""
         return next(iter(self.failures), None)
 
     def __str__(self) -> str:

@@ -13,6 +13,7 @@ import numpy as np
 from fuelcpu import _html, _scalars, _text
 from fuelcpu._dtypes import Array
 from fuelcpu._errors import FuelValueError, blaming
+from fuelcpu._versioned import read_versioned
 from fuelcpu.check._files import save_case
 
 _FORMAT_VERSION = 1
@@ -103,10 +104,12 @@ class Report:
     __repr__ = __str__
 
     def to_json(self) -> str:
+        """The report in the format that `load` reads."""
         data = {item.name: getattr(self, item.name) for item in fields(self) if item.compare}
         return json.dumps({"format_version": _FORMAT_VERSION, **_for_json(data)})
 
     def to_html(self) -> str:
+        """A self-contained page, with a map of the errors."""
         tag, grid = _html.tag, self.error_map
         width, height = 960 / len(grid[0] if grid else [0]), min(400 / max(len(grid), 1), 40.0)
         cells = [
@@ -143,7 +146,5 @@ class Report:
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "Report":
         """Reads the JSON that `save` wrote."""
-        data = json.loads(Path(path).read_bytes())
         with blaming("Report.load"):
-            _scalars.one_of("format_version", data.pop("format_version", None), [_FORMAT_VERSION])
-        return cls(**_for_json(data, restoring=True))
+            return cls(**_for_json(read_versioned(path, _FORMAT_VERSION, "Report.save", "op"), restoring=True))

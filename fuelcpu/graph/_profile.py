@@ -7,9 +7,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from fuelcpu import _scalars, _text
+from fuelcpu import _text
 from fuelcpu._errors import blaming
 from fuelcpu._runtime import get_num_threads, isa
+from fuelcpu._versioned import read_versioned
 from fuelcpu.dispatch import KernelTable
 from fuelcpu.graph import _placement
 from fuelcpu.graph._costs import cost_of
@@ -37,6 +38,7 @@ class Profile:
 
     @property
     def seconds(self) -> float:
+        """The total over the steps."""
         return float(sum(step["seconds"] for step in self.steps))
 
     def __str__(self) -> str:
@@ -54,10 +56,8 @@ class Profile:
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "Profile":
         """Reads the JSON that `save` wrote."""
-        data = json.loads(Path(path).read_bytes())
         with blaming("Profile.load"):
-            _scalars.one_of("format_version", data.pop("format_version", None), [_FORMAT_VERSION])
-        return cls(**data)
+            return cls(**read_versioned(path, _FORMAT_VERSION, "Profile.save", "steps", "buffers"))
 
 
 def _timed(step: Step, seconds: float, table: KernelTable) -> dict[str, Any]:

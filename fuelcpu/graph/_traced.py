@@ -46,6 +46,7 @@ class Traced(Symbolic):
 
     @property
     def shape(self) -> Shape:
+        """Known while tracing, as are the dtype and the strides."""
         return self._view.shape
 
     @property
@@ -54,6 +55,7 @@ class Traced(Symbolic):
 
     @property
     def strides(self) -> Shape:
+        """In bytes."""
         return self._view.strides
 
     ndim = property(lambda self: len(self.shape))
@@ -68,9 +70,11 @@ class Traced(Symbolic):
         return Traced(self._tracer, View(view.buffer, shape, view.dtype, strides, offset), self._addend)
 
     def transpose(self, *axes: Any) -> "Traced":
+        """A view, as in NumPy."""
         return self._viewed("transpose", *axes)
 
     def swapaxes(self, first: int, second: int) -> "Traced":
+        """A view, as in NumPy."""
         return self._viewed("swapaxes", first, second)
 
     def reshape(self, *shape: Any) -> "Traced":
@@ -83,6 +87,7 @@ class Traced(Symbolic):
         return self.copy().reshape(*shape)
 
     def copy(self) -> "Traced":
+        """A dense copy."""
         return ops.contiguize(self)  # type: ignore[return-value]
 
     def __getitem__(self, index: Any) -> "Traced":

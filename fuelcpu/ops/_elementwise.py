@@ -6,14 +6,12 @@ from typing import Any
 import numpy as np
 
 from fuelcpu import _scalars
-from fuelcpu._dtype_names import CASTABLE
+from fuelcpu._dtype_names import CASTABLE, COMPARISONS
 from fuelcpu._dtypes import Array, as_dtype
 from fuelcpu._errors import blaming
 from fuelcpu._geometry import ranked
 from fuelcpu.ops._runner import Call, Plan, intake, run
 from fuelcpu.ops._spec import PYTHON_SCALARS, Spec, common_shape, propagates, rounded
-
-_PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 def _map(formula: str, like: Spec, *inputs: Spec, **scalars: Any) -> Call:
@@ -26,7 +24,7 @@ def _map(formula: str, like: Spec, *inputs: Spec, **scalars: Any) -> Call:
         "broadcast": [spec.broadcast_to(shape) for spec in inputs],
         **ranked(shape),
     }
-    return Call("map", fields | scalars, shape, np.dtype(bool) if formula in _PREDICATES else like.dtype)
+    return Call("map", fields | scalars, shape, np.dtype(bool) if formula in COMPARISONS else like.dtype)
 
 
 @Plan("x")

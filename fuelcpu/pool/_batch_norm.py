@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fuelcpu import _scalars, ops
+from fuelcpu._dtype_names import BATCH_NORM_INPUTS
 from fuelcpu._dtypes import Array
 from fuelcpu._errors import FuelValueError, blaming
 from fuelcpu._interop import as_array
@@ -17,8 +18,6 @@ from fuelcpu.ops._spec import Spec
 from fuelcpu.pool._emitter import Coefficient, Emitter, Tensor
 from fuelcpu.pool._engine import Engine
 from fuelcpu.pool._memory import PARTITIONS, memories
-
-_TYPES = ("f32", "bf16", "f16")
 
 # In each partition: the five values per channel, the chunks' results, and then the data.
 _MEAN, _INVERSE, _SCALE, _SUMS, _RESULTS, _DATA = 0, 4, 8, 12, 64, 32 << 10
@@ -104,7 +103,7 @@ def _statistics(runner: _Runner, x: Array, tag: str) -> Array:
 def _images(name: str, value: Any) -> tuple[Array, Spec]:
     array = as_array(name, value)
     spec = Spec(name, array.shape, array.dtype)
-    spec.tag(_TYPES)
+    spec.tag(BATCH_NORM_INPUTS)
     spec.expect_rank(2, or_more=True)
     if array.shape[1] and not array.size:
         raise FuelValueError(f"{name} has shape {array.shape}, expected at least one value for each channel")

@@ -24,6 +24,8 @@ from fuelcpu.pool._rules import BY_REGISTER, validate
 
 
 class Mode(Enum):
+    """What an `Emitter` does with each instruction."""
+
     GENERATE_ISACODE = "check and write"
     RUN_ISA_CHECKS = "check only"
     COLLECT_OPCODES = "the set of opcodes only"
@@ -129,9 +131,11 @@ class Emitter:
         self._bundles += encoded * (self.mode is GENERATE_ISACODE)
 
     def stats(self, src: Tensor, dst: Tensor, channels: int, transposed: bool = False) -> None:
+        """Six values for each channel: the count, mean and squared deviations of its even and its odd elements."""
         self._emit("stats", (TransposeStats if transposed else Stats, {"src": src, "dst": dst, "channels": channels}))
 
     def aggregate(self, src: Tensor, dst: Tensor, channels: int) -> None:
+        """Merges triples from `stats` into the mean and the population variance."""
         self._emit("aggregate", (Aggregate, {"src": src, "dst": dst, "channels": channels}))
 
     def gradients(

@@ -24,6 +24,7 @@ class BundleError(FuelValueError):
         return BundleError, (self.rule, self.field, self.detail, self.index)
 
     def at(self, index: int) -> "BundleError":
+        """The same error, for the bundle at this index of a program."""
         return BundleError(self.rule, self.field, self.detail, index)
 
 
@@ -47,6 +48,7 @@ class Descriptor(NamedTuple):
 
     @property
     def elements(self) -> int:
+        """How many the walk visits in each partition."""
         return math.prod(self.nums)
 
 

@@ -43,6 +43,8 @@ def scalar(value: float, like: Any) -> Array:
 def op_with_several_results(function: Callable[..., Any]) -> Callable[..., Any]:
     """Always gives arrays, and lets infinities and NaN arise without warnings."""
 
+    function.__doc__ = function.__doc__ or f"What `fuelcpu.ops.{function.__name__}` computes, in float64."
+
     @functools.wraps(function)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         with np.errstate(all="ignore"):

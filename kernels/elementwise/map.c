@@ -87,9 +87,9 @@ FC_INLINE void map_span(formula f, fc_dtype dtype, const span *given) {
 #define DEFINE_SPAN(name, inputs, cycles, predicate, dtype)                                                            \
     FC_NOINLINE void name##_##dtype(const span *s) {                                                                   \
         if (dtype == REAL_DTYPE || cycles <= CHEAP_CYCLES)                                                             \
-            map_span(                                                                                                  \
-                (formula){formula_##name, inputs, dtype == REAL_DTYPE && cycles <= UNROLLED_CYCLES ? 2 : 1, predicate},   \
-                dtype, s);                                                                                             \
+            map_span((formula){formula_##name, inputs, dtype == REAL_DTYPE && cycles <= UNROLLED_CYCLES ? 2 : 1,       \
+                               predicate},                                                                             \
+                     dtype, s);                                                                                        \
     }
 
 #if FC_WIDE

@@ -12,7 +12,8 @@ FC_INLINE void select_vector(int size, const span *s, const char *mask, int64_t 
     if (bytes == VECTOR_BYTES)
         store_vector((char *)s->out + at * size, (load_vector(a) & ~unset) | (load_vector(b) & unset));
     else
-        store_bytes((char *)s->out + at * size, (load_bytes(a, bytes) & ~unset) | (load_bytes(b, bytes) & unset), bytes);
+        store_bytes((char *)s->out + at * size, (load_bytes(a, bytes) & ~unset) | (load_bytes(b, bytes) & unset),
+                    bytes);
 }
 
 FC_INLINE void select_span(int size, const span *given) {

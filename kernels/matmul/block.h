@@ -72,8 +72,3 @@ FC_INLINE int64_t row_group(const block *work, int64_t left) {
     int64_t group = work->a.column == 1 ? 2 * TILE_ROWS : STAGED_ROWS - TILE_ROWS;
     return left <= group + TILE_ROWS ? left : group;
 }
-
-// The size of parts of at most `limit` that divide `total` evenly among `ways` threads.
-FC_INLINE int64_t shared_part(int64_t total, int64_t limit, int64_t unit, int64_t ways) {
-    return round_up(ceil_div(total, round_up(ceil_div(total, limit), ways)), unit);
-}

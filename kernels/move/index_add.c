@@ -93,7 +93,8 @@ fc_status FC_NAME(index_add)(const fc_frame *frame) {
     }
     job.row_blocks = ceil_div(p->length, job.block_rows);
     job.column_blocks = ceil_div(p->inner, job.block_columns);
-    job.planes = job.row_blocks * job.column_blocks > 1 ? 1 : ceil_div(SMALL_PLANE, (p->length + p->indices) * p->inner);
+    job.planes =
+        job.row_blocks * job.column_blocks > 1 ? 1 : ceil_div(SMALL_PLANE, (p->length + p->indices) * p->inner);
     int64_t held = job.planes * job.block_rows * job.block_columns,
             added = job.planes * p->indices * job.block_columns / job.row_blocks;
     double cycles =

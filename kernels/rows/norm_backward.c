@@ -61,6 +61,7 @@ static void gradient_short_rows(const void *job, int64_t begin, int64_t end, voi
 
 fc_status FC_NAME(norm_backward)(const fc_frame *frame) {
     const fc_norm_params *p = frame->params;
-    if (p->width <= SHORT_ROW) return fc_parallel(gradient_short_rows, frame, p->rows, short_row_cycles(p->width, 8), 0);
+    if (p->width <= SHORT_ROW)
+        return fc_parallel(gradient_short_rows, frame, p->rows, short_row_cycles(p->width, 8), 0);
     return fc_parallel(gradient_rows, frame, p->rows, 120 + traffic_cycles(4 * p->width * REAL_BYTES), 0);
 }

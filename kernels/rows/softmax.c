@@ -50,7 +50,8 @@ static void softmax_short_rows(const void *job, int64_t begin, int64_t end, void
 
 fc_status FC_NAME(softmax)(const fc_frame *frame) {
     const fc_softmax_params *p = frame->params;
-    if (p->width <= SHORT_ROW) return fc_parallel(softmax_short_rows, frame, p->rows, short_row_cycles(p->width, 10), 0);
+    if (p->width <= SHORT_ROW)
+        return fc_parallel(softmax_short_rows, frame, p->rows, short_row_cycles(p->width, 10), 0);
     return fc_parallel(softmax_rows, frame, p->rows, row_cycles(p->width), p->log ? 0 : kept_bytes(p->width));
 }
 
@@ -105,6 +106,7 @@ static void gradient_short_rows(const void *job, int64_t begin, int64_t end, voi
 
 fc_status FC_NAME(softmax_backward)(const fc_frame *frame) {
     const fc_softmax_params *p = frame->params;
-    if (p->width <= SHORT_ROW) return fc_parallel(gradient_short_rows, frame, p->rows, short_row_cycles(p->width, 5), 0);
+    if (p->width <= SHORT_ROW)
+        return fc_parallel(gradient_short_rows, frame, p->rows, short_row_cycles(p->width, 5), 0);
     return fc_parallel(gradient_rows, frame, p->rows, row_cycles(p->width) / 2, 0);
 }

@@ -21,7 +21,7 @@ build() {
 }
 
 run_avx512() {
-    CC=clang build build/avx512 -Demulate_avx512=true
+    CC=clang build build/avx512 -Demulate_avx512=true -Donly_isa=avx512
     PYTHONPATH=build/avx512 python -m pytest -q -p no:cacheprovider -m emulated --isa avx512 --isa avx512vnni --isa avx512bf16
 }
 
@@ -45,7 +45,7 @@ unpack_arm_python() {
 run_neon() {
     local arm=$PWD/build/arm
     [ -f "$arm/ready" ] || unpack_arm_python "$arm"
-    build "$arm/out" --cross-file tests/emulation/aarch64.ini
+    build "$arm/out" --cross-file tests/emulation/aarch64.ini -Donly_isa=neon
     local python=(-L "$arm/root" "$arm/root/usr/bin/python3")
     export PYTHONPATH=$arm/out:$arm/site OPENBLAS_NUM_THREADS=1
     unset OPENBLAS_CORETYPE
