@@ -6,7 +6,7 @@ export PATH := $(BIN):$(PATH)
 PIP := $(BIN)/python -m pip install --quiet
 C_FILES = $(shell find native kernels dispatch tests -name '*.[ch]')
 
-.PHONY: install demo test lint format test-peers test-packaging test-emulated test-exhaustive bench clean
+.PHONY: install demo test lint format test-peers test-packaging test-emulated test-sanitized test-release test-exhaustive bench clean
 
 $(VENV)/.ready: requirements-dev.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -15,7 +15,8 @@ $(VENV)/.ready: requirements-dev.txt
 
 $(VENV)/.peers: $(VENV)/.ready
 	$(PIP) torch==2.13.0
-	$(PIP) transformers huggingface_hub tokenizers safetensors jinja2 gguf bitsandbytes pillow onnx onnxruntime
+	$(PIP) transformers huggingface_hub tokenizers safetensors jinja2 gguf bitsandbytes pillow onnx onnxruntime \
+		'dask[distributed]'
 	$(PIP) --no-deps mlxtend
 	touch $@
 
@@ -34,6 +35,7 @@ test-peers: install $(VENV)/.peers
 	$(BIN)/python -m pytest -q -m peers
 
 test-packaging: install
+	$(PIP) build auditwheel patchelf abi3audit
 	$(BIN)/python -m pytest -q -m packaging
 
 test-exhaustive: install
@@ -48,6 +50,15 @@ bench: install $(VENV)/.peers
 # Needs Debian or Ubuntu on x86-64, and root the first time.
 test-emulated: install
 	bash tests/emulation/run.sh
+
+test-sanitized: install
+	bash tests/release/sanitizers.sh quick
+
+test-release: install
+	bash tests/release/sanitizers.sh address
+	bash tests/release/sanitizers.sh thread
+	bash tests/release/portability.sh oldest
+	bash tests/release/portability.sh newest
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .

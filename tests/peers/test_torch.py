@@ -6,7 +6,7 @@ import pytest
 
 import fuelcpu
 from fuelcpu import FuelError, ops, reference
-from tests.harness import DTYPES, Inputs, assert_close, assert_same_bits
+from tests.harness import DTYPES, Inputs, assert_close, assert_same_bits, run_python
 from tests.ops.test_attention import option_sets
 
 pytestmark = pytest.mark.peers
@@ -133,3 +133,17 @@ def test_the_pool_engine_agrees_with_autograd(newer, dtype, torch):
     theirs = torch.nn.functional.batch_norm(leaves[0], None, None, *leaves[1:], training=True)
     for got, expected in zip(ours, (theirs, *torch.autograd.grad(theirs, leaves, grad)), strict=True):
         assert_close(got, expected.detach().numpy(), slack=64)
+
+
+@pytest.mark.parametrize("imports", ["torch, fuelcpu", "fuelcpu, torch"])
+def test_the_two_pools_work_side_by_side_in_either_import_order(imports):
+    program = f"""
+        import {imports}, sys, threadpoolctl
+        torch.set_num_threads(2), fuelcpu.set_num_threads(3)
+        x = torch.ones(256, 256)
+        for _ in range(20):
+            assert (torch.from_numpy(fuelcpu.ops.matmul(x @ x, x)) == 65536).all()
+        with threadpoolctl.threadpool_limits(1, "fuelcpu"):
+            print(torch.get_num_threads(), fuelcpu.get_num_threads(), sys.float_info.min / 2 > 0)
+    """
+    assert run_python(program) == "2 1 True"
