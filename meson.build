@@ -136,11 +136,12 @@ endif
 
 libraries = []
 foreach isa, flags : isas
+    precompiled = isa.startswith('avx') and not get_option('emulate_avx512') ? 'native/precompiled/intrinsics.h' : []
     foreach wide, sources : {'0': arithmetic_sources + byte_sources, '1': arithmetic_sources + wide_sources}
         libraries += static_library(
             isa + wide, sources, generated[0],
             c_args: flags + ['-DFC_ISA=' + isa, '-DFC_ISA_' + isa.to_upper(), '-DFC_WIDE=' + wide],
-            pic: true, gnu_symbol_visibility: 'hidden',
+            c_pch: precompiled, pic: true, gnu_symbol_visibility: 'hidden',
         )
     endforeach
 endforeach
