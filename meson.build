@@ -112,7 +112,7 @@ arithmetic_sources = files(
 )
 
 # Compiled for each instruction set, in f64 alone.
-wide_sources = files('kernels/scan/selective.c', 'kernels/scan/ssd.c')
+wide_sources = files('kernels/scan/selective.c', 'kernels/scan/ssd.c', 'kernels/scan/ssd_steps.c')
 
 isas = {'generic': []}
 if host_machine.cpu_family() == 'x86_64'

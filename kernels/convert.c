@@ -1,5 +1,7 @@
 #include "kernels/convert.h"
 
+#include "native/doubles.h"
+
 #if !FC_WIDE
 #define UPPER_HALF(lane) 4 * lane + 1, 4 * lane + 3
 
@@ -68,36 +70,7 @@ bool all_finite(const real *values, int64_t count) {
 }
 
 #if !FC_WIDE
-typedef VECTOR(float, VECTOR_BYTES / 2) vsingles; // as many lanes as vf64
-enum { WIDE_LANES = LANES / 2, STAGED = 256 };
-
-// gcc 12 would convert a vector in two halves.
-FC_INLINE vf64 as_doubles(vsingles x) {
-    vf64 wide;
-    UNROLL
-    for (int lane = 0; lane < WIDE_LANES; lane++) wide[lane] = x[lane];
-    return wide;
-}
-
-FC_INLINE void singles_to_doubles(char *to, const real *from, int64_t count) {
-    int64_t at = 0;
-    UNROLL_BY_4
-    for (vsingles x; at < count / WIDE_LANES * WIDE_LANES; at += WIDE_LANES) {
-        memcpy(&x, from + at, sizeof x);
-        store_vector(to + 8 * at, (vu8)as_doubles(x));
-    }
-    for (; at < count; at++) memcpy(to + 8 * at, &(double){from[at]}, 8);
-}
-
-FC_INLINE void doubles_to_singles(real *to, const char *from, int64_t count) {
-    int64_t at = 0;
-    UNROLL_BY_4
-    for (; at < count / WIDE_LANES * WIDE_LANES; at += WIDE_LANES) {
-        vsingles x = __builtin_convertvector((vf64)load_vector(from + 8 * at), vsingles);
-        memcpy(to + at, &x, sizeof x);
-    }
-    for (double x; at < count; at++) to[at] = (float)*(double *)memcpy(&x, from + 8 * at, 8);
-}
+enum { STAGED = 256 };
 
 void widen_to_f64(fc_dtype dtype, void *to, const void *from, int64_t count) {
     real staged[STAGED];

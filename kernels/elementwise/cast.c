@@ -2,23 +2,22 @@
 // it.
 #include "kernels/convert.h"
 #include "kernels/routine.h"
+#include "native/doubles.h"
 
-enum { TILE = 1024, HALF_LANES = LANES / 2 };
-
-typedef VECTOR(float, VECTOR_BYTES / 2) vfew;
+enum { TILE = 1024 };
 
 // Rounding to odd keeps a trace of the dropped bits, so that a second, coarser rounding gives what a single one would.
 // The 12 bits of fraction that stay are two more than f16 has, and fit an f32 wherever a narrow type is not zero.
-FC_INLINE vfew round_to_odd(vu64 bits) {
+FC_INLINE vsingles round_to_odd(vu64 bits) {
     const uint64_t dropped = (UINT64_C(1) << 40) - 1;
-    return __builtin_convertvector((vf64)((bits | ((bits & dropped) + dropped)) & ~dropped), vfew);
+    return __builtin_convertvector((vf64)((bits | ((bits & dropped) + dropped)) & ~dropped), vsingles);
 }
 
 static void from_f64(real *tile, const char *from, int64_t count) {
-    for (int64_t at = 0; at < count; at += HALF_LANES) {
+    for (int64_t at = 0; at < count; at += WIDE_LANES) {
         fetch_lines(from, 8 * (at + TILE / 4), CACHE_LINE);
-        vu8 x = at + HALF_LANES <= count ? load_vector(from + 8 * at) : load_bytes(from + 8 * at, 8 * (count - at));
-        vfew rounded = round_to_odd((vu64)x);
+        vu8 x = at + WIDE_LANES <= count ? load_vector(from + 8 * at) : load_bytes(from + 8 * at, 8 * (count - at));
+        vsingles rounded = round_to_odd((vu64)x);
         memcpy(tile + at, &rounded, sizeof rounded);
     }
 }
