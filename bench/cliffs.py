@@ -6,7 +6,6 @@ python bench/cliffs.py [OP ...] --dtype f16
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
 
 import contest
 
@@ -22,8 +21,7 @@ def timer(case: Case, dtype: str, sizes: Sequence[int]) -> Callable[[], float]:
     """It gives the seconds for each flop, or for each byte of the operands."""
     job = case.build(Inputs(dtype), *sizes)
     call, _ = our_call(case, job)
-    operands: list[Any] = [x for given in job.operands for x in (given if isinstance(given, list) else [given])]
-    work = job.flops or sum(x.nbytes for x in operands)
+    work = job.flops or sum(x.nbytes for x in job.arrays)
     call()
 
     def timed() -> float:
@@ -46,18 +44,24 @@ def slowdowns(case: Case, dtype: str) -> Iterator[tuple[list[int], float]]:
             yield sizes, min(turn[1] for turn in turns) / min(turn[0] for turn in turns)
 
 
-def main() -> None:
-    parser = contest.arguments(__doc__)
+def chosen_cases(description: str | None) -> tuple[list[Case], str]:
+    """The cases and the dtype on the command line, whose thread count it sets."""
+    parser = contest.arguments(description)
     parser.add_argument("ops", nargs="*", metavar="OP", help="all of fuelcpu.ops by default")
     parser.add_argument("--dtype", default="f32")
-    args, tried = parser.parse_args(), 0
+    args = parser.parse_args()
     fuelcpu.set_num_threads(args.threads)
-    for case in CASES:
-        if case.op in (args.ops or fuelcpu.ops.__all__) and args.dtype in case.dtypes and not case.in_place:
-            for sizes, ratio in slowdowns(case, args.dtype):
-                tried += 1
-                if not 1 / CLIFF <= ratio <= CLIFF:
-                    print(f"{case.title}: {sizes} takes {ratio:.2f} times as long as {[*case.sizes.values()]}")
+    wanted = args.ops or fuelcpu.ops.__all__
+    return [case for case in CASES if case.op in wanted and args.dtype in case.dtypes and not case.in_place], args.dtype
+
+
+def main() -> None:
+    (cases, dtype), tried = chosen_cases(__doc__), 0
+    for case in cases:
+        for sizes, ratio in slowdowns(case, dtype):
+            tried += 1
+            if not 1 / CLIFF <= ratio <= CLIFF:
+                print(f"{case.title}: {sizes} takes {ratio:.2f} times as long as {[*case.sizes.values()]}")
     print(f"{tried} neighbouring shapes were timed")
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fuelcpu import ops
-from fuelcpu._dtype_names import FLOATS
+from fuelcpu._dtype_names import FLOATS, working_type
 from fuelcpu._dtypes import Array
 
 
@@ -36,6 +36,15 @@ class Job:
     def __init__(self, *operands: Any, flops: float = 0, **options: Any) -> None:
         self.operands, self.flops, self.options = operands, flops, options
 
+    @property
+    def arrays(self) -> list[Any]:
+        return [array for operand in self.operands for array in (operand if isinstance(operand, list) else [operand])]
+
+    def moved_bytes(self, result: Any) -> int:
+        """What a call must read and write. One that writes into its first operand touches only a part of that."""
+        arrays, results = self.arrays, result if isinstance(result, tuple) else [result]
+        return int(2 * arrays[1].nbytes if result is arrays[0] else sum(array.nbytes for array in [*arrays, *results]))
+
 
 class Case(NamedTuple):
     op: str
@@ -63,6 +72,9 @@ class Case(NamedTuple):
     @property
     def title(self) -> str:
         return f"{self.op} {self.variant}".strip()
+
+    def arithmetic_in(self, dtype: str) -> str:
+        return self.arithmetic or working_type(dtype)
 
     @property
     def dispatch_ops(self) -> list[str]:

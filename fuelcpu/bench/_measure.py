@@ -118,16 +118,13 @@ def measure(
         for name, theirs in calls.items():
             times[name].append(_median_seconds(theirs, duration / _ROUNDS, reset))
 
-    arrays = [array for operand in job.operands for array in (operand if isinstance(operand, list) else [operand])]
-    results = result if isinstance(result, tuple) else [result]
-    moved = 2 * arrays[1].nbytes if result is arrays[0] else sum(array.nbytes for array in [*arrays, *results])
-    seconds = min(ours)
-    least, limit = limits.least_seconds(job.flops, case.arithmetic or ("f64" if dtype == "f64" else "f32"), moved)
+    seconds, moved = min(ours), job.moved_bytes(result)
+    least, limit = limits.least_seconds(job.flops, case.arithmetic_in(dtype), moved)
     rate, unit = (job.flops, "GFLOP/s") if limit in limits.arithmetic else (moved, "GB/s")
     # A loss is f32 whatever the logits are.
     correct = error <= _LARGEST_ERROR["f32" if case.op == "cross_entropy" else dtype] + case.lossy
     return Measurement(
-        case.op, case.variant, dtype, dict(zip(case.sizes, sizes, strict=True)), [list(x.shape) for x in arrays],
+        case.op, case.variant, dtype, dict(zip(case.sizes, sizes, strict=True)), [list(x.shape) for x in job.arrays],
         seconds, max(ours) / seconds - 1, job.flops, moved, rate / seconds / 1e9, unit, limit, least / seconds, error,
         correct, {name: {"seconds": min(times[name]), "error": errors[name]} for name in calls},
         min(times["numpy"]) if "numpy" in times else None,

@@ -6,7 +6,7 @@
 #include "native/cpu.h"
 #include "native/transpose.h"
 
-enum { TILE_BYTES = 16384, TRANSPOSE_SIDE_BYTES = 256 };
+enum { TILE_BYTES = 16384, TRANSPOSE_SIDE_BYTES = 256, CACHE_WAYS = 8, WAY_BYTES = 4096 };
 
 typedef struct {
     char *to;
@@ -34,13 +34,22 @@ static void stream_run(char *to, const char *from, int64_t bytes) {
 }
 
 static void transpose_tile(const plan *p, char *to, const char *from, int64_t rows, int64_t columns) {
-    _Alignas(CACHE_LINE) char tile[TILE_BYTES];
-    int64_t row_bytes = columns * p->item_bytes;
+    _Alignas(CACHE_LINE) char tile[TILE_BYTES], source[TILE_BYTES];
+    int64_t row_bytes = columns * p->item_bytes, from_stride = p->columns.stride[FROM];
+    // A vector takes one element from each of many source rows, which a round stride crowds into few cache sets.
+    const int64_t rows_per_set =
+        VECTOR_BYTES / p->item_bytes * min_i64(from_stride & -from_stride, WAY_BYTES) / WAY_BYTES;
+    const int64_t source_bytes = rows * p->item_bytes;
+    if (rows_per_set > CACHE_WAYS && source_bytes >= CACHE_LINE) {
+        for (int64_t column = 0; column < columns; column++)
+            copy_run(source + column * source_bytes, from + column * from_stride, source_bytes);
+        from = source, from_stride = source_bytes;
+    }
     if (row_bytes == p->rows.stride[TO]) {
-        transpose(p->item_bytes, to, row_bytes, from, p->columns.stride[FROM], columns, rows);
+        transpose(p->item_bytes, to, row_bytes, from, from_stride, columns, rows);
         return;
     }
-    transpose(p->item_bytes, tile, row_bytes, from, p->columns.stride[FROM], columns, rows);
+    transpose(p->item_bytes, tile, row_bytes, from, from_stride, columns, rows);
     for (int64_t row = 0; row < rows; row++) {
         if (p->streaming)
             stream_run(to + row * p->rows.stride[TO], tile + row * row_bytes, row_bytes);

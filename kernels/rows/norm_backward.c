@@ -34,8 +34,10 @@ FC_INLINE void gradient_rows_as(fc_dtype dtype, const fc_frame *frame, int64_t b
         r.other = row_of(frame, 1, dtype, index * r.width);
         r.out = row_of(frame, 2, dtype, index * r.width);
         prepare_normalising(&r, measure(distance, square, &r, dtype, p->centred), p->eps);
-        if (p->centred) r.mean_gradient = splat((real)(row_sum(other, &r, dtype) / (double)r.width));
-        r.slope = splat((real)(-row_sum(projection, &r, dtype) / (double)r.width));
+        double sums[2];
+        row_sums(other, projection, &r, dtype, sums);
+        if (p->centred) r.mean_gradient = splat((real)(sums[0] / (double)r.width));
+        r.slope = splat((real)(-sums[1] / (double)r.width));
         row_store(gradient, &r, dtype);
     }
 }

@@ -54,6 +54,31 @@ FC_INLINE double row_sum(row_term term, const row *r, fc_dtype dtype) {
     return total;
 }
 
+// Two sums in one pass.
+FC_INLINE void row_sums(row_term first, row_term second, const row *r, fc_dtype dtype, double totals[2]) {
+    totals[0] = totals[1] = 0;
+    for (int64_t block = 0; block < r->width; block += SUM_BLOCK) {
+        const int64_t end = min_i64(block + SUM_BLOCK, r->width);
+        vreal parts[2][4] = {0};
+        int64_t at = block;
+        for (; at + 4 * LANES <= end; at += 4 * LANES) {
+            UNROLL
+            for (int part = 0; part < 4; part++) {
+                parts[0][part] += first(r, dtype, at + part * LANES, LANES);
+                parts[1][part] += second(r, dtype, at + part * LANES, LANES);
+            }
+        }
+        for (; at < end; at += LANES) {
+            const int64_t count = min_i64(LANES, end - at);
+            parts[0][0] += pad_tail(first(r, dtype, at, count), count, 0);
+            parts[1][0] += pad_tail(second(r, dtype, at, count), count, 0);
+        }
+        UNROLL
+        for (int sum = 0; sum < 2; sum++)
+            totals[sum] += sum_lanes((parts[sum][0] + parts[sum][1]) + (parts[sum][2] + parts[sum][3]));
+    }
+}
+
 // Skips NaN.
 FC_INLINE real row_max(row_term term, const row *r, fc_dtype dtype) {
     return fold_terms(greater_of, -INFINITY, term, r, dtype, 0, r->width);

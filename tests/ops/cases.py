@@ -287,6 +287,7 @@ CASES = [
         slack=4,
         large=9001,
     ),
+    Case("contiguize", lambda new, n: (new(n, 4096)[:, :70].T,), large=301),
     Case("contiguize", lambda new, n: (new(37, n).T,), large=3001),
     Case("contiguize", lambda new, n: (new(n, 70).T,), large=3001),
     Case("contiguize", lambda new, n: (new(2, 5, 3, n).transpose(0, 2, 1, 3),), large=3001),

@@ -1,0 +1,65 @@
+"""Prints the table, the chart and the losses of docs/performance.md, from a report with peers.
+
+python bench/all_peers.py --against all --json > bench.json && python bench/figures.py bench.json
+"""
+
+import argparse
+import statistics
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+from fuelcpu._kernel_list import KERNELS
+from fuelcpu.bench import _report
+from fuelcpu.bench._command import CASES
+
+FAMILIES = {
+    "elementwise": "elementwise", "reduce": "reductions", "rows": "rows", "move": "movement", "matmul": "products",
+    "quantized": "quantised", "attention": "attention", "conv": "convolution", "scan": "scans", "pool_engine": "Pool",
+}  # fmt: skip
+LOSS = 0.9
+
+
+class Ratio(NamedTuple):
+    speed_up: float
+    case: str
+    peer: str
+    share_of_limit: float
+
+
+def ratios_by_family(report: _report.Report) -> dict[str, list[Ratio]]:
+    """Against the fastest peer, for each case that has one."""
+    modules = {k.op: getattr(k.preset, "func", k.preset).__module__.rpartition(".")[2] for k in KERNELS}
+    family_of = {case.op: FAMILIES[modules[case.dispatch_ops[0]]] for case in reversed(CASES)}
+    found = defaultdict(list)
+    for result in (result for result in report["results"] if result["peers"]):
+        seconds, peer = min((theirs["seconds"], name) for name, theirs in result["peers"].items())
+        title = _report.title(result)
+        found[family_of[result["op"]]].append(Ratio(seconds / result["seconds"], title, peer, result["share_of_limit"]))
+    return {family: sorted(found[family]) for family in FAMILIES.values() if family in found}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("report", type=Path)
+    report = _report.load(parser.parse_args().report)
+    families = ratios_by_family(report)
+    means = {name: statistics.geometric_mean(x.speed_up for x in ratios) for name, ratios in families.items()}
+    print(*_report.heading(report), sep="\n")
+
+    print('\n```mermaid\nxychart-beta horizontal\n    title "Speed over the fastest peer, geometric mean"')
+    print(f"    x-axis [{', '.join(means)}]\n    y-axis 0 --> {int(max(means.values(), default=0)) + 1}")
+    print(f"    bar [{', '.join(f'{mean:.2f}' for mean in means.values())}]\n    line {[1] * len(means)}\n```")
+
+    print("\n| family | cases | geometric mean | median | worst |\n| --- | --- | --- | --- | --- |")
+    for name, ratios in families.items():
+        median = statistics.median(x.speed_up for x in ratios)
+        print(f"| {name} | {len(ratios)} | {means[name]:.2f} | {median:.2f} | {ratios[0].speed_up:.2f} |")
+
+    print("\n| loss | ratio | against | of limit |\n| --- | --- | --- | --- |")
+    for loss in sorted(x for ratios in families.values() for x in ratios if x.speed_up < LOSS):
+        print(f"| {loss.case} | {loss.speed_up:.2f} | {loss.peer} | {loss.share_of_limit:.0%} |")
+
+
+if __name__ == "__main__":
+    main()
