@@ -47,8 +47,12 @@ def binding(kernel_list: str) -> str:
     ffi.set_source("_fuelcpu_native", "".join(f'#include "{header}"\n' for header in HEADERS))
     with contextlib.redirect_stdout(io.StringIO()):
         ffi.emit_c_code(source)  # type: ignore[arg-type]
+    # cffi 1.17 expects Python.h to include these two, which it does not in the limited API.
+    code = source.getvalue().replace(
+        "#include <Python.h>", "#include <Python.h>\n#include <stdlib.h>\n#include <string.h>"
+    )
     # dispatch/module.c provides the real entry point, and calls this one.
-    return "#define PyInit__fuelcpu_native fc_init_cffi_module\n" + source.getvalue()
+    return "#define PyInit__fuelcpu_native fc_init_cffi_module\n" + code
 
 
 def stub() -> str:
