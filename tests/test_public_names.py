@@ -1,5 +1,6 @@
 """What was released keeps working. `public_names.txt` only grows: run this file to add what is new."""
 
+import enum
 import importlib
 import inspect
 import re
@@ -10,6 +11,8 @@ MODULES = ["", ".ops", ".reference", ".dispatch", ".graph", ".check", ".pool", "
 
 
 def parameters(value):
+    if isinstance(value, enum.EnumType):  # whose signature changes with Python's version
+        return ""
     try:
         signature = inspect.signature(value)
     except (TypeError, ValueError):

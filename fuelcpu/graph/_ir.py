@@ -77,7 +77,8 @@ class View(NamedTuple):
 
     def at(self, address: int) -> Array:
         """An array with this layout, if the buffer were at `address`. It keeps the buffer's owner alive."""
-        layout = {"shape": self.shape, "strides": self.strides, "typestr": f"|V{self.dtype.itemsize}", "version": 3}
+        raw = f"|V{self.dtype.itemsize}"  # NumPy 2.1 crashes on this type unless it has a `descr`.
+        layout = {"shape": self.shape, "strides": self.strides, "typestr": raw, "descr": [("", raw)], "version": 3}
         holder = SimpleNamespace(
             __array_interface__=layout | {"data": (address + self.offset, False)}, owner=self.buffer.owner
         )

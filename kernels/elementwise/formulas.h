@@ -63,7 +63,7 @@ FC_INLINE vreal formula_log(arguments x) { return logarithm(x.a); }
 FC_INLINE vreal formula_sin(arguments x) { return sine(x.a, false); }
 FC_INLINE vreal formula_cos(arguments x) { return sine(x.a, true); }
 FC_INLINE vreal formula_tanh(arguments x) { return hyperbolic_tangent(x.a); }
-FC_INLINE vreal formula_erf(arguments x) { return error_function(x.a); }
+FC_INLINE vreal formula_erf(arguments x) { return BY_TYPE(error_function(x.a), with_plain_nan(error_function(x.a))); }
 FC_INLINE vreal formula_sigmoid(arguments x) { return sigmoid(x.a); }
 FC_INLINE vreal formula_silu(arguments x) { return silu(x.a); }
 FC_INLINE vreal formula_gelu(arguments x) { return gelu_tanh(x.a); }

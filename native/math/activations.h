@@ -9,15 +9,15 @@ FC_INLINE vreal over_one_plus_exp(vreal numerator, vreal exponent) {
     return numerator / mul_add(parts.power, parts.excess, parts.power + 1);
 }
 
-// Far below zero e^-x overflows, yet the result, numerator * e^x, may still be a normal number.
+// Far below zero e^-x overflows, yet the result, numerator * e^x, may still be a normal number. NaN comes here too.
 FC_COLD vreal times_sigmoid_far(vreal numerator, vreal x) {
     const vreal limit = splat(EXP_NORMAL_LIMIT);
     vreal near = over_one_plus_exp(numerator, -lesser_of(limit, greater_of(-limit, x)));
-    return choose(x < -limit, numerator * exp_nonpositive(x, 64) * (real)0x1p-64, near);
+    return with_plain_nan(choose(x < -limit, numerator * exp_nonpositive(x, 64) * (real)0x1p-64, near));
 }
 
 FC_INLINE vreal times_sigmoid(vreal numerator, vreal x) {
-    if (FC_UNLIKELY(any_set(beyond_normal_exp(x)))) return times_sigmoid_far(numerator, x);
+    if (FC_UNLIKELY(any_set(~(absolute(x) <= EXP_NORMAL_LIMIT)))) return times_sigmoid_far(numerator, x);
     return over_one_plus_exp(numerator, -x);
 }
 
