@@ -77,10 +77,10 @@ def as_arrays(value):
 
 
 def has_reference(arguments):
-    """Not if NumPy would fill a huge axis of an empty input, nor for a scale that is not finite, which gives NaN."""
+    """Not if NumPy would fill a huge axis of an empty input, nor for a scale at which rounding picks the top score."""
     empty = any(isinstance(x, np.ndarray) and not x.size for x in arguments.values())
     huge = any(isinstance(x, int) and x > LARGEST_BUFFER for x in arguments.values())
-    return not (empty and huge) and np.isfinite(arguments.get("softmax_scale", 1))
+    return not (empty and huge) and arguments.get("softmax_scale", 1) < 1e30
 
 
 def assert_matches_reference(name, arguments, output, like, sample, result):
