@@ -8,6 +8,7 @@ python bench/scaling.py [OP ...] --dtype f16
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 from cliffs import CLIFF, chosen_cases
@@ -17,12 +18,18 @@ from fuelcpu.bench._case import Case, Inputs
 from fuelcpu.bench._limits import Limits, measure_limits
 from fuelcpu.bench._measure import our_call
 
-NEAR_LIMIT = 2  # The limit is for reading alone, and is rough near the size of a cache.
+NEAR_LIMIT = 2  # The limit is for reading alone, and a write costs a read as well.
 MOST_SCRATCH = 16 << 20
 
 
 def status_bytes(field: str) -> int:
     return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) << 10
+
+
+def stepped(limits: Limits) -> Limits:
+    """A cache ends somewhere between two measured sizes, so all between them get the larger one's rate."""
+    pairs = pairwise(limits.bandwidth)
+    return limits._replace(bandwidth=[(at, rate) for (low, _), (high, rate) in pairs for at in (low + 1, high)])
 
 
 def cost(case: Case, dtype: str, sizes: Sequence[int], limits: Limits) -> tuple[float, int]:
@@ -46,7 +53,7 @@ def cost(case: Case, dtype: str, sizes: Sequence[int], limits: Limits) -> tuple[
 
 def main() -> None:
     (cases, dtype), tried = chosen_cases(__doc__), 0
-    limits = measure_limits(0.2)
+    limits = stepped(measure_limits(0.2))
     for case in cases:
         usual = [*case.sizes.values()]
         base, _ = cost(case, dtype, usual, limits)
