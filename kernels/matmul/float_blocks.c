@@ -104,7 +104,7 @@ static void compute_by_slabs(const block *work, int64_t slab, void (*sweep)(cons
 static void sweep_panels(const block *work, product slab, int64_t first_step) {
     const int64_t width = work->rows <= 2 ? max_i64(8 * LANES / work->rows, PANEL) : PANEL;
     // Bytes to prefetch ahead. Once there is much arithmetic to hide, far is faster: by 1.3 for 8 rows on Zen 3.
-    const int64_t ahead = work->rows > 2 ? 65536 : 1024;
+    const int64_t ahead = work->rows > 2 ? 65536 : 384;
     product p = slab;
     p.b_step = PANEL;
     p.b_panel = work->b.column;
