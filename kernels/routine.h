@@ -15,6 +15,11 @@ FC_INLINE void *operand(const fc_frame *frame, int64_t slot) { return frame->buf
 // Rough cycles to read or write this many bytes, for fc_parallel.
 FC_INLINE double traffic_cycles(int64_t bytes) { return (double)bytes / 24; }
 
+// At least `items`, and an odd number of cache lines, which keeps rows out of each other's cache sets.
+FC_INLINE int64_t padded_stride(int64_t items) {
+    return (ceil_div(items, CACHE_LINE / REAL_BYTES) | 1) * (CACHE_LINE / REAL_BYTES);
+}
+
 // Prefetches `bytes` that lie `ahead` bytes on. They need not exist.
 FC_INLINE void fetch_lines(const void *address, int64_t ahead, int64_t bytes) {
     UNROLL

@@ -75,11 +75,6 @@ FC_INLINE int64_t tap_offset(const windows *w, int64_t row, int64_t column) {
            row / y->variants * y->shift * w->pitch + column / x->variants * x->shift;
 }
 
-// At least `items`, and an odd number of cache lines, which keeps rows out of each other's cache sets.
-FC_INLINE int64_t padded_stride(int64_t items) {
-    return (ceil_div(items, CACHE_LINE / REAL_BYTES) | 1) * (CACHE_LINE / REAL_BYTES);
-}
-
 #define lay_out FC_NAME(lay_out)
 #define cut_patches FC_NAME(cut_patches)
 #define patch_at FC_NAME(patch_at)

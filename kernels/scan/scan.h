@@ -55,10 +55,5 @@ FC_INLINE int64_t group_at(const fc_scan_params *p, int64_t time, int64_t head) 
     return (time * p->groups + head / (p->heads / p->groups)) * p->state_dim;
 }
 
-// An odd number of cache lines keeps rows out of each other's cache sets.
-FC_INLINE int64_t padded_row(int64_t items) {
-    return (ceil_div(items, CACHE_LINE / REAL_BYTES) | 1) * (CACHE_LINE / REAL_BYTES);
-}
-
 #define ssd_by_steps FC_NAME(ssd_by_steps)
 fc_status ssd_by_steps(const fc_frame *frame);

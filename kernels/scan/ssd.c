@@ -245,7 +245,7 @@ fc_status FC_NAME(ssd_scan)(const fc_frame *frame) {
     if (p->length <= FEW_STEPS) return ssd_by_steps(frame);
     plan job = {frame, even_part(p->head_dim, MOST_ROWS, PANEL)};
     job.blocks = ceil_div(p->head_dim, job.rows);
-    job.stride = padded_row(p->state_dim + STEP_VECTORS * LANES);
+    job.stride = padded_stride(p->state_dim + STEP_VECTORS * LANES);
     job.panel_items = (p->state_dim + CHUNK) * PANEL;
     const int64_t items = (2 * CHUNK + PANEL) * job.stride + job.rows / PANEL * job.panel_items;
     double cycles = (double)(p->length + 2) * (double)(job.rows + CHUNK / 2) * (double)job.stride / LANES;

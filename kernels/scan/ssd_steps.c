@@ -58,7 +58,7 @@ static void step_blocks(const void *context, int64_t begin, int64_t end, void *s
 
 fc_status ssd_by_steps(const fc_frame *frame) {
     const fc_scan_params *p = frame->params;
-    const plan job = {frame, ceil_div(p->head_dim, ROWS), padded_row(p->state_dim)};
+    const plan job = {frame, ceil_div(p->head_dim, ROWS), padded_stride(p->state_dim)};
     return fc_parallel(step_blocks, &job, p->batch * p->heads * job.blocks,
                        (double)(p->length + 2) * ROWS * (double)job.stride / LANES,
                        (ROWS + 2) * job.stride * REAL_BYTES);
