@@ -1,11 +1,17 @@
 """What users stored with a release must open in every later one. Never change these literals; add new ones."""
 
+import json
 import pickle
+import pkgutil
+import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from fuelcpu import CpuStorageBytes, FuelError, PackedWeight, QuantizedWeight, check, graph, ops
+from fuelcpu import CpuStorageBytes, FuelError, PackedWeight, QuantizedWeight, check, dispatch, graph, ops, pool
+from fuelcpu.bench import _report as bench_report
+from tests.harness import DTYPES
 
 STORAGE = b"cfuelcpu\nCpuStorageBytes\n)R(K\x01C\x04\x80?\x00@tb"
 STORAGE_V1 = b"\x80\x03" + STORAGE + b"."
@@ -62,3 +68,42 @@ def test_saved_case_version_1(tmp_path):
         "flush_subnormals": false, "truncating_accumulators": false, "narrow_intermediates": false, "tf32": false}}}"""
     np.savez(tmp_path / "a.npz", case=np.array(case), **{"0": np.uint8([0x80, 0x3F, 0, 0x40])})
     assert [check.replay(tmp_path / "a.npz", kernel).verdict for kernel in (ops.sqr, ops.abs)] == ["pass", "fail"]
+
+
+# The files in stored/ were written by the release that names their folder.
+RELEASED = Path(__file__).with_name("stored") / "0.1.0"
+
+
+def released(name):
+    return pickle.loads((RELEASED / f"{name}.pickle").read_bytes())
+
+
+def test_released_weights_and_storage(isa):
+    assert released("storage")[0].bytes() == b"abc"
+    for format, (plain, packed, checksum) in released("quantized").items():
+        assert (plain.format, packed.format) == (format, format)
+        assert [zlib.crc32(ops.dequantize(w)) for w in (plain, packed)] == [checksum] * 2
+    for dtype, weights in released("packed").items():
+        assert [(w.shape, w.dtype) for w in weights] == [(shape, DTYPES[dtype]) for shape in [(3, 4), (3, 1, 2, 2)]]
+        assert [w.unpack().ravel().tolist() for w in weights] == [list(range(12))] * 2
+
+
+def test_released_pickles_of_public_names_and_their_objects():
+    for place, value in released("names").items():
+        assert value is pkgutil.resolve_name(place)
+    objects = released("objects")
+    assert objects["layout"] == dispatch.Layout((2, 3), (1, 2), 4)
+    assert objects["profile"] == graph.Profile.load(RELEASED / "profile.json")
+    assert objects["report"].to_json() == check.Report.load(RELEASED / "report.json").to_json()
+
+
+def test_released_files_of_the_commands(tmp_path, capsys):
+    assert [check.replay(RELEASED / "case.npz", kernel).verdict for kernel in (ops.sqr, ops.abs)] == ["pass", "fail"]
+    assert bench_report.load(RELEASED / "bench.json")["results"][0]["shapes"] == [[2, 3], [2, 3]]
+    emitter = pool.Emitter(arch=30)
+    emitter.aggregate(pool.Tensor(0x200, "fp32", [6]), pool.Tensor(0x300, "fp32", [2]), channels=1)
+    (program := tmp_path / "a.bin").write_bytes(emitter.program)
+    arguments = ["run", program, "--memory", RELEASED / "pool_image.npz", "-o", tmp_path / "a.npz", "--json"]
+    assert pool.main([*map(str, arguments)]) == 0
+    assert np.load(tmp_path / "a.npz")["sbuf"][0, 0x300:0x308].view(np.float32).tolist() == [3, 2]
+    assert json.loads(capsys.readouterr().out) == json.loads((RELEASED / "pool.json").read_bytes())
