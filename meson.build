@@ -20,99 +20,41 @@ generated = custom_target(
     install_tag: 'python-runtime',
 )
 
-# Compiled once, with no flags that an old CPU could lack.
-baseline_sources = files(
-    'dispatch/call.c',
-    'dispatch/checks/attention.c',
-    'dispatch/checks/check.c',
-    'dispatch/checks/conv.c',
-    'dispatch/checks/elementwise.c',
-    'dispatch/checks/matmul.c',
-    'dispatch/checks/move.c',
-    'dispatch/checks/pool_engine.c',
-    'dispatch/checks/probe.c',
-    'dispatch/checks/quantized.c',
-    'dispatch/checks/reduce.c',
-    'dispatch/checks/rows.c',
-    'dispatch/checks/scan.c',
-    'dispatch/isa.c',
-    'dispatch/module.c',
-    'dispatch/replay.c',
-    'dispatch/results.c',
-    'native/cpu.c',
-    'native/error.c',
-    'native/indices.c',
-    'native/pool.c',
-    'native/scratch.c',
-)
+# Naming the table of routines makes a new routine's files be looked for.
+glob = [py, '-c', 'import glob, sys; print(*sorted(f for g in sys.argv[2:] for f in glob.glob(g, recursive=True)))',
+        files('fuelcpu/_core/routines.py')]
+found = {}
+foreach name, patterns : {'baseline': ['dispatch/**/*.c', 'native/*.c'], 'kernels': ['kernels/**/*.c']}
+    found += {name: run_command(glob, patterns, check: true).stdout().replace('\\', '/').split()}
+endforeach
 
-# Compiled for each instruction set.
-byte_sources = files(
-    'kernels/elementwise/broadcast.c',
-    'kernels/elementwise/cast.c',
-    'kernels/elementwise/select.c',
-    'kernels/matmul/word_blocks.c',
-    'kernels/move/gather.c',
-    'kernels/move/indexed_rows.c',
-    'kernels/move/join.c',
-    'kernels/move/pad.c',
-    'kernels/move/slices.c',
-    'kernels/move/strided_copy.c',
-    'kernels/pool_engine/batch_norm.c',
-    'kernels/pool_engine/walks.c',
-    'kernels/quantized/activations.c',
-    'kernels/quantized/blocks.c',
-    'kernels/quantized/nf4_codec.c',
-    'kernels/quantized/nf4_matmul.c',
-    'kernels/quantized/qmatmul.c',
-    'kernels/quantized/quantize.c',
-    'kernels/quantized/raw_rows.c',
-)
+# Kernels are compiled for each instruction set and working type, except that these need just one type.
+f32_only = [
+    'kernels/elementwise/broadcast.c', 'kernels/elementwise/cast.c', 'kernels/elementwise/select.c',
+    'kernels/matmul/word_blocks.c', 'kernels/move/gather.c', 'kernels/move/indexed_rows.c', 'kernels/move/join.c',
+    'kernels/move/pad.c', 'kernels/move/slices.c', 'kernels/move/strided_copy.c', 'kernels/pool_engine/',
+    'kernels/quantized/',
+]
+f64_only = ['kernels/scan/selective.c', 'kernels/scan/ssd']
 
-# Compiled for each instruction set and working type.
-arithmetic_sources = files(
-    'dispatch/routines.c',
-    'kernels/activate.c',
-    'kernels/attention/attention.c',
-    'kernels/attention/backward.c',
-    'kernels/attention/band.c',
-    'kernels/attention/few_rows.c',
-    'kernels/attention/many_rows.c',
-    'kernels/attention/operands.c',
-    'kernels/conv/conv.c',
-    'kernels/conv/direct.c',
-    'kernels/conv/filters.c',
-    'kernels/conv/max_pool.c',
-    'kernels/conv/taps.c',
-    'kernels/conv/weight_gradient.c',
-    'kernels/conv/windows.c',
-    'kernels/conv/winograd.c',
-    'kernels/convert.c',
-    'kernels/elementwise/map.c',
-    'kernels/matmul/cached.c',
-    'kernels/matmul/dots.c',
-    'kernels/matmul/float_blocks.c',
-    'kernels/matmul/matmul.c',
-    'kernels/matmul/micro.c',
-    'kernels/matmul/pack.c',
-    'kernels/matmul/panels.c',
-    'kernels/move/index_add.c',
-    'kernels/move/pad_backward.c',
-    'kernels/probe/probe.c',
-    'kernels/reduce/arg_extreme.c',
-    'kernels/reduce/cumsum.c',
-    'kernels/reduce/max_backward.c',
-    'kernels/reduce/reduce.c',
-    'kernels/rows/cross_entropy.c',
-    'kernels/rows/norm.c',
-    'kernels/rows/norm_backward.c',
-    'kernels/rows/rope.c',
-    'kernels/rows/softmax.c',
-    'kernels/scan/causal_conv.c',
-)
+sources_by_type = {}
+foreach wide, excluded : {'0': f64_only, '1': f32_only}
+    sources = ['dispatch/routines.c']
+    foreach path : found['kernels']
+        wanted = true
+        foreach start : excluded
+            wanted = wanted and not path.startswith(start)
+        endforeach
+        sources += wanted ? path : []
+    endforeach
+    sources_by_type += {wide: sources}
+endforeach
 
-# Compiled for each instruction set, in f64 alone.
-wide_sources = files('kernels/scan/selective.c', 'kernels/scan/ssd.c', 'kernels/scan/ssd_steps.c')
+# The rest is compiled once, with no flags that an old CPU could lack.
+baseline_sources = []
+foreach path : found['baseline']
+    baseline_sources += path == 'dispatch/routines.c' ? [] : path
+endforeach
 
 isas = {'generic': []}
 if host_machine.cpu_family() == 'x86_64'
@@ -137,7 +79,7 @@ endif
 libraries = []
 foreach isa, flags : isas
     precompiled = isa.startswith('avx') and not get_option('emulate_avx512') ? 'native/precompiled/intrinsics.h' : []
-    foreach wide, sources : {'0': arithmetic_sources + byte_sources, '1': arithmetic_sources + wide_sources}
+    foreach wide, sources : sources_by_type
         libraries += static_library(
             isa + wide, sources, generated[0],
             c_args: flags + ['-DFC_ISA=' + isa, '-DFC_ISA_' + isa.to_upper(), '-DFC_WIDE=' + wide],
@@ -159,6 +101,7 @@ py.extension_module(
 )
 
 install_subdir('fuelcpu', install_dir: py.get_install_dir(), install_tag: 'python-runtime',
-               exclude_directories: ['__pycache__', '_kernel_list/__pycache__', 'bench/__pycache__',
-                                     'check/__pycache__', 'dispatch/__pycache__', 'graph/__pycache__',
+               exclude_directories: ['__pycache__', '_core/__pycache__', 'bench/__pycache__',
+                                     'check/__pycache__', 'dispatch/__pycache__',
+                                     'dispatch/_kernels/__pycache__', 'graph/__pycache__',
                                      'ops/__pycache__', 'pool/__pycache__', 'reference/__pycache__'])

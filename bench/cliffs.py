@@ -10,19 +10,20 @@ from contextlib import suppress
 import contest
 
 import fuelcpu
-from fuelcpu.bench._case import Case, Inputs
-from fuelcpu.bench._command import CASES
+from fuelcpu.bench._case import Case
+from fuelcpu.bench._cases import CASES
 from fuelcpu.bench._measure import our_call
+from fuelcpu.ops._registry import OPS
+from fuelcpu.ops._runner import product_flops
 
 CLIFF = 1.5
 
 
 def timer(case: Case, dtype: str, sizes: Sequence[int]) -> Callable[[], float]:
     """It gives the seconds for each flop, or for each byte of the operands."""
-    job = case.build(Inputs(dtype), *sizes)
+    job = case.job(dtype, sizes)
     call, _ = our_call(case, job)
-    work = job.flops or sum(x.nbytes for x in job.arrays)
-    call()
+    work = product_flops(call) or sum(x.nbytes for x in job.arrays)
 
     def timed() -> float:
         start = time.perf_counter()
@@ -51,7 +52,7 @@ def chosen_cases(description: str | None) -> tuple[list[Case], str]:
     parser.add_argument("--dtype", default="f32")
     args = parser.parse_args()
     fuelcpu.set_num_threads(args.threads)
-    wanted = args.ops or fuelcpu.ops.__all__
+    wanted = args.ops or OPS
     return [case for case in CASES if case.op in wanted and args.dtype in case.dtypes and not case.in_place], args.dtype
 
 

@@ -9,14 +9,21 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-from fuelcpu._kernel_list import KERNELS
 from fuelcpu.bench import _report
-from fuelcpu.bench._command import CASES
+from fuelcpu.bench._cases import CASES
 
-FAMILIES = {
-    "elementwise": "elementwise", "reduce": "reductions", "rows": "rows", "move": "movement", "matmul": "products",
-    "quantized": "quantised", "attention": "attention", "conv": "convolution", "scan": "scans", "pool_engine": "Pool",
-}  # fmt: skip
+FAMILIES = [
+    "elementwise",
+    "reductions",
+    "rows",
+    "movement",
+    "products",
+    "quantised",
+    "attention",
+    "convolution",
+    "scans",
+    "Pool",
+]
 LOSS = 0.9
 
 
@@ -29,14 +36,13 @@ class Ratio(NamedTuple):
 
 def ratios_by_family(report: _report.Report) -> dict[str, list[Ratio]]:
     """Against the fastest peer, for each case that has one."""
-    modules = {k.op: getattr(k.preset, "func", k.preset).__module__.rpartition(".")[2] for k in KERNELS}
-    family_of = {case.op: FAMILIES[modules[case.dispatch_ops[0]]] for case in reversed(CASES)}
+    family_of = {case.op: case.family for case in CASES}
     found = defaultdict(list)
     for result in (result for result in report["results"] if result["peers"]):
         seconds, peer = min((theirs["seconds"], name) for name, theirs in result["peers"].items())
         title = _report.title(result)
         found[family_of[result["op"]]].append(Ratio(seconds / result["seconds"], title, peer, result["share_of_limit"]))
-    return {family: sorted(found[family]) for family in FAMILIES.values() if family in found}
+    return {family: sorted(found[family]) for family in FAMILIES if family in found}
 
 
 def main() -> None:

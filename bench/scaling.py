@@ -14,9 +14,10 @@ from pathlib import Path
 from cliffs import CLIFF, chosen_cases
 
 import fuelcpu
-from fuelcpu.bench._case import Case, Inputs
+from fuelcpu.bench._case import Case
 from fuelcpu.bench._limits import Limits, measure_limits
 from fuelcpu.bench._measure import our_call
+from fuelcpu.ops._runner import product_flops
 
 NEAR_LIMIT = 2  # The limit is for reading alone, and a write costs a read as well.
 MOST_SCRATCH = 16 << 20
@@ -34,14 +35,14 @@ def stepped(limits: Limits) -> Limits:
 
 def cost(case: Case, dtype: str, sizes: Sequence[int], limits: Limits) -> tuple[float, int]:
     """The time over the least possible, and the peak memory beyond the operands and results."""
-    job = case.build(Inputs(dtype), *sizes)
+    job = case.job(dtype, sizes)
     call, _ = our_call(case, job)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, result = status_bytes("VmRSS"), call()
     scratch = (
         status_bytes("VmHWM") - before - sum(x.nbytes for x in (result if isinstance(result, tuple) else [result]))
     )
-    least, _ = limits.least_seconds(job.flops, case.arithmetic_in(dtype), job.moved_bytes(result))
+    least, _ = limits.least_seconds(product_flops(call), case.arithmetic_in(dtype), job.moved_bytes(result))
     del result
     times: list[float] = []
     while len(times) < 3 or sum(times) < 0.02:

@@ -11,7 +11,7 @@ import numpy as np
 from contest import arguments, example, take_turns
 
 import fuelcpu
-from fuelcpu import _text
+from fuelcpu._core import terminal
 
 siglip = example("siglip")
 
@@ -68,7 +68,7 @@ def prepare(contender: str, folder: str, batch: int, size: int, threads: int) ->
     fuelcpu.set_num_threads(threads)
     tower = siglip.Tower(dict(np.load(f"{folder}/weights.npz")), "", HEADS, contender.split()[1], FP8_SCALE)
     plan = fuelcpu.compile(tower.embed_images, fuse="unfused" not in contender).plan(x)
-    return partial(plan, x), f"{_text.size(plan.arena_bytes)} for {_text.size(plan.peak_live_bytes)}"
+    return partial(plan, x), f"{terminal.size(plan.arena_bytes)} for {terminal.size(plan.peak_live_bytes)}"
 
 
 def measure(contender: str, *setting: Any) -> tuple[float, str, Any]:
@@ -94,7 +94,7 @@ def main() -> None:
         rows = [
             (
                 name,
-                *(_text.duration(pick([run[0] for run in runs])) for pick in (min, statistics.median)),
+                *(terminal.duration(pick([run[0] for run in runs])) for pick in (min, statistics.median)),
                 runs[0][1],
                 f"{np.abs(runs[0][2] - expected).max():.1e}",
             )
@@ -104,7 +104,7 @@ def main() -> None:
             f"batch {batch}, {(args.image_size // PATCH) ** 2} tokens, {args.threads} threads;"
             f" results reach {np.abs(expected).max():.1f}"
         )
-        print(_text.columns(["", "best", "median", "arena, for the peak live", "largest error"], rows), end="\n\n")
+        print(terminal.columns(["", "best", "median", "arena, for the peak live", "largest error"], rows), end="\n\n")
 
 
 if __name__ == "__main__":

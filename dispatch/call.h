@@ -14,6 +14,15 @@ fc_status fc_call(int64_t routine, const fc_buffer *buffers, int64_t count, cons
 // gets the nanosecond at which each step began, and then that of the end.
 int64_t fc_replay(const int64_t *program, void *const *bases, int64_t *times, fc_error *error);
 
+// A temporary of a plan, which lives from one step to another, inclusive.
+typedef struct {
+    int64_t first, last, size, offset;
+} fc_block;
+
+// Sets the offsets of blocks that are sorted by `first`, by the best of a few greedy orders. It stops at one that
+// needs only `least` bytes. It gives the bytes needed, or -1 if memory ran out.
+int64_t fc_place(fc_block *blocks, int64_t count, int64_t least);
+
 // The instruction sets in this build, narrowest first. The name is NULL past the last.
 const char *fc_isa_name(int index);
 int fc_isa_runs_with(int index, uint32_t features);

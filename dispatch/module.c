@@ -2,16 +2,11 @@
 #include <Python.h>
 
 #include "dispatch/call.h"
+#include "dispatch/known_calls.h"
 #include "dispatch/results.h"
 #include "native/error.h"
 
 PyObject *fc_init_cffi_module(void);
-
-// The leading words of a packet. The routine's parameters follow them.
-typedef struct {
-    int64_t routine;
-    uint64_t written, strided; // a bit for each operand, counted from the last
-} packet_head;
 
 // A strided operand is passed as the span from its lowest byte to its highest.
 static fc_buffer span_of(const Py_buffer *view) {
@@ -76,7 +71,8 @@ static PyObject *invoke(PyObject *module, PyObject *const *arguments, Py_ssize_t
     return Py_None;
 }
 
-// replay(program, times, *bases) gives None, or (step, status, operand, message). The caller vouches for the sizes.
+// replay(program, times, *bases) gives None, or (step, status, operand, message). A base is an array's first
+// element, and the caller vouches for the sizes and strides.
 static PyObject *replay(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
     if (count < 2) return PyErr_Format(PyExc_TypeError, "replay needs a program and times");
     Py_buffer *views = PyMem_Calloc((size_t)count, sizeof *views + sizeof(void *));
@@ -84,7 +80,7 @@ static PyObject *replay(PyObject *module, PyObject *const *arguments, Py_ssize_t
     void **addresses = (void **)(views + count);
     Py_ssize_t held = 0;
     while (held < count &&
-           (arguments[held] == Py_None || !PyObject_GetBuffer(arguments[held], &views[held], PyBUF_SIMPLE)))
+           (arguments[held] == Py_None || !PyObject_GetBuffer(arguments[held], &views[held], PyBUF_STRIDES)))
         addresses[held] = views[held].buf, held++;
     PyObject *result = NULL;
     if (held == count) {
@@ -138,6 +134,10 @@ static PyObject *relabel_dlpack(PyObject *module, PyObject *arguments) {
 static PyMethodDef functions[] = {
     {"invoke", (PyCFunction)(void (*)(void))invoke, METH_FASTCALL, NULL},
     {"replay", (PyCFunction)(void (*)(void))replay, METH_FASTCALL, NULL},
+    {"exact_key", (PyCFunction)(void (*)(void))fc_exact_key, METH_FASTCALL, NULL},
+    {"run_known", (PyCFunction)(void (*)(void))fc_run_known, METH_FASTCALL, NULL},
+    {"span_of", fc_span_of, METH_O, NULL},
+    {"set_allocator", fc_set_allocator, METH_O, NULL},
     {"relabel_dlpack", relabel_dlpack, METH_VARARGS, NULL},
     {"recycled_empty", fc_recycled_empty, METH_VARARGS, NULL},
     {0},

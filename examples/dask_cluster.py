@@ -1,4 +1,4 @@
-"""Runs a quantised linear layer and batch-norm statistics over blocks on a Dask cluster, and checks both.
+"""Runs a compiled, quantised layer and batch-norm statistics over blocks on a Dask cluster, and checks both.
 
     pip install ".[dask]"
     python examples/dask_cluster.py                       # starts a LocalCluster
@@ -8,15 +8,18 @@ Everything is a task and nothing is scattered, so the scheduler can make again w
 """
 
 import argparse
+import copy
+import operator
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from dask.distributed import Client, Future, LocalCluster
 
 import fuelcpu
-from fuelcpu import QuantizedWeight, ops, reference
+from fuelcpu import PackedWeight, QuantizedWeight, ops, reference
 
 
 class Moments(NamedTuple):
@@ -46,10 +49,14 @@ def merged(*parts: Moments) -> Moments:
     return Moments(values, mean, sum(part.squares + part.values * (part.mean - mean) ** 2 for part in parts))
 
 
+def layer(weight: QuantizedWeight | PackedWeight, x: Any) -> Any:
+    return ops.silu(ops.linear(x, weight))
+
+
 def submit_linear(client: Client, blocks: Sequence[Any], weight: QuantizedWeight) -> list[Future]:
-    """The weight leaves this process once. A worker that needs it gets one copy, which it packs for its own CPU."""
-    packed = client.submit(ops.pack, weight)
-    return [client.submit(ops.linear, block, packed) for block in blocks]
+    """The compiled layer leaves this process once. A worker that needs it gets one copy, and traces it for itself."""
+    compiled = client.submit(copy.copy, fuelcpu.compile(partial(layer, weight)))
+    return [client.submit(operator.call, compiled, block) for block in blocks]
 
 
 def submit_moments(client: Client, blocks: Sequence[Any]) -> Future:
@@ -66,7 +73,7 @@ def workload() -> tuple[Any, QuantizedWeight, Any]:
 
 def compare(y: Any, found: Moments, x: Any, weight: QuantizedWeight, images: Any) -> None:
     """Workers with this process's instruction set give its very bits, and others differ by rounding."""
-    alone, exact = ops.linear(x, ops.pack(weight)), reference.contiguize(images)
+    alone, exact = layer(ops.pack(weight), x), reference.contiguize(images)
     np.testing.assert_allclose(y, alone, atol=1e-5 * np.abs(alone).max())
     np.testing.assert_allclose(found.mean, exact.mean((0, 2, 3)), rtol=1e-7)
     np.testing.assert_allclose(found.variance, exact.var((0, 2, 3)), rtol=1e-6)

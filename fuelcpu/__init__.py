@@ -1,14 +1,18 @@
 """Fast, portable CPU kernels for machine learning. The array functions are in `fuelcpu.ops`."""
 
+import sys as _sys
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
-from fuelcpu import _threadpoolctl, ops
-from fuelcpu._errors import FuelError, FuelIndexError, FuelMemoryError, FuelTypeError, FuelValueError
-from fuelcpu._interop import to_torch
-from fuelcpu._runtime import get_num_threads, isa, set_num_threads, supported_isas
-from fuelcpu._storage import CpuStorageBytes
+from fuelcpu import _core, ops
+from fuelcpu._core import conv_geometry as _conv_geometry
+from fuelcpu._core import layout as _layout
+from fuelcpu._core import pool_control as _pool_control
+from fuelcpu._core.errors import FuelError, FuelIndexError, FuelMemoryError, FuelTypeError, FuelValueError
+from fuelcpu._core.interop import to_torch
+from fuelcpu._core.runtime import get_num_threads, isa, set_num_threads, supported_isas
+from fuelcpu._core.storage import CpuStorageBytes
 from fuelcpu.ops._packed import PackedWeight
 from fuelcpu.ops._quantized import QuantizedWeight
 
@@ -35,7 +39,11 @@ __all__ = [
     "to_torch",
 ]
 
-_threadpoolctl.register_when_imported()
+_pool_control.register_when_imported()
+
+# Pickles from version 0.1.0 know these modules by their earlier names.
+for _module in (_conv_geometry, _layout, _core.interop, _core.runtime):
+    _sys.modules[_module.__name__.replace("_core.", "_")] = _module
 
 
 def __getattr__(name: str) -> _Any:

@@ -6,15 +6,17 @@ The functions are made from the kernel list. See docs/byte-kernels.md.
 import inspect as _inspect
 import typing as _typing
 
-from fuelcpu import _errors, _kernel_call, _kernel_list, _storage
+from fuelcpu._core import errors as _errors
+from fuelcpu._core import storage as _storage
+from fuelcpu.dispatch import _kernels
+from fuelcpu.dispatch._kernels import call as _call
 
 
-def _define(name: str, kernel: _kernel_list.Kernel, key: _kernel_list.Key) -> _typing.Callable[..., _typing.Any]:
+def _define(name: str, kernel: _kernels.Kernel, key: _kernels.Key) -> _typing.Callable[..., _typing.Any]:
     kinds, kind = kernel.public_signature(), _inspect.Parameter.POSITIONAL_OR_KEYWORD
     signature = _inspect.Signature(
         [_inspect.Parameter(argument, kind, annotation=kinds[argument]) for argument in kinds]
     )
-    buffer_names = [word.strip("*?") for word in kernel.buffers.split()]
 
     def byte_kernel(*args: _typing.Any, **kwargs: _typing.Any) -> _typing.Any:
         if kwargs or len(args) != len(kinds):
@@ -23,12 +25,12 @@ def _define(name: str, kernel: _kernel_list.Kernel, key: _kernel_list.Key) -> _t
             except TypeError as error:
                 raise _errors.FuelTypeError(f"{name}: {error}, expected ({', '.join(kinds)})") from None
         params = dict(zip(kinds, args, strict=True))
-        storages = {buffer: params.pop(buffer, None) for buffer in buffer_names}
+        storages = {buffer: params.pop(buffer, None) for buffer in kernel.buffer_names}
         if kernel.allocates:
             with _errors.blaming(name):
-                size = kernel.allocates(**_kernel_call.checked_parameters(kernel, params))
+                size = kernel.allocates(**_call.checked_parameters(kernel, params))
                 storages["out"] = _storage.CpuStorageBytes.alloc(size)
-        _kernel_call.call_kernel(name, kernel, key, storages, params)
+        _call.call_kernel(name, kernel, key, storages, params)
         return storages["out"] if kernel.allocates else None
 
     byte_kernel.__name__ = byte_kernel.__qualname__ = name
@@ -37,6 +39,6 @@ def _define(name: str, kernel: _kernel_list.Kernel, key: _kernel_list.Key) -> _t
     return byte_kernel
 
 
-_FUNCTIONS = {name: _define(name, *entry) for name, entry in _kernel_list.named_kernels().items()}
+_FUNCTIONS = {name: _define(name, *entry) for name, entry in _kernels.named_kernels().items()}
 globals().update(_FUNCTIONS)
 __all__ = sorted(_FUNCTIONS)

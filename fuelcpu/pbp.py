@@ -6,8 +6,8 @@ They are reached only by name. `ops.conv2d` takes the same layouts, and is faste
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from fuelcpu import _scalars
-from fuelcpu._conv_geometry import (
+from fuelcpu._core import routines, scalars
+from fuelcpu._core.conv_geometry import (
     PARTITIONS,
     PBP_DTYPES,
     PBP_LAYOUTS,
@@ -16,10 +16,12 @@ from fuelcpu._conv_geometry import (
     pbp_fields,
     replication_factor,
 )
-from fuelcpu._errors import FuelValueError, blaming
-from fuelcpu._geometry import Shape
-from fuelcpu.ops._runner import Call, Plan, destination, intake, run
+from fuelcpu._core.errors import FuelValueError, blaming
+from fuelcpu._core.geometry import Shape
+from fuelcpu.ops._registry import OpDef
+from fuelcpu.ops._runner import Call, Planner, destination, intake, run
 from fuelcpu.ops._spec import Spec
+from fuelcpu.ops._types import Operand, Out
 
 __all__ = [
     "PartitionTile",
@@ -59,7 +61,7 @@ def _cut(total: int, size: int) -> list[range]:
 def tile_plan(batch: int, c_in: int, c_out: int, out_size: Any, filter_size: Any, rhs_dilation: Any = None) -> TilePlan:
     """How a convolution is cut into products of at most 128 partitions, 128 filters and 512 columns."""
     with blaming("tile_plan"):
-        batch, c_in, c_out = map(_scalars.size, ("batch", "c_in", "c_out"), (batch, c_in, c_out))
+        batch, c_in, c_out = map(scalars.size, ("batch", "c_in", "c_out"), (batch, c_in, c_out))
         (height, width), (rows, columns) = pair("out_size", out_size), pair("filter_size", filter_size)
         h_rep, tile_rows = partition_rows(rows, c_in, pair("rhs_dilation", rhs_dilation or 1)[0])
     tiles = [
@@ -71,11 +73,11 @@ def tile_plan(batch: int, c_in: int, c_out: int, out_size: Any, filter_size: Any
     return TilePlan(h_rep, tiles, _cut(c_out, PARTITIONS), _cut(batch * height * width, _MOST_COLUMNS))
 
 
-@Plan("img filter -? -?")
-def _pbp(op: str, img: Spec, filter: Spec, _bias: None, _: None, out_shape: Shape, *options: Any) -> Call:
+@Planner("img filter -? -?")
+def _pbp(img: Spec, filter: Spec, _bias: None, _: None, layout: str, out_shape: Shape, *options: Any) -> Call:
     filter.expect_dtype_of(img)
-    fields = pbp_fields(PBP_LAYOUTS[op], (img.shape, filter.shape, out_shape), *options)
-    return Call("conv", {"dtype": img.tag(PBP_DTYPES), **fields}, out_shape, img.dtype)
+    fields = pbp_fields(layout, (img.shape, filter.shape, out_shape), *options)
+    return Call(routines.CONV, {"dtype": img.tag(PBP_DTYPES), **fields}, out_shape, img.dtype)
 
 
 def _check_keywords(op: str, shapes: Sequence[Shape], rhs_dilation: Any, given: dict[str, Any]) -> None:
@@ -85,21 +87,27 @@ def _check_keywords(op: str, shapes: Sequence[Shape], rhs_dilation: Any, given: 
             raise FuelValueError("rhs_dilation is not supported when lhs_dilation is enabled")
         raise FuelValueError(f"lhs_dilation is {given['lhs_dilation']}, expected None or (1, 1)")
     for name in ("groups", "feature_group_count", "batch_group_count"):
-        _scalars.one_of(name, given.get(name, 1), [1])
+        scalars.one_of(name, given.get(name, 1), [1])
     for name, expected in (("srcs_shapes", shapes[:2]), ("dsts_shapes", shapes[2:])):
-        if name in given and _scalars.nested_sizes(name, given[name]) != tuple(expected):
+        if name in given and scalars.nested_sizes(name, given[name]) != tuple(expected):
             raise FuelValueError(f"{name} is {given[name]}, expected the operands' own, {list(expected)}")
     for name in ("in_perm", "kern_perm", "out_perm"):
         if name in given:
             raise FuelValueError(f"{name} is {given[name]}, expected None: the layouts are fixed as {PBP_LAYOUTS[op]}")
 
 
-def _convolve(op: str, img: Any, filter: Any, out: Any, options: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    img, filter, shape = intake(op, "img", img), intake(op, "filter", filter), destination(op, "out", out).shape
+def _convolve(img: Operand, filter: Operand, layout: str, options: tuple[Any, ...], *, out: Out) -> Any:
+    return run(_pbp, (layout, *options), out, img, filter, None, None)
+
+
+_OPS = {name: OpDef(_convolve, "convolution", name=name).public() for name in PBP_LAYOUTS}
+
+
+def _checked(op: str, img: Any, filter: Any, out: Any, options: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     with blaming(op):
-        given = {name: value for name, value in keywords.items() if value is not None}
-        _check_keywords(op, (img.shape, filter.shape, shape), options[2], given)
-    return run(_pbp, op, (shape, *options), out, img, filter, None, None)
+        shapes = intake("img", img).shape, intake("filter", filter).shape, destination("out", out).shape
+        _check_keywords(op, shapes, options[2], {name: value for name, value in keywords.items() if value is not None})
+    return _OPS[op](img, filter, PBP_LAYOUTS[op], (shapes[2], *options), out=out)
 
 
 def conv2d_pbp_0f1b_0i1o_01fb_experimental_1(
@@ -117,7 +125,7 @@ def conv2d_pbp_0f1b_0i1o_01fb_experimental_1(
     `padding` is (pH, pW) or [[top, bottom], [left, right]].
     """
     op = "conv2d_pbp_0f1b_0i1o_01fb_experimental_1"
-    return _convolve(op, img, filter, out, (padding, stride, rhs_dilation), keywords | {"groups": groups})
+    return _checked(op, img, filter, out, (padding, stride, rhs_dilation), keywords | {"groups": groups})
 
 
 def conv2d_pbp_fb01_io01_01bf_kernel_experimental_1(
@@ -132,4 +140,4 @@ def conv2d_pbp_fb01_io01_01bf_kernel_experimental_1(
 ) -> Any:
     """The same in `out` (H_out, W_out, N, C_out), from img (C_in, N, H, W) and filter (C_in, C_out, H_f, W_f)."""
     op = "conv2d_pbp_fb01_io01_01bf_kernel_experimental_1"
-    return _convolve(op, img, filter, out, (padding, stride, rhs_dilation), keywords | {"groups": groups})
+    return _checked(op, img, filter, out, (padding, stride, rhs_dilation), keywords | {"groups": groups})

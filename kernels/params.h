@@ -5,13 +5,32 @@
 #include "kernel_list.h"
 #include "native/types.h"
 
-// inputs..., out
 typedef struct {
     int64_t formula, dtype, input_dtypes[2];
-    int64_t rank, shape[FC_MAX_RANK], broadcast[2];
     double scalars[2];
     int64_t exponent;
+} fc_formula_call;
+
+// inputs..., out
+typedef struct {
+    fc_formula_call call;
+    int64_t rank, shape[FC_MAX_RANK], broadcast[2];
 } fc_map_params;
+
+enum { FC_CHAIN_INPUTS = 6, FC_CHAIN_LINKS = 24, FC_CHAIN_TILES = 6, FC_LINK_CONSTANT = -1 };
+
+// A source is the link's constant, an input, or FC_CHAIN_INPUTS plus a tile that an earlier link has filled.
+typedef struct {
+    fc_formula_call call;
+    int64_t sources[2], tile;
+    double constant;
+} fc_chain_link;
+
+// inputs..., out. The last link writes to out, and not to its tile.
+typedef struct {
+    int64_t rank, shape[FC_MAX_RANK], broadcast[FC_CHAIN_INPUTS], input_dtypes[FC_CHAIN_INPUTS], length;
+    fc_chain_link links[FC_CHAIN_LINKS];
+} fc_chain_params;
 
 // input, out
 typedef struct {

@@ -3,7 +3,11 @@
 #include "native/base.h"
 #include "native/types.h"
 
-enum { WALK_OPERANDS = 3, WALK_AXES = FC_MAX_RANK + 1 };
+#ifndef WALK_OPERANDS
+#define WALK_OPERANDS 3
+#endif
+
+enum { WALK_AXES = FC_MAX_RANK + 1 };
 
 typedef struct {
     int64_t size, stride[WALK_OPERANDS];

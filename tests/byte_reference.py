@@ -9,15 +9,14 @@ import numpy as np
 
 from fuelcpu import QuantizedWeight
 from fuelcpu import reference as ref
-from fuelcpu._dtype_names import GGML_FORMATS
-from fuelcpu._kernel_list import FORMULAS
+from fuelcpu._core.weight_formats import GGML_FORMATS
+from fuelcpu.ops._formulas import FORMULAS
 
 PAD_MODES = ("constant", "reflect", "replicate")
 
 
 def formula(name):
-    op = getattr(ref, {"gelu": "gelu_tanh"}.get(name, name.removesuffix("_propagate")))
-    options = {"nan": "propagate"} if name.endswith("_propagate") else {}
+    op, options = getattr(ref, FORMULAS[name].op.name), FORMULAS[name].options
     return lambda p, *inputs: op(*inputs, *(x for key, x in vars(p).items() if key != "name"), **options)
 
 
@@ -45,7 +44,7 @@ def product(p, lhs, rhs, *bias):
 
 
 def qmatmul(p, x, blocks):
-    (format,) = (format for format, spelling in GGML_FORMATS.items() if p.name == f"qmatmul_{spelling}_f32")
+    (format,) = (x.name for x in GGML_FORMATS.values() if p.name == f"qmatmul_{x.spelling}_f32")
     return ref.qmatmul(x.reshape(p.batch_count * p.m, p.k), QuantizedWeight.from_ggml(blocks, format, (p.n, p.k)))
 
 
@@ -101,7 +100,7 @@ def index_add(p, base, indices, src):
 
 
 ARITHMETIC = {
-    **{f.name + suffix: formula(f.name) for f in FORMULAS for suffix in ("", "_inplace") if "bias" not in f.name},
+    **{name + suffix: formula(name) for name in FORMULAS for suffix in ("", "_inplace") if "bias" not in name},
     **{f"{op}_reduce": reduction(getattr(ref, op)) for op in ("sum", "mean", "max", "min")},
     **{
         f"{op}_last_dim{suffix}": rows(getattr(ref, op + suffix))

@@ -1,7 +1,7 @@
 import pytest
 
 import fuelcpu
-from fuelcpu import _runtime
+from fuelcpu._core import runtime
 
 
 def pytest_addoption(parser):
@@ -28,7 +28,7 @@ def every_level(isa):
 @pytest.fixture
 def isa(request):
     """Runs the test once on each instruction set."""
-    _runtime.use_isa(request.param)
+    runtime.use_isa(request.param)
     return request.param
 
 
@@ -37,4 +37,4 @@ def _restore_runtime():
     threads, isa = fuelcpu.get_num_threads(), fuelcpu.isa()
     yield
     fuelcpu.set_num_threads(threads)
-    _runtime.use_isa(isa)
+    runtime.use_isa(isa)

@@ -1,14 +1,19 @@
 """One valid call of each dispatch op, with its expected result. The tests of byte_kernels and dispatch share them."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from fuelcpu import ops, reference
-from fuelcpu._conv_geometry import PBP_LAYOUTS
-from fuelcpu._dtype_names import GGML_FORMATS
-from fuelcpu._dtypes import as_dtype
-from fuelcpu._kernel_list import FORMULAS
+from fuelcpu._core.conv_geometry import PBP_LAYOUTS
+from fuelcpu._core.dtypes import as_dtype
+from fuelcpu._core.routines import ROUTINES
+from fuelcpu._core.weight_formats import GGML_FORMATS
+from fuelcpu.ops._formulas import FORMULAS
+from fuelcpu.ops._registry import OPS
+from fuelcpu.ops._runner import calls_of
+from fuelcpu.ops._samples import Draw
 from tests.harness import DTYPES
 from tests.weights import random_weight
 
@@ -42,21 +47,28 @@ def plain(op, inputs, params=None, *arguments, **options):
     return Sample(inputs, params or {}, getattr(reference, op)(*inputs, *arguments, **options))
 
 
-SCALARS = {
-    "affine": {"mul": 0.5, "add": 3},
-    "clamp": {"min": 1, "max": 2},
-    "powi": {"exp": 3},
-    "powi_backward": {"exp": 3},
-}
+def formula(chosen, in_place=False):
+    def make(new, key):
+        options = {name: chosen.op.samples[0].options[name] for name in chosen.scalar_types}
+        params = {"exp" if chosen.scalar_types[name] is int else name: value for name, value in options.items()}
+        sample = plain(chosen.op.name, [new.positive(3, 10) for _ in range(chosen.inputs)], params, **options)
+        return sample._replace(inputs=[], target=sample.inputs[0]) if in_place else sample
+
+    return make
 
 
-def formula(name, inputs, in_place=False):
-    op = {"gelu": "gelu_tanh"}.get(name, name.removesuffix("_propagate"))
+def recorded(routine):
+    """For a routine with the plain entry: the call of it that some op's sample makes."""
 
     def make(new, key):
-        params = SCALARS.get(name, {})
-        sample = plain(op, [new.positive(3, 10) for _ in range(inputs)], params, *params.values())
-        return sample._replace(inputs=[], target=sample.inputs[0]) if in_place else sample
+        for op, sample in [(each, x) for each in OPS.values() for x in each.samples if routine.name in x.keys.split()]:
+            operands, options = sample.arguments(Draw(key[0]), [7] * len(sample.sizes))
+            ((call, arrays),) = calls_of(partial(getattr(ops, op.name), *operands, **options))
+            params = {name: call.fields[name] for name in routine.required if name != "dtype"}
+            return Sample(
+                [x for x in arrays if x is not None], params, getattr(reference, op.name)(*operands, **options)
+            )
+        raise LookupError(f"no op has a sample that runs {routine.name}")
 
     return make
 
@@ -141,12 +153,12 @@ def linear(new, key):
 
 def pack(new, key):
     w = new(7, 10)
-    return Sample([w], {"n": 7, "k": 10}, reference.contiguize(ops.pack(w)._data))
+    return Sample([w], {"n": 7, "k": 10}, reference.contiguize(ops.pack(w)._parts[0]))
 
 
 def packed_rows(new, key):
     w, rows = new(7, 10), U32([6, 0])
-    return Sample([ops.pack(w)._data, rows], {"n": 7, "k": 10, "n_indices": 2}, reference.index_select(w, rows))
+    return Sample([ops.pack(w)._parts[0], rows], {"n": 7, "k": 10, "n_indices": 2}, reference.index_select(w, rows))
 
 
 def qmatmul(format):
@@ -166,7 +178,7 @@ def weight_conversion(op):
         values, nf4 = new(3, 64, dtype=key[0] if op.endswith("_quantize") or op == "quantize" else "f32"), "nf4" in op
         w = ops.quantize(values, "nf4" if nf4 else "q5_1")
         params = {"n": 3, "k": 64} | ({"block_size": 64} if nf4 else {"quant_type": "Q5_1"})
-        scales, panels = [w.absmax] * nf4, ops.pack(w)._data
+        scales, panels = [w.absmax] * nf4, ops.pack(w)._parts[0]
         return {
             "quantize": Sample([values, *scales], params, w.data),
             "dequantize": Sample([w.data, *scales], params, reference.dequantize(w)),
@@ -311,12 +323,13 @@ def bundle(op):
 
 
 SAMPLES = {
-    **{f.name: formula(f.name, f.inputs) for f in FORMULAS},
+    **{routine.name: recorded(routine) for routine in ROUTINES},
+    **{name: formula(f) for name, f in FORMULAS.items()},
     "cast": lambda new, key: plain("cast", [new(3, 10)], None, key[1]),
     "argmax_dim": arg_extreme("argmax"),
     "argmin_dim": arg_extreme("argmin"),
-    **{f"{f.name}_inplace": formula(f.name, 1, in_place=True) for f in FORMULAS},
-    "inplace_affine": formula("affine", 1, in_place=True),
+    **{f"{name}_inplace": formula(f, in_place=True) for name, f in FORMULAS.items()},
+    "inplace_affine": formula(FORMULAS["affine"], in_place=True),
     "bias_gelu": row_op("bias_gelu", [MATRIX, VECTOR]),
     "where": lambda new, key: plain("where", [new.mask(30), new(30), new(30)]),
     **{f"{op}_reduce": reduction(op) for op in ("sum", "mean", "max", "min")},
@@ -379,7 +392,7 @@ SAMPLES = {
     "linear": linear,
     "pack": pack,
     "qmatmul": qmatmul("q4_k"),
-    **{f"qmatmul_{spelling}_f32": qmatmul(format) for format, spelling in GGML_FORMATS.items()},
+    **{f"qmatmul_{format.spelling}_f32": qmatmul(name) for name, format in GGML_FORMATS.items()},
     "nf4_matmul": nf4_matmul,
     **{
         op: weight_conversion(op)

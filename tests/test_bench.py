@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 import fuelcpu
-from fuelcpu import _native, bench, ops
-from fuelcpu._kernel_list import KERNELS
+from fuelcpu import bench, ops
+from fuelcpu._core import native
+from fuelcpu._core.routines import PACKET_HEAD
 from fuelcpu.bench import _command, _limits, _measure, _numpy_peer, _report
-from fuelcpu.bench._case import Inputs
-from fuelcpu.bench._command import CASES
+from fuelcpu.bench._cases import CASES
 from fuelcpu.dispatch import default_table
+from fuelcpu.dispatch._kernels import KERNELS
 from fuelcpu.ops import _runner
 
 LIMITS = _limits.Limits({"f32": 100, "f64": 50, "int8": 400}, [(1 << 16, 200), (1 << 28, 20)])
@@ -40,19 +41,20 @@ def test_every_op_and_every_kernel_of_the_table_has_a_case():
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.title)
 def test_a_case_runs_the_routines_that_it_names(case, monkeypatch):
-    seen, invoke = set(), _native.invoke
+    job = case.job("f32", [*case.sizes.values()] if case.op == "conv2d" else smaller(case))
+    seen, invoke = set(), native.invoke
 
     def recording(packet, *operands):
-        seen.add(_native.PACKET_HEAD.unpack_from(packet)[0])
+        seen.add(PACKET_HEAD.unpack_from(packet)[0])
         return invoke(packet, *operands)
 
-    job = case.build(Inputs("f32"), *(case.sizes.values() if case.op == "conv2d" else smaller(case)))
-    for module in _native, _runner:
+    for module in native, _runner:
         monkeypatch.setattr(module, "invoke", recording)
+    monkeypatch.setattr(_runner, "run_known", lambda *_: None)
     _measure.our_call(case, job)[0]()
-    routines = {kernel.routine for kernel in KERNELS if kernel.op in case.dispatch_ops}
+    routines = {kernel.routine.name for kernel in KERNELS if kernel.op in case.dispatch_ops}
     assert routines
-    assert {name for name in routines if getattr(_native.lib, f"FC_ROUTINE_{name}") not in seen} == set()
+    assert {name for name in routines if getattr(native.lib, f"FC_ROUTINE_{name}") not in seen} == set()
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.title)

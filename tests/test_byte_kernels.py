@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from fuelcpu import CpuStorageBytes, FuelError, byte_kernels
-from fuelcpu._kernel_list import KERNELS, named_kernels
 from fuelcpu.dispatch import Layout
+from fuelcpu.dispatch._kernels import KERNELS, named_kernels
 from tests.harness import Inputs, assert_close, guarded, poisoned, run_python
 from tests.kernel_samples import SAMPLES, data_dtype, result_like
 
@@ -107,7 +107,7 @@ def test_in_place_forms_have_the_bits_of_the_others(name):
         ("matmul_f32", {"lhs_batch_dims": (1,)}, "lhs_batch_dims is"),
         ("matmul_f32", {"rhs_batch_dims": ()}, "rhs_batch_dims has 0 entries"),
         ("masked_fill_cpu", {"dtype_size": 0}, "dtype_size is 0"),
-        ("clamp_inplace_f32", {"max": float("nan")}, "min is 1 and max is nan"),
+        ("clamp_inplace_f32", {"max": float("nan")}, "min is -1 and max is nan"),
         ("sum_reduce_f32", {"reduce_dims": [2, 0]}, "reduce_dims is"),
         ("sum_reduce_f32", {"reduce_dims": [0, 3]}, "reduce_dims is"),
         ("fused_softmax_cross_entropy_f32", {"reduction_tag": 3}, "reduction_tag is 3"),

@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 import fuelcpu
-from fuelcpu import CpuStorageBytes, FuelError, _runtime, byte_kernels
-from fuelcpu._kernel_list import named_kernels
+from fuelcpu import CpuStorageBytes, FuelError, byte_kernels
+from fuelcpu._core import runtime
+from fuelcpu.dispatch._kernels import named_kernels
 from tests.byte_reference import ARITHMETIC, MOVES, moved
 from tests.harness import assert_close, assert_same_bits, guarded
 from tests.test_byte_kernels import NAMES, sample_call
@@ -110,7 +111,7 @@ def test_changed_parameters_are_refused_or_give_the_references_result(name, pyte
     for _ in range(pytestconfig.getoption("fuzz_trials") if parameters else 1):
         chosen = rng.permutation(parameters)[: rng.integers(1, 4)]
         arguments = start | {str(key): mutated(rng, start[key]) for key in chosen}
-        _runtime.use_isa(str(rng.choice(pytestconfig.getoption("isa") or fuelcpu.supported_isas())))
+        runtime.use_isa(str(rng.choice(pytestconfig.getoption("isa") or fuelcpu.supported_isas())))
         fuelcpu.set_num_threads(1)
         try:
             if (result := run_resizing(name, arguments, output, poisons[0])) is None:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fuelcpu import CpuStorageBytes, FuelError, ops
-from fuelcpu._native import lib
+from fuelcpu._core.native import lib
 from tests.harness import run_python
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

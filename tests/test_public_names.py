@@ -1,4 +1,4 @@
-"""What was released keeps working. `public_names.txt` only grows: run this file to add what is new."""
+"""What was released keeps working. `public_names.txt` only grows: run this file at a release, to add what is new."""
 
 import enum
 import importlib
@@ -42,8 +42,8 @@ def pinned_names():
     return dict(re.fullmatch(r"([\w.]+)(.*)", line).groups() for line in PINNED.read_text().splitlines())
 
 
-def test_every_public_name_is_pinned_with_its_parameters():
-    assert public_names() == pinned_names()
+def test_every_released_name_keeps_its_parameters():
+    assert pinned_names().items() - public_names().items() == set()
 
 
 if __name__ == "__main__":

@@ -13,8 +13,9 @@ import numpy as np
 import pytest
 
 import fuelcpu
-from fuelcpu import FuelError, _runtime, ops
-from fuelcpu._native import ffi, lib
+from fuelcpu import FuelError, ops
+from fuelcpu._core import runtime
+from fuelcpu._core.native import ffi, lib
 from tests.harness import ROOT, run_python
 
 x86_linux = pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="x86-64 Linux only")
@@ -95,7 +96,7 @@ def test_the_default_respects_a_containers_quota(files, expected, tmp_path, monk
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert _runtime.core_budget(str(tmp_path)) == expected
+    assert runtime.core_budget(str(tmp_path)) == expected
 
 
 def test_the_default_respects_the_affinity_mask():
@@ -109,11 +110,11 @@ def test_the_default_respects_the_affinity_mask():
 
 
 def test_the_environment_sets_the_default():
-    assert _runtime.default_threads({"FUELCPU_NUM_THREADS": "5", "OMP_NUM_THREADS": "3"}, 2) == 5
-    assert _runtime.default_threads({"OMP_NUM_THREADS": "3,1"}, 2) == 3
-    assert _runtime.default_threads({"OMP_NUM_THREADS": "many"}, 2) == 2
+    assert runtime.default_threads({"FUELCPU_NUM_THREADS": "5", "OMP_NUM_THREADS": "3"}, 2) == 5
+    assert runtime.default_threads({"OMP_NUM_THREADS": "3,1"}, 2) == 3
+    assert runtime.default_threads({"OMP_NUM_THREADS": "many"}, 2) == 2
     with pytest.raises(FuelError, match="FUELCPU_NUM_THREADS is '0'"):
-        _runtime.default_threads({"FUELCPU_NUM_THREADS": "0"}, 2)
+        runtime.default_threads({"FUELCPU_NUM_THREADS": "0"}, 2)
     with pytest.raises(FuelError, match="set_num_threads: n is 0"):
         fuelcpu.set_num_threads(0)
 
@@ -134,7 +135,7 @@ def test_threadpoolctl_limits_the_pool(imports):
 @pytest.mark.parametrize(("xcr0", "expected"), [(0xE7, "avx512vnni"), (0x07, "avx2"), (0x03, "generic")])
 def test_an_extension_needs_its_registers_enabled(xcr0, expected):
     report = ffi.new("fc_x86_report *", [0xFFFFFFFF] * 4 + [xcr0])
-    assert list(_runtime._isas_with(lib.fc_x86_features(report)))[-1] == expected
+    assert list(runtime._isas_with(lib.fc_x86_features(report)))[-1] == expected
 
 
 def test_the_environment_forces_an_instruction_set():

@@ -26,6 +26,11 @@ def test_quantized_weight_version_1(stored, isa):
     assert ops.dequantize(pickle.loads(stored)).tolist() == [[0, 3.75, 0, 4]]
 
 
+def test_compiled_function_version_1():
+    stored = b"\x80\x03cfuelcpu.graph\nCompiled\n)\x81(K\x01cfuelcpu.ops\nneg\n\x88NNtb."
+    assert pickle.loads(stored)(np.ones(1)).tolist() == [-1]
+
+
 def test_storage_version_1():
     assert pickle.loads(STORAGE_V1).bytes() == b"\x80?\x00@"
 
@@ -34,7 +39,7 @@ def test_packed_weight_version_1(isa):
     assert pickle.loads(PACKED_WEIGHT_V1).unpack().tolist() == [[1], [2]]
 
 
-@pytest.mark.parametrize("kind", [CpuStorageBytes, PackedWeight, QuantizedWeight])
+@pytest.mark.parametrize("kind", [CpuStorageBytes, PackedWeight, QuantizedWeight, graph.Compiled])
 def test_a_later_version_is_refused(kind):
     with pytest.raises(FuelError, match="format version is 99"):
         kind.__new__(kind).__setstate__((99, b""))

@@ -1,4 +1,4 @@
-"""Run by the build: derives the C lists, the cffi binding and the stub of byte_kernels from the kernel list."""
+"""Run by the build: derives the C lists, the cffi binding and the stub of byte_kernels from the package's tables."""
 
 import contextlib
 import io
@@ -6,17 +6,21 @@ import sys
 import types
 from collections.abc import Iterable
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import cffi
 
 ROOT = Path(__file__).resolve().parent.parent
 HEADERS = ["native/types.h", "native/cpu.h", "native/threads.h", "kernels/params.h", "dispatch/call.h"]
 
-# The package's own __init__ would import the extension that is being built.
+# The extension is yet to be built, and the package's own __init__ would call it.
+sys.modules["_fuelcpu_native"] = MagicMock()
 sys.modules["fuelcpu"] = types.ModuleType("fuelcpu")
 sys.modules["fuelcpu"].__path__ = [str(ROOT / "fuelcpu")]
 
-from fuelcpu._kernel_list import FORMULAS, KERNELS, named_kernels  # noqa: E402
+from fuelcpu._core.routines import ROUTINES  # noqa: E402
+from fuelcpu.dispatch._kernels import named_kernels  # noqa: E402
+from fuelcpu.ops._formulas import FORMULAS  # noqa: E402
 
 
 def c_list(macro: str, rows: Iterable[str]) -> str:
@@ -28,15 +32,15 @@ def c_enum(prefix: str, names: Iterable[str]) -> str:
 
 
 def kernel_list_header() -> str:
-    routines = {kernel.routine: kernel.works_in for kernel in KERNELS}
+    routines = {routine.name: routine.works_in for routine in ROUTINES}
     return (
         "#pragma once\n"
         + c_enum("FC_ROUTINE", routines)
-        + c_enum("FC_FORMULA", (formula.name.upper() for formula in FORMULAS))
+        + c_enum("FC_FORMULA", map(str.upper, FORMULAS))
         + c_list("FC_ROUTINES", routines)
         + c_list("FC_F32_ROUTINES", (name for name, working in routines.items() if working != "f64"))
         + c_list("FC_F64_ROUTINES", (name for name, working in routines.items() if working != "f32"))
-        + c_list("FC_FORMULAS", (f"{f.name}, {f.inputs}, {f.cycles}, {int(f.predicate)}" for f in FORMULAS))
+        + c_list("FC_FORMULAS", (f"{f.name}, {f.inputs}, {f.cycles}, {int(f.predicate)}" for f in FORMULAS.values()))
     )
 
 
@@ -74,7 +78,7 @@ def main() -> None:
         # An untouched file spares recompiling every kernel.
         if not (folder / name).exists() or (folder / name).read_text() != text:
             (folder / name).write_text(text)
-    inputs = [*(ROOT / header for header in HEADERS), *(ROOT / "fuelcpu/_kernel_list").glob("*.py")]
+    inputs = [*(ROOT / header for header in HEADERS), *(ROOT / "fuelcpu").rglob("*.py")]
     depfile.write_text("kernel_list.h: " + " ".join(str(path).replace(" ", "\\ ") for path in inputs) + "\n")
 
 

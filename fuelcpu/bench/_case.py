@@ -1,40 +1,17 @@
 """What a benchmark case is made of."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from fuelcpu import ops
-from fuelcpu._dtype_names import FLOATS, working_type
-from fuelcpu._dtypes import Array
+from fuelcpu._core.dtypes import working_type
+from fuelcpu.ops._samples import Draw, Sample
 
 
-class Inputs:
-    """Seeded operands of one float type."""
+class Job(NamedTuple):
+    """One call's arguments."""
 
-    def __init__(self, dtype: str) -> None:
-        self.dtype, self.rng = dtype, np.random.default_rng(0)
-
-    def normal(self, *shape: int) -> Array:
-        return ops.cast(self.rng.standard_normal(shape, np.float64 if self.dtype == "f64" else np.float32), self.dtype)
-
-    def positive(self, *shape: int) -> Array:
-        return ops.cast(self.rng.uniform(0.1, 4, shape), self.dtype)
-
-    def indices(self, limit: int, *shape: int) -> Array:
-        return self.rng.integers(0, limit, shape)
-
-    def mask(self, *shape: int) -> Array:
-        return self.rng.random(shape) < 0.5
-
-
-class Job:
-    """One call's arguments. `flops` counts its multiplications and additions, if they are what it is made of."""
-
-    def __init__(self, *operands: Any, flops: float = 0, **options: Any) -> None:
-        self.operands, self.flops, self.options = operands, flops, options
+    operands: list[Any]
+    options: dict[str, Any]
 
     @property
     def arrays(self) -> list[Any]:
@@ -48,26 +25,29 @@ class Job:
 
 class Case(NamedTuple):
     op: str
-    build: Callable[..., Job]
-    """From `Inputs` and the sizes. Its parameters give the sizes their names and defaults."""
-    kernels: str = ""
-    """The dispatch ops whose code it runs, if not just the one named `op`."""
-    variant: str = ""
-    packs: int | None = None
-    """The operand that we pack before timing."""
-    in_place: bool = False
-    arithmetic: str | None = None
-    """"int8" or "f64", where the flops are not in the working type."""
+    family: str
+    sample: Sample
+    variant: str
+    kernels: str
+    """The dispatch ops whose code it runs."""
+    dtypes: Sequence[str]
     lossy: float = 0
     """The error that quantising may add."""
-    dtypes: Sequence[str] = FLOATS
+    in_place: bool = False
     function: Callable[..., Any] | None = None
     reference: Callable[..., Any] | None = None
     """These two are for what is not in `fuelcpu.ops`."""
 
     @property
     def sizes(self) -> Mapping[str, int]:
-        return {size.name: size.default for size in list(inspect.signature(self.build).parameters.values())[1:]}
+        return self.sample.sizes
+
+    @property
+    def arithmetic(self) -> str | None:
+        return self.sample.arithmetic
+
+    def job(self, dtype: str, sizes: Sequence[int]) -> Job:
+        return Job(*self.sample.arguments(Draw(dtype), sizes))
 
     @property
     def title(self) -> str:
@@ -78,4 +58,4 @@ class Case(NamedTuple):
 
     @property
     def dispatch_ops(self) -> list[str]:
-        return self.kernels.split() or [self.op]
+        return self.kernels.split()

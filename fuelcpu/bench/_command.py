@@ -18,19 +18,17 @@ from pathlib import Path
 from typing import Any
 
 import fuelcpu
-from fuelcpu import _runtime, _scalars, _text
-from fuelcpu._cli import Parser
-from fuelcpu._dtype_names import FLOATS
-from fuelcpu._errors import FuelValueError, blaming
+from fuelcpu._core import runtime, scalars, terminal
+from fuelcpu._core.cli import Parser
+from fuelcpu._core.dtypes import FLOATS
+from fuelcpu._core.errors import FuelValueError, blaming
 from fuelcpu.bench import _report
 from fuelcpu.bench._case import Case
+from fuelcpu.bench._cases import CASES
 from fuelcpu.bench._limits import measure_limits
 from fuelcpu.bench._measure import Peer, measure
 from fuelcpu.bench._page import report_page
-from fuelcpu.bench._product_cases import PRODUCT_CASES
-from fuelcpu.bench._streaming_cases import STREAMING_CASES
 
-CASES = STREAMING_CASES + PRODUCT_CASES
 PEERS = {"numpy": "fuelcpu.bench._numpy_peer", "torch": "fuelcpu.bench._torch_peer"}
 
 
@@ -59,7 +57,7 @@ def _sized(cases: Sequence[Case], shape: str | None) -> list[tuple[Case, list[in
 
 def _choices(flag: str, text: str, known: Iterable[str]) -> list[str]:
     words = known if text == "all" else [] if text == "none" and flag == "--against" else text.split(",")
-    return [_scalars.one_of(flag, word.strip(), [*known]) for word in dict.fromkeys(words)]
+    return [scalars.one_of(flag, word.strip(), [*known]) for word in dict.fromkeys(words)]
 
 
 def _peer(name: str, module: str) -> Peer:
@@ -81,7 +79,7 @@ def _list(cases: Sequence[Case], as_json: bool) -> int:
         print(json.dumps({"format_version": _report.FORMAT_VERSION, "cases": listed}, indent=1))
     else:
         rows = ((c.title, " ".join(f"{k}={n}" for k, n in c.sizes.items()), " ".join(c.dispatch_ops)) for c in cases)
-        print(_text.columns(["case", "--shape", "dispatch ops"], rows, text=(0, 1, 2)))
+        print(terminal.columns(["case", "--shape", "dispatch ops"], rows, text=(0, 1, 2)))
     return 0
 
 
@@ -107,9 +105,9 @@ def _run(known_peers: Mapping[str, str], args: argparse.Namespace) -> int:
     if args.html and not args.html.parent.is_dir():
         raise FuelValueError(f"--html is {args.html}, expected a file in a folder that exists")
     old = _report.load(args.compare) if args.compare else None
-    fuelcpu.set_num_threads(_scalars.integer("--threads", args.threads, 1))
+    fuelcpu.set_num_threads(scalars.integer("--threads", args.threads, 1))
     peers = {name: _peer(name, known_peers[name]) for name in _choices("--against", args.against, known_peers)}
-    _runtime.use_isa(args.isa)
+    runtime.use_isa(args.isa)
 
     _progress("measuring the machine's limits")
     limits = measure_limits(min(seconds, 0.2))
@@ -155,7 +153,7 @@ def run_with(known_peers: Mapping[str, str], argv: Sequence[str] | None) -> int:
     try:
         return parser.run(partial(_run, known_peers), argv)
     finally:
-        _runtime.use_isa(isa)
+        runtime.use_isa(isa)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

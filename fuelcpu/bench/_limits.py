@@ -7,8 +7,8 @@ import numpy as np
 
 import fuelcpu
 from fuelcpu import CpuStorageBytes
-from fuelcpu._kernel_call import call_kernel
-from fuelcpu._kernel_list import KERNELS
+from fuelcpu.dispatch._kernels import KERNELS
+from fuelcpu.dispatch._kernels.call import call_kernel
 
 _PROBE = next(kernel for kernel in KERNELS if kernel.op == "probe")
 _WORKING_SETS = [1 << power for power in range(16, 29, 2)]

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from fuelcpu import PackedWeight, QuantizedWeight, ops, reference
-from fuelcpu._interop import as_array
-from fuelcpu.bench._case import Case, Inputs, Job
+from fuelcpu._core.interop import as_array
+from fuelcpu.bench._case import Case, Job
 from fuelcpu.bench._limits import Limits
+from fuelcpu.ops._runner import product_flops
 
 _ROUNDS = 3
 # Errors beyond these are not rounding.
@@ -91,8 +92,8 @@ def relative_error(result: Any, expected: Any) -> float:
 def our_call(case: Case, job: Job) -> tuple[Callable[[], Any], Callable[[], object]]:
     """The call to time, and what must come before each one."""
     function, operands = case.function or getattr(ops, case.op), list(job.operands)
-    if case.packs is not None:
-        operands[case.packs] = ops.pack(operands[case.packs])
+    if (at := case.sample.packed_operand) is not None:
+        operands[at] = ops.pack(operands[at])
     if not case.in_place:
         return partial(function, *operands, **job.options), lambda: None
     target = operands[0].copy()
@@ -102,9 +103,9 @@ def our_call(case: Case, job: Job) -> tuple[Callable[[], Any], Callable[[], obje
 def measure(
     case: Case, dtype: str, sizes: Sequence[int], duration: float, limits: Limits, peers: Mapping[str, Peer]
 ) -> Measurement:
-    job = case.build(Inputs(dtype), *sizes)
+    job = case.job(dtype, sizes)
     call, reset = our_call(case, job)
-    result = call()
+    flops, _, result = product_flops(call), reset(), call()
     expected = (case.reference or getattr(reference, case.op))(*job.operands, **job.options)
     error = relative_error(result, expected)
     calls = {
@@ -119,13 +120,13 @@ def measure(
             times[name].append(_median_seconds(theirs, duration / _ROUNDS, reset))
 
     seconds, moved = min(ours), job.moved_bytes(result)
-    least, limit = limits.least_seconds(job.flops, case.arithmetic_in(dtype), moved)
-    rate, unit = (job.flops, "GFLOP/s") if limit in limits.arithmetic else (moved, "GB/s")
+    least, limit = limits.least_seconds(flops, case.arithmetic_in(dtype), moved)
+    rate, unit = (flops, "GFLOP/s") if limit in limits.arithmetic else (moved, "GB/s")
     # A loss is f32 whatever the logits are.
     correct = error <= _LARGEST_ERROR["f32" if case.op == "cross_entropy" else dtype] + case.lossy
     return Measurement(
         case.op, case.variant, dtype, dict(zip(case.sizes, sizes, strict=True)), [list(x.shape) for x in job.arrays],
-        seconds, max(ours) / seconds - 1, job.flops, moved, rate / seconds / 1e9, unit, limit, least / seconds, error,
+        seconds, max(ours) / seconds - 1, flops, moved, rate / seconds / 1e9, unit, limit, least / seconds, error,
         correct, {name: {"seconds": min(times[name]), "error": errors[name]} for name in calls},
         min(times["numpy"]) if "numpy" in times else None,
     )  # fmt: skip

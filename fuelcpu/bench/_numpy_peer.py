@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fuelcpu._dtypes import Array
+from fuelcpu._core.dtypes import Array
 from fuelcpu.bench._case import Case, Job
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from fuelcpu._html import Markup, bar, colour, page, svg, table, tag
+from fuelcpu._core.pages import Markup, bar, colour, page, svg, table, tag
 from fuelcpu.bench._report import COLUMNS, Report, Result, cells, heading, speed_up, title
 
 _WIDTH, _HEIGHT, _MARGIN = 960, 440, 56

@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fuelcpu import _text
-from fuelcpu._errors import FuelValueError, blaming
-from fuelcpu._versioned import read_versioned
+from fuelcpu._core import terminal
+from fuelcpu._core.errors import FuelValueError, blaming
+from fuelcpu._core.versioned import read_versioned
 
 FORMAT_VERSION = 1
 COLUMNS = ("case", "dtype", "sizes", "time", "rate", "of limit", "error")
@@ -33,7 +33,7 @@ def heading(report: Report) -> list[str]:
     return [
         f"fuelcpu {report['fuelcpu']}{peers}, on {report['cpu']}, {report['isa']}, {report['threads']} threads",
         "peak GFLOP/s: " + ", ".join(f"{rate:.0f} in {name}" for name, rate in limits["arithmetic"].items()),
-        "reading GB/s: " + ", ".join(f"{rate:.0f} from {_text.size(size)}" for size, rate in limits["bandwidth"]),
+        "reading GB/s: " + ", ".join(f"{rate:.0f} from {terminal.size(size)}" for size, rate in limits["bandwidth"]),
     ]
 
 
@@ -42,7 +42,7 @@ def cells(result: Result) -> list[str]:
         title(result),
         result["dtype"],
         "x".join(map(str, result["sizes"].values())),
-        _text.duration(result["seconds"]),
+        terminal.duration(result["seconds"]),
         f"{result['rate']:.1f} {result['rate_unit']}",
         f"{result['share_of_limit']:.0%} {result['limit']}",
         f"{result['error']:.0e}" + " WRONG" * (not result["correct"]),

@@ -2,15 +2,31 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from fuelcpu import _scalars, ops, reference
-from fuelcpu._dtypes import Array, Dtype
-from fuelcpu._errors import FuelTypeError
-from fuelcpu._interop import as_array
+from fuelcpu import ops, reference
+from fuelcpu._core import scalars
+from fuelcpu._core.dtypes import Array, Dtype
+from fuelcpu._core.errors import FuelTypeError
+from fuelcpu._core.interop import as_array
+from fuelcpu.ops._registry import OPS
 from fuelcpu.ops._runner import INTEGRAL_OPERANDS
+
+Rule = TypeVar("Rule", bound=Callable[["Arguments"], Any])
+
+RULES: dict[str, Callable[["Arguments"], Any]] = {}
+
+
+def rule(*judged: Callable[..., Any]) -> Callable[[Rule], Rule]:
+    """Decorates the function from these ops' arguments to the `Expectation` of each result."""
+
+    def add(function: Rule) -> Rule:
+        RULES.update({op.__name__: function for op in judged})
+        return function
+
+    return add
 
 
 def on_host(name: str, value: Any) -> Any:
@@ -45,7 +61,8 @@ class Arguments(dict[str, Any]):
     """All of an op's parameters, by name."""
 
     def __init__(self, op: str, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> None:
-        self.op = _scalars.one_of("op", op, ops.__all__)
+        self.op = scalars.one_of("op", op, sorted(OPS))
+        self.definition = OPS[self.op]
         signature = inspect.signature(getattr(ops, op))
         try:
             bound = signature.bind(*args, **keywords)
@@ -70,7 +87,8 @@ class Arguments(dict[str, Any]):
 
     def run(self) -> Any:
         """Through our own kernels. A destination is copied first."""
-        return getattr(ops, self.op)(**self | ({"dest": np.array(self["dest"])} if "dest" in self else {}))
+        written = self.definition.writes
+        return getattr(ops, self.op)(**self | ({written: np.array(self[written])} if written else {}))
 
     def exactly(self) -> Any:
         return getattr(reference, self.op)(**self)

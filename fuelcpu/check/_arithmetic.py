@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from fuelcpu import _scalars
-from fuelcpu._dtypes import Array, Dtype
+from fuelcpu._core import scalars
+from fuelcpu._core.dtypes import Array, Dtype
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ PROFILES = {"ieee": Profile(), "tensor_core": Profile(True, True, True), "tf32":
 
 
 def as_profile(profile: Any) -> Profile:
-    return profile if isinstance(profile, Profile) else PROFILES[_scalars.one_of("profile", profile, PROFILES)]
+    return profile if isinstance(profile, Profile) else PROFILES[scalars.one_of("profile", profile, PROFILES)]
 
 
 def limits(dtype: Any) -> Any:

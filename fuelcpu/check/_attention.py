@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from fuelcpu import ops
-from fuelcpu._dtypes import Array
-from fuelcpu.check._arguments import Arguments, finite, is_float, wide
+from fuelcpu._core.dtypes import Array
+from fuelcpu.check._arguments import Arguments, finite, is_float, rule, wide
 from fuelcpu.check._arithmetic import Budget, Expectation, Sum
 
 _SCORE_OPTIONS = ("scale", "causal", "align", "window", "softcap", "alibi_slopes", "mask", "k_len")
@@ -97,6 +97,7 @@ class _Attention:
         return [p * v[0, 0, :, channel], weights * v[0, 0, :, channel] / total, weights * self.out[at] / total]
 
 
+@rule(ops.attention)
 def _forward(given: Arguments) -> list[Expectation]:
     a = _Attention(given)
     out, squares = finite(a.out), a.squared(a.v**2)
@@ -133,6 +134,7 @@ def _forward(given: Arguments) -> list[Expectation]:
     return results
 
 
+@rule(ops.attention_backward)
 def _backward(given: Arguments) -> list[Expectation]:
     a, grad = _Attention(given), finite(given["grad"])
     # How large E = grad . v, and its mean over the row, are likely to be.
@@ -167,6 +169,7 @@ def _backward(given: Arguments) -> list[Expectation]:
     return [expectation(which, value) for which, value in enumerate(given.mapped(wide).run())]
 
 
+@rule(ops.paged_attention)
 def _paged(given: Arguments) -> Expectation:
     """Each sequence is dense attention."""
     q, table, ragged = np.asarray(given["q"]), np.asarray(given["block_table"]), given["query_lens"]
@@ -195,6 +198,3 @@ def _paged(given: Arguments) -> Expectation:
         q.size // max(q.shape[-1], 1),
         doubt=lambda b: next(filter(None, (part.doubt(b) for part in parts)), None),
     )
-
-
-MODELS = {"attention": _forward, "attention_backward": _backward, "paged_attention": _paged}

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fuelcpu._errors import FuelError, FuelTypeError, blaming
+from fuelcpu._core.errors import FuelError, FuelTypeError, blaming
 from fuelcpu.check._arguments import Arguments, on_host
 from fuelcpu.check._arithmetic import Profile, as_profile
 from fuelcpu.check._aten import TRANSLATIONS

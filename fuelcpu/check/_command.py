@@ -5,25 +5,25 @@ read its bits as, and for raw bytes a shape. So: x.npy, w.safetensors:layer.weig
 """
 
 import argparse
-import inspect
 import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fuelcpu import _scalars, ops
-from fuelcpu._cli import Parser
-from fuelcpu._dtype_names import NUMPY_NAMES
-from fuelcpu._dtypes import Array, as_dtype, short_name
-from fuelcpu._errors import FuelValueError, blaming
+from fuelcpu._core import scalars
+from fuelcpu._core.cli import Parser
+from fuelcpu._core.dtypes import NUMPY_NAMES, Array, as_dtype, short_name
+from fuelcpu._core.errors import FuelValueError, blaming
 from fuelcpu.check._arithmetic import PROFILES
 from fuelcpu.check._compare import compare
 from fuelcpu.check._files import from_raw, read_arrays
+from fuelcpu.ops._formulas import FORMULAS
+from fuelcpu.ops._registry import OPS
 from fuelcpu.ops._runner import INTEGRAL_OPERANDS
 
 _DTYPES = {*NUMPY_NAMES, *NUMPY_NAMES.values(), "bool"}
-_ON_INTEGERS = ("matmul", "argmax", "argmin", "eq", "ne", "lt", "le", "gt", "ge")
+_ON_INTEGERS = {"matmul", "argmax", "argmin", *(formula.op.name for formula in FORMULAS.values() if formula.predicate)}
 
 
 def _typed(array: Array, dtype: str | None, default: str | None, may_be_integers: bool) -> Array:
@@ -58,7 +58,7 @@ def _read(argument: str, role: str, args: argparse.Namespace) -> dict[str, Array
         if isinstance(arrays, bytes):
             return {role: from_raw(arrays, dtype or args.dtype, sizes and [*map(int, re.split("[x,]", sizes))] or None)}  # noqa: RUF021
         for key in (tag for tag in tags if tag.lower() != dtype):
-            arrays = {key: arrays[_scalars.one_of("the array's name", key, arrays)]}
+            arrays = {key: arrays[scalars.one_of("the array's name", key, arrays)]}
         arrays = {role: next(iter(arrays.values()))} if len(arrays) == 1 else arrays
         integral = {key: key in INTEGRAL_OPERANDS or key == "packed" for key in arrays}
         return {
@@ -87,11 +87,11 @@ def _option(text: str) -> Any:
 
 
 def _command(args: argparse.Namespace) -> int:
-    op = _scalars.one_of("the op", args.op, ops.__all__)
-    names, given = list(inspect.signature(getattr(ops, op)).parameters), dict[str, Any]()
+    op = scalars.one_of("the op", args.op, sorted(OPS))
+    names, given = list(OPS[op].parameters), dict[str, Any]()
     for at, argument in enumerate(args.inputs):
         role, named, source = argument.partition("=")
-        if op == "concat":
+        if OPS[op].roles.get("arrays"):
             given.setdefault("arrays", []).append(_one(argument, "x", args))
         elif named and role in names:
             given[role] = _one(source, role, args)

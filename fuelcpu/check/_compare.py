@@ -5,21 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from fuelcpu._dtypes import Array, short_name
-from fuelcpu._errors import FuelError, FuelTypeError, FuelValueError, blaming
-from fuelcpu._interop import as_array
-from fuelcpu.check import _attention, _elementwise, _products, _rows, _sums
-from fuelcpu.check._arguments import Arguments, is_float, on_host, wide
+from fuelcpu._core.dtypes import Array, short_name
+from fuelcpu._core.errors import FuelError, FuelTypeError, FuelValueError, blaming
+from fuelcpu._core.interop import as_array
+from fuelcpu.check import _attention, _elementwise, _products, _rows, _sums  # noqa: F401  # for their rules
+from fuelcpu.check._arguments import RULES, Arguments, is_float, on_host, wide
 from fuelcpu.check._arithmetic import Budget, Expectation, Profile, as_profile
 from fuelcpu.check._diagnosis import clusters, likely_cause
 from fuelcpu.check._judge import Judgement, judge, worst_places
 from fuelcpu.check._report import Report, error_map
 
-_MODELS: dict[str, Callable[[Arguments], Any]] = {
-    **_elementwise.MODELS, **_sums.MODELS, **_rows.MODELS, **_products.MODELS, **_attention.MODELS,
-}  # fmt: skip
 _RANKS = ("pass", "inconclusive", "fail")
-_COSTLY = ("attention", "matmul", "linear", "conv")
 
 
 class Mismatch(FuelError, AssertionError):
@@ -30,14 +26,15 @@ class Mismatch(FuelError, AssertionError):
 
 
 def _expectations(given: Arguments) -> list[Expectation]:
-    found = _MODELS[given.op](given)
+    usual: Callable[[Arguments], Any] = _elementwise.exact if given.definition.exact else _elementwise.single
+    found = RULES.get(given.op, usual)(given)
     return found if isinstance(found, list) else [found]
 
 
 def _values(given: Arguments) -> list[Array]:
     """The references alone."""
     plain = all(isinstance(x, np.ndarray) or not hasattr(x, "shape") for x in given.values())
-    found = given.mapped(wide).run() if plain and any(word in given.op for word in _COSTLY) else given.exactly()
+    found = given.mapped(wide).run() if plain and given.definition.costly else given.exactly()
     return list(found) if isinstance(found, tuple) else [found]
 
 
@@ -45,7 +42,7 @@ def _allow_flushed_inputs(given: Arguments, expected: list[Expectation]) -> list
     def subnormal(x: Array) -> Any:
         return (np.abs(x) < np.float32(2.0**-126)) & (x != 0) & (short_name(x.dtype) in ("f32", "bf16"))
 
-    if given.op in _elementwise.MOVES or not any(is_float(x) and subnormal(x).any() for x in given.values()):
+    if given.definition.moves or not any(is_float(x) and subnormal(x).any() for x in given.values()):
         return expected
 
     def widened(one: Expectation, flushed: Array) -> Expectation:
@@ -95,7 +92,7 @@ def _report(given: Arguments, budget: Budget, got: Array, expected: Expectation,
         raise FuelTypeError(
             f"got has dtype {short_name(got.dtype)}, expected a float. View raw bits as their type first"
         )
-    found = judge(got, expected, budget, given.op in _elementwise.MOVES)
+    found = judge(got, expected, budget, given.definition.moves)
     scores, allowance = found.scores, np.broadcast_to(found.allowance, got.shape)
     report.verdict, report.advice, report.findings = (
         found.verdict,
@@ -125,7 +122,7 @@ def compare_given(given: Arguments, got: Any, profile: str | Profile) -> Report:
     budget = Budget(as_profile(profile), given.dtype)
     with np.errstate(all="ignore"):
         # Our own op names any fault in the arguments. The costly models run it anyway.
-        if not any(word in given.op for word in _COSTLY) or given.op == "paged_attention":
+        if not given.definition.costly or given.op == "paged_attention":
             given.run()
         try:
             expected = _expectations(given)

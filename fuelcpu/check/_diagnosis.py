@@ -7,17 +7,18 @@ from dataclasses import replace
 import numpy as np
 
 from fuelcpu import reference
-from fuelcpu._dtypes import Array, as_dtype
+from fuelcpu._core.dtypes import Array, as_dtype
 from fuelcpu.check._arguments import Arguments, finite, is_float, wide
 from fuelcpu.check._arithmetic import PROFILES, Budget, Expectation, ulp
 from fuelcpu.check._judge import Judgement, score
+from fuelcpu.ops._registry import OPS
 
 _OTHER_GELU = {"gelu_tanh": "gelu_erf", "gelu_erf": "gelu_tanh"}
 _TILES = (128, 64, 32, 16, 8, 4)
 
 
 def _axis_names(op: str, rank: int) -> Sequence[str]:
-    if rank == 4 and "attention" in op:
+    if rank == 4 and op and OPS[op].family == "attention":
         return "example", "head", "position", "channel"
     if rank == 4 and op in ("conv_transpose2d", "conv2d_backward_input", "max_pool2d", "conv2d"):
         return "example", "channel", "row", "column"

@@ -5,52 +5,8 @@ from typing import Any
 import numpy as np
 
 from fuelcpu import ops, reference
-from fuelcpu.check._arguments import Arguments, finite, wide
+from fuelcpu.check._arguments import Arguments, finite, rule, wide
 from fuelcpu.check._arithmetic import Budget, Expectation, limits
-
-MOVES = [
-    "contiguize",
-    "flip",
-    "roll",
-    "concat",
-    "triu",
-    "tril",
-    "masked_fill",
-    "pad",
-    "index_select",
-    "gather",
-    "where",
-    "write_slice",
-    "write_slice_rotating",
-    "write_rows",
-    "pack",
-]
-_EXACT = [
-    "eq",
-    "ne",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-    "neg",
-    "abs",
-    "relu",
-    "step",
-    "sign",
-    "floor",
-    "ceil",
-    "round",
-    "maximum",
-    "minimum",
-    "relu_backward",
-    "cast",
-    "clamp",
-]
-_EXACT += ["max", "min", "max_to", "argmax", "argmin", "max_pool2d"]
-
-# In unit roundoffs of the result. Dividing may be multiplying by a reciprocal.
-_RELATIVE = {"div": 4, "recip": 4, "sqrt": 4, "rsqrt": 8, "max_to_backward": 4, "pow": 16, "tanh": 16, "rem": 2}
-_RELATIVE |= dict.fromkeys(["exp", "log", "sin", "cos", "erf", "softplus", "sigmoid", "silu"], 8)
 
 
 def activation_error(budget: Budget, activation: str | None, x: Any, y: Any) -> Any:
@@ -59,13 +15,16 @@ def activation_error(budget: Budget, activation: str | None, x: Any, y: Any) -> 
     return factor * budget.u * np.abs(x) + (8 * budget.u * np.abs(y) if activation == "silu" else 0)
 
 
-def _exact(given: Arguments) -> Expectation:
+def exact(given: Arguments) -> Expectation:
     return Expectation(given.exactly())
 
 
-def _single(given: Arguments) -> Expectation:
+def single(given: Arguments) -> Expectation:
+    """For every inexact op that has no other rule."""
     op, value = given.op, given.exactly()
     size, x = np.abs(value), finite(next(iter(given.values())))
+    if not (given.definition.elementwise or op == "max_to_backward"):
+        size = np.abs(finite(value)).max(initial=0)  # A sum may cancel, and only a rule of its own could say how far.
 
     def allowance(budget: Budget) -> Any:
         underflow = float(limits(budget.working).tiny)
@@ -79,11 +38,14 @@ def _single(given: Arguments) -> Expectation:
             return activation_error(budget, op, x, value) + underflow
         # Libraries take the sigmoid from tanh and erf from its tail, and reduce an angle by a rounded pi.
         floor = {"sigmoid": 4.0, "erf": 12.0, "sin": np.minimum(np.abs(x), 1), "cos": 1.0}.get(op, 0.0)
-        return budget.u * (_RELATIVE[op] * size + floor) + underflow * (op not in ("div", "recip", "sqrt", "rem"))
+        return budget.u * (given.definition.roundoffs * size + floor) + underflow * (
+            op not in ("div", "recip", "sqrt", "rem")
+        )
 
     return Expectation(value, allowance)
 
 
+@rule(ops.silu_mul)
 def _silu_mul(given: Arguments) -> Expectation:
     value, gate, up = given.exactly(), finite(given["gate"]), np.abs(finite(given["up"]))
     return Expectation(
@@ -91,11 +53,13 @@ def _silu_mul(given: Arguments) -> Expectation:
     )
 
 
+@rule(ops.bias_gelu)
 def _bias_gelu(given: Arguments) -> Expectation:
     x = np.abs(finite(given["x"]) + finite(given["bias"]))
     return Expectation(given.exactly(), lambda b: (18 * b.u + 2 * b.h) * x + b.tiny)
 
 
+@rule(ops.rope)
 def _rope(given: Arguments) -> Expectation:
     straight, turned = (
         np.abs(given.changed(**{table: np.zeros_like(given[table])}).exactly()) for table in ("sin", "cos")
@@ -103,16 +67,19 @@ def _rope(given: Arguments) -> Expectation:
     return Expectation(given.exactly(), lambda b: (3 * b.u + 2 * b.h) * (straight + turned) + 2 * b.tiny * (b.h or b.u))
 
 
+@rule(ops.dequantize)
 def _dequantize(given: Arguments) -> Expectation:
     """A format with minimums subtracts, so the error follows the row's largest value."""
     value = given.exactly()
     return Expectation(value, lambda b: 4 * b.u * np.abs(value).max(-1, keepdims=True, initial=0))
 
 
+@rule(ops.index_select)
 def _index_select(given: Arguments) -> Expectation:
-    return _dequantize(given) if getattr(given["x"], "format", None) else _exact(given)
+    return _dequantize(given) if getattr(given["x"], "format", None) else exact(given)
 
 
+@rule(ops.quantize)
 def _quantize(given: Arguments) -> Expectation:
     """A quantiser is free to choose its codes, so it is held to about the error of ours."""
     value = reference.contiguize(given["w"])
@@ -121,17 +88,3 @@ def _quantize(given: Arguments) -> Expectation:
         4 * np.sqrt(np.mean(errors**2, -1, keepdims=True)), 2.5 * errors.max(-1, keepdims=True, initial=0)
     )
     return Expectation(value, lambda budget: bound, coarse=True)
-
-
-MODELS = {
-    **dict.fromkeys(MOVES + _EXACT, _exact),
-    **dict.fromkeys(
-        [*_RELATIVE, "add", "sub", "mul", "sqr", "powi", "powi_backward", "affine", "gelu_tanh", "gelu_erf"], _single
-    ),
-    "silu_mul": _silu_mul,
-    "bias_gelu": _bias_gelu,
-    "rope": _rope,
-    "dequantize": _dequantize,
-    "index_select": _index_select,
-    "quantize": _quantize,
-}

@@ -9,19 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from fuelcpu import _scalars, ops
-from fuelcpu._dtypes import Array, short_name
-from fuelcpu._errors import FuelError, FuelValueError, blaming
-from fuelcpu._geometry import Shape
+from fuelcpu import ops
+from fuelcpu._core import scalars
+from fuelcpu._core.dtypes import Array, short_name
+from fuelcpu._core.errors import FuelError, FuelValueError, blaming
+from fuelcpu._core.geometry import Shape
 from fuelcpu.check._arguments import Arguments, is_float, on_host
 from fuelcpu.check._arithmetic import Profile, as_profile
 from fuelcpu.check._compare import compare_given
 from fuelcpu.check._files import load_case
 from fuelcpu.check._recipes import SIZES, TILED, Rng, axes_of, styles
 from fuelcpu.check._report import Report
+from fuelcpu.ops._registry import OPS
+from fuelcpu.ops._samples import Draw, Recipe, shapes_of
 
 Kernel = Callable[..., Any]
-Recipe = Sequence[tuple[str, str]]
 
 
 def _accepted(kernel: Kernel, options: dict[str, Any]) -> dict[str, Any]:
@@ -60,32 +62,22 @@ def _is_valid(op: str, inputs: Sequence[Array], options: dict[str, Any]) -> bool
 def _shapes(rng: Rng, recipe: Recipe, fixed: Sequence[Shape], multiple_of: int, op: str) -> list[Shape]:
     sizes: dict[str, Shape] = {name: (int(rng.choice(choices)),) for name, choices in SIZES.items()}
     sizes |= {name: (-(-sizes[name][0] // multiple_of) * multiple_of,) for name in TILED}
-    sizes |= {
-        "1": (1,),
-        "*": () if op in ("matmul", "fused_linear") else sizes["m" if multiple_of > 1 or op == "linear" else "*"],
-    }
+    sizes["*"] = () if op in ("matmul", "fused_linear") else sizes["m" if multiple_of > 1 or op == "linear" else "*"]
     for (axes, _), shape in zip(recipe, fixed, strict=False):
         named = axes.lstrip("*")
         sizes |= {"*": shape[: -len(named)]} | {
             name: (size,) for name, size in zip(named[::-1], shape[::-1], strict=False)
         }
     sizes["g"] = sizes.get("g", sizes["h"])
-    return [*fixed, *(sum((sizes[name] for name in axes), ()) for axes, _ in recipe[len(fixed) :])]
+    return [*fixed, *shapes_of(recipe[len(fixed) :], sizes)]
 
 
-def _operands(rng: Rng, recipe: Recipe, shapes: Sequence[Shape], fill: Any, dtype: Any) -> list[Array]:
-    operands: list[Any] = []
-    for at, shape in enumerate(shapes):
-        kind = recipe[at][1] if at < len(recipe) else ""
-        values = fill(rng, shape) if not operands else rng.standard_normal(shape)
-        if kind.isalpha():
-            operands.append(rng.integers(0, shapes[0][recipe[0][0].index(kind)], shape))
-        else:
-            operands.append(
-                values > 0
-                if kind == "?"
-                else ops.cast({"+": np.abs(values), "-": -np.abs(values)}.get(kind, values), dtype)
-            )
+def _operands(new: Draw, recipe: Recipe, shapes: Sequence[Shape], fill: Any) -> list[Array]:
+    operands: list[Array] = []
+    for shape, (_, kind) in zip(shapes, itertools.chain(recipe, itertools.repeat(("", ""))), strict=False):
+        limit = shapes[0][recipe[0][0].index(kind)] if kind.isalpha() else 0
+        values = new.rng.standard_normal(shape) if operands else fill(new.rng, shape)
+        operands.append(new.operand(shape, kind, limit, values))
     return operands
 
 
@@ -130,9 +122,9 @@ def _shrink(report: Report, kernel: Kernel, recipe: Recipe | None, multiple_of: 
 
 
 def _given_cases(shapes: Any, recipe: Recipe) -> list[list[Shape]]:
-    entries: Any = _scalars.sequence("shapes", shapes)
+    entries: Any = scalars.sequence("shapes", shapes)
     entries = [entries] if not all(map(np.iterable, entries)) else entries
-    cases = [list(_scalars.nested_sizes("shapes", x if all(map(np.iterable, x)) else [x])) for x in entries]
+    cases = [list(scalars.nested_sizes("shapes", x if all(map(np.iterable, x)) else [x])) for x in entries]
     # For an op whose first operand does not settle the others, a plain list of shapes is one case.
     settled = set("".join(axes for axes, _ in recipe)) <= set(recipe[0][0])
     return (
@@ -152,20 +144,19 @@ def explore(
     operand's shape or all the operands' shapes. `multiple_of` rounds the lengths up.
     """
     with blaming("explore"):
-        recipe, rng = axes_of(_scalars.one_of("op", op, ops.__all__)), np.random.default_rng(seed)
-        multiple_of, trials = _scalars.integer("multiple_of", multiple_of, 1), _scalars.integer("trials", trials, 1)
+        recipe, new = axes_of(scalars.one_of("op", op, sorted(OPS))), Draw(dtype, seed)
+        multiple_of, trials = scalars.integer("multiple_of", multiple_of, 1), scalars.integer("trials", trials, 1)
         options = {name: on_host(name, value) for name, value in keywords.items()} | {"profile": as_profile(profile)}
         while len(recipe) > 1 and (
-            list(inspect.signature(getattr(ops, op)).parameters)[len(recipe) - 1] in keywords
-            or not _takes(kernel, len(recipe), keywords)
+            list(OPS[op].parameters)[len(recipe) - 1] in keywords or not _takes(kernel, len(recipe), keywords)
         ):
             recipe = recipe[:-1]
         cases, fills = _given_cases(shapes, recipe) if shapes is not None else [[]], list(styles(op).items())
         reports = []
         for trial in range(trials):
             name, fill = fills[trial // len(cases) % len(fills)]
-            sizes = _shapes(rng, recipe, cases[trial % len(cases)], multiple_of, op)
-            if not _is_valid(op, inputs := _operands(rng, recipe, sizes, fill, dtype), options):
+            sizes = _shapes(new.rng, recipe, cases[trial % len(cases)], multiple_of, op)
+            if not _is_valid(op, inputs := _operands(new, recipe, sizes, fill), options):
                 continue
             reports.append(report := _attempt(op, kernel, inputs, options))
             if report.verdict == "fail":

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from fuelcpu import _scalars
-from fuelcpu._dtypes import Array, as_dtype, short_name
-from fuelcpu._errors import FuelError, FuelValueError, blaming
+from fuelcpu._core import scalars
+from fuelcpu._core.dtypes import Array, as_dtype, short_name
+from fuelcpu._core.errors import FuelError, FuelValueError, blaming
 
 _CASE_VERSION = 1
 _SAFETENSORS_NAMES = {"f8_e4m3": "f8e4m3", "f8_e5m2": "f8e5m2"}
@@ -111,7 +111,7 @@ def load_case(path: Path) -> tuple[str, list[Array], dict[str, Any]]:
         if isinstance(stored, bytes) or "case" not in stored:
             raise FuelValueError("it holds no case, expected a .npz from Report.save")
         case = json.loads(stored["case"].item())
-        _scalars.one_of("format_version", case["format_version"], [_CASE_VERSION])
+        scalars.one_of("format_version", case["format_version"], [_CASE_VERSION])
         arrays = {name: from_raw(stored[name].tobytes(), *kind) for name, kind in case["arrays"].items()}
     inputs = [arrays.pop(name) for name in list(arrays) if name.isdigit()]
     return case["op"], inputs, case["options"] | arrays

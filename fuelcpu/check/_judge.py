@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fuelcpu import reference
-from fuelcpu._dtypes import Array, short_name
+from fuelcpu._core.dtypes import Array, short_name
 from fuelcpu.check._arguments import is_float
 from fuelcpu.check._arithmetic import Budget, Expectation, Sum, limits, ulp
 

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from fuelcpu import QuantizedWeight, ops
-from fuelcpu._conv_geometry import parse_layout
-from fuelcpu._dtype_names import GGML_FORMATS
-from fuelcpu._dtypes import Array
-from fuelcpu.check._arguments import Arguments, finite, is_float, wide
+from fuelcpu._core.conv_geometry import parse_layout
+from fuelcpu._core.dtypes import Array
+from fuelcpu._core.weight_formats import FORMATS
+from fuelcpu.check._arguments import Arguments, finite, is_float, rule, wide
 from fuelcpu.check._arithmetic import Budget, Expectation, Sum
 from fuelcpu.check._elementwise import activation_error
 
@@ -59,6 +59,7 @@ def _replays(count: int) -> int:
     return min(_MOST_TERMS // max(count, 1) + 1, 2048)
 
 
+@rule(ops.matmul, ops.fused_linear)
 def _matmul(given: Arguments) -> Expectation:
     a, b = np.asarray(given["a"]), np.asarray(given["b"])
     if a.dtype.char in "bB":
@@ -78,15 +79,15 @@ def _matmul(given: Arguments) -> Expectation:
     return _bilinear(given, ops.matmul, (a, b), a.shape[-1], terms, _replays(a.shape[-1]))
 
 
+@rule(ops.linear, ops.qmatmul, ops.nf4_matmul)
 def _linear(given: Arguments) -> Expectation:
     x, w = np.asarray(given["x"]), given.get("w")
     if w is None:
         rows, half = np.shape(given["packed"])
         w = QuantizedWeight.from_nf4(given["packed"], given["absmax"], (rows, 2 * half), given["block_size"])
     format, w, noise = getattr(w, "format", None), wide(w), np.zeros(())
-    if format in GGML_FORMATS:
+    if size := format and FORMATS[format].activation_block:
         # Activations may be quantised to 8 bits, in the format's own blocks. This is 8 standard deviations.
-        size = 256 if format.endswith("k") else 32
         steps = np.abs(finite(x)).reshape(*x.shape[:-1], -1, size).max(-1).repeat(size, -1) / 127
         noise = 8 * np.sqrt(ops.linear(steps**2, finite(w) ** 2) / 12)
     expectation = _bilinear(
@@ -111,6 +112,7 @@ def _one_hot(shape: Sequence[int], at: tuple[int, ...]) -> Array:
     return hot
 
 
+@rule(ops.conv2d, ops.conv_transpose2d, ops.conv2d_backward_input, ops.conv2d_backward_weight)
 def _convolution(given: Arguments) -> Expectation:
     op, orders = given.op, parse_layout(given.get("layout"))
     names = list(given)[:2]
@@ -145,6 +147,7 @@ def _convolution(given: Arguments) -> Expectation:
     return _bilinear(given, product, (first, second), count, terms, _CONVOLUTION_REPLAYS, orders.out_order.index(1) - 4)
 
 
+@rule(ops.causal_conv1d)
 def _causal_conv1d(given: Arguments) -> Expectation:
     x, weight = wide(given["x"]), wide(given["weight"])
     history = weight.shape[1] - 1
@@ -153,11 +156,3 @@ def _causal_conv1d(given: Arguments) -> Expectation:
         given, lambda a, b: ops.causal_conv1d(a, b)[..., history:], (x, weight), history + 1,
         lambda at: x[at[:2]][at[2] :][: history + 1] * weight[at[1]], _replays(history), -2,
     )  # fmt: skip
-
-
-MODELS = {
-    **dict.fromkeys(["matmul", "fused_linear"], _matmul),
-    **dict.fromkeys(["linear", "qmatmul", "nf4_matmul"], _linear),
-    **dict.fromkeys(["conv2d", "conv_transpose2d", "conv2d_backward_input", "conv2d_backward_weight"], _convolution),
-    "causal_conv1d": _causal_conv1d,
-}

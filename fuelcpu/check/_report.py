@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from fuelcpu import _html, _scalars, _text
-from fuelcpu._dtypes import Array
-from fuelcpu._errors import FuelValueError, blaming
-from fuelcpu._versioned import read_versioned
+from fuelcpu._core import pages, scalars, terminal
+from fuelcpu._core.dtypes import Array
+from fuelcpu._core.errors import FuelValueError, blaming
+from fuelcpu._core.versioned import read_versioned
 from fuelcpu.check._files import save_case
 
 _FORMAT_VERSION = 1
@@ -98,7 +98,7 @@ class Report:
         ]
 
     def __str__(self) -> str:
-        table = _text.columns(_WORST_COLUMNS, self._worst_rows()).splitlines() if self.worst else []
+        table = terminal.columns(_WORST_COLUMNS, self._worst_rows()).splitlines() if self.worst else []
         return "\n  ".join([self._title(), *self._lines(), *table])
 
     __repr__ = __str__
@@ -110,7 +110,7 @@ class Report:
 
     def to_html(self) -> str:
         """A self-contained page, with a map of the errors."""
-        tag, grid = _html.tag, self.error_map
+        tag, grid = pages.tag, self.error_map
         width, height = 960 / len(grid[0] if grid else [0]), min(400 / max(len(grid), 1), 40.0)
         cells = [
             tag("rect", tag("title", ratio), x=x * width, y=y * height, width=width + 0.5, height=height + 0.5,
@@ -118,8 +118,8 @@ class Report:
             for y, row in enumerate(grid)
             for x, ratio in enumerate(row)
         ]  # fmt: skip
-        legend = [part for _, shade, label in _SHADES for part in (" ", _html.bar(0.08, shade), f" {label}")]
-        return _html.page(
+        legend = [part for _, shade, label in _SHADES for part in (" ", pages.bar(0.08, shade), f" {label}")]
+        return pages.page(
             self._title(),
             tag("ul", *(tag("li", line) for line in self._lines())),
             tag("h2", "Error map"),
@@ -128,14 +128,14 @@ class Report:
                 "The last axis runs across, and the others down. Each cell's worst error, over its allowance:",
                 *legend,
             ),
-            _html.svg(960, round(height * len(grid)), "error map", cells),
-            *([tag("h2", "Worst elements"), _html.table(_WORST_COLUMNS, self._worst_rows())] if self.worst else []),
+            pages.svg(960, round(height * len(grid)), "error map", cells),
+            *([tag("h2", "Worst elements"), pages.table(_WORST_COLUMNS, self._worst_rows())] if self.worst else []),
         )
 
     def save(self, path: str | PathLike[str]) -> None:
         """By the name's ending: the report as .json or .html, or the case that `explore` found as .npz."""
         with blaming("Report.save"):
-            ending = _scalars.one_of("the name's ending", Path(path).suffix.lower(), (".json", ".html", ".htm", ".npz"))
+            ending = scalars.one_of("the name's ending", Path(path).suffix.lower(), (".json", ".html", ".htm", ".npz"))
             if ending != ".npz":
                 Path(path).write_text(self.to_json() if ending == ".json" else self.to_html(), encoding="utf-8")
             elif not self.inputs:

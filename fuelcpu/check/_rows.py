@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from fuelcpu import reference
-from fuelcpu._dtypes import Array
-from fuelcpu.check._arguments import Arguments, finite, wide
+from fuelcpu import ops, reference
+from fuelcpu._core.dtypes import Array
+from fuelcpu.check._arguments import Arguments, finite, rule, wide
 from fuelcpu.check._arithmetic import Budget, Expectation, Sum
 from fuelcpu.check._sums import working_type
 
@@ -41,6 +41,7 @@ class _Exponentials:
         return self.p * (self.each(b) + self.together(b) + b.h) + b.tiny
 
 
+@rule(ops.softmax, ops.log_softmax)
 def _softmax(given: Arguments) -> Expectation:
     e = _Exponentials(given, "x")
     if given.op == "softmax":
@@ -49,6 +50,7 @@ def _softmax(given: Arguments) -> Expectation:
     return _by_rows(given, lambda b: e.together(b) + 4 * b.u * (e.distance + log_sum) + 2 * b.h * (1 + log_sum))
 
 
+@rule(ops.cross_entropy, ops.cross_entropy_backward)
 def _cross_entropy(given: Arguments) -> Expectation:
     e, losses = _Exponentials(given, "logits"), finite(given.changed("cross_entropy", reduction="none").exactly())
     counted = np.asarray(given["targets"]).astype(np.int64) != given["ignore_index"]
@@ -79,6 +81,7 @@ def _cross_entropy(given: Arguments) -> Expectation:
     return Expectation(value, allowance)
 
 
+@rule(ops.softmax_backward, ops.log_softmax_backward)
 def _softmax_backward(given: Arguments) -> Expectation:
     y, grad, log = finite(given["y"]), finite(given["grad"]), given.op.startswith("log")
     terms, factor = (grad, np.exp(y)) if log else (y * grad, np.abs(y))
@@ -119,6 +122,7 @@ class _Moments:
         return error + 2 * b.u * scaled * self.centred
 
 
+@rule(ops.rms_norm, ops.layer_norm, ops.add_layer_norm)
 def _norm(given: Arguments) -> Expectation:
     row = _Moments(given)
     weight, bias = (
@@ -128,6 +132,7 @@ def _norm(given: Arguments) -> Expectation:
     return _by_rows(given, lambda b: weight * row.error(b) + 2 * b.u * bias)
 
 
+@rule(ops.rms_norm_backward, ops.layer_norm_backward)
 def _norm_backward(given: Arguments) -> Expectation:
     """dx = r * (grad - mean(grad) - normed * mean(grad * normed))"""
     row, grad, working = _Moments(given), finite(given["grad"]), working_type(given)
@@ -144,12 +149,3 @@ def _norm_backward(given: Arguments) -> Expectation:
         )
 
     return _by_rows(given, allowance)
-
-
-MODELS = {
-    **dict.fromkeys(["softmax", "log_softmax"], _softmax),
-    **dict.fromkeys(["cross_entropy", "cross_entropy_backward"], _cross_entropy),
-    **dict.fromkeys(["softmax_backward", "log_softmax_backward"], _softmax_backward),
-    **dict.fromkeys(["rms_norm", "layer_norm", "add_layer_norm"], _norm),
-    **dict.fromkeys(["rms_norm_backward", "layer_norm_backward"], _norm_backward),
-}

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from fuelcpu.check._arguments import Arguments, finite, wide
+from fuelcpu import ops
+from fuelcpu.check._arguments import Arguments, finite, rule, wide
 from fuelcpu.check._arithmetic import Budget, Expectation, Profile, Sum
 
 
@@ -14,6 +15,7 @@ def working_type(given: Arguments) -> Any:
     return Budget(Profile(), given.dtype).working
 
 
+@rule(ops.sum, ops.mean, ops.sum_to)
 def _reduction(given: Arguments) -> Expectation:
     value, x = given.exactly(), finite(given["x"])
     if given.op == "sum_to":
@@ -30,6 +32,7 @@ def _reduction(given: Arguments) -> Expectation:
     )
 
 
+@rule(ops.cumsum)
 def _cumsum(given: Arguments) -> Expectation:
     value, x, axis = given.exactly(), finite(given["x"]), given["axis"]
     exact, rounded = x.cumsum(axis, np.longdouble), x.astype(working_type(given)).cumsum(axis)
@@ -38,6 +41,7 @@ def _cumsum(given: Arguments) -> Expectation:
     return Expectation(value, lambda b: b.error(total), value.size // max(value.shape[axis], 1))
 
 
+@rule(ops.index_add, ops.scatter_add, ops.pad_backward, ops.max_pool2d_backward)
 def _scatter(given: Arguments) -> Expectation:
     """These add in no fixed order, on a GPU."""
 
@@ -52,6 +56,7 @@ def _scatter(given: Arguments) -> Expectation:
     )
 
 
+@rule(ops.selective_scan, ops.ssd_chunk_scan)
 def _scan(given: Arguments) -> list[Expectation]:
     """A device may keep its state in the working type, where each step's rounding lasts as long as the state does."""
     step_name, in_f64 = "delta" if "delta" in given else "dt", given.mapped(wide)
@@ -81,11 +86,3 @@ def _scan(given: Arguments) -> list[Expectation]:
         return Expectation(value, allowance, len(value) * len(rates))
 
     return [expectation(*parts) for parts in zip(in_f64.run(), magnitudes, (2, 1), strict=True)]
-
-
-MODELS = {
-    **dict.fromkeys(["sum", "mean", "sum_to"], _reduction),
-    **dict.fromkeys(["index_add", "scatter_add", "pad_backward", "max_pool2d_backward"], _scatter),
-    **dict.fromkeys(["selective_scan", "ssd_chunk_scan"], _scan),
-    "cumsum": _cumsum,
-}

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from fuelcpu._dtype_names import ITEM_BYTES, NARROW_FLOATS
-from fuelcpu._errors import FuelTypeError, FuelValueError
-from fuelcpu._kernel_call import call_kernel
-from fuelcpu._kernel_list import KERNELS, Kernel, Key
-from fuelcpu._layout import Layout
+from fuelcpu._core.dtypes import ITEM_BYTES, NARROW_FLOATS, working_type
+from fuelcpu._core.errors import FuelTypeError, FuelValueError
+from fuelcpu._core.layout import Layout
 from fuelcpu.dispatch._entry import Cost, Params, Precision, Storage
+from fuelcpu.dispatch._kernels import KERNELS, Kernel, Key
+from fuelcpu.dispatch._kernels.call import call_kernel
 from fuelcpu.dispatch._table import KernelTable, key_dtypes
 
 
@@ -34,8 +34,14 @@ def _call(
     layouts: Sequence[Layout],
     params: Params,
 ) -> None:
+    if len(outputs) > (most := 1 + len(kernel.further_outputs)):
+        raise FuelValueError(f"got {len(outputs)} outputs, expected {'at most ' * (most > 1)}{most}")
     storages = _by_name(kernel, key, inputs, outputs[0])
-    if (given := key_dtypes(kernel.op, inputs, outputs[0])) != key:
+    for name, output in zip(kernel.further_outputs, outputs[1:], strict=False):
+        if output.dtype != working_type(key[-1]):
+            raise FuelTypeError(f"{name} has dtype {output.dtype}, expected {working_type(key[-1])}")
+        storages[name] = output.bytes
+    if (given := key_dtypes(kernel.op, inputs, outputs)) != key:
         raise FuelTypeError(f"the operands are {list(given)}, expected {list(key)}")
     implied = kernel.dispatch_implied(key, layouts)
     for at, layout in enumerate(layouts):
@@ -50,10 +56,14 @@ def _cost(kernel: Kernel, shapes: Sequence[tuple[int, ...]], dtypes: Sequence[st
     # A write into part of a destination moves only what the source holds.
     written = min(inputs[0], output) if kernel.buffers.endswith("dest") else output
     try:
-        flops = kernel.flops(shapes, params or {})
+        flops = (
+            kernel.flops(shapes, params or {})
+            if kernel.flops
+            else kernel.routine.count_flops(dict(params or {}), shapes)
+        )
     except KeyError as name:
         raise FuelTypeError(f"params lacks {name}, expected it for the cost") from None
-    return Cost(flops, read + written * ITEM_BYTES[dtypes[-1]], kernel.overhead_ns)
+    return Cost(flops, read + written * ITEM_BYTES[dtypes[-1]], kernel.routine.overhead_ns)
 
 
 def default_table() -> KernelTable:

@@ -4,11 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fuelcpu._dtype_names import ITEM_BYTES
-from fuelcpu._dtypes import as_dtype, short_name
-from fuelcpu._errors import FuelTypeError, FuelValueError, blaming
-from fuelcpu._layout import Layout, as_layout
-from fuelcpu._storage import CpuStorageBytes
+from fuelcpu._core.dtypes import ITEM_BYTES, as_dtype, short_name
+from fuelcpu._core.errors import FuelTypeError, FuelValueError, blaming
+from fuelcpu._core.layout import Layout, as_layout
+from fuelcpu._core.storage import CpuStorageBytes
 
 Params = Mapping[str, Any] | None
 
@@ -69,12 +68,12 @@ def check_operands(inputs: Any, outputs: Any, layouts: Any) -> None:
     for name, storages in (("inputs", inputs), ("outputs", outputs)):
         if not isinstance(storages, list | tuple) or not all(isinstance(item, Storage) for item in storages):
             raise FuelTypeError(f"{name} is {storages!r}, expected a list of Storage")
-    if len(outputs) != 1:
-        raise FuelValueError(f"got {len(outputs)} outputs, expected 1")
+    if not outputs:
+        raise FuelValueError("got 0 outputs, expected at least 1")
     if not isinstance(layouts, list | tuple):
         raise FuelTypeError(f"layouts is a {type(layouts).__name__}, expected a list of Layout")
-    if len(layouts) != len(inputs) + 1:
-        raise FuelValueError(f"got {len(layouts)} layouts, expected {len(inputs) + 1}: the inputs', then the output's")
+    if len(layouts) != (count := len(inputs) + len(outputs)):
+        raise FuelValueError(f"got {len(layouts)} layouts, expected {count}: the inputs', then the outputs'")
     for at, layout in enumerate(layouts):
         as_layout(f"layouts[{at}]", layout)
 

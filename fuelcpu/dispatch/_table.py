@@ -2,15 +2,16 @@
 
 import ctypes
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from fuelcpu import _scalars, byte_kernels
-from fuelcpu._dtype_names import ITEM_BYTES
-from fuelcpu._errors import FuelError, FuelTypeError, FuelValueError, blaming
-from fuelcpu._kernel_list import KERNELS
-from fuelcpu._layout import Layout
+import fuelcpu
+from fuelcpu._core import scalars
+from fuelcpu._core.dtypes import ITEM_BYTES
+from fuelcpu._core.errors import FuelError, FuelTypeError, FuelValueError, blaming
+from fuelcpu._core.layout import Layout
 from fuelcpu.dispatch._entry import (
     Capabilities,
     Cost,
@@ -23,6 +24,7 @@ from fuelcpu.dispatch._entry import (
     check_operands,
     dtype_tag,
 )
+from fuelcpu.dispatch._kernels import KERNELS
 
 TableKey = tuple[str, tuple[str, ...], str]
 
@@ -49,10 +51,10 @@ def _through_c(cfunc: Any) -> KernelFunction:
     function = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 3)(cfunc.address)
 
     def call(inputs: Sequence[Storage], outputs: Sequence[Storage], layouts: Sequence[Layout], params: Params) -> None:
-        views = [*(storage.bytes.as_slice("u8") for storage in inputs), outputs[0].bytes.as_slice_mut("u8")]
+        views = [*(storage.bytes.as_slice("u8") for storage in inputs), *(x.bytes.as_slice_mut("u8") for x in outputs)]
         data = np.array([view.ctypes.data for view in views], np.uintp)
         lengths = np.array([view.size for view in views], np.int64)
-        values = np.array([_scalars.real(name, value) for name, value in (params or {}).items()], np.float64)
+        values = np.array([scalars.real(name, value) for name, value in (params or {}).items()], np.float64)
         if status := function(data.ctypes.data, lengths.ctypes.data, values.ctypes.data):
             raise FuelValueError(f"the kernel returned {status}, expected 0")
 
@@ -62,19 +64,23 @@ def _through_c(cfunc: Any) -> KernelFunction:
 
 def _key(op: str, dtypes: Sequence[Any], backend: str) -> TableKey:
     # An unknown name is a plain miss, and not an error of its own.
-    tags = (dtype if isinstance(dtype, str) else dtype_tag(dtype) for dtype in _scalars.sequence("dtypes", dtypes))
+    tags = (dtype if isinstance(dtype, str) else dtype_tag(dtype) for dtype in scalars.sequence("dtypes", dtypes))
     return op, tuple(tags), backend
 
 
-def key_dtypes(op: str, inputs: Sequence[Storage], output: Storage) -> tuple[str, ...]:
-    """The dtypes of the key that these operands select."""
+def key_dtypes(op: str, inputs: Sequence[Storage], outputs: Sequence[Storage]) -> tuple[str, ...]:
+    """The dtypes of the key that these operands select. Our own kernels' further outputs are no part of it."""
     tags = [storage.dtype for storage in inputs]
     buffers = _BUILT_IN[op].buffers.split() if op in _BUILT_IN else [""]
     if buffers[0].startswith("*") and len(set(tags)) == 1:
         tags = tags[:1]
     elif "position_bytes" in buffers and len(tags) == 2:
         tags.pop()
-    return (*(tags or [output.dtype]), output.dtype)
+    return (*(tags or [outputs[0].dtype]), *(x.dtype for x in outputs[: 1 if op in _BUILT_IN else None]))
+
+
+def _fixed(cost: Cost, *_: Any) -> Cost:
+    return cost
 
 
 def _fills(storage: Storage, layout: Layout) -> bool:
@@ -103,9 +109,9 @@ class KernelTable:
         with blaming(op):
             if not callable(fn):
                 raise FuelTypeError(f"fn is a {type(fn).__name__}, expected a callable")
-            key = _key(op, [dtype_tag(dtype) for dtype in _scalars.sequence("dtypes", dtypes)], backend)
+            key = _key(op, [dtype_tag(dtype) for dtype in scalars.sequence("dtypes", dtypes)], backend)
         function = _through_c(fn) if hasattr(fn, "address") else fn
-        estimate = (lambda *_: cost) if isinstance(cost, Cost) else cost
+        estimate = partial(_fixed, cost) if isinstance(cost, Cost) else cost
         entry = Entry(
             *key,
             precision or Precision(),
@@ -173,12 +179,13 @@ class KernelTable:
         """Looks the operands' key up and calls it, first copying any input that the entry cannot read in place."""
         with blaming(op):
             check_operands(inputs, outputs, layouts)
-            entry = self.lookup(op, key_dtypes(op, inputs, outputs[0]), backend)
-            if layouts[-1].offset or not layouts[-1].is_contiguous:
-                raise FuelValueError(f"the output has {layouts[-1]}, expected a contiguous one at offset 0")
+            entry = self.lookup(op, key_dtypes(op, inputs, outputs), backend)
+            for layout in (x for x in layouts[len(inputs) :] if x.offset or not x.is_contiguous):
+                raise FuelValueError(f"the output has {layout}, expected a contiguous one at offset 0")
             inputs, layouts = list(inputs), list(layouts)
             for at, (storage, layout) in enumerate(zip(inputs, layouts, strict=False)):
                 if not (_fills(storage, layout) and (layout.is_contiguous or entry.capabilities.strided_input)):
-                    dense = byte_kernels.contiguize_cpu(storage.bytes, layout, ITEM_BYTES[storage.dtype])  # type: ignore[attr-defined]
+                    contiguize = vars(fuelcpu.byte_kernels)["contiguize_cpu"]
+                    dense = contiguize(storage.bytes, layout, ITEM_BYTES[storage.dtype])
                     inputs[at], layouts[at] = Storage(dense, storage.dtype), Layout(layout.shape)
         entry(inputs, outputs, layouts, params)

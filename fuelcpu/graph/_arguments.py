@@ -1,44 +1,87 @@
 """Turns a call's arguments into arrays, and into the signature that a plan is kept under."""
 
+import pickle
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fuelcpu import _scalars
-from fuelcpu._dtypes import Array
-from fuelcpu._errors import FuelTypeError
-from fuelcpu.graph._trees import flatten
+from fuelcpu._core.dtypes import Array
+from fuelcpu._core.errors import FuelTypeError, blaming
+from fuelcpu.graph._trees import ATOMS, flatten
 from fuelcpu.ops._runner import intake
+from fuelcpu.ops._tracing import Symbolic
+
+VARYING = "an integer"
 
 
 class Arguments(NamedTuple):
     structure: Any
     leaves: list[Any]
     kinds: tuple[Any, ...]
-    """For each leaf, (shape, dtype) if it is an array, and otherwise (None, type, value)."""
+    """For each leaf: (shape, dtype, strides, type) of an array, the place of an earlier leaf that it is, `VARYING`,
+    (type, spelling) of a fixed value, or None for one of the `objects`."""
     arrays: list[Array]
+    objects: list[Any]
+    """What is known by its identity, such as `self`."""
+    converted: bool
+    """Some array is a copy."""
 
     @property
     def signature(self) -> Any:
         return self.structure, self.kinds
 
 
-def parse(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], integers_vary: bool) -> Arguments:
-    """If `integers_vary`, a Python int is a 0-d array. Whatever is not an array is fixed for a plan."""
+def is_array(x: Any) -> bool:
+    return hasattr(type(x), "__dlpack__")
+
+
+def is_integer(x: Any) -> bool:
+    return (type(x) is int or issubclass(type(x), np.integer)) and -(2**63) <= x < 2**63
+
+
+def is_leaf(x: Any) -> bool:
+    kind: Any = type(x)
+    return kind.__hash__ is object.__hash__ or is_array(x) or issubclass(kind, np.generic | np.dtype | type | Symbolic)
+
+
+def parse(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], varying: Callable[..., Any]) -> Arguments:
+    """`varying(structure)` gives any leaves whose integers are read when the plan runs."""
     leaves: list[Any] = []
-    structure = flatten((args, kwargs), leaves)
+    try:
+        structure = flatten((args, kwargs) if kwargs else args, leaves, is_leaf), bool(kwargs)
+    except (AttributeError, TypeError, RecursionError, pickle.PicklingError) as error:
+        raise FuelTypeError(
+            f"{name}: an argument cannot be taken apart, expected arrays and plain containers: {error}"
+        ) from None
     kinds: list[Any] = []
-    arrays = []
+    arrays, objects, places, converted = [], [], dict[int, int](), False
+    integers = varying(structure) or ()
     for at, leaf in enumerate(leaves):
-        if type(leaf) is int and integers_vary:
-            leaf = np.array(_scalars.integer(f"{name}: argument {at}", leaf))
-        if hasattr(leaf, "__dlpack__") or (isinstance(leaf, np.generic) and not isinstance(leaf, float | str)):
-            arrays.append(array := intake(name, f"argument {at}", leaf))
-            kinds.append((array.shape, array.dtype))
-        elif leaf.__hash__ is None:
-            raise FuelTypeError(
-                f"{name}: argument {at} is a {type(leaf).__name__}, expected an array or a hashable value"
+        kind = type(leaf)
+        if at in integers and is_integer(leaf):
+            arrays.append(np.array(leaf, np.int64))
+            kinds.append(VARYING)
+        elif (
+            kind is np.ndarray
+            or is_array(leaf)
+            or (issubclass(kind, np.generic) and not issubclass(kind, float | str | bytes | np.integer))
+        ):
+            array = leaf
+            if kind is not np.ndarray or not leaf.dtype.isnative:
+                with blaming(name):
+                    array = intake(f"argument {at}", leaf)
+                converted |= not getattr(leaf.dtype, "isnative", True)
+            arrays.append(array)
+            first = places.setdefault(id(leaf), at)
+            kinds.append(
+                (array.shape, array.dtype, None if array.flags.c_contiguous else array.strides, kind)
+                if first == at
+                else first
             )
+        elif kind in ATOMS or issubclass(kind, np.generic | np.dtype):
+            kinds.append((kind, repr(leaf) if issubclass(kind, float | complex) else leaf))
         else:
-            kinds.append((None, type(leaf), leaf.hex() if isinstance(leaf, float) else leaf))
-    return Arguments(structure, leaves, tuple(kinds), arrays)
+            objects.append(leaf)
+            kinds.append(None)
+    return Arguments(structure, leaves, tuple(kinds), arrays, objects, converted)

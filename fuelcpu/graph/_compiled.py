@@ -1,68 +1,48 @@
-"""`compile`, and the pipeline from a function to a plan."""
+"""`compile`, and the function that it returns."""
 
 import functools
-import threading
+import sys
+import warnings
+import weakref
+from collections import Counter
 from collections.abc import Callable
-from types import MethodType
+from contextlib import suppress
+from types import FunctionType, MethodType
 from typing import Any, overload
 
 import numpy as np
 
-from fuelcpu import _scalars
-from fuelcpu._errors import FuelError, FuelTypeError, blaming
+from fuelcpu._core import scalars
+from fuelcpu._core.errors import FuelTypeError, blaming
 from fuelcpu.dispatch import KernelTable
 from fuelcpu.graph._arguments import Arguments, parse
-from fuelcpu.graph._constants import PackedWeights, pack_constants, settle_constants
-from fuelcpu.graph._costs import own_table
-from fuelcpu.graph._ir import Kind, View
-from fuelcpu.graph._plan import Plan, Trace
-from fuelcpu.graph._rewrites import fuse, without_dead_steps
-from fuelcpu.graph._traced import Traced
-from fuelcpu.graph._tracer import Tracer
-from fuelcpu.graph._trees import flatten, unflatten
-from fuelcpu.ops._tracing import active_tracer, tracing
+from fuelcpu.graph._building import Build, Once, Scope
+from fuelcpu.graph._capture import Unrepeatable
+from fuelcpu.graph._collector import without_collections
+from fuelcpu.graph._constants import Constants
+from fuelcpu.graph._plan import Plan
+from fuelcpu.graph._program import Program
+from fuelcpu.graph._traced import TracingError
+from fuelcpu.graph._trees import unflatten
+from fuelcpu.graph._walk import Walk
+from fuelcpu.ops._runner import intake
+from fuelcpu.ops._tracing import active_tracer, tracers
 
-_MOST_PLANS = 256
-
-
-def _returned(tracer: Tracer, leaf: Any, arguments: dict[int, View], outputs: list[View]) -> Any:
-    """How a call finds this leaf of its result. What is not an argument or state gets an array of its own."""
-    if not isinstance(leaf, View):
-        return lambda leaves, made: leaf
-    for at, view in arguments.items():
-        if view == leaf:
-            return lambda leaves, made: leaves[at]
-    if leaf.buffer.kind is Kind.STATE:
-        state = leaf.buffer.owner if tracer.view_of(leaf.buffer.owner) == leaf else leaf.array()
-        return lambda leaves, made: state
-    if leaf not in outputs:
-        if leaf.buffer.kind is Kind.TEMPORARY and leaf.is_whole:
-            leaf.buffer.kind = Kind.RESULT
-        else:
-            source, leaf = leaf, View.of_new(Kind.RESULT, leaf.shape, leaf.dtype)
-            tracer.steps += tracer.steps_of(lambda: tracer.copy(source, leaf))
-        outputs.append(leaf)
-    index = outputs.index(leaf)
-    return lambda leaves, made: made[index]
+_PICKLE_VERSION = 1
+_MOST_PLANS, _MOST_OWN_BYTES = 256, 16 << 20
+_MOST_EFFECTS = 3  # in a row: a function that only fills a cache of its own is replayed after that
 
 
-def _trace(tracer: Tracer, fn: Callable[..., Any], given: Arguments) -> Trace:
-    arguments = {at: View.of_new(Kind.ARGUMENT, *kind) for at, kind in enumerate(given.kinds) if kind[0] is not None}
-    leaves = (Traced(tracer, arguments[at]) if at in arguments else leaf for at, leaf in enumerate(given.leaves))
-    args, kwargs = unflatten(given.structure, leaves)
-    results: list[Any] = []
-    with tracing(tracer):
-        structure = flatten(fn(*args, **kwargs), results)
-    results = [tracer.view_of(x) if isinstance(x, Traced | np.ndarray) else x for x in results]
-    settle_constants(tracer)
-    outputs: list[View] = []
-    pickers = [_returned(tracer, leaf, arguments, outputs) for leaf in results]
-    tracer.steps = without_dead_steps(tracer.steps)
-    return Trace(tracer.steps, list(arguments.values()), outputs, structure, pickers)
+def _mode(given: Arguments) -> Any:
+    """The signature without its sizes and numbers."""
+    flags = (
+        kind for kind in given.kinds if type(kind) is tuple and kind[0] in (bool, str, type(None)) and len(kind) == 2
+    )
+    return given.structure, *flags
 
 
 class Compiled:
-    """What `compile` returns. Several threads may call it at once."""
+    """What `compile` returns. Several threads may call it at once. It pickles if its function does."""
 
     __module__ = "fuelcpu.graph"
 
@@ -70,51 +50,133 @@ class Compiled:
         self, fn: Callable[..., Any], fuse: bool, memory_budget: int | None, table: KernelTable | None
     ) -> None:
         functools.update_wrapper(self, fn, updated=())
-        self._fn, self._fuse, self._budget, self._table = fn, fuse, memory_budget, table
+        self._fuse, self._budget, self._table = fuse, memory_budget, table
         self._name: str = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
-        self._plans: dict[Any, Plan | None] = {}
-        """None stands for a signature whose Python integers must be fixed."""
-        self._weights, self._lock = PackedWeights(), threading.RLock()
+        self._scopes: dict[tuple[int, ...], Scope] = {}
+        self._constants = Constants()
+        self._varying: dict[Any, set[int]] = {}
+        self._examined: set[int] = set()
+        self._effects: Counter[Any] = Counter()
+        self._eager: dict[Any, str] = {}
+        """The reason, for each mode that is not replayed."""
 
-    def _build(self, given: Arguments, integers_vary: bool) -> Plan | None:
-        tracer, table = Tracer(), self._table or own_table()
+    @property
+    def _fn(self) -> Callable[..., Any]:
+        return self.__wrapped__  # type: ignore[attr-defined, no-any-return]
+
+    def _scope(self, given: Arguments) -> Scope:
+        key, scopes = tuple(map(id, given.objects)), self._scopes
+        if (old := scopes.get(key)) and old.around.are_unchanged():
+            return old
+        scope = Scope(Walk([self._fn, *given.objects], *([old.around.names, old.around.logged] if old else [])))
+        for x in given.objects:
+            try:
+                scope.watchers.append(weakref.ref(x, functools.partial(_drop, weakref.ref(self), key)))
+            except TypeError:
+                scope.watchers.append(x)
+        if len(scopes) >= _MOST_PLANS:
+            scopes.pop(next(iter([*scopes])), None)
+        scopes[key] = scope
+        return scope
+
+    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any], to_run: bool) -> tuple[Program, Arguments]:
+        given = parse(self._name, args, kwargs, self._varying.get)
+        if self._eager and (reason := self._eager.get(_mode(given))):
+            raise Unrepeatable(reason)
+        scope = self._scope(given)
+        if program := scope.programs.get((given.structure, given.kinds)):
+            return program, given
+        if to_run and scope.may_skip_tracing(given):
+            raise Unrepeatable
+        if self._constants.forget_if_changed(scope.around.memories):
+            for each in [*self._scopes.values()]:
+                each.programs.clear()
+
         try:
-            trace = _trace(tracer, self._fn, given)
-        except (FuelError, TypeError, IndexError):
-            if integers_vary and any(type(leaf) is int for leaf in given.leaves):
-                return None
+            with without_collections():
+                program, given = Build(self, scope, given, args, kwargs).program()
+        except (Once, Unrepeatable) as error:
+            self._effects[mode := _mode(given)] += 1
+            if isinstance(error, Unrepeatable) or self._effects[mode] >= _MOST_EFFECTS:
+                self._eager[mode] = str(error)
+                warnings.warn(f"fuelcpu.compile: {self._name} will run eagerly, because {error}", stacklevel=3)
             raise
-        if self._fuse:
-            fuse(tracer, table)
-        pack_constants(tracer, self._weights, reorders=self._fuse)
-        return Plan(self._name, trace._replace(steps=tracer.steps), given, integers_vary, self._budget, table)
+        self._effects.pop(_mode(given), None)
+        scope.programs[given.signature] = program
+        kept = [*scope.programs.items()]
+        while len(kept) > _MOST_PLANS or (len(kept) > 4 and sum(x.own_bytes for _, x in kept[:-4]) > _MOST_OWN_BYTES):
+            scope.programs.pop(kept.pop(0)[0], None)
+        return program, given
 
-    def _find(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], integers_vary: bool = True
-    ) -> tuple[Plan, Arguments]:
-        given = parse(self._name, args, kwargs, integers_vary)
-        key = given.signature
-        if not (plan := self._plans.get(key)):
-            with self._lock, tracing(None):
-                if key not in self._plans:
-                    if len(self._plans) >= _MOST_PLANS:
-                        del self._plans[next(iter(self._plans))]
-                    self._plans[key] = self._build(given, integers_vary)
-                plan = self._plans[key]
-        return (plan, given) if plan else self._find(args, kwargs, integers_vary=False)
+    def _program(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, Arguments]:
+        while True:
+            try:
+                return self._find(args, kwargs, to_run=False)
+            except Once as once:
+                once.effects.forget_leaks()
+            except Unrepeatable as error:
+                raise TracingError(f"{self._name} has no plan, because {error}: do that outside it") from None
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
-        """The plan for arguments like these. It is traced if it has not been, and is not run."""
-        return self._find(args, kwargs)[0]
+        """The plan for separate, contiguous arrays like these. It is traced if it has not been, and is not run."""
+        given = parse(self._name, args, kwargs, {}.get)
+        unusual = [type(kind) is int or (kind and len(kind) == 4 and kind[2]) for kind in given.kinds]
+        arrays = (
+            np.empty(x.shape, intake("x", x).dtype) if odd else x for x, odd in zip(given.leaves, unusual, strict=True)
+        )
+        tree = unflatten(given.structure[0], arrays)
+        program, given = self._program(*(tree if given.structure[1] else (tree, {})))
+        if not (plan := program.plan()):
+            program.plan = weakref.ref(plan := Plan(self, program, given))
+        return plan  # type: ignore[no-any-return]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if active_tracer():
-            return self._fn(*args, **kwargs)
-        plan, given = self._find(args, kwargs)
-        return plan._replay(given)
+        if not (tracers and active_tracer()):
+            finish = None
+            try:
+                program, given = self._find(args, kwargs, to_run=True)
+            except Once as once:
+                finish = once.finish
+            except Unrepeatable:
+                pass
+            else:
+                if program.takes(given):
+                    return program.run(given)
+            if finish:
+                return finish()
+        return self._fn(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
+
+    def _importable(self) -> Any:
+        """Pickle finds a function by its name, which a decorator has taken. So a twin goes by a name under ours."""
+        fn: Any = self._fn
+        with suppress(AttributeError, KeyError):
+            found = functools.reduce(getattr, fn.__qualname__.split("."), sys.modules[fn.__module__])
+            if type(fn) is FunctionType and found is not fn and found.__wrapped__ is fn:  # type: ignore[attr-defined]
+                return found._twin
+        return fn
+
+    @functools.cached_property
+    def _twin(self) -> FunctionType:
+        fn: Any = self._fn
+        twin = FunctionType(fn.__code__, fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
+        twin.__kwdefaults__, twin.__qualname__, twin.__doc__ = fn.__kwdefaults__, f"{fn.__qualname__}._twin", fn.__doc__
+        return twin
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return _PICKLE_VERSION, self._importable(), self._fuse, self._budget, self._table
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        with blaming("Compiled"):
+            scalars.one_of("the pickle's format version", state[0], [_PICKLE_VERSION])
+        Compiled.__init__(self, *state[1:])
+
+
+def _drop(owner: "weakref.ref[Compiled]", key: tuple[int, ...], _: object) -> None:
+    if compiled := owner():
+        compiled._scopes.pop(key, None)
 
 
 @overload
@@ -134,11 +196,11 @@ def compile(
 ) -> Any:
     """Traces a function of `fuelcpu.ops` once for each set of shapes and dtypes, and then replays it in one C call.
 
-    Arrays that it closes over are constants, unless it writes to them. Whatever else changes between calls must be
+    Arrays that it closes over are constants, unless it writes to them: an array that changes between calls must be
     an argument. `memory_budget` limits the arena, in bytes. `table` has the costs that decide each fusion.
     """
     with blaming("compile"):
-        fuse, budget = _scalars.flag("fuse", fuse), _scalars.optional(_scalars.size)("memory_budget", memory_budget)
+        fuse, budget = scalars.flag("fuse", fuse), scalars.optional(scalars.size)("memory_budget", memory_budget)
         if fn is not None and not callable(fn):
             raise FuelTypeError(f"fn is a {type(fn).__name__}, expected a function")
     if fn is None:

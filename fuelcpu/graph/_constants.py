@@ -1,127 +1,87 @@
-"""Sorts what a function closes over into constants, state and scratch, and packs the constant weights."""
+"""What a compiled function keeps of the arrays that it closes over: packed weights, and copies of the rest."""
 
-import gc
-import sys
+import hashlib
+import os
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
+from fuelcpu import PackedWeight
+from fuelcpu.graph._ir import Buffer, Value, Weight
+from fuelcpu.graph._memory import Memory
 
-from fuelcpu._dtype_names import FLOATS, ITEM_BYTES
-from fuelcpu._dtypes import as_dtype
-from fuelcpu.graph._ir import Buffer, Kind, Step, View
-from fuelcpu.graph._traced import TracingError
-from fuelcpu.graph._tracer import Tracer
-from fuelcpu.ops._packed import PackedWeight
-from fuelcpu.ops._quantized import Coding, QuantizedWeight
+_WHOLE_COPY_BYTES = 16 << 20
 
-_WIDEST_VECTOR = 16
+_lock = threading.RLock()
 
 
-def _was_made_by_the_function(buffer: Buffer) -> bool:
-    """Whether nothing but the buffer holds its array, now that the function has returned."""
-    alone = Buffer(Kind.CONSTANT, 0, np.empty(0))
-    return bool(buffer.owner.flags.owndata) and sys.getrefcount(buffer.owner) <= sys.getrefcount(alone.owner)
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
 
 
-def _make_temporary(buffer: Buffer) -> None:
-    buffer.kind, buffer.owner, buffer.address = Kind.TEMPORARY, None, 0
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
 
 
-def settle_constants(tracer: Tracer) -> None:
-    """Drops the steps that were run while tracing, unless they touch something that changes."""
-    changing = {buffer for buffer in tracer.closed_over.values() if any(map(buffer.may_share_memory, tracer.written))}
-    steps, computed = [], set()
-    for step in tracer.steps:
-        if step._folded and any(v.buffer in changing or v.buffer.kind is Kind.TEMPORARY for v in step._views()):
-            computed |= {view.buffer for view in step._results}
-            changing |= computed
-        elif step._folded:
-            continue
-        steps.append(step)
-    for buffer in changing & tracer.frozen.keys():
-        raise TracingError(f"{tracer.frozen[buffer]}: the function writes to w, expected a constant: use w itself")
-    if changing - computed:
-        gc.collect()
-    for buffer in [buffer for buffer in tracer.closed_over.values() if buffer in changing]:
-        if buffer not in computed and _was_made_by_the_function(buffer):
-            # Scratch, such as np.zeros(...), starts each call as it was made.
-            start = View(
-                Buffer(Kind.CONSTANT, buffer.nbytes, buffer.owner, buffer.address),
-                (buffer.nbytes,),
-                as_dtype("u8"),
-                (1,),
-            )
-            _make_temporary(buffer)
-            first = next(at for at, step in enumerate(steps) if any(view.buffer is buffer for view in step._views()))
-            steps[first:first] = tracer.steps_of(lambda: tracer.copy(start, start._replace(buffer=buffer)))  # noqa: B023
-        elif buffer in computed:
-            _make_temporary(buffer)
-        else:
-            buffer.kind = Kind.STATE
-    tracer.steps = steps
-
-
-class PackedWeights:
-    """Those of one compiled function, shared by its plans for as long as their sources live."""
+class Constants:
+    """One compiled function's, shared by all of its plans."""
 
     def __init__(self) -> None:
-        self._packed: dict[Any, tuple[Any, PackedWeight]] = {}
+        self._derived: weakref.WeakKeyDictionary[Memory, tuple[bytes, dict[Any, Any]]] = weakref.WeakKeyDictionary()
+        self._by_content: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+        self._in_place: weakref.WeakKeyDictionary[PackedWeight, tuple[Weight, str]] = weakref.WeakKeyDictionary()
 
-    def get(self, source: View, key: Any, weight: Callable[[], Any]) -> PackedWeight:
-        self._packed = {known: entry for known, entry in self._packed.items() if entry[0]() is not None}
-        key = (source.buffer.address + source.offset, key)
-        if key not in self._packed:
-            self._packed[key] = weakref.ref(source.buffer.owner), PackedWeight(weight())
-        return self._packed[key][1]
+    def in_place(self, weight: PackedWeight) -> tuple[Weight, str]:
+        """Nothing can change a packed weight, so it needs no copy. The text is the same for weights that are alike."""
+        if not (known := self._in_place.get(weight)):
+            parts = tuple(map(Value.holding, weight._parts))
+            known = self._in_place[weight] = (
+                Weight(weight._coding, parts),
+                repr((weight._coding, [x.form for x in parts])),
+            )
+        return known
 
+    def forget_if_changed(self, memories: Any) -> bool:
+        """If one source has changed, so may others have, where no sample shows it."""
+        changed = any(
+            x in memories and not x.changing and x.fingerprint() != y[0] for x, y in list(self._derived.items())
+        )
+        if changed:
+            self._derived.clear()
+        return changed
 
-def _pack_dense(step: Step, w: View, weights: PackedWeights, reorders: bool) -> tuple[Any, ...]:
-    fields = step._call.fields
-    n, b, item = fields["n"], fields["b"], ITEM_BYTES[fields["b_dtype"]]
-    if fields.get("b_packed") or fields["dtype"] not in FLOATS or any(b.get("batch", ())) or 0 in w.shape:
-        return ()
-    # Packing keeps the bits of a product only if b is row-major and fills a vector.
-    if step.op in ("matmul", "fused_linear") and (n < _WIDEST_VECTOR or not (reorders or b["column"] == 1)):
-        return ()
-    rows = w._replace(
-        shape=(n, fields["k"]), strides=(b["column"] * item, b["row"] * item), dtype=as_dtype(fields["b_dtype"])
-    )
-    step._call = step._call.changed(b_packed=True)
-    return (weights.get(w, rows[1:4], rows.array)._data,)
+    def note(self, memory: Memory) -> dict[Any, Any]:
+        return (self._derived.get(memory) or self._derived.setdefault(memory, (memory.fingerprint(), {})))[1]
 
+    def derived(self, source: Value, key: Any, make: Callable[..., Any], *arguments: Any) -> Any:
+        """`make(*arguments)`, made once for as long as the source's memory lasts."""
+        memory, form = source.buffer.memory, source.form
+        key = key, source.offset, form.shape, form.dtype, form.strides, memory.is_small and source.buffer.owner
+        made = self.note(memory)
+        if key not in made:
+            with _lock:
+                if key not in made:
+                    made[key] = make(*arguments)
+        return made[key]
 
-def _pack_coded(step: Step, w: View, weights: PackedWeights) -> tuple[Any, ...]:
-    fields, scales = step._call.fields, step._operands[2] if step._call.routine == "nf4_matmul" else None
-    if fields["packed"] or (scales and scales.buffer.kind is not Kind.CONSTANT):
-        return ()
-    coding = Coding("nf4" if scales else fields["format"], (fields["n"], fields["k"]), fields["block_size"])
-    key = coding, scales and scales.buffer.address + scales.offset
-    packed = weights.get(w, key, lambda: QuantizedWeight._of(coding, w.array(), scales and scales.array()))
-    step._call = step._call.changed(packed=True)
-    return (packed._data, packed._absmax) if scales else (packed._data,)
+    def by_content(self, sources: list[Value], key: Any, make: Callable[[], Any]) -> Any:
+        """The same for arrays that each trace makes anew, for as long as a plan holds the result."""
+        arrays = [source.array() for source in sources]
+        key = key, *((x.shape, x.dtype, hashlib.sha1(x.tobytes(), usedforsecurity=False).digest()) for x in arrays)
+        return self._by_content.get(key) or self._by_content.setdefault(key, make())
 
-
-def _transform_filters(tracer: Tracer, step: Step, w: View, weights: PackedWeights) -> None:
-    fields = step._call.fields
-    plain = (
-        step.op == "conv2d" and fields["w_order"] == (0, 1, 2, 3) and fields["stride"] == fields["dilation"] == (1, 1)
-    )
-    if plain and fields["winograd"] and w.shape[2:] == (3, 3) and not step._operands[3]:
-        transformed = weights.get(w, w[1:4], w.array)._transformed
-        step._operands[3] = None if transformed is None else tracer.view_of(transformed)
-
-
-def pack_constants(tracer: Tracer, weights: PackedWeights, reorders: bool) -> None:
-    """Unless it `reorders`, `matmul` keeps its order of summation."""
-    for step in tracer.steps:
-        routine = step._call.routine
-        w = step._operands[1] if routine in ("matmul", "qmatmul", "nf4_matmul", "conv") else None
-        if not w or w.buffer.kind is not Kind.CONSTANT:
-            continue
-        if routine == "conv":
-            _transform_filters(tracer, step, w, weights)
-            continue
-        parts = _pack_dense(step, w, weights, reorders) if routine == "matmul" else _pack_coded(step, w, weights)
-        step._operands[1 : 1 + len(parts)] = map(tracer.view_of, parts)
+    def copied(self, value: Value) -> Value:
+        """The value in a copy of large memory. Slices that differ from shape to shape share one, if that is cheap."""
+        memory, form = value.buffer.memory, value.form
+        whole = len(memory.data) <= max(_WHOLE_COPY_BYTES, 8 * form.nbytes)
+        start, stop = (
+            (0, len(memory.data)) if whole else (value.offset + form.low, value.offset + form.low + form.nbytes)
+        )
+        made = self.note(memory)
+        if not (
+            found := next((key for key in list(made) if key[0] == "copy" and key[1] <= start and stop <= key[2]), None)
+        ):
+            made[found := ("copy", start, stop)] = Buffer.holding(memory.data[start:stop].copy())
+        return Value(made[found], form, value.offset - found[1])

@@ -7,39 +7,46 @@ import numba
 import numpy as np
 from numba import literal_unroll
 
-from fuelcpu._native import ffi, lib
+from fuelcpu._core.native import ffi, lib
+from fuelcpu.graph._program import Program
 
 # Compiled code holds the addresses of these plans' programs and constants, and is never unloaded.
 _KEPT: list[Any] = []
 
 
-def njit_function(plan: Any) -> Any:
-    _KEPT.append(plan)
+def njit_function(program: Program) -> Any:
+    _KEPT.append(program)
     address = int(ffi.cast("uintptr_t", ffi.addressof(lib, "fc_replay")))
     replay = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_size_t] * 4)(address)
-    program = np.frombuffer(plan._program, np.uint8).ctypes.data
-    views = plan._trace.arguments + plan._trace.outputs
-    written = [at in plan._written or at >= len(plan._trace.arguments) for at in range(len(views))]
-    expected = np.array([(view.buffer.nbytes, view.dtype.itemsize) for view in views], np.int64).reshape(-1, 2)
-    arena_bytes, error_bytes, writes = plan.arena_bytes, ffi.sizeof("fc_error"), np.array(written, bool)
+    words, views = program.words.ctypes.data, program.forms[: program.argument_count + program.shown_outputs]
+    # The other outputs follow the arena.
+    ends = np.cumsum([program.arena_bytes, *(form.nbytes for form in program.forms[len(views) :])])
+    written = [at in program.written or at >= program.argument_count for at in range(len(views))]
+    expected = np.array([(view.nbytes, view.dtype.itemsize) for view in views], np.int64).reshape(-1, 2)
+    arena_bytes, error_bytes, writes = int(ends[-1]), ffi.sizeof("fc_error"), np.array(written, bool)
     misfit = (
-        f"{plan._name}: expected these C-contiguous arrays, with the results writable: {', '.join(map(str, views))}"
+        f"{program.name}: expected these C-contiguous arrays, with the results writable: {', '.join(map(str, views))}"
     )
-    failed = f"{plan._name}: a step failed; call the plan from Python to see why"
+    failed = f"{program.name}: a step failed; call the plan from Python to see why"
 
     @numba.njit(nogil=True)  # type: ignore[untyped-decorator]
     def run(*arrays: Any) -> None:
         if len(arrays) != len(expected):
             raise ValueError(misfit)
-        memory, bases, at = np.empty(error_bytes + arena_bytes, np.uint8), np.empty(len(arrays) + 1, np.uintp), 0
+        memory, bases, at = (
+            np.empty(error_bytes + arena_bytes, np.uint8),
+            np.empty(len(arrays) + len(ends), np.uintp),
+            0,
+        )
         bases[0] = memory[error_bytes:].ctypes.data
+        bases[len(arrays) + 1 :] = bases[0] + ends[:-1].astype(np.uintp)
         for array in literal_unroll(arrays):
             fits = array.flags.c_contiguous and array.nbytes == expected[at, 0] and array.itemsize == expected[at, 1]
             if not fits or (writes[at] and not _is_writable(array)):  # type: ignore[call-arg]
                 raise ValueError(misfit)
             at += 1  # noqa: SIM113  # numba cannot unroll an enumerate.
             bases[at] = array.ctypes.data
-        status = replay(program, bases.ctypes.data, 0, memory.ctypes.data)
+        status = replay(words, bases.ctypes.data, 0, memory.ctypes.data)
         # numba frees an array after its last use, and taking its address would be that.
         if status or not _keep_alive(memory, bases, arrays):  # type: ignore[call-arg]
             raise ValueError(failed)

@@ -1,21 +1,21 @@
 """Where a plan's time and memory go."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from fuelcpu import _text
-from fuelcpu._errors import blaming
-from fuelcpu._runtime import get_num_threads, isa
-from fuelcpu._versioned import read_versioned
-from fuelcpu.dispatch import KernelTable
-from fuelcpu.graph import _placement
-from fuelcpu.graph._costs import cost_of
+from fuelcpu._core import terminal
+from fuelcpu._core.errors import blaming
+from fuelcpu._core.layout import Layout
+from fuelcpu._core.runtime import get_num_threads, isa
+from fuelcpu._core.versioned import read_versioned
 from fuelcpu.graph._ir import Step
 from fuelcpu.graph._profile_page import KERNEL_COLUMNS, kernel_rows, profile_page
+from fuelcpu.graph._program import Program
+from fuelcpu.ops._formulas import FORMULAS
 
 _FORMAT_VERSION = 1
 
@@ -42,8 +42,8 @@ class Profile:
         return float(sum(step["seconds"] for step in self.steps))
 
     def __str__(self) -> str:
-        title = f"{self.name}: {_text.duration(self.seconds)} in {len(self.steps)} steps on {self.threads} threads"
-        return f"{title}\n{_text.columns(KERNEL_COLUMNS, (row for row, _ in kernel_rows(self.steps)))}"
+        title = f"{self.name}: {terminal.duration(self.seconds)} in {len(self.steps)} steps on {self.threads} threads"
+        return f"{title}\n{terminal.columns(KERNEL_COLUMNS, (row for row, _ in kernel_rows(self.steps)))}"
 
     def save(self, path: str | PathLike[str]) -> None:
         """Writes JSON if the name ends in .json, and otherwise a self-contained HTML page."""
@@ -60,26 +60,32 @@ class Profile:
             return cls(**read_versioned(path, _FORMAT_VERSION, "Profile.save", "steps", "buffers"))
 
 
-def _timed(step: Step, seconds: float, table: KernelTable) -> dict[str, Any]:
-    cost = cost_of(table, step)
-    moved = sum(view.span[1] for view in step._views())
-    if step.op.startswith(("write_", "index_select", "rope")):
+def _flops(step: Step) -> int:
+    call, shapes = step._call, [form.shape for _, form in (*step._operands, *step._results)]
+    if not call.routine:
+        return call.entry.cost([*map(Layout, shapes)], call.fields).flops if call.entry else 0
+    formulas = [link["call"]["formula"] for link in call.fields.get("links", [call.fields]) if "call" in link]
+    each = sum(FORMULAS[name.removeprefix("formula_")].flops for name in formulas)
+    return int(each * step._results[0][1].size if formulas else call.routine.count_flops(call.fields, shapes))
+
+
+def _timed(step: Step, seconds: float) -> dict[str, Any]:
+    routine, flops = step._call.routine, _flops(step)
+    moved = sum(form.nbytes for _, form in (*step._operands, *step._results))
+    if routine and (routine.writes == "dest" or routine.reads.endswith(("indices", "positions?"))):
         # These touch only a part of their destination, source or tables.
-        moved = 2 * (next(step._reads()) if step.op.startswith("write_") else step._results[0]).span[1]
+        moved = 2 * (step._operands if routine.writes == "dest" else step._results)[0][1].nbytes
     # With a run-time length, the shapes no longer say how much work there was.
-    unknown = bool(step._positions) and step.op == "attention" or step.op == "paged_attention"  # noqa: RUF021
-    work = {"flops": cost.flops if cost and not unknown else 0, "bytes": 0 if unknown else moved}
+    work = {"flops": flops, "bytes": 0 if routine and callable(routine.flops) and not flops else moved}
     return {"op": step.op, "call": repr(step), "fused": list(step.fused), "seconds": float(seconds), **work}
 
 
-def profile_of(
-    name: str, steps: Sequence[Step], seconds: Iterable[float], blocks: Sequence[_placement.Block], table: KernelTable
-) -> Profile:
+def profile_of(program: Program, seconds: Iterable[float]) -> Profile:
     buffers = [
-        {"name": b.buffer.name, "offset": b.offset, "bytes": b.size, "first_step": b.first, "last_step": b.last}
-        for b in blocks
+        {"name": f"t{at}", "offset": offset, "bytes": size, "first_step": first, "last_step": last}
+        for at, (first, last, size, offset) in enumerate(program.placement.blocks.tolist())
     ]
-    timed = [_timed(step, time, table) for step, time in zip(steps, seconds, strict=True)]
+    timed = [_timed(step, time) for step, time in zip(program.steps, seconds, strict=True)]
     return Profile(
-        name, isa(), get_num_threads(), _placement.extent(blocks), _placement.peak_live_bytes(blocks), timed, buffers
+        program.name, isa(), get_num_threads(), program.arena_bytes, program.placement.peak_live_bytes, timed, buffers
     )

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fuelcpu._html import Markup, bar, colour, page, svg, table, tag
-from fuelcpu._text import duration, size
+from fuelcpu._core.pages import Markup, bar, colour, page, svg, table, tag
+from fuelcpu._core.terminal import duration, size
 
 KERNEL_COLUMNS = ("kernel", "calls", "time", "share", "GFLOP/s", "GB/s")
 

@@ -1,29 +1,145 @@
-"""Encodes placed steps for `fc_replay`. dispatch/replay.c declares the layout."""
+"""A graph placed in an arena and encoded for `fc_replay`. dispatch/replay.c declares the layout.
 
-import struct
-from collections.abc import Mapping, Sequence
+It keeps no node, so that hundreds of shapes cost little memory and no time in the garbage collector.
+"""
 
-from fuelcpu._dtypes import short_name
-from fuelcpu._native import PACKET_HEAD, lib
-from fuelcpu.graph._ir import Buffer, Step, View
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import chain, count
+from operator import attrgetter, itemgetter
+from typing import Any
+
+import numpy as np
+
+from fuelcpu import to_torch
+from fuelcpu._core import native
+from fuelcpu._core.dtypes import Array
+from fuelcpu._core.errors import FuelMemoryError, FuelValueError, blaming
+from fuelcpu._core.native import span_of
+from fuelcpu.graph import _arenas, _user_kernels
+from fuelcpu.graph._arguments import Arguments
+from fuelcpu.graph._ir import Buffer, Graph, Kind, Pick, Step
+from fuelcpu.graph._memory import Memory, clash
+from fuelcpu.graph._placement import Placement
+from fuelcpu.graph._trees import unflatten
+from fuelcpu.ops._runner import allocator
+
+_TEMPORARY = Kind.TEMPORARY
 
 
-def encode(steps: Sequence[Step], places: Mapping[Buffer, tuple[int, int]]) -> bytes:
-    """`places` has a base, counted from 1, and an offset for each buffer that has no address of its own."""
+def _numbers(items: Iterable[int]) -> Array:
+    return np.array([*items], np.int64)
 
-    def place(view: View | None) -> tuple[int, int, int]:
-        if view is None:
-            return 0, 0, 0
-        base, start = places.get(view.buffer, (0, view.buffer.address))
-        return base, start + view.span[0], view.span[1]
 
-    parts = [struct.pack("q", len(steps))]
-    for step in steps:
-        packet, patches, operands = step._call.packet, step._call.patches, [*step._operands, *step._results]
-        words = [PACKET_HEAD.unpack_from(packet)[0], len(operands), len(patches), len(packet) - PACKET_HEAD.size]
-        words += [word for view in operands for word in place(view)]
-        for field, slot in patches:
-            view, addend = step._positions[slot]
-            words += [*place(view), getattr(lib, f"FC_{short_name(view.dtype).upper()}"), addend, field]
-        parts += [struct.pack(f"{len(words)}q", *words), packet[PACKET_HEAD.size :]]
-    return b"".join(parts)
+class Program:
+    def __init__(self, name: str, graph: Graph, budget: int | None, kept: Any) -> None:
+        self.name, self._structure, self._leaves = name, graph.structure, graph.leaves
+        self.forms = [x.form for x in graph.arguments + graph.outputs]
+        self.argument_count, self.shown_outputs = len(graph.arguments), graph.shown_outputs
+        self._calls = [node.call for node in graph.nodes]
+        self._titles = {
+            at: (x.name, x.fused) for at, x in enumerate(graph.nodes) if x.fused or x.name is not x.call.op.name
+        }
+        with blaming(name):
+            self._kept = kept, [*map(attrgetter("owner"), self._encode(graph))]
+        self.arena_bytes, self._claim = self.placement.arena_bytes, _arenas.claim(self.placement.arena_bytes)
+        self.own_bytes = 0
+        """Of the constants that no other plan shares."""
+        self.written = {at for at, x in enumerate(graph.arguments) if x.buffer in graph.written}
+        self._distinct = [*{x.buffer: at for at, x in enumerate(graph.arguments)}.values()]
+        self.spans: dict[Memory, tuple[int, int, bool]] = {}
+        """The closed-over memory that matters if an argument is part of it."""
+        self._outputs = [(allocator(x.form.nbytes), x.form.shape, x.form.dtype) for x in graph.outputs]
+        self.plan: Any = lambda: None
+        """A weak reference to the `Plan` that shows it."""
+        if budget is not None and self.arena_bytes > budget:
+            step, why = self.placement.excess(budget)
+            excess = f"memory_budget is {budget} bytes, expected at least {self.arena_bytes}"
+            raise FuelMemoryError(f"{name}: {excess}: at step {step} ({self.steps[step].op}), {why}")
+
+    def _encode(self, graph: Graph) -> list[Buffer]:
+        """Every loop over the values is in C, since this runs for each new shape."""
+        given, calls = graph.arguments + graph.outputs, self._calls
+        values = [*chain.from_iterable([node.reads + node.results for node in graph.nodes])]
+        buffers = [*dict.fromkeys(map(itemgetter(0), given + values))]
+        number_of = dict(zip(buffers, count()))
+        self._kinds = [*map(attrgetter("kind"), buffers)]
+        self._numbers = numbers = _numbers(map(number_of.__getitem__, map(itemgetter(0), values)))
+
+        ends = _numbers([len(call.steps) for call in calls]).cumsum()
+        self.step_count = int(ends[-1]) if calls else 0
+        uses = np.concatenate([np.empty((0, 2), np.int64), *[call.uses for call in calls]])
+        uses += ends.repeat([len(call.uses) for call in calls])[:, None]
+        first, last = np.full(len(buffers), self.step_count), np.zeros(len(buffers), np.int64)
+        np.minimum.at(first, numbers, uses[:, 0])
+        np.maximum.at(last, numbers, uses[:, 1])
+        inside = np.flatnonzero([kind is _TEMPORARY for kind in self._kinds])
+        self._temporaries = inside = inside[first[inside].argsort(kind="stable")]
+        self.placement = Placement(
+            first[inside], last[inside], _numbers([buffers[at].nbytes for at in inside.tolist()])
+        )
+
+        bases, starts = np.zeros(len(buffers), np.int64), _numbers(map(attrgetter("address"), buffers))
+        bases[inside], starts[inside] = 1, self.placement.blocks[:, 3]
+        bases[[number_of[x.buffer] for x in given]] = range(2, 2 + len(given))
+        places = np.stack([bases[numbers], starts[numbers] + _numbers(map(itemgetter(2), values))], 1)
+        self.words = np.concatenate([_numbers([len(calls), *[call.address for call in calls]]), places.ravel()])
+        return buffers
+
+    @cached_property
+    def steps(self) -> tuple[Step, ...]:
+        counters = defaultdict[Kind, Iterator[int]](count)
+        names = [f"{kind.value}{next(counters[kind])}" for kind in self._kinds]
+        for at, number in enumerate(self._temporaries):
+            names[number] = f"t{at}"
+        numbers, steps = iter(self._numbers), []
+        for at, call in enumerate(self._calls):
+            name, fused = self._titles.get(at, (call.op.name, ()))
+            own = [*(names[next(numbers)] for _ in call.uses), "const"]
+            for step in call.steps:
+                shown = [(own[slot], x.form) for slot, x in zip(step.slots, step.values, strict=True) if x]
+                cut, positions = (
+                    -len(step.call.results),
+                    [(own[x.slot], call.read_forms[x.slot]) for _, x in step.call.patches],
+                )
+                parts = step.call, step.names, shown[:cut], shown[cut:], positions
+                steps.append(Step(step.name or name, *parts, () if step.name else fused))
+        return tuple(steps)
+
+    def takes(self, given: Arguments) -> bool:
+        """Not if an array that it writes shares memory with another, or is a converted copy."""
+        if not (self.written or self.spans):
+            return True
+        spans: list[Any] = [(*span_of(given.arrays[at])[1:], at in self.written) for at in self._distinct]
+        if not clash([*spans, *self.spans.values()]):
+            return not given.converted
+        for memory, (start, length, _) in self.spans.items():
+            if any(clash([span, (start, length, False)]) for span in spans):
+                memory.mark_changing()
+        return False
+
+    def run(self, given: Arguments, times: Array | None = None) -> Any:
+        for at in self.written:
+            if not given.arrays[at].flags.writeable:
+                raise FuelValueError(f"{self.name}: array {at} is read-only, expected writable memory")
+        try:
+            outputs, arena = [allocate(shape, dtype) for allocate, shape, dtype in self._outputs], self._claim.take()
+        except MemoryError:
+            raise FuelMemoryError(f"{self.name}: could not allocate its results and {self.arena_bytes} bytes") from None
+        failure = native.replay(self.words, times, arena, *given.arrays, *outputs)
+        self._claim.give_back(arena)
+        if failure:
+            _user_kernels.reraise()
+            step = self.steps[failure[0]]
+            with blaming(f"{self.name}: step {failure[0]}, {step.op}"):
+                raise native.error_from(failure[1:], step._names)
+        return unflatten(self._structure, _picked(self._leaves, given, outputs))
+
+
+def _picked(picks: Sequence[Pick], given: Arguments, outputs: list[Array]) -> Iterator[Any]:
+    for among, at, view, kind in picks:
+        x = outputs[at] if among == "outputs" else at if among == "fixed" else getattr(given, among)[at]
+        if view:
+            x = view[0].at(span_of(x)[0] + view[1], x, x.flags.writeable)
+        yield x if kind is np.ndarray else x[()] if issubclass(kind, np.generic) else to_torch(x)

@@ -1,23 +1,31 @@
 """The values that a traced function sees in place of arrays."""
 
-import math
+import operator
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import Any, NoReturn
 
 import numpy as np
 
 from fuelcpu import ops
-from fuelcpu._dtypes import Dtype
-from fuelcpu._errors import FuelTypeError
-from fuelcpu._geometry import Shape
-from fuelcpu.graph._ir import View
+from fuelcpu._core.dtypes import Dtype
+from fuelcpu._core.errors import FuelTypeError
+from fuelcpu._core.geometry import Shape
+from fuelcpu.graph import _numpy_ops
+from fuelcpu.graph._ir import Form, Value, new_tuple
 from fuelcpu.ops._tracing import Symbolic
 
-# Layouts are worked out by NumPy, on arrays at this made-up address, which are never read.
-_NOWHERE = 1 << 40
-
-_OPERATORS: dict[Any, Callable[..., Any]] = {
-    np.add: ops.add, np.subtract: ops.sub, np.multiply: ops.mul, np.true_divide: ops.div, np.matmul: ops.matmul,
+_VIEW_FUNCTIONS: set[Any] = {
+    np.broadcast_to, np.expand_dims, np.flip, np.moveaxis, np.squeeze, np.swapaxes, np.transpose, np.permute_dims,
+    np.matrix_transpose, np.split, np.array_split,
+}  # fmt: skip
+_AS_METHODS: set[Any] = {np.reshape, np.ravel, np.astype, np.sum, np.mean, np.max, np.min, np.any, np.all}
+_UFUNCS = {
+    "add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.true_divide, "matmul": np.matmul,
+    "pow": np.power, "floordiv": np.floor_divide, "mod": np.remainder, "and": np.bitwise_and, "or": np.bitwise_or,
+    "xor": np.bitwise_xor, "lshift": np.left_shift, "rshift": np.right_shift, "eq": np.equal, "ne": np.not_equal,
+    "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal, "neg": np.negative,
+    "pos": np.positive, "abs": np.absolute, "invert": np.invert,
 }  # fmt: skip
 
 
@@ -27,110 +35,182 @@ class TracingError(FuelTypeError):
     __module__ = "fuelcpu.graph"
 
 
-def _operators(op: Callable[..., Any]) -> tuple[Any, Any, Any]:
-    return lambda x, other: op(x, other), lambda x, other: op(other, x), lambda x, other: op(x, other, out=x)
+@lru_cache(4096, typed=True)
+def _view(form: Form, method: str, *arguments: Any) -> tuple[Form, int] | None:
+    """None for a reshape that needs a copy."""
+    if method == "reshape":
+        try:
+            return form.viewed(lambda x: x.reshape(arguments, copy=False))[0]
+        except ValueError:
+            if form.is_dense:
+                raise
+            return None
+    if method == "index":
+        # An ellipsis keeps NumPy from reading an element.
+        index = [slice(*item) if type(item) is tuple else item for item in arguments]
+        return form.viewed(lambda x: x[(*index, *[...] * (... not in arguments))])[0]
+    return form.viewed(operator.methodcaller(method, *arguments))[0]
 
 
-def _comparison(op: Callable[..., Any]) -> Any:
-    return lambda x, other: bool(x) if x.dtype.kind in "biu" else op(x, other)
+def _integers(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    """From one sequence of them, or several."""
+    items = values[0] if len(values) == 1 and np.iterable(values[0]) else values
+    return tuple([x if type(x) is int or x is None else operator.index(x) for x in items])
+
+
+def _index_item(item: Any) -> Any:
+    if type(item) is slice:
+        return _integers((item.start, item.stop, item.step))
+    if item is None or item is ... or (isinstance(item, int | np.integer) and type(item) not in (bool, Traced)):
+        return item
+    raise TracingError("a traced value takes only integers and slices as indices: use ops.index_select")
+
+
+def _index_items(index: Any) -> tuple[Any, ...]:
+    return tuple(map(_index_item, index if type(index) is tuple else [index]))
 
 
 class Traced(Symbolic):
-    """An array whose values exist only when the plan runs. Reshapes, transposes and slices are views, as in NumPy."""
+    """An array whose values exist only when the plan runs. It has NumPy's views, operators and commonest methods."""
 
     __module__ = "fuelcpu.graph"
-    __slots__ = ("_addend", "_tracer", "_view")
+    __slots__ = ("_addend", "_kind", "_tracer", "_value")
+    __hash__ = None  # type: ignore[assignment]
 
-    def __init__(self, tracer: object, view: View, addend: int = 0) -> None:
-        self._tracer, self._view, self._addend = tracer, view, addend
+    def __init__(self, tracer: Any, view: Value, addend: int = 0, kind: type = np.ndarray) -> None:
+        self._tracer, self._value = tracer, view
+        self._addend = addend
+        """Added to an integer scalar when it is used, so that a position costs no step."""
+        self._kind = kind
+        """The class of what it stands for: an array, a NumPy scalar or a tensor."""
+
+    __class__ = property(lambda self: self._kind)  # for isinstance
 
     @property
     def shape(self) -> Shape:
         """Known while tracing, as are the dtype and the strides."""
-        return self._view.shape
+        return self._value.form.shape
 
     @property
     def dtype(self) -> Dtype:
-        return self._view.dtype
+        return self._value.form.dtype
 
-    @property
-    def strides(self) -> Shape:
-        """In bytes."""
-        return self._view.strides
-
+    strides = property(lambda self: self._value.form.strides)
     ndim = property(lambda self: len(self.shape))
-    size = property(lambda self: math.prod(self.shape))
+    size = property(lambda self: self._value.form.size)
     itemsize = property(lambda self: self.dtype.itemsize)
+    nbytes = property(lambda self: self.size * self.itemsize)
     T = property(lambda self: self.transpose())
     mT = property(lambda self: self.swapaxes(-1, -2))
 
-    def _viewed(self, method: str, *arguments: Any, **options: Any) -> "Traced":
-        view = self._view
-        shape, strides, offset = _layout(getattr(view.at(_NOWHERE), method)(*arguments, **options))
-        return Traced(self._tracer, View(view.buffer, shape, view.dtype, strides, offset), self._addend)
+    def _at(self, view: Any) -> "Traced":
+        if issubclass(self._kind, np.generic):
+            return self.copy()._at(view)
+        buffer, _, offset = self._value
+        return Traced(self._tracer, new_tuple(Value, (buffer, view[0], offset + view[1])), 0, self._kind)
+
+    def _as_scalar(self, addend: int = 0) -> "Traced":
+        """NumPy's scalars are copies, so the tracer makes one if the element is about to change."""
+        scalar = Traced(self._tracer, value := self._value, addend, value.form.dtype.type)
+        self._tracer.scalars.setdefault(value.buffer, []).append(scalar)
+        return scalar
+
+    @property
+    def _is_tensor(self) -> bool:
+        return self._kind is not np.ndarray and self._kind.__module__.startswith("torch")
 
     def transpose(self, *axes: Any) -> "Traced":
         """A view, as in NumPy."""
-        return self._viewed("transpose", *axes)
+        method = "swapaxes" if self._is_tensor and len(axes) == 2 else "transpose"
+        return self._at(_view(self._value.form, method, *_integers(axes)))
 
     def swapaxes(self, first: int, second: int) -> "Traced":
         """A view, as in NumPy."""
-        return self._viewed("swapaxes", first, second)
+        return self._at(_view(self._value.form, "swapaxes", first, second))
+
+    def squeeze(self, axis: Any = None) -> "Traced":
+        """A view, as in NumPy."""
+        return self._at(_view(self._value.form, "squeeze", None if axis is None else _integers((axis,))))
+
+    def view(self, dtype: Any) -> "Traced":
+        """The same bytes as another type."""
+        return self._at(_view(self._value.form, "view", np.dtype(dtype)))
 
     def reshape(self, *shape: Any) -> "Traced":
         """A view where the layout allows one, and otherwise a copy."""
-        try:
-            return self._viewed("reshape", *shape, copy=False)
-        except ValueError:
-            if self._view.is_dense:
-                raise
-        return self.copy().reshape(*shape)
+        view = _view(self._value.form, "reshape", *(shape if type(shape[0]) is int else _integers(shape)))
+        return self._at(view) if view else self.copy().reshape(*shape)
+
+    def ravel(self) -> "Traced":
+        """A view if it is contiguous, and otherwise a copy."""
+        return (self if self._value.form.is_dense else self.copy()).reshape(-1)
+
+    def flatten(self) -> "Traced":
+        """A copy with one axis."""
+        return self.reshape(-1) if self._is_tensor else self.copy().reshape(-1)
 
     def copy(self) -> "Traced":
         """A dense copy."""
         return ops.contiguize(self)  # type: ignore[return-value]
 
+    def __deepcopy__(self, memo: Any = None) -> "Traced":
+        return self.copy()
+
+    __copy__ = __deepcopy__
+
+    def astype(self, dtype: Any, copy: bool = True) -> Any:
+        """As in NumPy."""
+        return self if not copy and self.dtype == dtype else _numpy_ops.converted(self, np.dtype(dtype))
+
     def __getitem__(self, index: Any) -> "Traced":
-        items = index if isinstance(index, tuple) else (index,)
-        for item in items:
-            if not (item is None or item is ... or type(item) in (int, slice) or isinstance(item, np.integer)):
-                raise TracingError("a traced value takes only integers and slices as indices: use ops.index_select")
-        return self._viewed("__getitem__", items if any(item is ... for item in items) else (*items, ...))
+        items = (index,) if type(index) is int or index is None else _index_items(index)
+        part = self._at(_view(self._value.form, "index", *items))
+        return part if part._value.form.shape or ... in items or self._is_tensor else part._as_scalar()
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        dest = self._at(_view(self._value.form, "index", *_index_items(index)))
+        self._tracer.assign(dest, value)
 
     def __len__(self) -> int:
-        if not self.shape:
+        if not (shape := self._value.form.shape):
             raise TracingError("a traced value of shape () has no length")
-        return self.shape[0]
+        return shape[0]
 
     def __iter__(self) -> Iterator["Traced"]:
         return (self[at] for at in range(len(self)))
 
-    def _shifted(self, other: Any, sign: int) -> "Traced | None":
-        if self.shape or self.dtype.kind not in "iu" or not isinstance(other, int | np.integer):
-            return None
-        return Traced(self._tracer, self._view, self._addend + sign * int(other))
+    def _operate(self, ufunc: np.ufunc, *inputs: Any, out: Any = None) -> Any:
+        if out is None and not self.shape and self.dtype.kind in "iu" and self.itemsize >= 4:
+            first, other = inputs[0] is self, inputs[-1] if inputs[0] is self else inputs[0]
+            if type(other) is int and abs(other) < 2**31 and (ufunc is np.add or (ufunc is np.subtract and first)):
+                return self._as_scalar(self._addend + (other if ufunc is np.add else -other))
+        result = _numpy_ops.operated(ufunc, inputs, None if out is None else out.dtype, self._is_tensor)
+        if out is not None:
+            self._tracer.assign(out, result)
+        result = self._like(result)
+        return result if out is None else out
 
-    def __add__(self, other: Any) -> Any:
-        return ops.add(self, other) if (position := self._shifted(other, 1)) is None else position
+    def _like(self, result: "Traced") -> "Traced":
+        """NumPy gives a scalar where there are no axes."""
+        self._tracer.used_operators = True
+        result._kind = self._kind if self._is_tensor else np.ndarray if result.shape else result.dtype.type
+        return result
 
-    def __radd__(self, other: Any) -> Any:
-        return ops.add(other, self) if (position := self._shifted(other, 1)) is None else position
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, out: Any = (None,), **options: Any) -> Any:
+        """NumPy comes here for `array + traced` and the like."""
+        if ufunc not in _UFUNCS.values() or method != "__call__" or options:
+            self.__array__()
+        return self._operate(ufunc, *inputs, out=out[0])
 
-    def __iadd__(self, other: Any) -> Any:
-        return ops.add(self, other, out=self) if (position := self._shifted(other, 1)) is None else position
-
-    def __sub__(self, other: Any) -> Any:
-        return ops.sub(self, other) if (position := self._shifted(other, -1)) is None else position
-
-    def __neg__(self) -> Any:
-        return ops.neg(self)
-
-    __rsub__, __isub__ = _operators(ops.sub)[1:]
-    __mul__, __rmul__, __imul__ = _operators(ops.mul)
-    __truediv__, __rtruediv__, __itruediv__ = _operators(ops.div)
-    __matmul__, __rmatmul__, __imatmul__ = _operators(ops.matmul)
-    __pow__, __rpow__, __ipow__ = _operators(ops.pow)
-    __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(_comparison, (ops.eq, ops.ne, ops.lt, ops.le, ops.gt, ops.ge))
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if args and args[0] is self:
+            if function in _AS_METHODS or function in (np.shape, np.ndim):
+                found = getattr(self, function.__name__)
+                return found(*args[1:], **kwargs) if callable(found) else found
+            if function in _VIEW_FUNCTIONS:
+                views = [*map(self._at, self._value.form.viewed(lambda x: function(x, *args[1:], **kwargs)))]
+                return views if "split" in function.__name__ else views[0]
+        return self.__array__()
 
     def __bool__(self) -> NoReturn:
         raise TracingError(
@@ -144,7 +224,7 @@ class Traced(Symbolic):
             "the indices of ops.index_select; for anything else, return it or close over a plain number"
         )
 
-    __int__ = __float__ = item = tolist = __index__
+    __int__ = __float__ = __complex__ = item = tolist = __index__
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise TracingError(
@@ -152,22 +232,48 @@ class Traced(Symbolic):
             "compiled function, or return the value and use NumPy on the result"
         )
 
-    __array_function__ = __array__
+    __reduce_ex__ = __array__
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, out: Any = (None,), **options: Any) -> Any:
-        """NumPy comes here for `array + traced` and the like."""
-        if ufunc not in _OPERATORS or method != "__call__" or options or isinstance(inputs[0], Traced):
-            self.__array__()
-        if ufunc is np.add and out[0] is None:
-            return self.__radd__(inputs[0])
-        return _OPERATORS[ufunc](*inputs, out=out[0])
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        raise TracingError("PyTorch cannot read a traced value: use fuelcpu.ops inside the compiled function")
 
-    def __setitem__(self, index: Any, value: Any) -> NoReturn:
-        raise TracingError("cannot assign to part of a traced value: use ops.write_slice, or an op's out=")
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or not hasattr(self._kind, name):
+            raise AttributeError(f"{self._kind.__name__!r} object has no attribute {name!r}")
+        raise TracingError(f"a traced value has no {name}: use fuelcpu.ops, or return the value and use the result's")
+
+    def __format__(self, spec: str) -> str:
+        return self.__index__() if spec else str(self)
+
+    def __str__(self) -> str:
+        if not self.shape:
+            self._tracer.flaw = "it makes text of a traced number"
+        return repr(self)
 
     def __repr__(self) -> str:
-        return f"<Traced {str(self._view).partition(':')[2]}>"
+        return f"<Traced {self._value.form}>"
 
 
-def _layout(array: Any) -> tuple[Shape, Shape, int]:
-    return array.shape, array.strides, array.ctypes.data - _NOWHERE
+def _define_operator(name: str, ufunc: np.ufunc) -> None:
+    def in_place(x: Traced, other: Any) -> Any:
+        return x._operate(ufunc, x, other, out=None if issubclass(x._kind, np.generic) else x)
+
+    setattr(Traced, f"__{name}__", lambda x, *other: x._operate(ufunc, x, *other))
+    if hasattr(operator, f"i{name}"):
+        setattr(Traced, f"__r{name}__", lambda x, other: x._operate(ufunc, other, x))
+        setattr(Traced, f"__i{name}__", in_place)
+
+
+def _reduction(name: str) -> Callable[..., Traced]:
+    def method(self: Traced, axis: Any = None, *, keepdims: bool = False) -> Traced:
+        return self._like(_numpy_ops.reduced(name, self, axis, keepdims))
+
+    method.__doc__ = "As in NumPy."
+    return method
+
+
+for _name, _ufunc in _UFUNCS.items():
+    _define_operator(_name, _ufunc)
+for _name in ("sum", "mean", "max", "min", "any", "all", "argmax", "argmin"):
+    setattr(Traced, _name, _reduction(_name))

@@ -1,24 +1,29 @@
-"""Calls an entry of a dispatch table on arrays, by itself or as a step of a plan."""
+"""Steps that run on the host's side: an entry of a dispatch table, or a function of NumPy."""
 
 import ctypes
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from fuelcpu import _scalars
-from fuelcpu._dtypes import Array, Dtype, as_dtype
-from fuelcpu._errors import FuelValueError, blaming
-from fuelcpu._geometry import Shape
-from fuelcpu._layout import Layout
-from fuelcpu._native import PACKET_HEAD
-from fuelcpu._storage import CpuStorageBytes
+from fuelcpu._core import scalars
+from fuelcpu._core.dtypes import Array, Dtype, as_dtype
+from fuelcpu._core.errors import FuelValueError, blaming
+from fuelcpu._core.geometry import Shape
+from fuelcpu._core.layout import Layout
+from fuelcpu._core.routines import PACKET_HEAD
+from fuelcpu._core.storage import CpuStorageBytes
 from fuelcpu.dispatch import Entry, KernelTable, Storage
 from fuelcpu.dispatch._entry import dtype_tag
+from fuelcpu.graph._ir import form_of
+from fuelcpu.ops._registry import OpDef
 from fuelcpu.ops._runner import contiguous_copy, intake
-from fuelcpu.ops._tracing import active_tracer
+from fuelcpu.ops._tracing import Symbolic, active_tracer
+from fuelcpu.ops._types import Operands
 
 _USER_ROUTINE = -1
 _Kernel = ctypes.CFUNCTYPE(
@@ -29,43 +34,65 @@ _raised = threading.local()
 
 
 def reraise() -> None:
-    """Raises what a Python kernel raised inside this thread's replay, if one did."""
+    """Raises what Python code raised inside this thread's replay, if any did."""
     if error := vars(_raised).pop("error", None):
         raise error
 
 
-def _run(entry: Entry, buffers: Sequence[Any], kinds: Sequence[tuple[Shape, Dtype]], params: dict[str, Any]) -> None:
-    storages = [
-        Storage(CpuStorageBytes.borrow(x), dtype_tag(dtype)) for x, (_, dtype) in zip(buffers, kinds, strict=True)
-    ]
-    entry(storages[:-1], storages[-1:], [Layout(shape) for shape, _ in kinds], params or None)
+@dataclass(eq=False)
+class HostCall:
+    """Stands where a step has an op's `Call`. `function` takes the inputs and then the output."""
 
+    function: Callable[..., object]
+    shape: Shape
+    dtype: Dtype
+    entry: Entry | None = None
+    fields: Any = None
+    routine, strided, patches = None, 0, ()
 
-class _UserCall:
-    """Stands where a step has an op's `Call`."""
+    def record(self, inputs: Sequence[Any]) -> Any:
+        self.results = [(self.shape, self.dtype)]
+        function, forms = self.function, [form_of(x.shape, x.dtype) for x in (*inputs, self)]
 
-    routine, strided, extras, patches = "user", 0, (), ()
-
-    def __init__(self, entry: Entry, kinds: Sequence[tuple[Shape, Dtype]], params: dict[str, Any]) -> None:
-        self.entry, self.fields, (self.shape, self.dtype) = entry, params, kinds[-1]
-
-        def through_python(data: Any, lengths: Any, _: Any) -> int:
+        def through_python(data: Any, *_: Any) -> int:
             try:
-                _run(
-                    entry,
-                    [(ctypes.c_char * lengths[at]).from_address(data[at]) for at in range(len(kinds))],
-                    kinds,
-                    params,
-                )
+                function(*(form.at(data[at] or 0) for at, form in enumerate(forms)))
             except BaseException as error:
                 _raised.error = error
                 return 1
             return 0
 
-        self._callback = None if entry._address else _Kernel(through_python)
-        address = entry._address or ctypes.cast(self._callback, ctypes.c_void_p).value  # type: ignore[arg-type]
-        values = [_scalars.real(name, value) for name, value in params.items()] if entry._address else []
+        self._callback, in_c = _Kernel(through_python), self.entry and self.entry._address
+        address = in_c or ctypes.cast(self._callback, ctypes.c_void_p).value
+        values = [scalars.real(name, value) for name, value in self.fields.items()] if in_c else []
         self.packet = PACKET_HEAD.pack(_USER_ROUTINE, 1, 0) + struct.pack(f"Q{len(values)}d", address, *values)
+        return active_tracer().record(self, [*(f"inputs[{at}]" for at in range(len(inputs))), "out"], inputs)
+
+
+def _record(inputs: Operands, step: HostCall) -> Any:
+    return step.record(inputs)
+
+
+def _as_node(name: str, inputs: Sequence[Any], step: HostCall) -> Any:
+    return OpDef(_record, "host", name=name).public()(inputs, step)
+
+
+def _run_numpy(function: Any, constants: dict[int, Any], options: dict[str, Any], *arrays: Array) -> None:
+    *inputs, out = arrays
+    for at, constant in constants.items():
+        inputs.insert(at, constant)
+    out[...] = function(*inputs, **options)
+
+
+def on_host(function: Any, inputs: Sequence[Any], shape: Shape, dtype: Dtype, **options: Any) -> Any:
+    constants = {at: x for at, x in enumerate(inputs) if not isinstance(x, Symbolic | np.ndarray)}
+    step = HostCall(partial(_run_numpy, function, constants, options), shape, dtype)
+    return _as_node(f"numpy.{function.__name__}", [x for at, x in enumerate(inputs) if at not in constants], step)
+
+
+def _run_entry(entry: Entry, params: dict[str, Any], *arrays: Array) -> None:
+    storages = [Storage(CpuStorageBytes.borrow(x), dtype_tag(x.dtype)) for x in arrays]
+    entry(storages[:-1], storages[-1:], [Layout(x.shape) for x in arrays], params or None)
 
 
 def call(table: KernelTable, op: str, *inputs: Any, shape: Any = None, dtype: Any = None, params: Any = None) -> Array:
@@ -73,19 +100,16 @@ def call(table: KernelTable, op: str, *inputs: Any, shape: Any = None, dtype: An
 
     In a compiled function it becomes a step. A numba cfunc is then called straight from C, without the GIL.
     """
-    values = [intake(op, f"inputs[{at}]", x) for at, x in enumerate(inputs)]
     with blaming(op):
+        values = [intake(f"inputs[{at}]", x) for at, x in enumerate(inputs)]
         if not values and (shape is None or dtype is None):
             raise FuelValueError("there is no input, so shape and dtype are expected")
-        result = (
-            values[0].shape if shape is None else _scalars.sizes("shape", shape),
-            values[0].dtype if dtype is None else as_dtype(dtype),
-        )
-        kinds = [*((x.shape, x.dtype) for x in values), result]
-        entry, params = table.lookup(op, [dtype_tag(kind) for _, kind in kinds]), dict(params or {})
-        if tracer := active_tracer():
-            names = [*(f"inputs[{at}]" for at in range(len(values))), "out"]
-            return tracer.record(op, _UserCall(entry, kinds, params), names, values, None)  # type: ignore[no-any-return]
-    out: Array = np.empty(*result)
-    _run(entry, [*(x if x.flags.c_contiguous else contiguous_copy(op, x) for x in values), out], kinds, params)
+        shape = values[0].shape if shape is None else scalars.sizes("shape", shape)
+        dtype = values[0].dtype if dtype is None else as_dtype(dtype)
+        entry, params = table.lookup(op, [*(dtype_tag(x.dtype) for x in values), dtype_tag(dtype)]), dict(params or {})
+        if active_tracer():
+            step = HostCall(partial(_run_entry, entry, params), shape, dtype, entry, params)
+            return _as_node(op, values, step)  # type: ignore[no-any-return]
+        out: Array = np.empty(shape, dtype)
+        _run_entry(entry, params, *(x if x.flags.c_contiguous else contiguous_copy(x) for x in values), out)
     return out

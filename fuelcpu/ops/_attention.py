@@ -2,12 +2,19 @@
 
 from typing import Any, Literal, overload
 
-from fuelcpu import _scalars
-from fuelcpu._dtypes import Array
-from fuelcpu._errors import FuelValueError
-from fuelcpu._geometry import Fields, Shape, broadcasts, score_fields
-from fuelcpu.ops._runner import Call, Plan, intake, run, run_for_all
+import numpy as np
+
+from fuelcpu._core import routines, scalars
+from fuelcpu._core.dtypes import Array
+from fuelcpu._core.errors import FuelValueError
+from fuelcpu._core.geometry import Fields, Shape, broadcasts, score_fields
+from fuelcpu.ops._registry import family
+from fuelcpu.ops._runner import Call, Planner, intake, run, run_for_all
+from fuelcpu.ops._samples import Sample
 from fuelcpu.ops._spec import Spec
+from fuelcpu.ops._types import Indices, Mask, Operand, Out, Position
+
+_op = family("attention", costly=True)
 
 _Window = tuple[int | None, int | None]
 
@@ -18,9 +25,9 @@ def _shared_fields(q: Spec, k: Spec, v: Spec, slopes: Spec | None, scale: Any, s
     if slopes:
         slopes.expect_dtype_of(q)
         slopes.expect_shape(q.shape[1:2])
-    scale = max(q.shape[-1], 1) ** -0.5 if scale is None else _scalars.real("scale", scale)
+    scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scalars.real("scale", scale)
     fields = {"dtype": q.tag(), "kv_dtype": k.companion_tag(q.tag()), "heads": q.shape[1], "head_dim": q.shape[-1]}
-    return fields | score_fields(scale, _scalars.optional(_scalars.real)("softcap", softcap), *windows)
+    return fields | score_fields(scale, scalars.optional(scalars.real)("softcap", softcap), *windows)
 
 
 def _dense_fields(q: Spec, k: Spec, v: Spec, slopes: Spec | None, mask: Spec | None, *options: Any) -> Fields:
@@ -29,11 +36,11 @@ def _dense_fields(q: Spec, k: Spec, v: Spec, slopes: Spec | None, mask: Spec | N
     k.expect_rank(4)
     (batch, heads, queries, head_dim), (_, kv_heads, keys, _) = q.shape, k.shape
     k.expect_shape((batch, kv_heads, keys, head_dim))
-    sides = _scalars.sequence("window", (None, None) if window is None else window, 2)
-    limits = [_scalars.optional(_scalars.size)(f"window[{at}]", side) for at, side in enumerate(sides)]
-    fields = _shared_fields(q, k, v, slopes, scale, softcap, _scalars.flag("causal", causal), *limits)
+    sides = scalars.sequence("window", (None, None) if window is None else window, 2)
+    limits = [scalars.optional(scalars.size)(f"window[{at}]", side) for at, side in enumerate(sides)]
+    fields = _shared_fields(q, k, v, slopes, scale, softcap, scalars.flag("causal", causal), *limits)
     fields |= {"batch": batch, "kv_heads": kv_heads, "queries": queries, "keys": keys, "live_keys": keys}
-    fields["alignment"] = _scalars.one_of("align", align, ("bottom_right", "top_left"))
+    fields["alignment"] = scalars.one_of("align", align, ("bottom_right", "top_left"))
     if mask:
         scores = (batch, heads, queries, keys)
         if not broadcasts(mask_shape, scores):
@@ -43,51 +50,64 @@ def _dense_fields(q: Spec, k: Spec, v: Spec, slopes: Spec | None, mask: Spec | N
     return fields
 
 
-def _compact(op: str, mask: Any) -> tuple[Any, Shape | None]:
+def _compact(mask: Any) -> tuple[Any, Shape | None]:
     """The mask without the axes along which it repeats, which a dense copy would make quadratic, and its shape."""
     if mask is None:
         return None, None
-    mask = intake(op, "mask", mask)
+    mask = intake("mask", mask)
     return mask[(*(slice(None if stride else 1) for stride in mask.strides), ...)], mask.shape
 
 
-@Plan("q k v alibi_slopes? mask?")
-def _attention(op: str, q: Spec, *rest: Any) -> Call:
+@Planner("q k v alibi_slopes? mask?")
+def _attention(q: Spec, *rest: Any) -> Call:
     *others, k_len, return_lse = rest
     fields = _dense_fields(q, *others)
     if k_len is not None:
-        fields["live_keys"] = _scalars.position("k_len", k_len, fields["keys"])
-    lse = [(q.shape[:3], q.working_dtype())] if _scalars.flag("return_lse", return_lse) else []
-    return Call("attention", fields, q.shape, q.dtype, extras=lse)
+        fields["live_keys"] = scalars.position("k_len", k_len, fields["keys"])
+    lse = [(q.shape[:3], q.working_dtype())] if scalars.flag("return_lse", return_lse) else []
+    return Call(routines.ATTENTION, fields, q.shape, q.dtype, extras=lse)
+
+
+def _sample(variant: str, queries: int, keys: int, /, **options: Any) -> Sample:
+    return Sample(f"b=1 h:heads=16 g:kv_heads=4 q:queries={queries} s:keys={keys} d:head_dim=64", variant, **options)
 
 
 @overload
 def attention(
-    q: Any, k: Any, v: Any, scale: float | None = ..., causal: bool = ..., align: str = ..., window: _Window = ...,
-    softcap: float | None = ..., alibi_slopes: Any = ..., mask: Any = ..., k_len: Any = ...,
-    return_lse: Literal[False] = ..., *, out: Any = ...,
+    q: Operand, k: Operand, v: Operand, scale: float | None = ..., causal: bool = ..., align: str = ...,
+    window: _Window = ..., softcap: float | None = ..., alibi_slopes: Operand | None = ..., mask: Mask | None = ...,
+    k_len: Position | None = ..., return_lse: Literal[False] = ..., *, out: Out = ...,
 ) -> Array: ...  # fmt: skip
 @overload
 def attention(
-    q: Any, k: Any, v: Any, scale: float | None = ..., causal: bool = ..., align: str = ..., window: _Window = ...,
-    softcap: float | None = ..., alibi_slopes: Any = ..., mask: Any = ..., k_len: Any = ...,
-    *, return_lse: Literal[True], out: Any = ...,
+    q: Operand, k: Operand, v: Operand, scale: float | None = ..., causal: bool = ..., align: str = ...,
+    window: _Window = ..., softcap: float | None = ..., alibi_slopes: Operand | None = ..., mask: Mask | None = ...,
+    k_len: Position | None = ..., *, return_lse: Literal[True], out: Out = ...,
 ) -> tuple[Array, Array]: ...  # fmt: skip
+@_op(
+    _sample("prompt", 512, 512, causal=True),
+    _sample("decode", 1, 4096, causal=True),
+    _sample(
+        "masked", 256, 512, keys="masked_attn", mask=lambda new, n: new.operand((n.q, n.s), "?") | (np.arange(n.s) == 0)
+    ),
+    axes="bhqd bgsd bgsd",
+    key="flash_attn",
+)
 def attention(
-    q: Any,
-    k: Any,
-    v: Any,
+    q: Operand,
+    k: Operand,
+    v: Operand,
     scale: float | None = None,
     causal: bool = False,
     align: str = "bottom_right",
     window: _Window = (None, None),
     softcap: float | None = None,
-    alibi_slopes: Any = None,
-    mask: Any = None,
-    k_len: Any = None,
+    alibi_slopes: Operand | None = None,
+    mask: Mask | None = None,
+    k_len: Position | None = None,
     return_lse: bool = False,
     *,
-    out: Any = None,
+    out: Out = None,
 ) -> Any:
     """softmax(scale * q @ k.T) @ v, for q `[b, hq, sq, d]` and k and v `[b, hkv, sk, d]`, where hkv divides hq.
 
@@ -97,40 +117,50 @@ def attention(
     A row that sees no key is zeros. `scale` defaults to 1/sqrt(d). With f32 q, k and v may be any one narrower float.
     `return_lse` adds each row's log-sum-exp, in the working type.
     """
-    mask, mask_shape = _compact("attention", mask)
+    mask, mask_shape = _compact(mask)
     options = (scale, causal, align, window, softcap, mask_shape, k_len, return_lse)
-    return run(_attention, "attention", options, out, q, k, v, alibi_slopes, mask)
+    return run(_attention, options, out, q, k, v, alibi_slopes, mask)
 
 
-@Plan("q k v alibi_slopes? mask? grad")
-def _attention_backward(op: str, q: Spec, k: Spec, v: Spec, slopes: Any, mask: Any, grad: Spec, *options: Any) -> Call:
+@Planner("q k v alibi_slopes? mask? grad")
+def _attention_backward(q: Spec, k: Spec, v: Spec, slopes: Any, mask: Any, grad: Spec, *options: Any) -> Call:
     fields = _dense_fields(q, k, v, slopes, mask, *options)
     grad.expect_like(q)
-    return Call(op, fields | {"gradients": 0b111}, q.shape, q.dtype, extras=[(k.shape, k.dtype)] * 2)
+    return Call(
+        routines.ATTENTION_BACKWARD, fields | {"gradients": 0b111}, q.shape, q.dtype, extras=[(k.shape, k.dtype)] * 2
+    )
 
 
+@_op(
+    Sample(
+        "b=1 hg:heads=8 qs:tokens=512 d:head_dim=64",
+        keys=" ".join(f"flash_attn_backward_{x}" for x in "qkv"),
+        causal=True,
+    ),
+    axes="bhqd bgsd bgsd bhqd",
+)
 def attention_backward(
-    q: Any,
-    k: Any,
-    v: Any,
-    grad: Any,
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    grad: Operand,
     scale: float | None = None,
     causal: bool = False,
     align: str = "bottom_right",
     window: _Window = (None, None),
     softcap: float | None = None,
-    alibi_slopes: Any = None,
-    mask: Any = None,
+    alibi_slopes: Operand | None = None,
+    mask: Mask | None = None,
 ) -> tuple[Array, ...]:
     """The gradients `(dq, dk, dv)` of `attention`, from that of its result. It needs no saved statistics."""
-    mask, mask_shape = _compact("attention_backward", mask)
+    mask, mask_shape = _compact(mask)
     options = (scale, causal, align, window, softcap, mask_shape)
-    return run_for_all(_attention_backward, "attention_backward", options, q, k, v, alibi_slopes, mask, grad)
+    return run_for_all(_attention_backward, options, q, k, v, alibi_slopes, mask, grad)
 
 
-@Plan("q k_cache v_cache alibi_slopes? block_table context_lens query_lens?")
+@Planner("q k_cache v_cache alibi_slopes? block_table context_lens query_lens?")
 def _paged_attention(
-    op: str, q: Spec, k: Spec, v: Spec, slopes: Spec | None, table: Spec, lengths: Spec, ragged: Spec | None, *rest: Any
+    q: Spec, k: Spec, v: Spec, slopes: Spec | None, table: Spec, lengths: Spec, ragged: Spec | None, *rest: Any
 ) -> Call:
     scale, softcap, window = rest
     q.expect_rank(3 if ragged else 4)
@@ -140,7 +170,7 @@ def _paged_attention(
     batch = table.shape[0] if ragged else q.shape[0]
     table.expect_shape((batch, table.shape[1]))
     lengths.expect_shape((batch,))
-    window = _scalars.optional(_scalars.size)("window", window)
+    window = scalars.optional(scalars.size)("window", window)
     fields = _shared_fields(q, k, v, slopes, scale, softcap, True, window, None)
     fields |= dict(zip(("blocks", "block_size", "kv_heads"), k.shape, strict=False))
     fields |= {"batch": batch, "queries": q.shape[0 if ragged else 2], "table_width": table.shape[1]}
@@ -148,22 +178,30 @@ def _paged_attention(
     if ragged:
         ragged.expect_shape((batch,))
         fields |= {"ragged": True, "query_lengths_dtype": ragged.index_tag()}
-    return Call(op, fields, q.shape, q.dtype)
+    return Call(routines.PAGED_ATTENTION, fields, q.shape, q.dtype)
 
 
+@_op(
+    Sample(
+        "b:batch=8 h:heads=16 g:kv_heads=4 s:keys=1024 d:head_dim=64 v=16 w=-(-s//v) k=b*w",
+        axes="bh1d kvgd kvgd bw:!k b:=s",
+    ),
+    axes="",
+    key="paged_attn",
+)
 def paged_attention(
-    q: Any,
-    k_cache: Any,
-    v_cache: Any,
-    block_table: Any,
-    context_lens: Any,
+    q: Operand,
+    k_cache: Operand,
+    v_cache: Operand,
+    block_table: Indices,
+    context_lens: Indices,
     scale: float | None = None,
     softcap: float | None = None,
-    alibi_slopes: Any = None,
+    alibi_slopes: Operand | None = None,
     window: int | None = None,
-    query_lens: Any = None,
+    query_lens: Indices | None = None,
     *,
-    out: Any = None,
+    out: Out = None,
 ) -> Array:
     """Causal attention of q `[b, hq, sq, d]` over caches `[blocks, block_size, hkv, d]`, which are read in place.
 
@@ -171,4 +209,4 @@ def paged_attention(
     `window` counts past keys. With `query_lens`, q is `[tokens, hq, d]`: the sequences' new tokens, end to end.
     """
     operands = (q, k_cache, v_cache, alibi_slopes, block_table, context_lens, query_lens)
-    return run(_paged_attention, "paged_attention", (scale, softcap, window), out, *operands)
+    return run(_paged_attention, (scale, softcap, window), out, *operands)

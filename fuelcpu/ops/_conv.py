@@ -1,15 +1,26 @@
 """Convolution and pooling."""
 
-from typing import Any
+from typing import Annotated, Any, TypeAlias
 
-from fuelcpu import _scalars
-from fuelcpu._conv_geometry import conv_fields, in_default_order, parse_layout, pool_fields, window
-from fuelcpu._dtypes import Array
-from fuelcpu._errors import FuelTypeError
-from fuelcpu._geometry import Fields, Shape, activation_name
+from fuelcpu._core import routines, scalars
+from fuelcpu._core.conv_geometry import conv_fields, in_default_order, parse_layout, pool_fields, window
+from fuelcpu._core.dtypes import Array
+from fuelcpu._core.errors import FuelTypeError
+from fuelcpu._core.geometry import Fields, Shape, activation_name
 from fuelcpu.ops._packed import PackedWeight
-from fuelcpu.ops._runner import Call, Plan, run
+from fuelcpu.ops._registry import OpDef, family
+from fuelcpu.ops._runner import Call, Planner, run
+from fuelcpu.ops._samples import Sample
 from fuelcpu.ops._spec import Spec
+from fuelcpu.ops._types import Operand, Out, Padding, Pair, Sizes
+
+_op = family("convolution", costly=True)
+
+
+Filters: TypeAlias = Annotated[Operand | PackedWeight, "weight"]
+
+_IMAGES = "b:batch=4 c:channels=64 yx:side=28"
+_SAME = f"{_IMAGES} o=c uv=3"
 
 
 def _images(first: Spec, second: Spec) -> Fields:
@@ -24,19 +35,19 @@ def _conv(x: Spec, bias: Spec | None, fields: Fields, winograd: Any) -> Call:
         bias.expect_dtype_of(x)
         bias.expect_shape(fields["out_shape"][1:2])
     shape = tuple(fields["out_shape"][axis] for axis in fields["out_order"])
-    return Call("conv", fields | {"winograd": _scalars.flag("winograd", winograd)}, shape, x.dtype)
+    return Call(routines.CONV, fields | {"winograd": scalars.flag("winograd", winograd)}, shape, x.dtype)
 
 
-def _unpacked(op: str, weight: Any) -> Any:
+def _unpacked(weight: Any) -> Any:
     if not isinstance(weight, PackedWeight):
         return weight
     if len(weight.shape) != 4:
-        raise FuelTypeError(f"{op}: weight is {weight!r}, expected one of 4 axes")
-    return weight._data
+        raise FuelTypeError(f"weight is {weight!r}, expected one of 4 axes")
+    return weight._parts[0]
 
 
-@Plan("x weight bias? transformed?")
-def _conv2d(op: str, x: Spec, weight: Spec, bias: Spec | None, transformed: Spec | None, *options: Any) -> Call:
+@Planner("x weight bias? transformed?")
+def _conv2d(x: Spec, weight: Spec, bias: Spec | None, transformed: Spec | None, *options: Any) -> Call:
     *sliding, groups, activation, layout, winograd = options
     fields, orders, slide = _images(x, weight), parse_layout(layout), window(*sliding)
     x_shape, w_shape = in_default_order(x.shape, orders.x_order), in_default_order(weight.shape, orders.w_order)
@@ -45,19 +56,25 @@ def _conv2d(op: str, x: Spec, weight: Spec, bias: Spec | None, transformed: Spec
     return _conv(x, bias, fields | {"activation": activation_name(activation)}, winograd)
 
 
+@_op(
+    Sample(_SAME, "3x3", keys="conv2d winograd_filters", packs=True, padding=1),
+    Sample(f"{_IMAGES} o=4*c uv=1", "1x1", packs=True),
+    Sample(_SAME, "depthwise", axes="bcyx c1uv:@", packs=True, padding=1, groups=lambda new, n: n.c),
+    axes="bcyx ocuv:@",
+)
 def conv2d(
-    x: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
+    x: Operand,
+    weight: Filters,
+    bias: Operand | None = None,
+    stride: Pair = 1,
+    padding: Pair | Padding = 0,
+    dilation: Pair = 1,
     groups: int = 1,
     activation: str | None = None,
     layout: str | None = None,
     *,
     winograd: bool = True,
-    out: Any = None,
+    out: Out = None,
 ) -> Array:
     """Convolves x `[n, c_in, h, w]` with `weight` `[c_out, c_in / groups, kh, kw]`, packed or not, with no flip.
 
@@ -65,48 +82,59 @@ def conv2d(
     and the result, as "b01f_01io_b01f" does for NHWC. `winograd=False` keeps 3x3 kernels to the plain sum.
     """
     usual = layout is None or (isinstance(layout, str) and "_oi01_" in layout)
-    transformed = weight._transformed if usual and isinstance(weight, PackedWeight) else None
+    transformed = weight._parts[1] if usual and isinstance(weight, PackedWeight) and weight._parts[1:] else None
     options = (stride, padding, dilation, groups, activation, layout, winograd)
-    return run(_conv2d, "conv2d", options, out, x, _unpacked("conv2d", weight), bias, transformed)
+    return run(_conv2d, options, out, x, _unpacked(weight), bias, transformed)
 
 
-@Plan("x weight bias? -?")
-def _transposed(op: str, x: Spec, weight: Spec, bias: Spec | None, _: None, *options: Any) -> Call:
-    *sliding, groups, output_padding, winograd = options
+@Planner("x weight bias? -?")
+def _transposed(x: Spec, weight: Spec, bias: Spec | None, _: None, *options: Any) -> Call:
+    *sliding, groups, output_padding, winograd, activation = options
     fields, slide = _images(x, weight), window(*sliding)
     size = slide.transposed_outputs(x.shape[2:], weight.shape[2:], output_padding)
-    out_shape = (x.shape[0], weight.shape[1] * _scalars.integer("groups", groups, 1), *size)
+    out_shape = (x.shape[0], weight.shape[1] * scalars.integer("groups", groups, 1), *size)
     fields |= conv_fields((x.shape, weight.shape, out_shape), slide, groups)
-    return _conv(x, bias, fields | {"transposed": True}, winograd)
+    return _conv(x, bias, fields | {"transposed": True, "activation": activation_name(activation)}, winograd)
 
 
+@_op(Sample(f"{_IMAGES} o=32 uv=4", stride=2, padding=1), axes="bcyx couv")
 def conv_transpose2d(
-    x: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
-    dilation: Any = 1,
+    x: Operand,
+    weight: Filters,
+    bias: Operand | None = None,
+    stride: Pair = 1,
+    padding: Pair | Padding = 0,
+    output_padding: Pair | Padding = 0,
+    dilation: Pair = 1,
     groups: int = 1,
     *,
     winograd: bool = True,
-    out: Any = None,
+    out: Out = None,
 ) -> Array:
     """The transpose of `conv2d`, for `weight` `[c_in, c_out / groups, kh, kw]`.
 
     `output_padding` extends the bottom and right edges, by less than the stride or the dilation.
     """
-    options = (stride, padding, dilation, groups, output_padding, winograd)
-    return run(_transposed, "conv_transpose2d", options, out, x, _unpacked("conv_transpose2d", weight), bias, None)
+    options = (stride, padding, dilation, groups, output_padding, winograd, None)
+    return run(_transposed, options, out, x, _unpacked(weight), bias, None)
+
+
+def _general_transposed(
+    x: Operand, weight: Filters, bias: Operand | None, options: Any, activation: str | None
+) -> Array:
+    return run(_transposed, (*options, activation), None, x, _unpacked(weight), bias, None)
+
+
+TRANSPOSED = OpDef(_general_transposed, "convolution", name="conv_transpose2d")
+"""What the graph makes of a transposed convolution, so that it can give it an activation."""
 
 
 def _shape(name: str, value: Any) -> Shape:
-    return _scalars.sizes(name, _scalars.sequence(name, value, 4))
+    return scalars.sizes(name, scalars.sequence(name, value, 4))
 
 
-@Plan("grad weight -? -?")
-def _backward_input(op: str, grad: Spec, weight: Spec, _bias: None, _: None, input_shape: Any, *options: Any) -> Call:
+@Planner("grad weight -? -?")
+def _backward_input(grad: Spec, weight: Spec, _bias: None, _: None, input_shape: Any, *options: Any) -> Call:
     *sliding, groups, winograd = options
     fields, slide, shape = _images(grad, weight), window(*sliding), _shape("input_shape", input_shape)
     grad.expect_shape((shape[0], weight.shape[0], *slide.outputs(shape[2:], weight.shape[2:])))
@@ -114,69 +142,79 @@ def _backward_input(op: str, grad: Spec, weight: Spec, _bias: None, _: None, inp
     return _conv(grad, None, fields | {"transposed": True}, winograd)
 
 
+@_op(
+    Sample(_SAME, axes="boyx ocuv", input_shape=lambda new, n: (n.b, n.c, n.y, n.x), padding=1),
+    axes="",
+    key="conv_transpose2d",
+)
 def conv2d_backward_input(
-    grad: Any,
-    weight: Any,
-    input_shape: Any,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
+    grad: Operand,
+    weight: Filters,
+    input_shape: Sizes,
+    stride: Pair = 1,
+    padding: Pair | Padding = 0,
+    dilation: Pair = 1,
     groups: int = 1,
     *,
     winograd: bool = True,
-    out: Any = None,
+    out: Out = None,
 ) -> Array:
     """The gradient of `conv2d` for its x."""
-    op, options = "conv2d_backward_input", (input_shape, stride, padding, dilation, groups, winograd)
-    return run(_backward_input, op, options, out, grad, _unpacked(op, weight), None, None)
+    options = (input_shape, stride, padding, dilation, groups, winograd)
+    return run(_backward_input, options, out, grad, _unpacked(weight), None, None)
 
 
-@Plan("x grad")
-def _backward_weight(op: str, x: Spec, grad: Spec, weight_shape: Any, groups: Any, *sliding: Any) -> Call:
+@Planner("x grad")
+def _backward_weight(x: Spec, grad: Spec, weight_shape: Any, groups: Any, *sliding: Any) -> Call:
     fields, slide, shape = _images(x, grad), window(*sliding), _shape("weight_shape", weight_shape)
     grad.expect_shape((x.shape[0], shape[0], *slide.outputs(x.shape[2:], shape[2:])))
     return Call(
-        "conv_weight_gradient", fields | conv_fields((x.shape, shape, grad.shape), slide, groups), shape, x.dtype
+        routines.CONV_WEIGHT_GRADIENT, fields | conv_fields((x.shape, shape, grad.shape), slide, groups), shape, x.dtype
     )
 
 
+@_op(Sample(_SAME, axes="bcyx boyx", weight_shape=lambda new, n: (n.o, n.c, 3, 3), padding=1), axes="")
 def conv2d_backward_weight(
-    x: Any,
-    grad: Any,
-    weight_shape: Any,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
+    x: Operand,
+    grad: Operand,
+    weight_shape: Sizes,
+    stride: Pair = 1,
+    padding: Pair | Padding = 0,
+    dilation: Pair = 1,
     groups: int = 1,
     *,
-    out: Any = None,
+    out: Out = None,
 ) -> Array:
     """The gradient of `conv2d` for its weight, summed over the batch."""
     options = (weight_shape, groups, stride, padding, dilation)
-    return run(_backward_weight, "conv2d_backward_weight", options, out, x, grad)
+    return run(_backward_weight, options, out, x, grad)
 
 
-@Plan("x")
-def _max_pool(op: str, x: Spec, *options: Any) -> Call:
+@Planner("x")
+def _max_pool(x: Spec, *options: Any) -> Call:
     x.expect_rank(4)
     fields = {"dtype": x.tag(), **pool_fields(x.shape, *options)}
-    return Call("max_pool", fields, x.shape[:2] + fields["pooled"], x.dtype)
+    return Call(routines.MAX_POOL, fields, x.shape[:2] + fields["pooled"], x.dtype)
 
 
-def max_pool2d(x: Any, kernel: Any, stride: Any = None, padding: Any = 0, *, out: Any = None) -> Array:
+@_op(Sample(_IMAGES, kernel=3, stride=2, padding=1), axes="bcyx", exact=True, costly=False)
+def max_pool2d(
+    x: Operand, kernel: Pair, stride: Pair | None = None, padding: Pair | Padding = 0, *, out: Out = None
+) -> Array:
     """The largest number in each window of x `[n, c, h, w]`, or -inf. The stride defaults to the kernel."""
-    return run(_max_pool, "max_pool2d", (kernel, stride, padding), out, x)
+    return run(_max_pool, (kernel, stride, padding), out, x)
 
 
-@Plan("x grad")
-def _max_pool_backward(op: str, x: Spec, grad: Spec, *options: Any) -> Call:
+@Planner("x grad")
+def _max_pool_backward(x: Spec, grad: Spec, *options: Any) -> Call:
     fields = _images(x, grad) | pool_fields(x.shape, *options)
     grad.expect_shape(x.shape[:2] + fields["pooled"])
-    return Call("max_pool_backward", fields, x.shape, x.dtype)
+    return Call(routines.MAX_POOL_BACKWARD, fields, x.shape, x.dtype)
 
 
+@_op(Sample(f"{_IMAGES} uv=y//2", axes="bcyx bcuv", kernel=2), axes="", costly=False)
 def max_pool2d_backward(
-    x: Any, grad: Any, kernel: Any, stride: Any = None, padding: Any = 0, *, out: Any = None
+    x: Operand, grad: Operand, kernel: Pair, stride: Pair | None = None, padding: Pair | Padding = 0, *, out: Out = None
 ) -> Array:
     """The gradient of `max_pool2d`. A window's goes to its first maximum, in row-major order."""
-    return run(_max_pool_backward, "max_pool2d_backward", (kernel, stride, padding), out, x, grad)
+    return run(_max_pool_backward, (kernel, stride, padding), out, x, grad)

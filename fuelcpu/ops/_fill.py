@@ -1,101 +1,121 @@
 """Ops that mix an array with a fill value: selection and padding."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from fuelcpu import _scalars
-from fuelcpu._dtype_names import CASTABLE
-from fuelcpu._dtypes import Array, Dtype, short_name
-from fuelcpu._errors import FuelValueError, blaming
-from fuelcpu._geometry import padded, padded_shape, ranked
+from fuelcpu._core import routines, scalars
+from fuelcpu._core.dtypes import CASTABLE, Array, Dtype, short_name
+from fuelcpu._core.errors import FuelValueError
+from fuelcpu._core.geometry import padded, padded_shape, ranked
 from fuelcpu.ops._elementwise import cast
-from fuelcpu.ops._runner import Call, Plan, intake, run
+from fuelcpu.ops._registry import family
+from fuelcpu.ops._runner import Call, Planner, intake, run
+from fuelcpu.ops._samples import MATRIX, Sample
 from fuelcpu.ops._spec import PYTHON_SCALARS, Spec, common_shape
+from fuelcpu.ops._types import Mask, Operand, Out, Padding, Tensor
 
+_op = family("movement", moves=True)
+
+_Element: TypeAlias = float | np.generic | Tensor
 _PAD_MODES = ("constant", "reflect", "replicate")
 
 
-def _element(op: str, name: str, value: Any, dtype: Dtype) -> Array:
+def _element(name: str, value: Any, dtype: Dtype) -> Array:
     """A scalar as a 0-d array. A float is rounded once, and any other type must hold the value exactly."""
     if getattr(value, "dtype", None) is dtype and value.shape == ():
-        return intake(op, name, value)
+        return intake(name, value)
     if dtype.char in "fd" and type(value) in PYTHON_SCALARS and not 1e38 < abs(value) != np.inf:
         return np.array(value, dtype)
-    with blaming(op):
-        if short_name(dtype) in CASTABLE:
-            return cast(_scalars.real(name, value), dtype)
-        if type(value) is int and value == 0:
-            return np.zeros((), dtype)
-        try:
-            with np.errstate(all="ignore"):
-                element = np.array(value).astype(dtype)
-            exact = element.shape == () and (dtype.kind not in "biu" or element.item() == value)
-        except (OverflowError, TypeError, ValueError):
-            exact = False
-        if not exact:
-            raise FuelValueError(f"{name} is {value!r}, expected one value that fits {dtype}")
+    if short_name(dtype) in CASTABLE:
+        return cast(scalars.real(name, value), dtype)
+    if type(value) is int and value == 0:
+        return np.zeros((), dtype)
+    try:
+        with np.errstate(all="ignore"):
+            element = np.array(value).astype(dtype)
+        exact = element.shape == () and (dtype.kind not in "biu" or element.item() == value)
+    except (OverflowError, TypeError, ValueError):
+        exact = False
+    if not exact:
+        raise FuelValueError(f"{name} is {value!r}, expected one value that fits {dtype}")
     return element
 
 
-def _plan_select(op: str, mask: Spec, a: Spec, b: Spec) -> Call:
+def _plan_select(mask: Spec, a: Spec, b: Spec, like_b: bool) -> Call:
     mask.expect_mask()
     b.expect_dtype_of(a)
-    shape = b.shape if op == "masked_fill" else common_shape(mask, a, b)
+    shape = b.shape if like_b else common_shape(mask, a, b)
     fields = {"item_bytes": b.item_bytes(), "broadcast": [spec.broadcast_to(shape) for spec in (mask, a, b)]}
-    return Call("select", fields | ranked(shape), shape, b.dtype)
+    return Call(routines.SELECT, fields | ranked(shape), shape, b.dtype)
 
 
-_where, _masked_fill = Plan("cond a b")(_plan_select), Plan("mask value x")(_plan_select)
+_where, _masked_fill = Planner("cond a b")(_plan_select), Planner("mask value x")(_plan_select)
 
 
-def where(cond: Any, a: Any, b: Any, *, out: Any = None) -> Array:
+@_op(axes="*n:? *n *n", elementwise=True)
+def where(cond: Mask, a: Operand, b: Operand, *, out: Out = None) -> Array:
     """a where the bool or uint8 `cond` is nonzero, else b, with broadcasting. Either may be a Python scalar."""
     if type(b) in PYTHON_SCALARS:
-        a = intake("where", "a", a)
-        b = _element("where", "b", b, a.dtype)
+        a = intake("a", a)
+        b = _element("b", b, a.dtype)
     elif type(a) in PYTHON_SCALARS:
-        b = intake("where", "b", b)
-        a = _element("where", "a", a, b.dtype)
-    return run(_where, "where", (), out, cond, a, b)
+        b = intake("b", b)
+        a = _element("a", a, b.dtype)
+    return run(_where, (False,), out, cond, a, b)
 
 
-def masked_fill(x: Any, mask: Any, value: Any, *, out: Any = None) -> Array:
+@_op(Sample(MATRIX, value=2), axes="*n *n:?", elementwise=True)
+def masked_fill(x: Operand, mask: Mask, value: _Element, *, out: Out = None) -> Array:
     """x, with the scalar `value` where the bool or uint8 `mask` is nonzero. The mask broadcasts to x."""
-    x = intake("masked_fill", "x", x)
-    return run(_masked_fill, "masked_fill", (), out, mask, _element("masked_fill", "value", value, x.dtype), x)
+    x = intake("x", x)
+    return run(_masked_fill, (True,), out, mask, _element("value", value, x.dtype), x)
 
 
 def _mode_tag(mode: Any) -> int:
-    return _PAD_MODES.index(_scalars.one_of("mode", mode, _PAD_MODES))
+    return _PAD_MODES.index(scalars.one_of("mode", mode, _PAD_MODES))
 
 
-@Plan("x value?")
-def _pad(op: str, x: Spec, value: Spec | None, padding: Any, mode: Any) -> Call:
-    padding = _scalars.size_pairs("padding", padding)
+def _padding(mode: str, margin: int = 0, **more: Any) -> Sample:
+    sizes = f"b:planes=256 s:side=56 y=s+{margin}"
+    return Sample(sizes, axes="byy", padding=((0, 0), (2, 2), (2, 2)), mode=mode, **more)
+
+
+@Planner("x value?")
+def _pad(x: Spec, value: Spec | None, padding: Any, mode: Any) -> Call:
+    padding = scalars.size_pairs("padding", padding)
     fields = {"item_bytes": x.item_bytes(), **padded(x.shape, padding, _mode_tag(mode))}
-    return Call("pad", fields, padded_shape(x.shape, padding), x.dtype)
+    return Call(routines.PAD, fields, padded_shape(x.shape, padding), x.dtype)
 
 
-def pad(x: Any, padding: Any, mode: str = "constant", value: Any = 0, *, out: Any = None) -> Array:
+@_op(
+    *(
+        _padding(mode, keys="pad pad_const" if mode == "constant" else f"pad_{mode}", variant=mode)
+        for mode in _PAD_MODES
+    )
+)
+def pad(x: Operand, padding: Padding, mode: str = "constant", value: _Element = 0, *, out: Out = None) -> Array:
     """Pads by one (before, after) for each axis, first axis first.
 
     "constant" fills with `value`, "reflect" mirrors without repeating the edge, and "replicate" repeats the edge.
     """
-    x = intake("pad", "x", x)
-    fill = _element("pad", "value", value, x.dtype) if mode == "constant" else None
-    return run(_pad, "pad", (padding, mode), out, x, fill)
+    x = intake("x", x)
+    fill = _element("value", value, x.dtype) if mode == "constant" else None
+    return run(_pad, (padding, mode), out, x, fill)
 
 
-@Plan("grad")
-def _pad_backward(op: str, grad: Spec, padding: Any, mode: Any) -> Call:
-    padding = _scalars.size_pairs("padding", padding)
+@Planner("grad")
+def _pad_backward(grad: Spec, padding: Any, mode: Any) -> Call:
+    padding = scalars.size_pairs("padding", padding)
     shape = padded_shape(grad.shape, padding, sign=-1)
     if min(shape, default=0) < 0:
         raise FuelValueError(f"grad has shape {grad.shape}, expected one that holds the padding {padding}")
-    return Call("pad_backward", {"dtype": grad.tag(), **padded(shape, padding, _mode_tag(mode))}, shape, grad.dtype)
+    return Call(
+        routines.PAD_BACKWARD, {"dtype": grad.tag(), **padded(shape, padding, _mode_tag(mode))}, shape, grad.dtype
+    )
 
 
-def pad_backward(grad: Any, padding: Any, mode: str = "constant", *, out: Any = None) -> Array:
+@_op(_padding("reflect", 4), axes="", moves=False)
+def pad_backward(grad: Operand, padding: Padding, mode: str = "constant", *, out: Out = None) -> Array:
     """The gradient of `pad`: for each input element, the f64 sum of `grad` over the places it was copied to."""
-    return run(_pad_backward, "pad_backward", (padding, mode), out, grad)
+    return run(_pad_backward, (padding, mode), out, grad)

@@ -1,22 +1,27 @@
 """`PackedWeight`: a weight laid out once for this CPU's micro-kernels."""
 
 import math
-from typing import Any
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 
-from fuelcpu import _scalars
-from fuelcpu._dtype_names import GGML_FORMATS
-from fuelcpu._dtypes import Array, Dtype, as_dtype, short_name
-from fuelcpu._errors import FuelValueError, blaming
-from fuelcpu._geometry import Shape
-from fuelcpu._native import lib
-from fuelcpu._storage import CpuStorageBytes
+from fuelcpu._core import routines, scalars
+from fuelcpu._core.dtypes import Array, Dtype, short_name
+from fuelcpu._core.errors import FuelValueError, blaming
+from fuelcpu._core.geometry import Shape
+from fuelcpu._core.native import lib
+from fuelcpu._core.storage import CpuStorageBytes
+from fuelcpu._core.weight_formats import Coding
 from fuelcpu.ops._move import write_slice
-from fuelcpu.ops._quantized import Coding, QuantizedWeight
-from fuelcpu.ops._runner import Call, Plan, contiguous_copy, intake, run
+from fuelcpu.ops._quantized import QuantizedWeight
+from fuelcpu.ops._registry import family
+from fuelcpu.ops._runner import Call, Planner, contiguous_copy, intake, run
+from fuelcpu.ops._samples import WEIGHT, Sample
 from fuelcpu.ops._spec import Spec, readable_strides
-from fuelcpu.ops._tracing import making_weight
+from fuelcpu.ops._tracing import making_weight, tracing
+from fuelcpu.ops._types import Operand
+
+_op = family("products")
 
 _PICKLE_VERSION = 1
 
@@ -28,38 +33,42 @@ def _zeroed_panels(rows: int, width: int, row_items: int, dtype: Dtype) -> Array
     return storage.as_slice_mut(dtype).reshape(panels, row_items, width)
 
 
-@Plan("w")
-def _pack(op: str, w: Spec, coding: Coding, shape: Shape, strides: Shape) -> Call:
-    if coding.format in GGML_FORMATS:
-        return Call("pack_blocks", coding.fields(), shape, w.dtype)
+@Planner("w")
+def _pack(w: Spec, coding: Coding, shape: Shape, strides: Shape) -> Call:
+    if coding.kind.pack and coding.kind.pack is not routines.PACK:
+        return Call(coding.kind.pack, coding.fields(), shape, w.dtype)
     (row, column), in_place = readable_strides(w, strides)
     fields = {"dtype": w.tag(), "n": w.shape[0], "k": w.shape[1], "row": row, "column": column}
-    return Call("pack", fields, shape, w.dtype, strided=in_place << 1)
+    return Call(routines.PACK, fields, shape, w.dtype, strided=in_place << 1)
 
 
-@Plan("w")
-def _unpack(op: str, panels: Spec, shape: Shape) -> Call:
-    return Call("pack", {"dtype": panels.tag(), "n": shape[0], "k": shape[1], "unpack": True}, shape, panels.dtype)
+@Planner("w")
+def _unpack(panels: Spec, shape: Shape) -> Call:
+    return Call(
+        routines.PACK, {"dtype": panels.tag(), "n": shape[0], "k": shape[1], "unpack": True}, shape, panels.dtype
+    )
 
 
-@Plan("x indices")
-def _block_rows(op: str, panels: Spec, indices: Spec, coding: Coding) -> Call:
+@Planner("x indices")
+def _block_rows(panels: Spec, indices: Spec, coding: Coding) -> Call:
     fields = {**coding.fields(), "index_dtype": indices.index_tag(), "indices": indices.size}
-    return Call("packed_block_rows", fields, (indices.size, coding._replace(packed=False).row_bytes()), panels.dtype)
+    return Call(
+        routines.PACKED_BLOCK_ROWS, fields, (indices.size, coding._replace(packed=False).row_bytes()), panels.dtype
+    )
 
 
-@Plan("w")
-def _winograd_filters(op: str, w: Spec) -> Call:
+@Planner("w")
+def _winograd_filters(w: Spec) -> Call:
     fields = {"dtype": w.tag(), "outputs": w.shape[0], "inputs": w.shape[1]}
-    return Call("winograd_filters", fields, (16, *w.shape[:2]), w.working_dtype())
+    return Call(routines.WINOGRAD_FILTERS, fields, (16, *w.shape[:2]), w.working_dtype())
 
 
-@Plan("x indices")
-def _panel_rows(op: str, panels: Spec, indices: Spec, n: int) -> Call:
+@Planner("x indices")
+def _panel_rows(panels: Spec, indices: Spec, n: int) -> Call:
     _, k, width = panels.shape
     fields = {"item_bytes": panels.item_bytes(), "n": n, "k": k, "width": width}
     return Call(
-        "panel_rows",
+        routines.PANEL_ROWS,
         fields | {"index_dtype": indices.index_tag(), "indices": indices.size},
         (indices.size, k),
         panels.dtype,
@@ -83,46 +92,39 @@ class PackedWeight:
     """
 
     __module__ = "fuelcpu"
-    __slots__ = ("_absmax", "_coding", "_data", "_transformed")
-    _absmax: Array | None
+    __slots__ = ("__weakref__", "_coding", "_parts")
     _coding: Coding
-    _data: Array
-    _transformed: Array | None
+    _parts: tuple[Array, ...]
+    """The panels, and then those of the format's extras. For a convolution, the filters and any Winograd form."""
 
-    def __init__(self, w: Any) -> None:
-        with making_weight("pack", w):
+    def __init__(self, w: "Operand | QuantizedWeight") -> None:
+        with making_weight("pack", w), blaming("pack"):
             self._lay_out(w)
 
     def _lay_out(self, w: Any) -> None:
-        self._absmax = self._transformed = None
         if isinstance(w, QuantizedWeight):
-            self._coding = w._coding._replace(packed=True)
-            if w.absmax is not None:
-                self._data, self._absmax = _transposed_panels(w.data), _transposed_panels(w.absmax)
-                return
-            w = w.data.view(as_dtype("f8e4m3")) if w.format == "f8e4m3" else w.data
+            self._coding, parts = w._coding._replace(packed=True), w._typed_parts()
         else:
-            w = intake("pack", "w", w)
-            self._coding = Coding(None, w.shape, packed=True)
-        with blaming("pack"):
-            spec = Spec("w", w.shape, w.dtype)
-            if w.ndim == 4:
-                self._hold_filters(w, spec)
-                return
+            parts = [intake("w", w)]
+            self._coding = Coding(None, parts[0].shape, packed=True)
+        w, routine = parts[0], self._coding.kind.pack
+        spec = Spec("w", w.shape, w.dtype)
+        if routine is None:
+            self._parts = tuple(map(_transposed_panels, parts))
+        elif w.ndim == 4:
+            # Convolutions read filters as they lie. Only Winograd's method, from 16 channels on, wants another form.
+            spec.tag()
+            self._parts = (contiguous_copy(w),)
+            if w.shape[2:] == (3, 3) and min(w.shape[:2]) >= 16:
+                self._parts += (run(_winograd_filters, (), None, *self._parts),)
+        else:
             spec.expect_rank(2)
-            if self.format in GGML_FORMATS:
-                width, row_items = lib.fc_vector_bytes() // 4, self._coding.row_bytes()
-            else:
+            if routine is routines.PACK:
                 width, row_items = lib.fc_panel_width(getattr(lib, f"FC_{spec.tag().upper()}")), w.shape[1]
-            self._data = _zeroed_panels(len(w), width, row_items, w.dtype)
-        run(_pack, "pack", (self._coding, self._data.shape, w.strides), self._data, w)
-
-    def _hold_filters(self, w: Array, spec: Spec) -> None:
-        """Convolutions read filters as they lie. Only Winograd's method, from 16 channels on, wants another form."""
-        spec.tag()
-        self._data = contiguous_copy("pack", w)
-        if w.shape[2:] == (3, 3) and min(w.shape[:2]) >= 16:
-            self._transformed = run(_winograd_filters, "pack", (), None, self._data)
+            else:
+                width, row_items = lib.fc_vector_bytes() // 4, self._coding.row_bytes()
+            panels = _zeroed_panels(len(w), width, row_items, w.dtype)
+            self._parts = (run(_pack, (self._coding, panels.shape, w.strides), panels, w),)
 
     @property
     def shape(self) -> Shape:
@@ -137,30 +139,29 @@ class PackedWeight:
     @property
     def dtype(self) -> Dtype:
         """The type that the weight is stored in, which is uint8 for blocks and NF4 codes."""
-        return self._data.dtype
+        return self._parts[0].dtype
 
     @property
     def nbytes(self) -> int:
         """The memory held, padding included."""
-        return sum(part.nbytes for part in (self._data, self._absmax, self._transformed) if part is not None)
+        return sum(part.nbytes for part in self._parts)
 
     def unpack(self) -> Any:
         """The array or `QuantizedWeight` that was packed, with the same values."""
-        if self.format not in (None, "f8e4m3"):
-            return QuantizedWeight._of(
-                self._coding._replace(packed=False), *self._coded_rows("unpack", np.arange(self.shape[0]))
-            )
-        if len(self.shape) == 4:
-            return self._data.copy()
-        values = run(_unpack, "unpack", (self.shape,), None, self._data)
-        return QuantizedWeight._of(self._coding._replace(packed=False), values) if self.format else values
+        coding = self._coding._replace(packed=False)
+        with tracing(None):
+            if coding.kind.decode:
+                return QuantizedWeight._of(coding, *self._coded_rows(np.arange(self.shape[0])))
+            if len(self.shape) == 4:
+                return self._parts[0].copy()
+            values = run(_unpack, (self.shape,), None, *self._parts)
+        return QuantizedWeight._of(coding, values) if self.format else values
 
-    def _coded_rows(self, op: str, indices: Any) -> list[Array]:
-        """The codes, and for NF4 the scales, of a quantised weight's rows."""
-        if self.format in GGML_FORMATS:
-            return [run(_block_rows, op, (self._coding,), None, self._data, indices)]
-        parts = (part for part in (self._data, self._absmax) if part is not None)
-        return [run(_panel_rows, op, (self.shape[0],), None, part, indices) for part in parts]
+    def _coded_rows(self, indices: Any) -> list[Array]:
+        """The codes and the extras of a quantised weight's rows."""
+        if self._coding.kind.pack is routines.PACK_BLOCKS:
+            return [run(_block_rows, (self._coding,), None, *self._parts, indices)]
+        return [run(_panel_rows, (self.shape[0],), None, part, indices) for part in self._parts]
 
     def __getstate__(self) -> tuple[Any, ...]:
         if self.format:
@@ -169,7 +170,7 @@ class PackedWeight:
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         with blaming("PackedWeight"):
-            _scalars.one_of("the pickle's format version", state[0], [_PICKLE_VERSION])
+            scalars.one_of("the pickle's format version", state[0], [_PICKLE_VERSION])
             _, dtype, shape, weight = state
             if dtype != "quantized":
                 if (values := weight.as_slice(dtype)).size != math.prod(shape):
@@ -181,7 +182,11 @@ class PackedWeight:
         return f"<PackedWeight {self.format or short_name(self.dtype)}{list(self.shape)}>"
 
 
-def pack(w: Any) -> PackedWeight:
+Weight: TypeAlias = Annotated[Operand | PackedWeight | QuantizedWeight, "weight"]
+
+
+@_op(Sample(WEIGHT, axes="nk"), axes="", moves=True, makes_weight=True)
+def pack(w: Weight) -> PackedWeight:
     """Lays an `[n, k]` array or a `QuantizedWeight` out for `linear`, or a weight of 4 axes for `conv2d`.
 
     Do it once, when the model loads.

@@ -3,23 +3,32 @@
 import math
 from typing import Any
 
-from fuelcpu import _scalars
-from fuelcpu._dtype_names import FLOATS, GGML_FORMATS, QUANTIZED_INPUTS
-from fuelcpu._dtypes import Array
-from fuelcpu._errors import FuelTypeError, FuelValueError, blaming
-from fuelcpu._geometry import Fields, Shape, activation_name, linear_fields, paired_batches
-from fuelcpu.ops._packed import PackedWeight
-from fuelcpu.ops._quantized import Coding, QuantizedWeight
-from fuelcpu.ops._runner import Call, Plan, intake, run
+import numpy as np
+
+from fuelcpu._core import routines, scalars
+from fuelcpu._core.dtypes import FLOATS, QUANTIZED_INPUTS, Array
+from fuelcpu._core.errors import FuelTypeError, FuelValueError
+from fuelcpu._core.geometry import Fields, Shape, activation_name, linear_fields, paired_batches
+from fuelcpu._core.weight_formats import FORMATS, GGML_FORMATS, Coding
+from fuelcpu.ops._packed import PackedWeight, Weight
+from fuelcpu.ops._quantized import QuantizedWeight
+from fuelcpu.ops._registry import OpDef, family
+from fuelcpu.ops._runner import Call, Planner, intake, run
+from fuelcpu.ops._samples import Sample
 from fuelcpu.ops._spec import Spec, readable_strides, vector_tag
+from fuelcpu.ops._types import Operand, Out
+
+_op = family("products", costly=True)
+_quantized_op = family("quantised", costly=True, axes="")
+_SQUARE = "m:m=768 k:k=768 n:n=768"
 
 
-@Plan("a b bias?")
-def _matmul(op: str, a: Spec, b: Spec, bias: Spec | None, a_strides: Shape, b_strides: Shape) -> Call:
-    tag = a.tag((*FLOATS, "i8", "u8") if op == "matmul" else FLOATS)
+@Planner("a b bias?")
+def _matmul(a: Spec, b: Spec, bias: Spec | None, a_strides: Shape, b_strides: Shape, activation: Any = None) -> Call:
+    tag = a.tag((*FLOATS, "i8", "u8") if bias is None else FLOATS)
     b.expect_dtype_of(a)
     a.expect_rank(1, or_more=True)
-    b.expect_rank(1 if op == "matmul" else 2, or_more=True)
+    b.expect_rank(2 if bias else 1, or_more=True)
     (a_steps, a_in_place), (b_steps, b_in_place) = readable_strides(a, a_strides), readable_strides(b, b_strides)
     # A vector is one row on the left, and one column on the right.
     *a_batch, (m, a_row), (k, a_column) = [(1, 0)] * (len(a.shape) == 1) + [*zip(a.shape, a_steps, strict=True)]
@@ -28,30 +37,45 @@ def _matmul(op: str, a: Spec, b: Spec, bias: Spec | None, a_strides: Shape, b_st
         raise FuelValueError(
             f"a has shape {a.shape} and b has shape {b.shape}, expected equal inner sizes: {k} is not {depth}"
         )
-    if op == "fused_linear" and bias is None:
-        raise FuelTypeError("bias is None, expected an array")
     batch, fields = paired_batches(a_batch, b_batch)
     fields["a"] |= {"row": a_row, "column": a_column}
     fields["b"] |= {"row": b_row, "column": b_column}
     fields |= {"dtype": tag, "b_dtype": tag, "bias_dtype": vector_tag(bias, tag, n), "m": m, "n": n, "k": k}
+    fields["activation"] = activation_name(activation)
     shape = batch + (m,) * (len(a.shape) > 1) + (n,) * (len(b.shape) > 1)
-    return Call("matmul", fields, shape, a.dtype, strided=a_in_place << 3 | b_in_place << 2)
+    return Call(routines.MATMUL, fields, shape, a.dtype, strided=a_in_place << 3 | b_in_place << 2)
 
 
-def matmul(a: Any, b: Any, *, out: Any = None) -> Array:
+@_op(
+    Sample(_SQUARE),
+    Sample("*:batch=64 m:m=64 k:k=32 n:n=64", "batched"),
+    Sample(_SQUARE, "i8", arithmetic="int8", arrange=lambda *pair: [x.astype(np.int8).clip(-1, 1) for x in pair]),
+    axes="*mk *kn",
+)
+def matmul(a: Operand, b: Operand, *, out: Out = None) -> Array:
     """a @ b by NumPy's rules, for floats, int8 and uint8. A transposed view is read in place.
 
     A batch axis of a may also be a multiple of b's, as with GQA heads: neighbouring matrices of a then share one
     of b. An integer product is exact, and is clamped to its type once, at the end.
     """
-    a, b = intake("matmul", "a", a), intake("matmul", "b", b)
-    return run(_matmul, "matmul", (a.strides, b.strides), out, a, b, None)
+    a, b = intake("a", a), intake("b", b)
+    return run(_matmul, (a.strides, b.strides), out, a, b, None)
 
 
-def fused_linear(a: Any, b: Any, bias: Any, *, out: Any = None) -> Array:
+@_op(Sample("m:m=16 k:k=2048 n:n=2048"), axes="*mk kn n")
+def fused_linear(a: Operand, b: Operand, bias: Operand, *, out: Out = None) -> Array:
     """matmul(a, b) + bias, for b `[..., k, n]` and bias `[n]`, with no rounding to a narrow type in between."""
-    a, b = intake("fused_linear", "a", a), intake("fused_linear", "b", b)
-    return run(_matmul, "fused_linear", (a.strides, b.strides), out, a, b, bias)
+    a, b = intake("a", a), intake("b", b)
+    return run(_matmul, (a.strides, b.strides), out, a, b, intake("bias", bias))
+
+
+def _general_product(a: Operand, b: Operand, bias: Operand | None = None, activation: str | None = None) -> Array:
+    a, b = intake("a", a), intake("b", b)
+    return run(_matmul, (a.strides, b.strides, activation), None, a, b, bias)
+
+
+PRODUCT = OpDef(_general_product, "products", name="matmul", key="linear")
+"""What the graph makes of the two above, so that it can give them a bias and an activation."""
 
 
 def _layer_fields(x: Spec, shape: Shape, bias: Spec | None, activation: Any) -> Fields:
@@ -66,78 +90,88 @@ def _layer_fields(x: Spec, shape: Shape, bias: Spec | None, activation: Any) -> 
     }
 
 
-def _plan_dense(
-    op: str, x: Spec, w: Spec, bias: Spec | None, coding: Coding | None, strides: Shape | None, activation: Any
+@Planner("x w bias?")
+def _dense(
+    x: Spec, w: Spec, bias: Spec | None, coding: Coding | None, activation: Any, strides: Shape | None = None
 ) -> Call:
     w = w._replace(shape=coding.shape) if coding else w
     w.expect_rank(2)
     fields = _layer_fields(x, w.shape, bias, activation) | linear_fields(math.prod(x.shape[:-1]), *w.shape)
     if coding and coding.format:
-        fields |= {"dtype": x.tag(QUANTIZED_INPUTS), "b_dtype": "f8e4m3", "b_scale": coding.scale}
+        fields |= {"dtype": x.tag(QUANTIZED_INPUTS), "b_dtype": coding.kind.element, "b_scale": coding.scale}
     else:
         fields["b_dtype"] = w.companion_tag(x.tag())
     fields["b_packed"] = bool(coding and coding.packed)
     steps, in_place = readable_strides(w, strides)
     if in_place:
         fields["b"] = {"row": steps[1], "column": steps[0]}
-    return Call("matmul", fields, (*x.shape[:-1], w.shape[0]), x.dtype, strided=in_place << 2)
+    return Call(routines.MATMUL, fields, (*x.shape[:-1], w.shape[0]), x.dtype, strided=in_place << 2)
 
 
-def _plan_coded(op: str, x: Spec, *rest: Any) -> Call:
+def _plan_coded(x: Spec, *rest: Any) -> Call:
     *_, bias, coding, activation = rest
     x.tag(QUANTIZED_INPUTS)
     fields = {**coding.fields(), **_layer_fields(x, coding.shape, bias, activation), "m": math.prod(x.shape[:-1])}
-    return Call(
-        "nf4_matmul" if coding.format == "nf4" else "qmatmul", fields, (*x.shape[:-1], coding.shape[0]), x.dtype
-    )
+    return Call(coding.kind.multiply, fields, (*x.shape[:-1], coding.shape[0]), x.dtype)
 
 
-_dense, _blocks, _nf4 = (
-    Plan("x w bias?")(_plan_dense),
-    Plan("x w bias?")(_plan_coded),
-    Plan("x w absmax bias?")(_plan_coded),
-)
+_PLANNERS: dict[str | None, Planner] = {
+    name: Planner(" ".join(["x w", *format.extras, "bias?"]))(_plan_coded)
+    for name, format in FORMATS.items()
+    if format.multiply is not routines.MATMUL
+}
 
 
-def _apply(op: str, x: Any, w: PackedWeight | QuantizedWeight, bias: Any, activation: Any, out: Any) -> Array:
+def _apply(x: Any, w: PackedWeight | QuantizedWeight, bias: Any, activation: Any, out: Any) -> Array:
     coding = w._coding
-    if coding.format in GGML_FORMATS:
-        return run(_blocks, op, (coding, activation), out, x, w._data, bias)
-    if coding.format == "nf4":
-        return run(_nf4, op, (coding, activation), out, x, w._data, w._absmax, bias)
-    return run(_dense, op, (coding, None, activation), out, x, w._data, bias)
+    plan = _PLANNERS.get(coding.format, _dense)
+    return run(plan, (coding, activation), out, x, *(w._parts if coding.format else w._parts[:1]), bias)
 
 
-def linear(x: Any, w: Any, bias: Any = None, activation: str | None = None, *, out: Any = None) -> Array:
+def _layer(variant: str, m: int, k: int, n: int, **more: Any) -> Sample:
+    return Sample(f"*:m={m} k:k={k} n:n={n}", variant, axes="*k nk:@", **more)
+
+
+def _quantized_layer(format: str, use: str, rows: int) -> Sample:
+    keys = "qmatmul pack_blocks"
+    return _layer(f"{format} {use}", rows, 2048, 1024, keys=keys, weight=format, packs=True, arithmetic="int8")
+
+
+@_op(_layer("decode", 1, 2048, 4096, packs=True), _layer("prompt", 512, 576, 1536, packs=True), axes="*k nk")
+def linear(
+    x: Operand, w: Weight, bias: Operand | None = None, activation: str | None = None, *, out: Out = None
+) -> Array:
     """activation(x @ w.T + bias), for x `[..., k]` and w `[n, k]`: an array, `PackedWeight` or `QuantizedWeight`.
 
     With f32 x, w and bias may be any narrower float. Sums are in f32, or f64 for f64.
     """
     if isinstance(w, (PackedWeight, QuantizedWeight)):
-        return _apply("linear", x, w, bias, activation, out)
-    w = intake("linear", "w", w)
-    return run(_dense, "linear", (None, w.strides, activation), out, x, w, bias)
+        return _apply(x, w, bias, activation, out)
+    w = intake("w", w)
+    return run(_dense, (None, activation, w.strides), out, x, w, bias)
 
 
-def qmatmul(x: Any, w: Any, *, out: Any = None) -> Array:
+@_quantized_op(
+    *(_quantized_layer(format, "decode", 1) for format in GGML_FORMATS),
+    *(_quantized_layer(format, "prompt", 128) for format in ("q4_0", "q8_0", "q4_k")),
+)
+def qmatmul(x: Operand, w: Weight, *, out: Out = None) -> Array:
     """x @ w.T for a `QuantizedWeight`, packed or not. With a GGML format, x is quantised to 8 bits first."""
     if not (isinstance(w, (PackedWeight, QuantizedWeight)) and w.format):
-        raise FuelTypeError(f"qmatmul: w is a {type(w).__name__} that is not quantised, expected a QuantizedWeight")
-    return _apply("qmatmul", x, w, None, None, out)
+        raise FuelTypeError(f"w is a {type(w).__name__} that is not quantised, expected a QuantizedWeight")
+    return _apply(x, w, None, None, out)
 
 
-def nf4_matmul(x: Any, packed: Any, absmax: Any, block_size: int = 64, *, out: Any = None) -> Array:
+@_quantized_op(_layer("", 1, 2048, 2048, weight="nf4", arrange=lambda x, w: [x, w.data, w.absmax]))
+def nf4_matmul(x: Operand, packed: Operand, absmax: Operand, block_size: int = 64, *, out: Out = None) -> Array:
     """x @ w.T for NF4 codes `[n, k / 2]`, with even k in the low nibble, and f32 scales `[n, k / block_size]`."""
-    packed, absmax = intake("nf4_matmul", "packed", packed), intake("nf4_matmul", "absmax", absmax)
-    with blaming("nf4_matmul"):
-        codes, scales = Spec("packed", packed.shape, packed.dtype), Spec("absmax", absmax.shape, absmax.dtype)
-        codes.tag(["u8"])
-        codes.expect_rank(2)
-        scales.tag(["f32"])
-        coding = Coding("nf4", (len(packed), 2 * packed.shape[1]), _scalars.size("block_size", block_size))
-        coding.row_bytes()
-        if scales.size != (expected := math.prod(coding.shape) // coding.block_size):
-            raise FuelValueError(
-                f"absmax holds {scales.size} scales, expected {expected} for nf4 of shape {coding.shape}"
-            )
-    return run(_nf4, "nf4_matmul", (coding, None), out, x, packed, absmax, None)
+    packed, absmax = intake("packed", packed), intake("absmax", absmax)
+    codes, scales = Spec("packed", packed.shape, packed.dtype), Spec("absmax", absmax.shape, absmax.dtype)
+    codes.tag(["u8"])
+    codes.expect_rank(2)
+    scales.tag(["f32"])
+    coding = Coding("nf4", (len(packed), 2 * packed.shape[1]), scalars.size("block_size", block_size))
+    coding.row_bytes()
+    if scales.size != (expected := math.prod(coding.shape) // coding.block_size):
+        raise FuelValueError(f"absmax holds {scales.size} scales, expected {expected} for nf4 of shape {coding.shape}")
+    return run(_PLANNERS[coding.format], (coding, None), out, x, packed, absmax, None)

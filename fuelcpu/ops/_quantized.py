@@ -1,65 +1,28 @@
 """`QuantizedWeight`: a weight in its file layout."""
 
 import math
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
-from fuelcpu import _scalars
-from fuelcpu._dtype_names import GGML_FORMATS
-from fuelcpu._dtypes import Array, as_dtype
-from fuelcpu._errors import FuelTypeError, FuelValueError, blaming
-from fuelcpu._geometry import Fields, Shape
-from fuelcpu._interop import as_array
-from fuelcpu._native import lib
-from fuelcpu._storage import CpuStorageBytes
+from fuelcpu._core import scalars
+from fuelcpu._core.dtypes import Array, as_dtype
+from fuelcpu._core.errors import FuelTypeError, FuelValueError, blaming
+from fuelcpu._core.geometry import Shape
+from fuelcpu._core.interop import as_array
+from fuelcpu._core.storage import CpuStorageBytes
+from fuelcpu._core.weight_formats import Coding, format_name
 from fuelcpu.ops._spec import Spec, rounded
 
 _PICKLE_VERSION = 1
 
 
-class Coding(NamedTuple):
-    """How a weight's bytes are to be read. A dense weight's format is None."""
-
-    format: str | None
-    shape: Shape
-    block_size: int = 0  # NF4's
-    scale: float = 0  # fp8's
-    packed: bool = False
-
-    def fields(self) -> Fields:
-        """For the routines of GGML and NF4 weights."""
-        format = self.format if self.format in GGML_FORMATS else 0
-        return {
-            "format": format,
-            "block_size": self.block_size,
-            "packed": self.packed,
-            "n": self.shape[0],
-            "k": self.shape[1],
-        }
-
-    def row_bytes(self) -> int:
-        """The bytes of codes that a row takes. It checks that k fits the format."""
-        k = self.shape[1]
-        if self.format in GGML_FORMATS:
-            code = getattr(lib, f"FC_{str(self.format).upper()}")
-            size, width = int(lib.fc_block_size(code)), int(lib.fc_block_bytes(code, self.packed))
-        elif self.format == "nf4":
-            size = math.lcm(2, _scalars.integer("block_size", self.block_size, 1))
-            width = size // 2
-        else:
-            size = width = 1
-        if k % size or (k == 0 and self.format == "nf4"):
-            raise FuelValueError(f"k is {k}, expected a {'positive ' * (k == 0)}multiple of {size} for {self.format}")
-        return k // size * width
-
-
 def matrix_shape(shape: Any) -> Shape:
-    return _scalars.sizes("shape", _scalars.sequence("shape", shape, 2))
+    return scalars.sizes("shape", scalars.sequence("shape", shape, 2))
 
 
 def checked_scale(scale: Any) -> float:
-    value = float(rounded(_scalars.real("scale", scale), np.float32))
+    value = float(rounded(scalars.real("scale", scale), np.float32))
     if not 0 < value < math.inf:
         raise FuelValueError(f"scale is {scale}, expected a positive f32")
     return value
@@ -84,32 +47,31 @@ class QuantizedWeight:
     """An `[n, k]` weight in GGML blocks, NF4 or scaled fp8. `ops.quantize` and the class methods make one."""
 
     __module__ = "fuelcpu"
-    __slots__ = ("_absmax", "_coding", "_data")
-    _absmax: Array | None
+    __slots__ = ("__weakref__", "_coding", "_parts")
     _coding: Coding
-    _data: Array
+    _parts: tuple[Array, ...]
+    """The codes, and then the format's extras."""
 
     def __init__(self) -> None:
         raise FuelTypeError("QuantizedWeight: called directly, expected ops.quantize or one of the from_ methods")
 
     @classmethod
-    def _of(cls, coding: Coding, data: Any, absmax: Any = None) -> Self:
-        return cls.__new__(cls)._hold(coding, data, absmax)
+    def _of(cls, coding: Coding, data: Any, *extras: Any) -> Self:
+        return cls.__new__(cls)._hold(coding, data, *extras)
 
-    def _hold(self, coding: Coding, data: Any, absmax: Any) -> Self:
-        self._coding, self._absmax = coding, None
-        self._data = _rows_of("data", _bytes_of(data), coding, coding.row_bytes(), "bytes")
-        if coding.format == "nf4":
-            scales = as_array("absmax", absmax)
-            Spec("absmax", scales.shape, scales.dtype).tag(["f32"])
-            self._absmax = _rows_of("absmax", scales, coding, coding.shape[1] // coding.block_size, "scales")
+    def _hold(self, coding: Coding, data: Any, *extras: Any) -> Self:
+        self._coding, self._parts = coding, (_rows_of("data", _bytes_of(data), coding, coding.row_bytes(), "bytes"),)
+        for name, extra in zip(coding.kind.extras, extras, strict=False):
+            scales = as_array(name, extra)
+            Spec(name, scales.shape, scales.dtype).tag(["f32"])
+            self._parts += (_rows_of(name, scales, coding, coding.shape[1] // coding.block_size, "scales"),)
         return self
 
     @classmethod
     def from_ggml(cls, data: Any, format: str, shape: Any) -> Self:
         """Raw GGML blocks, from an array or any buffer. Nothing is copied, so a memory map stays a memory map."""
         with blaming("from_ggml"):
-            return cls._of(Coding(_scalars.weight_format("format", format), matrix_shape(shape)), data)
+            return cls._of(Coding(format_name("format", format), matrix_shape(shape)), data)
 
     @classmethod
     def from_gguf(cls, tensor: Any) -> Self:
@@ -117,7 +79,7 @@ class QuantizedWeight:
         with blaming("from_gguf"):
             if not hasattr(tensor, "tensor_type"):
                 raise FuelTypeError(f"tensor is a {type(tensor).__name__}, expected one of GGUFReader.tensors")
-            format = _scalars.weight_format(f"the format of {tensor.name}", tensor.tensor_type.name)
+            format = format_name(f"the format of {tensor.name}", tensor.tensor_type.name)
             return cls._of(Coding(format, matrix_shape([int(size) for size in reversed(tensor.shape)])), tensor.data)
 
     @classmethod
@@ -125,15 +87,15 @@ class QuantizedWeight:
         """Two codes to a byte, and an f32 scale for each block of a row. bitsandbytes' `first_nibble` is "high"."""
         with blaming("from_nf4"):
             codes = _bytes_of(packed)
-            if _scalars.one_of("first_nibble", first_nibble, ("low", "high")) == "high":
+            if scalars.one_of("first_nibble", first_nibble, ("low", "high")) == "high":
                 codes = codes << 4 | codes >> 4
-            return cls._of(Coding("nf4", matrix_shape(shape), _scalars.size("block_size", block_size)), codes, absmax)
+            return cls._of(Coding("nf4", matrix_shape(shape), scalars.size("block_size", block_size)), codes, absmax)
 
     @classmethod
     def from_bitsandbytes(cls, packed: Any, quant_state: Any) -> Self:
         """The results of bitsandbytes' `quantize_4bit` with `quant_type="nf4"`, double quantisation included."""
         with blaming("from_bitsandbytes"):
-            _scalars.one_of("quant_state.quant_type", getattr(quant_state, "quant_type", None), ["nf4"])
+            scalars.one_of("quant_state.quant_type", getattr(quant_state, "quant_type", None), ["nf4"])
             if getattr(quant_state, "packing_format_for_cpu", False):
                 raise FuelValueError("bitsandbytes has repacked this weight for its own kernel, expected it as loaded")
             absmax = as_array("absmax", quant_state.absmax.cpu())
@@ -162,12 +124,12 @@ class QuantizedWeight:
     @property
     def data(self) -> Array:
         """Read-only uint8, one row of blocks or codes for each row of the weight."""
-        return self._data
+        return self._parts[0]
 
     @property
     def absmax(self) -> Array | None:
         """NF4's scales, `[n, k / block_size]`, and None for other formats."""
-        return self._absmax
+        return self._parts[1] if self._parts[1:] else None
 
     @property
     def block_size(self) -> int | None:
@@ -182,20 +144,18 @@ class QuantizedWeight:
     @property
     def nbytes(self) -> int:
         """The memory held, scales included."""
-        return self._data.nbytes + (0 if self._absmax is None else self._absmax.nbytes)
+        return sum(part.nbytes for part in self._parts)
 
-    def _parts(self) -> list[Array]:
-        """The codes, and for NF4 the scales."""
-        codes = self._data.view(as_dtype("f8e4m3")) if self.format == "f8e4m3" else self._data
-        return [codes] if self._absmax is None else [codes, self._absmax]
+    def _typed_parts(self) -> list[Array]:
+        return [self._parts[0].view(as_dtype(self._coding.kind.element)), *self._parts[1:]]
 
     def __getstate__(self) -> tuple[Any, ...]:
-        absmax = None if self._absmax is None else CpuStorageBytes.borrow(self._absmax)
-        return _PICKLE_VERSION, *self._coding[:4], CpuStorageBytes.borrow(self._data), absmax
+        absmax = None if self.absmax is None else CpuStorageBytes.borrow(self.absmax)
+        return _PICKLE_VERSION, *self._coding[:4], CpuStorageBytes.borrow(self.data), absmax
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         with blaming("QuantizedWeight"):
-            _scalars.one_of("the pickle's format version", state[0], [_PICKLE_VERSION])
+            scalars.one_of("the pickle's format version", state[0], [_PICKLE_VERSION])
             *coding, data, absmax = state[1:]
             self._hold(Coding(*coding), data, None if absmax is None else absmax.as_slice("f32"))
 

@@ -1,36 +1,39 @@
 """The one runner of ops.
 
-A plan is a pure function from operands' shapes and dtypes, and options, to a `Call`. Plans are memoised, so a
-repeated call costs a dictionary lookup and the trip into C. Everything unusual is off that path.
+A planner is a pure function from operands' shapes and dtypes, and options, to a `Call`. Planners are memoised, and C
+looks a repeated call on plain arrays up by itself. Everything unusual is off that path.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from fuelcpu import _native
-from fuelcpu._dtypes import Array, Dtype
-from fuelcpu._errors import FuelMemoryError, FuelTypeError, FuelValueError, blaming
-from fuelcpu._geometry import Fields, Shape, ranked
-from fuelcpu._interop import as_array, as_view
-from fuelcpu._native import Failure, invoke, lib
-from fuelcpu._scalars import RunTime
+from fuelcpu._core import native
+from fuelcpu._core.dtypes import Array, Dtype
+from fuelcpu._core.errors import FuelMemoryError, FuelTypeError, FuelValueError
+from fuelcpu._core.geometry import Fields, Shape, ranked
+from fuelcpu._core.interop import as_array, as_view
+from fuelcpu._core.native import Failure, exact_key, invoke, lib, run_known
+from fuelcpu._core.routines import CONTIGUIZE, Routine
+from fuelcpu._core.scalars import RunTime
+from fuelcpu._core.weight_formats import Coding
 from fuelcpu.ops._spec import Spec
-from fuelcpu.ops._tracing import Symbolic, active_tracer, tracers
+from fuelcpu.ops._tracing import Symbolic, active_tracer, tracers, tracing
 
 INTEGRAL_OPERANDS = {"indices", "positions", "targets", "cond", "mask", "block_table", "context_lens", "query_lens"}
-_PLAIN_OPTIONS = (type(None), int, float, str, bytes, type, np.dtype, np.generic, RunTime)
+_PLAIN_OPTIONS = (type(None), int, float, str, bytes, type, np.dtype, RunTime, Coding)
 
-_RECYCLED_BYTES = 1 << 16
+_RECYCLED_BYTES, _MOST_KNOWN = 1 << 16, 1024
 
 _ndarray = np.ndarray
 
 
 def allocator(nbytes: int) -> Callable[..., Array]:
-    return _native.recycled_empty if nbytes >= _RECYCLED_BYTES else np.empty  # type: ignore[no-any-return]
+    return native.recycled_empty if nbytes >= _RECYCLED_BYTES else np.empty  # type: ignore[no-any-return]
 
 
 class Call:
@@ -39,11 +42,11 @@ class Call:
     `extras` has the shape and dtype of each further result.
     """
 
-    __slots__ = ("allocate", "dtype", "extras", "fields", "packet", "routine", "shape", "strided")
+    __slots__ = ("allocate", "dtype", "fields", "packet", "results", "routine", "shape", "strided")
 
     def __init__(
         self,
-        routine: str,
+        routine: Routine,
         fields: Fields,
         shape: Shape | None,
         dtype: Dtype,
@@ -54,173 +57,135 @@ class Call:
         for sizes, kind in results:
             if math.prod(filter(None, sizes)) * kind.itemsize > 2**60:
                 raise FuelValueError(f"the result has shape {sizes}, which is too large to index")
-        self.packet = _native.packet(routine, fields, strided, len(results))
-        self.shape, self.dtype, self.extras = shape, dtype, extras
+        self.packet = routine.packet(fields, strided, len(results))
+        self.shape, self.dtype, self.results = shape, dtype, results
         self.routine, self.fields, self.strided = routine, fields, strided
         self.allocate = allocator(max(math.prod(sizes) * kind.itemsize for sizes, kind in results))
 
     @property
-    def patches(self) -> list[tuple[int, int]]:
-        return _native.run_time_fields(self.routine, self.fields)
-
-    def changed(self, **fields: Any) -> "Call":
-        return Call(self.routine, self.fields | fields, self.shape, self.dtype, self.strided, self.extras)
+    def patches(self) -> list[tuple[int, RunTime]]:
+        return self.routine.run_time_fields(self.fields)
 
 
-class _Unusual(Exception):
-    """An operand or option must be converted before a plan can see it."""
-
-
-def _is_plain(option: Any) -> bool:
-    return all(map(_is_plain, option)) if isinstance(option, tuple) else isinstance(option, _PLAIN_OPTIONS)
-
-
-def _plain(option: Any) -> Any:
+def plain(option: Any) -> Any:
     """The option by value, so that the memo cannot go stale when a list or a tensor changes."""
-    if _is_plain(option):
-        return option
-    if hasattr(option, "tolist"):
+    if hasattr(option, "tolist") and not isinstance(option, type):
         option = option.tolist()
-    if isinstance(option, list | tuple | range):
-        return tuple(map(_plain, option))
-    if not _is_plain(option):
+    if isinstance(option, list | tuple | range) and type(option) is not Coding:
+        return tuple(map(plain, option))
+    if not isinstance(option, _PLAIN_OPTIONS):
         raise FuelTypeError(f"got the option {option!r}, expected a number, a string, a dtype or a sequence of them")
     return option
 
 
-class Plan:
-    """Decorates `plan(op, *specs, *options)`. The names are those of the routine's inputs; `x?` may be None.
+class Planner:
+    """Decorates `plan(*specs, *options)`. The names are those of the routine's inputs, as the op's user knows them.
 
-    `*x` stands for any number of inputs.
+    `x?` may be None, and `*x` stands for any number of inputs.
     """
 
-    __slots__ = ("memo", "names", "optional")
+    __slots__ = ("known", "memo", "names", "optional")
     memo: Callable[..., Call]
 
     def __init__(self, names: str) -> None:
+        self.known: dict[bytes, tuple[Any, ...]] = {}
+        """For `run_known`, in C."""
         self.names = [name.rstrip("?") for name in names.split()]
         self.optional = {name[:-1] for name in names.split() if name.endswith("?")}
 
     def name_of(self, slot: int) -> str:
         return f"{self.names[0][1:]}[{slot}]" if self.names[0].startswith("*") else self.names[slot]
 
-    def __call__(self, plan: Callable[..., Call]) -> "Plan":
-        @lru_cache(maxsize=1024, typed=True)
-        def memo(op: str, count: int, *key: Any) -> Call:
-            shapes, dtypes, options = key[: 2 * count : 2], key[1 : 2 * count : 2], key[2 * count :]
-            if not (_is_plain(options) and all(dtype is None or dtype.isnative for dtype in dtypes)):
-                raise _Unusual
+    def __call__(self, plan: Callable[..., Call]) -> "Planner":
+        @lru_cache(_MOST_KNOWN)
+        def memo(kinds: tuple[Any, ...], options: tuple[Any, ...], spelling: str) -> Call:
+            """The options' spelling tells 1 from 1.0, and 0.0 from -0.0."""
             specs = []
-            with blaming(op):
-                for slot, (shape, dtype) in enumerate(zip(shapes, dtypes, strict=True)):
-                    name = self.name_of(slot)
-                    if shape is None and name not in self.optional:
-                        raise FuelTypeError(f"{name} is None, expected an array")
-                    specs.append(None if shape is None else Spec(name, shape, dtype))
-                return plan(op, *specs, *options)
+            for slot, kind in enumerate(kinds):
+                if kind is None and self.name_of(slot) not in self.optional:
+                    raise FuelTypeError(f"{self.name_of(slot)} is None, expected an array")
+                specs.append(kind and Spec(self.name_of(slot), *kind))
+            return plan(*specs, *options)
 
         self.memo = memo
         return self
 
+    def prepare(self, options: tuple[Any, ...], operands: Sequence[Any]) -> tuple[Call, list[Any]]:
+        """The call for operands and options in any form, and the operands as arrays."""
+        arrays, options = self.intake(operands), plain(options)
+        kinds = tuple([None if x is None else (x.shape, x.dtype) for x in arrays])
+        return self.memo(kinds, options, repr(options)), arrays
 
-def run(plan: Plan, op: str, options: tuple[Any, ...], out: Any, *operands: Any) -> Array:
+    def intake(self, operands: Sequence[Any]) -> list[Any]:
+        return [None if x is None else intake(self.name_of(slot), x) for slot, x in enumerate(operands)]
+
+
+def run(plan: Planner, options: tuple[Any, ...], out: Any, *operands: Any) -> Array:
     """Runs the op into `out`, or into a new array, and returns that. With further results it returns a tuple."""
     if tracers and (tracer := active_tracer()):
-        return tracer.run(plan, op, options, out, operands)  # type: ignore[no-any-return]
-    key = [op, len(operands)]
-    for operand in operands:
-        if type(operand) is _ndarray:
-            key += (operand.shape, operand.dtype)
-        elif operand is None:
-            key += (None, None)
-        else:
-            return _run_converted(plan, op, options, out, operands)
-    try:
-        call = plan.memo(*key, *options)
-    except (_Unusual, TypeError) as error:
-        if isinstance(error, TypeError) and _is_plain(options):
-            raise
-        return _run_converted(plan, op, options, out, operands)
+        return tracer.run(plan, options, out, operands)  # type: ignore[no-any-return]
+    result: Array | None = run_known(plan.known, options, out, operands)
+    return run_anew(plan, options, out, operands) if result is None else result
 
-    result: Array
-    if call.shape is None:
-        result, operands = operands[-1], operands[:-1]
-    elif out is None:
-        try:
-            result = call.allocate(call.shape, call.dtype)
-        except MemoryError:
-            raise FuelMemoryError(f"{op}: could not allocate a result of shape {call.shape}") from None
-    elif type(out) is _ndarray and out.shape == call.shape and out.dtype == call.dtype:
-        result = out
+
+def run_anew(plan: Planner, options: tuple[Any, ...], out: Any, operands: Sequence[Any]) -> Any:
+    arrays, target = tuple(plan.intake(operands)), None if out is None else destination("out", out)
+    key = exact_key(options, target, arrays)
+    if key in plan.known:
+        call = plan.known[key][-1]
     else:
-        done = run(plan, op, options, checked_out(op, call, out), *operands)
-        return (out, *done[1:]) if call.extras else out  # type: ignore[return-value]  # A tensor comes back as itself.
-    if call.extras:
-        return _run_with_extras(plan, op, call, operands, result)  # type: ignore[return-value]
-    if failure := invoke(call.packet, *operands, result):
-        _recover(plan, op, call, list(operands), result, failure)
-    return result
-
-
-def run_for_all(plan: Plan, op: str, options: tuple[Any, ...], *operands: Any) -> tuple[Array, ...]:
-    """`run`, for an op that always has several results."""
-    return run(plan, op, options, None, *operands)  # type: ignore[return-value]
-
-
-def _run_with_extras(plan: Plan, op: str, call: Call, operands: Sequence[Any], result: Array) -> tuple[Array, ...]:
+        call, _ = plan.prepare(options, arrays)
+        if target is not None:
+            check_out(target, *call.results[0])
+        if key:
+            if len(plan.known) >= _MOST_KNOWN:
+                plan.known.clear()
+            small = call.allocate is np.empty
+            plan.known[key] = call.packet, call.shape, call.dtype, None if small else call.allocate, call
+    if call.shape is None:
+        arrays, target = arrays[:-1], arrays[-1]
     try:
-        extras = [call.allocate(*extra) for extra in call.extras]
+        results = [call.allocate(*kind) for kind in call.results[target is not None :]]
     except MemoryError:
-        raise FuelMemoryError(f"{op}: could not allocate results of shapes {[s for s, _ in call.extras]}") from None
-    if failure := invoke(call.packet, *operands, result, *extras):
-        _recover(plan, op, call, list(operands), result, failure, *extras)
-    return result, *extras
+        raise FuelMemoryError(f"could not allocate a result of shape {call.shape}") from None
+    result, *extras = results if target is None else [target, *results]
+    if failure := invoke(call.packet, *arrays, result, *extras):
+        _recover(plan, call, list(arrays), result, failure, *extras)
+    result = result if out is None else out  # A tensor comes back as itself.
+    return (result, *extras) if extras else result
 
 
-def intake(op: str, name: str, value: Any) -> Array:
+def run_for_all(plan: Planner, options: tuple[Any, ...], *operands: Any) -> tuple[Array, ...]:
+    """`run`, for an op that always has several results."""
+    return run(plan, options, None, *operands)  # type: ignore[return-value]
+
+
+def intake(name: str, value: Any) -> Array:
     """An operand as an array, for an op that must look at it before it is planned."""
     if (type(value) is _ndarray and value.dtype.isnative) or (isinstance(value, Symbolic) and active_tracer()):
         return value  # type: ignore[return-value]
-    with blaming(op):
-        return as_array(name, value, name in INTEGRAL_OPERANDS)
+    return as_array(name, value, name in INTEGRAL_OPERANDS)
 
 
-def destination(op: str, name: str, value: Any) -> Array:
+def destination(name: str, value: Any) -> Array:
     """The memory that an op writes to, which no conversion may replace."""
     if (type(value) is _ndarray and value.dtype.isnative) or (isinstance(value, Symbolic) and active_tracer()):
         return value  # type: ignore[return-value]
-    with blaming(op):
-        view = as_view(name, value)
-        if not view.dtype.isnative:
-            raise FuelTypeError(f"{name} has dtype {view.dtype}, expected native byte order")
+    view = as_view(name, value)
+    if not view.dtype.isnative:
+        raise FuelTypeError(f"{name} has dtype {view.dtype}, expected native byte order")
     return view
 
 
-def _run_converted(plan: Plan, op: str, options: tuple[Any, ...], out: Any, operands: tuple[Any, ...]) -> Array:
-    arrays = [
-        None if operand is None else intake(op, plan.name_of(slot), operand) for slot, operand in enumerate(operands)
-    ]
-    return run(plan, op, plain_options(op, options), out, *arrays)
-
-
-def plain_options(op: str, options: tuple[Any, ...]) -> tuple[Any, ...]:
-    if _is_plain(options):
-        return options
-    with blaming(op):
-        return _plain(options)  # type: ignore[no-any-return]
-
-
-def checked_out(op: str, call: Call, out: Any) -> Array:
-    view = destination(op, "out", out)
-    if view.dtype != call.dtype:
-        raise FuelTypeError(f"{op}: out has dtype {view.dtype}, expected {call.dtype}")
-    if view.shape != call.shape:
-        raise FuelValueError(f"{op}: out has shape {view.shape}, expected {call.shape}")
-    return view
+def check_out(out: Array, shape: Shape, dtype: Dtype) -> None:
+    if out.dtype != dtype:
+        raise FuelTypeError(f"out has dtype {out.dtype}, expected {dtype}")
+    if out.shape != shape:
+        raise FuelValueError(f"out has shape {out.shape}, expected {shape}")
 
 
 def _recover(
-    plan: Plan, op: str, call: Call, operands: list[Any], result: Array, failure: Failure | None, *extras: Array
+    plan: Planner, call: Call, operands: list[Any], result: Array, failure: Failure | None, *extras: Array
 ) -> None:
     """Retries with dense copies of strided operands, and with a temporary where the output is in the way."""
     in_place, target = call.shape is None, result
@@ -228,27 +193,48 @@ def _recover(
         status, slot, _ = failure
         retriable = status in (lib.FC_NOT_DENSE, lib.FC_OVERLAP)
         if retriable and slot < len(operands):
-            operands[slot] = contiguous_copy(op, operands[slot])
+            operands[slot] = contiguous_copy(operands[slot])
         elif retriable and in_place and status == lib.FC_OVERLAP:
-            operands = [None if x is None else contiguous_copy(op, x) for x in operands]
+            operands = [None if x is None else contiguous_copy(x) for x in operands]
         elif retriable and result.flags.writeable:
-            target = contiguous_copy(op, result) if in_place else call.allocate(result.shape, result.dtype)
+            target = contiguous_copy(result) if in_place else call.allocate(result.shape, result.dtype)
         else:
             names = [*map(plan.name_of, range(len(operands) + in_place)), *["out"] * (1 + len(extras))]
             if retriable:
-                raise FuelValueError(f"{op}: {names[slot]} is read-only, expected writable memory")
-            raise _native.error_from(failure, op, names)
+                raise FuelValueError(f"{names[slot]} is read-only, expected writable memory")
+            raise native.error_from(failure, names)
         failure = invoke(call.packet, *operands, target, *extras)
     if target is not result:
         result[...] = target
 
 
-@Plan("x")
-def _contiguize(op: str, x: Spec, strides: Shape) -> Call:
+@Planner("x")
+def _contiguize(x: Spec, strides: Shape) -> Call:
     offset = -sum((size - 1) * min(stride, 0) for size, stride in zip(x.shape, strides, strict=True))
     fields = {"item_bytes": x.item_bytes(), "stride_bytes": strides, "offset_bytes": offset, **ranked(x.shape)}
-    return Call("contiguize", fields, x.shape, x.dtype, strided=0b10)
+    return Call(CONTIGUIZE, fields, x.shape, x.dtype, strided=0b10)
 
 
-def contiguous_copy(op: str, x: Array, out: Any = None) -> Array:
-    return run(_contiguize, op, (x.strides,), out, x)
+def contiguous_copy(x: Array, out: Any = None) -> Array:
+    return run(_contiguize, (x.strides,), out, x)
+
+
+def calls_of(function: Callable[[], object]) -> list[tuple[Call, list[Any]]]:
+    """Runs it, and lists the calls that it makes, with their operands."""
+    calls = []
+
+    def listing(plan: Planner, options: tuple[Any, ...], out: Any, operands: Sequence[Any]) -> Array:
+        with tracing(None):
+            calls.append(plan.prepare(options, operands))
+            return run(plan, options, out, *operands)
+
+    with tracing(
+        SimpleNamespace(apply=lambda op, args, kwargs: op.body(*args, **kwargs), run=listing, freeze=lambda *_: None)
+    ):
+        function()
+    return calls
+
+
+def product_flops(function: Callable[[], object]) -> int:
+    """Runs it, and counts the multiplications and additions of the routines that are made of those."""
+    return sum(int(x.routine.flops(x.fields)) for x, _ in calls_of(function) if callable(x.routine.flops))

@@ -2,15 +2,22 @@
 
 from typing import Any
 
-from fuelcpu import _scalars
-from fuelcpu._dtype_names import working_type
-from fuelcpu._dtypes import Array
-from fuelcpu._geometry import Fields, Shape, activation_name, check_chunk_size
-from fuelcpu.ops._runner import Call, Plan, run, run_for_all
+from fuelcpu._core import routines, scalars
+from fuelcpu._core.dtypes import Array, working_type
+from fuelcpu._core.geometry import Fields, Shape, activation_name, check_chunk_size
+from fuelcpu.ops._elementwise import mul
+from fuelcpu.ops._registry import family
+from fuelcpu.ops._runner import Call, Planner, run, run_for_all
+from fuelcpu.ops._samples import Sample
 from fuelcpu.ops._spec import Spec
+from fuelcpu.ops._types import Operand, Out
+
+_op = family("scans")
 
 
-def _scan(routine: str, x: Spec, initial: Spec | None, fields: Fields, *expected: tuple[Spec, Shape]) -> Call:
+def _scan(
+    routine: routines.Routine, x: Spec, initial: Spec | None, fields: Fields, *expected: tuple[Spec, Shape]
+) -> Call:
     tag, state_shape = x.tag(), (x.shape[0], *x.shape[2:], fields["state_dim"])
     for operand, shape in expected:
         operand.expect_dtype_of(x)
@@ -22,38 +29,72 @@ def _scan(routine: str, x: Spec, initial: Spec | None, fields: Fields, *expected
     return Call(routine, fields, x.shape, x.dtype, extras=[(state_shape, x.working_dtype())])
 
 
-@Plan("u delta a b c initial_state?")
-def _selective(op: str, u: Spec, delta: Spec, a: Spec, b: Spec, c: Spec, initial: Spec | None, softplus: Any) -> Call:
+@Planner("u delta a b c initial_state?")
+def _selective(u: Spec, delta: Spec, a: Spec, b: Spec, c: Spec, initial: Spec | None, softplus: Any) -> Call:
     u.expect_rank(3)
     a.expect_rank(2)
     shared = (*u.shape[:2], a.shape[1])
-    fields = {"state_dim": a.shape[1], "groups": 1, "softplus": _scalars.flag("delta_softplus", softplus)}
-    return _scan(op, u, initial, fields, (delta, u.shape), (a, (u.shape[2], a.shape[1])), (b, shared), (c, shared))
+    fields = {"state_dim": a.shape[1], "groups": 1, "softplus": scalars.flag("delta_softplus", softplus)}
+    return _scan(
+        routines.SELECTIVE_SCAN,
+        u,
+        initial,
+        fields,
+        (delta, u.shape),
+        (a, (u.shape[2], a.shape[1])),
+        (b, shared),
+        (c, shared),
+    )
 
 
+@_op(
+    Sample("b=1 n:tokens=256 d:width=1536 c:state=16", arithmetic="f64", delta_softplus=True),
+    axes="bnd bnd:+ dc:- bnc bnc",
+)
 def selective_scan(
-    u: Any, delta: Any, a: Any, b: Any, c: Any, delta_softplus: bool = False, initial_state: Any = None
+    u: Operand,
+    delta: Operand,
+    a: Operand,
+    b: Operand,
+    c: Operand,
+    delta_softplus: bool = False,
+    initial_state: Operand | None = None,
 ) -> tuple[Array, ...]:
     """Mamba-1's scan: S = exp(delta * a) * S + delta * b * u, and y = S . c. Returns `(y, last_state)`.
 
     u and delta are `[batch, seq, dim]`, a is `[dim, state]`, and b and c are `[batch, seq, state]`. S is kept in f64.
     `last_state` is `[batch, dim, state]` in the working type; pass it as `initial_state` to go on.
     """
-    return run_for_all(_selective, "selective_scan", (delta_softplus,), u, delta, a, b, c, initial_state)
+    return run_for_all(_selective, (delta_softplus,), u, delta, a, b, c, initial_state)
 
 
-@Plan("x dt a b c initial_state?")
-def _ssd(op: str, x: Spec, dt: Spec, a: Spec, b: Spec, c: Spec, initial: Spec | None, chunk_size: Any) -> Call:
+@Planner("x dt a b c initial_state?")
+def _ssd(x: Spec, dt: Spec, a: Spec, b: Spec, c: Spec, initial: Spec | None, chunk_size: Any) -> Call:
     x.expect_rank(4)
     b.expect_rank(4)
     if chunk_size is not None:
-        check_chunk_size(_scalars.size("chunk_size", chunk_size), x.shape[1])
+        check_chunk_size(scalars.size("chunk_size", chunk_size), x.shape[1])
     shared, fields = x.shape[:2] + b.shape[2:], {"groups": b.shape[2], "state_dim": b.shape[3]}
-    return _scan("ssd_scan", x, initial, fields, (dt, x.shape[:3]), (a, x.shape[2:3]), (b, shared), (c, shared))
+    return _scan(routines.SSD_SCAN, x, initial, fields, (dt, x.shape[:3]), (a, x.shape[2:3]), (b, shared), (c, shared))
 
 
+@_op(
+    Sample(
+        "bg=1 n:tokens=256 h:heads=24 d:head_dim=64 c:state=128",
+        axes="bnhd bnh:+ h:- bngc bngc",
+        arithmetic="f64",
+        arrange=lambda x, dt, *rest: [x, mul(dt, 0.02), *rest],
+    ),
+    axes="bnhd bnh:+ h:- bnhc bnhc",
+)
 def ssd_chunk_scan(
-    x: Any, dt: Any, a: Any, b: Any, c: Any, chunk_size: int | None = None, initial_state: Any = None
+    x: Operand,
+    dt: Operand,
+    a: Operand,
+    b: Operand,
+    c: Operand,
+    chunk_size: int | None = None,
+    initial_state: Operand | None = None,
 ) -> tuple[Array, ...]:
     """Mamba-2's scan: S = exp(dt * a) * S + dt * b * x, and y = S . c. Returns `(y, last_state)`.
 
@@ -61,27 +102,36 @@ def ssd_chunk_scan(
     `[batch, seq, groups, state]`, where groups divides heads. S is kept in f64. `last_state` is
     `[batch, heads, head_dim, state]` in the working type. `chunk_size` must divide seq, and has no other effect.
     """
-    return run_for_all(_ssd, "ssd_chunk_scan", (chunk_size,), x, dt, a, b, c, initial_state)
+    return run_for_all(_ssd, (chunk_size,), x, dt, a, b, c, initial_state)
 
 
-@Plan("x weight bias? state?")
-def _causal_conv(op: str, x: Spec, weight: Spec, bias: Spec | None, state: Spec | None, activation: Any) -> Call:
+@Planner("x weight bias? state?")
+def _causal_conv(x: Spec, weight: Spec, bias: Spec | None, state: Spec | None, activation: Any) -> Call:
     x.expect_rank(3)
     weight.expect_rank(2)
-    (batch, channels, length), taps = x.shape, _scalars.integer("the kernel's length", weight.shape[1], 1)
+    (batch, channels, length), taps = x.shape, scalars.integer("the kernel's length", weight.shape[1], 1)
     for operand, shape in [(weight, (channels, taps)), (bias, (channels,)), (state, (batch, channels, taps - 1))]:
         if operand:
             operand.expect_dtype_of(x)
             operand.expect_shape(shape)
     sizes = {"batch": batch, "channels": channels, "length": length, "taps": taps}
-    return Call("causal_conv", {"dtype": x.tag(), "activation": activation_name(activation), **sizes}, x.shape, x.dtype)
+    return Call(
+        routines.CAUSAL_CONV, {"dtype": x.tag(), "activation": activation_name(activation), **sizes}, x.shape, x.dtype
+    )
 
 
+@_op(Sample("b=1 c:channels=1536 n:tokens=512 v=4", activation="silu"), axes="bcn cv", costly=True)
 def causal_conv1d(
-    x: Any, weight: Any, bias: Any = None, activation: str | None = None, state: Any = None, *, out: Any = None
+    x: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
+    activation: str | None = None,
+    state: Operand | None = None,
+    *,
+    out: Out = None,
 ) -> Array:
     """Convolves each channel of x `[batch, channels, seq]` with its row of `weight`, whose last tap meets the present.
 
     `state` is the kernel - 1 samples before x, `[batch, channels, kernel - 1]`, and defaults to zeros.
     """
-    return run(_causal_conv, "causal_conv1d", (activation,), out, x, weight, bias, state)
+    return run(_causal_conv, (activation,), out, x, weight, bias, state)

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fuelcpu import _scalars
-from fuelcpu._dtype_names import FLOATS, INTEGERS, NARROW_FLOATS
-from fuelcpu._dtypes import Dtype, short_name
-from fuelcpu._errors import FuelTypeError, FuelValueError
-from fuelcpu._geometry import Fields, Shape, broadcast_mask, broadcasts, dense_strides
+from fuelcpu._core import scalars
+from fuelcpu._core.dtypes import FLOATS, INTEGERS, NARROW_FLOATS, Dtype, short_name
+from fuelcpu._core.errors import FuelTypeError, FuelValueError
+from fuelcpu._core.geometry import Fields, Shape, broadcast_mask, broadcasts, dense_strides
 
 PYTHON_SCALARS = frozenset([float, int, bool, np.float64])
 
@@ -69,7 +68,7 @@ class Spec(NamedTuple):
 
     def axis(self, axis: Any) -> int:
         """The axis counted from the front."""
-        rank, axis = len(self.shape), _scalars.integer("axis", axis)
+        rank, axis = len(self.shape), scalars.integer("axis", axis)
         if not -rank <= axis < rank:
             raise FuelValueError(
                 f"axis is {axis}, expected one in [{-rank}, {rank}) for {self.name} of shape {self.shape}"
@@ -126,4 +125,4 @@ def rounded(value: float, dtype: Any) -> Any:
 
 
 def propagates(nan: Any) -> bool:
-    return _scalars.one_of("nan", nan, ("skip", "propagate")) == "propagate"
+    return scalars.one_of("nan", nan, ("skip", "propagate")) == "propagate"

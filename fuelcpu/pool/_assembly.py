@@ -4,7 +4,7 @@ import re
 import struct
 from dataclasses import MISSING, fields
 
-from fuelcpu._errors import FuelError, FuelValueError
+from fuelcpu._core.errors import FuelError, FuelValueError
 from fuelcpu.pool._bundles import OPCODES, Bundle, decode, places, split
 from fuelcpu.pool._fields import BundleError, Integer
 

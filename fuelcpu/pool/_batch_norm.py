@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from fuelcpu import _scalars, ops
-from fuelcpu._dtype_names import BATCH_NORM_INPUTS
-from fuelcpu._dtypes import Array
-from fuelcpu._errors import FuelValueError, blaming
-from fuelcpu._interop import as_array
+from fuelcpu import ops
+from fuelcpu._core import scalars
+from fuelcpu._core.dtypes import BATCH_NORM_INPUTS, Array
+from fuelcpu._core.errors import FuelValueError, blaming
+from fuelcpu._core.interop import as_array
 from fuelcpu.ops._runner import allocator
 from fuelcpu.ops._spec import Spec
 from fuelcpu.pool._emitter import Coefficient, Emitter, Tensor
@@ -132,7 +132,7 @@ def batch_norm(
         for first in range(0, len(rows), PARTITIONS):
             statistics[first : first + PARTITIONS] = _statistics(runner, rows[first : first + PARTITIONS], spec.tag())
         mean, variance = statistics.T.copy()
-        scale = ops.mul(ops.rsqrt(ops.add(variance, _scalars.real("eps", eps))), gamma)
+        scale = ops.mul(ops.rsqrt(ops.add(variance, scalars.real("eps", eps))), gamma)
         # No opcode of this family normalises. A few images at a time stay in the cache between the steps.
         rows, step = rows.swapaxes(0, 1), max((1 << 18) // max(x[:1].size, 1), 1)
         y = allocator(x.nbytes)(rows.shape, x.dtype)
@@ -191,7 +191,7 @@ def batch_norm_backward(
         (x, spec), (dy, dy_spec) = _images("x", x), _images("dy", dy)
         dy_spec.expect_like(spec)
         gamma, mean, var = _per_channel(x.shape[1], gamma=gamma, mean=mean, var=var)
-        values = gamma, mean, ops.rsqrt(ops.add(var, _scalars.real("eps", eps)))
+        values = gamma, mean, ops.rsqrt(ops.add(var, scalars.real("eps", eps)))
         runner, dx, sums = (
             _Runner(arch, program),
             allocator(x.nbytes)(x.shape, x.dtype),

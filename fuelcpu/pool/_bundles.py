@@ -3,8 +3,8 @@
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, ClassVar, dataclass_transform
 
-from fuelcpu import _scalars
-from fuelcpu._errors import FuelValueError, blaming
+from fuelcpu._core import scalars
+from fuelcpu._core.errors import FuelValueError, blaming
 from fuelcpu.pool._fields import BundleError, Descriptor, Integer, Real, Tag, walk
 
 BUNDLE_BYTES = 64
@@ -53,7 +53,7 @@ class Bundle:
         """The 64 bytes, valid or not. A value that does not fit its field is an error."""
         kind = type(self)
         with blaming(kind.__name__):
-            if (bits := _scalars.integer("reserved", self.reserved, 0, 2**512)) & ~_reserved_mask(kind):
+            if (bits := scalars.integer("reserved", self.reserved, 0, 2**512)) & ~_reserved_mask(kind):
                 raise FuelValueError(f"reserved is {bits:#x}, expected bits that belong to no field")
             bits += sum(place.to_bits(name, getattr(self, name)) << place.start for name, place in places(kind).items())
         return (bits + self.opcode).to_bytes(BUNDLE_BYTES, "little")
@@ -175,7 +175,7 @@ class BackProp(Bundle):
 
 def decode(raw: Any) -> Bundle:
     """Any 64 bytes with a known opcode, valid or not. `encode` gives them back."""
-    raw = _scalars.raw_bytes("decode: raw", raw)
+    raw = scalars.raw_bytes("decode: raw", raw)
     if len(raw) != BUNDLE_BYTES:
         raise BundleError("known_opcode", "length", f"is {len(raw)} bytes, expected {BUNDLE_BYTES}")
     if not (kind := OPCODES.get(raw[0])):
@@ -186,7 +186,7 @@ def decode(raw: Any) -> Bundle:
 
 
 def split(program: Any) -> list[bytes]:
-    program = _scalars.raw_bytes("program", program)
+    program = scalars.raw_bytes("program", program)
     return [program[at : at + BUNDLE_BYTES] for at in range(0, len(program), BUNDLE_BYTES)]
 
 

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from fuelcpu import _scalars
-from fuelcpu._cli import Parser
-from fuelcpu._errors import FuelValueError, blaming
+from fuelcpu._core import scalars
+from fuelcpu._core.cli import Parser
+from fuelcpu._core.errors import FuelValueError, blaming
 from fuelcpu.pool._assembly import assemble, disassemble
 from fuelcpu.pool._bundles import decode, split
 from fuelcpu.pool._engine import Engine
@@ -52,8 +52,8 @@ def _load_image(engine: Engine, path: Path) -> None:
             arrays = {name: np.asarray(file[name]) for name in file}
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise FuelValueError(f"it is not a readable .npz of plain arrays: {error}") from None
-    _scalars.one_of("format_version", arrays.pop("format_version", _FORMAT_VERSION), [_FORMAT_VERSION])
-    registers = _scalars.sizes("registers", arrays.pop("registers", []))
+    scalars.one_of("format_version", arrays.pop("format_version", _FORMAT_VERSION), [_FORMAT_VERSION])
+    registers = scalars.sizes("registers", arrays.pop("registers", []))
     if len(registers) > REGISTERS or max(registers, default=0) >= 2**32:
         raise FuelValueError(f"registers is {list(registers)}, expected at most {REGISTERS} words of 32 bits")
     engine.registers[: len(registers)] = registers

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
-from fuelcpu import _scalars
-from fuelcpu._errors import FuelValueError, blaming
+from fuelcpu._core import scalars
+from fuelcpu._core.errors import FuelValueError, blaming
 from fuelcpu.pool._bundles import (
     Aggregate,
     BackProp,
@@ -55,15 +55,15 @@ class Coefficient(NamedTuple):
 
 
 def _tag(dtype: Any) -> int:
-    return _TAGS[_scalars.one_of("dtype", dtype, _TAGS)] if isinstance(dtype, str) else _scalars.size("dtype", dtype)
+    return _TAGS[scalars.one_of("dtype", dtype, _TAGS)] if isinstance(dtype, str) else scalars.size("dtype", dtype)
 
 
 def _descriptor(name: str, tensor: Tensor, rank: int) -> Descriptor:
     """Drops dimensions of one element, and fills the spare slots."""
-    nums, dense = _scalars.sizes(f"{name}.nums", tensor.nums), [1]
+    nums, dense = scalars.sizes(f"{name}.nums", tensor.nums), [1]
     for num in nums:
         dense.append(dense[-1] * num)
-    steps = dense[:-1] if tensor.steps is None else _scalars.sequence(f"{name}.steps", tensor.steps, len(nums))
+    steps = dense[:-1] if tensor.steps is None else scalars.sequence(f"{name}.steps", tensor.steps, len(nums))
     kept = [(step, num) for step, num in zip(steps, nums, strict=True) if num != 1]
     if len(kept) > rank:
         raise FuelValueError(f"{name} has {len(kept)} dimensions, expected at most {rank}")
@@ -108,7 +108,7 @@ class Emitter:
     def __init__(self, arch: int = 30, mode: Mode = GENERATE_ISACODE) -> None:
         with blaming("Emitter"):
             memories(arch)
-            self.arch, self.mode = arch, _scalars.one_of("mode", mode, list(Mode))
+            self.arch, self.mode = arch, scalars.one_of("mode", mode, list(Mode))
         self.opcodes: set[int] = set()
         self._bundles: list[bytes] = []
 
@@ -149,7 +149,7 @@ class Emitter:
         opcode: int | None = None,
     ) -> None:
         """Unless `opcode` says otherwise, 0x63 below level 50 and 0x94 from there on."""
-        newer = _scalars.one_of("gradients: opcode", opcode, (None, 0x63, 0x94)) == 0x94 if opcode else self.arch >= 50
+        newer = scalars.one_of("gradients: opcode", opcode, (None, 0x63, 0x94)) == 0x94 if opcode else self.arch >= 50
         given = {"x": x, "dy": dy, "mean": mean, "inv_std": inv_std, "dst": dst, "channels": channels}
         self._emit("gradients", (GradAccumulate2 if newer else GradAccumulate, given))
 

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from fuelcpu import _scalars, ops
-from fuelcpu._dtypes import Array, as_dtype
-from fuelcpu._errors import FuelValueError, blaming
-from fuelcpu._interop import as_array
-from fuelcpu._storage import CpuStorageBytes
+from fuelcpu import ops
+from fuelcpu._core import scalars
+from fuelcpu._core.dtypes import Array, as_dtype
+from fuelcpu._core.errors import FuelValueError, blaming
+from fuelcpu._core.interop import as_array
+from fuelcpu._core.storage import CpuStorageBytes
 from fuelcpu.dispatch import Layout, Storage, default_table
 from fuelcpu.pool._bundles import S2, S3S3D1, S4D2, Aggregate, BackProp, TransposeStats, decode, split
 from fuelcpu.pool._fields import FLOAT_TAGS, BundleError, Dtype, Tag
@@ -71,12 +72,12 @@ class Engine:
         self._latches: Array = np.zeros((0, 5), np.float32)
 
     def _window(self, memory: str, partition: int, offset: int, shape: tuple[int, ...], dtype: Any) -> Array:
-        usable = self._memories[_scalars.one_of("memory", memory, self._memories)].usable
+        usable = self._memories[scalars.one_of("memory", memory, self._memories)].usable
         if not shape or dtype.hasobject or not dtype.itemsize:
             raise FuelValueError(f"the array is {dtype}{list(shape)}, expected numbers, [partitions, elements]")
         partition, offset, width = (
-            _scalars.size("partition", partition),
-            _scalars.size("offset", offset),
+            scalars.size("partition", partition),
+            scalars.size("offset", offset),
             math.prod(shape[1:]) * dtype.itemsize,
         )
         if partition + shape[0] > PARTITIONS or offset + width > usable:
@@ -104,7 +105,7 @@ class Engine:
         """A copy of what `write` would put there, for `shape` = (partitions, elements)."""
         with blaming("Engine.read"):
             return ops.contiguize(
-                self._window(memory, partition, offset, _scalars.sizes("shape", shape), as_dtype(dtype))
+                self._window(memory, partition, offset, scalars.sizes("shape", shape), as_dtype(dtype))
             )
 
     def run(self, program: Any) -> None:
@@ -127,7 +128,7 @@ class Engine:
     def _resolve(self, operand: Operand, channels: int) -> Walk:
         word, steps, nums = operand.walk
         if operand.register is not None:
-            word = _scalars.integer(f"registers[{operand.register}]", self.registers[operand.register])
+            word = scalars.integer(f"registers[{operand.register}]", self.registers[operand.register])
         memory, partition, offset = checked_place(operand, word, channels, self.arch)
         spare = (1,) * (4 - len(nums))
         where = {"partition_bytes": memory.usable, "offset": partition * memory.usable + offset}

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from fuelcpu import _scalars
-from fuelcpu._errors import FuelTypeError, FuelValueError
+from fuelcpu._core import scalars
+from fuelcpu._core.errors import FuelTypeError, FuelValueError
 
 
 class BundleError(FuelValueError):
@@ -63,7 +63,7 @@ class Integer:
         return 8 * self.offset + self.shift
 
     def to_bits(self, name: str, value: Any) -> int:
-        return _scalars.integer(name, value, 0, 2**self.bits - 1)
+        return scalars.integer(name, value, 0, 2**self.bits - 1)
 
     def from_bits(self, bits: int) -> Any:
         return bits
@@ -95,7 +95,7 @@ class _NotANumber(float):
 class Real(Integer):
     def to_bits(self, name: str, value: Any) -> int:
         try:
-            return getattr(value, "bits", 0) or int.from_bytes(struct.pack("<f", _scalars.real(name, value)), "little")
+            return getattr(value, "bits", 0) or int.from_bytes(struct.pack("<f", scalars.real(name, value)), "little")
         except OverflowError:
             raise FuelValueError(f"{name} is {value}, expected a number that fits fp32") from None
 
@@ -123,10 +123,10 @@ class Walk(Integer):
     def to_bits(self, name: str, value: Any) -> int:
         if not isinstance(value, Descriptor):
             raise FuelTypeError(f"{name} is {value!r}, expected a Descriptor")
-        words = [_scalars.integer(f"{name}.address", value.address, 0, 2**32 - 1)]
+        words = [scalars.integer(f"{name}.address", value.address, 0, 2**32 - 1)]
         for part, low in (("steps", -(2**15)), ("nums", 0)):
-            items = _scalars.sequence(f"{name}.{part}", getattr(value, part), self.rank)
-            words += [_scalars.integer(f"{name}.{part}", item, low, low + 2**16 - 1) for item in items]
+            items = scalars.sequence(f"{name}.{part}", getattr(value, part), self.rank)
+            words += [scalars.integer(f"{name}.{part}", item, low, low + 2**16 - 1) for item in items]
         return int.from_bytes(struct.pack(f"<I{self.rank}h{self.rank}H", *words), "little")
 
     def from_bits(self, bits: int) -> Any:

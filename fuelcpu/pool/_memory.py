@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from fuelcpu import _scalars
-from fuelcpu._errors import blaming
+from fuelcpu._core import scalars
+from fuelcpu._core.errors import blaming
 
 PARTITIONS, REGISTERS, REGISTER_MARK = 128, 64, 0x80000000
 
@@ -30,7 +30,7 @@ _MEMORIES = {
 
 
 def memories(arch: Any) -> dict[str, Memory]:
-    return {memory.name: memory for memory in _MEMORIES[_scalars.one_of("arch", arch, _MEMORIES)]}
+    return {memory.name: memory for memory in _MEMORIES[scalars.one_of("arch", arch, _MEMORIES)]}
 
 
 def locate(word: int, arch: int) -> Place | None:
@@ -43,11 +43,11 @@ def locate(word: int, arch: int) -> Place | None:
 def address(memory: str, partition: int, offset: int, arch: int = 30) -> int:
     """The address word of a byte in "sbuf" or "psum"."""
     with blaming("address"):
-        found = memories(arch)[_scalars.one_of("memory", memory, memories(arch))]
-        start = found.base + found.stride * _scalars.integer("partition", partition, 0, PARTITIONS - 1)
-        return start + _scalars.integer("offset", offset, 0, found.usable - 1)
+        found = memories(arch)[scalars.one_of("memory", memory, memories(arch))]
+        start = found.base + found.stride * scalars.integer("partition", partition, 0, PARTITIONS - 1)
+        return start + scalars.integer("offset", offset, 0, found.usable - 1)
 
 
 def through_register(register: int) -> int:
     """The address word of a descriptor that takes its address from a register."""
-    return REGISTER_MARK + _scalars.integer("through_register: register", register, 0, REGISTERS - 1)
+    return REGISTER_MARK + scalars.integer("through_register: register", register, 0, REGISTERS - 1)

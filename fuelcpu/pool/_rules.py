@@ -5,7 +5,7 @@ from collections.abc import Collection
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from fuelcpu._errors import FuelTypeError, blaming
+from fuelcpu._core.errors import FuelTypeError, blaming
 from fuelcpu.pool._bundles import (
     S2,
     S3S3D1,

@@ -40,6 +40,15 @@ def scalar(value: float, like: Any) -> Array:
     return wide(value if plain(like).dtype.itemsize == 8 else np.float32(value))
 
 
+OPS: dict[str, Callable[..., Any]] = {}
+"""What the package exports."""
+
+
+def exported(function: Callable[..., Array]) -> Callable[..., Array]:
+    OPS[function.__name__] = function
+    return function
+
+
 def op_with_several_results(function: Callable[..., Any]) -> Callable[..., Any]:
     """Always gives arrays, and lets infinities and NaN arise without warnings."""
 
@@ -53,7 +62,7 @@ def op_with_several_results(function: Callable[..., Any]) -> Callable[..., Any]:
             tuple(np.asarray(x, order="C") for x in result) if type(result) is tuple else np.asarray(result, order="C")
         )
 
-    return wrapped
+    return exported(wrapped)
 
 
 def op(function: Callable[..., Any]) -> Callable[..., Array]:
@@ -74,4 +83,4 @@ def op(function: Callable[..., Any]) -> Callable[..., Array]:
         inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None),
     )
     wrapped.__signature__ = signature.replace(parameters=[*signature.parameters.values(), keyword])  # type: ignore[attr-defined]
-    return wrapped
+    return exported(wrapped)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fuelcpu.reference._common import Array, moved, op, plain, wide
+from fuelcpu.reference._common import Array, exported, moved, op, plain, wide
 
 _NUMPY_PAD_MODES: dict[str, Any] = {"constant": "constant", "reflect": "reflect", "replicate": "edge"}
 
@@ -23,12 +23,14 @@ def index_select(x: Any, indices: Any, axis: int = 0) -> Any:
     return np.take(moved(x), _indices(indices), axis)
 
 
+@exported
 def write_slice(dest: Any, source: Any, start: Any) -> Array:
     result, source = moved(dest), moved(source)
     result[tuple(slice(first, first + size) for first, size in zip(start, source.shape, strict=True))] = source
     return result
 
 
+@exported
 def write_slice_rotating(dest: Any, source: Any, position: int, axis: int = 0, modulus: int | None = None) -> Array:
     result, slices = moved(dest), np.moveaxis(moved(source), axis, 0)
     for step, values in enumerate(slices):
@@ -36,6 +38,7 @@ def write_slice_rotating(dest: Any, source: Any, position: int, axis: int = 0, m
     return result
 
 
+@exported
 def write_rows(dest: Any, source: Any, indices: Any) -> Array:
     result, source, indices = moved(dest), moved(source), _indices(indices)
     for at in np.ndindex(indices.shape):

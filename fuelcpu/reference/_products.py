@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from fuelcpu.reference._common import Array, op, plain, wide
+from fuelcpu.reference._common import Array, exported, op, plain, wide
 from fuelcpu.reference._elementwise import activated
 from fuelcpu.reference._formats import decode_nf4
 
 
+@exported
 def pack(w: Any) -> Array:
     return wide(w)
 
@@ -34,6 +35,7 @@ def linear(x: Any, w: Any, bias: Any = None, activation: str | None = None) -> A
     return activated(y, activation)
 
 
+@exported
 def quantize(w: Any, format: str, block_size: int = 64, scale: float | None = None) -> Array:
     """The values that a quantiser aims at. How near it gets is its own choice."""
     return wide(w)

@@ -3,9 +3,10 @@
 #include "kernels/elementwise/broadcast.h"
 
 #include "native/cpu.h"
+#define WALK_OPERANDS SPAN_INPUTS
 #include "native/walk.h"
 
-enum { GRAIN = 1024, SHORT_ROW = 96, TILE_BYTES = 8192 };
+enum { GRAIN = 1024, SHORT_ROW = 96, TILE_BYTES = 8192, TILE_STRIDE = TILE_BYTES + CACHE_LINE };
 
 typedef struct {
     const fc_frame *frame;
@@ -42,7 +43,7 @@ FC_INLINE void spread(int64_t size, const plan *p, int input, char *tile, const 
 
 static void run_spans(const void *job, int64_t begin, int64_t end, void *scratch) {
     const plan *p = job;
-    _Alignas(CACHE_LINE) char tiles[SPAN_INPUTS][TILE_BYTES + VECTOR_BYTES];
+    char (*tiles)[TILE_STRIDE] = scratch;
     const char *tiled_from[SPAN_INPUTS] = {0};
     int64_t tiled_rows[SPAN_INPUTS] = {0}, width = p->columns.size;
     int64_t at = begin * GRAIN, stop = min_i64(end * GRAIN, p->total);
@@ -50,7 +51,7 @@ static void run_spans(const void *job, int64_t begin, int64_t end, void *scratch
     walk_cursor cursor;
     walk_seek(&p->outer, &cursor, at / width / p->rows.size);
 
-    span piece = {.params = p->frame->params, .streaming = p->streaming};
+    span piece = {.params = p->call->params, .scratch = tiles + p->inputs, .streaming = p->streaming};
     for (; at < stop; at += piece.count) {
         int64_t rows = column || p->rows_per_tile == 1 ? 1 : min_i64(p->rows_per_tile, p->rows.size - row);
         piece.count = min_i64(rows * width - column, stop - at);
@@ -106,5 +107,6 @@ fc_status for_each_span(const fc_frame *frame, const elementwise *call) {
     p.columns = walk_pop(&p.outer);
     p.rows = walk_pop(&p.outer);
     p.rows_per_tile = p.columns.size < SHORT_ROW ? TILE_BYTES / largest_item / p.columns.size : 1;
-    return fc_parallel(run_spans, &p, ceil_div(p.total, GRAIN), GRAIN * call->cycles_per_item, 0);
+    return fc_parallel(run_spans, &p, ceil_div(p.total, GRAIN), GRAIN * call->cycles_per_item,
+                       p.inputs * TILE_STRIDE + call->scratch_bytes);
 }

@@ -1,7 +1,8 @@
 // Applies one formula to broadcast operands. Bodies and tails share their arithmetic, so a value never depends
 // on its position. Cheap formulas have a loop for each 16-bit type; all else goes through widened tiles.
+#include "kernels/elementwise/map.h"
+
 #include "kernels/convert.h"
-#include "kernels/elementwise/broadcast.h"
 #include "kernels/elementwise/formulas.h"
 
 enum { TILE = 512, UNROLLED_CYCLES = 2, CHEAP_CYCLES = 5, STORAGE_TYPES = FC_F16 + 1 };
@@ -60,8 +61,14 @@ FC_INLINE void map_pair(formula f, fc_dtype dtype, const span *s, arguments x, i
 FC_INLINE vreal splat_scalar(double value) { return splat(isnan(value) ? NAN : (real)value); }
 
 FC_INLINE void map_span(formula f, fc_dtype dtype, const span *given) {
-    const span s = *given;
-    const fc_map_params *p = s.params;
+    const span s = {given->out,
+                    {given->in[0], given->in[1]},
+                    {given->advance[0], given->advance[1]},
+                    given->count,
+                    given->params,
+                    NULL,
+                    given->streaming};
+    const fc_formula_call *p = s.params;
     arguments x = {
         .first = splat_scalar(p->scalars[0]), .second = splat_scalar(p->scalars[1]), .exponent = p->exponent};
     const int64_t block = f.pairs * 2 * LANES, size = dtype_size(dtype);
@@ -94,31 +101,31 @@ FC_INLINE void map_span(formula f, fc_dtype dtype, const span *given) {
 
 #if FC_WIDE
 #define DEFINE_SPANS(...) DEFINE_SPAN(__VA_ARGS__, FC_F64)
-#define LIST_SPANS(name, inputs, cycles, predicate) {cycles, predicate, {[FC_F64] = name##_FC_F64}},
+#define LIST_SPANS(name, inputs, cycles, predicate) {inputs, cycles, predicate, {[FC_F64] = name##_FC_F64}},
 #else
 #define DEFINE_SPANS(...)                                                                                              \
     DEFINE_SPAN(__VA_ARGS__, FC_F32) DEFINE_SPAN(__VA_ARGS__, FC_BF16) DEFINE_SPAN(__VA_ARGS__, FC_F16)
 #define LIST_SPANS(name, inputs, cycles, predicate)                                                                    \
-    {cycles, predicate, {[FC_F32] = name##_FC_F32, [FC_BF16] = name##_FC_BF16, [FC_F16] = name##_FC_F16}},
+    {inputs, cycles, predicate, {[FC_F32] = name##_FC_F32, [FC_BF16] = name##_FC_BF16, [FC_F16] = name##_FC_F16}},
 #endif
 
 FC_FORMULAS(DEFINE_SPANS)
 
 static const struct {
-    int cycles; // per vector
+    int inputs, cycles;
     bool predicate;
     span_fn spans[STORAGE_TYPES];
 } formulas[] = {FC_FORMULAS(LIST_SPANS)};
 
 static void map_widened(const span *s) {
-    const fc_map_params *p = s->params;
+    const fc_formula_call *p = s->params;
     const bool predicate = formulas[p->formula].predicate;
     _Alignas(CACHE_LINE) real tiles[3][TILE];
     span wide = {.advance = {s->advance[0], s->advance[1]}, .params = p};
     for (int64_t at = 0; at < s->count; at += TILE) {
         wide.count = min_i64(TILE, s->count - at);
         wide.out = predicate ? (char *)s->out + at : (char *)tiles[2];
-        for (int input = 0; input < 2 && s->in[input]; input++) {
+        for (int input = 0; input < formulas[p->formula].inputs; input++) {
             fc_dtype dtype = p->input_dtypes[input];
             const void *from = element_at(dtype, s->in[input], at & s->advance[input]);
             wide.in[input] = widened(dtype, from, s->advance[input] ? wide.count : 4 * LANES, tiles[input]);
@@ -128,17 +135,19 @@ static void map_widened(const span *s) {
     }
 }
 
+formula_loop loop_of(const fc_formula_call *p) {
+    int inputs = formulas[p->formula].inputs, cycles = formulas[p->formula].cycles;
+    bool direct = p->dtype == REAL_DTYPE || (p->dtype < STORAGE_TYPES && cycles <= CHEAP_CYCLES);
+    for (int input = 0; input < inputs; input++) direct &= p->input_dtypes[input] == p->dtype;
+    return (formula_loop){direct ? formulas[p->formula].spans[p->dtype] : map_widened, inputs, cycles,
+                          formulas[p->formula].predicate ? 1 : dtype_size(p->dtype)};
+}
+
 fc_status FC_NAME(map)(const fc_frame *frame) {
     const fc_map_params *p = frame->params;
-    int cycles = formulas[p->formula].cycles;
-    bool direct = p->dtype == REAL_DTYPE || (p->dtype < STORAGE_TYPES && cycles <= CHEAP_CYCLES);
-    elementwise call = {.rank = p->rank, .shape = p->shape, .broadcast = p->broadcast};
-    for (int input = 0; input < frame->count - 1; input++) {
-        call.item_bytes[input] = dtype_size(p->input_dtypes[input]);
-        direct &= p->input_dtypes[input] == p->dtype;
-    }
-    call.out_item_bytes = formulas[p->formula].predicate ? 1 : dtype_size(p->dtype);
-    call.apply = direct ? formulas[p->formula].spans[p->dtype] : map_widened;
-    call.cycles_per_item = (double)cycles / LANES + traffic_cycles(frame->count * REAL_BYTES) / 2;
+    formula_loop loop = loop_of(&p->call);
+    elementwise call = {loop.apply, &p->call, p->rank, p->shape, p->broadcast, .out_item_bytes = loop.out_item_bytes};
+    for (int input = 0; input < loop.inputs; input++) call.item_bytes[input] = dtype_size(p->call.input_dtypes[input]);
+    call.cycles_per_item = (double)loop.cycles / LANES + traffic_cycles(frame->count * REAL_BYTES) / 2;
     return for_each_span(frame, &call);
 }

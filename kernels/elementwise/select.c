@@ -42,5 +42,6 @@ fc_status FC_NAME(select)(const fc_frame *frame) {
     int64_t broadcast[] = {p->broadcast[0] | last, p->broadcast[1] & ~last, p->broadcast[2] & ~last};
     return for_each_span(
         frame,
-        &(elementwise){by_size[word], p->rank + 1, shape, broadcast, {1, word, word}, word, traffic_cycles(2 * word)});
+        &(elementwise){
+            by_size[word], NULL, p->rank + 1, shape, broadcast, {1, word, word}, word, traffic_cycles(2 * word)});
 }

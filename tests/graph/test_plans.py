@@ -7,12 +7,13 @@ import pytest
 
 import fuelcpu
 from fuelcpu import FuelMemoryError, graph, ops
+from fuelcpu._core import native
 from fuelcpu.dispatch import Cost, KernelTable, default_table
 from tests.harness import ROOT, Inputs, assert_same_bits
 
 new = Inputs("f32")
 W, BIAS, FILTERS = new(16, 16, scale=0.25), new(16), new(4, 1, 3, 3)
-QUANTIZED = ops.quantize(new(16, 32), "q8_0")
+QUANTIZED, NF4 = ops.quantize(new(16, 32), "q8_0"), ops.quantize(W, "nf4", 16)
 
 
 @pytest.mark.parametrize(
@@ -29,6 +30,20 @@ QUANTIZED = ops.quantize(new(16, 32), "q8_0")
         (lambda x, y: ops.linear(x, W) + BIAS[:, None], ["linear", "add"]),
         (lambda x, y: ops.relu(ops.linear(x, W, None, "silu")), ["linear", "relu"]),
         (lambda x, y: [total := x + y, ops.layer_norm(total)], ["add", "layer_norm"]),
+        (lambda x, y: ops.relu(ops.matmul(x, y) + BIAS), ["matmul"]),
+        (lambda x, y: ops.relu(ops.fused_linear(x, W, BIAS)), ["fused_linear"]),
+        (lambda x, y: ops.relu(ops.qmatmul(x.reshape(8, 32), QUANTIZED) + BIAS), ["qmatmul"]),
+        (lambda x, y: ops.relu(ops.nf4_matmul(x, NF4.data, NF4.absmax, 16) + BIAS), ["nf4_matmul"]),
+        (
+            lambda x, y: ops.silu(ops.conv_transpose2d(x.reshape(1, 4, 8, 8), FILTERS) + y[:1, :1, None]),
+            ["conv_transpose2d"],
+        ),
+        (
+            lambda x, y: ops.relu(ops.conv2d_backward_input(x.reshape(1, 4, 8, 8), FILTERS, (1, 1, 18, 17), 2)),
+            ["conv2d_backward_input"],
+        ),
+        (lambda x, y: ops.exp(-x * y + BIAS) / 2, ["chain"]),
+        (lambda x, y: ops.softmax(x) + ops.softmax(x), ["softmax", "add"]),
         (lambda x, y: ops.layer_norm(total := x + y) - total, ["add", "layer_norm", "sub"]),
         (lambda x, y: ops.silu(x[0, 0]) * ops.concat([y] * 50), ["silu", "concat", "mul"]),
         (lambda x, y: ops.gelu_tanh([x + y, ops.neg(x, out=x)][0]), ["add", "neg", "gelu_tanh"]),
@@ -83,22 +98,22 @@ def test_random_graphs(seed):
             for got, wanted in zip([*compiled(*given), given], expected, strict=True):
                 np.testing.assert_allclose(got, wanted, atol=1e-4 * fuse * np.abs(wanted).max(), rtol=0)
         plan = compiled.plan(*given)
-        for a, b in itertools.combinations(plan._blocks, 2):
-            assert (
-                a.last < b.first or b.last < a.first or a.offset + a.size <= b.offset or b.offset + b.size <= a.offset
-            )
+        for a, b in itertools.combinations(plan.profile(*given, repeats=1).buffers, 2):
+            apart = a["last_step"] < b["first_step"] or b["last_step"] < a["first_step"]
+            assert apart or a["offset"] + a["bytes"] <= b["offset"] or b["offset"] + b["bytes"] <= a["offset"]
         assert plan.peak_live_bytes <= plan.arena_bytes <= 1.35 * plan.peak_live_bytes
 
 
 def test_a_chain_reuses_its_memory_and_a_budget_is_explained():
     def chain(x):
         for _ in range(20):
-            x = ops.sin(x)
+            x = ops.softmax(x)
         return x
 
     assert fuelcpu.compile(chain, memory_budget=2048).plan(W).arena_bytes == 2048
     message = (
-        r"at step 1 \(sin\), buffer t1 needs 1024 bytes, 1024 other bytes are live, and the largest free range is 976"
+        r"at step 1 \(softmax\), buffer t1 needs 1024 bytes, 1024 other bytes are live, "
+        "and the largest free range is 976"
     )
     with pytest.raises(FuelMemoryError, match=f"chain: memory_budget is 2000 bytes, expected at least 2048: {message}"):
         fuelcpu.compile(chain, memory_budget=2000)(W)
@@ -159,3 +174,19 @@ def test_profiles(tmp_path):
     with pytest.raises(fuelcpu.FuelError, match="expected the plan's"):
         plan.profile(BIAS)
     fuelcpu.compile(lambda: None).plan().profile().save(tmp_path / "empty.html")
+
+
+@pytest.mark.parametrize(("w", "skips"), [(ops.pack(W), True), (W, False)], ids=["as written", "rewritten"])
+def test_a_first_sight_is_eager_only_if_the_bits_are_the_same(w, skips, monkeypatch):
+    @fuelcpu.compile
+    def deep(x):
+        for _ in range(40):
+            x = ops.rms_norm(ops.linear(x, w))
+        return x
+
+    deep(W)
+    replays, replay = [], native.replay
+    monkeypatch.setattr(native, "replay", lambda *args: replays.append(1) or replay(*args))
+    first, second = deep(W[:3]), deep(W[:3])
+    assert_same_bits(first, second)
+    assert len(replays) == 2 - skips

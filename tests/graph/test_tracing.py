@@ -58,7 +58,7 @@ def test_transposed_weights_and_filters_are_packed():
     x = new(1, 16, 14, 14)
     assert_same_bits(compiled(x), ops.linear(ops.conv2d(x, filters), ops.pack(w)))
     convolution, product = compiled.plan(x).steps
-    assert convolution._operands[3]
+    assert len(convolution._operands) == 3
     assert product._call.fields["b_packed"]
 
 
@@ -174,7 +174,8 @@ def test_misuse_says_what_to_do(function, advice):
 
 def test_a_value_that_outlives_its_trace_is_refused():
     leaked = []
-    fuelcpu.compile(leaked.append)(new(3))
+    fuelcpu.compile(lambda x: leaked.append(lambda: x))(new(3))
+    leaked[0] = leaked[0]()
     for function in (ops.neg, fuelcpu.compile(lambda x: x + leaked[0])):
         with pytest.raises(TracingError):
             function(leaked[0] if function is ops.neg else new(3))

@@ -1,6 +1,7 @@
 """The cases that test_against_reference.py runs on every dtype, instruction set, length and thread count.
 
-A kernel joins with one line: its op, and a function from seeded inputs and a length to its operands.
+An op with no line here runs on its own samples. A line adds edges: a function from seeded inputs and a length to the
+operands.
 """
 
 from collections.abc import Callable
@@ -8,6 +9,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from fuelcpu.ops._formulas import FORMULAS
+from fuelcpu.ops._registry import OPS
+from fuelcpu.ops._samples import Draw
 from tests.harness import DTYPES, FLOATS, NARROW
 
 
@@ -203,7 +207,7 @@ CASES = [
     Case("argmin", shaped(None, 3, values="sparse_nan"), options={"axis": 0}, shortest=1, large=100_001),
     Case("log_softmax", rows(1), slack=8),
     Case("log_softmax", shaped(None, 3, values="special"), slack=8, large=3001),
-    *(Case(op, rows(2), slack=32) for op in ("softmax_backward", "log_softmax_backward")),
+    Case("softmax_backward", rows(2), slack=32),
     *(Case(op, rows(2), slack=32, options={"eps": 0.1}) for op in ("rms_norm_backward", "layer_norm_backward")),
     Case("layer_norm", rows(1), slack=16),
     Case("add_layer_norm", lambda new, n: (new(n, 21), new(n, 21), new(21), new(21)), slack=16, large=3001),
@@ -406,3 +410,25 @@ CASES = [
     Case("paged_attention", paged(7, 3, 8), slack=32, options={"window": 50}, large=1001),
     Case("paged_attention", paged(2, 9, None), slack=32, large=101),
 ]
+
+
+def sampled(op):
+    """A case for each named size of each sample, in which that size follows the length."""
+    ulps = next((formula.max_ulp for formula in FORMULAS.values() if formula.op is op), None)
+    for sample in op.samples:
+        for followed in sample.sizes:
+
+            def arguments(dtype, n, sample=sample, followed=followed):
+                return sample.arguments(Draw(dtype, n), [n if name == followed else 3 for name in sample.sizes])
+
+            yield Case(
+                op.name,
+                lambda new, n, arguments=arguments: tuple(arguments(new.dtype, n)[0]),
+                ulps=ulps or 0,
+                slack=0 if op.exact or ulps else 4 * op.roundoffs,
+                options=lambda n, arguments=arguments: arguments("f32", n)[1],
+            )
+
+
+ON_WEIGHTS = {"pack", "quantize", "dequantize", "qmatmul", "nf4_matmul"}  # in test_products and test_quantized
+CASES += [case for name in sorted(OPS.keys() - ON_WEIGHTS - {x.op for x in CASES}) for case in sampled(OPS[name])]

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import fuelcpu
-from fuelcpu import _runtime, ops, reference
+from fuelcpu import ops, reference
+from fuelcpu._core import runtime
 from fuelcpu.dispatch import default_table
 from tests.harness import DTYPES, NARROW, all_values, ulp, wide
 
@@ -119,7 +120,7 @@ def test_every_f32_input(op):
         x = (block + np.uint32(start)).view(np.float32)
         expected = getattr(reference, op)(x)
         for isa in worst:
-            _runtime.use_isa(isa)
+            runtime.use_isa(isa)
             got = getattr(ops, op)(x)
             if (picked := suspects(x, got, expected, worst[isa][0], op.startswith("gelu"))).any():
                 worst[isa] = max(worst[isa], worst_error(op, x[picked], got[picked], expected[picked]))

@@ -5,8 +5,9 @@ import pytest
 
 import fuelcpu
 from fuelcpu import ops, reference
+from fuelcpu.ops._registry import OPS
 from tests.harness import Inputs, assert_close, assert_same_bits, guarded, poisoned
-from tests.ops.cases import CASES, special, two
+from tests.ops.cases import CASES, ON_WEIGHTS, special, two
 
 # Every tail of a 16-lane vector, then the edges of the unrolled loops and of the tiles.
 LENGTHS = [*range(19), 23, 31, 32, 33, 47, 63, 64, 65, 79, 96, 97, 127, 129, 257, 300]
@@ -32,7 +33,7 @@ def call(case, operands, length, **out):
     operands = list(operands)
     if case.packed is not None:
         operands[case.packed] = ops.pack(operands[case.packed])
-    if case.op.startswith("write_"):
+    if OPS[case.op].writes:
         operands[0] = guarded(operands[0].astype(operands[0].dtype.newbyteorder("=")), writable=True)
         out = {}
     if case.result is not None:
@@ -115,8 +116,7 @@ def test_any_memory_layout_gives_the_bits_of_a_clean_copy(case, dtype):
 
 
 def test_every_op_has_a_case():
-    on_weights = {"pack", "quantize", "dequantize", "qmatmul", "nf4_matmul"}  # in test_products and test_quantized
-    assert {case.op for case in CASES} | on_weights == set(ops.__all__)
+    assert {case.op for case in CASES} | ON_WEIGHTS == set(ops.__all__)
 
 
 @pytest.mark.parametrize("op", ops.__all__)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from fuelcpu import ops
-from tests.harness import ROOT, assert_same_bits
+from tests.harness import ROOT, assert_same_bits, run_python
 
 pytestmark = pytest.mark.peers
 
@@ -59,7 +59,7 @@ def test_a_worker_may_die_midway(example, client):
 
     y, found = np.concatenate([row.result(120) for row in rows]), found.result(120)
     assert victim not in client.who_has(rows[0])[rows[0].key]
-    assert_same_bits(y, ops.linear(x, ops.pack(weight)))
+    assert_same_bits(y, example.layer(ops.pack(weight), x))
     alone = example.merged(*map(example.moments, np.array_split(images, 7)))
     assert_same_bits(found.variance, alone.variance)
     example.compare(y, found, x, weight, images)
@@ -70,3 +70,20 @@ def test_the_weight_leaves_the_client_once(example, client):
     sent = client.scheduler_comm.byte_count
     client.gather(example.submit_linear(client, np.array_split(x[:12], 12), weight))
     assert weight.nbytes < client.scheduler_comm.byte_count - sent < 1.5 * weight.nbytes
+
+
+def test_a_scripts_decorated_function_reaches_the_workers(client):
+    program = f"""
+        import numpy as np, fuelcpu
+        from dask.distributed import Client
+        w = np.ones((2, 3))
+
+        @fuelcpu.compile
+        def layer(x):
+            return fuelcpu.ops.linear(x, w)
+
+        layer(w)
+        with Client({client.scheduler.address!r}) as client:
+            print(client.submit(layer, np.ones(3)).result(60))
+    """
+    assert run_python(program) == "[3. 3.]"

@@ -1,0 +1,21 @@
+// The short way for an eager op that has been planned before. See fuelcpu/ops/_runner.py.
+#pragma once
+#include <Python.h>
+#include <stdint.h>
+
+// The leading words of a packet. The routine's parameters follow them.
+typedef struct {
+    int64_t routine;
+    uint64_t written, strided; // a bit for each operand, counted from the last
+} packet_head;
+
+// exact_key(options, *operands) gives bytes that differ unless the options are the same in type and bits, and the
+// operands in shape and dtype. It gives None if there is a value of another kind.
+PyObject *fc_exact_key(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
+
+// run_known(known, options, out, operands) looks the last three up by their key. An entry is (packet, shape, dtype,
+// allocate, ...). It gives the result, or None if there is no entry, or the call has more results or was refused.
+PyObject *fc_run_known(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
+
+// span_of(array) gives the addresses of its first element and of its lowest byte, and the length up to its highest.
+PyObject *fc_span_of(PyObject *module, PyObject *array);

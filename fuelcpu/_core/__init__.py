@@ -1,0 +1,1 @@
+"""What every layer stands on: storage, dtypes, errors, the binding, routines and weight formats."""

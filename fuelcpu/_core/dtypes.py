@@ -1,0 +1,56 @@
+"""The element types, by their short names and NumPy's."""
+
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from fuelcpu._core.errors import FuelTypeError
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+Dtype: TypeAlias = np.dtype[Any]
+
+NUMPY_NAMES = {
+    "f32": "float32",
+    "f64": "float64",
+    "bf16": "bfloat16",
+    "f16": "float16",
+    "f8e4m3": "float8_e4m3fn",
+    "f8e5m2": "float8_e5m2",
+    **{f"u{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+}
+
+ITEM_BYTES = {name: 1 if name.startswith("f8") else int(name.lstrip("bfiu")) // 8 for name in NUMPY_NAMES}
+
+NARROW_FLOATS = ("bf16", "f16", "f8e4m3")
+FLOATS = ("f32", "f64", *NARROW_FLOATS)
+QUANTIZED_INPUTS = ("f32", "bf16", "f16")  # what a quantised weight can multiply
+BATCH_NORM_INPUTS = ("f32", "bf16", "f16")
+CASTABLE = (*FLOATS, "f8e5m2")
+INTEGERS = tuple(name for name in NUMPY_NAMES if name not in CASTABLE)
+_SHORT_NAMES = {long: short for short, long in NUMPY_NAMES.items()}
+
+
+def working_type(name: str) -> str:
+    """The type that arithmetic on this float type is done in."""
+    return "f64" if name == "f64" else "f32"
+
+
+def as_dtype(dtype: Any) -> Dtype:
+    """Takes a short name or anything that `np.dtype` takes. The short name wins: "u8" is one byte, not eight."""
+    if isinstance(dtype, str):
+        dtype = NUMPY_NAMES.get(dtype, dtype)
+        if dtype.startswith(("bfloat", "float8_")):
+            import ml_dtypes  # noqa: F401  # It teaches NumPy these names, and is slow to import.
+    try:
+        result: Dtype = np.dtype(dtype)
+    except (TypeError, ValueError):
+        raise FuelTypeError(f"dtype is {dtype!r}, expected a NumPy dtype or one of {', '.join(NUMPY_NAMES)}") from None
+    return result
+
+
+@lru_cache(256)  # NumPy works a dtype's name out in Python.
+def short_name(dtype: Dtype) -> str:
+    """The short name, or NumPy's for a type that has none."""
+    return _SHORT_NAMES.get(dtype.name, dtype.name)

@@ -1,0 +1,52 @@
+"""The errors that fuelcpu raises."""
+
+
+class FuelError(Exception):
+    """Base of every error that fuelcpu raises."""
+
+    __module__ = "fuelcpu"
+
+
+class FuelValueError(FuelError, ValueError):
+    """A wrong shape, size or range."""
+
+    __module__ = "fuelcpu"
+
+
+class FuelTypeError(FuelError, TypeError):
+    """A wrong dtype, or an argument of the wrong kind."""
+
+    __module__ = "fuelcpu"
+
+
+class FuelIndexError(FuelError, IndexError):
+    """An index outside its axis."""
+
+    __module__ = "fuelcpu"
+
+
+class FuelMemoryError(FuelError, MemoryError):
+    """Memory that could not be allocated."""
+
+    __module__ = "fuelcpu"
+
+
+def blame(op: str, error: FuelError) -> None:
+    if error.args and not str(error.args[0]).startswith(f"{op}: "):
+        error.args = (f"{op}: {error.args[0]}",)
+
+
+class blaming:
+    """Puts the op's name before the message of any error raised inside, so that helpers need not know it."""
+
+    __slots__ = ("op",)
+
+    def __init__(self, op: str) -> None:
+        self.op = op
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, FuelError):
+            blame(self.op, error)

@@ -1,0 +1,37 @@
+"""The private binding, and its failures as errors."""
+
+from collections.abc import Sequence
+
+from _fuelcpu_native import (
+    exact_key,
+    ffi,
+    invoke,
+    lib,
+    recycled_empty,
+    relabel_dlpack,
+    replay,
+    run_known,
+    set_allocator,
+    span_of,
+)
+
+from fuelcpu._core.errors import FuelError, FuelIndexError, FuelMemoryError, FuelTypeError, FuelValueError
+
+__all__ = [
+    "Failure", "error_from", "exact_key", "ffi", "invoke", "lib", "recycled_empty", "relabel_dlpack", "replay",
+    "run_known", "set_allocator", "span_of",
+]  # fmt: skip
+
+Failure = tuple[int, int, str]  # the status, the operand at fault or -1, and the message
+
+_ERRORS: dict[int, type[FuelError]] = {
+    lib.FC_BAD_DTYPE: FuelTypeError,
+    lib.FC_BAD_INDEX: FuelIndexError,
+    lib.FC_NO_MEMORY: FuelMemoryError,
+}
+
+
+def error_from(failure: Failure, operand_names: Sequence[str]) -> FuelError:
+    status, slot, message = failure
+    subject = f"{operand_names[slot]} " if slot >= 0 else ""
+    return _ERRORS.get(status, FuelValueError)(f"{subject}{message}")

@@ -1,0 +1,189 @@
+"""The C routines. The build makes their C table from this one, and all their parameters are packed here."""
+
+import math
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+from fuelcpu._core.errors import FuelValueError
+from fuelcpu._core.geometry import Fields
+from fuelcpu._core.native import ffi, lib
+from fuelcpu._core.scalars import RunTime
+
+PACKET_HEAD = struct.Struct("qQQ")
+ROUTINES: list["Routine"] = []
+
+
+def _in_c(value: Any) -> Any:
+    if isinstance(value, str):
+        return getattr(lib, f"FC_{value.upper()}")
+    if isinstance(value, tuple | list):
+        if len(value) > lib.FC_MAX_RANK:
+            raise FuelValueError(f"the rank is {len(value)}, expected at most {lib.FC_MAX_RANK}")
+        return [item if type(item) is int else _in_c(item) for item in value]
+    if isinstance(value, dict):
+        return {name: item if type(item) is int else _in_c(item) for name, item in value.items()}
+    return 0 if isinstance(value, RunTime) else value
+
+
+@dataclass(eq=False)
+class Routine:
+    """`FC_NAME(<name>)`, with `fc_<name>_params` and `fc_check_<name>`."""
+
+    name: str
+    reads: str = "input"
+    """The buffers that come first. `x?` may be absent, and `*x` is any number."""
+    flops: int | Callable[[Fields], float] = 0
+    """For each element of the largest operand, or else a call's, from its parameters."""
+    optional: str = ""
+    """The parameters that may be left out, and are then 0."""
+    writes: str = "out"
+    """The last buffers. `dest` keeps what is not written."""
+    works_in: str = "either"
+    """The working type that it is compiled for. One that only moves bytes goes with "f32"."""
+    overhead_ns: int = 50
+
+    def __post_init__(self) -> None:
+        ROUTINES.append(self)
+
+    @cached_property
+    def required(self) -> dict[str, Any]:
+        """The C type of each parameter that must be given."""
+        fields = ffi.typeof(f"fc_{self.name}_params").fields
+        return {name: field.type for name, field in fields if name not in self.optional.split()}
+
+    def packet(self, fields: Fields, strided: int = 0, results: int = 1) -> bytes:
+        """What `invoke` takes before the operands, of which the last `results` are written to.
+
+        A string in `fields` stands for the C constant of that name. `strided` has a bit for each operand that
+        need not be contiguous, counted from the last.
+        """
+        if missing := self.required.keys() - fields.keys():
+            raise KeyError(f"the routine {self.name} was given no {', '.join(sorted(missing))}")
+        try:
+            params = ffi.new(f"fc_{self.name}_params *", _in_c(fields))
+        except OverflowError:
+            raise FuelValueError("a size does not fit 64 bits, so it is too large to index") from None
+        head = PACKET_HEAD.pack(getattr(lib, f"FC_ROUTINE_{self.name}"), 2**results - 1, strided)
+        return head + bytes(ffi.buffer(params))
+
+    def run_time_fields(self, fields: Fields) -> list[tuple[int, RunTime]]:
+        """Each parameter that is left until a plan runs, with its offset in bytes."""
+        return [
+            (ffi.offsetof(f"fc_{self.name}_params", name) + 8 * at, item)
+            for name, value in fields.items()
+            for at, item in enumerate(value if type(value) is list else [value])
+            if type(item) is RunTime
+        ]
+
+    def count_flops(self, fields: Fields, shapes: Sequence[Sequence[int]]) -> int:
+        return int(self.flops(fields) if callable(self.flops) else self.flops * max(map(math.prod, shapes)))
+
+
+def _times(factor: int, names: str) -> Callable[[Fields], int]:
+    return lambda fields: factor * math.prod(fields[name] for name in names.split())
+
+
+def _product_flops(p: Fields) -> int:
+    return 2 * math.prod([p["m"], p["n"], p["k"], *p.get("batch", ())])
+
+
+def _attention_flops(p: Fields, factor: int = 4) -> float:
+    """Lengths that are known only when it runs count for nothing."""
+    if not isinstance(keys := p.get("live_keys"), int):
+        return 0
+    seen = max(keys - p["queries"] / 2, keys / 2) if p["window_right"] == 0 else keys
+    return _times(factor, "batch heads queries head_dim")(p) * seen
+
+
+def _conv_flops(p: Fields) -> int:
+    return 2 * math.prod([*p["x_shape" if p.get("transposed") else "out_shape"], *p["w_shape"][1:]])
+
+
+_bytes = partial(Routine, works_in="f32")
+
+MAP = Routine("map", "*inputs", 1, "broadcast")
+CHAIN = Routine("chain", "*inputs", lambda p: math.prod(p["shape"]) * p["length"])
+CAST = _bytes("cast")
+SELECT = _bytes("select", "cond a b", 1, "broadcast")
+
+REDUCE = Routine("reduce", flops=1, optional="propagate_nan")
+MAX_BACKWARD = Routine("max_backward", "x upstream", 1, "op propagate_nan")
+CUMSUM = Routine("cumsum", flops=1)
+ARG_EXTREME = Routine("arg_extreme", flops=1)
+
+SOFTMAX = Routine("softmax", flops=5)
+SOFTMAX_BACKWARD = Routine("softmax_backward", "y grad", 5)
+CROSS_ENTROPY = Routine("cross_entropy", "logits targets", 5)
+CROSS_ENTROPY_BACKWARD = Routine("cross_entropy_backward", "logits targets", 5)
+NORM = Routine("norm", "input residual? weight? bias?", 7)
+NORM_BACKWARD = Routine("norm_backward", "x grad", 7, "weight_dtype bias_dtype")
+ROPE = Routine("rope", "x cos sin positions?", 4, "index_dtype positions_broadcast")
+
+CONTIGUIZE = _bytes("contiguize")
+WRITE_SLICE = _bytes("write_slice", "source", optional="modulus", writes="dest")
+WRITE_ROWS = _bytes("write_rows", "source indices", writes="dest")
+INDEX_SELECT = _bytes("index_select", "source indices")
+GATHER = _bytes("gather", "source indices")
+INDEX_ADD = Routine("index_add", "base indices src", 1)
+ROLL = _bytes("roll")
+CONCAT = _bytes("concat", "*inputs")
+TRIANGULAR = _bytes("triangular")
+PAD = _bytes("pad", "input fill_bytes?", optional="dtype")
+PAD_BACKWARD = Routine("pad_backward", flops=1, optional="item_bytes")
+
+_product = partial(Routine, flops=_product_flops, overhead_ns=100)
+MATMUL = _product("matmul", "a b bias?", optional="activation b_packed b_scale rank batch")
+PACK = Routine("pack", optional="unpack row column")
+PACKED_ROWS = Routine("packed_rows", "packed indices")
+PANEL_ROWS = _bytes("panel_rows", "panels indices")
+
+# These share one struct.
+_LAYER, _LOOKUP = "bias_dtype activation m", "index_dtype indices"
+QMATMUL = _product("qmatmul", "x blocks bias?", optional=f"block_size activation {_LOOKUP}", works_in="f32")
+QUANTIZE = _bytes("quantize", optional=f"block_size packed {_LAYER} {_LOOKUP}")
+DEQUANTIZE = _bytes("dequantize", optional=f"{QUANTIZE.optional} dtype")
+PACK_BLOCKS = _bytes("pack_blocks", optional=DEQUANTIZE.optional)
+PACKED_BLOCK_ROWS = _bytes("packed_block_rows", "packed indices", optional=f"block_size packed dtype {_LAYER}")
+NF4_MATMUL = _product("nf4_matmul", "x w absmax bias?", optional=f"format packed activation {_LOOKUP}", works_in="f32")
+NF4_QUANTIZE = _bytes("nf4_quantize", "w absmax", optional=f"format packed {_LAYER} {_LOOKUP}")
+NF4_DEQUANTIZE = _bytes("nf4_dequantize", "w absmax", optional=f"{NF4_QUANTIZE.optional} dtype")
+
+_MASK, _RAGGED = "mask_dtype mask_broadcast", "ragged query_lengths_dtype"
+_PAGES = f"block_size blocks table_width table_dtype lengths_dtype {_RAGGED}"
+_attention = partial(Routine, flops=_attention_flops, overhead_ns=200)
+ATTENTION = _attention(
+    "attention", "q k v alibi_slopes? mask?", optional=f"{_MASK} {_PAGES} gradients", writes="out lse?"
+)
+ATTENTION_BACKWARD = _attention(
+    "attention_backward", "q k v alibi_slopes? mask? grad", flops=partial(_attention_flops, factor=10),
+    optional=f"{_MASK} {_PAGES}", writes="*gradients",
+)  # fmt: skip
+PAGED_ATTENTION = _attention(
+    "paged_attention", "q k v alibi_slopes? block_table context_lens query_lens?",
+    optional=f"{_MASK} {_RAGGED} gradients keys live_keys alignment",
+)  # fmt: skip
+
+_scan = partial(Routine, reads="x steps a b c initial_state?", writes="out last_state?", works_in="f64")
+SELECTIVE_SCAN = _scan("selective_scan", flops=_times(16, "batch length heads state_dim"))
+SSD_SCAN = _scan("ssd_scan", flops=_times(4, "batch length heads head_dim state_dim"), optional="softplus")
+CAUSAL_CONV = Routine("causal_conv", "x weight bias? state?", _times(2, "batch channels length taps"), "padded")
+
+_conv = partial(Routine, flops=_conv_flops, optional="activation transposed winograd tile_rows", overhead_ns=100)
+CONV = _conv("conv", "x weight bias? transformed?")
+CONV_WEIGHT_GRADIENT = _conv("conv_weight_gradient", "x grad")
+WINOGRAD_FILTERS = Routine("winograd_filters")
+MAX_POOL = Routine("max_pool", flops=1)
+MAX_POOL_BACKWARD = Routine("max_pool_backward", "x grad", 2)
+
+_one_walk = partial(_bytes, optional="transposed dy counts")
+BUNDLE_LOAD = _one_walk("bundle_load")
+BUNDLE_STORE = _one_walk("bundle_store", writes="dest")
+BN_AGGREGATE = _one_walk("bn_aggregate", flops=6)
+BN_STATS = _bytes("bn_stats", flops=7, optional="dy")
+BN_GRADIENT_SUMS = _bytes("bn_gradient_sums", "x dy means_and_inverses", 7, "transposed counts")
+BN_BACKPROP = _bytes("bn_backprop", "x dy latches", 6, "transposed counts")
+
+PROBE = Routine("probe")

@@ -1,0 +1,89 @@
+"""The thread count and the instruction set, and their defaults."""
+
+import itertools
+import os
+from collections.abc import Iterator, Mapping
+
+from fuelcpu._core import scalars
+from fuelcpu._core.errors import FuelValueError, blaming
+from fuelcpu._core.native import ffi, lib
+
+
+def get_num_threads() -> int:
+    """The most threads that a call uses, the caller's included."""
+    return int(lib.fc_get_num_threads())
+
+
+def set_num_threads(n: int) -> None:
+    """Sets the most threads that a call uses, for the whole process. It never changes a result."""
+    with blaming("set_num_threads"):
+        lib.fc_set_num_threads(scalars.integer("n", n, 1, lib.FC_MAX_THREADS))
+
+
+def _isa_name(index: int) -> str:
+    return str(ffi.string(lib.fc_isa_name(index)).decode())
+
+
+def _isas_with(features: int) -> dict[str, int]:
+    built = itertools.takewhile(lib.fc_isa_name, itertools.count())
+    return {_isa_name(index): index for index in built if lib.fc_isa_runs_with(index, features)}
+
+
+def supported_isas() -> list[str]:
+    """The instruction sets that this CPU can run, narrowest first."""
+    return list(_isas_with(lib.fc_cpu_features()))
+
+
+def isa() -> str:
+    """The instruction set in use."""
+    return _isa_name(lib.fc_get_isa())
+
+
+def use_isa(name: str) -> None:
+    """Not public, since weights that were packed before the switch are useless after it."""
+    supported = _isas_with(lib.fc_cpu_features())
+    lib.fc_set_isa(supported[scalars.one_of("FUELCPU_ISA", name, supported)])
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path) as file:
+            return file.read()
+    except OSError:
+        return ""
+
+
+def _cgroup_quotas(root: str) -> Iterator[int]:
+    """Whole cores allowed by each control group above this process, in version 1 or 2."""
+    for line in _read(f"{root}/proc/self/cgroup").splitlines() or ["0::/"]:
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        parts = group.rstrip("/").split("/")
+        for depth in range(len(parts)):
+            folder = f"{root}/sys/fs/cgroup/{controllers}{'/'.join(parts[: depth + 1])}"
+            words = _read(f"{folder}/cpu.max").split()
+            words = words or [_read(f"{folder}/cpu.cfs_{name}_us").strip() for name in ("quota", "period")]
+            if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
+                yield max(int(words[0]) // int(words[1]), 1)
+
+
+def core_budget(root: str = "") -> int:
+    visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([visible, *_cgroup_quotas(root)])
+
+
+def default_threads(environment: Mapping[str, str], cores: int) -> int:
+    if ours := environment.get("FUELCPU_NUM_THREADS", "").strip():
+        if not ours.isdecimal() or int(ours) < 1:
+            raise FuelValueError(f"FUELCPU_NUM_THREADS is {ours!r}, expected a positive integer")
+        return int(ours)
+    # OpenMP's variable may list nested levels, and a value that we cannot use is not ours to refuse.
+    theirs = environment.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    return int(theirs) if theirs.isdecimal() and int(theirs) else cores
+
+
+_cores = core_budget()
+lib.fc_set_core_budget(_cores)
+set_num_threads(min(default_threads(os.environ, _cores), lib.FC_MAX_THREADS))
+use_isa(os.environ.get("FUELCPU_ISA", "").strip().lower() or supported_isas()[-1])

@@ -1,0 +1,91 @@
+"""The formats of quantised weights, as data."""
+
+import math
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from fuelcpu._core import routines, scalars
+from fuelcpu._core.errors import FuelValueError
+from fuelcpu._core.geometry import Fields, Shape
+from fuelcpu._core.native import lib
+from fuelcpu._core.routines import Routine
+
+
+class WeightFormat(NamedTuple):
+    name: str
+    multiply: Routine
+    pack: Routine | None
+    """None where packing only transposes each array into panels."""
+    encode: Routine | None = None
+    decode: Routine | None = None
+    """None for both where a code is a float of type `element`, times one scale."""
+    element: str = "u8"
+    code_bits: int = 0
+    """0 for a row of `BLOCK_FORMATS` in C, which has its geometry."""
+    extras: tuple[str, ...] = ()
+    """The arrays beside the codes, each with an f32 for every block of a size that the user chooses."""
+    activation_block: int = 0
+    """Its product quantises the activations to 8 bits, in blocks of this size."""
+    spelling: str = ""
+    """In its byte kernel's name, if it has one."""
+
+
+def _ggml(name: str, activation_block: int = 32, spelling: str = "") -> WeightFormat:
+    used = routines.QMATMUL, routines.PACK_BLOCKS, routines.QUANTIZE, routines.DEQUANTIZE
+    return WeightFormat(name, *used, activation_block=activation_block, spelling=spelling or name)
+
+
+_ROWS = [
+    *map(_ggml, ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q8_1"]),
+    _ggml("q2_k", 256, "q2k"),
+    _ggml("q3_k", 256, "q3k"),
+    _ggml("q4_k", 256, "q4_k_m"),
+    _ggml("q5_k", 256, "q5k"),
+    _ggml("q6_k", 256, "q6k"),
+    WeightFormat(
+        "nf4", routines.NF4_MATMUL, None, routines.NF4_QUANTIZE, routines.NF4_DEQUANTIZE, "u8", 4, ("absmax",)
+    ),
+    WeightFormat("f8e4m3", routines.MATMUL, routines.PACK, element="f8e4m3", code_bits=8),
+]
+FORMATS = {format.name: format for format in _ROWS}
+GGML_FORMATS = {format.name: format for format in _ROWS if not format.code_bits}
+DENSE = WeightFormat("", routines.MATMUL, routines.PACK)
+
+
+def format_name(name: str, value: Any, choices: Collection[str] = GGML_FORMATS) -> str:
+    """Checks a format in any letter case and either spelling."""
+    spelled = {format.spelling: format.name for format in GGML_FORMATS.values()}
+    return scalars.one_of(name, spelled.get(value.lower(), value.lower()) if isinstance(value, str) else value, choices)
+
+
+class Coding(NamedTuple):
+    """How one weight's bytes are to be read. A dense weight's format is None."""
+
+    format: str | None
+    shape: Shape
+    block_size: int = 0
+    scale: float = 0
+    packed: bool = False
+
+    @property
+    def kind(self) -> WeightFormat:
+        return FORMATS[self.format] if self.format else DENSE
+
+    def fields(self) -> Fields:
+        """For its format's own routines."""
+        sizes = {"block_size": self.block_size, "packed": self.packed, "n": self.shape[0], "k": self.shape[1]}
+        return sizes if self.kind.code_bits else {"format": self.format, **sizes}
+
+    def row_bytes(self) -> int:
+        """The bytes of codes that a row takes. It checks that k fits the format."""
+        k, kind = self.shape[1], self.kind
+        if kind.code_bits:
+            block_size = scalars.integer("block_size", self.block_size, 1) if kind.extras else 1
+            size = math.lcm(8 // kind.code_bits, block_size)
+            width = size * kind.code_bits // 8
+        else:
+            code = getattr(lib, f"FC_{kind.name.upper()}")
+            size, width = int(lib.fc_block_size(code)), int(lib.fc_block_bytes(code, self.packed))
+        if k % size or (k == 0 and kind.extras):
+            raise FuelValueError(f"k is {k}, expected a {'positive ' * (k == 0)}multiple of {size} for {self.format}")
+        return k // size * width

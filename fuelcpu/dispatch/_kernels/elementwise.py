@@ -1,0 +1,79 @@
+"""Elementwise formulas and casts."""
+
+from functools import partial
+from typing import Any
+
+from fuelcpu._core import routines
+from fuelcpu._core.dtypes import CASTABLE, ITEM_BYTES
+from fuelcpu._core.geometry import Fields, ranked
+from fuelcpu.dispatch._kernels.entry import (
+    Flag,
+    Int32,
+    Operands,
+    Real,
+    Size,
+    kernel,
+    keys,
+    per_element,
+    with_parameters,
+)
+from fuelcpu.ops._formulas import FORMULAS, Formula
+
+
+def _map_fields(formula: Formula, dtype: str, shape: list[int], *values: Any) -> Fields:
+    return {"call": formula.fields(dtype, [dtype] * 2, *values), **ranked(shape)}
+
+
+def _details(formula: Formula) -> dict[str, Any]:
+    return {"flops": per_element(formula.flops), "max_ulp": formula.max_ulp, "notes": formula.notes}
+
+
+def _list(formula: Formula) -> None:
+    parameters = {
+        "exp" if kind is int else name: Int32 if kind is int else Real for name, kind in formula.scalar_types.items()
+    }
+
+    def flat(call: Operands, **params: Any) -> Fields:
+        count = call.elements(next(iter(call.buffers)), ITEM_BYTES[call.dtypes[0]])
+        return _map_fields(formula, call.dtypes[0], [count], *(params[name] for name in parameters))
+
+    name, inputs = formula.name, formula.buffers or ("input" if formula.inputs == 1 else "lhs rhs")
+    listed: Any = partial(kernel, **_details(formula))
+    preset = with_parameters(flat, parameters)
+    if formula.predicate:
+        listed(name, routines.MAP, f"{inputs} out", keys("T " * formula.inputs + "u8"), name="{op}_{0}_u8")(preset)
+    else:
+        listed(name, routines.MAP, f"{inputs} out", keys("T " * (formula.inputs + 1)))(preset)
+    if formula.inputs == 1 and formula.in_place and not formula.predicate:
+        op = "inplace_affine" if name == "affine" else f"{name}_inplace"
+        listed(op, routines.MAP, "out", keys("T T"), name=f"{name}_inplace_{{0}}", slots="out out")(preset)
+
+
+for _formula in FORMULAS.values():
+    if _formula.op.name != "bias_gelu":
+        _list(_formula)
+
+
+@kernel(
+    "cast",
+    routines.CAST,
+    "input out",
+    tuple((source, target) for source in CASTABLE for target in CASTABLE if source != target),
+    name="cast_{0}_to_{1}",
+    max_ulp=0.5,
+    notes="fp8 targets saturate",
+)
+def _cast(call: Operands, *, saturate: Flag = True) -> Fields:
+    source, target = call.dtypes
+    return {"from": source, "to": target, "count": call.elements("input", ITEM_BYTES[source]), "saturate": saturate}
+
+
+@kernel("bias_gelu", routines.MAP, "x bias out", keys("T T T"), name=None, **_details(FORMULAS["bias_gelu"]))
+def _bias_gelu(call: Operands, outer_count: Size, last_dim: Size, *, exact: Flag = False) -> Fields:
+    formula = FORMULAS["bias_gelu_erf" if exact else "bias_gelu"]
+    return _map_fields(formula, call.dtype, [outer_count, last_dim]) | {"broadcast": [0, 0b01]}
+
+
+@kernel("where", routines.SELECT, "cond a b out", keys("u8 T T T"), name="where_{1}", max_ulp=0)
+def _where(call: Operands) -> Fields:
+    return {"item_bytes": ITEM_BYTES[call.dtype], **ranked([call.elements("cond", 1)])}

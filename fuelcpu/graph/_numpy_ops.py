@@ -1,0 +1,59 @@
+"""NumPy's operators and methods on traced values: our ops where they mean the same, or else a call of NumPy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fuelcpu import ops
+from fuelcpu._core.dtypes import FLOATS, Dtype, short_name
+from fuelcpu.graph._user_kernels import on_host
+
+_OURS: dict[Any, Any] = {
+    np.add: ops.add, np.subtract: ops.sub, np.multiply: ops.mul, np.true_divide: ops.div, np.matmul: ops.matmul,
+    np.power: ops.pow, np.remainder: ops.rem, np.equal: ops.eq, np.not_equal: ops.ne, np.less: ops.lt,
+    np.less_equal: ops.le, np.greater: ops.gt, np.greater_equal: ops.ge, np.negative: ops.neg, np.absolute: ops.abs,
+}  # fmt: skip
+# NumPy sums the narrow types in their own precision, and lets fp8 overflow.
+_WIDE, _SIXTEEN_OR_MORE = ("f32", "f64"), tuple(name for name in FLOATS if not name.startswith("f8"))
+
+
+def operated(ufunc: np.ufunc, inputs: Sequence[Any], dtype: Dtype | None, for_tensors: bool) -> Any:
+    """`dtype` is that of the array that takes the result, if one does."""
+    inputs = [np.asarray(x) if isinstance(x, list | tuple) else x for x in inputs]
+    if (
+        for_tensors
+        and ufunc in _OURS
+        and all(getattr(x, "dtype", np.dtype("f")) not in (bool, np.int64) for x in inputs)
+    ):
+        return _OURS[ufunc](*inputs)
+    # NumPy picks the type, and refuses what it would refuse.
+    samples = [np.ones((0, 0), x.dtype) if hasattr(x, "dtype") else x for x in inputs]
+    result, arrays = ufunc(*samples).dtype, [x for x in samples if isinstance(x, np.ndarray)]
+    if dtype is not None:
+        ufunc(*samples, out=np.ones((0, 0), dtype))
+    own = arrays[0].dtype
+    if ufunc in _OURS and short_name(own) in _SIXTEEN_OR_MORE and all(x.dtype == own for x in arrays):
+        with np.errstate(over="ignore"):
+            if result == own or (result == np.bool_ and own.kind == "f"):
+                return _OURS[ufunc](*(x if hasattr(x, "dtype") else float(own.type(x)) for x in inputs))
+    shapes = [getattr(x, "shape", ()) for x in inputs]
+    shape = (
+        np.broadcast_shapes(*shapes) if ufunc is not np.matmul else ufunc(*(np.zeros(x, bool) for x in shapes)).shape
+    )
+    return on_host(ufunc, inputs, shape, result)
+
+
+def converted(x: Any, dtype: Dtype) -> Any:
+    source, target = short_name(x.dtype), short_name(dtype)
+    if source == target or (source in FLOATS and target in _SIXTEEN_OR_MORE and (source, target) != ("f64", "bf16")):
+        return ops.contiguize(x) if x.dtype == dtype else ops.cast(x, dtype)
+    return on_host(np.astype, [x, dtype], x.shape, dtype)
+
+
+def reduced(name: str, x: Any, axis: Any, keepdims: bool) -> Any:
+    if name in ("sum", "mean", "max", "min") and short_name(x.dtype) in _WIDE and x.size:
+        return getattr(ops, name)(x, axis, keepdims, *["propagate"] * (name in ("max", "min")))
+    function = getattr(np, name)
+    like = function(np.broadcast_to(np.zeros((), x.dtype), x.shape), axis, keepdims=keepdims)
+    return on_host(function, [x, axis], like.shape, like.dtype, keepdims=keepdims)

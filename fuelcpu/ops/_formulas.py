@@ -1,0 +1,130 @@
+"""Makes an op of a formula in kernels/elementwise/formulas.h."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fuelcpu._core import scalars
+from fuelcpu._core.dtypes import Array
+from fuelcpu._core.geometry import Fields, ranked
+from fuelcpu._core.routines import MAP
+from fuelcpu.ops._registry import OPS, Function, OpDef, family
+from fuelcpu.ops._runner import Call, Planner, intake, run
+from fuelcpu.ops._samples import MATRIX, Sample
+from fuelcpu.ops._spec import PYTHON_SCALARS, Spec, common_shape, rounded
+
+
+class Formula(NamedTuple):
+    """`formula_<name>`, which is what `op` computes under these `options`."""
+
+    name: str
+    op: OpDef
+    cycles: int  # per vector, roughly; up to 5, the 16-bit types get loops of their own
+    max_ulp: float | None  # in f32 and f64
+    flops: int = 1
+    predicate: bool = False
+    buffers: str = ""  # its byte kernel's inputs, if not the usual ones
+    notes: str = ""
+    in_place: bool = True  # whether it has such a byte kernel too, if it has one input
+    options: Mapping[str, Any] = {}
+
+    @property
+    def inputs(self) -> int:
+        return len(self.op.operands)
+
+    @property
+    def scalar_types(self) -> dict[str, type]:
+        """Up to two floats and an int, which the formula gets as `first`, `second` and `exponent`."""
+        return {name: kind for name, kind in self.op.body.__annotations__.items() if kind in (float, int)}
+
+    def fields(self, dtype: str, input_dtypes: list[str], *values: Any) -> Fields:
+        """An `fc_formula_call`."""
+        given = [*zip(self.scalar_types.items(), values, strict=True)]
+        reals = [scalars.real(name, value) for (name, kind), value in given if kind is float]
+        exponent = sum(scalars.int32(name, value) for (name, kind), value in given if kind is int)
+        dtypes = {"dtype": dtype, "input_dtypes": input_dtypes}
+        return {"formula": f"formula_{self.name}", **dtypes, "scalars": reals, "exponent": exponent}
+
+
+FORMULAS: dict[str, Formula] = {}
+
+
+def _plan(inputs: tuple[Spec, ...], name: str, scalar_at: int | None, *values: Any) -> Call:
+    chosen, like, shape = FORMULAS[name], inputs[scalar_at == 0], common_shape(*inputs)
+    dtype = like.tag()
+    if scalar_at is None:
+        inputs[-1].expect_dtype_of(like)
+    call = chosen.fields(dtype, [x.tag() for x in inputs], *values)
+    fields = {"call": call, "broadcast": [x.broadcast_to(shape) for x in inputs], **ranked(shape)}
+    return Call(MAP, fields, shape, np.dtype(bool) if chosen.predicate else like.dtype)
+
+
+@functools.cache
+def planner(names: str) -> Planner:
+    count = len(names.split())
+    return Planner(names)(lambda *given: _plan(given[:count], *given[count:]))
+
+
+_X, _A_B = planner("x"), planner("a b")
+
+
+def unary(name: str, x: Any, out: Any, *values: Any) -> Array:
+    return run(_X, (name, None, *values), out, x)
+
+
+def binary(name: str, a: Any, b: Any, out: Any, plan: Planner = _A_B, *values: Any) -> Array:
+    if type(a) not in PYTHON_SCALARS and type(b) not in PYTHON_SCALARS:
+        return run(plan, (name, None, *values), out, a, b)
+    # A Python scalar is taken at the working precision of the other operand.
+    operands, at = [a, b], int(type(b) in PYTHON_SCALARS)
+    operands[1 - at] = other = intake(plan.names[1 - at], operands[1 - at])
+    working = np.float64 if other.itemsize == 8 else np.float32
+    small = -1e38 < operands[at] < 1e38
+    operands[at] = (
+        np.array(operands[at], working) if small else rounded(scalars.real(plan.names[at], operands[at]), working)
+    )
+    return run(plan, (name, at, *values), out, *operands)
+
+
+def _usual_body(name: str, declared: Callable[..., Any]) -> Any:
+    options = (name, None)
+
+    def of_one(x: Any, *, out: Any = None) -> Array:
+        return run(_X, options, out, x)
+
+    def of_two(a: Any, b: Any, *, out: Any = None) -> Array:
+        if type(a) in PYTHON_SCALARS or type(b) in PYTHON_SCALARS:
+            return binary(name, a, b, out)
+        return run(_A_B, options, out, a, b)
+
+    bodies: dict[tuple[str, ...], Any] = {("x", "out", "return"): of_one, ("a", "b", "out", "return"): of_two}
+    usual = bodies.get(tuple(declared.__annotations__))
+    return functools.wraps(declared)(usual) if usual else declared
+
+
+def formula(
+    cycles: int,
+    max_ulp: float | None,
+    *samples: Sample,
+    also: tuple[str, int, dict[str, Any]] | None = None,
+    **fields: Any,
+) -> Callable[[Function], Function]:
+    """Decorates an op. One that takes just `x`, or `a` and `b`, needs no body.
+
+    `fields` are those of `Formula` and `OpDef`. `also` is the name, cycles and options of a second formula.
+    """
+
+    def define(declared: Function) -> Function:
+        own = {key: fields.pop(key) for key in fields.keys() & Formula._fields}
+        name = fields.get("key", declared.__name__)
+        variants = [Sample(MATRIX), Sample(MATRIX, *also[2].values(), keys=also[0], **also[2])] if also else []
+        op = family("elementwise", elementwise=True, exact=max_ulp == 0)(*(samples or variants), **fields)
+        public: Function = op(_usual_body(name, declared))
+        FORMULAS[name] = first = Formula(name, OPS[declared.__name__], cycles, max_ulp, **own)
+        if also:
+            FORMULAS[also[0]] = first._replace(name=also[0], cycles=also[1], options=also[2])
+        return public
+
+    return define

@@ -1,0 +1,136 @@
+"""`OpDef`: all that the graph, the checker, the bench and the tests know of an op."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar, get_args
+
+from fuelcpu._core.errors import FuelError, blame
+from fuelcpu.ops._runner import product_flops
+from fuelcpu.ops._samples import MATRIX, Sample
+from fuelcpu.ops._tracing import active_tracer, tracers
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+OPS: dict[str, "OpDef"] = {}
+"""Those of `fuelcpu.ops`."""
+
+
+@dataclass(eq=False, repr=False)
+class OpDef:
+    body: Callable[..., Any]
+    family: str
+    given_samples: Sequence[Sample] = ()
+    name: str = ""
+    axes: str | None = None
+    """The recipe by which `explore` makes its operands. By default they are all alike, and "" is none."""
+    key: str = ""
+    """Its name in the dispatch table, if that is another."""
+    exact: bool = False
+    """Every right implementation gives the same values."""
+    moves: bool = False
+    """It only copies elements, so even NaNs and subnormals keep their bits."""
+    roundoffs: float = 8
+    """What the checker allows, in unit roundoffs of the result, unless it has a rule for this op."""
+    elementwise: bool = False
+    """Its result may take the place of an operand."""
+    costly: bool = False
+    """NumPy is too slow a reference for it at real sizes."""
+    makes_weight: bool = False
+
+    def __post_init__(self) -> None:
+        self.name = self.name or self.body.__name__
+        self.key, self.exact = self.key or self.name, self.exact or self.moves
+
+    @functools.cached_property
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        return dict(inspect.signature(self.body).parameters)
+
+    @functools.cached_property
+    def roles(self) -> dict[str, str | None]:
+        """Each parameter's, from `_types.py`. An option has none."""
+        kinds = {name: (p.annotation, *get_args(p.annotation)) for name, p in self.parameters.items() if name != "out"}
+        return {
+            name: next((kind.__metadata__[0] for kind in choices if hasattr(kind, "__metadata__")), None)
+            for name, choices in kinds.items()
+        }
+
+    @functools.cached_property
+    def positional(self) -> int:
+        return sum(p.kind is p.POSITIONAL_OR_KEYWORD for p in self.parameters.values())
+
+    @functools.cached_property
+    def _defaults(self) -> tuple[list[Any], int, dict[str, int]]:
+        defaults = [self.parameters[name].default for name in self.roles]
+        return defaults, defaults.count(inspect.Parameter.empty), {name: at for at, name in enumerate(self.roles)}
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Any]:
+        """An argument for each of `roles`, and `out`. The usual call is bound without `inspect`, which is slow."""
+        defaults, required, places = self._defaults
+        arguments, usual = [*args, *defaults[len(args) :]], required <= len(args) <= self.positional
+        for name, value in kwargs.items():
+            if places.get(name, -1) >= len(args):
+                arguments[places[name]] = value
+            elif name != "out" or name not in self.parameters:
+                usual = False
+        if not usual:
+            inspect.signature(self.body).bind(*args, **kwargs)
+        return arguments, kwargs.get("out")
+
+    @property
+    def operands(self) -> list[str]:
+        return [name for name, role in self.roles.items() if role not in (None, "position")]
+
+    @functools.cached_property
+    def writes(self) -> str | None:
+        """The operand that it changes in place."""
+        return next((name for name, role in self.roles.items() if role == "written"), None)
+
+    @property
+    def recipe(self) -> str:
+        required = (name for name in self.operands if self.parameters[name].default is inspect.Parameter.empty)
+        return " ".join("*n" for _ in required) if self.axes is None else self.axes
+
+    @functools.cached_property
+    def samples(self) -> Sequence[Sample]:
+        samples = self.given_samples or [Sample(MATRIX)]
+        for sample in samples:
+            sample.axes, sample.keys = sample.axes or self.recipe, sample.keys or self.key
+        return samples
+
+    def flops(self, *args: Any, **kwargs: Any) -> int:
+        """The multiplications and additions of this call, if those are what it is made of. It runs the op."""
+        return product_flops(lambda: self.body(*args, **kwargs))
+
+    def public(self) -> Any:
+        """The function that users call. It puts the op's name before each error's message."""
+        body = self.body
+
+        @functools.wraps(body)
+        def function(*args: Any, **kwargs: Any) -> Any:
+            try:
+                if tracers and (tracer := active_tracer()):
+                    return tracer.apply(self, args, kwargs)
+                return body(*args, **kwargs)
+            except FuelError as error:
+                blame(self.name, error)
+                raise
+
+        return function
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def family(name: str, **shared: Any) -> Callable[..., Callable[[Function], Function]]:
+    """Gives the decorator `op(*samples, **fields)`, which defines one of the family's ops."""
+
+    def op(*samples: Sample, **fields: Any) -> Callable[[Function], Function]:
+        def define(body: Function) -> Function:
+            OPS[body.__name__] = definition = OpDef(body, name, samples, **shared | fields)
+            return definition.public()  # type: ignore[no-any-return]
+
+        return define
+
+    return op
