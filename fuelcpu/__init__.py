@@ -5,9 +5,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
-from fuelcpu import _core, ops
-from fuelcpu._core import conv_geometry as _conv_geometry
-from fuelcpu._core import layout as _layout
+from fuelcpu import ops
 from fuelcpu._core import pool_control as _pool_control
 from fuelcpu._core.errors import FuelError, FuelIndexError, FuelMemoryError, FuelTypeError, FuelValueError
 from fuelcpu._core.interop import to_torch
@@ -42,8 +40,9 @@ __all__ = [
 _pool_control.register_when_imported()
 
 # Pickles from version 0.1.0 know these modules by their earlier names.
-for _module in (_conv_geometry, _layout, _core.interop, _core.runtime):
-    _sys.modules[_module.__name__.replace("_core.", "_")] = _module
+for _name in ("conv_geometry", "interop", "layout", "runtime"):
+    _sys.modules[f"fuelcpu._{_name}"] = _earlier = type(_sys)(f"fuelcpu._{_name}")
+    vars(_earlier)["__getattr__"] = lambda name, core=f"fuelcpu._core.{_name}": getattr(_import_module(core), name)
 
 
 def __getattr__(name: str) -> _Any:

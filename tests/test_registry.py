@@ -29,7 +29,9 @@ def test_a_missing_parameter_is_an_error():
 @pytest.mark.parametrize("name", ops.__all__)
 def test_an_ops_parameters_have_types_and_roles(name):
     op = OPS[name]
-    assert typing.Any not in [p.annotation for p in inspect.signature(getattr(ops, name)).parameters.values()]
+    assert typing.Any not in [
+        p.annotation for p in inspect.signature(getattr(ops, name), eval_str=True).parameters.values()
+    ]
     assert op.operands
     assert op.writes == ("dest" if name.startswith("write_") else None)
 

@@ -1,6 +1,5 @@
 """Makes the pool visible to threadpoolctl, without paying for its import in programs that do not use it."""
 
-import importlib.util
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -41,6 +40,8 @@ class _ImportWatcher:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name != "threadpoolctl" or self.searching:
             return None
+        import importlib.util
+
         self.searching = True
         try:
             spec = importlib.util.find_spec(name)

@@ -3,7 +3,6 @@
 import math
 import struct
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -28,24 +27,22 @@ def _in_c(value: Any) -> Any:
     return 0 if isinstance(value, RunTime) else value
 
 
-@dataclass(eq=False)
 class Routine:
     """`FC_NAME(<name>)`, with `fc_<name>_params` and `fc_check_<name>`."""
 
-    name: str
-    reads: str = "input"
-    """The buffers that come first. `x?` may be absent, and `*x` is any number."""
-    flops: int | Callable[[Fields], float] = 0
-    """For each element of the largest operand, or else a call's, from its parameters."""
-    optional: str = ""
-    """The parameters that may be left out, and are then 0."""
-    writes: str = "out"
-    """The last buffers. `dest` keeps what is not written."""
-    works_in: str = "either"
-    """The working type that it is compiled for. One that only moves bytes goes with "f32"."""
-    overhead_ns: int = 50
-
-    def __post_init__(self) -> None:
+    def __init__(
+        self, name: str, reads: str = "input", flops: int | Callable[[Fields], float] = 0, optional: str = "",
+        writes: str = "out", works_in: str = "either", overhead_ns: int = 50,
+    ) -> None:  # fmt: skip
+        self.name, self.overhead_ns = name, overhead_ns
+        self.reads, self.writes = reads, writes
+        """Its buffers, in order. `x?` may be absent, `*x` is any number, and `dest` keeps what is not written."""
+        self.flops = flops
+        """For each element of the largest operand, or else a call's, from its parameters."""
+        self.optional = optional
+        """The parameters that may be left out, and are then 0."""
+        self.works_in = works_in
+        """The working type that it is compiled for. One that only moves bytes goes with "f32"."""
         ROUTINES.append(self)
 
     @cached_property

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from fuelcpu._core.errors import FuelTypeError, FuelValueError
@@ -10,12 +9,11 @@ from fuelcpu._core.errors import FuelTypeError, FuelValueError
 _Choice = TypeVar("_Choice")
 
 
-@dataclass(frozen=True, repr=False)
 class RunTime:
     """Stands for an integer that a compiled plan reads when it runs."""
 
-    slot: int
-    addend: int
+    def __init__(self, slot: int, addend: int) -> None:
+        self.slot, self.addend = slot, addend
 
     def __repr__(self) -> str:
         return "a traced value"

@@ -55,7 +55,8 @@ def parse(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], varying: Cal
             f"{name}: an argument cannot be taken apart, expected arrays and plain containers: {error}"
         ) from None
     kinds: list[Any] = []
-    arrays, objects, places, converted = [], [], dict[int, int](), False
+    places: dict[int, int] = {}
+    arrays, objects, converted = [], [], False
     integers = varying(structure) or ()
     for at, leaf in enumerate(leaves):
         kind = type(leaf)
@@ -84,4 +85,4 @@ def parse(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], varying: Cal
         else:
             objects.append(leaf)
             kinds.append(None)
-    return Arguments(structure, leaves, tuple(kinds), arrays, objects, converted)
+    return tuple.__new__(Arguments, (structure, leaves, tuple(kinds), arrays, objects, converted))

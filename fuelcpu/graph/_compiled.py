@@ -65,7 +65,7 @@ class Compiled:
         return self.__wrapped__  # type: ignore[attr-defined, no-any-return]
 
     def _scope(self, given: Arguments) -> Scope:
-        key, scopes = tuple(map(id, given.objects)), self._scopes
+        key, scopes = tuple(map(id, given.objects)) if given.objects else (), self._scopes
         if (old := scopes.get(key)) and old.around.are_unchanged():
             return old
         scope = Scope(Walk([self._fn, *given.objects], *([old.around.names, old.around.logged] if old else [])))

@@ -35,6 +35,9 @@ def _numbers(items: Iterable[int]) -> Array:
 class Program:
     def __init__(self, name: str, graph: Graph, budget: int | None, kept: Any) -> None:
         self.name, self._structure, self._leaves = name, graph.structure, graph.leaves
+        self._gives_its_output = (
+            graph.structure is None and graph.leaves[0].among == "outputs" and graph.leaves[0][2:] == (None, np.ndarray)
+        )
         self.forms = [x.form for x in graph.arguments + graph.outputs]
         self.argument_count, self.shown_outputs = len(graph.arguments), graph.shown_outputs
         self._calls = [node.call for node in graph.nodes]
@@ -134,6 +137,8 @@ class Program:
             step = self.steps[failure[0]]
             with blaming(f"{self.name}: step {failure[0]}, {step.op}"):
                 raise native.error_from(failure[1:], step._names)
+        if self._gives_its_output:
+            return outputs[0]
         return unflatten(self._structure, _picked(self._leaves, given, outputs))
 
 

@@ -1,5 +1,7 @@
 """Attention over dense and paged caches, and its gradients."""
 
+from __future__ import annotations
+
 from typing import Any, Literal, overload
 
 import numpy as np

@@ -1,5 +1,7 @@
 """Convolution and pooling."""
 
+from __future__ import annotations
+
 from typing import Annotated, Any, TypeAlias
 
 from fuelcpu._core import routines, scalars

@@ -1,6 +1,8 @@
 """Elementwise ops and casts. A formula has its rough cycles for a vector, and its largest error in ULP."""
 # mypy: disable-error-code="empty-body"
 
+from __future__ import annotations
+
 from typing import Any
 
 from fuelcpu._core import routines, scalars

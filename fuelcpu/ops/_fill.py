@@ -1,5 +1,7 @@
 """Ops that mix an array with a fill value: selection and padding."""
 
+from __future__ import annotations
+
 from typing import Any, TypeAlias
 
 import numpy as np

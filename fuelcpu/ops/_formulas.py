@@ -1,5 +1,7 @@
 """Makes an op of a formula in kernels/elementwise/formulas.h."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -37,7 +39,7 @@ class Formula(NamedTuple):
     @property
     def scalar_types(self) -> dict[str, type]:
         """Up to two floats and an int, which the formula gets as `first`, `second` and `exponent`."""
-        return {name: kind for name, kind in self.op.body.__annotations__.items() if kind in (float, int)}
+        return {name: p.annotation for name, p in self.op.parameters.items() if p.annotation in (float, int)}
 
     def fields(self, dtype: str, input_dtypes: list[str], *values: Any) -> Fields:
         """An `fc_formula_call`."""

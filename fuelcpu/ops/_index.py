@@ -1,5 +1,7 @@
 """Ops that read or write by index."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 

@@ -1,5 +1,7 @@
 """Ops that move elements of any size without interpreting them."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 

@@ -1,5 +1,7 @@
 """`PackedWeight`: a weight laid out once for this CPU's micro-kernels."""
 
+from __future__ import annotations
+
 import math
 from typing import Annotated, Any, TypeAlias
 
@@ -97,7 +99,7 @@ class PackedWeight:
     _parts: tuple[Array, ...]
     """The panels, and then those of the format's extras. For a convolution, the filters and any Winograd form."""
 
-    def __init__(self, w: "Operand | QuantizedWeight") -> None:
+    def __init__(self, w: Operand | QuantizedWeight) -> None:
         with making_weight("pack", w), blaming("pack"):
             self._lay_out(w)
 

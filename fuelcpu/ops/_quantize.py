@@ -1,5 +1,7 @@
 """To and from quantised weights."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from typing import Any

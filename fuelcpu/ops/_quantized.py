@@ -1,5 +1,7 @@
 """`QuantizedWeight`: a weight in its file layout."""
 
+from __future__ import annotations
+
 import math
 from typing import Any, Self
 

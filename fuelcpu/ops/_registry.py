@@ -1,9 +1,10 @@
 """`OpDef`: all that the graph, the checker, the bench and the tests know of an op."""
 
+from __future__ import annotations
+
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar, get_args
 
 from fuelcpu._core.errors import FuelError, blame
@@ -13,16 +14,13 @@ from fuelcpu.ops._tracing import active_tracer, tracers
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-OPS: dict[str, "OpDef"] = {}
+OPS: dict[str, OpDef] = {}
 """Those of `fuelcpu.ops`."""
 
 
-@dataclass(eq=False, repr=False)
 class OpDef:
-    body: Callable[..., Any]
-    family: str
-    given_samples: Sequence[Sample] = ()
-    name: str = ""
+    """The fields below are keywords of its constructor."""
+
     axes: str | None = None
     """The recipe by which `explore` makes its operands. By default they are all alike, and "" is none."""
     key: str = ""
@@ -39,13 +37,16 @@ class OpDef:
     """NumPy is too slow a reference for it at real sizes."""
     makes_weight: bool = False
 
-    def __post_init__(self) -> None:
-        self.name = self.name or self.body.__name__
+    def __init__(self, body: Callable[..., Any], family: str, samples: Sequence[Sample] = (), **fields: Any) -> None:
+        self.body, self.family, self._samples, self.name = body, family, samples, fields.pop("name", body.__name__)
+        if unknown := fields.keys() - OpDef.__annotations__.keys():
+            raise TypeError(f"an op has no {', '.join(unknown)}")
+        vars(self).update(fields)
         self.key, self.exact = self.key or self.name, self.exact or self.moves
 
     @functools.cached_property
     def parameters(self) -> dict[str, inspect.Parameter]:
-        return dict(inspect.signature(self.body).parameters)
+        return dict(inspect.signature(self.body, eval_str=True).parameters)
 
     @functools.cached_property
     def roles(self) -> dict[str, str | None]:
@@ -94,7 +95,7 @@ class OpDef:
 
     @functools.cached_property
     def samples(self) -> Sequence[Sample]:
-        samples = self.given_samples or [Sample(MATRIX)]
+        samples = self._samples or [Sample(MATRIX)]
         for sample in samples:
             sample.axes, sample.keys = sample.axes or self.recipe, sample.keys or self.key
         return samples

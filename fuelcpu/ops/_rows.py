@@ -1,5 +1,7 @@
 """Ops along the last axis."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np

@@ -4,6 +4,8 @@ A planner is a pure function from operands' shapes and dtypes, and options, to a
 looks a repeated call on plain arrays up by itself. Everything unusual is off that path.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -96,7 +98,7 @@ class Planner:
     def name_of(self, slot: int) -> str:
         return f"{self.names[0][1:]}[{slot}]" if self.names[0].startswith("*") else self.names[slot]
 
-    def __call__(self, plan: Callable[..., Call]) -> "Planner":
+    def __call__(self, plan: Callable[..., Call]) -> Planner:
         @lru_cache(_MOST_KNOWN)
         def memo(kinds: tuple[Any, ...], options: tuple[Any, ...], spelling: str) -> Call:
             """The options' spelling tells 1 from 1.0, and 0.0 from -0.0."""

@@ -5,6 +5,8 @@ come the values: "+" positive, "-" negative, "?" bool, "@" a weight, a letter in
 such indices with no repeats, and "=" and a letter that axis's size.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace

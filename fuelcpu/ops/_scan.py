@@ -1,5 +1,7 @@
 """State-space scans, and the convolution along time that goes with them."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from fuelcpu._core import routines, scalars

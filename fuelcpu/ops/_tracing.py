@@ -1,9 +1,9 @@
 """The hook by which `fuelcpu.compile` records ops in place of running them."""
 
 import os
+from _thread import get_ident
 from collections.abc import Iterator
 from contextlib import contextmanager
-from threading import get_ident
 from typing import Any
 
 tracers: dict[int, Any] = {}
