@@ -32,11 +32,8 @@ def flatten(tree: Any, leaves: list[Any], is_leaf: Callable[[Any], bool]) -> Any
     """Appends the leaves, and returns the structure, which is hashable and equal only for the same containers."""
     kind = type(tree)
     if kind is tuple or kind is list:
-        return (
-            kind,
-            None,
-            tuple([leaves.append(x) if type(x) is np.ndarray else flatten(x, leaves, is_leaf) for x in tree]),
-        )  # type: ignore[func-returns-value]
+        children = [leaves.append(x) if type(x) is np.ndarray else flatten(x, leaves, is_leaf) for x in tree]  # type: ignore[func-returns-value]
+        return kind, None, tuple(children)
     if kind is dict and all(type(key) is str for key in tree):
         return dict, tuple(tree), tuple([flatten(item, leaves, is_leaf) for item in tree.values()])
     if kind is np.ndarray or kind in ATOMS or is_leaf(tree):

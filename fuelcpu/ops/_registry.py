@@ -38,7 +38,8 @@ class OpDef:
     makes_weight: bool = False
 
     def __init__(self, body: Callable[..., Any], family: str, samples: Sequence[Sample] = (), **fields: Any) -> None:
-        self.body, self.family, self._samples, self.name = body, family, samples, fields.pop("name", body.__name__)
+        self.body, self.family, self._samples = body, family, samples
+        self.name: str = fields.pop("name", body.__name__)
         if unknown := fields.keys() - OpDef.__annotations__.keys():
             raise TypeError(f"an op has no {', '.join(unknown)}")
         vars(self).update(fields)
