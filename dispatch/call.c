@@ -23,6 +23,9 @@ fc_status fc_call(int64_t routine, const fc_buffer *buffers, int64_t count, cons
     if (params_bytes != entries[routine].params_bytes)
         return fc_fail(error, FC_BAD_VALUE, -1, "the parameters hold %" PRId64 " bytes, expected %" PRId64,
                        params_bytes, entries[routine].params_bytes);
+    for (int64_t slot = 0; slot < count; slot++)
+        if (buffers[slot].view && !fc_takes_view(routine, slot, count, buffers[slot].view))
+            return fc_fail(error, FC_NOT_DENSE, slot, "is not contiguous");
     checker c = {.frame = {buffers, count, params, error}};
     entries[routine].check(&c);
     if (c.status || !c.writes) return c.status;

@@ -5,7 +5,7 @@
 #include <numpy/arrayobject.h>
 
 #include "dispatch/call.h"
-#include "native/base.h"
+#include "dispatch/tensors.h"
 
 enum { KEY_WORDS = 256, MOST_DEPTH = 8 };
 enum { OF_INT, OF_FLOAT, OF_TEXT, OF_TUPLE, OF_LIST, OF_DTYPE, OF_ARRAY, OF_SINGLETON, KIND_BITS = 3 };
@@ -77,21 +77,17 @@ PyObject *fc_exact_key(PyObject *module, PyObject *const *arguments, Py_ssize_t 
     return PyBytes_FromStringAndSize((const char *)k.words, 8 * k.count);
 }
 
-static fc_buffer span(PyArrayObject *array) {
-    fc_buffer whole = {PyArray_DATA(array), PyArray_ITEMSIZE(array)};
-    for (int axis = 0; axis < PyArray_NDIM(array); axis++) {
-        if (!PyArray_DIM(array, axis)) return (fc_buffer){PyArray_DATA(array), 0};
-        int64_t travel = (PyArray_DIM(array, axis) - 1) * PyArray_STRIDE(array, axis);
-        whole.bytes += travel < 0 ? -travel : travel;
-        if (travel < 0) whole.data = (char *)whole.data + travel;
-    }
-    return whole;
+static fc_buffer operand_of(PyArrayObject *array, fc_view *view, bool as_span) {
+    *view = (fc_view){PyArray_NDIM(array), PyArray_ITEMSIZE(array), (const int64_t *)PyArray_DIMS(array),
+                      (const int64_t *)PyArray_STRIDES(array)};
+    return fc_operand(PyArray_DATA(array), PyArray_NBYTES(array), PyArray_IS_C_CONTIGUOUS(array) ? NULL : view,
+                      as_span);
 }
 
 PyObject *fc_span_of(PyObject *module, PyObject *array) {
     if (PyArray_ImportNumPyAPI()) return NULL;
     if (!PyArray_Check(array)) return PyErr_Format(PyExc_TypeError, "span_of needs an array");
-    fc_buffer whole = span((PyArrayObject *)array);
+    fc_buffer whole = operand_of((PyArrayObject *)array, &(fc_view){0}, true);
     return Py_BuildValue("KKL", (unsigned long long)(uintptr_t)PyArray_DATA((PyArrayObject *)array),
                          (unsigned long long)(uintptr_t)whole.data, (long long)whole.bytes);
 }
@@ -109,15 +105,14 @@ static bool call_on(PyObject *packet, PyObject *const *arrays, int64_t count) {
     int64_t params_bytes = PyBytes_Size(packet) - (int64_t)sizeof *head;
     if (head->written != 1) return false;
     fc_buffer buffers[FC_MAX_BUFFERS];
+    fc_view views[FC_MAX_BUFFERS];
     for (int64_t slot = 0; slot < count; slot++) {
         PyArrayObject *array = (PyArrayObject *)arrays[slot];
         uint64_t bit = UINT64_C(1) << (count - slot - 1);
         buffers[slot] = (fc_buffer){0};
         if (arrays[slot] == Py_None) continue;
-        if (!PyArray_CheckExact(arrays[slot]) || !(head->strided & bit || PyArray_IS_C_CONTIGUOUS(array)) ||
-            (head->written & bit && !PyArray_ISWRITEABLE(array)))
-            return false;
-        buffers[slot] = span(array);
+        if (!PyArray_CheckExact(arrays[slot]) || (head->written & bit && !PyArray_ISWRITEABLE(array))) return false;
+        buffers[slot] = operand_of(array, &views[slot], head->strided & bit);
     }
     fc_error error;
     PyThreadState *thread = PyEval_SaveThread();
@@ -126,9 +121,7 @@ static bool call_on(PyObject *packet, PyObject *const *arrays, int64_t count) {
     return status == FC_OK;
 }
 
-PyObject *fc_run_known(PyObject *module, PyObject *const *arguments, Py_ssize_t given) {
-    if (given != 4 || !PyDict_Check(arguments[0]) || !PyTuple_Check(arguments[3]))
-        return PyErr_Format(PyExc_TypeError, "run_known needs a dict, options, out and a tuple");
+static PyObject *run_on_arrays(PyObject *module, PyObject *const *arguments) {
     PyObject *name = fc_exact_key(module, arguments + 1, 3);
     if (!name) return NULL;
     PyObject *entry = PyDict_GetItem(arguments[0], name), *arrays[FC_MAX_BUFFERS], *result = NULL;
@@ -149,4 +142,14 @@ PyObject *fc_run_known(PyObject *module, PyObject *const *arguments, Py_ssize_t 
     if (result && !call_on(PyTuple_GetItem(entry, 0), arrays, count + 1)) Py_CLEAR(result);
     Py_DECREF(entry);
     return result ? result : Py_NewRef(Py_None);
+}
+
+PyObject *fc_run_known(PyObject *module, PyObject *const *arguments, Py_ssize_t given) {
+    if (given != 4 || !PyDict_Check(arguments[0]) || !PyTuple_Check(arguments[3]))
+        return PyErr_Format(PyExc_TypeError, "run_known needs a dict, options, out and a tuple");
+    PyObject *operands = fc_with_arrays_for_tensors(arguments[3]);
+    if (!operands) return NULL;
+    PyObject *result = run_on_arrays(module, (PyObject *[]){arguments[0], arguments[1], arguments[2], operands});
+    Py_DECREF(operands);
+    return result;
 }

@@ -1,6 +1,16 @@
 // The short way for an eager op that has been planned before. See fuelcpu/ops/_runner.py.
 #pragma once
 #include <Python.h>
+
+#include "native/views.h"
+
+_Static_assert(sizeof(Py_ssize_t) == sizeof(int64_t), "a view points at Python's own sizes");
+
+// A routine that has an operand's strides among its parameters takes it `as_span`, from its lowest byte to its highest.
+static inline fc_buffer fc_operand(void *first, int64_t bytes, const fc_view *view, bool as_span) {
+    const fc_buffer operand = {first, bytes, bytes ? view : NULL};
+    return as_span ? span_of_buffer(&operand) : operand;
+}
 #include <stdint.h>
 
 // The leading words of a packet. The routine's parameters follow them.

@@ -4,38 +4,29 @@
 #include "dispatch/call.h"
 #include "dispatch/known_calls.h"
 #include "dispatch/results.h"
+#include "dispatch/tensors.h"
 #include "native/error.h"
 
 PyObject *fc_init_cffi_module(void);
 
-// A strided operand is passed as the span from its lowest byte to its highest.
-static fc_buffer span_of(const Py_buffer *view) {
-    fc_buffer span = {view->buf, view->len};
-    if (!view->strides || view->len == 0) return span;
-    span.bytes = view->itemsize;
-    for (int axis = 0; axis < view->ndim; axis++) {
-        Py_ssize_t travel = (view->shape[axis] - 1) * view->strides[axis];
-        span.bytes += travel < 0 ? -travel : travel;
-        if (travel < 0) span.data = (char *)span.data + travel;
-    }
-    return span;
-}
-
 static fc_status acquire(const packet_head *head, PyObject *const *operands, int64_t count, Py_buffer *views,
-                         fc_buffer *buffers, int64_t *held, fc_error *error) {
+                         fc_view *layouts, fc_buffer *buffers, int64_t *held, fc_error *error) {
     for (int64_t slot = 0; slot < count; slot++) {
         uint64_t bit = count - slot <= 64 ? UINT64_C(1) << (count - slot - 1) : 0;
         buffers[slot] = (fc_buffer){0};
         if (operands[slot] == Py_None) continue;
         // Asking for no format is what lets bf16 and fp8 arrays through.
-        if (PyObject_GetBuffer(operands[slot], &views[*held], head->strided & bit ? PyBUF_STRIDES : PyBUF_SIMPLE)) {
+        if (PyObject_GetBuffer(operands[slot], &views[*held], PyBUF_STRIDES)) {
             PyErr_Clear();
             return fc_fail(error, FC_NOT_DENSE, slot, "is not contiguous");
         }
         const Py_buffer *view = &views[(*held)++];
         if (head->written & bit && view->readonly)
             return fc_fail(error, FC_BAD_VALUE, slot, "is read-only, expected writable memory");
-        buffers[slot] = span_of(view);
+        layouts[slot] =
+            (fc_view){view->ndim, view->itemsize, (const int64_t *)view->shape, (const int64_t *)view->strides};
+        buffers[slot] = fc_operand(view->buf, view->len, PyBuffer_IsContiguous(view, 'C') ? NULL : &layouts[slot],
+                                   head->strided & bit);
     }
     return FC_OK;
 }
@@ -52,13 +43,16 @@ static PyObject *invoke(PyObject *module, PyObject *const *arguments, Py_ssize_t
     int64_t count = argument_count - 1, held = 0;
     Py_buffer few_views[FC_MAX_BUFFERS], *views = few_views;
     fc_buffer few_buffers[FC_MAX_BUFFERS], *buffers = few_buffers;
+    fc_view few_layouts[FC_MAX_BUFFERS], *layouts = few_layouts;
     if (count > FC_MAX_BUFFERS) {
-        if (!(views = PyMem_Calloc((size_t)count, sizeof *views + sizeof *buffers))) return PyErr_NoMemory();
+        if (!(views = PyMem_Calloc((size_t)count, sizeof *views + sizeof *buffers + sizeof *layouts)))
+            return PyErr_NoMemory();
         buffers = (fc_buffer *)(views + count);
+        layouts = (fc_view *)(buffers + count);
     }
 
     fc_error error;
-    fc_status status = acquire(head, arguments + 1, count, views, buffers, &held, &error);
+    fc_status status = acquire(head, arguments + 1, count, views, layouts, buffers, &held, &error);
     if (status == FC_OK) {
         PyThreadState *thread = PyEval_SaveThread();
         status = fc_call(head->routine, buffers, count, head + 1, packet_bytes - (Py_ssize_t)sizeof *head, &error);
@@ -96,41 +90,6 @@ static PyObject *replay(PyObject *module, PyObject *const *arguments, Py_ssize_t
     return result;
 }
 
-// The head of DLPack's tensor, and what precedes it in a versioned capsule.
-typedef struct {
-    void *data;
-    int32_t device_type, device_id, rank;
-    uint8_t code, bits;
-} dlpack_tensor;
-
-typedef struct {
-    uint32_t major, minor;
-    void *context, *deleter;
-    uint64_t flags;
-    dlpack_tensor tensor;
-} dlpack_versioned;
-
-// relabel_dlpack(capsule, codes) returns the tensor's type code. If that is in `codes`, the tensor is
-// relabelled as unsigned integers of the same width, which NumPy accepts.
-static PyObject *relabel_dlpack(PyObject *module, PyObject *arguments) {
-    enum { DLPACK_UNSIGNED = 1 };
-    PyObject *capsule, *codes;
-    if (!PyArg_ParseTuple(arguments, "OO", &capsule, &codes)) return NULL;
-    dlpack_tensor *tensor;
-    if (PyCapsule_IsValid(capsule, "dltensor_versioned")) {
-        dlpack_versioned *managed = PyCapsule_GetPointer(capsule, "dltensor_versioned");
-        if (managed->major != 1) return PyErr_Format(PyExc_BufferError, "DLPack %u is not supported", managed->major);
-        tensor = &managed->tensor;
-    } else if (!(tensor = PyCapsule_GetPointer(capsule, "dltensor"))) {
-        return NULL;
-    }
-    PyObject *code = PyLong_FromLong(tensor->code);
-    int listed = code ? PySequence_Contains(codes, code) : -1;
-    if (listed > 0) tensor->code = DLPACK_UNSIGNED;
-    if (listed < 0) Py_CLEAR(code);
-    return code;
-}
-
 static PyMethodDef functions[] = {
     {"invoke", (PyCFunction)(void (*)(void))invoke, METH_FASTCALL, NULL},
     {"replay", (PyCFunction)(void (*)(void))replay, METH_FASTCALL, NULL},
@@ -138,7 +97,9 @@ static PyMethodDef functions[] = {
     {"run_known", (PyCFunction)(void (*)(void))fc_run_known, METH_FASTCALL, NULL},
     {"span_of", fc_span_of, METH_O, NULL},
     {"set_allocator", fc_set_allocator, METH_O, NULL},
-    {"relabel_dlpack", relabel_dlpack, METH_VARARGS, NULL},
+    {"array_of_capsule", fc_array_of_capsule, METH_VARARGS, NULL},
+    {"know_tensors", fc_know_tensors, METH_VARARGS, NULL},
+    {"array_of_tensor", fc_array_of_tensor, METH_O, NULL},
     {"recycled_empty", fc_recycled_empty, METH_VARARGS, NULL},
     {0},
 };

@@ -25,7 +25,7 @@ typedef struct {
 } step;
 
 typedef struct {
-    int64_t slot, offset, bytes; // slot -1 is address 0
+    int64_t slot, offset, bytes, view; // slot -1 is address 0
 } place;
 
 typedef struct {
@@ -62,7 +62,8 @@ static fc_status run_step(const step *s, memory m, fc_buffer *buffers, fc_error 
     const patch *patches = (const patch *)(operands + s->operands);
     const void *params = (const void *)(uintptr_t)s->params;
     for (int64_t at = 0; at < s->operands; at++)
-        buffers[at] = (fc_buffer){address_of(&operands[at], m), operands[at].bytes};
+        buffers[at] = (fc_buffer){address_of(&operands[at], m), operands[at].bytes,
+                                  (const fc_view *)(uintptr_t)operands[at].view};
     if (s->routine == USER_ROUTINE) return call_user(params, buffers, s->operands, error);
 
     int64_t patched[MOST_PATCHED_BYTES / 8];

@@ -32,10 +32,18 @@ typedef enum {
     FC_NOT_DENSE,
 } fc_status;
 
-// A run of bytes at any alignment. An optional operand that is absent has no data.
+// An array that is neither empty nor dense. Its strides are in bytes.
+typedef struct {
+    int64_t rank, item_bytes;
+    const int64_t *shape, *strides;
+} fc_view;
+
+// A run of bytes at any alignment. An optional operand that is absent has no data. With a view, `data` is the first
+// element, and `bytes` is the size of a dense copy.
 typedef struct {
     void *data;
     int64_t bytes;
+    const fc_view *view;
 } fc_buffer;
 
 typedef struct {

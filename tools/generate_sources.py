@@ -38,6 +38,7 @@ def kernel_list_header() -> str:
         + c_enum("FC_ROUTINE", routines)
         + c_enum("FC_FORMULA", map(str.upper, FORMULAS))
         + c_list("FC_ROUTINES", routines)
+        + c_list("FC_VIEW_NEEDS", (f'{routine.name}, "{routine.view_needs()}"' for routine in ROUTINES))
         + c_list("FC_F32_ROUTINES", (name for name, working in routines.items() if working != "f64"))
         + c_list("FC_F64_ROUTINES", (name for name, working in routines.items() if working != "f32"))
         + c_list("FC_FORMULAS", (f"{f.name}, {f.inputs}, {f.cycles}, {int(f.predicate)}" for f in FORMULAS.values()))

@@ -29,6 +29,11 @@ static void check_operands(checker *c, const fc_attention_params *p) {
     expect_input(c, QUERY, query_bytes(c, p));
     expect_input(c, KEY, cache_bytes(c, p));
     expect_input(c, VALUE, cache_bytes(c, p));
+    expect_rows(c, ~(1u << KEY | 1u << VALUE | 1u << MASK), p->head_dim, p->dtype);
+    const int64_t dense[] = {p->batch, p->kv_heads, p->keys, p->head_dim},
+                  paged[] = {p->blocks, p->block_size, p->kv_heads, p->head_dim};
+    for (int slot = KEY; slot <= VALUE; slot++)
+        expect_view(c, slot, p->block_size ? paged : dense, 4, 0, dtype_size(p->kv_dtype));
 }
 
 static void check_dense(checker *c, const fc_attention_params *p) {
@@ -40,6 +45,7 @@ static void check_dense(checker *c, const fc_attention_params *p) {
     if (p->mask_dtype != FC_U8) expect_range(c, "the mask's dtype code", p->mask_dtype, p->dtype, p->dtype);
     int64_t count = broadcast_count(c, (int64_t[]){p->batch, p->heads, p->queries, p->keys}, 4, p->mask_broadcast);
     expect_input(c, MASK, PRODUCT(c, count, dtype_size(p->mask_dtype)));
+    expect_rows(c, 1u << MASK, p->mask_broadcast & 8 ? 1 : p->keys, p->mask_dtype);
 }
 
 void fc_check_attention(checker *c, const fc_attention_params *p) {

@@ -1,6 +1,7 @@
 #include "dispatch/checks/check.h"
 
 #include "native/indices.h"
+#include "native/views.h"
 
 // Far beyond any address space, and small enough that sums of a few sizes cannot overflow.
 #define LARGEST_SIZE (INT64_C(1) << 60)
@@ -80,16 +81,51 @@ void expect_optional(checker *c, int64_t slot, int64_t bytes) {
     if (ok(c) && c->frame.buffers[slot].data) expect_input(c, slot, bytes);
 }
 
+static void expect_view_to(checker *c, int64_t slot, bool fit) {
+    (void)REQUIRE_AS(c, FC_BAD_VALUE, slot, fit, "is a view of another shape than the parameters give");
+}
+
+void expect_view(checker *c, int64_t slot, const int64_t *shape, int64_t rank, int64_t broadcast, int64_t item_bytes) {
+    const fc_view *view = ok(c) ? c->frame.buffers[slot].view : NULL;
+    if (!view) return;
+    bool fits = view->rank <= rank && view->item_bytes == item_bytes;
+    for (int64_t axis = 0, own = view->rank - rank; fits && axis < rank; axis++, own++)
+        fits = (own < 0 ? 1 : view->shape[own]) == (broadcast >> axis & 1 ? 1 : shape[axis]);
+    expect_view_to(c, slot, fits);
+}
+
+void expect_rows(checker *c, uint32_t slots, int64_t width, int64_t dtype) {
+    for (int64_t slot = 0; ok(c) && slot < c->frame.count; slot++) {
+        const fc_view *view = c->frame.buffers[slot].view;
+        if (view && slots >> slot & 1)
+            expect_view_to(c, slot, view->shape[view->rank - 1] == width && view->item_bytes == dtype_size(dtype));
+    }
+}
+
+void expect_slices(checker *c, int64_t slot, int64_t length, int64_t slice_bytes) {
+    if (ok(c) && c->frame.buffers[slot].view)
+        expect_view_to(c, slot, sliced_axis(c->frame.buffers[slot].view, length, slice_bytes) >= 0);
+}
+
+static bool are_the_same_elements(const fc_buffer *a, const fc_buffer *b) {
+    const fc_view *x = a->view, *y = b->view;
+    bool same = a->data == b->data && a->bytes == b->bytes && !x == !y && (!x || x->rank == y->rank);
+    for (int64_t axis = 0; same && x && axis < x->rank; axis++)
+        same = x->shape[axis] == y->shape[axis] && (x->shape[axis] == 1 || x->strides[axis] == y->strides[axis]);
+    return same;
+}
+
 void expect_output(checker *c, int64_t slot, int64_t bytes, uint32_t in_place) {
     expect_input(c, slot, bytes);
     c->writes |= bytes > 0;
     for (int64_t other = 0; ok(c) && bytes > 0 && other < c->frame.count; other++) {
-        const fc_buffer *buffer = &c->frame.buffers[other];
-        uintptr_t start = (uintptr_t)c->frame.buffers[slot].data, other_start = (uintptr_t)buffer->data;
-        bool apart = buffer->bytes == 0 || start + (uintptr_t)bytes <= other_start ||
-                     other_start + (uintptr_t)buffer->bytes <= start;
-        bool allowed = other < 32 && in_place >> other & 1 && start == other_start && bytes == buffer->bytes;
-        (void)REQUIRE_AS(c, FC_OVERLAP, slot, other == slot || apart || allowed,
+        const fc_buffer *ours = &c->frame.buffers[slot], *theirs = &c->frame.buffers[other];
+        const fc_buffer a = span_of_buffer(ours), b = span_of_buffer(theirs);
+        bool apart = b.bytes == 0 || (uintptr_t)a.data + (uintptr_t)a.bytes <= (uintptr_t)b.data ||
+                     (uintptr_t)b.data + (uintptr_t)b.bytes <= (uintptr_t)a.data;
+        (void)REQUIRE_AS(c, FC_OVERLAP, slot,
+                         other == slot || apart ||
+                             (other < 32 && in_place >> other & 1 && are_the_same_elements(ours, theirs)),
                          "overlaps operand %" PRId64 ", expected separate memory", other);
     }
 }

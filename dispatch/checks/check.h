@@ -51,7 +51,13 @@ reach checked_reach(checker *c, const int64_t *shape, const int64_t *strides, in
 
 void expect_input(checker *c, int64_t slot, int64_t bytes);
 void expect_optional(checker *c, int64_t slot, int64_t bytes);
-// Bit i of `in_place` lets the output be the very same bytes as buffer i. Any other overlap is refused.
+// If the operand is a view, these are its sizes, but for 1 on the axes in `broadcast`, which it may lack in front.
+void expect_view(checker *c, int64_t slot, const int64_t *shape, int64_t rank, int64_t broadcast, int64_t item_bytes);
+// The views among the operands in `slots`, a bit each, have this many elements on their last axis.
+void expect_rows(checker *c, uint32_t slots, int64_t width, int64_t dtype);
+// If the operand is a view, it has an axis of `length` slices, each of `slice_bytes`.
+void expect_slices(checker *c, int64_t slot, int64_t length, int64_t slice_bytes);
+// Bit i of `in_place` lets the output be the very same elements as buffer i. Any other overlap is refused.
 void expect_output(checker *c, int64_t slot, int64_t bytes, uint32_t in_place);
 // Exactly `inputs` inputs and then the output, all of one size.
 void expect_same_size(checker *c, int inputs, int64_t bytes, bool in_place);

@@ -29,8 +29,10 @@ static void expect_broadcast_operands(checker *c, const int64_t *dtypes, const i
     int64_t inputs = c->frame.count - 1;
     for (int input = 0; input < inputs; input++) {
         expect_input(c, input, PRODUCT(c, broadcast_count(c, shape, rank, masks[input]), dtype_size(dtypes[input])));
+        expect_view(c, input, shape, rank, masks[input], dtype_size(dtypes[input]));
         in_place |= (uint32_t)(dtype_size(dtypes[input]) == dtype_size(out_dtype)) << input;
     }
+    expect_view(c, inputs, shape, rank, 0, dtype_size(out_dtype));
     expect_output(c, inputs, PRODUCT(c, checked_product(c, shape, rank), dtype_size(out_dtype)), in_place);
 }
 
@@ -70,6 +72,10 @@ void fc_check_cast(checker *c, const fc_cast_params *p) {
     expect_range(c, "the target's dtype code", p->to, FC_F32, FC_F8E5M2);
     expect_input(c, 0, PRODUCT(c, p->count, dtype_size(p->from)));
     expect_output(c, 1, PRODUCT(c, p->count, dtype_size(p->to)), 1);
+    if (!ok(c)) return;
+    const fc_view *view = c->frame.buffers[!c->frame.buffers[0].view].view;
+    for (int slot = 0; view && slot < 2; slot++)
+        expect_view(c, slot, view->shape, view->rank, 0, dtype_size(slot ? p->to : p->from));
 }
 
 void fc_check_select(checker *c, const fc_select_params *p) {
@@ -77,5 +83,7 @@ void fc_check_select(checker *c, const fc_select_params *p) {
     for (int input = 0; input < 3; input++)
         expect_input(c, input,
                      PRODUCT(c, broadcast_count(c, p->shape, p->rank, p->broadcast[input]), input ? p->item_bytes : 1));
+    for (int slot = 0; slot < 4; slot++)
+        expect_view(c, slot, p->shape, p->rank, slot < 3 ? p->broadcast[slot] : 0, slot ? p->item_bytes : 1);
     expect_output(c, 3, PRODUCT(c, checked_product(c, p->shape, p->rank), p->item_bytes), p->item_bytes == 1 ? 7 : 6);
 }

@@ -32,6 +32,7 @@ void fc_check_write_slice(checker *c, const fc_write_slice_params *p) {
         }
     }
     expect_input(c, 0, PRODUCT(c, count, p->item_bytes));
+    expect_view(c, 0, p->extent, p->rank, 0, p->item_bytes);
     expect_output(c, 1, view.low <= view.high ? view.high - view.low + p->item_bytes : 0, 0);
 }
 
@@ -40,6 +41,7 @@ void fc_check_index_select(checker *c, const fc_index_select_params *p) {
     expect_item_bytes(c, p->item_bytes);
     expect_input(c, 0, PRODUCT(c, p->outer, p->length, p->inner, p->item_bytes));
     expect_indices(c, 1, p->index_dtype, p->indices, p->length);
+    expect_slices(c, 0, p->length, PRODUCT(c, p->inner, p->item_bytes));
     expect_output(c, 2, PRODUCT(c, p->outer, p->indices, p->inner, p->item_bytes), 0);
 }
 
@@ -50,6 +52,10 @@ void fc_check_gather(checker *c, const fc_gather_params *p) {
     expect_integer(c, p->index_dtype);
     int64_t count = PRODUCT(c, p->outer, p->indices, p->inner);
     expect_input(c, 0, PRODUCT(c, p->outer, p->length, p->inner, p->item_bytes));
+    expect_slices(c, 0, p->length, PRODUCT(c, p->inner, p->item_bytes));
+    if (ok(c) && c->frame.buffers[0].view)
+        expect_range(c, "dtype_size", p->item_bytes, c->frame.buffers[0].view->item_bytes,
+                     c->frame.buffers[0].view->item_bytes);
     expect_input(c, 1, PRODUCT(c, count, dtype_size(p->index_dtype)));
     expect_output(c, 2, PRODUCT(c, count, p->item_bytes), 0);
 }
@@ -58,6 +64,7 @@ void fc_check_write_rows(checker *c, const fc_write_rows_params *p) {
     expect_buffers(c, 3);
     expect_input(c, 0, PRODUCT(c, p->indices, p->row_bytes));
     expect_indices(c, 1, p->index_dtype, p->indices, p->length);
+    expect_slices(c, 2, p->length, p->row_bytes);
     expect_output(c, 2, PRODUCT(c, p->length, p->row_bytes), 0);
 }
 

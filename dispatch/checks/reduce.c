@@ -23,6 +23,7 @@ void fc_check_reduce(checker *c, const fc_reduce_params *p) {
         REQUIRE(c, p->shape[axis] || !(p->reduced >> axis & 1), "axis %d has size 0, expected at least 1 for a mean",
                 axis);
     expect_input(c, 0, whole_bytes(c, p));
+    expect_view(c, 0, p->shape, p->rank, 0, dtype_size(p->dtype));
     expect_output(c, 1, reduced_bytes(c, p), 0);
 }
 

@@ -3,6 +3,7 @@
 
 static int64_t rows_bytes(checker *c, int64_t dtype, int64_t rows, int64_t width) {
     expect_float(c, dtype);
+    expect_rows(c, ~0u, width, dtype);
     return PRODUCT(c, rows, width, dtype_size(dtype));
 }
 
@@ -60,6 +61,7 @@ void fc_check_rope(checker *c, const fc_rope_params *p) {
     int64_t bytes = PRODUCT(c, checked_product(c, p->shape, p->rank), p->head_dim, dtype_size(p->dtype));
     int64_t table_bytes = PRODUCT(c, p->table_rows, p->head_dim, dtype_size(p->dtype)), seq = p->shape[p->rank - 1];
     expect_input(c, 0, bytes);
+    expect_rows(c, ~0u, p->head_dim, p->dtype);
     expect_input(c, 1, table_bytes);
     expect_input(c, 2, table_bytes);
     if (c->frame.buffers[3].data)

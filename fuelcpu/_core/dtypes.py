@@ -37,8 +37,14 @@ def working_type(name: str) -> str:
     return "f64" if name == "f64" else "f32"
 
 
+def is_torch_dtype(value: Any) -> bool:
+    return type(value).__name__ == "dtype" and type(value).__module__ == "torch"
+
+
 def as_dtype(dtype: Any) -> Dtype:
-    """Takes a short name or anything that `np.dtype` takes. The short name wins: "u8" is one byte, not eight."""
+    """Takes a short name, PyTorch's dtypes, or what `np.dtype` takes. The short name wins: "u8" is one byte."""
+    if is_torch_dtype(dtype):
+        dtype = str(dtype).removeprefix("torch.")
     if isinstance(dtype, str):
         dtype = NUMPY_NAMES.get(dtype, dtype)
         if dtype.startswith(("bfloat", "float8_")):

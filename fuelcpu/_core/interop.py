@@ -1,70 +1,116 @@
 """Arrays on their way in from other libraries, and out to PyTorch, with no copy."""
 
+import sys
 from typing import Any
 
 import numpy as np
 
-from fuelcpu._core.dtypes import Array, as_dtype, short_name
+from fuelcpu._core.dtypes import Array, Dtype, as_dtype, short_name
 from fuelcpu._core.errors import FuelTypeError, FuelValueError, blaming
-from fuelcpu._core.native import relabel_dlpack
+from fuelcpu._core.native import array_of_capsule, array_of_tensor, know_tensors
 
-_DLPACK_CPU = 1
-_DLPACK_PINNED = (3, 11)  # host memory of CUDA and ROCm
+_NARROW_FLOATS = {4 << 8 | 16: "bf16", 10 << 8 | 8: "f8e4m3", 12 << 8 | 8: "f8e5m2"}
+_DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 5: "complex"}
+_DLPACK_HOSTS = (1, 3, 11)  # the CPU, and the pinned memory of CUDA and ROCm
 
-# DLPack's codes for the floats that NumPy refuses.
-_DLPACK_FLOATS = {4: "bf16", 10: "f8e4m3", 12: "f8e5m2"}
-
-
-class _Exported:
-    """Hands NumPy a capsule that has been taken already."""
-
-    def __init__(self, capsule: object) -> None:
-        self.capsule = capsule
-
-    def __dlpack__(self, **_: object) -> Any:
-        return self.capsule
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_CPU, 0
+_dtypes: dict[int, Dtype] = {6 << 8 | 8: np.dtype(bool)}
+_plain_tensors: list[type] = []
+know_tensors(_dtypes, _plain_tensors)
 
 
-def _from_dlpack(name: str, tensor: Any) -> Array:
+def _from_dlpack(tensor: Any, writable: bool = False) -> Array:
+    if tensor.__dlpack_device__()[0] not in _DLPACK_HOSTS:
+        raise BufferError(f"it is on device {getattr(tensor, 'device', tensor.__dlpack_device__())}")
     try:
-        if tensor.__dlpack_device__()[0] not in (_DLPACK_CPU, *_DLPACK_PINNED):
-            raise BufferError(f"it is on device {getattr(tensor, 'device', tensor.__dlpack_device__())}")
-        if hasattr(tensor, "resolve_neg"):  # PyTorch will not export a gradient, and would drop a lazy sign.
-            tensor = tensor.detach().resolve_neg()
-        try:
-            capsule = tensor.__dlpack__(max_version=(1, 0))
-        except TypeError:
-            capsule = tensor.__dlpack__()
-        dtype = _DLPACK_FLOATS.get(relabel_dlpack(capsule, _DLPACK_FLOATS))
-        array: Array = np.from_dlpack(_Exported(capsule))
+        capsule = tensor.__dlpack__(max_version=(1, 0))
+    except TypeError:
+        capsule = tensor.__dlpack__()
+    while type(array := array_of_capsule(capsule, writable)) is int:
+        code, bits = divmod(array, 256)
+        if array not in _NARROW_FLOATS and code not in _DLPACK_KINDS:
+            raise BufferError(f"it has DLPack's type code {code}")
+        _dtypes[array] = as_dtype(_NARROW_FLOATS.get(array) or f"{_DLPACK_KINDS[code]}{bits}")
+    return array  # type: ignore[no-any-return]
+
+
+def _from_torch(tensor: Any, written: bool) -> Array:
+    """The array keeps a detached tensor, so it outlives a change of `tensor.data`."""
+    if (array := array_of_tensor(tensor := tensor.detach())) is not None:
+        return array  # type: ignore[no-any-return]
+    torch = sys.modules["torch"]
+    _plain_tensors[:] = torch.Tensor, torch.nn.Parameter
+    if not tensor.is_cpu:
+        raise BufferError(f"it is on device {tensor.device}")
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise BufferError(f"a {type(tensor).__name__} does not hold its own values")
+    if tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor():
+        if written:
+            raise BufferError("its values are not those in its memory, so pass a clone of it")
+        tensor = tensor.clone()
+    last = tensor.storage_offset() + sum(
+        (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    if tensor.numel() and (last + 1) * tensor.itemsize > tensor.untyped_storage().nbytes():
+        raise BufferError("its storage has been freed or shrunk")
+    return _from_dlpack(tensor, writable=True)
+
+
+def _is_torchs(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, getattr(sys.modules["torch"], "Tensor", ()))
+
+
+def _refuse_masks(name: str, value: Any) -> None:
+    """NumPy would drop the mask, and so count the values that it hides."""
+    if isinstance(value, list | tuple):
+        for item in () if {*map(type, value)} <= {int, float, bool} else value:
+            _refuse_masks(name, item)
+    elif isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise FuelTypeError(f"{name} has masked elements, expected a plain array: choose their value with .filled()")
+
+
+def _own_memory(name: str, value: Any, written: bool) -> Array:
+    if isinstance(value, np.ndarray):
+        if type(value) is not np.ndarray:
+            _refuse_masks(name, value)
+        return np.asarray(value)
+    if not hasattr(value, "__dlpack__"):
+        raise FuelTypeError(f"{name} is a {type(value).__name__}, expected an array")
+    try:
+        return _from_torch(value, written) if _is_torchs(value) else _from_dlpack(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        found = getattr(tensor, "dtype", type(tensor).__name__)
+        found, use = getattr(value, "dtype", type(value).__name__), "written" if written else "read"
         raise FuelTypeError(
-            f"{name} ({found}) cannot be read, expected a CPU tensor of a supported dtype: {error}"
+            f"{name} ({found}) cannot be {use}, expected a CPU tensor of a supported dtype: {error}"
         ) from None
-    return array.view(as_dtype(dtype)) if dtype else array
 
 
 def as_view(name: str, value: Any) -> Array:
-    """The memory of an array or tensor itself, as something that is written to needs it."""
-    if isinstance(value, np.ndarray):
-        return np.asarray(value)
-    if hasattr(value, "__dlpack__"):
-        return _from_dlpack(name, value)
-    raise FuelTypeError(f"{name} is a {type(value).__name__}, expected an array")
+    """The way in for writing: the memory of the array or tensor itself, and never a copy."""
+    return _own_memory(name, value, written=True)
+
+
+def note_write(value: Any) -> None:
+    """Lets autograd see that a tensor has changed."""
+    if _is_torchs(value):
+        sys.modules["torch"].autograd.graph.increment_version(value)
 
 
 def _from_python(name: str, value: Any, integral: bool) -> Array:
+    if "numpy.ma" in sys.modules:
+        _refuse_masks(name, value)
     try:
         array = np.asarray(value)
     except ValueError as error:
         raise FuelValueError(f"{name} is ragged, expected a rectangular array: {error}") from None
+    except (TypeError, RuntimeError) as error:
+        if isinstance(error, FuelTypeError):
+            raise
+        raise FuelTypeError(
+            f"{name} is a {type(value).__name__} that NumPy cannot read, expected one array, so stack it: {error}"
+        ) from None
     if not isinstance(value, list | tuple | int | float) and not array.dtype.hasobject and array.dtype.kind != "U":
         return array
-    if array.dtype.kind not in "biuf" and short_name(array.dtype) not in _DLPACK_FLOATS.values():
+    if array.dtype.kind not in "biuf" and short_name(array.dtype) not in _NARROW_FLOATS.values():
         raise FuelTypeError(
             f"{name} is a {type(value).__name__} that holds {array.dtype}, expected an array of numbers"
         )
@@ -74,8 +120,8 @@ def _from_python(name: str, value: Any, integral: bool) -> Array:
 
 
 def as_array(name: str, value: Any, integral: bool = False) -> Array:
-    """A NumPy array in native byte order. Lists become f64, unless they are `integral` indices or masks."""
-    array = as_view(name, value) if hasattr(value, "__dlpack__") else _from_python(name, value, integral)
+    """The way in for reading: an array in native byte order. Lists become f64, unless they are `integral`."""
+    array = _own_memory(name, value, False) if hasattr(value, "__dlpack__") else _from_python(name, value, integral)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
@@ -85,7 +131,7 @@ def to_torch(array: Any) -> Any:
 
     with blaming("to_torch"):
         array = as_view("array", array)
-        narrow = short_name(array.dtype) in _DLPACK_FLOATS.values()
+        narrow = short_name(array.dtype) in _NARROW_FLOATS.values()
         try:
             tensor = torch.from_numpy(array.view(f"u{array.itemsize}") if narrow else array)
         except TypeError as error:

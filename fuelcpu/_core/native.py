@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 
 from _fuelcpu_native import (
+    array_of_capsule,
+    array_of_tensor,
     exact_key,
     ffi,
     invoke,
+    know_tensors,
     lib,
     recycled_empty,
-    relabel_dlpack,
     replay,
     run_known,
     set_allocator,
@@ -18,8 +20,8 @@ from _fuelcpu_native import (
 from fuelcpu._core.errors import FuelError, FuelIndexError, FuelMemoryError, FuelTypeError, FuelValueError
 
 __all__ = [
-    "Failure", "error_from", "exact_key", "ffi", "invoke", "lib", "recycled_empty", "relabel_dlpack", "replay",
-    "run_known", "set_allocator", "span_of",
+    "Failure", "array_of_capsule", "array_of_tensor", "error_from", "exact_key", "ffi", "invoke", "know_tensors", "lib",
+    "recycled_empty", "replay", "run_known", "set_allocator", "span_of",
 ]  # fmt: skip
 
 Failure = tuple[int, int, str]  # the status, the operand at fault or -1, and the message

@@ -32,7 +32,7 @@ class Routine:
 
     def __init__(
         self, name: str, reads: str = "input", flops: int | Callable[[Fields], float] = 0, optional: str = "",
-        writes: str = "out", works_in: str = "either", overhead_ns: int = 50,
+        writes: str = "out", works_in: str = "either", overhead_ns: int = 50, **views: str,
     ) -> None:  # fmt: skip
         self.name, self.overhead_ns = name, overhead_ns
         self.reads, self.writes = reads, writes
@@ -43,7 +43,19 @@ class Routine:
         """The parameters that may be left out, and are then 0."""
         self.works_in = works_in
         """The working type that it is compiled for. One that only moves bytes goes with "f32"."""
+        self.views = views
+        """The buffers that may be views: with `any_strides`, `dense_rows` along the last axis, or some `dense_axis`."""
         ROUTINES.append(self)
+
+    def view_needs(self) -> str:
+        """A letter for each buffer, as dispatch/views.c reads it. A result's is a capital."""
+        letters = {"any_strides": "a", "dense_rows": "r", "dense_axis": "d"}
+        given = {name: letters[need] for need, names in self.views.items() for name in names.split()}
+        needs = [given.get(name.strip("*?"), "-") for name in f"{self.reads} {self.writes}".split()]
+        return "*" * self.reads.startswith("*") + "".join(
+            need.upper() if name == "out" else need
+            for need, name in zip(needs, f"{self.reads} {self.writes}".split(), strict=True)
+        )
 
     @cached_property
     def required(self) -> dict[str, Any]:
@@ -101,29 +113,29 @@ def _conv_flops(p: Fields) -> int:
 
 _bytes = partial(Routine, works_in="f32")
 
-MAP = Routine("map", "*inputs", 1, "broadcast")
-CHAIN = Routine("chain", "*inputs", lambda p: math.prod(p["shape"]) * p["length"])
-CAST = _bytes("cast")
-SELECT = _bytes("select", "cond a b", 1, "broadcast")
+MAP = Routine("map", "*inputs", 1, "broadcast", any_strides="inputs out")
+CHAIN = Routine("chain", "*inputs", lambda p: math.prod(p["shape"]) * p["length"], any_strides="inputs out")
+CAST = _bytes("cast", any_strides="input out")
+SELECT = _bytes("select", "cond a b", 1, "broadcast", any_strides="cond a b out")
 
-REDUCE = Routine("reduce", flops=1, optional="propagate_nan")
+REDUCE = Routine("reduce", flops=1, optional="propagate_nan", dense_axis="input")
 MAX_BACKWARD = Routine("max_backward", "x upstream", 1, "op propagate_nan")
 CUMSUM = Routine("cumsum", flops=1)
 ARG_EXTREME = Routine("arg_extreme", flops=1)
 
-SOFTMAX = Routine("softmax", flops=5)
-SOFTMAX_BACKWARD = Routine("softmax_backward", "y grad", 5)
-CROSS_ENTROPY = Routine("cross_entropy", "logits targets", 5)
-CROSS_ENTROPY_BACKWARD = Routine("cross_entropy_backward", "logits targets", 5)
-NORM = Routine("norm", "input residual? weight? bias?", 7)
-NORM_BACKWARD = Routine("norm_backward", "x grad", 7, "weight_dtype bias_dtype")
-ROPE = Routine("rope", "x cos sin positions?", 4, "index_dtype positions_broadcast")
+SOFTMAX = Routine("softmax", flops=5, dense_rows="input out")
+SOFTMAX_BACKWARD = Routine("softmax_backward", "y grad", 5, dense_rows="y grad out")
+CROSS_ENTROPY = Routine("cross_entropy", "logits targets", 5, dense_rows="logits")
+CROSS_ENTROPY_BACKWARD = Routine("cross_entropy_backward", "logits targets", 5, dense_rows="logits out")
+NORM = Routine("norm", "input residual? weight? bias?", 7, dense_rows="input residual out")
+NORM_BACKWARD = Routine("norm_backward", "x grad", 7, "weight_dtype bias_dtype", dense_rows="x grad out")
+ROPE = Routine("rope", "x cos sin positions?", 4, "index_dtype positions_broadcast", dense_rows="x cos sin out")
 
 CONTIGUIZE = _bytes("contiguize")
-WRITE_SLICE = _bytes("write_slice", "source", optional="modulus", writes="dest")
-WRITE_ROWS = _bytes("write_rows", "source indices", writes="dest")
-INDEX_SELECT = _bytes("index_select", "source indices")
-GATHER = _bytes("gather", "source indices")
+WRITE_SLICE = _bytes("write_slice", "source", optional="modulus", writes="dest", any_strides="source")
+WRITE_ROWS = _bytes("write_rows", "source indices", writes="dest", any_strides="dest")
+INDEX_SELECT = _bytes("index_select", "source indices", any_strides="source")
+GATHER = _bytes("gather", "source indices", any_strides="source")
 INDEX_ADD = Routine("index_add", "base indices src", 1)
 ROLL = _bytes("roll")
 CONCAT = _bytes("concat", "*inputs")
@@ -150,7 +162,7 @@ NF4_DEQUANTIZE = _bytes("nf4_dequantize", "w absmax", optional=f"{NF4_QUANTIZE.o
 
 _MASK, _RAGGED = "mask_dtype mask_broadcast", "ragged query_lengths_dtype"
 _PAGES = f"block_size blocks table_width table_dtype lengths_dtype {_RAGGED}"
-_attention = partial(Routine, flops=_attention_flops, overhead_ns=200)
+_attention = partial(Routine, flops=_attention_flops, overhead_ns=200, dense_rows="q k v mask grad out")
 ATTENTION = _attention(
     "attention", "q k v alibi_slopes? mask?", optional=f"{_MASK} {_PAGES} gradients", writes="out lse?"
 )

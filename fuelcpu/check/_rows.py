@@ -43,6 +43,10 @@ class _Exponentials:
 
 @rule(ops.softmax, ops.log_softmax)
 def _softmax(given: Arguments) -> Expectation:
+    if (axis := given["axis"]) != -1:
+        rows = _softmax(given.changed(x=np.swapaxes(given["x"], axis, -1), axis=-1))
+        allowance: Any = rows.allowance
+        return rows._replace(value=given.exactly(), allowance=lambda b: allowance(b).swapaxes(axis, -1))
     e = _Exponentials(given, "x")
     if given.op == "softmax":
         return _by_rows(given, e.probability)

@@ -26,6 +26,8 @@ class Arguments(NamedTuple):
     """What is known by its identity, such as `self`."""
     converted: bool
     """Some array is a copy."""
+    sources: list[Any]
+    """What each of the `arrays` was given as."""
 
     @property
     def signature(self) -> Any:
@@ -37,7 +39,8 @@ def is_array(x: Any) -> bool:
 
 
 def is_integer(x: Any) -> bool:
-    return (type(x) is int or issubclass(type(x), np.integer)) and -(2**63) <= x < 2**63
+    """Not of a type so narrow that adding to it would wrap."""
+    return (type(x) is int or (issubclass(type(x), np.integer) and x.itemsize >= 4)) and -(2**63) <= x < 2**63
 
 
 def is_leaf(x: Any) -> bool:
@@ -45,23 +48,36 @@ def is_leaf(x: Any) -> bool:
     return kind.__hash__ is object.__hash__ or is_array(x) or issubclass(kind, np.generic | np.dtype | type | Symbolic)
 
 
+def _with_whole_objects(name: str, tree: Any, leaves: list[Any]) -> Any:
+    """An object that hashes but does not pickle is known by its identity."""
+    try:
+        return flatten(tree, leaves, is_leaf_or_hashable)
+    except (AttributeError, TypeError, RecursionError, pickle.PicklingError) as error:
+        raise FuelTypeError(
+            f"{name}: an argument cannot be taken apart, expected arrays and plain containers: {error}"
+        ) from None
+
+
+def is_leaf_or_hashable(x: Any) -> bool:
+    return is_leaf(x) or (type(x).__hash__ is not None and not isinstance(x, tuple))
+
+
 def parse(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], varying: Callable[..., Any]) -> Arguments:
     """`varying(structure)` gives any leaves whose integers are read when the plan runs."""
     leaves: list[Any] = []
     try:
         structure = flatten((args, kwargs) if kwargs else args, leaves, is_leaf), bool(kwargs)
-    except (AttributeError, TypeError, RecursionError, pickle.PicklingError) as error:
-        raise FuelTypeError(
-            f"{name}: an argument cannot be taken apart, expected arrays and plain containers: {error}"
-        ) from None
+    except (AttributeError, TypeError, RecursionError, pickle.PicklingError):
+        structure = _with_whole_objects(name, (args, kwargs) if kwargs else args, leaves := []), bool(kwargs)
     kinds: list[Any] = []
     places: dict[int, int] = {}
-    arrays, objects, converted = [], [], False
+    arrays, objects, sources, converted = [], [], list[Any](), False
     integers = varying(structure) or ()
     for at, leaf in enumerate(leaves):
         kind = type(leaf)
         if at in integers and is_integer(leaf):
             arrays.append(np.array(leaf, np.int64))
+            sources.append(None)
             kinds.append(VARYING)
         elif (
             kind is np.ndarray
@@ -74,6 +90,7 @@ def parse(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], varying: Cal
                     array = intake(f"argument {at}", leaf)
                 converted |= not getattr(leaf.dtype, "isnative", True)
             arrays.append(array)
+            sources.append(leaf)
             first = places.setdefault(id(leaf), at)
             kinds.append(
                 (array.shape, array.dtype, None if array.flags.c_contiguous else array.strides, kind)
@@ -85,4 +102,4 @@ def parse(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], varying: Cal
         else:
             objects.append(leaf)
             kinds.append(None)
-    return tuple.__new__(Arguments, (structure, leaves, tuple(kinds), arrays, objects, converted))
+    return tuple.__new__(Arguments, (structure, leaves, tuple(kinds), arrays, objects, converted, sources))

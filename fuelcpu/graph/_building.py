@@ -1,23 +1,27 @@
 """From a call to a program: trace, make sure that the trace can be repeated, rewrite, and encode."""
 
-import threading
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import partial
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
-from fuelcpu.graph._arguments import VARYING, Arguments, parse
+from fuelcpu._core.errors import FuelError
+from fuelcpu.graph._arguments import VARYING, Arguments, is_integer, is_leaf, parse
 from fuelcpu.graph._capture import Capture, Unrepeatable
 from fuelcpu.graph._chains import CHAIN, fuse_chains
-from fuelcpu.graph._effects import CHANGED_OBJECTS, Effects
+from fuelcpu.graph._effects import Effects
 from fuelcpu.graph._examination import examine, integers_that_may_vary
 from fuelcpu.graph._fusions import fuse_pairs, generalise, own_table
 from fuelcpu.graph._ir import Kind
 from fuelcpu.graph._lowering import COPY
+from fuelcpu.graph._memory import memory_of
 from fuelcpu.graph._packing import copy_constants, pack_weights
 from fuelcpu.graph._passes import drop_repeated, write_in_place
 from fuelcpu.graph._program import Program
 from fuelcpu.graph._surroundings import Surroundings
 from fuelcpu.graph._traced import TracingError
+from fuelcpu.graph._trees import ATOMS, flatten
 from fuelcpu.graph._walk import Walk
 
 if TYPE_CHECKING:
@@ -60,8 +64,9 @@ class Build:
     def __init__(self, compiled: "Compiled", scope: Scope, given: Arguments, args: Any, kwargs: Any) -> None:
         self.compiled, self.scope, self.around, self.given = compiled, scope, scope.around, given
         self.args, self.kwargs = args, kwargs
+        self.frozen = {at: x for at, x in [*enumerate(args), *kwargs.items()] if _is_frozen(x)}
         self.walk = partial(_walk, [compiled._fn, *given.objects], self.around)
-        self.effects = Effects(self.around, self.walk)
+        self.effects = Effects(self.around, self.walk, thorough=not compiled._examined)
 
     def _with_varying(self, integers: Collection[int]) -> Arguments:
         return parse(self.compiled._name, self.args, self.kwargs, lambda _: integers)
@@ -74,18 +79,31 @@ class Build:
             capture.check()
             is_new = (outline := capture.outline()) not in self.compiled._examined
             # Memory that is written for the first time may have been folded, and may be scratch or state.
-            if is_new or any(x.changing for x in capture.tracer.seen):
-                capture = self._examined(capture, is_new)
-                self.compiled._examined.update([outline, capture.outline()])
+            if (frees := self._has_new_integers() or is_new) or any(x.changing for x in capture.tracer.seen):
+                capture = self._examined(capture, is_new, frees)
+                self.compiled._examined.add(capture.outline())
+                if capture.given.kinds == self.given.kinds:
+                    self.compiled._examined.add(outline)
         except Unrepeatable:
             self.effects.restore_logs()
             raise
         return self._rewritten(capture), capture.given
 
+    def _has_new_integers(self) -> bool:
+        """True for the second value of a fixed integer on these shapes, where it may be a position after all."""
+        integers = {at for at, leaf in enumerate(self.given.leaves) if is_integer(leaf)}
+        if all(self.given.kinds[at] is VARYING for at in integers):
+            return False
+        if len(counts := self.compiled._integer_traces) >= _MOST_SEEN:
+            counts.clear()
+        counts[signature := self._with_varying(integers).signature] += 1
+        return counts[signature] == 2
+
     def _first_trace(self, given: Arguments) -> Capture:
         """The one that stands for this call."""
         capture = Capture(given, self.around, self.compiled._constants)
-        capture.tracer.is_wary = not self.scope.programs
+        capture.frozen, capture.tracer.is_wary = self.frozen, not self.scope.programs
+        capture.tracer.checksums = None if self.compiled._examined else {}
         try:
             result = capture.call(self.compiled._fn)
             if not (capture.escaped or (reason := self.effects.reason())):
@@ -94,23 +112,40 @@ class Build:
         except BaseException as error:
             self.effects.forget_leaks()
             if not (isinstance(error, Exception) and VARYING in given.kinds):
+                users_own = isinstance(error, Exception) and not isinstance(error, FuelError)
+                if users_own and capture.tracer.written and self.effects.can_undo():
+                    self.effects.undo()
+                    raise Unrepeatable from error  # What it wrote before it raised must be written.
                 raise
         else:
             if not capture.escaped and reason:
                 raise Once(reason, partial(self._finish_once, capture, result, reason), self.effects)
         # An integer that was only a position in earlier traces is a number in this one.
         self.effects.restore_logs()
-        varying = self.compiled._varying
-        varying[given.structure] = varying[given.structure] - capture.escaped if capture.escaped else set()
-        return self._first_trace(self._with_varying(varying[given.structure]))
+        left = {at for at, kind in enumerate(given.kinds) if kind is VARYING and capture.escaped} - capture.escaped
+        return self._first_trace(self._narrowed(left))
+
+    def _narrowed(self, integers: set[int]) -> Arguments:
+        """Remembers that for these shapes, just those integers are read when the plan runs."""
+        varying, narrowed = self.compiled._varying, self.compiled._narrowed
+        varying[self.given.structure] = widest = varying.get(self.given.structure, set()) | integers
+        if len(narrowed) >= _MOST_SEEN:
+            narrowed.clear()
+        narrowed[self._with_varying(widest).signature] = integers
+        self.given = self._with_varying(integers)
+        return self.given
 
     def _finish_once(self, capture: Capture, result: Any, reason: str) -> Any:
-        leaks, may_start_again = self.effects.leaks(), reason is CHANGED_OBJECTS and threading.active_count() == 1
+        leaks, may_start_again = self.effects.leaks(), self.effects.can_undo()
         try:
             capture.finish([result, [x for _, _, x in leaks]], once=True)
             capture.check()
-            if capture.tracer.wrote_memory if may_start_again else capture.tracer.made_after_write:
+            if capture.tracer.wrote_memory:
                 raise Unrepeatable("NumPy may read an array that ops write")
+            if not may_start_again:
+                self.compiled._constants.forget()
+                if any(memory.checksum() != old for memory, old in (capture.tracer.checksums or {}).items()):
+                    raise Unrepeatable("an op reads that array first")
             if not (program := self._rewritten(capture)).takes(capture.given):
                 raise Unrepeatable("it writes to an argument that overlaps another array")
             result, stored = program.run(capture.given)
@@ -119,7 +154,7 @@ class Build:
             if not isinstance(error, Unrepeatable):
                 raise
             if not may_start_again:
-                raise TracingError(f"{reason}, and {error}: do one of these outside it") from None
+                raise TracingError(f"{reason}, and {error}: do one of these outside it, or write with out=") from None
         else:
             for (site, key, _), value in zip(leaks, stored, strict=True):
                 site.put(key, value)
@@ -127,25 +162,30 @@ class Build:
         self.effects.undo()
         return self.compiled._fn(*self.args, **self.kwargs)
 
-    def _examined(self, first: Capture, is_new: bool) -> Capture:
+    def _examined(self, first: Capture, is_new: bool, frees_integers: bool) -> Capture:
         """The further traces leave no mark in the function's logs."""
-        varying, logs = self.compiled._varying, Effects(self.around, self.walk)
+        growth = self.effects.growth()
 
         def trace(given: Arguments, poison: Any = None, swap: Any = lambda x: x, **integers: Any) -> Capture:
             capture = Capture(given, self.around, self.compiled._constants, poison, **integers)
+            capture.frozen, logs = self.frozen, Effects(self.around, self.walk)
             try:
                 capture.finish(capture.call(swap(self.compiled._fn), swap))
             finally:
-                logs.restore_logs()
+                logs.restore_logs(growth)
             capture.check()
             return capture
 
-        given = self._with_varying(()) if is_new else first.given
+        given = self._with_varying(()) if frees_integers else first.given
         capture = examine(first, partial(trace, given), self.walk, is_new)
-        if is_new and varying.get(given.structure, True):
-            integers = integers_that_may_vary(capture, partial(trace, given))
-            varying[given.structure] = integers = integers & varying.get(given.structure, integers)
-            return trace(self._with_varying(integers)) if integers else capture
+        if not frees_integers:
+            return capture
+        if integers := integers_that_may_vary(capture, partial(trace, given)):
+            with suppress(Exception):  # NumPy may read the rows that they pick.
+                varied = trace(self._with_varying(integers))
+                self._narrowed(integers)
+                return varied
+        self._narrowed(set())
         return capture
 
     def _rewritten(self, capture: Capture) -> Program:
@@ -169,11 +209,26 @@ class Build:
             if memory in buffers:
                 compiled._constants.note(memory)
         program = Program(compiled._name, graph, compiled._budget, (packed, lasting))
+        program.tensors = [
+            x for x in around.tensors if (memory := memory_of(x)) in buffers and buffers[memory] in graph.written
+        ]
         program.own_bytes = sum(buffers[x].nbytes for x in buffers.keys() - lasting)
         sources = {*lasting, *around.memories} if program.written else [x for x in lasting if x.changing]
         program.spans = {x: (x.address, len(x.data), x.changing and x in buffers) for x in sources}
         return program
 
 
-def _walk(roots: list[Any], around: Surroundings, *names: str) -> Walk:
-    return Walk(roots, [*around.names, *names], around.logged)
+def _is_frozen(x: Any) -> bool:
+    """It is compared by value and holds no array, as a frozen dataclass of settings."""
+    if type(x) in ATOMS or is_leaf(x) or isinstance(x, tuple | MethodType):
+        return False
+    try:
+        hash(x)
+        flatten(x, leaves := list[Any](), is_leaf)
+    except Exception:
+        return False
+    return all(type(leaf) in ATOMS or isinstance(leaf, type) for leaf in leaves)
+
+
+def _walk(roots: list[Any], around: Surroundings, *names: str, follows_logs: bool = False) -> Walk:
+    return Walk(roots, [*around.names, *names], follows_logs)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Collection
+from types import BuiltinFunctionType, FunctionType
 from typing import Any, cast
 
 import numpy as np
@@ -23,7 +24,7 @@ from fuelcpu.ops._tracing import tracing
 
 
 class Unrepeatable(Exception):
-    """The function must run eagerly, for the reason in the message."""
+    """The function must run eagerly, for the reason in the message. With no message, only this call must."""
 
 
 class Capture:
@@ -37,6 +38,8 @@ class Capture:
         self.graph = Graph(self.tracer.nodes, [], self.tracer.written)
         self.escaped = set[int]() if escaped is None else escaped
         """The integer leaves that were used as numbers."""
+        self.frozen: dict[int | str, Any] = {}
+        """The arguments that the function gets as they are, and not rebuilt."""
         self._leaves: list[Any] = []
         for at, (leaf, kind) in enumerate(zip(given.leaves, given.kinds, strict=True)):
             if kind is VARYING:
@@ -59,18 +62,24 @@ class Capture:
         ]
         self._places = {id(x): at for at, x in enumerate(self._leaves)}
         tree = unflatten(structure, iter(self._leaves))
-        before = flatten(tree, leaves := list[Any](), is_leaf)
+        before = flatten(tree, leaves := list[Any](), self._is_argument_leaf)
         args, kwargs = tree if has_keywords else (tree, {})
+        if self.frozen:
+            args = [self.frozen.get(at, x) for at, x in enumerate(args)]
+            kwargs = {name: self.frozen.get(name, x) for name, x in kwargs.items()}
         allocator = set_allocator(None)
         try:
             with tracing(self.tracer):
                 result = fn(*args, **kwargs)
         finally:
             set_allocator(allocator)
-        after = flatten(tree, now := list[Any](), is_leaf)
+        after = flatten(tree, now := list[Any](), self._is_argument_leaf)
         if after != before or any(old is not new for old, new in zip(leaves, now, strict=True)):
             self.tracer.flaw = "it changes a container among its arguments"
         return result
+
+    def _is_argument_leaf(self, x: Any) -> bool:
+        return is_leaf(x) or id(x) in self._places
 
     def check(self) -> None:
         if self.tracer.flaw:
@@ -88,7 +97,16 @@ class Capture:
     def _is_result_leaf(self, x: Any) -> bool:
         """Any other object was made by the call, so each call gets its own."""
         kind = type(x)
-        if kind in (Traced, TracedInteger) or is_array(x) or id(x) in self.around.known or callable(x):
+        if (
+            kind in (Traced, TracedInteger)
+            or is_array(x)
+            or id(x) in self.around.known
+            or isinstance(x, type | np.ufunc)
+        ):
+            return True
+        if kind in (FunctionType, BuiltinFunctionType):
+            if getattr(x, "__closure__", None) and "<locals>" in x.__qualname__:
+                self.tracer.flaw = "it returns a closure"
             return True
         return (
             issubclass(kind, np.generic | np.dtype)

@@ -15,7 +15,7 @@ from fuelcpu.graph._ir import Buffer, Graph, Node, Value
 from fuelcpu.ops._registry import OpDef
 from fuelcpu.ops._runner import Call, Planner, run
 from fuelcpu.ops._spec import Spec, common_shape
-from fuelcpu.ops._types import Operands
+from fuelcpu.ops._types import Operands, Out
 
 
 @Planner("*inputs")
@@ -33,8 +33,8 @@ def _plan_chain(*given: Any) -> Call:
     return Call(routines.CHAIN, fields | ranked(shape), shape, dtype)
 
 
-def _chain(inputs: Operands, links: tuple[Any, ...], dtype: Dtype) -> Array:
-    return run(_plan_chain, (links, dtype), None, *inputs)
+def _chain(inputs: Operands, links: tuple[Any, ...], dtype: Dtype, *, out: Out = None) -> Array:
+    return run(_plan_chain, (links, dtype), out, *inputs)
 
 
 CHAIN = OpDef(_chain, "elementwise", name="chain", elementwise=True)

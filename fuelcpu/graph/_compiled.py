@@ -23,14 +23,15 @@ from fuelcpu.graph._constants import Constants
 from fuelcpu.graph._plan import Plan
 from fuelcpu.graph._program import Program
 from fuelcpu.graph._traced import TracingError
-from fuelcpu.graph._trees import unflatten
+from fuelcpu.graph._trees import names_in_pickles, unflatten
 from fuelcpu.graph._walk import Walk
 from fuelcpu.ops._runner import intake
 from fuelcpu.ops._tracing import active_tracer, tracers
 
 _PICKLE_VERSION = 1
 _MOST_PLANS, _MOST_OWN_BYTES = 256, 16 << 20
-_MOST_EFFECTS = 3  # in a row: a function that only fills a cache of its own is replayed after that
+# Calls in a row with effects. A function that only fills a cache for each shape is replayed after that.
+_MOST_EFFECTS, _MOST_EFFECTS_OF_ANY_SHAPE = 3, 32
 
 
 def _mode(given: Arguments) -> Any:
@@ -55,8 +56,12 @@ class Compiled:
         self._scopes: dict[tuple[int, ...], Scope] = {}
         self._constants = Constants()
         self._varying: dict[Any, set[int]] = {}
+        self._narrowed: dict[Any, set[int]] = {}
+        """For a signature with all the `_varying` integers, those that vary on its path."""
+        self._integer_traces: Counter[Any] = Counter()
+        self._warned: set[str] = set()
         self._examined: set[int] = set()
-        self._effects: Counter[Any] = Counter()
+        self._effects: dict[Any, Counter[Any]] = {}
         self._eager: dict[Any, str] = {}
         """The reason, for each mode that is not replayed."""
 
@@ -68,7 +73,9 @@ class Compiled:
         key, scopes = tuple(map(id, given.objects)) if given.objects else (), self._scopes
         if (old := scopes.get(key)) and old.around.are_unchanged():
             return old
-        scope = Scope(Walk([self._fn, *given.objects], *([old.around.names, old.around.logged] if old else [])))
+        scope = Scope(
+            Walk([self._fn, *given.objects], old.around.names if old else names_in_pickles(given.structure[0]))
+        )
         for x in given.objects:
             try:
                 scope.watchers.append(weakref.ref(x, functools.partial(_drop, weakref.ref(self), key)))
@@ -86,6 +93,10 @@ class Compiled:
         scope = self._scope(given)
         if program := scope.programs.get((given.structure, given.kinds)):
             return program, given
+        if (integers := self._narrowed.get(given.signature)) is not None:
+            given = parse(self._name, args, kwargs, lambda _: integers)
+            if program := scope.programs.get(given.signature):
+                return program, given
         if to_run and scope.may_skip_tracing(given):
             raise Unrepeatable
         if self._constants.forget_if_changed(scope.around.memories):
@@ -96,10 +107,13 @@ class Compiled:
             with without_collections():
                 program, given = Build(self, scope, given, args, kwargs).program()
         except (Once, Unrepeatable) as error:
-            self._effects[mode := _mode(given)] += 1
-            if isinstance(error, Unrepeatable) or self._effects[mode] >= _MOST_EFFECTS:
+            if not str(error):
+                raise
+            (counts := self._effects.setdefault(mode := _mode(given), Counter()))[given.signature] += 1
+            lasts = counts[given.signature] >= _MOST_EFFECTS or counts.total() >= _MOST_EFFECTS_OF_ANY_SHAPE
+            if isinstance(error, Unrepeatable) or lasts:
                 self._eager[mode] = str(error)
-                warnings.warn(f"fuelcpu.compile: {self._name} will run eagerly, because {error}", stacklevel=3)
+                self._effects.pop(mode, None)
             raise
         self._effects.pop(_mode(given), None)
         scope.programs[given.signature] = program
@@ -109,15 +123,26 @@ class Compiled:
         return program, given
 
     def _program(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, Arguments]:
+        first = None
         while True:
             try:
                 return self._find(args, kwargs, to_run=False)
             except Once as once:
+                first = first or once.effects
                 once.effects.forget_leaks()
             except Unrepeatable as error:
+                if not str(error) and error.__cause__:
+                    raise error.__cause__ from None
+                if first:
+                    first.undo()
                 raise TracingError(f"{self._name} has no plan, because {error}: do that outside it") from None
 
-    def plan(self, *args: Any, **kwargs: Any) -> Plan:
+    def _warn(self) -> None:
+        for reason in {*self._eager.values()} - self._warned:
+            self._warned.add(reason)
+            warnings.warn(f"fuelcpu.compile: {self._name} will run eagerly, because {reason}", stacklevel=3)
+
+    def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The plan for separate, contiguous arrays like these. It is traced if it has not been, and is not run."""
         given = parse(self._name, args, kwargs, {}.get)
         unusual = [type(kind) is int or (kind and len(kind) == 4 and kind[2]) for kind in given.kinds]
@@ -130,7 +155,7 @@ class Compiled:
             program.plan = weakref.ref(plan := Plan(self, program, given))
         return plan  # type: ignore[no-any-return]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not (tracers and active_tracer()):
             finish = None
             try:
@@ -142,8 +167,10 @@ class Compiled:
             else:
                 if program.takes(given):
                     return program.run(given)
+            result = finish() if finish else None
+            self._warn()
             if finish:
-                return finish()
+                return result
         return self._fn(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:

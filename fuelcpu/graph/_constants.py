@@ -49,8 +49,11 @@ class Constants:
             x in memories and not x.changing and x.fingerprint() != y[0] for x, y in list(self._derived.items())
         )
         if changed:
-            self._derived.clear()
+            self.forget()
         return changed
+
+    def forget(self) -> None:
+        self._derived.clear()
 
     def note(self, memory: Memory) -> dict[Any, Any]:
         return (self._derived.get(memory) or self._derived.setdefault(memory, (memory.fingerprint(), {})))[1]

@@ -1,14 +1,16 @@
 """Notices what a trace did to the function's surroundings, and mends or undoes that."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
-from fuelcpu.graph._surroundings import Surroundings
-from fuelcpu.graph._traced import Traced
-from fuelcpu.graph._trees import flatten
-from fuelcpu.graph._walk import MISSING, Site, Walk
+import numpy as np
 
-CHANGED_OBJECTS = "it changes Python objects"
+from fuelcpu.graph._memory import Memory
+from fuelcpu.graph._surroundings import Surroundings, rewind
+from fuelcpu.graph._traced import Traced
+from fuelcpu.graph._trees import ATOMS, flatten
+from fuelcpu.graph._walk import MISSING, Site, Walk
 
 
 def _holds_traced(x: Any) -> bool:
@@ -18,30 +20,52 @@ def _holds_traced(x: Any) -> bool:
 class Effects:
     """Make one before the trace."""
 
-    def __init__(self, around: Surroundings, walk: Callable[..., Walk]) -> None:
+    def __init__(self, around: Surroundings, walk: Callable[..., Walk], thorough: bool = False) -> None:
+        """Unless it is `thorough`, it only samples large arrays."""
         self._around, self._walk, self._draws = around, walk, around.draws()
-        self._fingerprints = [(x, x.fingerprint()) for x in around.memories if x.writable and not x.changing]
+        self._summary: Callable[[Memory], Any] = lambda x: (
+            x.checksum() if thorough and not x.is_small else x.fingerprint()
+        )
+        self._summaries = [(x, self._summary(x)) for x in around.memories if x.writable and not x.changing]
         self._logs = [(site, site.contents()) for site in self._around.logs]
 
-    def restore_logs(self) -> None:
-        for site, contents in self._logs:
-            site.restore(contents)
+    def growth(self) -> list[int]:
+        return [len(site.contents()) - len(before) for site, before in self._logs]
+
+    def restore_logs(self, expected: list[int] | None = None) -> None:
+        """Given the `expected` growth, a log that may hold another thread's entries too stays as it is."""
+        for at, ((site, contents), grown) in enumerate(zip(self._logs, self.growth(), strict=True)):
+            if expected is None or (expected[at] == grown and (grown <= 1 or threading.active_count() == 1)):
+                site.restore(contents)
+
+    def _drawn(self) -> list[tuple[Any, Any]]:
+        return [
+            old
+            for old, new in zip(self._draws, self._around.draws(), strict=False)
+            if old[0] is new[0] and old[1] != new[1]
+        ]
+
+    def _overwritten(self) -> list[tuple[Memory, Any]]:
+        return [(x, old) for x, old in self._summaries if self._summary(x) != old]
 
     def reason(self) -> str | None:
         """Why the trace cannot stand for a later call. Logging plain values is no reason."""
-        if self._draws != self._around.draws()[: len(self._draws)]:
+        if self._drawn():
             return "it draws random numbers"
-        if any(not x.changing and x.fingerprint() != old for x, old in self._fingerprints):
+        if any(not x.changing for x, _ in self._overwritten()):
             return "it changes an array that it closes over with NumPy"
         logged: list[Any] = []
         for site, before in self._logs:
             flatten([x for key, x in site.contents().items() if before.get(key) is not x], logged, lambda x: True)
-        plain = all(type(x) is not Traced and not hasattr(type(x), "__dlpack__") for x in logged)
-        return None if plain and self._around.are_unchanged() else CHANGED_OBJECTS
+        plain = all(type(x) in ATOMS or issubclass(type(x), np.generic | np.dtype | type) for x in logged)
+        return None if plain and self._around.are_unchanged() else "it changes Python objects"
+
+    def can_undo(self) -> bool:
+        return all(x.is_small for x, _ in self._overwritten())
 
     def leaks(self) -> list[tuple[Site, Any, Any]]:
         """Where the function has stored a traced value."""
-        walk = self._walk("vars", *self._around.logged)
+        walk = self._walk("vars", follows_logs=True)
         return [(site, key, x) for site in walk.sites for key, x in site.contents().items() if _holds_traced(x)]
 
     def forget_leaks(self) -> None:
@@ -53,7 +77,15 @@ class Effects:
                 site.put(key, before.get((id(site.holder), key), MISSING))
 
     def undo(self) -> None:
-        """It would undo other threads' changes too."""
+        """What another thread did to the same objects during the trace is undone too."""
         self.forget_leaks()
         for site, contents in self._around.before + self._logs:
             site.restore(contents)
+        for attributes, names in self._around.attribute_names:
+            for name in attributes.keys() - names:
+                del attributes[name]
+        for generator, state in self._drawn():
+            rewind(generator, state)
+        for memory, old in self._overwritten():
+            if memory.is_small:
+                memory.data[:] = np.frombuffer(old, np.uint8)

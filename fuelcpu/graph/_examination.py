@@ -22,19 +22,8 @@ from fuelcpu.graph._trees import ATOMS
 from fuelcpu.graph._walk import Walk
 
 _MOST_TRIES = 4
-_VOLATILE = {
-    "urandom",
-    "getpid",
-    "get_ident",
-    "now",
-    "utcnow",
-    "today",
-    "input",
-    "read",
-    "readline",
-    "readinto",
-    "recv",
-}
+_VOLATILE = "urandom getpid get_ident now utcnow today input read readline readinto recv fromfile stat listdir".split()  # noqa: SIM905
+_TRUSTED = ("fuelcpu", "threading", "importlib", "logging", "linecache", "numpy._core")
 
 Trace = Callable[..., Capture]
 """From a poison, a swap of objects, and the integers to stand in for."""
@@ -71,7 +60,7 @@ def _watching_calls(noticed: list[str]) -> Iterator[None]:
     """Notes calls whose answers change by themselves. Under another profiler, only their effects can show."""
 
     def notice(frame: Any, event: str, function: Any) -> None:
-        if frame.f_globals.get("__name__", "").startswith(("fuelcpu", "threading", "importlib", "logging")):
+        if frame.f_globals.get("__name__", "").startswith(_TRUSTED):
             return
         if event == "c_call":
             clock = function.__module__ == "time" and function.__name__ != "sleep"
@@ -121,6 +110,7 @@ def examine(first: Capture, trace: Trace, walk: Callable[[], Walk], fully: bool)
             raise TracingError("both NumPy and ops write to an array that it closes over: use only ops, with out=")
         if shadow.reads or not same:
             raise Unrepeatable(reason)
+        del shadow  # It is as large as the state.
     return plain
 
 

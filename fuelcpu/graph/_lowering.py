@@ -13,7 +13,7 @@ import numpy as np
 
 from fuelcpu import PackedWeight, QuantizedWeight, ops
 from fuelcpu._core.dtypes import short_name
-from fuelcpu._core.native import exact_key, lib, span_of
+from fuelcpu._core.native import exact_key, ffi, lib, span_of
 from fuelcpu._core.routines import PACKET_HEAD
 from fuelcpu._core.scalars import RunTime
 from fuelcpu.graph._ir import Buffer, Form, Kind, Node, Position, Value, Weight, form_of, new_tuple
@@ -37,20 +37,29 @@ class RoutineCall(NamedTuple):
     """Where each value is among the node's reads and results. -1 is for a constant of the op's, or None."""
 
 
+@lru_cache(1024)
+def _view_of(form: Form) -> tuple[Any, ...]:
+    """An `fc_view`, and what it points at."""
+    shape, strides = ffi.new("int64_t[]", form.shape), ffi.new("int64_t[]", form.strides)
+    return ffi.new("fc_view *", [len(form.shape), form.dtype.itemsize, shape, strides]), shape, strides
+
+
 class Lowered:
     """An op with its options, and forms in place of its operands. While it is being made, it is the tracer."""
 
-    def __init__(self, op: OpDef, pattern: tuple[Any, ...]) -> None:
+    def __init__(self, op: OpDef, pattern: tuple[Any, ...], out: Form | None = None) -> None:
+        """`out` is for a result that is not to be dense."""
         self.op, self.pattern = op, pattern
         self.steps: list[RoutineCall] = []
         self._reads: list[Value] = []
         self.scalars: dict[Buffer, list[Traced]] = {}
-        self._waits = False
+        self._waits, self._views = False, list[Any]()
         arguments = [self._stand_in(item) for item in pattern]
+        keywords = dict([*zip(op.roles, arguments, strict=True)][op.positional :])
+        if out:
+            keywords["out"] = Traced(self, Value.new(out))
         with tracing(self):
-            returned = op.body(
-                *arguments[: op.positional], **dict([*zip(op.roles, arguments, strict=True)][op.positional :])
-            )
+            returned = op.body(*arguments[: op.positional], **keywords)
         results = [x._value for x in (returned if type(returned) is tuple else [returned])]
         self.writes = self._reads.index(results.pop()) if op.writes else None
         """Which of its reads it changes."""
@@ -72,15 +81,22 @@ class Lowered:
             packet, patches = np.frombuffer(step.call.packet, np.int64), step.call.patches if self._waits else ()
             words += int(packet[0]), len(step.slots), len(patches)
             words += packet.nbytes - PACKET_HEAD.size, span_of(packet)[0] + PACKET_HEAD.size
-            for slot, x in zip(step.slots, step.values, strict=True):
-                words += (slot, x.buffer.address + x.offset + x.form.low, x.form.nbytes) if x else (slot, 0, 0)
+            for back, (slot, x) in enumerate(zip(step.slots, step.values, strict=True), 1 - len(step.slots)):
+                words += (slot, *self._place(x, step.call.strided >> -back & 1)) if x else (slot, 0, 0, 0)
             for field, item in patches:
                 dtype = getattr(lib, f"FC_{short_name(self.read_forms[item.slot].dtype).upper()}")
-                words += item.slot, 0, 0, dtype, item.addend, field
+                words += item.slot, 0, 0, 0, dtype, item.addend, field
             for slot in {*step.slots, *[item.slot for _, item in patches]} - {-1}:
                 uses[slot] = [min(uses[slot][0], at), at]
         self.uses, self._words = np.array(uses, np.int64).reshape(-1, 2), np.array(words, np.int64)
         self.address = span_of(self._words)[0]
+
+    def _place(self, x: Value, as_span: bool) -> tuple[int, int, int]:
+        start, form = x.buffer.address + x.offset, x.form
+        if as_span or form.is_dense:
+            return start + form.low, form.nbytes, 0
+        self._views.append(view := _view_of(form))
+        return start, form.size * form.dtype.itemsize, int(ffi.cast("uintptr_t", view[0]))
 
     def _stand_in(self, item: Any) -> Any:
         if type(item) is Form:
@@ -113,7 +129,7 @@ class Lowered:
         for slot, x in enumerate(operands):
             if type(x) is not Traced:
                 values.append(None if x is None else Value.holding(np.array(x, order="C")))
-            elif x._value.form.is_dense or call.strided >> (last - slot) & 1:
+            elif call.strided >> (last - slot) & 1 or _takes(call, slot, last + 1, x._value.form):
                 values.append(x._value)
             else:
                 values.append(contiguous_copy(x)._value)  # type: ignore[arg-type, attr-defined]
@@ -122,8 +138,6 @@ class Lowered:
             [] if in_place else [out._value] if out is not None else [Value.new(form_of(*x)) for x in call.results]
         )
         self.steps.append(RoutineCall(None, call, names, values + results, []))
-        if in_place and values[-1] != operands[-1]._value:
-            _copy(Traced(self, values[-1]), operands[-1])  # type: ignore[arg-type]
         made = tuple(Traced(self, x) for x in results) or operands[-1:]
         return made[0] if len(made) == 1 else made
 
@@ -131,6 +145,19 @@ class Lowered:
         """The pattern, with values in place of its forms."""
         given = iter(reads)
         return [next(given) if type(item) is Form else _filled(item, given) for item in self.pattern]
+
+
+def _takes(call: Any, slot: int, count: int, form: Form) -> bool:
+    return form.is_dense or bool(
+        lib.fc_takes_view(PACKET_HEAD.unpack_from(call.packet)[0], slot, count, _view_of(form)[0])
+    )
+
+
+def writing_to(call: Lowered, out: Form) -> Lowered | None:
+    """The same call with a result of that form, if its routine can write one."""
+    last = call.steps[-1]
+    takes = _takes(last.call, len(last.values) - len(last.call.results), len(last.values), out)
+    return _lowered(call.op, call.pattern, call, out) if takes and "out" in call.op.parameters else None
 
 
 def _filled(item: Any, reads: Iterator[Value]) -> Any:
@@ -156,9 +183,9 @@ def _pattern_of(item: Any, reads: list[Value], options: list[Any]) -> Any:
 
 
 @lru_cache(1024)
-def _lowered(op: OpDef, pattern: tuple[Any, ...], spelling: Any) -> Lowered:
+def _lowered(op: OpDef, pattern: tuple[Any, ...], spelling: Any, out: Form | None = None) -> Lowered:
     """The options' spelling tells 1 from 1.0, and 0.0 from -0.0."""
-    return Lowered(op, pattern)
+    return Lowered(op, pattern, out)
 
 
 def node_of(op: OpDef, arguments: Sequence[Any], convert: Callable[[Any, str, Any], Any] | None = None) -> Node:

@@ -56,8 +56,7 @@ class Memory:
         self.readers.clear()
 
 
-def memory_of(x: Any) -> Memory:
-    """`x` is an array, a PyTorch tensor or a buffer."""
+def _allocation(x: Any) -> tuple[Any, tuple[int, int], bool]:
     root = x
     while (base := x.obj if type(x) is memoryview else getattr(x, "base", None)) is not None:
         x = base
@@ -69,6 +68,16 @@ def memory_of(x: Any) -> Memory:
         root = root if isinstance(root, np.ndarray) else np.frombuffer(root, np.uint8)
         # A view may be read-only while its memory is not.
         key, writable = span_of(root)[1:], root.flags.writeable or not (x is root or _is_read_only(x))
+    return root, key, writable
+
+
+def known_memory(x: Any) -> Memory | None:
+    return _known.get(_allocation(x)[1])
+
+
+def memory_of(x: Any) -> Memory:
+    """`x` is an array, a PyTorch tensor or a buffer."""
+    root, key, writable = _allocation(x)
     return _known.get(key) or _known.setdefault(key, Memory(root, *key, writable))
 
 

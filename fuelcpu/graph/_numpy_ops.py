@@ -18,14 +18,22 @@ _OURS: dict[Any, Any] = {
 _WIDE, _SIXTEEN_OR_MORE = ("f32", "f64"), tuple(name for name in FLOATS if not name.startswith("f8"))
 
 
+def _is_float(x: Any) -> bool:
+    return "float" in str(x.dtype)
+
+
+def means_the_same_to_torch(ufunc: np.ufunc, inputs: Sequence[Any]) -> bool:
+    """Where types are mixed, or integers divided, PyTorch's result has another type than NumPy's."""
+    arrays = [x for x in inputs if hasattr(x, "dtype") and type(x) is not np.float64]
+    if len({str(x.dtype).removeprefix("torch.") for x in arrays}) > 1:
+        return False
+    return _is_float(arrays[0]) or (ufunc is not np.true_divide and not any(isinstance(x, float) for x in inputs))
+
+
 def operated(ufunc: np.ufunc, inputs: Sequence[Any], dtype: Dtype | None, for_tensors: bool) -> Any:
     """`dtype` is that of the array that takes the result, if one does."""
     inputs = [np.asarray(x) if isinstance(x, list | tuple) else x for x in inputs]
-    if (
-        for_tensors
-        and ufunc in _OURS
-        and all(getattr(x, "dtype", np.dtype("f")) not in (bool, np.int64) for x in inputs)
-    ):
+    if for_tensors and ufunc in _OURS and all(_is_float(x) for x in inputs if hasattr(x, "dtype")):
         return _OURS[ufunc](*inputs)
     # NumPy picks the type, and refuses what it would refuse.
     samples = [np.ones((0, 0), x.dtype) if hasattr(x, "dtype") else x for x in inputs]

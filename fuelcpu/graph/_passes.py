@@ -3,7 +3,7 @@
 from typing import Any
 
 from fuelcpu.graph._ir import Buffer, Graph, Kind, Node, Value
-from fuelcpu.graph._lowering import COPY
+from fuelcpu.graph._lowering import COPY, writing_to
 
 
 def drop_dead(graph: Graph) -> None:
@@ -43,7 +43,7 @@ def drop_repeated(graph: Graph) -> None:
 def _may_write_to(node: Node, dest: Value) -> bool:
     """Only an elementwise routine may write over its own input."""
     in_place = node.call.op.elementwise and len(node.call.steps) == 1
-    return dest.form.is_dense and all(not x.overlaps(dest) or (in_place and x == dest) for x in node.reads)
+    return all(not x.overlaps(dest) or (in_place and x == dest) for x in node.reads)
 
 
 def write_in_place(graph: Graph) -> None:
@@ -54,7 +54,16 @@ def write_in_place(graph: Graph) -> None:
     for node in graph.nodes[1:]:
         if node.call.op is COPY and kept[-1].results[:1] == node.reads[:1]:
             source, dest = node.reads
-            if uses[source.buffer] == 1 and source.is_whole and _may_write_to(kept[-1], dest):
+            alone = uses[source.buffer] == 1 and source.is_whole and _may_write_to(kept[-1], dest)
+            if (
+                alone
+                and not dest.form.is_dense
+                and source.form is kept[-1].call.results[0]
+                and (call := writing_to(kept[-1].call, dest.form))
+            ):
+                kept[-1].call, kept[-1].results[0] = call, dest
+                continue
+            if alone and dest.form.is_dense:
                 kept[-1].results[0] = dest
                 continue
         kept.append(node)

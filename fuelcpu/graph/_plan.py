@@ -6,7 +6,7 @@ import numpy as np
 
 from fuelcpu._core import scalars, terminal
 from fuelcpu._core.errors import FuelValueError
-from fuelcpu.graph._arguments import Arguments, parse
+from fuelcpu.graph._arguments import VARYING, Arguments, parse
 from fuelcpu.graph._ir import Step
 from fuelcpu.graph._profile import Profile, profile_of
 from fuelcpu.graph._program import Program
@@ -26,7 +26,7 @@ class Plan:
     def __init__(self, compiled: Any, program: Program, given: Arguments) -> None:
         self._compiled, self._program = compiled, program
         self._structure, self._kinds = given.structure, _outward(given)
-        self._varying = {given.structure: compiled._varying.get(given.structure, ())}
+        self._varying = {given.structure: {at for at, kind in enumerate(given.kinds) if kind is VARYING}}
         self.steps: tuple[Step, ...] = program.steps
         self.arena_bytes = program.arena_bytes
         """The memory for the intermediates of one call. Constants, arguments and results are apart from it."""

@@ -16,11 +16,12 @@ from fuelcpu import to_torch
 from fuelcpu._core import native
 from fuelcpu._core.dtypes import Array
 from fuelcpu._core.errors import FuelMemoryError, FuelValueError, blaming
+from fuelcpu._core.interop import as_view, note_write
 from fuelcpu._core.native import span_of
 from fuelcpu.graph import _arenas, _user_kernels
 from fuelcpu.graph._arguments import Arguments
 from fuelcpu.graph._ir import Buffer, Graph, Kind, Pick, Step
-from fuelcpu.graph._memory import Memory, clash
+from fuelcpu.graph._memory import Memory, clash, known_memory
 from fuelcpu.graph._placement import Placement
 from fuelcpu.graph._trees import unflatten
 from fuelcpu.ops._runner import allocator
@@ -53,6 +54,8 @@ class Program:
         self._distinct = [*{x.buffer: at for at, x in enumerate(graph.arguments)}.values()]
         self.spans: dict[Memory, tuple[int, int, bool]] = {}
         """The closed-over memory that matters if an argument is part of it."""
+        self.tensors: list[Any] = []
+        """The closed-over tensors that it writes to."""
         self._outputs = [(allocator(x.form.nbytes), x.form.shape, x.form.dtype) for x in graph.outputs]
         self.plan: Any = lambda: None
         """A weak reference to the `Plan` that shows it."""
@@ -114,6 +117,9 @@ class Program:
         """Not if an array that it writes shares memory with another, or is a converted copy."""
         if not (self.written or self.spans):
             return True
+        for at in self.written:
+            if (memory := known_memory(given.arrays[at])) and not memory.changing:
+                memory.mark_changing()  # Another function has taken it for a constant.
         spans: list[Any] = [(*span_of(given.arrays[at])[1:], at in self.written) for at in self._distinct]
         if not clash([*spans, *self.spans.values()]):
             return not given.converted
@@ -126,6 +132,11 @@ class Program:
         for at in self.written:
             if not given.arrays[at].flags.writeable:
                 raise FuelValueError(f"{self.name}: array {at} is read-only, expected writable memory")
+            if type(source := given.sources[at]) is not np.ndarray:
+                as_view(f"{self.name}: array {at}", source)
+                note_write(source)
+        for tensor in self.tensors:
+            note_write(tensor)
         try:
             outputs, arena = [allocate(shape, dtype) for allocate, shape, dtype in self._outputs], self._claim.take()
         except MemoryError:

@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import weakref
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from types import CellType, FunctionType, MethodType, ModuleType
@@ -55,37 +57,41 @@ class _Watched(np.ndarray):
         return part
 
 
-def _rebuilt(x: Any, get: Callable[[Any], Any]) -> Any:
-    """A shallow copy, with `get` applied to its parts."""
+def _rebuilt(x: Any, get: Callable[[Any], Any], register: Callable[[Any], Any]) -> Any:
+    """A shallow copy, with `get` applied to its parts. It is registered before that, so that cycles lead to it."""
     if isinstance(x, FunctionType):
-        cells = [
-            c if get(part := getattr(c, "cell_contents", None)) is part else CellType(get(part))
-            for c in x.__closure__ or ()
-        ]
-        new: Any = FunctionType(
-            x.__code__, {k: get(v) for k, v in x.__globals__.items()}, None, get(x.__defaults__), tuple(cells)
-        )
-        new.__kwdefaults__ = get(x.__kwdefaults__)
+        cells = [CellType() for _ in x.__closure__ or ()]
+        new: Any = register(FunctionType(x.__code__, shared := dict(x.__globals__), None, None, tuple(cells)))
+        for cell, old in zip(cells, x.__closure__ or (), strict=True):
+            with suppress(ValueError):  # It is empty.
+                cell.cell_contents = get(old.cell_contents)
+        shared |= {k: get(v) for k, v in shared.items()}
+        new.__defaults__, new.__kwdefaults__ = get(x.__defaults__), get(x.__kwdefaults__)
     elif isinstance(x, MethodType):
         return MethodType(get(x.__func__), get(x.__self__))
     elif isinstance(x, functools.partial):
         return functools.partial(get(x.func), *map(get, x.args), **{k: get(v) for k, v in x.keywords.items()})
     elif isinstance(x, tuple):
         return tuple.__new__(type(x), map(get, x))
+    elif isinstance(x, weakref.ref):
+        return weakref.ref(get(x()))
     elif isinstance(x, type):
         changed = {k: get(v) for base in reversed(x.__mro__) for k, v in vars(base).items() if get(v) is not v}
         return type(x)(x.__name__, (x,), {"__slots__": (), **changed})
-    elif hasattr(x, "__del__"):
-        return x
     else:
-        new = ModuleType(x.__name__) if isinstance(x, ModuleType) else copy.copy(x)
-        sites = [Site(new)] * hasattr(new, "append") if not isinstance(new, dict) else [Site(new)]
+        kind = type(x)
+        if hasattr(kind, "__del__"):  # The copy must not release what the original holds.
+            new = object.__new__(kind := type(kind)(kind.__name__, (kind,), {"__del__": lambda _: None}))
+        else:
+            new = ModuleType(x.__name__) if isinstance(x, ModuleType) else copy.copy(x)
+        register(new)
+        sites = [Site(new)] * isinstance(new, list | dict | deque)
         for site in [*sites, Site(new, tuple(getattr(x, "__slots__", ())))]:
             for key, value in site.contents().items():
                 if get(value) is not value:
                     site.put(key, get(value))
-        if get(type(x)) is not type(x):
-            object.__setattr__(new, "__class__", get(type(x)))
+        if get(kind) is not kind:
+            object.__setattr__(new, "__class__", get(kind))
     if hasattr(x, "__dict__"):
         vars(new).update({k: get(v) for k, v in vars(x).items()})
     return new
@@ -97,7 +103,8 @@ class Shadow:
         self.doubles: dict[Memory, Memory] = {}
         self.reads: list[bool] = []
         for x in walk.arrays:
-            if hasattr(x, "__dlpack__") and getattr(x, "is_cpu", True) and (memory := memory_of(x)) in state:
+            dense = getattr(x, "is_cpu", True) and str(getattr(x, "layout", "strided")).endswith("strided")
+            if hasattr(x, "__dlpack__") and dense and (memory := memory_of(x)) in state:
                 if not (double := self.doubles.get(memory)):
                     double = self.doubles[memory] = memory_of(np.zeros(len(memory.data), np.uint8))
                     double.changing = True
@@ -106,12 +113,28 @@ class Shadow:
                 poison(scale, view := form_of(array.shape, array.dtype, array.strides).at(address, double.owner))
                 (watched := view.view(_Watched)).reads = self.reads
                 self._made[id(x)] = watched if isinstance(x, np.ndarray) else to_torch(view)
+        holders = defaultdict(list)
+        for holder, parts in walk.children.items():
+            for part in parts:
+                holders[id(part)].append(holder)
+        self._leads_to_state, pending = set[int](), [*self._made]
+        while pending:
+            if (at := pending.pop()) not in self._leads_to_state:
+                self._leads_to_state.add(at)
+                pending += holders[at]
 
     def swap(self, x: Any) -> Any:
         made = self._made
-        if id(x) not in made:
-            made[id(x)] = x
-            if sum(self.swap(part) is not part for part in self._walk.children.get(id(x), ())):
-                with suppress(Exception):  # What cannot be copied goes unexamined.
-                    made[id(x)] = _rebuilt(x, lambda part: made.get(id(part), part))
-        return made[id(x)]
+        if id(x) in self._leads_to_state and id(x) not in made:
+            if isinstance(x, type):
+                made[id(x)] = x
+
+            def register(new: Any) -> Any:
+                made[id(x)] = new
+                return new
+
+            try:
+                register(_rebuilt(x, self.swap, register))
+            except Exception:  # What cannot be copied goes unexamined.
+                register(x)
+        return made.get(id(x), x)

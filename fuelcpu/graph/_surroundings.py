@@ -9,6 +9,9 @@ from itertools import chain, repeat
 from operator import call, is_
 from typing import Any
 
+import numpy as np
+
+from fuelcpu import to_torch
 from fuelcpu.graph._memory import Memory, memory_of
 from fuelcpu.graph._trees import ATOMS
 from fuelcpu.graph._walk import MISSING, Walk
@@ -26,20 +29,33 @@ def _state_of(generator: Any) -> Any:
     return generator.getstate() if isinstance(generator, random.Random) else pickle.dumps(generator)
 
 
+def rewind(generator: Any, state: Any) -> None:
+    if hasattr(generator, "initial_seed"):
+        generator.set_state(to_torch(np.frombuffer(state, np.uint8).copy()))
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif hasattr(generator, "set_state"):
+        generator.set_state(pickle.loads(state).get_state(legacy=False))
+    else:
+        old = pickle.loads(state)
+        getattr(generator, "bit_generator", generator).state = getattr(old, "bit_generator", old).state
+
+
 class Surroundings:
     """What a walk found, in the form that is quickest to compare."""
 
     def __init__(self, walk: Walk) -> None:
-        self.names, self.logged, self.logs = walk.names, walk.logged, walk.logs
+        self.names, self.logs = walk.names, walk.logs
         self.consumable, self._generators, self._sized = walk.consumable, walk.generators, walk.sized
         self.known = set(walk.children)
         """The identities of the objects."""
         self.before = [(site, site.contents()) for site in walk.sites]
-        self.memories, self._tensors = set[Memory](), []
+        self.attribute_names = [(x, {*x}) for x in walk.sized if type(x) is dict]
+        self.memories, self.tensors = set[Memory](), []
         for x in (x for x in walk.arrays if getattr(x, "is_cpu", True)):
             with suppress(ValueError, TypeError, BufferError, RuntimeError, AttributeError):  # An op would refuse it.
                 self.memories.add(memory_of(x))
-                self._tensors += [x] if hasattr(x, "data_ptr") else []
+                self.tensors += [x] if hasattr(x, "data_ptr") else []
         named = [(site.holder, site.mapping, name) for site in walk.sites for name in site.names or ()]
         self._items = [*zip(*((x.get, name) for _, x, name in named if x is not None), strict=True)] or [(), ()]
         self._attributes = [*zip(*((x, name) for x, mapping, name in named if mapping is None), strict=True)] or [
@@ -56,7 +72,7 @@ class Surroundings:
 
     def _current_sizes(self) -> list[int]:
         sizes = [*map(len, self._sized)]
-        return sizes + [x.data_ptr() for x in self._tensors] if self._tensors else sizes
+        return sizes + [x.data_ptr() for x in self.tensors] if self.tensors else sizes
 
     def are_unchanged(self) -> bool:
         try:
@@ -67,8 +83,8 @@ class Surroundings:
         except (ValueError, RuntimeError):  # A cell was emptied, or another thread is changing a container.
             return False
 
-    def draws(self) -> list[Any]:
-        """The states of the random generators in reach, and of the libraries' own."""
+    def draws(self) -> list[tuple[Any, Any]]:
+        """The random generators in reach, and the libraries' own, each with its state."""
         legacy = getattr(getattr(sys.modules.get("numpy.random"), "mtrand", None), "_rand", None)
         shared = random.random.__self__, legacy, getattr(sys.modules.get("torch"), "default_generator", None)  # type: ignore[attr-defined]
-        return [_state_of(x) for x in (*self._generators, *shared) if x is not None]
+        return [(x, _state_of(x)) for x in (*self._generators, *shared) if x is not None]

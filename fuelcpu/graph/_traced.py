@@ -1,6 +1,7 @@
 """The values that a traced function sees in place of arrays."""
 
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -8,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from fuelcpu import ops
-from fuelcpu._core.dtypes import Dtype
+from fuelcpu._core.dtypes import NARROW_FLOATS, as_dtype, is_torch_dtype, short_name
 from fuelcpu._core.errors import FuelTypeError
 from fuelcpu._core.geometry import Shape
 from fuelcpu.graph import _numpy_ops
@@ -92,14 +93,20 @@ class Traced(Symbolic):
         return self._value.form.shape
 
     @property
-    def dtype(self) -> Dtype:
-        return self._value.form.dtype
+    def dtype(self) -> Any:
+        dtype = self._value.form.dtype
+        return getattr(sys.modules["torch"], dtype.name) if self._is_tensor else dtype
+
+    @property
+    def size(self) -> Any:
+        if self._is_tensor:
+            return lambda dim=None: self.shape if dim is None else self.shape[dim]
+        return self._value.form.size
 
     strides = property(lambda self: self._value.form.strides)
     ndim = property(lambda self: len(self.shape))
-    size = property(lambda self: self._value.form.size)
-    itemsize = property(lambda self: self.dtype.itemsize)
-    nbytes = property(lambda self: self.size * self.itemsize)
+    itemsize = property(lambda self: self._value.form.dtype.itemsize)
+    nbytes = property(lambda self: self._value.form.size * self.itemsize)
     T = property(lambda self: self.transpose())
     mT = property(lambda self: self.swapaxes(-1, -2))
 
@@ -108,6 +115,13 @@ class Traced(Symbolic):
             return self.copy()._at(view)
         buffer, _, offset = self._value
         return Traced(self._tracer, new_tuple(Value, (buffer, view[0], offset + view[1])), 0, self._kind)
+
+    def _as_array(self) -> "Traced":
+        return Traced(self._tracer, self._value, self._addend) if self._is_tensor else self
+
+    def _refuse(self, why: str) -> NoReturn:
+        self._tracer.flaw = "it catches a TracingError"
+        raise TracingError(why)
 
     def _as_scalar(self, addend: int = 0) -> "Traced":
         """NumPy's scalars are copies, so the tracer makes one if the element is about to change."""
@@ -130,14 +144,19 @@ class Traced(Symbolic):
 
     def squeeze(self, axis: Any = None) -> "Traced":
         """A view, as in NumPy."""
+        if self._is_tensor and type(axis) is int and self.shape[axis] != 1:
+            return self
         return self._at(_view(self._value.form, "squeeze", None if axis is None else _integers((axis,))))
 
-    def view(self, dtype: Any) -> "Traced":
-        """The same bytes as another type."""
-        return self._at(_view(self._value.form, "view", np.dtype(dtype)))
+    def view(self, dtype: Any, *sizes: int) -> "Traced":
+        """The same bytes as another type, or for a tensor in another shape."""
+        if self._is_tensor and not is_torch_dtype(dtype):
+            return self.reshape(dtype, *sizes)
+        return self._at(_view(self._value.form, "view", as_dtype(dtype) if self._is_tensor else np.dtype(dtype)))
 
-    def reshape(self, *shape: Any) -> "Traced":
+    def reshape(self, *shape: Any, **options: Any) -> "Traced":
         """A view where the layout allows one, and otherwise a copy."""
+        self._takes_no(options)
         view = _view(self._value.form, "reshape", *(shape if type(shape[0]) is int else _integers(shape)))
         return self._at(view) if view else self.copy().reshape(*shape)
 
@@ -149,9 +168,16 @@ class Traced(Symbolic):
         """A copy with one axis."""
         return self.reshape(-1) if self._is_tensor else self.copy().reshape(-1)
 
-    def copy(self) -> "Traced":
+    def _takes_no(self, options: dict[str, Any]) -> None:
+        if given := [name for name, value in options.items() if value is not None and (name, value) != ("order", "C")]:
+            self._refuse(f"a traced value's methods take no {given[0]}: use fuelcpu.ops")
+
+    def copy(self, order: str = "C") -> "Traced":
         """A dense copy."""
-        return ops.contiguize(self)  # type: ignore[return-value]
+        self._takes_no({"order": order})
+        copy: Any = ops.contiguize(self)
+        copy._kind = self._kind if self._is_tensor else np.ndarray
+        return copy  # type: ignore[no-any-return]
 
     def __deepcopy__(self, memo: Any = None) -> "Traced":
         return self.copy()
@@ -180,11 +206,16 @@ class Traced(Symbolic):
         return (self[at] for at in range(len(self)))
 
     def _operate(self, ufunc: np.ufunc, *inputs: Any, out: Any = None) -> Any:
-        if out is None and not self.shape and self.dtype.kind in "iu" and self.itemsize >= 4:
+        if out is None and not self.shape and self._value.form.dtype.kind in "iu" and self.itemsize >= 4:
             first, other = inputs[0] is self, inputs[-1] if inputs[0] is self else inputs[0]
             if type(other) is int and abs(other) < 2**31 and (ufunc is np.add or (ufunc is np.subtract and first)):
-                return self._as_scalar(self._addend + (other if ufunc is np.add else -other))
-        result = _numpy_ops.operated(ufunc, inputs, None if out is None else out.dtype, self._is_tensor)
+                scalar = self._as_scalar(self._addend + (other if ufunc is np.add else -other))
+                scalar._kind = self._kind if self._is_tensor else scalar._kind
+                return scalar
+        arrays = [x._as_array() if type(x) is Traced else x for x in (*inputs, out)]
+        if self._is_tensor and not _numpy_ops.means_the_same_to_torch(ufunc, arrays[:-1]):
+            self._refuse(f"PyTorch has its own rules for {ufunc.__name__} of these types: use ops.cast and fuelcpu.ops")
+        result = _numpy_ops.operated(ufunc, arrays[:-1], None if out is None else arrays[-1].dtype, self._is_tensor)
         if out is not None:
             self._tracer.assign(out, result)
         result = self._like(result)
@@ -213,23 +244,23 @@ class Traced(Symbolic):
         return self.__array__()
 
     def __bool__(self) -> NoReturn:
-        raise TracingError(
+        self._refuse(
             "cannot branch on a traced value, which has no values until the plan runs: choose with ops.where, "
             "or branch outside the compiled function"
         )
 
-    def __index__(self) -> NoReturn:
-        raise TracingError(
+    def __index__(self, *_: Any) -> NoReturn:
+        self._refuse(
             "a traced value has no number until the plan runs. It may be a k_len, a position or an entry of start, or "
             "the indices of ops.index_select; for anything else, return it or close over a plain number"
         )
 
-    __int__ = __float__ = __complex__ = item = tolist = __index__
+    __int__ = __float__ = __complex__ = item = tolist = __round__ = __divmod__ = __index__
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
-        raise TracingError(
+        self._refuse(
             "NumPy cannot read a traced value, which has no values until the plan runs: use fuelcpu.ops inside the "
-            "compiled function, or return the value and use NumPy on the result"
+            "compiled function, such as write_slice to assign it, or return the value and use NumPy on the result"
         )
 
     __reduce_ex__ = __array__
@@ -266,8 +297,16 @@ def _define_operator(name: str, ufunc: np.ufunc) -> None:
 
 
 def _reduction(name: str) -> Callable[..., Traced]:
-    def method(self: Traced, axis: Any = None, *, keepdims: bool = False) -> Traced:
-        return self._like(_numpy_ops.reduced(name, self, axis, keepdims))
+    def method(self: Traced, axis: Any = None, third: Any = None, *, keepdims: bool = False, **options: Any) -> Traced:
+        options["keepdim" if self._is_tensor else "dtype or out"] = options.get("keepdim", third)
+        if self._is_tensor:
+            axis, keepdims = options.pop("dim", axis), bool(options.pop("keepdim") or keepdims)
+            if name in ("max", "min") and axis is not None:
+                self._refuse(f"a tensor's {name} along an axis gives indices too: use ops.{name} and ops.arg{name}")
+            if short_name(self._value.form.dtype) in NARROW_FLOATS and name in ("sum", "mean"):
+                return self._like(getattr(ops, name)(self, axis, keepdims))
+        self._takes_no(options)
+        return self._like(_numpy_ops.reduced(name, self._as_array(), axis, keepdims))
 
     method.__doc__ = "As in NumPy."
     return method

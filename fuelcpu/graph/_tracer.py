@@ -28,6 +28,10 @@ _RESTING = frozenset([type(None), int, float, bool, str, np.float64])
 """Arguments that an op takes as they are."""
 
 
+def _plain_index(x: Any) -> Any:
+    return x.as_operand() if type(x) is TracedInteger else x
+
+
 class Tracer:
     def __init__(
         self, constants: Constants, lasting: Collection[Memory], poison: Callable[[Array], None] | None
@@ -47,7 +51,9 @@ class Tracer:
         """Why the nodes do not say what the function does, if they do not."""
         self.is_wary = True
         """It looks at large closed-over arrays at each use. A path that has been examined needs no more."""
-        self.made_after_write = self.used_operators = False
+        self.checksums: dict[Memory, Any] | None = None
+        """If wanted, that of each large closed-over array at its first use."""
+        self.used_operators = False
         self._arrays: dict[int, tuple[Any, Memory, Form, int]] = {}
         self._memories: dict[int, Memory] = {}
         self.wrote_memory = False
@@ -65,23 +71,28 @@ class Tracer:
         known = self._arrays[id(x)] = (x, array), memory, form, address - memory.address if form.size else 0
         return known
 
+    def _differs_from_copy(self, memory: Memory, buffer: Buffer | None) -> bool:
+        copied = buffer and self.is_wary and not (memory.is_small or buffer.owner is memory or self.poison)
+        return bool(buffer and copied and not np.array_equal(buffer.owner, memory.data))
+
     def _buffer_of(self, memory: Memory) -> Buffer:
         buffer = self.buffers.get(memory)
         if buffer and (buffer.kind is _STATE or (buffer.owner is memory and not self.is_wary)):
             return buffer
         if not buffer and memory.changing:
             buffer = Buffer(Kind.STATE, len(memory.data), memory.address, memory, memory)
-        elif (found := memory.fingerprint()) != self.seen.get(memory):
+        elif (found := memory.fingerprint()) != self.seen.get(memory) or self._differs_from_copy(memory, buffer):
             if buffer and (buffer in self.written or not memory.is_small):
                 self.flaw = "it changes an array with NumPy between two ops that use it"
                 return buffer
             self.seen[memory], lasts = found, memory in self.lasting
-            self.made_after_write |= self.wrote_memory and not lasts
             if memory.is_small or (memory.writable and not lasts):
                 buffer = Buffer.holding(found if memory.is_small else memory.data.copy())
                 buffer.memory = memory
             else:
                 buffer = Buffer(Kind.CONSTANT, len(memory.data), memory.address, memory, memory)
+                if self.checksums is not None and memory.writable:
+                    self.checksums[memory] = memory.checksum()
         assert buffer
         self.buffers[memory] = buffer
         return buffer
@@ -115,7 +126,11 @@ class Tracer:
                 return tuple([item if type(item) is int else self._converted(item, name, role) for item in x])
             if kind is Traced and x.ndim == 1:
                 return self._converted(tuple(x), name, role)
-            if issubclass(kind, Traced | np.ndarray) and not x.shape and x.dtype.kind in "iu":
+            if (
+                issubclass(kind, Traced | np.ndarray)
+                and not x.shape
+                and (x._value.form if kind is Traced else x).dtype.kind in "iu"
+            ):
                 return Position(
                     self.value_of(Traced(x._tracer, x._value) if kind is Traced else x), getattr(x, "_addend", 0)
                 )
@@ -134,7 +149,9 @@ class Tracer:
             return all(self._is_constant(item, role) for item in x)
         if type(x) is QuantizedWeight:
             return self._is_constant(x._parts, role)
-        if type(x) in (Traced, TracedInteger):
+        if type(x) is TracedInteger:
+            return role == "indices" and type(x.as_operand()) is int
+        if type(x) is Traced:
             return False
         return not (role and hasattr(x, "__dlpack__") and self._taken(x, "x")[1].changing)
 
@@ -183,7 +200,7 @@ class Tracer:
                 and all(map(self._is_constant, arguments, op.roles.values()))
             ):
                 with tracing(None):
-                    return op.body(*args, **kwargs)
+                    return op.body(*map(_plain_index, args), **{k: _plain_index(x) for k, x in kwargs.items()})
             node, args = node_of(op, arguments, self._converted), (*arguments,)
             if usual and node.reads == reads:
                 self._calls[tuple(key)] = node.call
@@ -237,7 +254,11 @@ class Tracer:
         """`dest[...] = source`."""
         target = self._destination(dest, "the array")
         form = target.form
-        source = source.astype(form.dtype, copy=False) if type(source) is Traced else np.asarray(source, form.dtype)
+        source = (
+            source._as_array().astype(form.dtype, copy=False)
+            if type(source) is Traced
+            else np.asarray(source, form.dtype)
+        )
         if source.shape != form.shape:
             source = np.broadcast_to(source.reshape(source.shape[max(source.ndim - len(form.shape), 0) :]), form.shape)
         if (value := self.value_of(source)) != target:

@@ -9,6 +9,7 @@ import operator
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -21,8 +22,10 @@ from fuelcpu.graph._trees import ATOMS
 
 MISSING = object()
 
-# What code that is not read may follow: PyTorch's modules, and the standard wrappers and containers.
-_ALWAYS = {"__wrapped__", "forward", "data", "maps", "func"}
+# What code that is not read may follow: PyTorch's modules, the standard wrappers, and an Event.
+_ALWAYS = {"__wrapped__", "forward", "training", "func", "_flag"}
+_MODULE_PARTS = {"_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
+_COMPUTED_NAME = {"getattr", "attrgetter", "methodcaller"}
 _ANY_NAME = {"getattr", "setattr", "vars", "__dict__", "attrgetter", "asdict", "astuple", "replace", "deepcopy"}
 _INERT = {"__dict__", "__weakref__", "__doc__", "__module__", "__annotations__", "__slots__", "__dataclass_fields__"}
 _HEAP_TYPE = 1 << 9
@@ -98,9 +101,9 @@ def is_generator(x: Any) -> bool:
 class Walk:
     """Follows closures, globals, containers, and the attributes whose names occur in the code that it meets."""
 
-    def __init__(self, roots: Iterable[Any], names: Iterable[str] = (), logged: Iterable[str] = ()) -> None:
-        self.roots, self.names, self.logged, count = list(roots), {*_ALWAYS, *names}, {*logged}, 0
-        while count != (count := len(self.names) + len(self.logged)):
+    def __init__(self, roots: Iterable[Any], names: Iterable[str] = (), follows_logs: bool = False) -> None:
+        self.roots, self.names, self._follows_logs, count = list(roots), {*_ALWAYS, *names}, follows_logs, 0
+        while count != (count := len(self.names)):
             self.children: dict[int, list[Any]] = {}
             self.sites: list[Site] = []
             self.logs: list[Site] = []
@@ -134,24 +137,35 @@ class Walk:
         site = Site(holder, None if names is None else tuple(names))
         if site.names != ():
             self.sites.append(site)
-        return site.contents().values()
+        values = site.contents().values()
+        if names is not None:
+            self.names.update([x.__name__ for x in values if type(x) is type])  # It may be called.
+        return values
 
-    def _log(self, holder: Any, names: Iterable[str]) -> None:
+    def _log(self, holder: Any, names: Iterable[str]) -> Iterator[Any]:
+        """Only a plain container or counter is a log. Anything else has code of its own behind `append` and `+=`."""
         for name in names:
-            self.logs.append(site := Site(holder, (name,)))
-            if isinstance(value := site.contents()[name], list | dict | collections.deque):
-                self.logs.append(Site(value))
+            value = (site := Site(holder, (name,))).contents()[name]
+            contains = type(value) in (list, collections.deque) or isinstance(value, dict)
+            if self._follows_logs or not (contains or type(value) in ATOMS):
+                self.names.add("append")
+                yield from self._watch(holder, [name])
+            else:
+                self.logs += [site, Site(value)] if contains else [site]
+                yield from (x for x in (Site(value).contents().values() if contains else ()) if type(x) is np.ndarray)
 
     def _named(self, holder: Any, held: Iterable[Any], every: bool = False) -> Iterable[Any]:
-        held = [name for name in held if type(name) is str]
-        self._log(holder, [name for name in held if name in self.logged and name not in self.names])
-        values = self._watch(holder, [x for x in held if x in self.names or (every and x not in self.logged)])
+        values = self._watch(holder, [x for x in held if type(x) is str and (every or x in self.names)])
         if "getattr" in self.names:
             self.names.update(x for x in values if type(x) is str and x.isidentifier())
         return values
 
     def _parts(self, x: Any) -> Iterable[Any]:
         kind = type(x)
+        if kind is weakref.ref:
+            return [x()]
+        if kind is np.ndarray and x.dtype == object:
+            return self._watch(x.reshape(-1))
         if issubclass(kind, np.ndarray | bytearray | array.array | mmap.mmap | memoryview) or hasattr(kind, "data_ptr"):
             self.arrays.append(x)
         elif kind is types.FunctionType:
@@ -180,8 +194,7 @@ class Walk:
         if not _is_library(module) or (x is self.roots[0] and _package(module) != "fuelcpu"):
             used, logged, bound, strings = names_in(x.__code__)
             self.names |= used | strings
-            self.logged |= logged
-            self._log(shared, [name for name in logged if name in shared])
+            yield from self._log(shared, [name for name in logged if name in shared])
             yield from self._watch(
                 shared, shared if "globals" in used else [n for n in used if n in shared or n in bound]
             )
@@ -192,7 +205,8 @@ class Walk:
         for name, cell in zip(x.__code__.co_freevars, x.__closure__ or (), strict=True):
             with suppress(ValueError):  # It is empty.
                 _ = cell.cell_contents
-                yield from (self._log if name in logged else self._watch)(cell, ["cell_contents"]) or ()
+                yield from (self._log if name in logged else self._watch)(cell, ["cell_contents"])
+        self.sized.append(vars(x))
         yield from self._named(vars(x), vars(x))
 
     def _class_parts(self, x: type) -> Iterator[Any]:
@@ -202,7 +216,13 @@ class Walk:
             - ({"__init__"} if x.__name__ not in self.names else set())
         )
         self.sized.append(vars(x))
-        yield from (*self._named(x, vars(x).keys() - special), *self._watch(x, special), *x.__bases__)
+        every = not self.names.isdisjoint(_COMPUTED_NAME)
+        yield from (
+            *self._named(x, [name for name in vars(x) if name[:2] != "__"], every),
+            *self._named(x, (vars(x).keys() & _INERT)),
+            *self._watch(x, special),
+            *x.__bases__,
+        )
 
     def _object_parts(self, x: Any, kind: type) -> Iterator[Any]:
         if (hasattr(kind, "__next__") and not issubclass(kind, io.IOBase)) or hasattr(kind, "get_nowait"):
@@ -215,11 +235,13 @@ class Walk:
         yield kind
         # Code that is not read may use any attribute.
         is_plain = kind.__module__ in ("types", "argparse") or not _is_library(str(kind.__module__))
-        every = (
-            not self.names.isdisjoint(_ANY_NAME) or hasattr(kind, "__getattr__")
-            if is_plain
-            else not _is_standard(kind.__module__)
-        )
+        every = not self.names.isdisjoint(_ANY_NAME) if is_plain else not _is_standard(kind.__module__)
+        if issubclass(kind, collections.UserDict | collections.UserList | collections.ChainMap):
+            every = True
+        elif hasattr(kind, "named_parameters"):
+            self.names.update(_MODULE_PARTS)
+        elif is_plain and hasattr(kind, "__getattr__"):
+            every = True
         if issubclass(kind, threading.local):
             yield from self._named(x, vars(x), every)
         elif kind.__dictoffset__:

@@ -3,15 +3,16 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from fuelcpu._core import routines, scalars
 from fuelcpu._core.dtypes import CASTABLE, Array, as_dtype
-from fuelcpu.ops._formulas import binary, formula, planner, unary
+from fuelcpu.ops._formulas import binary, formula, plan_formula, planner, unary
 from fuelcpu.ops._registry import family
 from fuelcpu.ops._runner import Call, Planner, run
 from fuelcpu.ops._samples import LONG_ROWS, MATRIX, Sample
-from fuelcpu.ops._spec import Spec, propagates
+from fuelcpu.ops._spec import PYTHON_SCALARS, Spec, propagates
 from fuelcpu.ops._types import DtypeLike, Operand, Out
 
 _op = family("elementwise")
@@ -38,9 +39,24 @@ def div(a: Operand, b: Operand, *, out: Out = None) -> Array:
     """a / b, with broadcasting."""
 
 
+_SMALL_EXPONENTS = {-4, -3, 5, *(halves / 2 for halves in range(-5, 9) if halves)}
+"""Those that products and a square root give within pow's error."""
+
+
+def _halves_if_small(exponent: Any) -> int:
+    return int(2 * exponent) if type(exponent) in PYTHON_SCALARS and exponent in _SMALL_EXPONENTS else 0
+
+
+@Planner("a b")
+def _small_power(a: Spec, b: Spec, name: str, scalar_at: int, halves: int) -> Call:
+    return plan_formula((a, b), name, scalar_at, exponent=halves)
+
+
 @formula(35, 4, flops=10, roundoffs=16, axes="*n:+ *n")
 def pow(a: Operand, b: Operand, *, out: Out = None) -> Array:
     """a to the power b as in C, with broadcasting."""
+    halves = _halves_if_small(b)
+    return binary("pow", a, b, out, _small_power, halves) if halves else binary("pow", a, b, out)
 
 
 @formula(8, 0.5, roundoffs=2)
@@ -212,9 +228,9 @@ def affine(x: Operand, mul: float, add: float, *, out: Out = None) -> Array:
 
 
 @formula(1, 0, Sample(MATRIX, min=-1, max=1), flops=2)
-def clamp(x: Operand, min: float, max: float, *, out: Out = None) -> Array:
-    """x limited to [min, max]. NaN stays NaN. A bound may be infinite, but not NaN."""
-    return unary("clamp", x, out, min, max)
+def clamp(x: Operand, min: float | None = None, max: float | None = None, *, out: Out = None) -> Array:
+    """x limited to [min, max]. NaN stays NaN. A bound may be None or infinite, but not NaN."""
+    return unary("clamp", x, out, -math.inf if min is None else min, math.inf if max is None else max)
 
 
 @formula(4, None, Sample(MATRIX, n=3), flops=2)

@@ -39,7 +39,8 @@ class Formula(NamedTuple):
     @property
     def scalar_types(self) -> dict[str, type]:
         """Up to two floats and an int, which the formula gets as `first`, `second` and `exponent`."""
-        return {name: p.annotation for name, p in self.op.parameters.items() if p.annotation in (float, int)}
+        kinds = {float: float, float | None: float, int: int}
+        return {name: kinds[p.annotation] for name, p in self.op.parameters.items() if p.annotation in kinds}
 
     def fields(self, dtype: str, input_dtypes: list[str], *values: Any) -> Fields:
         """An `fc_formula_call`."""
@@ -53,12 +54,12 @@ class Formula(NamedTuple):
 FORMULAS: dict[str, Formula] = {}
 
 
-def _plan(inputs: tuple[Spec, ...], name: str, scalar_at: int | None, *values: Any) -> Call:
+def plan_formula(inputs: tuple[Spec, ...], name: str, scalar_at: int | None, *values: Any, **more: int) -> Call:
     chosen, like, shape = FORMULAS[name], inputs[scalar_at == 0], common_shape(*inputs)
     dtype = like.tag()
     if scalar_at is None:
         inputs[-1].expect_dtype_of(like)
-    call = chosen.fields(dtype, [x.tag() for x in inputs], *values)
+    call = chosen.fields(dtype, [x.tag() for x in inputs], *values) | more
     fields = {"call": call, "broadcast": [x.broadcast_to(shape) for x in inputs], **ranked(shape)}
     return Call(MAP, fields, shape, np.dtype(bool) if chosen.predicate else like.dtype)
 
@@ -66,7 +67,7 @@ def _plan(inputs: tuple[Spec, ...], name: str, scalar_at: int | None, *values: A
 @functools.cache
 def planner(names: str) -> Planner:
     count = len(names.split())
-    return Planner(names)(lambda *given: _plan(given[:count], *given[count:]))
+    return Planner(names)(lambda *given: plan_formula(given[:count], *given[count:]))
 
 
 _X, _A_B = planner("x"), planner("a b")
@@ -102,7 +103,7 @@ def _usual_body(name: str, declared: Callable[..., Any]) -> Any:
         return run(_A_B, options, out, a, b)
 
     bodies: dict[tuple[str, ...], Any] = {("x", "out", "return"): of_one, ("a", "b", "out", "return"): of_two}
-    usual = bodies.get(tuple(declared.__annotations__))
+    usual = None if declared.__code__.co_names else bodies.get(tuple(declared.__annotations__))
     return functools.wraps(declared)(usual) if usual else declared
 
 

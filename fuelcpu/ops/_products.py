@@ -17,7 +17,7 @@ from fuelcpu.ops._quantized import QuantizedWeight
 from fuelcpu.ops._registry import OpDef, family
 from fuelcpu.ops._runner import Call, Planner, intake, run
 from fuelcpu.ops._samples import Sample
-from fuelcpu.ops._spec import Spec, readable_strides, vector_tag
+from fuelcpu.ops._spec import Spec, readable_strides, row_stride, vector_tag
 from fuelcpu.ops._types import Operand, Out
 
 _op = family("products", costly=True)
@@ -94,7 +94,13 @@ def _layer_fields(x: Spec, shape: Shape, bias: Spec | None, activation: Any) -> 
 
 @Planner("x w bias?")
 def _dense(
-    x: Spec, w: Spec, bias: Spec | None, coding: Coding | None, activation: Any, strides: Shape | None = None
+    x: Spec,
+    w: Spec,
+    bias: Spec | None,
+    coding: Coding | None,
+    activation: Any,
+    x_strides: Shape,
+    strides: Shape | None = None,
 ) -> Call:
     w = w._replace(shape=coding.shape) if coding else w
     w.expect_rank(2)
@@ -107,7 +113,9 @@ def _dense(
     steps, in_place = readable_strides(w, strides)
     if in_place:
         fields["b"] = {"row": steps[1], "column": steps[0]}
-    return Call(routines.MATMUL, fields, (*x.shape[:-1], w.shape[0]), x.dtype, strided=in_place << 2)
+    if row := row_stride(x, x_strides):
+        fields["a"] = {"row": row, "column": 1}
+    return Call(routines.MATMUL, fields, (*x.shape[:-1], w.shape[0]), x.dtype, strided=bool(row) << 3 | in_place << 2)
 
 
 def _plan_coded(x: Spec, *rest: Any) -> Call:
@@ -126,8 +134,10 @@ _PLANNERS: dict[str | None, Planner] = {
 
 def _apply(x: Any, w: PackedWeight | QuantizedWeight, bias: Any, activation: Any, out: Any) -> Array:
     coding = w._coding
-    plan = _PLANNERS.get(coding.format, _dense)
-    return run(plan, (coding, activation), out, x, *(w._parts if coding.format else w._parts[:1]), bias)
+    if plan := _PLANNERS.get(coding.format):
+        return run(plan, (coding, activation), out, x, *w._parts, bias)
+    x = intake("x", x)
+    return run(_dense, (coding, activation, x.strides), out, x, w._parts[0], bias)
 
 
 def _layer(variant: str, m: int, k: int, n: int, **more: Any) -> Sample:
@@ -149,8 +159,8 @@ def linear(
     """
     if isinstance(w, (PackedWeight, QuantizedWeight)):
         return _apply(x, w, bias, activation, out)
-    w = intake("w", w)
-    return run(_dense, (None, activation, w.strides), out, x, w, bias)
+    x, w = intake("x", x), intake("w", w)
+    return run(_dense, (None, activation, x.strides, w.strides), out, x, w, bias)
 
 
 @_quantized_op(

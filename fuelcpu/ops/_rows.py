@@ -10,7 +10,7 @@ from fuelcpu._core import routines, scalars
 from fuelcpu._core.dtypes import Array
 from fuelcpu._core.geometry import ranked
 from fuelcpu.ops._registry import family
-from fuelcpu.ops._runner import Call, Planner, intake, run
+from fuelcpu.ops._runner import Call, Planner, contiguous_copy, intake, run
 from fuelcpu.ops._samples import LOGITS, LONG_ROWS, MATRIX, Sample
 from fuelcpu.ops._spec import Spec, vector_tag
 from fuelcpu.ops._types import Indices, Operand, Out
@@ -23,16 +23,24 @@ def _softmax(x: Spec, log: bool) -> Call:
     return Call(routines.SOFTMAX, {**x.rows(), "log": log}, x.shape, x.dtype)
 
 
+def _softmax_along(x: Any, axis: Any, log: bool, out: Any) -> Array:
+    if type(axis) is not int or axis != -1:
+        x = intake("x", x)
+        if (axis := Spec("x", x.shape, x.dtype).axis(axis)) < x.ndim - 1:
+            return contiguous_copy(run(_softmax, (log,), None, x.swapaxes(axis, -1)).swapaxes(axis, -1), out)
+    return run(_softmax, (log,), out, x)
+
+
 @_op(key="softmax_last_dim")
-def softmax(x: Operand, *, out: Out = None) -> Array:
-    """exp(x) / sum(exp(x)) along the last axis. A row that is all -inf, or holds NaN or +inf, gives NaN."""
-    return run(_softmax, (False,), out, x)
+def softmax(x: Operand, axis: int = -1, *, out: Out = None) -> Array:
+    """exp(x) / sum(exp(x)) along `axis`. A row that is all -inf, or holds NaN or +inf, gives NaN."""
+    return _softmax_along(x, axis, False, out)
 
 
 @_op(key="log_softmax_last_dim")
-def log_softmax(x: Operand, *, out: Out = None) -> Array:
-    """x - log(sum(exp(x))) along the last axis."""
-    return run(_softmax, (True,), out, x)
+def log_softmax(x: Operand, axis: int = -1, *, out: Out = None) -> Array:
+    """x - log(sum(exp(x))) along `axis`."""
+    return _softmax_along(x, axis, True, out)
 
 
 @Planner("y grad")

@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 
 from fuelcpu._core import native
-from fuelcpu._core.dtypes import Array, Dtype
+from fuelcpu._core.dtypes import Array, Dtype, as_dtype, is_torch_dtype
 from fuelcpu._core.errors import FuelMemoryError, FuelTypeError, FuelValueError
 from fuelcpu._core.geometry import Fields, Shape, ranked
-from fuelcpu._core.interop import as_array, as_view
+from fuelcpu._core.interop import as_array, as_view, note_write
 from fuelcpu._core.native import Failure, exact_key, invoke, lib, run_known
 from fuelcpu._core.routines import CONTIGUIZE, Routine
 from fuelcpu._core.scalars import RunTime
@@ -76,6 +76,8 @@ def plain(option: Any) -> Any:
     if isinstance(option, list | tuple | range) and type(option) is not Coding:
         return tuple(map(plain, option))
     if not isinstance(option, _PLAIN_OPTIONS):
+        if is_torch_dtype(option):
+            return as_dtype(option)
         raise FuelTypeError(f"got the option {option!r}, expected a number, a string, a dtype or a sequence of them")
     return option
 
@@ -131,7 +133,10 @@ def run(plan: Planner, options: tuple[Any, ...], out: Any, *operands: Any) -> Ar
 
 
 def run_anew(plan: Planner, options: tuple[Any, ...], out: Any, operands: Sequence[Any]) -> Any:
-    arrays, target = tuple(plan.intake(operands)), None if out is None else destination("out", out)
+    target = None if out is None else destination("out", out)
+    if target is not out and run_known(plan.known, options, target, tuple(operands)) is not None:
+        return out
+    arrays = tuple(plan.intake(operands))
     key = exact_key(options, target, arrays)
     if key in plan.known:
         call = plan.known[key][-1]
@@ -176,6 +181,7 @@ def destination(name: str, value: Any) -> Array:
     view = as_view(name, value)
     if not view.dtype.isnative:
         raise FuelTypeError(f"{name} has dtype {view.dtype}, expected native byte order")
+    note_write(value)
     return view
 
 
@@ -189,7 +195,7 @@ def check_out(out: Array, shape: Shape, dtype: Dtype) -> None:
 def _recover(
     plan: Planner, call: Call, operands: list[Any], result: Array, failure: Failure | None, *extras: Array
 ) -> None:
-    """Retries with dense copies of strided operands, and with a temporary where the output is in the way."""
+    """Retries with dense copies of the views that the routine refuses, and with a temporary for such a result."""
     in_place, target = call.shape is None, result
     while failure:
         status, slot, _ = failure
@@ -198,12 +204,10 @@ def _recover(
             operands[slot] = contiguous_copy(operands[slot])
         elif retriable and in_place and status == lib.FC_OVERLAP:
             operands = [None if x is None else contiguous_copy(x) for x in operands]
-        elif retriable and result.flags.writeable:
-            target = contiguous_copy(result) if in_place else call.allocate(result.shape, result.dtype)
+        elif retriable and not in_place and target is result:
+            target = call.allocate(result.shape, result.dtype)
         else:
             names = [*map(plan.name_of, range(len(operands) + in_place)), *["out"] * (1 + len(extras))]
-            if retriable:
-                raise FuelValueError(f"{names[slot]} is read-only, expected writable memory")
             raise native.error_from(failure, names)
         failure = invoke(call.packet, *operands, target, *extras)
     if target is not result:

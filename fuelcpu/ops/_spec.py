@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -107,6 +108,14 @@ def readable_strides(x: Spec, byte_strides: Shape | None) -> tuple[Shape, bool]:
     if any(stride < 0 or stride % item for stride in given) or (inner and item not in inner):
         return dense, False
     return tuple(stride // item for stride in given), True
+
+
+def row_stride(x: Spec, byte_strides: Shape) -> int | None:
+    """The elements from one row to the next, if the rows are dense and evenly spaced."""
+    steps, in_place = readable_strides(x, byte_strides)
+    axes = [(size, step) for size, step in zip(x.shape[:-1], steps, strict=False) if size > 1]
+    even = all(outer == size * step for (_, outer), (size, step) in pairwise(axes))
+    return axes[-1][1] if in_place and axes and even and steps[-1] == 1 and axes[-1][1] >= x.shape[-1] else None
 
 
 def common_shape(*specs: Spec) -> Shape:

@@ -124,8 +124,8 @@ def affine(x: Any, mul: float, add: float) -> Any:
 
 
 @op
-def clamp(x: Any, min: float, max: float) -> Any:
-    return np.clip(wide(x), scalar(min, x), scalar(max, x))
+def clamp(x: Any, min: float | None = None, max: float | None = None) -> Any:
+    return np.clip(wide(x), scalar(-np.inf if min is None else min, x), scalar(np.inf if max is None else max, x))
 
 
 @op
@@ -160,7 +160,7 @@ def bias_gelu(x: Any, bias: Any, approximate: str = "tanh") -> Any:
 def cast(x: Any, dtype: Any, saturate: bool = True) -> Any:
     """The float64 value of each element once it is rounded to `dtype`."""
     known = {alias: short for short, (long, *_) in _FORMATS.items() for alias in (short, long)}
-    name = known.get(dtype) or known[np.dtype(dtype).name]
+    name = known.get(str(dtype).removeprefix("torch.")) or known[np.dtype(dtype).name]
     _, fraction_bits, lowest, largest = _FORMATS[name]
     x = wide(x)
     step = np.maximum(np.frexp(x)[1] - 1, lowest) - fraction_bits

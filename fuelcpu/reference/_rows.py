@@ -11,8 +11,8 @@ def _mean(x: Array) -> Any:
     return x.sum(-1, keepdims=True) / x.shape[-1]
 
 
-def _below_maximum(x: Any) -> Any:
-    return wide(x) - wide(x).max(-1, keepdims=True, initial=-np.inf)
+def _below_maximum(x: Any, axis: int) -> Any:
+    return wide(x) - wide(x).max(axis, keepdims=True, initial=-np.inf)
 
 
 def _inverse_rms(x: Array, eps: Array) -> Any:
@@ -25,9 +25,9 @@ def _weighted(y: Array, weight: Any, bias: Any = None) -> Array:
 
 
 @op
-def softmax(x: Any) -> Any:
-    exponentials = np.exp(_below_maximum(x))
-    return exponentials / exponentials.sum(-1, keepdims=True)
+def softmax(x: Any, axis: int = -1) -> Any:
+    exponentials = np.exp(_below_maximum(x, axis))
+    return exponentials / exponentials.sum(axis, keepdims=True)
 
 
 @op
@@ -36,8 +36,8 @@ def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6) -> Any:
 
 
 @op
-def log_softmax(x: Any) -> Any:
-    return _below_maximum(x) - np.log(np.exp(_below_maximum(x)).sum(-1, keepdims=True))
+def log_softmax(x: Any, axis: int = -1) -> Any:
+    return _below_maximum(x, axis) - np.log(np.exp(_below_maximum(x, axis)).sum(axis, keepdims=True))
 
 
 @op

@@ -17,7 +17,7 @@ typedef struct {
 
 typedef struct {
     attention call;
-    void *out;
+    const fc_buffer *out;
     real *lse;
     sequence *sequences; // one for all, unless the cache is paged
     int64_t count, state_items;
@@ -51,8 +51,8 @@ static void finish(const plan *job, const kv_head *h, range rows, partial state)
     const fc_attention_params *p = job->call.p;
     for (int64_t row = 0; row < length_of(rows); row++) {
         int64_t index = query_at(h, rows.begin + row).index;
-        WITH_DTYPE(p->dtype, store_row, element_at(p->dtype, job->out, index * p->head_dim),
-                   state.results + row * p->head_dim, p->head_dim, state.sums[row]);
+        WITH_DTYPE(p->dtype, store_row, query_row(p, job->out, index), state.results + row * p->head_dim, p->head_dim,
+                   state.sums[row]);
         if (job->lse) job->lse[index] = state.maxima[row] + BY_TYPE(logf, log)(state.sums[row]);
     }
 }
@@ -92,7 +92,8 @@ static void attend_items(const void *context, int64_t begin, int64_t end, void *
     for (int64_t item = begin; item < end; item++) {
         const sequence *s = owner_of(job, item);
         const int64_t number = item - s->first_item, parts = s->tiles * s->pieces, part = number % parts;
-        kv_head h = head_of(job, s, number / parts);
+        const int64_t index = number / parts * s->side_by_side;
+        kv_head h = head_of(job, s, index);
         // Later queries see more keys, so they go first.
         range rows = {s->pieces > 1 ? 0 : (parts - 1 - part) * s->tile_rows};
         rows.end = min_i64(rows.begin + s->tile_rows, h.rows);
@@ -101,7 +102,7 @@ static void attend_items(const void *context, int64_t begin, int64_t end, void *
             int64_t first = keys.begin / KEY_TILE * KEY_TILE + part * s->piece_keys;
             keys = overlap(keys, (range){first, first + s->piece_keys});
         }
-        real *states = s->pieces > 1 ? piece_state(job, s, number) : scratch;
+        real *states = s->pieces > 1 ? piece_state(job, s, index * s->pieces + part) : scratch;
         const int64_t stride = s->pieces * state_items(length_of(rows), d);
         if (h.rows <= FEW_QUERY_ROWS)
             attend_few_rows(&h, s->side_by_side, keys, states, stride, rest);
@@ -156,8 +157,9 @@ static fc_status attend_sequences(plan *job) {
         cut(s, fc_get_num_threads() > 1 ? ceil_div(4 * fc_get_num_threads(), all_heads) : 1);
         s->first_item = items;
         s->first_state = states;
-        bool plenty = job->count * s->pieces >= 2 * fc_get_num_threads() - 1;
-        s->side_by_side = p->block_size && s->head.rows <= FEW_QUERY_ROWS && plenty ? heads : 1;
+        const bool plenty = p->batch * s->pieces >= 2 * fc_get_num_threads() - 1;
+        const bool interleaved = job->call.k.head < job->call.k.key && !job->call.mask;
+        s->side_by_side = interleaved && s->head.rows <= FEW_QUERY_ROWS && plenty ? p->kv_heads : 1;
         items += heads / s->side_by_side * s->tiles * s->pieces;
         states += s->pieces > 1 ? heads * s->pieces * state_items(s->head.rows, d) : 0;
         job->state_items =
@@ -175,7 +177,7 @@ static fc_status attend_sequences(plan *job) {
 }
 
 fc_status FC_NAME(attention)(const fc_frame *frame) {
-    plan job = {attention_of(frame), operand(frame, 5), frame->count > 6 ? operand(frame, 6) : NULL};
+    plan job = {attention_of(frame), &frame->buffers[5], frame->count > 6 ? operand(frame, 6) : NULL};
     job.sequences = &(sequence){dense_head(&job.call, 0, 0)};
     job.count = 1;
     return attend_sequences(&job);
@@ -184,7 +186,7 @@ fc_status FC_NAME(attention)(const fc_frame *frame) {
 fc_status FC_NAME(paged_attention)(const fc_frame *frame) {
     enum { TABLE = 4, CONTEXT_LENGTHS, QUERY_LENGTHS, OUT };
     const fc_attention_params *p = frame->params;
-    plan job = {attention_of(frame), operand(frame, OUT), .count = p->batch};
+    plan job = {attention_of(frame), &frame->buffers[OUT], .count = p->batch};
     job.call.mask = NULL;
     job.call.table = operand(frame, TABLE);
     if (!(job.sequences = calloc((size_t)p->batch, sizeof(sequence)))) return FC_NO_MEMORY;

@@ -7,6 +7,7 @@
 #include "kernels/matmul/panels.h"
 #include "native/indices.h"
 #include "native/math/tanh.h"
+#include "native/views.h"
 
 enum {
     // Up to this many rows, the head dimension fills the lanes. Beyond it the rows do.
@@ -15,9 +16,17 @@ enum {
     QUERY_TILE = 192,
 };
 
+// Strides count elements. `outer` is that of a sequence, or of a block.
+typedef struct {
+    const void *data;
+    int64_t outer, head, key;
+} kv_cache;
+
 typedef struct {
     const fc_attention_params *p;
-    const void *q, *k, *v, *slopes, *mask, *table; // the last three may be absent
+    kv_cache k, v;
+    const fc_buffer *q, *mask;  // the mask may be absent,
+    const void *slopes, *table; // and so may these
     int64_t group;
 } attention;
 
@@ -56,14 +65,28 @@ FC_INLINE range tile_from(int64_t first, range keys) {
 #define EACH_TILE(tile, keys)                                                                                          \
     for (range tile = tile_from((keys).begin, keys); tile.begin < tile.end; tile = tile_from(tile.end, keys))
 
+FC_INLINE kv_cache cache_of(const fc_attention_params *p, const fc_buffer *buffer) {
+    const int64_t dense[] = {p->batch, p->kv_heads, p->keys, p->head_dim},
+                  paged[] = {p->blocks, p->block_size, p->kv_heads, p->head_dim}, size = dtype_size(p->kv_dtype);
+    int64_t strides[4];
+    strides_along(buffer, p->block_size ? paged : dense, 4, 0, size, strides);
+    return (kv_cache){buffer->data, strides[0] / size, strides[p->block_size ? 2 : 1] / size,
+                      strides[p->block_size ? 1 : 2] / size};
+}
+
+// Row `index` of q, or of anything shaped like it.
+FC_INLINE void *query_row(const fc_attention_params *p, const fc_buffer *rows, int64_t index) {
+    return viewed_at(rows, index * p->head_dim * dtype_size(p->dtype));
+}
+
 FC_INLINE attention attention_of(const fc_frame *frame) {
     const fc_attention_params *p = frame->params;
     return (attention){p,
-                       operand(frame, 0),
-                       operand(frame, 1),
-                       operand(frame, 2),
+                       cache_of(p, &frame->buffers[1]),
+                       cache_of(p, &frame->buffers[2]),
+                       &frame->buffers[0],
+                       operand(frame, 4) ? &frame->buffers[4] : NULL,
                        operand(frame, 3),
-                       operand(frame, 4),
                        .group = p->heads / p->kv_heads};
 }
 
@@ -99,20 +122,23 @@ FC_INLINE range keys_of(const kv_head *h, range rows) {
     return (range){query_at(h, rows.begin).keys.begin, query_at(h, rows.end - 1).keys.end};
 }
 
-// Keys that lie evenly spaced in the cache. Offsets count elements.
+// Keys that lie evenly spaced in the cache. The stride counts elements.
 typedef struct {
-    int64_t offset, stride, count;
+    const void *first;
+    int64_t stride, count;
 } key_run;
 
-FC_INLINE key_run run_from(const kv_head *h, int64_t first, int64_t end) {
+FC_INLINE key_run run_from(const kv_head *h, const kv_cache *cache, int64_t first, int64_t end) {
     const fc_attention_params *p = h->call->p;
-    if (!p->block_size)
-        return (key_run){((h->example * p->kv_heads + h->index) * p->keys + first) * p->head_dim, p->head_dim,
-                         end - first};
-    int64_t slot = first % p->block_size;
-    int64_t block = index_at(p->table_dtype, h->call->table, h->example * p->table_width + first / p->block_size);
-    return (key_run){((block * p->block_size + slot) * p->kv_heads + h->index) * p->head_dim, p->kv_heads * p->head_dim,
-                     min_i64(end - first, p->block_size - slot)};
+    int64_t outer = h->example, slot = first, count = end - first;
+    if (p->block_size) {
+        outer = index_at(p->table_dtype, h->call->table, h->example * p->table_width + first / p->block_size);
+        slot = first % p->block_size;
+        count = min_i64(count, p->block_size - slot);
+    }
+    return (key_run){
+        element_at(p->kv_dtype, cache->data, outer * cache->outer + h->index * cache->head + slot * cache->key),
+        cache->key, count};
 }
 
 FC_INLINE real slope_of(const attention *call, int64_t head) {
@@ -154,7 +180,7 @@ typedef enum { HIDES_NONE, HIDES_SOME, HIDES_ALL } hiding;
 void stage_query(const attention *call, int64_t index, real *to);
 
 // These keys of `cache` as dense rows of the working type: where they lie if they are so already, or else in `tile`.
-const real *stage_cache(const kv_head *h, const void *cache, range keys, real *tile);
+const real *stage_cache(const kv_head *h, const kv_cache *cache, range keys, real *tile);
 
 // The mask of each query over a tile, as terms to add, in rows of KEY_TILE.
 hiding stage_mask(const kv_head *h, const query *queries, int64_t count, range tile, real *biases);

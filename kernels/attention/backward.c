@@ -24,7 +24,7 @@ typedef struct {
 
 typedef struct {
     attention call;
-    const void *grad;
+    const fc_buffer *grad;
     void *dq, *dk, *dv; // any may be absent
     int64_t bands, blocks, held_keys, kept_tiles;
     statistics *found; // for every band, if blocks of keys come later
@@ -69,8 +69,8 @@ static void open_rows(workspace *w, const kv_head *h, int64_t index) {
     const fc_attention_params *p = h->call->p;
     open_band(&w->band, h, band_rows(h, index), w->q);
     for (int64_t row = 0; row < w->band.columns; row++)
-        widen(p->dtype, w->grad + row * p->head_dim,
-              element_at(p->dtype, w->job->grad, w->band.queries[row].index * p->head_dim), p->head_dim);
+        widen(p->dtype, w->grad + row * p->head_dim, query_row(p, w->job->grad, w->band.queries[row].index),
+              p->head_dim);
     to_panels(&w->band, w->grad_panels, w->grad);
 }
 
@@ -80,7 +80,7 @@ static hiding score(workspace *w, const real *keys, range tile, real *kept) {
     const band *b = &w->band;
     hiding hides = score_band(b, keys, tile, (score_tile){kept, kept + 2 * TILE_ITEMS, STRIDE, w->mask});
     if (hides != HIDES_ALL && needs_d(w->job))
-        multiply_band(b, w->grad_panels, stage_cache(b->h, b->h->call->v, tile, w->v), length_of(tile),
+        multiply_band(b, w->grad_panels, stage_cache(b->h, &b->h->call->v, tile, w->v), length_of(tile),
                       kept + TILE_ITEMS, STRIDE);
     return hides;
 }
@@ -96,7 +96,7 @@ static void find_statistics(workspace *w) {
     int64_t slot = 0;
     EACH_TILE (tile, b->keys) {
         real *scores = w->kept + 3 * slot * TILE_ITEMS, decay[WIDEST_BAND];
-        hiding hides = w->hides[slot] = score(w, stage_cache(b->h, b->h->call->k, tile, w->k), tile, scores);
+        hiding hides = w->hides[slot] = score(w, stage_cache(b->h, &b->h->call->k, tile, w->k), tile, scores);
         slot += keeps_scores(w);
         if (hides == HIDES_ALL) continue;
         weigh_band(b, scores, w->p, STRIDE, length_of(tile), decay);
@@ -140,7 +140,7 @@ static void add_gradients(workspace *w, range keys, bool scores_kept, real *dq, 
     int64_t slot = 0;
     EACH_TILE (tile, seen) {
         const int64_t count = length_of(tile), offset = (tile.begin - keys.begin) * d;
-        const real *k = stage_cache(b->h, b->h->call->k, tile, w->k);
+        const real *k = stage_cache(b->h, &b->h->call->k, tile, w->k);
         real *scores = w->kept + 3 * slot * TILE_ITEMS;
         hiding hides = scores_kept ? w->hides[slot++] : score(w, k, tile, scores);
         if (hides == HIDES_ALL) continue;
@@ -186,19 +186,23 @@ static void walk_band(workspace *w, real *dk, real *dv) {
         narrow(p->dtype, element_at(p->dtype, w->job->dq, b->queries[row].index * d), w->q + row * d, d);
 }
 
+FC_INLINE void *gradient_at(const kv_head *h, void *gradient, int64_t key) {
+    const fc_attention_params *p = h->call->p;
+    return element_at(p->kv_dtype, gradient, ((h->example * p->kv_heads + h->index) * p->keys + key) * p->head_dim);
+}
+
 // Zeroed sums for these keys of a gradient: the gradient itself if it has the working type, or else `held`.
 static real *open_sums(const kv_head *h, void *gradient, range keys, real *held) {
     const fc_attention_params *p = h->call->p;
     if (!gradient) return NULL;
-    real *sums = p->kv_dtype == REAL_DTYPE ? (real *)gradient + run_from(h, keys.begin, keys.end).offset : held;
+    real *sums = p->kv_dtype == REAL_DTYPE ? gradient_at(h, gradient, keys.begin) : held;
     return memset(sums, 0, (size_t)(length_of(keys) * p->head_dim) * REAL_BYTES);
 }
 
 static void close_sums(const kv_head *h, void *gradient, range keys, const real *sums) {
     const fc_attention_params *p = h->call->p;
     if (gradient && p->kv_dtype != REAL_DTYPE)
-        narrow(p->kv_dtype, element_at(p->kv_dtype, gradient, run_from(h, keys.begin, keys.end).offset), sums,
-               length_of(keys) * p->head_dim);
+        narrow(p->kv_dtype, gradient_at(h, gradient, keys.begin), sums, length_of(keys) * p->head_dim);
 }
 
 FC_INLINE kv_head head_at(const plan *job, int64_t index) {
@@ -242,7 +246,7 @@ static void own_keys(const void *context, int64_t begin, int64_t end, void *scra
 
 fc_status FC_NAME(attention_backward)(const fc_frame *frame) {
     const fc_attention_params *p = frame->params;
-    plan job = {attention_of(frame), operand(frame, GRAD), .blocks = 1};
+    plan job = {attention_of(frame), &frame->buffers[GRAD], .blocks = 1};
     void **results[] = {&job.dq, &job.dk, &job.dv};
     for (int which = 0, slot = FIRST_RESULT; which < 3; which++)
         if (p->gradients >> which & 1) *results[which] = operand(frame, slot++);

@@ -58,7 +58,8 @@ static void weigh(workspace *w, int64_t row, range tile) {
 }
 
 // Points the product's b at the keys from `first` on that it can take in one go, and says how many they are.
-static int64_t use_cache(const workspace *w, product *p, const void *cache, int64_t first, int64_t end, bool staged) {
+static int64_t use_cache(const workspace *w, product *p, const kv_cache *cache, int64_t first, int64_t end,
+                         bool staged) {
     const fc_attention_params *params = w->h.call->p;
     if (staged || (params->block_size && params->block_size < SHORTEST_RUN)) {
         p->b = stage_cache(&w->h, cache, (range){first, end}, w->tile);
@@ -66,8 +67,8 @@ static int64_t use_cache(const workspace *w, product *p, const void *cache, int6
         p->b_step = params->head_dim;
         return end - first;
     }
-    key_run run = run_from(&w->h, first, end);
-    p->b = element_at(params->kv_dtype, cache, run.offset);
+    key_run run = run_from(&w->h, cache, first, end);
+    p->b = run.first;
     p->b_dtype = params->kv_dtype;
     p->b_step = run.stride;
     return run.count;
@@ -75,12 +76,13 @@ static int64_t use_cache(const workspace *w, product *p, const void *cache, int6
 
 // Each head prefetches its share of the keys from `first` on, in the order of their addresses. Memory is far too slow
 // to wait for, and the hardware cannot foresee where a paged cache goes on.
-static const char *share_to_fetch(const workspace *heads, int64_t count, int64_t at, const void *cache, int64_t first) {
+static const char *share_to_fetch(const workspace *heads, int64_t count, int64_t at, const kv_cache *cache,
+                                  int64_t first) {
     const kv_head *h = &heads->h;
     const fc_attention_params *p = h->call->p;
-    if (first >= h->live_keys || (p->block_size && count < p->kv_heads)) return NULL;
-    key_run run = run_from(h, first, min_i64(first + KEY_TILE, h->live_keys));
-    return element_at(p->kv_dtype, cache, run.offset + at * run.count * p->head_dim);
+    if (first >= h->live_keys || cache->key != count * p->head_dim) return NULL;
+    key_run run = run_from(h, cache, first, min_i64(first + KEY_TILE, h->live_keys));
+    return element_at(p->kv_dtype, run.first, at * run.count * p->head_dim);
 }
 
 static void attend(workspace *heads, int64_t count, range rows, range tile) {
@@ -96,10 +98,10 @@ static void attend(workspace *heads, int64_t count, range rows, range tile) {
         for (workspace *w = heads; w < heads + count; w++) {
             p.a = w->q + rows.begin * d;
             p.c = w->scores + top + key - tile.begin;
-            p.columns = use_cache(w, &p, call->k, key, tile.end, false);
+            p.columns = use_cache(w, &p, &call->k, key, tile.end, false);
             bool last = key + p.columns == tile.end;
-            p.fetch =
-                share_to_fetch(heads, count, w - heads, last ? call->v : call->k, last ? tile.begin : key + p.columns);
+            p.fetch = share_to_fetch(heads, count, w - heads, last ? &call->v : &call->k,
+                                     last ? tile.begin : key + p.columns);
             multiply_dots(&p);
         }
     }
@@ -112,9 +114,9 @@ static void attend(workspace *heads, int64_t count, range rows, range tile) {
         for (workspace *w = heads; w < heads + count; w++) {
             p.a = w->weights + top + key - tile.begin;
             p.c = w->state.results + rows.begin * d;
-            p.depth = use_cache(w, &p, call->v, key, tile.end, masked == HIDES_SOME);
+            p.depth = use_cache(w, &p, &call->v, key, tile.end, masked == HIDES_SOME);
             p.fetch =
-                share_to_fetch(heads, count, w - heads, key + p.depth == tile.end ? call->k : call->v, key + p.depth);
+                share_to_fetch(heads, count, w - heads, key + p.depth == tile.end ? &call->k : &call->v, key + p.depth);
             p.fetch_panel = p.depth * PANEL * dtype_size(p.b_dtype);
             if (masked == HIDES_SOME && !all_finite(p.b, p.depth * d))
                 multiply_visible(&p, w->scores + top, true);

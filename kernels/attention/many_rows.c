@@ -56,7 +56,7 @@ void attend_in_bands(const kv_head *h, range rows, range keys, partial state, ch
         open_band(&w->bands[at], h, (range){first, min_i64(first + PANEL, rows.end)}, k);
     }
     EACH_TILE (some, keys) {
-        staged_tile tile = {some, stage_cache(h, h->call->k, some, k), stage_cache(h, h->call->v, some, v)};
+        staged_tile tile = {some, stage_cache(h, &h->call->k, some, k), stage_cache(h, &h->call->v, some, v)};
         tile.left = (matrix){tile.v, REAL_DTYPE, false, 1, d};
         if (bands > 2) {
             transpose(REAL_BYTES, transposed, TRANSPOSED_STRIDE * REAL_BYTES, tile.v, row_bytes, length_of(some), d);

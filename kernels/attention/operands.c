@@ -10,16 +10,15 @@ FC_INLINE void scale_row(fc_dtype dtype, real *to, const void *from, int64_t cou
 
 void stage_query(const attention *call, int64_t index, real *to) {
     const fc_attention_params *p = call->p;
-    WITH_DTYPE(p->dtype, scale_row, to, element_at(p->dtype, call->q, index * p->head_dim), p->head_dim,
-               (real)p->scale);
+    WITH_DTYPE(p->dtype, scale_row, to, query_row(p, call->q, index), p->head_dim, (real)p->scale);
 }
 
-const real *stage_cache(const kv_head *h, const void *cache, range keys, real *tile) {
+const real *stage_cache(const kv_head *h, const kv_cache *cache, range keys, real *tile) {
     const fc_attention_params *p = h->call->p;
     const int64_t d = p->head_dim;
     for (int64_t key = keys.begin; key < keys.end;) {
-        key_run run = run_from(h, key, keys.end);
-        const void *from = element_at(p->kv_dtype, cache, run.offset);
+        key_run run = run_from(h, cache, key, keys.end);
+        const void *from = run.first;
         if (run.stride == d && run.count == length_of(keys)) return widened(p->kv_dtype, from, run.count * d, tile);
         stage_rows(tile + (key - keys.begin) * d, d, (matrix){from, p->kv_dtype, false, run.stride, 1}, run.count, d);
         key += run.count;
@@ -46,7 +45,7 @@ hiding stage_mask(const kv_head *h, const query *queries, int64_t count, range t
         if (!(shared & 2)) at = at * p->heads + q->head;
         if (!(shared & 4)) at = at * p->queries + q->position - h->first_position;
         if (!(shared & 8)) at = at * p->keys + tile.begin;
-        const void *from = element_at(p->mask_dtype, h->call->mask, at);
+        const void *from = viewed_at(h->call->mask, at * dtype_size(p->mask_dtype));
         if (p->mask_dtype == FC_U8)
             widen_flags(biases, from, stored);
         else

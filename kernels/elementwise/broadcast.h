@@ -26,6 +26,7 @@ typedef struct {
     int64_t item_bytes[SPAN_INPUTS], out_item_bytes;
     double cycles_per_item;
     int64_t scratch_bytes; // for `apply`, on each thread
+    int64_t words;         // unless 0, an element of any operand but the first is this many items
 } elementwise;
 
 #define for_each_span FC_PASTE(fc_for_each_span, FC_ISA, f32)

@@ -1,7 +1,7 @@
 // Casts between the six float types, rounded once. Every type but f64 fits f32 exactly, so casts go through
 // it.
 #include "kernels/convert.h"
-#include "kernels/routine.h"
+#include "kernels/elementwise/broadcast.h"
 #include "native/doubles.h"
 
 enum { TILE = 1024 };
@@ -51,14 +51,14 @@ static void cast_tile(const fc_cast_params *p, void *to, const void *from, int64
         narrow(p->to, to, values, count);
 }
 
-static void cast_tiles(const void *job, int64_t begin, int64_t end, void *scratch) {
-    const fc_frame *frame = job;
-    const fc_cast_params *p = frame->params;
+static void cast_span(const span *s) {
+    const fc_cast_params *p = s->params;
     // An infinity of e5m2 saturates even on its way to e5m2.
-    bool unchanged = p->from == p->to && !(p->to == FC_F8E5M2 && p->saturate);
-    for (int64_t at = begin * TILE, count; at < min_i64(end * TILE, p->count); at += count) {
-        count = min_i64(unchanged ? end * TILE : at + TILE, p->count) - at;
-        void *from = element_at(p->from, operand(frame, 0), at), *to = element_at(p->to, operand(frame, 1), at);
+    const bool unchanged = p->from == p->to && !(p->to == FC_F8E5M2 && p->saturate);
+    const int64_t most = !s->advance[0] ? SPAN_UNROLL_BYTES / dtype_size(p->from) : unchanged ? s->count : TILE;
+    for (int64_t at = 0; at < s->count; at += most) {
+        const int64_t count = min_i64(most, s->count - at);
+        void *from = element_at(p->from, s->in[0], at & s->advance[0]), *to = element_at(p->to, s->out, at);
         if (unchanged)
             memmove(to, from, (size_t)(count * dtype_size(p->to)));
         else
@@ -68,5 +68,13 @@ static void cast_tiles(const void *job, int64_t begin, int64_t end, void *scratc
 
 fc_status FC_NAME(cast)(const fc_frame *frame) {
     const fc_cast_params *p = frame->params;
-    return fc_parallel(cast_tiles, frame, ceil_div(p->count, TILE), TILE * 3.0 / LANES, 0);
+    const fc_view *view = frame->buffers[!frame->buffers[0].view].view;
+    return for_each_span(frame, &(elementwise){cast_span,
+                                               p,
+                                               view ? view->rank : 1,
+                                               view ? view->shape : &p->count,
+                                               &(int64_t){0},
+                                               {dtype_size(p->from)},
+                                               dtype_size(p->to),
+                                               3.0 / LANES});
 }

@@ -27,11 +27,30 @@ FC_INLINE vreal integer_power(vreal x, int64_t exponent) {
     return result;
 }
 
+// x to the power halves / 2, with the special cases of C's pow. From -5 to 8 halves, and for -6, -8 and 10, it rounds
+// at most four times.
+FC_INLINE vreal small_power(vreal x, int64_t halves) {
+    const int64_t count = halves < 0 ? -halves : halves;
+    vreal top = splat(1);
+    if (halves < -2) {
+        // The denominator must not leave the range before the result does.
+        const vreal scale = choose(absolute(x) > 1, splat(BY_TYPE(0x1p-24f, 0x1p-54)), splat(BY_TYPE(0x1p24f, 0x1p54)));
+        top = integer_power(scale, count / 2);
+        if (count & 1) top *= choose(scale < 1, splat(BY_TYPE(0x1p-12f, 0x1p-27)), splat(BY_TYPE(0x1p12f, 0x1p27)));
+        x *= scale;
+    }
+    if (count & 1) x = choose(x == -INFINITY, -x, x + 0);
+    vreal result = integer_power(x, count / 2);
+    if (count & 1) result *= square_root(x);
+    return halves < 0 ? top / result : result;
+}
+
 FC_INLINE vreal formula_add(arguments x) { return x.a + x.b; }
 FC_INLINE vreal formula_sub(arguments x) { return x.a - x.b; }
 FC_INLINE vreal formula_mul(arguments x) { return x.a * x.b; }
 FC_INLINE vreal formula_div(arguments x) { return x.a / x.b; }
 FC_INLINE vreal formula_pow(arguments x) { return with_plain_nan(power(x.a, x.b)); }
+FC_INLINE vreal formula_small_pow(arguments x) { return with_plain_nan(small_power(x.a, x.exponent)); }
 FC_INLINE vreal formula_rem(arguments x) { return with_plain_nan(floored_remainder(x.a, x.b)); }
 FC_INLINE vreal formula_maximum(arguments x) { return choose(x.b != x.b, x.a, greater_of(x.a, x.b)); }
 FC_INLINE vreal formula_minimum(arguments x) { return choose(x.b != x.b, x.a, lesser_of(x.a, x.b)); }

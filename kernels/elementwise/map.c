@@ -109,13 +109,22 @@ FC_INLINE void map_span(formula f, fc_dtype dtype, const span *given) {
     {inputs, cycles, predicate, {[FC_F32] = name##_FC_F32, [FC_BF16] = name##_FC_BF16, [FC_F16] = name##_FC_F16}},
 #endif
 
+// pow's own loops, for a call whose `exponent` is twice its b.
+#define SMALL_POW(X) X(small_pow, 1, 5, 0)
+
 FC_FORMULAS(DEFINE_SPANS)
+SMALL_POW(DEFINE_SPANS)
 
 static const struct {
     int inputs, cycles;
     bool predicate;
     span_fn spans[STORAGE_TYPES];
-} formulas[] = {FC_FORMULAS(LIST_SPANS)};
+} formulas[] = {FC_FORMULAS(LIST_SPANS) SMALL_POW(LIST_SPANS)};
+
+FC_INLINE int64_t loops_for(const fc_formula_call *p) {
+    if (p->formula != FC_FORMULA_POW || !p->exponent) return p->formula;
+    return p->exponent == 4 ? FC_FORMULA_SQR : FC_FORMULA_COUNT;
+}
 
 static void map_widened(const span *s) {
     const fc_formula_call *p = s->params;
@@ -130,16 +139,16 @@ static void map_widened(const span *s) {
             const void *from = element_at(dtype, s->in[input], at & s->advance[input]);
             wide.in[input] = widened(dtype, from, s->advance[input] ? wide.count : 4 * LANES, tiles[input]);
         }
-        formulas[p->formula].spans[REAL_DTYPE](&wide);
+        formulas[loops_for(p)].spans[REAL_DTYPE](&wide);
         if (!predicate) narrow(p->dtype, element_at(p->dtype, s->out, at), wide.out, wide.count);
     }
 }
 
 formula_loop loop_of(const fc_formula_call *p) {
-    int inputs = formulas[p->formula].inputs, cycles = formulas[p->formula].cycles;
+    int inputs = formulas[p->formula].inputs, cycles = formulas[loops_for(p)].cycles;
     bool direct = p->dtype == REAL_DTYPE || (p->dtype < STORAGE_TYPES && cycles <= CHEAP_CYCLES);
-    for (int input = 0; input < inputs; input++) direct &= p->input_dtypes[input] == p->dtype;
-    return (formula_loop){direct ? formulas[p->formula].spans[p->dtype] : map_widened, inputs, cycles,
+    for (int input = 0; input < formulas[loops_for(p)].inputs; input++) direct &= p->input_dtypes[input] == p->dtype;
+    return (formula_loop){direct ? formulas[loops_for(p)].spans[p->dtype] : map_widened, inputs, cycles,
                           formulas[p->formula].predicate ? 1 : dtype_size(p->dtype)};
 }
 

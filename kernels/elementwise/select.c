@@ -35,13 +35,15 @@ static void select_8(const span *s) { select_span(8, s); }
 fc_status FC_NAME(select)(const fc_frame *frame) {
     static const span_fn by_size[] = {[1] = select_1, [2] = select_2, [4] = select_4, [8] = select_8};
     const fc_select_params *p = frame->params;
-    // An element of any other size becomes one more axis, of words, along which the mask repeats.
-    int64_t word = min_i64(p->item_bytes & -p->item_bytes, 8), shape[FC_MAX_RANK + 1], last = INT64_C(1) << p->rank;
-    memcpy(shape, p->shape, sizeof p->shape);
-    shape[p->rank] = p->item_bytes / word;
-    int64_t broadcast[] = {p->broadcast[0] | last, p->broadcast[1] & ~last, p->broadcast[2] & ~last};
-    return for_each_span(
-        frame,
-        &(elementwise){
-            by_size[word], NULL, p->rank + 1, shape, broadcast, {1, word, word}, word, traffic_cycles(2 * word)});
+    // An element of any other size is taken as several words, over which the mask repeats.
+    const int64_t word = min_i64(p->item_bytes & -p->item_bytes, 8);
+    return for_each_span(frame, &(elementwise){by_size[word],
+                                               NULL,
+                                               p->rank,
+                                               p->shape,
+                                               p->broadcast,
+                                               {1, word, word},
+                                               word,
+                                               traffic_cycles(2 * word),
+                                               .words = p->item_bytes / word});
 }

@@ -6,7 +6,7 @@
 #include "native/cpu.h"
 #include "native/transpose.h"
 
-enum { TILE_BYTES = 16384, TRANSPOSE_SIDE_BYTES = 256, CACHE_WAYS = 8, WAY_BYTES = 4096 };
+enum { CACHE_WAYS = 8, WAY_BYTES = 4096 };
 
 typedef struct {
     char *to;
@@ -14,7 +14,7 @@ typedef struct {
     int64_t item_bytes, tile_rows, tile_columns, row_tiles, column_tiles;
     walk outer;
     walk_axis rows, columns;
-    bool transposes, streaming;
+    bool streaming;
 } plan;
 
 void transpose(int64_t item_bytes, void *to, int64_t to_stride, const void *from, int64_t from_stride, int64_t rows,
@@ -33,28 +33,28 @@ static void stream_run(char *to, const char *from, int64_t bytes) {
     copy_run(to + at, from + at, bytes - at);
 }
 
-static void transpose_tile(const plan *p, char *to, const char *from, int64_t rows, int64_t columns) {
-    _Alignas(CACHE_LINE) char tile[TILE_BYTES], source[TILE_BYTES];
-    int64_t row_bytes = columns * p->item_bytes, from_stride = p->columns.stride[FROM];
+static void transpose_tile(int64_t item_bytes, char *to, int64_t to_stride, const char *from, int64_t from_stride,
+                           int64_t rows, int64_t columns, bool streaming) {
+    _Alignas(CACHE_LINE) char tile[PLANE_BYTES], source[PLANE_BYTES];
+    int64_t row_bytes = columns * item_bytes;
     // A vector takes one element from each of many source rows, which a round stride crowds into few cache sets.
-    const int64_t rows_per_set =
-        VECTOR_BYTES / p->item_bytes * min_i64(from_stride & -from_stride, WAY_BYTES) / WAY_BYTES;
-    const int64_t source_bytes = rows * p->item_bytes;
+    const int64_t rows_per_set = VECTOR_BYTES / item_bytes * min_i64(from_stride & -from_stride, WAY_BYTES) / WAY_BYTES;
+    const int64_t source_bytes = rows * item_bytes;
     if (rows_per_set > CACHE_WAYS && source_bytes >= CACHE_LINE) {
         for (int64_t column = 0; column < columns; column++)
             copy_run(source + column * source_bytes, from + column * from_stride, source_bytes);
         from = source, from_stride = source_bytes;
     }
-    if (row_bytes == p->rows.stride[TO]) {
-        transpose(p->item_bytes, to, row_bytes, from, from_stride, columns, rows);
+    if (row_bytes == to_stride) {
+        transpose(item_bytes, to, row_bytes, from, from_stride, columns, rows);
         return;
     }
-    transpose(p->item_bytes, tile, row_bytes, from, from_stride, columns, rows);
+    transpose(item_bytes, tile, row_bytes, from, from_stride, columns, rows);
     for (int64_t row = 0; row < rows; row++) {
-        if (p->streaming)
-            stream_run(to + row * p->rows.stride[TO], tile + row * row_bytes, row_bytes);
+        if (streaming)
+            stream_run(to + row * to_stride, tile + row * row_bytes, row_bytes);
         else
-            copy_run(to + row * p->rows.stride[TO], tile + row * row_bytes, row_bytes);
+            copy_run(to + row * to_stride, tile + row * row_bytes, row_bytes);
     }
 }
 
@@ -69,10 +69,12 @@ FC_INLINE void copy_line(int64_t size, char *restrict to, int64_t to_step, const
     }
 }
 
-FC_INLINE void copy_tile(int64_t size, const plan *p, char *to, const char *from, int64_t rows, int64_t columns) {
-    const int64_t to_step = p->columns.stride[TO], from_step = p->columns.stride[FROM];
+FC_INLINE void copy_tile(int64_t size, plane target, plane source, int64_t rows, int64_t columns) {
+    const int64_t to_step = target.column, from_step = source.column;
     const bool dense = to_step == size, small = __builtin_constant_p(size);
-    for (int64_t row = 0; row < rows; row++, to += p->rows.stride[TO], from += p->rows.stride[FROM]) {
+    for (int64_t row = 0; row < rows; row++) {
+        char *to = target.data + row * target.row;
+        const char *from = source.data + row * source.row;
         if (dense && from_step == size)
             copy_run(to, from, columns * size);
         else if (small && dense && from_step == -size)
@@ -82,6 +84,16 @@ FC_INLINE void copy_tile(int64_t size, const plan *p, char *to, const char *from
         else
             copy_line(size, to, to_step, from, from_step, columns);
     }
+}
+
+void copy_plane(int64_t item_bytes, plane to, plane from, int64_t rows, int64_t columns, bool streaming) {
+    const bool may_transpose = rows > 1 && item_bytes <= 8 && to.column != from.column && from.column;
+    if (may_transpose && to.column == item_bytes && from.row == item_bytes)
+        transpose_tile(item_bytes, to.data, to.row, from.data, from.column, rows, columns, streaming);
+    else if (may_transpose && to.row == item_bytes && from.column == item_bytes)
+        transpose_tile(item_bytes, to.data, to.column, from.data, from.row, columns, rows, streaming);
+    else
+        WITH_ITEM_SIZE(item_bytes, copy_tile, to, from, rows, columns);
 }
 
 static void copy_tiles(const void *job, int64_t begin, int64_t end, void *scratch) {
@@ -96,10 +108,8 @@ static void copy_tiles(const void *job, int64_t begin, int64_t end, void *scratc
         char *to = p->to + cursor.offset[TO] + row * p->rows.stride[TO] + column * p->columns.stride[TO];
         const char *from =
             p->from + cursor.offset[FROM] + row * p->rows.stride[FROM] + column * p->columns.stride[FROM];
-        if (p->transposes)
-            transpose_tile(p, to, from, rows, columns);
-        else
-            WITH_ITEM_SIZE(p->item_bytes, copy_tile, p, to, from, rows, columns);
+        copy_plane(p->item_bytes, (plane){to, p->rows.stride[TO], p->columns.stride[TO]},
+                   (plane){(char *)from, p->rows.stride[FROM], p->columns.stride[FROM]}, rows, columns, p->streaming);
         if (++column_tile < p->column_tiles) continue;
         column_tile = 0;
         if (++row_tile < p->row_tiles) continue;
@@ -124,12 +134,12 @@ fc_status copy_strided(char *to, const char *from, const walk *space, int64_t it
     int dense_axis = p.outer.rank - 1;
     while (dense_axis >= 0 && p.outer.axes[dense_axis].stride[FROM] != p.item_bytes) dense_axis--;
     bool crosses = dense_axis >= 0 && p.columns.stride[TO] == p.item_bytes && p.columns.stride[FROM] != 0;
-    p.transposes = crosses && p.item_bytes <= 8;
+    const bool transposes = crosses && p.item_bytes <= 8;
     p.rows = crosses ? walk_remove(&p.outer, dense_axis) : walk_pop(&p.outer);
-    p.streaming = p.transposes && total_bytes > fc_streaming_bytes();
+    p.streaming = transposes && total_bytes > fc_streaming_bytes();
 
-    int64_t tile_items = max_i64(TILE_BYTES / p.item_bytes, 1);
-    int64_t side = p.transposes ? TRANSPOSE_SIDE_BYTES / p.item_bytes : 16;
+    int64_t tile_items = max_i64(PLANE_BYTES / p.item_bytes, 1);
+    int64_t side = transposes ? PLANE_SIDE_BYTES / p.item_bytes : 16;
     p.tile_columns = min_i64(p.columns.size, crosses ? max_i64(side, tile_items / p.rows.size) : tile_items);
     p.tile_rows = clamp_i64(tile_items / p.tile_columns, 1, p.rows.size);
     p.row_tiles = ceil_div(p.rows.size, p.tile_rows);

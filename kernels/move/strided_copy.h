@@ -4,12 +4,22 @@
 #include "native/walk.h"
 
 enum { TO, FROM };
+enum { PLANE_BYTES = 16384, PLANE_SIDE_BYTES = 256 };
+
+typedef struct {
+    char *data;
+    int64_t row, column; // strides in bytes
+} plane;
 
 #define copy_strided FC_PASTE(fc_copy_strided, FC_ISA, f32)
+#define copy_plane FC_PASTE(fc_copy_plane, FC_ISA, f32)
 #define transpose FC_PASTE(fc_transpose, FC_ISA, f32)
 
 // Copies every element of `space`, whose strides TO and FROM are in bytes. It uses the pool.
 fc_status copy_strided(char *to, const char *from, const walk *space, int64_t item_bytes);
+
+// On this thread. If one side is dense along the rows and the other across them, it is at most PLANE_BYTES.
+void copy_plane(int64_t item_bytes, plane to, plane from, int64_t rows, int64_t columns, bool streaming);
 
 // to[column][row] = from[row][column], with strides in bytes, on this thread.
 void transpose(int64_t item_bytes, void *to, int64_t to_stride, const void *from, int64_t from_stride, int64_t rows,

@@ -5,6 +5,7 @@
 // and their results are merged in order.
 #pragma once
 #include "kernels/routine.h"
+#include "native/views.h"
 #include "native/walk.h"
 
 enum { TILE_COLUMNS = 1024, MOST_PIECES = 64, PIECE_ITEMS = 1 << 17 };
@@ -24,15 +25,18 @@ typedef struct {
     int64_t offset, output, columns, piece, begin, end;
 } axes_item;
 
-// For an input that is not empty.
+// For an input that is not empty. The last axis of a view that is longer than 1 must be dense.
 FC_INLINE void split_axes(axes_plan *plan, const fc_frame *frame) {
     const fc_reduce_params *p = frame->params;
     plan->frame = frame;
     plan->kept.rank = plan->reduced.rank = 0;
     bool ends_reduced = false;
-    for (int64_t axis = 0, stride = frame->buffers[0].bytes / dtype_size(p->dtype); axis < p->rank; axis++) {
+    int64_t strides[FC_MAX_RANK];
+    strides_along(&frame->buffers[0], p->shape, p->rank, 0, dtype_size(p->dtype), strides);
+    for (int64_t axis = 0; axis < p->rank; axis++) {
         bool reduced = p->reduced >> axis & 1;
-        walk_append(reduced ? &plan->reduced : &plan->kept, (walk_axis){p->shape[axis], {stride /= p->shape[axis]}});
+        walk_append(reduced ? &plan->reduced : &plan->kept,
+                    (walk_axis){p->shape[axis], {strides[axis] / dtype_size(p->dtype)}});
         if (p->shape[axis] > 1) ends_reduced = reduced;
     }
     plan->outputs = walk_size(&plan->kept);

@@ -135,9 +135,8 @@ FC_INLINE void share_group(const void *context, row *group, int64_t rows) {
 static void write_short_runs(const void *job, int64_t begin, int64_t end, void *scratch) {
     const axes_plan *plan = job;
     const fc_dtype dtype = ((const fc_reduce_params *)plan->frame->params)->dtype;
-    const row all = {operand(plan->frame, X), .out = operand(plan->frame, OUT), .width = plan->run};
     upstream_cursor next = {dtype, element_at(dtype, operand(plan->frame, UPSTREAM), begin)};
-    for_each_group(share_group, &next, dtype, &all, begin, end);
+    for_each_group(share_group, &next, dtype, plan->frame, false, (row){.width = plan->run}, begin, end);
 }
 
 fc_status FC_NAME(max_backward)(const fc_frame *frame) {

@@ -1,6 +1,9 @@
 // Sum, mean, max and min over any axes. An accumulator takes at most a block of terms before it is emptied into
 // an f64 total, on whichever axis they lie. A minimum is the maximum of the negated values.
+#include <stdlib.h>
+
 #include "kernels/convert.h"
+#include "kernels/move/strided_copy.h"
 #include "kernels/reduce/axes.h"
 
 enum { RUN_BLOCK = 32 * 4 * LANES, ROW_BLOCK = 64, SHORT_RUN = 4 * RUN_BLOCK, NARROW_ROW = 64, FETCH_AHEAD = 2048 };
@@ -71,12 +74,17 @@ FC_INLINE void fold_short_runs(fold f, fc_dtype dtype, const plan *job, int64_t 
     const int64_t run = job->axes.run;
     const vbits sign = sign_of(splat(job->sign));
     const void *x = operand(job->axes.frame, 0);
+    const walk *kept = &job->axes.kept;
+    const int64_t step = kept->rank == 1 ? kept->axes[0].stride[0] : 0;
+    walk_cursor cursor;
+    walk_seek(kept, &cursor, kept->rank > 1 ? begin * LANES : 0);
     for (int64_t output = begin * LANES; output < end * LANES; output += LANES) {
         int64_t count = min_i64(LANES, job->axes.outputs - output);
         vreal rows[LANES] = {{0}},
               parts[4] = {splat(identity(f)), splat(identity(f)), splat(identity(f)), splat(identity(f))};
         for (int64_t row = 0; row < count; row++) {
-            absorb_run(f, dtype, sign, element_at(dtype, x, (output + row) * run), run, parts);
+            absorb_run(f, dtype, sign, element_at(dtype, x, (output + row) * step + cursor.offset[0]), run, parts);
+            if (kept->rank > 1) walk_step(kept, &cursor);
             rows[row] = drain(f, parts);
         }
         store_some(dtype, operand(job->axes.frame, 1), output, count,
@@ -231,7 +239,8 @@ static void merge_pieces(const plan *job) {
 // Short runs and narrow rows would leave lanes idle, so they are regrouped into wider rows.
 static void widen_rows(plan *job) {
     axes_plan *axes = &job->axes;
-    if (axes->run > 1 && axes->run < NARROW_ROW && axes->reduced.rank > 0) {
+    const bool runs_touch = !axes->kept.rank || axes->kept.axes[axes->kept.rank - 1].stride[0] == axes->run;
+    if (axes->run > 1 && axes->run < NARROW_ROW && axes->reduced.rank > 0 && runs_touch) {
         job->merged = axes->run;
         axes->steps /= axes->run;
         axes->run = 1;
@@ -243,7 +252,7 @@ static void widen_rows(plan *job) {
         job->abreast = LANES * ceil_div(8, axes->columns);
 }
 
-fc_status FC_NAME(reduce)(const fc_frame *frame) {
+static fc_status reduce_in_order(const fc_frame *frame) {
     const fc_reduce_params *p = frame->params;
     plan job;
     job.axes.frame = frame;
@@ -268,4 +277,45 @@ fc_status FC_NAME(reduce)(const fc_frame *frame) {
     if (!status) status = fc_parallel(task, &job, job.axes.items, cycles, 0);
     if (!status && job.axes.partial) merge_pieces(&job);
     return status;
+}
+
+// A view's axes are taken as they lie in memory. If that changes the order of the results, they are put back after.
+static fc_status reduce_view(const fc_frame *frame) {
+    const fc_reduce_params *p = frame->params;
+    const int64_t size = dtype_size(p->dtype);
+    int64_t strides[FC_MAX_RANK], results[FC_MAX_RANK], order[FC_MAX_RANK], sorted_strides[FC_MAX_RANK];
+    strides_along(&frame->buffers[0], p->shape, p->rank, 0, size, strides);
+    strides_along(&frame->buffers[1], p->shape, p->rank, p->reduced, size, results);
+    int64_t distances[FC_MAX_RANK];
+    for (int64_t axis = 0; axis < p->rank; axis++) {
+        distances[axis] = strides[axis] == size ? 0 : strides[axis] ? llabs(strides[axis]) : INT64_MAX;
+        int64_t at = axis;
+        for (; at > 0 && distances[order[at - 1]] < distances[axis]; at--) order[at] = order[at - 1];
+        order[at] = axis;
+    }
+    fc_reduce_params sorted = *p;
+    walk back = {0};
+    sorted.reduced = 0;
+    for (int64_t at = 0, dense = frame->buffers[1].bytes; at < p->rank; at++) {
+        const int64_t axis = order[at], reduced = p->reduced >> axis & 1;
+        sorted.shape[at] = p->shape[axis], sorted_strides[at] = strides[axis], sorted.reduced |= reduced << at;
+        if (!reduced) walk_append(&back, (walk_axis){p->shape[axis], {results[axis], dense /= p->shape[axis]}});
+    }
+    fc_buffer buffers[] = {frame->buffers[0], frame->buffers[1]};
+    buffers[0].view = &(fc_view){p->rank, size, sorted.shape, sorted_strides};
+    const fc_frame in_order = {buffers, 2, &sorted, frame->error};
+    if (back.rank < 2) return reduce_in_order(&in_order);
+
+    if (!(buffers[1].data = malloc((size_t)buffers[1].bytes))) return FC_NO_MEMORY;
+    // The copy wants its target's dense axis last.
+    for (int at = 0; at < back.rank - 1; at++)
+        if (back.axes[at].stride[TO] == size) walk_append(&back, walk_remove(&back, at));
+    fc_status status = reduce_in_order(&in_order);
+    if (!status) status = copy_strided(operand(frame, 1), buffers[1].data, &back, size);
+    free(buffers[1].data);
+    return status;
+}
+
+fc_status FC_NAME(reduce)(const fc_frame *frame) {
+    return frame->buffers[0].view ? reduce_view(frame) : reduce_in_order(frame);
 }

@@ -21,6 +21,10 @@ FC_INLINE vreal square(const row *r, fc_dtype dtype, int64_t at, int64_t count) 
     return x * x;
 }
 
+FC_INLINE vreal size(const row *r, fc_dtype dtype, int64_t at, int64_t count) {
+    return magnitude(r, dtype, at, count, r->other);
+}
+
 FC_INLINE vreal normalised(const row *r, fc_dtype dtype, int64_t at, int64_t count) {
     fetch_ahead(r, dtype, r->x, at);
     vreal y = mul_add(distance(r, dtype, at, count), r->scale, r->offset);
@@ -39,17 +43,18 @@ FC_INLINE void aim(row *r, fc_dtype dtype, const fc_frame *frame, bool adds, int
     r->ahead = p->width * dtype_size(dtype);
 }
 
-FC_INLINE moments measure_piece_as(fc_dtype dtype, bool adds, const plan *job, int64_t index, int64_t piece) {
+FC_INLINE moments measure_piece_as(fc_dtype dtype, bool adds, const plan *job, int64_t index, int64_t piece,
+                                   real prescale) {
     const fc_norm_params *p = job->frame->params;
-    row r = {0};
+    row r = {.prescale = splat(prescale)};
     aim(&r, dtype, job->frame, adds, index, piece * job->piece_width, job->piece_width);
     return measure(distance, square, &r, dtype, p->centred);
 }
 
-static moments measure_piece(const plan *job, int64_t index, int64_t piece) {
+static moments measure_piece(const plan *job, int64_t index, int64_t piece, real prescale) {
     const fc_norm_params *p = job->frame->params;
-    if (operand(job->frame, RESIDUAL)) return WITH_DTYPE(p->dtype, measure_piece_as, true, job, index, piece);
-    return WITH_DTYPE(p->dtype, measure_piece_as, false, job, index, piece);
+    if (operand(job->frame, RESIDUAL)) return WITH_DTYPE(p->dtype, measure_piece_as, true, job, index, piece, prescale);
+    return WITH_DTYPE(p->dtype, measure_piece_as, false, job, index, piece, prescale);
 }
 
 // The widened weight and bias of the chunk that starts at `column`.
@@ -85,13 +90,27 @@ static void store_columns(const fc_frame *frame, int64_t index, int64_t begin, i
     }
 }
 
-static moments row_moments(const plan *job, int64_t index) {
+FC_INLINE moments merged_moments(const plan *job, int64_t index, const moments *known, real prescale) {
     moments all = {0};
     for (int64_t piece = 0; piece < job->pieces; piece++) {
-        moments m = job->partial ? job->partial[index * job->pieces + piece] : measure_piece(job, index, piece);
+        moments m = known ? known[index * job->pieces + piece] : measure_piece(job, index, piece, prescale);
         all = piece ? merge_moments(all, m) : m;
     }
     return all;
+}
+
+FC_INLINE real largest_as(fc_dtype dtype, const fc_frame *frame, int64_t index) {
+    row r = {0};
+    aim(&r, dtype, frame, operand(frame, RESIDUAL), index, 0, INT64_MAX);
+    return row_max(size, &r, dtype);
+}
+
+static moments row_moments(const plan *job, int64_t index) {
+    const fc_norm_params *p = job->frame->params;
+    const moments all = merged_moments(job, index, job->partial, 1);
+    if (!FC_UNLIKELY(is_out_of_range(all.squares / all.count, (real)p->eps))) return all;
+    const real prescale = prescale_for(WITH_DTYPE(p->dtype, largest_as, job->frame, index), (real)p->eps);
+    return prescale == 1 ? all : merged_moments(job, index, NULL, prescale);
 }
 
 static void norm_rows(const void *context, int64_t begin, int64_t end, void *scratch) {
@@ -104,7 +123,7 @@ static void norm_rows(const void *context, int64_t begin, int64_t end, void *scr
 static void measure_pieces(const void *context, int64_t begin, int64_t end, void *scratch) {
     const plan *job = context;
     for (int64_t item = begin; item < end; item++)
-        job->partial[item] = measure_piece(job, item / job->pieces, item % job->pieces);
+        job->partial[item] = measure_piece(job, item / job->pieces, item % job->pieces, 1);
 }
 
 static void store_pieces(const void *context, int64_t begin, int64_t end, void *scratch) {
@@ -112,12 +131,13 @@ static void store_pieces(const void *context, int64_t begin, int64_t end, void *
     coefficients c = {-1};
     for (int64_t item = begin; item < end; item++) {
         int64_t index = item / job->pieces, column = item % job->pieces * job->piece_width;
-        store_columns(job->frame, index, column, column + job->piece_width, row_moments(job, index), &c, scratch);
+        store_columns(job->frame, index, column, column + job->piece_width, job->partial[index * job->pieces], &c,
+                      scratch);
     }
 }
 
 FC_INLINE void norm_group(const void *params, row *group, int64_t rows) {
-    prepare_group(distance, square, group, rows, params);
+    prepare_group(distance, square, size, group, rows, params);
     group_store(normalised, group, rows);
 }
 
@@ -125,11 +145,10 @@ static void norm_short_rows(const void *context, int64_t begin, int64_t end, voi
     const fc_frame *frame = context;
     const fc_norm_params *p = frame->params;
     real weight[SHORT_ROW], bias[SHORT_ROW];
-    row all = {operand(frame, X), .out = operand(frame, OUT), .width = p->width};
+    row all = {.width = p->width};
     if (operand(frame, WEIGHT)) all.weight = widened(p->weight_dtype, operand(frame, WEIGHT), p->width, weight);
     if (operand(frame, BIAS)) all.bias = widened(p->bias_dtype, operand(frame, BIAS), p->width, bias);
-    all.other = operand(frame, RESIDUAL);
-    for_each_group(norm_group, p, p->dtype, &all, begin, end);
+    for_each_group(norm_group, p, p->dtype, frame, operand(frame, RESIDUAL), all, begin, end);
 }
 
 fc_status FC_NAME(norm)(const fc_frame *frame) {
@@ -145,6 +164,8 @@ fc_status FC_NAME(norm)(const fc_frame *frame) {
 
     if (!(job.partial = fc_scratch(SCRATCH_SHARED, p->rows * job.pieces * (int64_t)sizeof(moments))))
         return FC_NO_MEMORY;
-    fc_parallel(measure_pieces, &job, p->rows * job.pieces, cycles, 0);
+    fc_status status = fc_parallel(measure_pieces, &job, p->rows * job.pieces, cycles, 0);
+    if (status) return status;
+    for (int64_t index = 0; index < p->rows; index++) job.partial[index * job.pieces] = row_moments(&job, index);
     return fc_parallel(store_pieces, &job, p->rows * job.pieces, cycles, scratch_bytes);
 }

@@ -12,6 +12,10 @@ FC_INLINE vreal square(const row *r, fc_dtype dtype, int64_t at, int64_t count) 
     return x * x;
 }
 
+FC_INLINE vreal size(const row *r, fc_dtype dtype, int64_t at, int64_t count) {
+    return magnitude(r, dtype, at, count, false);
+}
+
 FC_INLINE vreal normalised(const row *r, fc_dtype dtype, int64_t at, int64_t count) {
     return mul_add(distance(r, dtype, at, count), r->scale, r->offset);
 }
@@ -23,7 +27,8 @@ FC_INLINE vreal projection(const row *r, fc_dtype dtype, int64_t at, int64_t cou
 
 FC_INLINE vreal gradient(const row *r, fc_dtype dtype, int64_t at, int64_t count) {
     fetch_ahead(r, dtype, r->x, at);
-    return mul_add(normalised(r, dtype, at, count), r->slope, other(r, dtype, at, count) - r->mean_gradient) * r->scale;
+    return mul_add(normalised(r, dtype, at, count), r->slope, other(r, dtype, at, count) - r->mean_gradient) *
+           r->scale * r->prescale;
 }
 
 FC_INLINE void gradient_rows_as(fc_dtype dtype, const fc_frame *frame, int64_t begin, int64_t end) {
@@ -33,7 +38,14 @@ FC_INLINE void gradient_rows_as(fc_dtype dtype, const fc_frame *frame, int64_t b
         r.x = row_of(frame, 0, dtype, index * r.width);
         r.other = row_of(frame, 1, dtype, index * r.width);
         r.out = row_of(frame, 2, dtype, index * r.width);
-        prepare_normalising(&r, measure(distance, square, &r, dtype, p->centred), p->eps);
+        moments m;
+        r.prescale = splat(1);
+        for (bool scaled = false;; scaled = true) {
+            m = measure(distance, square, &r, dtype, p->centred);
+            if (scaled || !FC_UNLIKELY(is_out_of_range(m.squares / m.count, (real)p->eps))) break;
+            r.prescale = splat(prescale_for(row_max(size, &r, dtype), (real)p->eps));
+        }
+        prepare_normalising(&r, m, p->eps);
         double sums[2];
         row_sums(other, projection, &r, dtype, sums);
         if (p->centred) r.mean_gradient = splat((real)(sums[0] / (double)r.width));
@@ -49,7 +61,7 @@ static void gradient_rows(const void *job, int64_t begin, int64_t end, void *scr
 
 FC_INLINE void gradient_group(const void *params, row *group, int64_t rows) {
     const fc_norm_params *p = params;
-    prepare_group(distance, square, group, rows, p);
+    prepare_group(distance, square, size, group, rows, p);
     if (p->centred) group->mean_gradient = group_sum(other, group, rows) / (real)p->width;
     group->slope = -group_sum(projection, group, rows) / (real)p->width;
     group_store(gradient, group, rows);
@@ -57,8 +69,7 @@ FC_INLINE void gradient_group(const void *params, row *group, int64_t rows) {
 
 static void gradient_short_rows(const void *job, int64_t begin, int64_t end, void *scratch) {
     const fc_norm_params *p = ((const fc_frame *)job)->params;
-    const row all = {operand(job, 0), operand(job, 1), .out = operand(job, 2), .width = p->width};
-    for_each_group(gradient_group, p, p->dtype, &all, begin, end);
+    for_each_group(gradient_group, p, p->dtype, job, true, (row){.width = p->width}, begin, end);
 }
 
 fc_status FC_NAME(norm_backward)(const fc_frame *frame) {

@@ -1,6 +1,7 @@
 // Rotary position embedding with full-width tables, pairing either the two halves or neighbouring elements.
 #include "kernels/routine.h"
 #include "native/indices.h"
+#include "native/views.h"
 #include "native/walk.h"
 
 enum { X, COS, SIN, POSITIONS, OUT };
@@ -41,10 +42,9 @@ FC_INLINE void rope_tokens_as(fc_dtype dtype, const plan *job, int64_t begin, in
     walk_seek(&job->tokens, &cursor, begin);
     for (int64_t index = begin; index < end; index++, walk_step(&job->tokens, &cursor)) {
         int64_t position = positions ? index_at(p->index_dtype, positions, cursor.offset[0]) : cursor.offset[0], at = 0;
-        token t = {element_at(dtype, operand(frame, X), index * width),
-                   element_at(dtype, operand(frame, COS), position * width),
-                   element_at(dtype, operand(frame, SIN), position * width),
-                   element_at(dtype, operand(frame, OUT), index * width)};
+        const int64_t bytes = width * dtype_size(dtype);
+        token t = {viewed_at(&frame->buffers[X], index * bytes), viewed_at(&frame->buffers[COS], position * bytes),
+                   viewed_at(&frame->buffers[SIN], position * bytes), viewed_at(&frame->buffers[OUT], index * bytes)};
         if (p->interleaved) {
             for (; at + LANES <= width; at += LANES) turn_neighbours(dtype, t, at, LANES);
             if (at < width) turn_neighbours(dtype, t, at, width - at);

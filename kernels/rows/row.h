@@ -2,6 +2,7 @@
 // `row_term`; these drivers add the unrolling, the tail and the blocked sums.
 #pragma once
 #include "kernels/routine.h"
+#include "native/views.h"
 
 typedef struct {
     const void *x, *other;
@@ -10,6 +11,7 @@ typedef struct {
     real *kept;           // values saved by one pass for the next
     int64_t width, ahead; // `ahead` is how many bytes on the next row lies, for prefetching
     vreal shift, scale, offset, slope, mean_gradient;
+    vreal prescale; // a power of two that keeps a norm's squares in range
 } row;
 
 // The value of elements [at, at + count). Lanes beyond `count` are ignored.
@@ -99,5 +101,5 @@ FC_INLINE void row_store(row_term term, const row *r, fc_dtype dtype) {
 
 // The row of an operand that may be absent.
 FC_INLINE void *row_of(const fc_frame *frame, int64_t slot, fc_dtype dtype, int64_t first_element) {
-    return operand(frame, slot) ? element_at(dtype, operand(frame, slot), first_element) : NULL;
+    return operand(frame, slot) ? viewed_at(&frame->buffers[slot], first_element * dtype_size(dtype)) : NULL;
 }

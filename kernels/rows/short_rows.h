@@ -16,6 +16,7 @@ FC_INLINE row member(const row *group, int64_t index) {
     r.shift = splat(group->shift[index]);
     r.scale = splat(group->scale[index]);
     r.offset = splat(group->offset[index]);
+    r.prescale = splat(group->prescale[index]);
     r.slope = splat(group->slope[index]);
     r.mean_gradient = splat(group->mean_gradient[index]);
     return r;
@@ -54,20 +55,30 @@ FC_INLINE void group_store(row_term term, const row *group, int64_t rows) {
 
 typedef void (*group_kernel)(const void *params, row *group, int64_t rows);
 
-// `all` points at the first row of each operand, in the storage type.
-FC_INLINE void for_each_group(group_kernel kernel, const void *params, fc_dtype dtype, const row *all, int64_t begin,
-                              int64_t end) {
+FC_INLINE const real *widened_rows(fc_dtype dtype, const fc_buffer *from, int64_t first, int64_t count, int64_t width,
+                                   real *tile) {
+    if (!from->view) return widened(dtype, element_at(dtype, from->data, first), count, tile);
+    for (int64_t at = 0; at < count; at += width)
+        widen(dtype, tile + at, viewed_at(from, (first + at) * dtype_size(dtype)), width);
+    return tile;
+}
+
+// The frame's first buffer is x, and its last is the output. With `paired`, its second is `other`.
+FC_INLINE void for_each_group(group_kernel kernel, const void *params, fc_dtype dtype, const fc_frame *frame,
+                              bool paired, row group, int64_t begin, int64_t end) {
     _Alignas(CACHE_LINE) real tiles[3][GROUP_ITEMS];
-    row group = *all;
+    const fc_buffer *out = &frame->buffers[frame->count - 1];
+    const bool direct = dtype == REAL_DTYPE && !out->view;
+    const int64_t width = group.width;
     for (int64_t index = begin; index < end; index += LANES) {
-        const int64_t rows = min_i64(LANES, end - index), first = index * all->width, count = rows * all->width;
-        void *out = element_at(dtype, all->out, first);
-        group.x = widened(dtype, element_at(dtype, all->x, first), count, tiles[0]);
-        if (all->other) group.other = widened(dtype, element_at(dtype, all->other, first), count, tiles[1]);
-        group.out = dtype == REAL_DTYPE ? out : tiles[2];
+        const int64_t rows = min_i64(LANES, end - index), first = index * width, count = rows * width;
+        group.x = widened_rows(dtype, &frame->buffers[0], first, count, width, tiles[0]);
+        if (paired) group.other = widened_rows(dtype, &frame->buffers[1], first, count, width, tiles[1]);
+        group.out = direct ? element_at(dtype, out->data, first) : tiles[2];
         group.ahead = dtype == REAL_DTYPE ? count * REAL_BYTES : 0;
         kernel(params, &group, rows);
-        if (dtype != REAL_DTYPE) narrow(dtype, out, tiles[2], count);
+        for (int64_t at = 0, run = out->view ? width : count; !direct && at < count; at += run)
+            narrow(dtype, viewed_at(out, (first + at) * dtype_size(dtype)), tiles[2] + at, run);
     }
 }
 

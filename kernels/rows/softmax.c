@@ -44,8 +44,7 @@ FC_INLINE void softmax_group(const void *params, row *group, int64_t rows) {
 static void softmax_short_rows(const void *job, int64_t begin, int64_t end, void *scratch) {
     const fc_softmax_params *p = ((const fc_frame *)job)->params;
     _Alignas(CACHE_LINE) real kept[GROUP_ITEMS];
-    const row all = {operand(job, 0), .out = operand(job, 1), .kept = kept, .width = p->width};
-    for_each_group(softmax_group, p, p->dtype, &all, begin, end);
+    for_each_group(softmax_group, p, p->dtype, job, false, (row){.kept = kept, .width = p->width}, begin, end);
 }
 
 fc_status FC_NAME(softmax)(const fc_frame *frame) {
@@ -100,8 +99,7 @@ FC_INLINE void gradient_group(const void *params, row *group, int64_t rows) {
 
 static void gradient_short_rows(const void *job, int64_t begin, int64_t end, void *scratch) {
     const fc_softmax_params *p = ((const fc_frame *)job)->params;
-    const row all = {operand(job, 0), operand(job, 1), .out = operand(job, 2), .width = p->width};
-    for_each_group(gradient_group, p, p->dtype, &all, begin, end);
+    for_each_group(gradient_group, p, p->dtype, job, true, (row){.width = p->width}, begin, end);
 }
 
 fc_status FC_NAME(softmax_backward)(const fc_frame *frame) {

@@ -18,6 +18,8 @@ static const real EXP[] = {0x1.fffffcp-2f, 0x1.555492p-3f, 0x1.5558aep-5f, 0x1.1
 
 // Up to this magnitude, 2^n is a normal number.
 #define EXP_NORMAL_LIMIT BY_TYPE(87.0f, 708.0)
+// From this magnitude on, e^x rounds to 0 or to infinity.
+#define EXP_FLAT_LIMIT BY_TYPE(110.0f, 750.0)
 
 // e^x * 2^boost = power * (1 + excess)
 typedef struct {
@@ -49,7 +51,7 @@ FC_INLINE vint beyond_normal_exp(vreal x) { return absolute(x) > EXP_NORMAL_LIMI
 
 // e^(x + tail) for any x. Results near either end of the range are scaled into place by a last multiplication.
 FC_NOINLINE vreal exp_anywhere(vreal x, vreal tail) {
-    const vreal limit = splat(BY_TYPE(110, 750));
+    const vreal limit = splat(EXP_FLAT_LIMIT);
     vint low = x<-EXP_NORMAL_LIMIT, high = x> EXP_NORMAL_LIMIT;
     vreal boost = keep_where(low, splat(64)) - keep_where(high, splat(64));
     vreal undo = choose(low, splat(0x1p-64f), choose(high, splat(0x1p64f), splat(1)));
@@ -58,6 +60,12 @@ FC_NOINLINE vreal exp_anywhere(vreal x, vreal tail) {
 }
 
 FC_INLINE vreal exponential(vreal x) {
-    if (FC_UNLIKELY(any_set(beyond_normal_exp(x)))) return exp_anywhere(x, splat(0));
+    const vint beyond = beyond_normal_exp(x);
+    if (FC_UNLIKELY(any_set(beyond))) {
+        // Masks make -inf and the like common, and those need no scaling.
+        if (any_set(beyond & (absolute(x) < EXP_FLAT_LIMIT))) return exp_anywhere(x, splat(0));
+        return choose(beyond, keep_where(x > 0, splat(INFINITY)),
+                      join_exp(split_exp(keep_where(~beyond, x), splat(0))));
+    }
     return join_exp(split_exp(x, splat(0)));
 }

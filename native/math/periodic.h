@@ -29,12 +29,14 @@ FC_INLINE vreal sine_nearby(vreal x, bool cosine) {
 FC_COLD vreal sine_anywhere(vreal x, bool cosine) {
     vreal result = sine_nearby(x, cosine);
     for (int lane = 0; lane < LANES; lane++)
-        if (fabs(x[lane]) > TRIG_LIMIT) result[lane] = (real)(cosine ? cos(x[lane]) : sin(x[lane]));
+        if (fabs(x[lane]) > TRIG_LIMIT && isfinite(x[lane]))
+            result[lane] = (real)(cosine ? cos(x[lane]) : sin(x[lane]));
     return result;
 }
 
 FC_INLINE vreal sine(vreal x, bool cosine) {
-    if (FC_UNLIKELY(any_set(absolute(x) > TRIG_LIMIT))) return sine_anywhere(x, cosine);
+    const vint far = absolute(x) > TRIG_LIMIT;
+    if (FC_UNLIKELY(any_set(far)) && any_set(far & (absolute(x) < INFINITY))) return sine_anywhere(x, cosine);
     return sine_nearby(x, cosine);
 }
 
@@ -54,5 +56,10 @@ FC_INLINE vreal floored_remainder(vreal a, vreal b) {
     vreal result = choose(flip_sign(rest, sign_of(b)) < 0, fused(1 - quotient, b, a), rest);
     vint easy = (absolute(quotient) < BY_TYPE(0x1p22f, 0x1p51)) & (absolute(b) < BY_TYPE(INFINITY, 0x1p900));
     if (FC_WIDE && !HAS_FMA) easy &= absolute(b) > (real)0x1p-900;
-    return FC_UNLIKELY(any_set(~easy)) ? remainder_anywhere(a, b, ~easy, result) : result;
+    if (!FC_UNLIKELY(any_set(~easy))) return result;
+    const vint defined = (absolute(a) < INFINITY) & (absolute(b) > 0), endless = absolute(b) == INFINITY;
+    result = choose(endless, choose(flip_sign(a, sign_of(b)) < 0, b, a), result);
+    result = choose(defined, result, splat(NAN));
+    const vint hard = ~easy & defined & ~endless;
+    return any_set(hard) ? remainder_anywhere(a, b, hard, result) : result;
 }

@@ -425,8 +425,9 @@ def test_what_cannot_be_done_is_refused_and_leaves_no_traced_value():
         return ops.add(buffer, x, out=buffer)
 
     def counts_in_a_large_array(x):
+        result = ops.add(x, large[12_344:12_346])
         large[12_345] += 1
-        return ops.add(x, large[12_344:12_346])
+        return result
 
     for f, advice in [
         (fails, "use fuelcpu.ops"),
@@ -450,11 +451,11 @@ def test_running_eagerly_is_announced_once():
 def test_harmless_habits_are_still_replayed():
     class Model:
         def __init__(self):
-            self.masks, self.traces, self.unrelated, self.cache = {}, 0, 0, None
+            self.masks, self.unrelated, self.cache = {}, 0, None
 
         @fuelcpu.compile
         def __call__(self, x):
-            self.traces += 1
+            traces.append(1)
             if self.cache is None:
                 self.cache = np.zeros(2, np.float32)
             mask = self.masks.setdefault(len(x), np.random.default_rng(0).random(len(x), np.float32))
@@ -463,11 +464,11 @@ def test_harmless_habits_are_still_replayed():
             ops.neg(x, out=both[2:])
             return both
 
-    model = Model()
+    model, traces = Model(), []
     with warnings.catch_warnings(action="error"):
         for model.unrelated in range(9):
             result = model(ONE)
-    assert model.traces < 4
+    assert len(traces) < 4
     np.testing.assert_allclose(result, [*9 * model.masks[2], -1, -1], 1e-6)
 
 

@@ -66,7 +66,8 @@ def test_layouts_are_copied_only_where_a_kernel_needs_it():
     x = new(4, 6, 8)
     assert names(fuelcpu.compile(lambda x: ops.exp(x.reshape(24, 8)[2:5, None])), x) == ["exp"]
     assert names(fuelcpu.compile(lambda x: x[1].T @ x[2, :, ::1]), x) == ["matmul"]
-    assert names(fuelcpu.compile(lambda x: ops.exp(x.transpose(1, 0, 2))), x) == ["contiguize", "exp"]
+    assert names(fuelcpu.compile(lambda x: ops.exp(x.transpose(1, 0, 2))), x) == ["exp"]
+    assert names(fuelcpu.compile(lambda x: ops.softmax(x.T)), x) == ["contiguize", "softmax"]
     for view in (lambda x: x.T.reshape(-1), lambda x: x[::-1, 2, 1::3], lambda x: x[1, 2, 3], lambda x: x[:0]):
         assert_same_bits(fuelcpu.compile(view)(x), np.array(view(x)))
 
@@ -174,8 +175,8 @@ def test_misuse_says_what_to_do(function, advice):
 
 def test_a_value_that_outlives_its_trace_is_refused():
     leaked = []
-    fuelcpu.compile(lambda x: leaked.append(lambda: x))(new(3))
-    leaked[0] = leaked[0]()
+    fuelcpu.compile(lambda x: leaked.append(x for x in [x]))(new(3))
+    leaked[0] = next(leaked[0])
     for function in (ops.neg, fuelcpu.compile(lambda x: x + leaked[0])):
         with pytest.raises(TracingError):
             function(leaked[0] if function is ops.neg else new(3))
