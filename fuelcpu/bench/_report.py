@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,14 @@ FORMAT_VERSION = 1
 COLUMNS = ("case", "dtype", "sizes", "time", "rate", "of limit", "error")
 _WIDTHS = (-26, -6, -17, 9, 13, 11, 6)
 _LEAST_CHANGE = 0.05
+# What a comparison reads.
+_SCHEMA = {
+    "results": [
+        {"op": str, "variant?": str, "dtype": str, "shapes": [[int]], "seconds": float, "spread?": float, "*": object}
+    ],
+    "limits?": {"arithmetic": {"f32": float, "*": object}, "*": object},
+    "*": object,
+}
 
 Report = dict[str, Any]
 Result = dict[str, Any]
@@ -61,11 +68,14 @@ def _key(result: Result) -> str:
 
 def load(path: Path) -> Report:
     with blaming(str(path)):
-        report = read_versioned(path, FORMAT_VERSION, "fuelcpu-bench --json", "results")
-        with suppress(KeyError, TypeError):
-            if all(_key(x) and x["seconds"] > 0 for x in report["results"]):
-                return report
-        raise FuelValueError("it is not a whole report, expected each result to have its case and its time")
+        report = read_versioned(path, FORMAT_VERSION, "fuelcpu-bench --json", _SCHEMA)
+        divisors = {f"results[{at}].seconds": x["seconds"] for at, x in enumerate(report["results"])}
+        if "limits" in report:
+            divisors["limits.arithmetic.f32"] = report["limits"]["arithmetic"]["f32"]
+        for name, value in divisors.items():
+            if not 1e-100 < value < 1e100:
+                raise FuelValueError(f"{name} is {value}, expected a positive finite number")
+        return report
 
 
 def change(result: Result, old: Report, new: Report) -> dict[str, Any] | None:

@@ -13,9 +13,7 @@ from fuelcpu.check._arguments import RULES, Arguments, is_float, on_host, wide
 from fuelcpu.check._arithmetic import Budget, Expectation, Profile, as_profile
 from fuelcpu.check._diagnosis import clusters, likely_cause
 from fuelcpu.check._judge import Judgement, judge, worst_places
-from fuelcpu.check._report import Report, error_map
-
-_RANKS = ("pass", "inconclusive", "fail")
+from fuelcpu.check._report import VERDICTS, Report, error_map
 
 
 class Mismatch(FuelError, AssertionError):
@@ -133,7 +131,7 @@ def compare_given(given: Arguments, got: Any, profile: str | Profile) -> Report:
             expected = _allow_flushed_inputs(given, expected)
         pairs = enumerate(zip(_results(got, len(expected)), expected, strict=False))
         reports = [_report(given, budget, result, wanted, index) for index, (result, wanted) in pairs]
-    return max(reports, key=lambda report: (_RANKS.index(report.verdict), report.max_ratio))
+    return max(reports, key=lambda report: (VERDICTS.index(report.verdict), report.max_ratio))
 
 
 def compare(op: str, got: Any, /, *args: Any, profile: str | Profile = "ieee", **keywords: Any) -> Report:

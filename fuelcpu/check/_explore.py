@@ -16,8 +16,8 @@ from fuelcpu._core.errors import FuelError, FuelValueError, blaming
 from fuelcpu._core.geometry import Shape
 from fuelcpu.check._arguments import Arguments, is_float, on_host
 from fuelcpu.check._arithmetic import Profile, as_profile
+from fuelcpu.check._cases import load_case
 from fuelcpu.check._compare import compare_given
-from fuelcpu.check._files import load_case
 from fuelcpu.check._recipes import SIZES, TILED, Rng, axes_of, styles
 from fuelcpu.check._report import Report
 from fuelcpu.ops._registry import OPS
@@ -192,4 +192,5 @@ def _takes(kernel: Kernel, count: int, keywords: dict[str, Any]) -> bool:
 def replay(path: str | PathLike[str], kernel: Kernel) -> Report:
     """Runs a kernel on the case that `report.save("case.npz")` wrote."""
     op, inputs, options = load_case(Path(path))
-    return _attempt(op, kernel, inputs, options | {"profile": Profile(**options["profile"])})
+    with blaming(str(path)):
+        return _attempt(op, kernel, inputs, options | {"profile": Profile(**options["profile"])})

@@ -1,117 +1,176 @@
-"""Arrays in files: .npy, .npz, safetensors and raw bytes, and saved cases. Nothing is ever unpickled."""
+"""From the command's FILE arguments to arrays of the types that the device worked in."""
 
-import io
-import json
-import math
-import zipfile
-import zlib
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, is_dataclass
+import re
+from collections.abc import Collection, Iterable
 from pathlib import Path
-from tokenize import TokenError
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from fuelcpu._core import scalars
-from fuelcpu._core.dtypes import Array, as_dtype, short_name
-from fuelcpu._core.errors import FuelError, FuelValueError, blaming
+from fuelcpu._core.array_files import Loaders, from_raw, open_arrays
+from fuelcpu._core.dtypes import CASTABLE, NUMPY_NAMES, Array, as_dtype, short_name
+from fuelcpu._core.errors import FuelValueError, blaming
+from fuelcpu.check._arguments import is_float
+from fuelcpu.ops._formulas import FORMULAS
+from fuelcpu.ops._runner import INTEGRAL_OPERANDS
 
-_CASE_VERSION = 1
-_SAFETENSORS_NAMES = {"f8_e4m3": "f8e4m3", "f8_e5m2": "f8e5m2"}
-
-
-def _npy(data: bytes) -> Array:
-    # NumPy writes this code for e5m2, and cannot read it back.
-    if b"'<f1'" in data[:128]:
-        return _npy(data.replace(b"'<f1'", b"'|u1'", 1)).view(as_dtype("f8e5m2"))
-    array: Array = np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
-    return array
+DTYPES = {*NUMPY_NAMES, *NUMPY_NAMES.values(), "bool"}
+_ON_INTEGERS = {"matmul", "argmax", "argmin", *(formula.op.name for formula in FORMULAS.values() if formula.predicate)}
+_INTEGRAL = {*INTEGRAL_OPERANDS, "packed"}
+_KEPT_WIDE = {"absmax", "initial_state"}  # These are f32 beside narrow data.
 
 
-def _safetensors(data: bytes) -> dict[str, Array]:
-    start = 8 + int.from_bytes(data[:8], "little")
-    arrays = {}
-    for name, entry in json.loads(data[8:start]).items():
-        if name != "__metadata__":
-            (begin, end), code = entry["data_offsets"], entry["dtype"].lower()
-            if not 0 <= begin <= end <= len(data) - start:
-                raise ValueError(f"{name} ends at byte {start + end} of {len(data)}")
-            part = memoryview(data)[start + begin : start + end]
-            arrays[name] = np.frombuffer(part, as_dtype(_SAFETENSORS_NAMES.get(code, code))).reshape(entry["shape"])
-    return arrays
+class Found(NamedTuple):
+    role: str
+    """A parameter of the op, or "got"."""
+    array: Array
+    path: Path
+    name: str = ""
+    dtype: str | None = None
+    """As given after the file's name."""
+    raw: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.name}" if self.name else str(self.path)
+
+    @property
+    def integral(self) -> bool:
+        additive = self.role == "mask" and (self.array.itemsize == 2 or self.array.dtype.kind in "fV")
+        return self.role in _INTEGRAL and not additive
+
+    @property
+    def follows_the_rest(self) -> bool:
+        """Whether a dtype that is said of several arrays is meant for this one."""
+        return not self.integral and self.role not in _KEPT_WIDE
 
 
-def read_arrays(path: Path) -> dict[str, Array] | bytes:
-    """By name, with "" for the one array of a .npy. A file of no known format gives its bytes."""
-    data = path.read_bytes()
-    marks = {
-        ".npy": data.startswith(b"\x93NUMPY"),
-        ".npz": data.startswith(b"PK\x03\x04"),
-        ".safetensors": data[4:10] == b'\0\0\0\0{"',
-    }
-    kind = next((ending for ending, seen in marks.items() if seen), path.suffix.lower())
-    try:
-        if kind == ".npz":
-            with zipfile.ZipFile(io.BytesIO(data)) as archive:
-                if any(name.endswith(".pkl") for name in archive.namelist()):
-                    raise FuelValueError("it is a pickle, which could run code. Save it as safetensors or .npy")
-                return {name.removesuffix(".npy"): _npy(archive.read(name)) for name in archive.namelist()}
-        return {"": _npy(data)} if kind == ".npy" else _safetensors(data) if kind == ".safetensors" else data
-    except FuelError:
-        raise
-    except (
-        ValueError,
-        EOFError,
-        KeyError,
-        TypeError,
-        AttributeError,
-        SyntaxError,
-        TokenError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
-        cause = (
-            "holds pickled objects, which could run code"
-            if "pickle" in str(error)
-            else f"is truncated or damaged: {error}"
-        )
-        raise FuelValueError(f"this {kind} file {cause}") from None
+def _split(argument: str) -> tuple[Path, list[str]]:
+    name, tags = argument, list[str]()
+    while not Path(name).exists() and ":" in name:
+        name, _, tag = name.rpartition(":")
+        tags.insert(0, tag)
+    return Path(name), tags
 
 
-def from_raw(data: bytes, dtype: str | None, shape: Sequence[int] | None) -> Array:
-    if dtype is None or shape is None:
+def _chosen(loaders: Loaders, tags: list[str]) -> tuple[list[str], str | None]:
+    """The arrays that the tags mean, and their dtype. A name may hold colons, or look like a dtype."""
+    if not loaders:
+        raise FuelValueError("it holds no arrays")
+    at = next((at for at in reversed(range(len(tags))) if tags[at].lower() in DTYPES), None)
+    dtype, rest = (
+        (None, tags) if at is None or ":".join(tags) in loaders else (tags[at].lower(), tags[:at] + tags[at + 1 :])
+    )
+    if rest and "" in loaders:
+        raise FuelValueError(f"{rest[0]!r} follows the name of a .npy, expected only one of {', '.join(NUMPY_NAMES)}")
+    return [scalars.one_of("the array's name", ":".join(rest), loaders)] if rest else list(loaders), dtype
+
+
+def _raw(data: Array, role: str, path: Path, tags: list[str], default: str | None) -> Found:
+    dtype = next((tag.lower() for tag in tags if tag.lower() in DTYPES), None)
+    shapes = [tag.lower() for tag in tags if tag.lower() != dtype]
+    if not (dtype or default) or len(shapes) != 1 or not re.fullmatch(r"\d+([x,]\d+)*", shapes[0]):
         raise FuelValueError(
             "it is no .npy, .npz or safetensors. For raw bytes, write FILE:DTYPE:SHAPE, as in x.bin:bf16:4x8"
         )
-    if len(data) != (expected := math.prod(shape) * as_dtype(dtype).itemsize):
-        raise FuelValueError(f"it holds {len(data)} bytes, expected {expected} for {dtype}{list(shape)}")
-    return np.frombuffer(data, as_dtype(dtype)).reshape(shape)
+    array = from_raw(data, dtype or str(default), [*map(int, re.split("[x,]", shapes[0]))])
+    return Found(role, array, path, dtype=dtype, raw=True)
 
 
-def save_case(path: Path, op: str, inputs: Sequence[Array], options: Mapping[str, Any]) -> None:
-    """The arrays go as bytes, and `case` is JSON that says what they are."""
-    arrays = {str(at): x for at, x in enumerate(inputs)} | {
-        name: x for name, x in options.items() if isinstance(x, np.ndarray)
-    }
-    plain = {name: x for name, x in options.items() if name not in arrays}
-    kinds = {name: [short_name(x.dtype), x.shape] for name, x in arrays.items()}
-    text = json.dumps(
-        {"format_version": _CASE_VERSION, "op": op, "options": plain, "arrays": kinds},
-        default=lambda x: asdict(x) if is_dataclass(x) else x.item() if isinstance(x, np.generic) else np.dtype(x).name,  # type: ignore[arg-type]
+def read(
+    argument: str, role: str, default: str | None, names: Collection[str] = (), results: Iterable[Found] = ()
+) -> list[Found]:
+    """The one array that the argument means. Given `names`, a file may hold several of those, beside any `results`."""
+    path, tags = _split(argument)
+    with open_arrays(path) as (kind, loaders):
+        if not kind:
+            return [_raw(loaders[""](), role, path, tags, default)]
+        chosen, dtype = _chosen(loaders, tags)
+        if len(chosen) == 1:
+            return [Found(role, loaders[chosen[0]](), path, chosen[0], dtype)]
+        if not set(chosen) & set(names):
+            raise FuelValueError(f"it is ambiguous: it holds {chosen}. Name one, as in FILE:NAME")
+        ignored = {"out", *(x.name for x in results if x.path.samefile(path))}
+        if unknown := [name for name in chosen if name not in (*names, *ignored)]:
+            raise FuelValueError(
+                f"it holds {', '.join(unknown)}, which the op does not take, expected names out of {', '.join(names)}. "
+                "Rename or remove that, or give each input as NAME=FILE:NAME"
+            )
+        found = [Found(name, loaders[name](), path, name) for name in chosen if name in names]
+        return [one._replace(dtype=dtype) if one.follows_the_rest else one for one in found]
+
+
+def _misfit(array: Array, dtype: str) -> str | None:
+    """Says which value of a float array `dtype` cannot hold."""
+    with np.errstate(all="ignore"):
+        lost = (array.astype(np.float32, copy=False).astype(as_dtype(dtype)).astype(np.float32) != array) & ~np.isnan(
+            array
+        )
+    if not lost.any():
+        return None
+    return f"it holds {short_name(array.dtype)} values such as {array.flat[lost.argmax()]!s}, which {dtype} cannot hold"
+
+
+def _converts(array: Array, dtype: str | None) -> bool:
+    return (
+        is_float(array) and bool(dtype) and as_dtype(dtype) != array.dtype and short_name(as_dtype(dtype)) in CASTABLE
     )
-    stored: dict[str, Any] = {name: np.frombuffer(x.tobytes(), np.uint8) for name, x in arrays.items()}
-    with path.open("wb") as file:
-        np.savez_compressed(file, case=np.array(text), **stored)
 
 
-def load_case(path: Path) -> tuple[str, list[Array], dict[str, Any]]:
-    with blaming(str(path)):
-        stored = read_arrays(path)
-        if isinstance(stored, bytes) or "case" not in stored:
-            raise FuelValueError("it holds no case, expected a .npz from Report.save")
-        case = json.loads(stored["case"].item())
-        scalars.one_of("format_version", case["format_version"], [_CASE_VERSION])
-        arrays = {name: from_raw(stored[name].tobytes(), *kind) for name, kind in case["arrays"].items()}
-    inputs = [arrays.pop(name) for name in list(arrays) if name.isdigit()]
-    return case["op"], inputs, case["options"] | arrays
+def _converted(array: Array, dtype: str) -> Array:
+    if misfit := _misfit(array, dtype):
+        raise FuelValueError(
+            f"{misfit}. Save them after rounding, or keep the type with FILE:{short_name(array.dtype)}"
+        )
+    return array.astype(np.float32, copy=False).astype(as_dtype(dtype))
+
+
+def _is_bits(array: Array) -> bool:
+    """NumPy saves bf16 and fp8 as void, and people often save them as integers."""
+    return not is_float(array) and (array.dtype.kind == "V" or (array.dtype.kind in "iu" and array.itemsize <= 2))
+
+
+def _typed(one: Found, op: str, default: str | None) -> Array:
+    array, found, integral = one.array, one.array.dtype, one.integral
+    if found.kind in "SUMm" or found.names:
+        raise FuelValueError(f"it holds {found}, expected numbers")
+    if one.dtype and _converts(array, one.dtype):
+        return _converted(array, one.dtype)
+    bits = _is_bits(array) and not one.raw
+    void = bits and found.kind == "V"
+    dtype = (
+        one.dtype or (default if bits and not integral else None) or ("bf16" if void and found.itemsize == 2 else None)
+    )
+    if dtype and as_dtype(dtype) != found:
+        if as_dtype(dtype).itemsize != found.itemsize or not (void or found.kind in "iu"):
+            raise FuelValueError(f"it holds {short_name(found)}, expected {dtype} or its raw bits")
+        return array.view(as_dtype(dtype))
+    if bits and not dtype and (void or not (integral or op in _ON_INTEGERS)):
+        choices = "bf16 or f16" if found.itemsize == 2 else "f8e4m3 or f8e5m2"
+        raise FuelValueError(
+            f"it holds {found}, which is ambiguous. Say whether that is {choices}, with --dtype or FILE:DTYPE"
+        )
+    return array
+
+
+def _narrowed(files: list[Found], default: str) -> set[int]:
+    """Which files hold `default` widened, as `.float().numpy()` saves it."""
+    plain = [(at, x) for at, x in enumerate(files) if not x.dtype and x.follows_the_rest]
+    wide = [
+        (at, x) for at, x in plain if _converts(x.array, default) and x.array.itemsize >= as_dtype(default).itemsize
+    ]
+    misfits = {at for at, x in wide if _misfit(x.array, default)}
+    # Beside raw bits, the dtype may be meant for those alone, as for a bf16 weight with f32 activations.
+    if any(files[at].role != "got" for at in misfits) and any(x.raw or _is_bits(x.array) for _, x in plain):
+        return set()
+    # A result may really be wider, as a loss is.
+    return {at for at, x in wide if x.role != "got" or at not in misfits}
+
+
+def typed(files: list[Found], op: str, default: str | None) -> list[Array]:
+    """`default` is what --dtype says."""
+    narrowed, arrays = _narrowed(files, default) if default else set(), []
+    for at, one in enumerate(files):
+        with blaming(str(one)):
+            arrays.append(_typed(one._replace(dtype=default) if at in narrowed else one, op, default))
+    return arrays

@@ -14,9 +14,17 @@ from fuelcpu._core import pages, scalars, terminal
 from fuelcpu._core.dtypes import Array
 from fuelcpu._core.errors import FuelValueError, blaming
 from fuelcpu._core.versioned import read_versioned
-from fuelcpu.check._files import save_case
+from fuelcpu.check._cases import save_case
+
+VERDICTS = ("pass", "inconclusive", "fail")  # from best to worst
 
 _FORMAT_VERSION = 1
+_SCHEMA = {
+    "op": str, "verdict": str, "profile": str, "shape": [int], "dtype": str, "output?": int, "findings?": [str],
+    "cause?": str, "clusters?": [str], "advice?": str, "max_ratio?": float, "rms_ratio?": float, "source?": str,
+    "worst?": [{"index": [int], "got": float, "expected": float, "allowance": float, "ratio": float}],
+    "error_map?": [[float]],
+}  # fmt: skip
 _MAP_SIDE = 64
 _WORST_COLUMNS = ("index", "got", "expected", "allowance", "ratio")
 _SHADES = (
@@ -36,14 +44,12 @@ def error_map(ratios: Array) -> list[list[float]]:
     return [[float(f"{x:.3g}") for x in row] for row in grid]
 
 
-def _for_json(value: Any, restoring: bool = False) -> Any:
+def _for_json(value: Any) -> Any:
     """JSON has no NaN or infinity, so they go as strings."""
     if isinstance(value, dict):
-        return {key: _for_json(item, restoring) for key, item in value.items()}
+        return {key: _for_json(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_for_json(item, restoring) for item in value]
-    if restoring:
-        return float(value) if value in ("nan", "inf", "-inf") else value
+        return [_for_json(item) for item in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -111,10 +117,10 @@ class Report:
     def to_html(self) -> str:
         """A self-contained page, with a map of the errors."""
         tag, grid = pages.tag, self.error_map
-        width, height = 960 / len(grid[0] if grid else [0]), min(400 / max(len(grid), 1), 40.0)
+        width, height = 960 / max([1, *map(len, grid)]), min(400 / max(len(grid), 1), 40.0)
         cells = [
             tag("rect", tag("title", ratio), x=x * width, y=y * height, width=width + 0.5, height=height + 0.5,
-                fill=next(shade for limit, shade, _ in _SHADES if ratio <= limit))
+                fill=next((shade for limit, shade, _ in _SHADES if ratio <= limit), _SHADES[-1][1]))
             for y, row in enumerate(grid)
             for x, ratio in enumerate(row)
         ]  # fmt: skip
@@ -146,5 +152,7 @@ class Report:
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "Report":
         """Reads the JSON that `save` wrote."""
-        with blaming("Report.load"):
-            return cls(**_for_json(read_versioned(path, _FORMAT_VERSION, "Report.save", "op"), restoring=True))
+        with blaming(f"Report.load: {path}"):
+            report = cls(**read_versioned(path, _FORMAT_VERSION, "Report.save", _SCHEMA))
+            scalars.one_of("verdict", report.verdict, VERDICTS)
+            return report

@@ -7,7 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from fuelcpu._core import terminal
+from fuelcpu._core import scalars, terminal
 from fuelcpu._core.errors import blaming
 from fuelcpu._core.layout import Layout
 from fuelcpu._core.runtime import get_num_threads, isa
@@ -18,6 +18,11 @@ from fuelcpu.graph._program import Program
 from fuelcpu.ops._formulas import FORMULAS
 
 _FORMAT_VERSION = 1
+_SCHEMA = {
+    "name": str, "isa": str, "threads": int, "arena_bytes": int, "peak_live_bytes": int,
+    "steps": [{"op": str, "call": str, "fused": [str], "seconds": float, "flops": int, "bytes": int}],
+    "buffers": [{"name": str, "offset": int, "bytes": int, "first_step": int, "last_step": int}],
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -56,8 +61,11 @@ class Profile:
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "Profile":
         """Reads the JSON that `save` wrote."""
-        with blaming("Profile.load"):
-            return cls(**read_versioned(path, _FORMAT_VERSION, "Profile.save", "steps", "buffers"))
+        with blaming(f"Profile.load: {path}"):
+            profile = cls(**read_versioned(path, _FORMAT_VERSION, "Profile.save", _SCHEMA))
+            for at, buffer in enumerate(profile.buffers):
+                scalars.integer(f"buffers[{at}].first_step", buffer["first_step"], 0, len(profile.steps) - 1)
+            return profile
 
 
 def _flops(step: Step) -> int:
