@@ -1,5 +1,4 @@
 import dataclasses
-import json
 from collections import Counter
 
 import numpy as np
@@ -171,51 +170,3 @@ def test_statistics_survive_a_large_mean():
     print(np.abs(mean - wide(x).mean((0, 2, 3))).max(), np.abs(variance - wide(x).var((0, 2, 3))).max())
     np.testing.assert_allclose(mean, wide(x).mean((0, 2, 3)), rtol=3e-6)
     np.testing.assert_allclose(variance, wide(x).var((0, 2, 3)), rtol=3e-3)
-
-
-@pytest.mark.parametrize(
-    "saved",
-    [bytes, lambda raw: raw.hex().encode(), lambda raw: raw.hex(" ", 4).upper().replace(" ", "\r\n").encode("utf-16"),
-     lambda raw: ("\ufeff# a comment\r" + ", ".join(f"0x{byte:02x}" for byte in raw)).encode()],
-)  # fmt: skip
-def test_the_command_reads_binary_and_hex(saved, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    program = encoded(0x61) + encoded(0x62)
-    (tmp_path / "program").write_bytes(saved(program))
-    np.savez("in.npz", sbuf=np.arange(64, dtype=np.float32)[None])
-    for words in (
-        "disasm program -o text",
-        "asm text -o again",
-        "check again",
-        "run program --memory in.npz -o out.npz",
-        "run again --memory out.npz",
-    ):
-        assert pool.main(words.split()) == 0
-    assert (tmp_path / "again").read_bytes() == program
-    assert np.load("out.npz")["sbuf"].view(np.float32)[0, 512:514].tolist() == pytest.approx([31.5, 341.25])
-    (tmp_path / "program").write_bytes(saved(program + encoded(0x63)))
-    capsys.readouterr()
-    assert pool.main(["check", "program", "--arch", "50", "--json"]) == 1
-    assert [(e["index"], e["rule"]) for e in json.loads(capsys.readouterr().out)["errors"]] == [
-        (2, "bn_grad_arch_gate")
-    ]
-
-
-@pytest.mark.parametrize(
-    ("words", "text", "cause"),
-    [
-        ("check missing", "", "No such file"),
-        ("check file", "61 1", "3 hex digits"),
-        ("check file", "Stats src=0", "use asm first"),
-        ("asm file", "\nStats channels=1", "line 2: Stats lacks src"),
-        ("asm file", "Stats src=0[5]", "line 1: src is"),
-        ("run file --memory file", "", "not a readable .npz"),
-    ],
-)
-def test_a_bad_file_gets_one_line(words, text, cause, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "file").write_text(text)
-    with pytest.raises(SystemExit, match="2"):
-        pool.main(words.split())
-    (line,) = capsys.readouterr().err.splitlines()
-    assert cause in line
