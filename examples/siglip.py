@@ -7,7 +7,8 @@ It needs the `examples` extra, and downloads the model (810 MB) the first time.
 
 import argparse
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -94,6 +95,36 @@ class Tower:
         return self.linear("head", self.norm("final_layer_norm", x[:, -1]))
 
 
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """On a bad file, the libraries raise errors of many types, and few name the file."""
+    try:
+        yield
+    except Exception as error:
+        raise ValueError(f"{path}: {'it lacks ' * isinstance(error, KeyError)}{error}") from error
+
+
+def read_photo(path: Path) -> Any:
+    """The picture as a viewer shows it, in 8-bit RGB."""
+    from PIL import Image, ImageOps
+
+    with reading(path), Image.open(path) as stored:
+        image = ImageOps.exif_transpose(stored)
+        if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255.
+            values, white = np.asarray(image), 1 if image.mode == "F" else 65535
+            if (
+                image.mode == "I" and stored.format not in ("PNG", "PPM")
+            ) or not 0 <= values.min() <= values.max() <= white:
+                raise ValueError("it is not clear which value is white. Save it with 8 or 16 bits, or floats up to 1")
+            opaque = values != image.info.get("transparency", -1)
+            image = Image.fromarray(np.dstack([values * (255 / white), opaque * 255]).round().astype(np.uint8))
+        image = image.convert("RGBA")
+    grey, alpha = np.asarray(image.convert("LA")).transpose(2, 0, 1)
+    # A clear ground becomes white, unless the picture would vanish on that.
+    ground = "black" if alpha.any() and np.average(grey, weights=alpha.astype(np.float32)) > 230 else "white"
+    return Image.alpha_composite(Image.new("RGBA", image.size, ground), image).convert("RGB")
+
+
 class Siglip:
     def __init__(self, name: str = DEFAULT_MODEL, type: str = "f32") -> None:
         from checkpoints import find_model
@@ -101,28 +132,30 @@ class Siglip:
         from tokenizers import Tokenizer
 
         folder = find_model(name)
-        config = json.loads((folder / "config.json").read_bytes())
-        if config.get("model_type") != "siglip":
-            raise ValueError(f"{folder} holds a {config.get('model_type')} model, expected a siglip one")
-        weights = {name: w for file in folder.glob("model*.safetensors") for name, w in load_file(file).items()}
-        vision, text = (
-            Tower(weights, f"{part}_model.", config[f"{part}_config"].get("num_attention_heads", 12), type)
-            for part in ("vision", "text")
-        )
+        with reading(file := folder / "config.json"):
+            config = json.loads(file.read_bytes())
+            if config.get("model_type") != "siglip":
+                raise ValueError(f"it is of a {config.get('model_type')} model, expected a siglip one")
+            heads = {part: config[f"{part}_config"].get("num_attention_heads", 12) for part in ("vision", "text")}
+            self.size = config["vision_config"].get("image_size", 224)
+        with reading(file := folder / "tokenizer.json"):
+            self.tokenizer = Tokenizer.from_file(str(file))
+        weights: dict[str, Array] = {}
+        for file in folder.glob("model*.safetensors"):
+            with reading(file):
+                weights |= load_file(file)
+        with reading(folder / "model*.safetensors"):
+            self.scale, self.bias = np.exp(weights["logit_scale"]).item(), weights["logit_bias"].item()
+        vision, text = (Tower(weights, f"{part}_model.", count, type) for part, count in heads.items())
         self.embed_images, self.embed_texts = fuelcpu.compile(vision.embed_images), fuelcpu.compile(text.embed_texts)
-        self.scale, self.bias = np.exp(weights["logit_scale"]).item(), weights["logit_bias"].item()
-        self.size = config["vision_config"].get("image_size", 224)
-        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         length = len(text.weights["embeddings.position_embedding.weight"])
         self.tokenizer.enable_truncation(length)
         self.tokenizer.enable_padding(length=length, pad_id=self.tokenizer.token_to_id("</s>"))
 
     def pixels(self, photo: Path) -> Array:
-        from PIL import Image, ImageOps
+        from PIL import Image
 
-        with Image.open(photo) as image:
-            upright = ImageOps.exif_transpose(image).convert("RGB")
-        resized = np.asarray(upright.resize((self.size, self.size), Image.Resampling.BICUBIC), np.float32)
+        resized = np.asarray(read_photo(photo).resize((self.size, self.size), Image.Resampling.BICUBIC), np.float32)
         return ops.affine(resized.transpose(2, 0, 1)[None], 2 / 255, -1)
 
     def tokens(self, texts: Sequence[str]) -> Array:
@@ -147,7 +180,7 @@ def main() -> None:
     )
     args = parser.parse_args()
     try:
-        args.photo.stat()
+        read_photo(args.photo)  # A bad one should not wait for a download.
         model = Siglip(args.model, args.dtype)
         pixels = model.pixels(args.photo)
         scores = model.probabilities(pixels, model.tokens([f"This is a photo of {label}." for label in args.labels]))[0]
