@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds and tests in a new environment, at one end of what pyproject.toml declares. Further arguments go to pytest.
-#   oldest  gcc, the oldest Python, and the lowest version of each dependency and build tool
+#   oldest  gcc, the oldest Python, and the lowest version of each dependency, build tool and package of the examples
 #   newest  clang, the newest Python, and the latest versions
 # A Python that is not on the PATH comes from conda-forge, through micromamba.
 set -euo pipefail
@@ -34,3 +34,10 @@ unset PYTHONPATH
 pip install -q -r <(echo "$needs") ninja pytest mpmath threadpoolctl
 CC=$compiler pip install -q --no-build-isolation --no-deps -Cbuild-dir="$folder/out" -Csetup-args=-Dwerror=true .
 python -m pytest -q -p no:cacheprovider "$@"
+
+if [ "$end" = oldest ]; then
+    pip install -q -r <(declared "file['project']['optional-dependencies']['examples']" | sed 's/>=/==/')
+    # The examples' other tests need transformers, which asks for later versions.
+    python -m pytest -q -p no:cacheprovider -m peers -k 'without_torch or a_gguf_file or a_photo' \
+        tests/peers/test_generate.py tests/peers/test_siglip.py
+fi
