@@ -1,8 +1,9 @@
 // argmax and argmin over the middle axis of [outer, length, inner]. The lowest index wins a tie.
 // A minimum is found as the maximum of the negated values.
-#include "kernels/routine.h"
+#include "kernels/move/lanes.h"
 
 enum { BLOCK = 64 * LANES, COLUMNS = 512, PIECE_ITEMS = 1 << 17, FEW_OUTPUTS = 256, MOST_PIECES = 64 };
+enum { SHORT_AXIS = 32, FEW_STREAMS = 8 };
 
 // A NaN `value` with index -1 means that nothing has been found.
 typedef struct {
@@ -86,6 +87,67 @@ static void write_index(const fc_frame *frame, int64_t output, candidate winner)
     memcpy(element_at(FC_U32, operand(frame, 1), output), &(uint32_t){(uint32_t)max_i64(winner.index, 0)}, 4);
 }
 
+// Takes a short axis's next element. Its indices are exact in the working type.
+FC_INLINE void challenge(vreal *best, vreal *index, vreal value, real row, bool propagate) {
+    const vint wins = ~(value <= *best) & (propagate ? *best == *best : value == value);
+    *best = choose(wins, value, *best);
+    *index = choose(wins, splat(row), *index);
+}
+
+FC_INLINE void write_indices(const fc_frame *frame, int64_t output, int64_t count, vreal indices) {
+    typedef VECTOR(int32_t, 4 * LANES) vindices;
+    const vindices codes = __builtin_convertvector(indices, vindices);
+    void *to = element_at(FC_U32, operand(frame, 1), output);
+    if (count == LANES)
+        memcpy(to, &codes, sizeof codes);
+    else
+        for (int lane = 0; lane < count; lane++) memcpy((char *)to + 4 * lane, &(int32_t){codes[lane]}, 4);
+}
+
+// With few rows, a vector of columns is settled in registers.
+FC_INLINE void search_few_rows(fc_dtype dtype, const fc_frame *frame, const void *x, int64_t output, int64_t width,
+                               vbits sign) {
+    const fc_arg_extreme_params p = *(const fc_arg_extreme_params *)frame->params;
+    const int64_t count = min_i64(LANES, width);
+    for (int64_t next = 0; next < width; next += LANES) {
+        const int64_t at = min_i64(next, width - count);
+        vreal best = flip_sign(load_some(dtype, x, at, count), sign), index = splat(0);
+        for (int64_t row = 1; row < p.length; row++)
+            challenge(&best, &index, flip_sign(load_some(dtype, x, row * p.inner + at, count), sign), (real)row,
+                      p.propagate_nan);
+        write_indices(frame, output + at, count, index);
+    }
+}
+
+// Each lane takes an index of the outer axis.
+static void search_sets(const void *frame, int64_t begin, int64_t end, void *scratch) {
+    const fc_arg_extreme_params p = *(const fc_arg_extreme_params *)((const fc_frame *)frame)->params;
+    const vbits sign = sign_of(splat(p.minimum ? -1 : 1));
+    const int64_t width = p.length * p.inner;
+    lane_set *x = scratch;
+    real *indices = (real *)(x + (p.inner > 1 ? LONGEST_LANE_ROW : 0));
+    for (int64_t first = begin * SET_ROWS; first < end * SET_ROWS; first += SET_ROWS) {
+        const int64_t rows = min_i64(SET_ROWS, p.outer - first), outputs = rows * p.inner;
+        rows_to_lanes(p.dtype, x, element_at(p.dtype, operand(frame, 0), first * width), width, rows, width);
+        for (int64_t column = 0; column < p.inner; column++) {
+            lane_set best, index = {0};
+            UNROLL
+            for (int v = 0; v < SET_VECTORS; v++) best[v] = flip_sign(x[column][v], sign);
+            for (int64_t row = 1; row < p.length; row++) {
+                UNROLL
+                for (int v = 0; v < SET_VECTORS; v++)
+                    challenge(best + v, index + v, flip_sign(x[row * p.inner + column][v], sign), (real)row,
+                              p.propagate_nan);
+            }
+            UNROLL
+            for (int v = 0; v < SET_VECTORS; v++) x[column][v] = index[v];
+        }
+        if (p.inner > 1) lanes_to_rows(REAL_DTYPE, indices, x, SET_ROWS, p.inner);
+        for (int64_t at = 0; at < outputs; at += LANES)
+            write_indices(frame, first * p.inner + at, min_i64(LANES, outputs - at), load(indices + at));
+    }
+}
+
 FC_INLINE void search_as(fc_dtype dtype, const plan *job, int64_t begin, int64_t end) {
     const fc_arg_extreme_params *p = job->frame->params;
     const vbits sign = sign_of(splat(p->minimum ? -1 : 1));
@@ -100,6 +162,10 @@ FC_INLINE void search_as(fc_dtype dtype, const plan *job, int64_t begin, int64_t
         int64_t first = piece * job->piece_length, last = min_i64(first + job->piece_length, p->length);
         int64_t width = min_i64(COLUMNS, p->inner - tile * COLUMNS), output = outer * p->inner + tile * COLUMNS;
         const void *x = element_at(dtype, operand(job->frame, 0), outer * p->length * p->inner + tile * COLUMNS);
+        if (p->length <= FEW_STREAMS) {
+            search_few_rows(dtype, job->frame, x, output, width, sign);
+            continue;
+        }
         candidate found[COLUMNS];
         if (p->inner == 1)
             found[0] = search_run(dtype, x, first, last, sign, p->propagate_nan);
@@ -125,6 +191,10 @@ static bool beats(candidate later, candidate best) {
 
 fc_status FC_NAME(arg_extreme)(const fc_frame *frame) {
     const fc_arg_extreme_params *p = frame->params;
+    if (p->length <= SHORT_AXIS && p->outer >= LANES && 2 * p->length * p->inner <= LONGEST_LANE_ROW)
+        return fc_parallel(search_sets, frame, ceil_div(p->outer, SET_ROWS),
+                           60 + (double)(SET_ROWS * p->length * p->inner) / 2, 2 * LONGEST_LANE_ROW * sizeof(lane_set));
+
     int64_t outputs = p->outer * p->inner, width = min_i64(p->inner, COLUMNS);
     plan job = {frame, ceil_div(p->inner, COLUMNS), 1, p->length, NULL};
     if (outputs <= FEW_OUTPUTS && p->length * width >= 2 * PIECE_ITEMS) {

@@ -1,9 +1,9 @@
 // Inclusive prefix sums along the middle axis of [outer, length, inner]. The running total is kept in levels
 // (within a block, over blocks, over pieces), so that it does not stall on a long axis. Each level passes on
 // exactly the last value that it wrote, which keeps the sums of non-negative numbers from ever decreasing.
-#include "kernels/routine.h"
+#include "kernels/move/lanes.h"
 
-enum { BLOCK_VECTORS = 128, COLUMNS = 1024, SHORTEST_PIECE = 1 << 16, MOST_PIECES = 64 };
+enum { BLOCK_VECTORS = 128, COLUMNS = 1024, SHORTEST_PIECE = 1 << 16, MOST_PIECES = 64, SHORT_AXIS = 24 };
 
 typedef struct {
     const fc_frame *frame;
@@ -96,8 +96,33 @@ static void write_sums(const void *job, int64_t begin, int64_t end, void *scratc
     scan_items(job, begin, end, operand(((const plan *)job)->frame, 1));
 }
 
+// Each lane takes an index of the outer axis.
+static void scan_sets(const void *frame, int64_t begin, int64_t end, void *scratch) {
+    const fc_cumsum_params *p = ((const fc_frame *)frame)->params;
+    const int64_t inner = p->inner, width = p->length * inner;
+    lane_set *x = scratch;
+    for (int64_t first = begin * SET_ROWS; first < end * SET_ROWS; first += SET_ROWS) {
+        const int64_t rows = min_i64(SET_ROWS, p->outer - first);
+        rows_to_lanes(p->dtype, x, element_at(p->dtype, operand(frame, 0), first * width), width, rows, width);
+        for (int64_t column = 0; column < inner; column++) {
+            lane_set totals = {0};
+            for (int64_t at = column; at < width; at += inner) {
+                UNROLL
+                for (int v = 0; v < SET_VECTORS; v++) x[at][v] = totals[v] += x[at][v];
+            }
+        }
+        lanes_to_rows(p->dtype, element_at(p->dtype, operand(frame, 1), first * width), x, rows, width);
+    }
+}
+
 fc_status FC_NAME(cumsum)(const fc_frame *frame) {
     const fc_cumsum_params *p = frame->params;
+    // Short columns are summed in the same order either way, but a short row is not, so its batch must not choose.
+    const int64_t width = p->length * p->inner;
+    if (p->length <= SHORT_AXIS && (p->inner == 1 || (p->outer >= LANES && 2 * width <= LONGEST_LANE_ROW)))
+        return fc_parallel(scan_sets, frame, ceil_div(p->outer, SET_ROWS), 60 + (double)(SET_ROWS * width) / 2,
+                           LONGEST_LANE_ROW * sizeof(lane_set));
+
     const int threads = fc_get_num_threads();
     plan job = {frame, round_up(ceil_div(p->length, MOST_PIECES), SHORTEST_PIECE)};
     job.pieces = ceil_div(p->length, job.piece_length);
