@@ -7,7 +7,8 @@ enum {
     DOT_DEPTH = 2048,
     NARROW_DEPTH = 1024,
     NARROW_ROWS = 24,
-    LIGHT_ROW = 2048, // multiplications
+    NARROW_AHEAD = 4096, // bytes
+    LIGHT_ROW = 2048,    // multiplications
 };
 
 void finish_rows(const block *work, int64_t begin, int64_t end) {
@@ -180,9 +181,15 @@ void compute_narrow(const block *work) {
         p.depth = min_i64(NARROW_DEPTH, work->k - step);
         use_rows(&p, (matrix){corner(work->b, step, 0).data, work->b.dtype, false, work->b.column, work->b.row},
                  work->staging);
-        for (int64_t row = 0; row < work->rows; row += NARROW_ROWS) {
+        // One dense column is its own transpose.
+        const bool in_place = work->sums_row == 1;
+        for (int64_t row = 0; row < work->rows; row += p.columns) {
             matrix a = corner(work->a, row, step);
-            p.columns = min_i64(NARROW_ROWS, work->rows - row);
+            p.columns = in_place && a.column == 1 ? work->rows : min_i64(NARROW_ROWS, work->rows - row);
+            // Several short rows at once are not streams that the hardware's prefetcher follows.
+            const bool fetches = a.column == 1 && a.row == p.depth && 4 * a.row * dtype_size(a.dtype) <= NARROW_AHEAD;
+            p.fetch = fetches && work->rows >= NARROW_ROWS ? (const char *)a.data + NARROW_AHEAD : NULL;
+            if (in_place) p.c = work->sums + row, p.mode = step ? SUM_ADD : SUM_STORE;
             if (a.column != 1) {
                 stage_rows(staged, p.depth, a, p.columns, p.depth);
                 a = (matrix){staged, REAL_DTYPE, false, p.depth, 1};
@@ -191,7 +198,7 @@ void compute_narrow(const block *work) {
             p.b_dtype = a.dtype;
             p.b_step = a.row;
             multiply_dots(&p);
-            for (int64_t at = 0; at < p.columns; at++) {
+            for (int64_t at = 0; !in_place && at < p.columns; at++) {
                 real *sums = work->sums + (row + at) * work->sums_row;
                 for (int64_t column = 0; column < work->columns; column++)
                     sums[column] = (step ? sums[column] : 0) + transposed[column * NARROW_ROWS + at];

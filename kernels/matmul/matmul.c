@@ -2,9 +2,7 @@
 // A sum's order depends on b's layout, n and k alone, so a row has the same bits in any batch.
 #include "kernels/convert.h"
 #include "kernels/matmul/block.h"
-#include "native/walk.h"
-
-enum { A, B, BIAS, OUT };
+#include "kernels/matmul/small.h"
 
 enum {
     BLOCK_ROWS = 1026, // twice that where the sums need no scratch
@@ -17,11 +15,9 @@ enum {
 };
 
 typedef struct {
-    const fc_frame *frame;
+    products all;
     block_method *method;
-    walk batch;
-    matrix a, b;
-    int64_t m, block_rows, block_columns, row_blocks, column_blocks;
+    int64_t block_rows, block_columns, row_blocks, column_blocks;
     int64_t sums_row, sums_items;
     // For a deep product: the block in hand, and its pieces' sums.
     block deep;
@@ -32,14 +28,14 @@ FC_INLINE bool is_integer(fc_dtype dtype) { return dtype == FC_I8 || dtype == FC
 
 // `bias` has room for a block's widened bias.
 static block block_at(const plan *job, int64_t item, real *bias) {
-    const fc_matmul_params *p = job->frame->params;
+    const fc_matmul_params *p = job->all.frame->params;
     int64_t column = item % job->column_blocks * job->block_columns, rest = item / job->column_blocks;
     int64_t row = rest % job->row_blocks * job->block_rows, batch = rest / job->row_blocks;
     walk_cursor at;
-    walk_seek(&job->batch, &at, batch);
-    block work = {corner(job->a, row, 0),
-                  corner(job->b, 0, column),
-                  min_i64(job->block_rows, job->m - row),
+    walk_seek(&job->all.batch, &at, batch);
+    block work = {corner(job->all.a, row, 0),
+                  corner(job->all.b, 0, column),
+                  min_i64(job->block_rows, job->all.m - row),
                   min_i64(job->block_columns, p->n - column),
                   p->k,
                   .scale = (real)p->b_scale,
@@ -47,19 +43,32 @@ static block block_at(const plan *job, int64_t item, real *bias) {
                   .out_row = p->n};
     work.a.data = element_at(p->dtype, work.a.data, at.offset[A]);
     work.b.data = element_at(p->b_dtype, work.b.data, at.offset[B]);
-    work.out = element_at(p->dtype, operand(job->frame, OUT), (batch * job->m + row) * p->n + column);
-    if (operand(job->frame, BIAS))
-        work.bias =
-            widened(p->bias_dtype, element_at(p->bias_dtype, operand(job->frame, BIAS), column), work.columns, bias);
+    work.out = element_at(p->dtype, operand(job->all.frame, OUT), (batch * job->all.m + row) * p->n + column);
+    if (operand(job->all.frame, BIAS))
+        work.bias = widened(p->bias_dtype, element_at(p->bias_dtype, operand(job->all.frame, BIAS), column),
+                            work.columns, bias);
     return work;
 }
 
 static void compute_blocks(const void *context, int64_t begin, int64_t end, void *scratch) {
     const plan *job = context;
-    const bool direct = job->a.dtype == REAL_DTYPE;
+    const bool direct = job->all.a.dtype == REAL_DTYPE;
     real *bias = (real *)scratch + STAGING_ITEMS, *sums = bias + job->sums_row;
+    // A product that is one block differs from the one before only in its addresses, which take no divisions.
+    const bool whole = job->row_blocks == 1 && job->column_blocks == 1;
+    const matrix a = job->all.a, b = job->all.b;
+    walk_cursor at;
+    walk_seek(&job->all.batch, &at, whole ? begin : 0);
+    block work = block_at(job, begin, bias);
     for (int64_t item = begin; item < end; item++) {
-        block work = block_at(job, item, bias);
+        if (item > begin && whole) {
+            walk_step(&job->all.batch, &at);
+            work.a.data = element_at(a.dtype, a.data, at.offset[A]);
+            work.b.data = element_at(b.dtype, b.data, at.offset[B]);
+            work.out = element_at(a.dtype, work.out, work.rows * work.out_row);
+        } else if (item > begin) {
+            work = block_at(job, item, bias);
+        }
         work.staging = scratch;
         work.sums = direct ? work.out : sums;
         work.sums_row = direct ? work.out_row : job->sums_row;
@@ -105,17 +114,17 @@ static fc_status compute_deep(plan *job, int64_t k, int64_t blocks, double block
 
 // Batches that share b and whose rows are evenly spaced, as GQA's are, become more rows.
 static void fold_batches(plan *job) {
-    while (job->batch.rank > 0) {
-        walk_axis last = job->batch.axes[job->batch.rank - 1];
-        if (last.stride[B] != 0 || (job->m > 1 && last.stride[A] != job->m * job->a.row)) return;
-        if (job->m == 1) job->a.row = last.stride[A];
-        job->m *= walk_pop(&job->batch).size;
+    while (job->all.batch.rank > 0) {
+        walk_axis last = job->all.batch.axes[job->all.batch.rank - 1];
+        if (last.stride[B] != 0 || (job->all.m > 1 && last.stride[A] != job->all.m * job->all.a.row)) return;
+        if (job->all.m == 1) job->all.a.row = last.stride[A];
+        job->all.m *= walk_pop(&job->all.batch).size;
     }
 }
 
 static block_method *choose_method(const plan *job, int64_t n, int64_t k) {
-    const matrix b = job->b;
-    const bool few = job->m <= FEW_ROWS;
+    const matrix b = job->all.b;
+    const bool few = job->all.m <= FEW_ROWS;
 #if !FC_WIDE
     if (is_integer(b.dtype)) return compute_integers;
 #endif
@@ -127,27 +136,27 @@ static block_method *choose_method(const plan *job, int64_t n, int64_t k) {
     } else if (b.column == 1) {
         if (n * k * dtype_size(b.dtype) <= IN_PLACE_BYTES && (few || b.dtype == REAL_DTYPE)) return compute_in_place;
         if (few) return n <= 4 * PANEL ? compute_in_place : compute_row_major;
-    } else if (b.row == 1 && job->m <= FEW_ROWS_FOR_DOTS && k >= 2 * LANES) {
+    } else if (b.row == 1 && job->all.m <= FEW_ROWS_FOR_DOTS && k >= 2 * LANES) {
         return compute_dots;
     }
 #if !FC_WIDE
-    if (job->a.dtype == FC_BF16 && b.dtype == FC_BF16 && has_bf16_pairs()) return compute_bf16_pairs;
+    if (job->all.a.dtype == FC_BF16 && b.dtype == FC_BF16 && has_bf16_pairs()) return compute_bf16_pairs;
 #endif
     return compute_staged;
 }
 
 static void cut_blocks(plan *job, int64_t n, int64_t most_rows, int64_t ways) {
-    job->block_rows = job->m;
+    job->block_rows = job->all.m;
     if (job->method == compute_row_major) {
-        job->block_columns = shared_part(n, job->m <= TILE_ROWS ? 16384 / REAL_BYTES : 32 * PANEL, PANEL, ways);
+        job->block_columns = shared_part(n, job->all.m <= TILE_ROWS ? 16384 / REAL_BYTES : 32 * PANEL, PANEL, ways);
     } else if (job->method == compute_packed || job->method == compute_dots) {
-        job->block_columns = shared_part(n, 512, job->m <= 2 ? 8 * LANES : PANEL, ways > 1 ? 4 * ways : 1);
+        job->block_columns = shared_part(n, 512, job->all.m <= 2 ? 8 * LANES : PANEL, ways > 1 ? 4 * ways : 1);
     } else {
-        bool by_rows = job->m > 2 * n || n < ways * PANEL;
-        job->block_rows = min_i64(shared_part(job->m, most_rows, TILE_ROWS, by_rows ? ways : 1), job->m);
+        bool by_rows = job->all.m > 2 * n || n < ways * PANEL;
+        job->block_rows = min_i64(shared_part(job->all.m, most_rows, TILE_ROWS, by_rows ? ways : 1), job->all.m);
         job->block_columns = shared_part(n, STAGED_COLUMNS, PANEL, by_rows ? 1 : ways);
     }
-    job->row_blocks = ceil_div(job->m, job->block_rows);
+    job->row_blocks = ceil_div(job->all.m, job->block_rows);
     job->column_blocks = ceil_div(n, job->block_columns);
     job->sums_row = round_up(job->block_columns, ROW_PADDING) + ROW_PADDING;
     job->sums_items = job->block_rows * job->sums_row;
@@ -156,21 +165,23 @@ static void cut_blocks(plan *job, int64_t n, int64_t most_rows, int64_t ways) {
 fc_status FC_NAME(matmul)(const fc_frame *frame) {
     const fc_matmul_params *p = frame->params;
     plan job;
-    job.frame = frame;
-    job.m = p->m;
-    job.a = (matrix){operand(frame, A), p->dtype, false, p->a.row, p->a.column};
-    job.b = p->b_packed ? (matrix){operand(frame, B), p->b_dtype, true, PANEL, PANEL * p->k}
-                        : (matrix){operand(frame, B), p->b_dtype, false, p->b.row, p->b.column};
-    job.batch.rank = 0;
+    job.all.frame = frame;
+    job.all.m = p->m;
+    job.all.a = (matrix){operand(frame, A), p->dtype, false, p->a.row, p->a.column};
+    job.all.b = p->b_packed ? (matrix){operand(frame, B), p->b_dtype, true, PANEL, PANEL * p->k}
+                            : (matrix){operand(frame, B), p->b_dtype, false, p->b.row, p->b.column};
+    job.all.batch.rank = 0;
     for (int axis = 0; axis < p->rank; axis++)
-        walk_append(&job.batch, (walk_axis){p->batch[axis], {p->a.batch[axis], p->b.batch[axis]}});
+        walk_append(&job.all.batch, (walk_axis){p->batch[axis], {p->a.batch[axis], p->b.batch[axis]}});
     fold_batches(&job);
     job.method = choose_method(&job, p->n, p->k);
+    fc_status status;
+    if (job.method != compute_narrow && !is_integer(p->dtype) && multiply_in_lanes(&job.all, &status)) return status;
 
     const bool deep = p->k > DEEP && !is_integer(p->dtype);
-    const int64_t batches = walk_size(&job.batch);
+    const int64_t batches = walk_size(&job.all.batch);
     const double cycles_per_result = (double)(p->k + 4) / (2 * LANES);
-    const bool small = (double)job.m * (double)p->n * cycles_per_result < 2000;
+    const bool small = (double)job.all.m * (double)p->n * cycles_per_result < 2000;
     cut_blocks(&job, p->n, p->k > DEEP ? DEEP_BLOCK_ROWS : BLOCK_ROWS << (p->dtype == REAL_DTYPE),
                deep || small ? 1 : ceil_div(fc_get_num_threads(), batches));
     const int64_t blocks = batches * job.row_blocks * job.column_blocks;
