@@ -1,4 +1,5 @@
-// The entry points of convolution. A transposed one is an ordinary one for each phase of its stride.
+// The entry points of convolution. A transposed one is an ordinary one for each phase of its stride, unless its input
+// is small.
 #include "kernels/conv/conv.h"
 
 #include "kernels/convert.h"
@@ -52,10 +53,11 @@ static fc_status convolve(const fc_conv_params *p, const convolution *conv, cons
     return convolve_directly(*conv, p->tile_rows);
 }
 
-static fc_status convolve_phases(const fc_conv_params *p, convolution conv) {
+static fc_status convolve_transposed(const fc_conv_params *p, convolution conv) {
     const int64_t filter_stride = conv.weight.channel;
     conv.weight.channel = conv.weight.image;
     conv.weight.image = filter_stride;
+    if (!p->tile_rows && suits_scattering(&conv)) return convolve_by_scattering(&conv);
     fc_status status = FC_OK;
     for (int64_t row = 0; row < min_i64(p->stride[HEIGHT], p->out_shape[2]); row++) {
         for (int64_t column = 0; !status && column < min_i64(p->stride[WIDTH], p->out_shape[3]); column++) {
@@ -76,7 +78,7 @@ fc_status FC_NAME(conv)(const fc_frame *frame) {
         if (p->dtype != REAL_DTYPE && !(bias = malloc((size_t)p->out_shape[1] * REAL_BYTES))) return FC_NO_MEMORY;
         conv.bias = widened(p->dtype, operand(frame, BIAS), p->out_shape[1], bias);
     }
-    fc_status status = p->transposed ? convolve_phases(p, conv) : convolve(p, &conv, operand(frame, TRANSFORMED));
+    fc_status status = p->transposed ? convolve_transposed(p, conv) : convolve(p, &conv, operand(frame, TRANSFORMED));
     free(bias);
     return status;
 }

@@ -50,6 +50,12 @@ FC_INLINE int64_t groups_at_once(const convolution *conv) {
                : clamp_i64(16 / max_i64(conv->inputs, 1), 1, conv->groups);
 }
 
+// Filters that must be copied or transformed are taken in panels of about this size, which scratch memory keeps.
+enum { FILTER_PANEL_BYTES = 12 << 20 };
+
+#define filter_panel FC_NAME(filter_panel)
+#define suits_scattering FC_NAME(suits_scattering)
+#define convolve_by_scattering FC_NAME(convolve_by_scattering)
 #define ordinary_convolution FC_NAME(ordinary_convolution)
 #define multiply_taps FC_NAME(multiply_taps)
 #define steps_bytes FC_NAME(steps_bytes)
@@ -69,7 +75,14 @@ steps list_steps(const convolution *conv, int64_t tile_rows, char **memory);
 // One filter in the working type and in the order of the steps: where it lies if it is so already, or else in `to`.
 const real *dense_filter(const convolution *conv, const steps *s, int64_t channel, real *to);
 
+// The part of a convolution whose filters, of `filter_items` each, make the panel that starts at an output channel.
+convolution filter_panel(const convolution *conv, int64_t channel, int64_t filter_items);
+
 fc_status convolve_directly(convolution conv, int64_t tile_rows);
+
+// These take a transposed convolution whole. Tap t of input i adds to output first + i * stride + t * dilation.
+bool suits_scattering(const convolution *conv);
+fc_status convolve_by_scattering(const convolution *conv);
 
 // `transformed` may be NULL.
 bool suits_winograd(const convolution *conv);

@@ -131,18 +131,23 @@ static void cut(plan *job, bool partitioned) {
     job->sums_row = conv->w.plane_items;
 }
 
-fc_status convolve_directly(convolution conv, int64_t tile_rows) {
-    join_rows(&conv);
+// Whether the weight can be read where it lies: dense, in the working type, and in the order of the steps.
+static bool is_ready(const convolution *conv, int64_t tile_rows) {
+    const images *weight = &conv->weight;
+    const int64_t height = conv->w.axes[HEIGHT].taps, width = conv->w.axes[WIDTH].taps, depth = step_count(conv);
+    return weight->dtype == REAL_DTYPE && !tile_rows && (width <= 1 || weight->step[WIDTH] == 1) &&
+           (height <= 1 || weight->step[HEIGHT] == width) && (conv->inputs <= 1 || weight->channel == height * width) &&
+           weight->image == depth && conv->group_stride == conv->outputs * depth;
+}
+
+static fc_status convolve_panel(convolution conv, int64_t tile_rows, bool in_place) {
     plan job = {conv};
     cut(&job, tile_rows);
     const windows *w = &job.conv.w;
     const int64_t channels = conv.groups * conv.outputs, depth = step_count(&conv);
-    // Pages that are never touched cost nothing, so room for the filters is asked for even if they are used in place.
-    char *memory = fc_scratch(SCRATCH_SHARED, steps_bytes(&conv) + channels * depth * REAL_BYTES);
+    char *memory = fc_scratch(SCRATCH_SHARED, steps_bytes(&conv) + (in_place ? 0 : channels * depth * REAL_BYTES));
     if (!memory) return FC_NO_MEMORY;
     job.steps = list_steps(&job.conv, tile_rows, &memory);
-    const bool in_place = job.steps.in_order && conv.weight.dtype == REAL_DTYPE && conv.weight.image == depth &&
-                          conv.group_stride == conv.outputs * depth;
     job.filters = in_place ? conv.weight.data : (real *)memory;
     if (!in_place)
         fc_parallel(make_filters_dense, &job, channels, 50 + (double)depth / (job.steps.in_order ? 4 : 1), 0);
@@ -154,4 +159,16 @@ fc_status convolve_directly(convolution conv, int64_t tile_rows) {
                                    200 + cycles / (2 * LANES), (items + LANES) * REAL_BYTES);
     if (status || !job.suspect) return status;
     return fc_parallel(mend_borders, &job, channels, 1e4, 0);
+}
+
+fc_status convolve_directly(convolution conv, int64_t tile_rows) {
+    join_rows(&conv);
+    if (is_ready(&conv, tile_rows)) return convolve_panel(conv, tile_rows, true);
+    fc_status status = FC_OK;
+    for (int64_t channel = 0; !status && channel < conv.groups * conv.outputs;) {
+        const convolution panel = filter_panel(&conv, channel, step_count(&conv));
+        status = convolve_panel(panel, tile_rows, false);
+        channel += panel.groups * panel.outputs;
+    }
+    return status;
 }

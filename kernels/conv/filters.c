@@ -64,3 +64,17 @@ const real *dense_filter(const convolution *conv, const steps *s, int64_t channe
     }
     return to;
 }
+
+convolution filter_panel(const convolution *conv, int64_t channel, int64_t filter_items) {
+    // Each panel stages the input again, so a thin one would not pay.
+    const int64_t most = max_i64(FILTER_PANEL_BYTES / REAL_BYTES / max_i64(filter_items, 1), 8 * TILE_ROWS);
+    const int64_t group = channel / conv->outputs, left = conv->outputs - channel % conv->outputs;
+    convolution panel = *conv;
+    panel.groups = clamp_i64(most / conv->outputs, 1, conv->groups - group);
+    if (conv->outputs > most) panel.outputs = min_i64(even_part(left, most, 2 * TILE_ROWS), left);
+    panel.w.x.data = pixel_at(&conv->w.x, 0, group * conv->inputs, 0, 0);
+    panel.out.data = pixel_at(&conv->out, 0, channel, 0, 0);
+    panel.weight.data = filter_at(conv, channel);
+    if (conv->bias) panel.bias += channel;
+    return panel;
+}

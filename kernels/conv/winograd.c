@@ -220,11 +220,11 @@ static void cut(plan *job) {
     job->parts = ceil_div(conv->outputs, job->part);
 }
 
-fc_status convolve_by_winograd(const convolution *conv, const real *transformed) {
+static fc_status convolve_panel(const convolution *conv, const real *transformed, atomic_bool *has_nan) {
     const int64_t inputs = conv->inputs, filter_bytes = POINTS * conv->groups * conv->outputs * inputs * REAL_BYTES;
-    plan job = {conv, .filters = (real *)transformed, .has_nan = calloc((size_t)conv->w.batch, sizeof(atomic_bool))};
+    plan job = {conv, .filters = (real *)transformed, .has_nan = has_nan};
     char *memory = fc_scratch(SCRATCH_SHARED, 8 * inputs + steps_bytes(conv) + (transformed ? 0 : filter_bytes) + 128);
-    fc_status status = memory && job.has_nan ? FC_OK : FC_NO_MEMORY;
+    fc_status status = memory ? FC_OK : FC_NO_MEMORY;
     cut(&job);
     if (!status && !transformed) {
         job.filters = carve(&memory, filter_bytes);
@@ -237,16 +237,27 @@ fc_status convolve_by_winograd(const convolution *conv, const real *transformed)
         status = fc_parallel(convolve_blocks, &job, conv->groups * job.row_blocks * job.column_blocks * job.parts,
                              POINTS * (double)(job.stride * job.part * inputs) / LANES, items * REAL_BYTES);
     }
+    return status;
+}
+
+fc_status convolve_by_winograd(const convolution *conv, const real *transformed) {
+    atomic_bool *has_nan = calloc((size_t)conv->w.batch, sizeof(atomic_bool));
+    fc_status status = has_nan ? FC_OK : FC_NO_MEMORY;
+    for (int64_t channel = 0; !status && channel < conv->groups * conv->outputs;) {
+        const convolution panel = transformed ? *conv : filter_panel(conv, channel, POINTS * conv->inputs);
+        status = convolve_panel(&panel, transformed, has_nan);
+        channel += panel.groups * panel.outputs;
+    }
     // The transforms subtract, and so turn an infinity into NaN. Such an image is done again.
     for (int64_t image = 0; !status && image < conv->w.batch; image++) {
-        if (!job.has_nan[image]) continue;
+        if (!has_nan[image]) continue;
         convolution alone = *conv;
         alone.w.batch = 1;
         alone.w.x.data = pixel_at(&conv->w.x, image, 0, 0, 0);
         alone.out.data = pixel_at(&conv->out, image, 0, 0, 0);
         status = convolve_directly(alone, 0);
     }
-    free(job.has_nan);
+    free(has_nan);
     return status;
 }
 
