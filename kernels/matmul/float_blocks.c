@@ -173,8 +173,28 @@ static void sweep_dots(const block *work, product p, int64_t first_step) {
 
 void compute_dots(const block *work) { compute_by_slabs(work, DOT_DEPTH, sweep_dots); }
 
+// A few dense dot products, in multiply_dots' order. Its tile would repeat each of them, and cost more to set up.
+FC_INLINE void compute_lone_dots(fc_dtype dtype, const block *work) {
+    const int64_t k = work->k;
+    for (int64_t row = 0; row < work->rows; row++) {
+        const void *a = element_at(dtype, work->a.data, row * work->a.row), *b = work->b.data;
+        vreal sums = splat(0);
+        int64_t at = 0;
+        for (; at + LANES <= k; at += LANES)
+            sums = mul_add(load_some(dtype, b, at, LANES), load_some(dtype, a, at, LANES), sums);
+        if (at < k) sums = mul_add(load_some(dtype, b, at, k % LANES), load_some(dtype, a, at, k % LANES), sums);
+        work->sums[row * work->sums_row] = sum_lanes(sums);
+    }
+    finish_rows(work, 0, work->rows);
+}
+
 // The operands change places: b's few columns are staged as rows, and a's rows stream past them.
 void compute_narrow(const block *work) {
+    if (work->columns == 1 && work->rows <= 4 && work->k <= NARROW_DEPTH && work->a.column == 1 && work->b.row == 1 &&
+        work->a.dtype == work->b.dtype) {
+        WITH_DTYPE(work->a.dtype, compute_lone_dots, work);
+        return;
+    }
     real transposed[LANES * NARROW_ROWS], *staged = work->staging + LANES * (NARROW_DEPTH + ROW_PADDING);
     product p = {.rows = work->columns, .c = transposed, .c_row = NARROW_ROWS, .mode = SUM_STORE};
     for (int64_t step = 0; step < work->k; step += NARROW_DEPTH) {
@@ -201,7 +221,7 @@ void compute_narrow(const block *work) {
             for (int64_t at = 0; !in_place && at < p.columns; at++) {
                 real *sums = work->sums + (row + at) * work->sums_row;
                 for (int64_t column = 0; column < work->columns; column++)
-                    sums[column] = (step ? sums[column] : 0) + transposed[column * NARROW_ROWS + at];
+                    sums[column] = (step ? sums[column] : -0.0f) + transposed[column * NARROW_ROWS + at];
             }
         }
     }

@@ -94,16 +94,16 @@ static void multiply_sets(const void *context, int64_t begin, int64_t end, void 
             stage_rows(w->shared_b, job->n, b, job->k, job->n);
         for (; item < min_i64(end, (outer + 1) * job->sets); item++) {
             const int64_t first = (item - outer * job->sets) * SET_ROWS, *stride = job->along.stride;
-            const int64_t count = min_i64(SET_ROWS, job->along.size - first);
-            rows_to_lanes(a.dtype, w->a, element_at(a.dtype, a.data, first * stride[A]), stride[A], count, job->a_span);
+            const int64_t left = job->along.size - first;
+            rows_to_lanes(a.dtype, w->a, element_at(a.dtype, a.data, first * stride[A]), stride[A], left, job->a_span);
             if (job->b_span) {
-                rows_to_lanes(b.dtype, w->b, element_at(b.dtype, b.data, first * stride[B]), stride[B], count,
+                rows_to_lanes(b.dtype, w->b, element_at(b.dtype, b.data, first * stride[B]), stride[B], left,
                               job->b_span);
                 multiply_set(false, job, w);
             } else {
                 multiply_set(true, job, w);
             }
-            write_set(job, w, outer * job->along.size + first, count);
+            write_set(job, w, outer * job->along.size + first, min_i64(SET_ROWS, left));
         }
     }
 }

@@ -6,23 +6,20 @@
 
 enum { SIDE = 16 / REAL_BYTES, TILE_ITEMS = SET_ROWS * LONGEST_LANE_ROW + SIDE, BYTES_AHEAD = 2048 };
 
-FC_INLINE bool needs_tile(fc_dtype dtype, int64_t rows, int64_t length) {
-    return dtype != REAL_DTYPE || rows < SET_ROWS || (length > 1 && length % SIDE);
-}
-
-void rows_to_lanes(fc_dtype dtype, lane_set *to, const void *from, int64_t stride, int64_t rows, int64_t length) {
+void rows_to_lanes(fc_dtype dtype, lane_set *to, const void *from, int64_t stride, int64_t left, int64_t length) {
+    if (length == 1 && stride == 1 && left >= SET_ROWS) {
+        widen(dtype, (real *)to, from, SET_ROWS);
+        return;
+    }
     _Alignas(CACHE_LINE) real tile[TILE_ITEMS];
     const real *source = from;
-    if (needs_tile(dtype, rows, length) || (length == 1 && stride != 1)) {
+    if (dtype != REAL_DTYPE || left < SET_ROWS || (length % SIDE && (left - SET_ROWS) * stride < SIDE)) {
+        const int64_t rows = min_i64(left, SET_ROWS);
         const int64_t runs = stride == length ? 1 : rows, run = stride == length ? rows * length : length;
         for (int64_t at = 0; at < runs; at++) widen(dtype, tile + at * run, element_at(dtype, from, at * stride), run);
         memset(tile + SET_ROWS * length, 0, 16);
         if (rows < SET_ROWS) memset(tile + rows * length, 0, (size_t)((SET_ROWS - rows) * length) * REAL_BYTES);
         source = tile, stride = length;
-    }
-    if (length == 1) {
-        memcpy(to, source, sizeof *to);
-        return;
     }
     // The loads jump from row to row, which the hardware's prefetcher does not follow.
     int64_t ahead = BYTES_AHEAD + LANES * stride * REAL_BYTES;
@@ -43,7 +40,7 @@ void lanes_to_rows(fc_dtype dtype, void *to, lane_set *from, int64_t rows, int64
         return;
     }
     _Alignas(CACHE_LINE) real tile[TILE_ITEMS];
-    real *target = needs_tile(dtype, rows, length) ? tile : to;
+    real *target = dtype != REAL_DTYPE || rows < SET_ROWS || length % SIDE ? tile : to;
     for (int64_t at = length; at % SIDE; at++) memset(from[at], 0, sizeof *from);
     for (int v = 0; v * LANES < rows; v++) {
         // A row's end goes first, since it spills into the next row's start.

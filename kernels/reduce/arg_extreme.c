@@ -127,8 +127,8 @@ static void search_sets(const void *frame, int64_t begin, int64_t end, void *scr
     lane_set *x = scratch;
     real *indices = (real *)(x + (p.inner > 1 ? LONGEST_LANE_ROW : 0));
     for (int64_t first = begin * SET_ROWS; first < end * SET_ROWS; first += SET_ROWS) {
-        const int64_t rows = min_i64(SET_ROWS, p.outer - first), outputs = rows * p.inner;
-        rows_to_lanes(p.dtype, x, element_at(p.dtype, operand(frame, 0), first * width), width, rows, width);
+        const int64_t outputs = min_i64(SET_ROWS, p.outer - first) * p.inner;
+        rows_to_lanes(p.dtype, x, element_at(p.dtype, operand(frame, 0), first * width), width, p.outer - first, width);
         for (int64_t column = 0; column < p.inner; column++) {
             lane_set best, index = {0};
             UNROLL

@@ -102,8 +102,8 @@ static void scan_sets(const void *frame, int64_t begin, int64_t end, void *scrat
     const int64_t inner = p->inner, width = p->length * inner;
     lane_set *x = scratch;
     for (int64_t first = begin * SET_ROWS; first < end * SET_ROWS; first += SET_ROWS) {
-        const int64_t rows = min_i64(SET_ROWS, p->outer - first);
-        rows_to_lanes(p->dtype, x, element_at(p->dtype, operand(frame, 0), first * width), width, rows, width);
+        rows_to_lanes(p->dtype, x, element_at(p->dtype, operand(frame, 0), first * width), width, p->outer - first,
+                      width);
         for (int64_t column = 0; column < inner; column++) {
             lane_set totals = {0};
             for (int64_t at = column; at < width; at += inner) {
@@ -111,7 +111,8 @@ static void scan_sets(const void *frame, int64_t begin, int64_t end, void *scrat
                 for (int v = 0; v < SET_VECTORS; v++) x[at][v] = totals[v] += x[at][v];
             }
         }
-        lanes_to_rows(p->dtype, element_at(p->dtype, operand(frame, 1), first * width), x, rows, width);
+        lanes_to_rows(p->dtype, element_at(p->dtype, operand(frame, 1), first * width), x,
+                      min_i64(SET_ROWS, p->outer - first), width);
     }
 }
 

@@ -17,7 +17,7 @@ each_dtype = pytest.mark.parametrize("dtype", FLOATS)
 @each_dtype
 @pytest.mark.parametrize(
     ("m", "k", "n"),
-    [(1, 1, 1), (2, 2, 2), (3, 3, 3), (4, 4, 4), (1, 16, 1), (5, 1, 7), (2, 13, 9), (1, 128, 1), (12, 12, 12)],
+    [(1, 1, 1), (2, 2, 2), (3, 3, 3), (4, 4, 4), (1, 16, 1), (5, 1, 7), (2, 13, 9), (3, 131, 1), (12, 12, 12)],
 )
 def test_many_small_products(m, k, n, dtype, isa):
     new = Inputs(dtype)
