@@ -95,7 +95,8 @@ py.extension_module(
     '_fuelcpu_native', baseline_sources, generated[0], generated[1],
     c_args: ['-isystem', numpy_headers],
     link_with: libraries,
-    dependencies: [dependency('threads'), cc.find_library('m', required: false)],
+    dependencies: [dependency('threads'), cc.find_library('m', required: false),
+                   cc.find_library('dl', required: false)],
     limited_api: '3.11',
     install: true,
 )

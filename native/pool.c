@@ -5,19 +5,19 @@
 
 #include <pthread.h>
 #include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <time.h>
 
 #include "native/fp_mode.h"
 #include "native/scratch.h"
+#include "native/spawn.h"
 
 enum {
     SPIN_NANOSECONDS = 200000, // outlasts the Python between two ops; waking costs about 50 us in a VM
     CYCLES_PER_THREAD = 5000,  // a hand-over costs about 1,500 cycles on Zen 3
     CYCLES_PER_CHUNK = 20000,
     CHUNKS_PER_THREAD = 16,
-    STACK_BYTES = 1 << 20, // kernels keep tiles on the stack, and musl's default is 128 KiB
+    MOST_CYCLES_PER_CHUNK = 1000000, // an interrupt waits for a chunk, whose cost may be 30 times the estimate
 };
 
 // The gate holds a job number, whether that job still admits workers, and how many are inside.
@@ -35,6 +35,7 @@ static struct {
     _Atomic int threads, callers_core;
     fc_task task;
     const void *job;
+    fc_watch *watch;
     int64_t chunk, scratch_bytes;
 
     _Alignas(2 * CACHE_LINE) atomic_bool taken;
@@ -90,6 +91,7 @@ static void drain(int self, void *scratch) {
     for (int step = 0; step < threads; step++) {
         share *from = &pool.shares[(self + step) % threads];
         while (atomic_load_explicit(&from->next, memory_order_relaxed) < from->end) {
+            if (fc_interrupted()) return;
             int64_t begin = atomic_fetch_add_explicit(&from->next, pool.chunk, memory_order_relaxed);
             if (begin < from->end) pool.task(pool.job, begin, min_i64(begin + pool.chunk, from->end), scratch);
         }
@@ -130,6 +132,7 @@ static void *work(void *index) {
         if (!enter(gate)) continue;
         // A worker that gets no memory leaves its share to the others.
         void *scratch = fc_scratch(SCRATCH_TASK, pool.scratch_bytes);
+        fc_set_watch(pool.watch ? &(fc_watch){.leader = pool.watch} : NULL);
         if (scratch && self < pool.threads) drain(self, scratch);
         pool.gate--;
         fc_trim_scratch();
@@ -150,18 +153,10 @@ __attribute__((constructor)) static void survive_fork(void) { pthread_atfork(NUL
 // Returns how many threads there are to use, which is fewer if the system refuses more.
 static int start_workers(int threads) {
     if (pool.started + 1 >= threads) return threads;
-    sigset_t all, previous;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous); // signals belong to the host's threads
-    pthread_attr_t attributes;
-    pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, STACK_BYTES);
     for (pthread_t thread; pool.started + 1 < threads; pool.started++) {
-        if (pthread_create(&thread, &attributes, work, (void *)(intptr_t)(pool.started + 1))) break;
+        if (!fc_spawn(&thread, work, (void *)(intptr_t)(pool.started + 1))) break;
         pthread_detach(thread);
     }
-    pthread_attr_destroy(&attributes);
-    pthread_sigmask(SIG_SETMASK, &previous, NULL);
     return pool.started + 1;
 }
 
@@ -181,9 +176,19 @@ static void open_job(int threads, int64_t items) {
 }
 
 static void close_job(void) {
-    pool.gate -= GATE_OPEN;
-    for (unsigned spins = 1; pool.gate & GATE_INSIDE; spins++) relax(spins);
+    pool.gate &= ~GATE_OPEN; // It is shut already in a child that a signal's handler forked.
+    for (unsigned spins = 1; pool.gate & GATE_INSIDE; spins++) {
+        if (spins % 64 == 0) fc_interrupted(); // Only this thread can learn that the workers should stop.
+        relax(spins);
+    }
 }
+
+static int64_t longest_chunk(int64_t items, double cycles_per_item) {
+    if ((double)items * cycles_per_item <= MOST_CYCLES_PER_CHUNK) return items;
+    return max_i64((int64_t)(MOST_CYCLES_PER_CHUNK / cycles_per_item), 1);
+}
+
+static fc_status status_under(const fc_watch *watch) { return watch && watch->stopped ? FC_INTERRUPTED : FC_OK; }
 
 fc_status fc_parallel(fc_task task, const void *job, int64_t items, double cycles_per_item, int64_t scratch_bytes) {
     if (items == 0) return FC_OK;
@@ -193,18 +198,23 @@ fc_status fc_parallel(fc_task task, const void *job, int64_t items, double cycle
     double worthwhile = (double)items * cycles_per_item / CYCLES_PER_THREAD;
     int threads = (int)min_i64(thread_limit, items);
     if (worthwhile < threads) threads = (int)worthwhile;
-    if (threads < 2 || atomic_exchange(&pool.taken, true)) {
-        task(job, 0, items, scratch);
-        return FC_OK;
+    fc_watch *watch = fc_get_watch();
+    const int64_t longest = watch ? longest_chunk(items, cycles_per_item) : items;
+    if (threads < 2 || status_under(watch) || atomic_exchange(&pool.taken, true)) {
+        for (int64_t begin = 0; begin < items && !fc_interrupted(); begin += longest)
+            task(job, begin, min_i64(begin + longest, items), scratch);
+        return status_under(watch);
     }
     threads = start_workers(threads);
     pool.task = task;
     pool.job = job;
+    pool.watch = watch;
     pool.scratch_bytes = scratch_bytes;
     pool.chunk = max_i64(ceil_div(items, threads * CHUNKS_PER_THREAD), (int64_t)(CYCLES_PER_CHUNK / cycles_per_item));
+    pool.chunk = min_i64(pool.chunk, longest);
     open_job(threads, items);
     drain(0, scratch);
     close_job();
     atomic_store_explicit(&pool.taken, false, memory_order_release);
-    return FC_OK;
+    return status_under(watch);
 }

@@ -17,24 +17,32 @@ typedef struct {
     int64_t bytes;
 } block;
 
-static _Thread_local block blocks[SCRATCH_KINDS];
-static pthread_key_t exit_key;
-static pthread_once_t exit_key_once = PTHREAD_ONCE_INIT;
+// Not _Thread_local: glibc allocates that on a thread's first use, and ends the process if there is no memory.
+static pthread_key_t blocks_key;
+static bool has_key;
 
 static void release(block *held) {
     free(held->data);
     *held = (block){0};
 }
 
-static void release_all(void *thread_blocks) {
-    for (int kind = 0; kind < SCRATCH_KINDS; kind++) release((block *)thread_blocks + kind);
+static void release_all(void *blocks) {
+    for (int kind = 0; blocks && kind < SCRATCH_KINDS; kind++) release((block *)blocks + kind);
+    free(blocks);
 }
 
-static void create_exit_key(void) { pthread_key_create(&exit_key, release_all); }
+__attribute__((constructor)) static void create_key(void) { has_key = !pthread_key_create(&blocks_key, release_all); }
+
+static block *own_blocks(void) { return has_key ? pthread_getspecific(blocks_key) : NULL; }
+
+static block *new_blocks(void) {
+    block *blocks = has_key ? calloc(SCRATCH_KINDS, sizeof *blocks) : NULL;
+    if (blocks && !pthread_setspecific(blocks_key, blocks)) return blocks;
+    free(blocks);
+    return NULL;
+}
 
 static void replace(block *held, int64_t bytes) {
-    pthread_once(&exit_key_once, create_exit_key);
-    pthread_setspecific(exit_key, blocks);
     release(held);
     bytes = round_up(max_i64(bytes, 1), PAGE);
     held->data = aligned_alloc(PAGE, (size_t)bytes);
@@ -42,6 +50,8 @@ static void replace(block *held, int64_t bytes) {
 }
 
 void *fc_scratch(scratch_kind kind, int64_t bytes) {
+    block *blocks = own_blocks();
+    if (!blocks && !(blocks = new_blocks())) return NULL;
     block *held = &blocks[kind];
     if (!held->data || bytes > held->bytes) replace(held, bytes);
     // A reused block is larger than was asked for, which would hide an overrun from AddressSanitizer.
@@ -51,6 +61,19 @@ void *fc_scratch(scratch_kind kind, int64_t bytes) {
 }
 
 void fc_trim_scratch(void) {
-    for (int kind = 0; kind < SCRATCH_KINDS; kind++)
+    block *blocks = own_blocks();
+    for (int kind = 0; blocks && kind < SCRATCH_KINDS; kind++)
         if (blocks[kind].bytes > KEPT_BYTES) release(&blocks[kind]);
+}
+
+void *fc_set_scratch_aside(void) {
+    block *blocks = own_blocks();
+    if (blocks) pthread_setspecific(blocks_key, NULL);
+    return blocks;
+}
+
+void fc_take_scratch_back(void *aside) {
+    if (!aside) return;
+    release_all(own_blocks());
+    pthread_setspecific(blocks_key, aside);
 }

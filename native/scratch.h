@@ -14,6 +14,10 @@ void *fc_scratch(scratch_kind kind, int64_t bytes);
 // Gives back the thread's unusually large blocks, so that one big call does not hold memory for good.
 void fc_trim_scratch(void);
 
+// Between these two the thread has other blocks, so that a call can be made in the middle of another.
+void *fc_set_scratch_aside(void);
+void fc_take_scratch_back(void *aside);
+
 // Takes the next `bytes` from a block, keeping each part on a cache line.
 FC_INLINE void *carve(char **cursor, int64_t bytes) {
     char *part = *cursor;

@@ -10,3 +10,6 @@ void fc_set_num_threads(int count);
 
 // With more threads than this, idle ones give way instead of spinning.
 void fc_set_core_budget(int cores);
+
+// How many cores the process has, if OpenMP has bound this thread to some of them, or else 0.
+int fc_count_unbound_cores(void);

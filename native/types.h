@@ -30,6 +30,7 @@ typedef enum {
     FC_NO_MEMORY,
     FC_OVERLAP,
     FC_NOT_DENSE,
+    FC_INTERRUPTED,
 } fc_status;
 
 // An array that is neither empty nor dense. Its strides are in bytes.

@@ -1,5 +1,6 @@
 """The largest ranks and sizes, and running out of memory."""
 
+import os
 import sys
 
 import numpy as np
@@ -42,6 +43,56 @@ def test_it_works_again_after_hitting_a_memory_cap():
             print(ops.matmul(x[:512], x[:512].T).sum())
     """
     assert run_python(program) == "262144.0"
+
+
+@linux
+@pytest.mark.measures_memory
+def test_a_memory_cap_may_leave_room_for_a_workers_stack_and_little_else():
+    program = """
+        import os, resource, time, numpy as np, fuelcpu
+        x, out = np.ones((2, 1 << 20), np.float32)
+        fuelcpu.set_num_threads(1)
+        fuelcpu.ops.add(x, x, out=out)
+        fuelcpu.set_num_threads(2)
+        def status_with(room):
+            if child := os.fork():
+                return os.waitpid(child, 0)[1]
+            used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+            resource.setrlimit(resource.RLIMIT_AS, (used + room, resource.RLIM_INFINITY))
+            try:
+                for _ in range(10):
+                    fuelcpu.ops.add(x, x, out=out), time.sleep(0.001)
+            except MemoryError:
+                pass
+            os._exit(0)
+        print({status_with((1 << 20) + (pages << 12)) for pages in range(-2, 24)})
+    """
+    # The child would reuse the stacks and the heaps of OpenBLAS's threads.
+    assert run_python(program, env={**os.environ, "OPENBLAS_NUM_THREADS": "1"}) == "{0}"
+
+
+# The greediest op takes 59 KiB with AVX2. With 208, a call just stays on its own thread.
+@pytest.mark.measures_memory
+@pytest.mark.parametrize("kibibytes", [48 if sys.version_info < (3, 14) else 64, 208])
+def test_every_op_works_on_a_small_stack(kibibytes, isa):
+    program = f"""
+        import itertools, os, threading, fuelcpu, numpy as np
+        from concurrent.futures import ThreadPoolExecutor
+        from tests.harness import Inputs
+        from tests.ops.test_against_reference import CASES, call
+        fuelcpu.set_num_threads(1)
+        threading.stack_size(max({kibibytes} << 10, os.sysconf("SC_THREAD_STACK_MIN")))
+        with ThreadPoolExecutor(1) as small:
+            for case in CASES:
+                for dtype, length in itertools.product(case.dtypes, (9, 129)):
+                    small.submit(call, case, case.operands(Inputs(dtype), length), length).result()
+            for name, rows in itertools.product(("q4_0", "q4_k", "nf4"), (1, 70)):
+                x = np.ones((rows, 256), np.float32)
+                small.submit(lambda: fuelcpu.ops.linear(x, fuelcpu.ops.pack(fuelcpu.ops.quantize(x, name)))).result()
+            compiled = fuelcpu.compile(lambda x: fuelcpu.ops.sum(fuelcpu.ops.matmul(x, x.T) + 1))
+            print(small.submit(compiled, np.ones((64, 64))).result())
+    """
+    assert run_python(program, env={**os.environ, "FUELCPU_ISA": isa}) == "266240.0"
 
 
 @linux

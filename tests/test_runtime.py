@@ -1,6 +1,7 @@
 """Processes, threads and the choice of instruction set."""
 
 import ctypes
+import ctypes.util
 import multiprocessing
 import os
 import platform
@@ -80,6 +81,23 @@ def test_the_thread_count_may_change_between_any_two_calls():
         assert (ops.add(x, step) == x + step).all()
 
 
+def mounted(group, top, folder, system, quotas):
+    """A process's `group`, the mount of its hierarchy, and the cores allowed in folders below that."""
+    files = {
+        "proc/self/cgroup": f"9:cpuset:/elsewhere\n{group}\n",
+        "proc/self/mountinfo": "7 1 0:6 / /sets rw - cgroup cgroup rw,cpuset\n"
+        f"8 1 0:7 {top} {folder} rw shared:9 master:2 - {system}\n",
+        "sets/cpu.max": "100 100",
+    }
+    for path, cores in quotas.items():
+        v1 = {f"{path}/cpu.cfs_quota_us": f"{cores * 100}\n", f"{path}/cpu.cfs_period_us": "100\n"}
+        files |= {f"{path}/cpu.max": f"{cores * 100} 100\n"} if system == V2 else v1
+    return files
+
+
+V1, V2 = "cgroup cgroup rw,cpuacct,cpu", "cgroup2 none rw"
+
+
 @pytest.mark.parametrize(
     ("files", "expected"),
     [
@@ -89,13 +107,21 @@ def test_the_thread_count_may_change_between_any_two_calls():
         ({"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/cpu.max": "350000 100000"}, 3),
         ({"proc/self/cgroup": "3:cpu,cpuacct:/x", "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "400000\n",
           "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000\n"}, 4),
+        (mounted("3:cpuacct,cpu:/x", "/", "/cpu,cpuacct", V1, {"cpu,cpuacct": -1, "cpu,cpuacct/x": 3}), 3),
+        (mounted("3:cpu:/docker/id/sub", "/docker/id", "/c", V1, {"c": 4, "c/sub": 2}), 2),
+        (mounted("0::/docker/id/sub", "/docker/id", "/c", V2, {"c": 3, "c/sub": 5}), 3),
+        (mounted("0::/a b\\x2d/c:d", "/a\\040b\\134x2d", "/m\\040n", V2, {"m n/c:d": 2}), 2),
+        (mounted("0::/caf\udce9\r", "/", "/c", V2, {"c": 2}), 2),
+        (mounted("0::/docker/id2", "/docker/id", "/c", V2, {"c": 2}), 8),
+        (mounted("0::/../outside", "/", "/c", V2, {"c": 2, "outside": 2}), 8),
+        ({"proc/self/cgroup": "nonsense", "proc/self/mountinfo": "nonsense"}, 8),
     ],
 )  # fmt: skip
 def test_the_default_respects_a_containers_quota(files, expected, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)), raising=False)
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
+        (tmp_path / name).write_bytes(os.fsencode(text))
     assert runtime.core_budget(str(tmp_path)) == expected
 
 
@@ -107,6 +133,30 @@ def test_the_default_respects_the_affinity_mask():
         print(fuelcpu.get_num_threads())
     """
     assert run_python(program, env={k: v for k, v in os.environ.items() if not k.endswith("NUM_THREADS")}) == "1"
+
+
+@x86_linux
+@pytest.mark.parametrize("steps", ["openmp ours", "ours openmp", "limit openmp ours", "openmp limit ours"])
+@pytest.mark.parametrize(
+    "openmp", ["ctypes.CDLL('libgomp.so.1')", pytest.param("import torch", marks=pytest.mark.peers)]
+)
+def test_openmps_binding_is_not_taken_for_the_users_limit(steps, openmp):
+    if "libgomp" in openmp and not ctypes.util.find_library("gomp"):
+        pytest.skip("there is no libgomp")
+    last = {max(os.sched_getaffinity(0))}
+    lines = {"openmp": openmp, "ours": "import fuelcpu", "limit": f"os.sched_setaffinity(0, {last})"}
+    program = f"""
+        import ctypes, os, numpy as np
+        {"; ".join(lines[step] for step in steps.split())}
+        default, before = fuelcpu.get_num_threads(), set(os.listdir("/proc/self/task"))
+        fuelcpu.set_num_threads(1024)  # With more threads than cores, a worker never changes its own mask.
+        fuelcpu.ops.matmul(np.ones((2, 64, 64)), np.ones((2, 64, 64)))
+        workers = set(os.listdir("/proc/self/task")) - before
+        print(default, {{tuple(sorted(os.sched_getaffinity(int(x)))) for x in workers}}, len(os.sched_getaffinity(0)))
+    """
+    environment = {k: v for k, v in os.environ.items() if not k.endswith("NUM_THREADS")} | {"OMP_PROC_BIND": "true"}
+    cores = tuple(sorted(last if "limit" in steps else os.sched_getaffinity(0)))
+    assert run_python(program, env=environment) == f"{min(len(cores), runtime.core_budget())} { ({cores}) } 1"
 
 
 def test_the_environment_sets_the_default():

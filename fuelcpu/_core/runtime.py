@@ -2,9 +2,9 @@
 
 import itertools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
-from fuelcpu._core import scalars
+from fuelcpu._core import cgroups, scalars
 from fuelcpu._core.errors import FuelValueError, blaming
 from fuelcpu._core.native import ffi, lib
 
@@ -45,32 +45,9 @@ def use_isa(name: str) -> None:
     lib.fc_set_isa(supported[scalars.one_of("FUELCPU_ISA", name, supported)])
 
 
-def _read(path: str) -> str:
-    try:
-        with open(path) as file:
-            return file.read()
-    except OSError:
-        return ""
-
-
-def _cgroup_quotas(root: str) -> Iterator[int]:
-    """Whole cores allowed by each control group above this process, in version 1 or 2."""
-    for line in _read(f"{root}/proc/self/cgroup").splitlines() or ["0::/"]:
-        _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        parts = group.rstrip("/").split("/")
-        for depth in range(len(parts)):
-            folder = f"{root}/sys/fs/cgroup/{controllers}{'/'.join(parts[: depth + 1])}"
-            words = _read(f"{folder}/cpu.max").split()
-            words = words or [_read(f"{folder}/cpu.cfs_{name}_us").strip() for name in ("quota", "period")]
-            if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
-                yield max(int(words[0]) // int(words[1]), 1)
-
-
 def core_budget(root: str = "") -> int:
     visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([visible, *_cgroup_quotas(root)])
+    return min([lib.fc_count_unbound_cores() or visible, *cgroups.quotas(root)])
 
 
 def default_threads(environment: Mapping[str, str], cores: int) -> int:

@@ -1,0 +1,53 @@
+"""The CPU quotas of Linux's control groups, in version 1 or 2."""
+
+import os
+import re
+from collections.abc import Iterator
+
+
+def _read(path: bytes) -> bytes:
+    """Bytes, because a group's name need not be text."""
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def _parts(path: bytes) -> list[bytes]:
+    return [part for part in path.split(b"/") if part]
+
+
+def _mounts(root: bytes, controllers: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """Each mount of a hierarchy, as the group at its top and its folder. Version 2 names no controllers."""
+    if not (table := _read(root + b"/proc/self/mountinfo")):
+        yield b"/", b"/sys/fs/cgroup/" + controllers
+    for line in table.split(b"\n"):
+        mount, _, system = (half.split(b" ") for half in line.partition(b" - "))
+        if system[0] == (b"cgroup" if controllers else b"cgroup2") and (
+            not controllers or b"cpu" in system[-1].split(b",")
+        ):
+            top, folder = (re.sub(rb"\\([0-3][0-7]{2})", lambda code: bytes([int(code[1], 8)]), x) for x in mount[3:5])
+            yield top, folder
+
+
+def _folders(root: bytes) -> Iterator[bytes]:
+    """Those of this process's groups, and of the visible groups above them."""
+    for line in (_read(root + b"/proc/self/cgroup") or b"0::/").split(b"\n"):
+        controllers, colon, group = line.partition(b":")[2].partition(b":")
+        if not colon or (controllers and b"cpu" not in controllers.split(b",")):
+            continue
+        for top, folder in _mounts(root, controllers):
+            above, parts = _parts(top), _parts(group)
+            below = parts[len(above) :]
+            if parts[: len(above)] == above and b".." not in below:
+                yield from (b"/".join([root + folder, *below[:depth]]) for depth in range(len(below) + 1))
+
+
+def quotas(root: str = "") -> Iterator[int]:
+    """The whole cores that each group allows."""
+    for folder in _folders(os.fsencode(root)):
+        words = _read(folder + b"/cpu.max").split()
+        words = words or [_read(folder + b"/cpu.cfs_%s_us" % name).strip() for name in (b"quota", b"period")]
+        if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
+            yield max(int(words[0]) // int(words[1]), 1)
