@@ -6,7 +6,7 @@
 enum { FC_MAX_BUFFERS = 16 }; // that the Python binding passes without allocating
 
 // Checks the call, and then runs it on the chosen instruction set. On failure `error` says why, and a buffer
-// that the routine would modify in place is unchanged.
+// that the routine would modify in place is unchanged, unless the call was interrupted.
 fc_status fc_call(int64_t routine, const fc_buffer *buffers, int64_t count, const void *params, int64_t params_bytes,
                   fc_error *error);
 

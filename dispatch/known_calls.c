@@ -5,6 +5,7 @@
 #include <numpy/arrayobject.h>
 
 #include "dispatch/call.h"
+#include "dispatch/signals.h"
 #include "dispatch/tensors.h"
 
 enum { KEY_WORDS = 256, MOST_DEPTH = 8 };
@@ -106,6 +107,7 @@ static bool call_on(PyObject *packet, PyObject *const *arrays, int64_t count) {
     if (head->written != 1) return false;
     fc_buffer buffers[FC_MAX_BUFFERS];
     fc_view views[FC_MAX_BUFFERS];
+    int64_t sizes[KEY_WORDS], used = 0;
     for (int64_t slot = 0; slot < count; slot++) {
         PyArrayObject *array = (PyArrayObject *)arrays[slot];
         uint64_t bit = UINT64_C(1) << (count - slot - 1);
@@ -113,11 +115,16 @@ static bool call_on(PyObject *packet, PyObject *const *arrays, int64_t count) {
         if (arrays[slot] == Py_None) continue;
         if (!PyArray_CheckExact(arrays[slot]) || (head->written & bit && !PyArray_ISWRITEABLE(array))) return false;
         buffers[slot] = operand_of(array, &views[slot], head->strided & bit);
+        if (!buffers[slot].view) continue;
+        // Another thread may give the array a new shape, which frees the old one.
+        fc_view *view = &views[slot];
+        if (used + 2 * view->rank > KEY_WORDS) return false;
+        view->shape = memcpy(sizes + used, view->shape, 8 * (size_t)view->rank);
+        view->strides = memcpy(sizes + used + view->rank, view->strides, 8 * (size_t)view->rank);
+        used += 2 * view->rank;
     }
     fc_error error;
-    PyThreadState *thread = PyEval_SaveThread();
-    fc_status status = fc_call(head->routine, buffers, count, head + 1, params_bytes, &error);
-    PyEval_RestoreThread(thread);
+    fc_status status = fc_call_from_python(head->routine, buffers, count, head + 1, params_bytes, &error);
     return status == FC_OK;
 }
 
@@ -141,7 +148,7 @@ static PyObject *run_on_arrays(PyObject *module, PyObject *const *arguments) {
     arrays[count] = result;
     if (result && !call_on(PyTuple_GetItem(entry, 0), arrays, count + 1)) Py_CLEAR(result);
     Py_DECREF(entry);
-    return result ? result : Py_NewRef(Py_None);
+    return result || PyErr_Occurred() ? result : Py_NewRef(Py_None);
 }
 
 PyObject *fc_run_known(PyObject *module, PyObject *const *arguments, Py_ssize_t given) {

@@ -4,6 +4,7 @@
 #include "dispatch/call.h"
 #include "dispatch/known_calls.h"
 #include "dispatch/results.h"
+#include "dispatch/signals.h"
 #include "dispatch/tensors.h"
 #include "native/error.h"
 
@@ -53,13 +54,11 @@ static PyObject *invoke(PyObject *module, PyObject *const *arguments, Py_ssize_t
 
     fc_error error;
     fc_status status = acquire(head, arguments + 1, count, views, layouts, buffers, &held, &error);
-    if (status == FC_OK) {
-        PyThreadState *thread = PyEval_SaveThread();
-        status = fc_call(head->routine, buffers, count, head + 1, packet_bytes - (Py_ssize_t)sizeof *head, &error);
-        PyEval_RestoreThread(thread);
-    }
+    const int64_t params_bytes = packet_bytes - (Py_ssize_t)sizeof *head;
+    if (status == FC_OK) status = fc_call_from_python(head->routine, buffers, count, head + 1, params_bytes, &error);
     while (held > 0) PyBuffer_Release(&views[--held]);
     if (views != few_views) PyMem_Free(views);
+    if (status == FC_INTERRUPTED) return NULL;
     if (status != FC_OK) return Py_BuildValue("iLs", (int)status, (long long)error.buffer, error.message);
     Py_INCREF(Py_None);
     return Py_None;
@@ -79,11 +78,10 @@ static PyObject *replay(PyObject *module, PyObject *const *arguments, Py_ssize_t
     PyObject *result = NULL;
     if (held == count) {
         fc_error error;
-        PyThreadState *thread = PyEval_SaveThread();
-        long long failed = fc_replay(addresses[0], addresses + 2, addresses[1], &error);
-        PyEval_RestoreThread(thread);
-        result = failed ? Py_BuildValue("LLLs", failed >> 8, failed & 255, (long long)error.buffer, error.message)
-                        : Py_BuildValue("");
+        long long failed = fc_replay_from_python(addresses[0], addresses + 2, addresses[1], &error);
+        if (failed != FC_INTERRUPTED)
+            result = failed ? Py_BuildValue("LLLs", failed >> 8, failed & 255, (long long)error.buffer, error.message)
+                            : Py_BuildValue("");
     }
     while (held > 0) PyBuffer_Release(&views[--held]);
     PyMem_Free(views);
@@ -106,6 +104,6 @@ static PyMethodDef functions[] = {
 
 PyMODINIT_FUNC PyInit__fuelcpu_native(void) {
     PyObject *module = fc_init_cffi_module();
-    if (module && PyModule_AddFunctions(module, functions)) Py_CLEAR(module);
+    if (module && (PyModule_AddFunctions(module, functions) || fc_find_main_thread())) Py_CLEAR(module);
     return module;
 }

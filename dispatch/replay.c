@@ -5,6 +5,7 @@
 #include "dispatch/call.h"
 #include "native/error.h"
 #include "native/indices.h"
+#include "native/interrupt.h"
 
 enum { USER_ROUTINE = -1, MOST_PATCHED_BYTES = 2048 };
 
@@ -53,7 +54,10 @@ static fc_status call_user(const user_params *p, const fc_buffer *buffers, int64
     void *data[count];
     int64_t bytes[count];
     for (int64_t at = 0; at < count; at++) data[at] = buffers[at].data, bytes[at] = buffers[at].bytes;
+    fc_watch *watch = fc_get_watch();
+    fc_set_watch(NULL); // The kernel may take the GIL, and make calls of its own.
     int32_t returned = p->function(data, bytes, p->values);
+    fc_set_watch(watch);
     return returned ? fc_fail(error, FC_BAD_VALUE, -1, "the kernel returned %d, expected 0", (int)returned) : FC_OK;
 }
 
@@ -87,6 +91,7 @@ int64_t fc_replay(const int64_t *program, void *const *bases, int64_t *times, fc
         const lowering *lowered = (const lowering *)(uintptr_t)program[node];
         const step *s = (const step *)(lowered + 1);
         for (int64_t left = lowered->steps; left > 0; left--, index++) {
+            if (fc_interrupted()) return index << 8 | FC_INTERRUPTED;
             if (times) times[index] = nanoseconds();
             fc_buffer few[FC_MAX_BUFFERS];
             fc_buffer *buffers = s->operands > FC_MAX_BUFFERS ? malloc((size_t)s->operands * sizeof *buffers) : few;

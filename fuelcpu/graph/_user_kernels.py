@@ -1,6 +1,5 @@
 """Steps that run on the host's side: an entry of a dispatch table, or a function of NumPy."""
 
-import ctypes
 import struct
 import threading
 from collections.abc import Callable, Sequence
@@ -15,6 +14,7 @@ from fuelcpu._core.dtypes import Array, Dtype, as_dtype
 from fuelcpu._core.errors import FuelValueError, blaming
 from fuelcpu._core.geometry import Shape
 from fuelcpu._core.layout import Layout
+from fuelcpu._core.native import ffi
 from fuelcpu._core.routines import PACKET_HEAD
 from fuelcpu._core.storage import CpuStorageBytes
 from fuelcpu.dispatch import Entry, KernelTable, Storage
@@ -26,11 +26,12 @@ from fuelcpu.ops._tracing import Symbolic, active_tracer
 from fuelcpu.ops._types import Operands
 
 _USER_ROUTINE = -1
-_Kernel = ctypes.CFUNCTYPE(
-    ctypes.c_int32, ctypes.POINTER(ctypes.c_void_p), ctypes.POINTER(ctypes.c_int64), ctypes.c_void_p
-)
 
 _raised = threading.local()
+
+
+def _keep(kind: object, error: BaseException, traceback: Any) -> None:
+    _raised.error = error.with_traceback(traceback)
 
 
 def reraise() -> None:
@@ -55,15 +56,13 @@ class HostCall:
         function, forms = self.function, [form_of(x.shape, x.dtype) for x in (*inputs, self)]
 
         def through_python(data: Any, *_: Any) -> int:
-            try:
-                function(*(form.at(data[at] or 0) for at, form in enumerate(forms)))
-            except BaseException as error:
-                _raised.error = error
-                return 1
+            function(*(form.at(data[at]) for at, form in enumerate(forms)))
             return 0
 
-        self._callback, in_c = _Kernel(through_python), self.entry and self.entry._address
-        address = in_c or ctypes.cast(self._callback, ctypes.c_void_p).value
+        # A `try` would miss a KeyboardInterrupt, which is raised as the function is entered.
+        self._callback = ffi.callback("int32_t(uintptr_t *, void *, void *)", through_python, 1, _keep)
+        in_c = self.entry and self.entry._address
+        address = in_c or int(ffi.cast("uintptr_t", self._callback))
         values = [scalars.real(name, value) for name, value in self.fields.items()] if in_c else []
         self.packet = PACKET_HEAD.pack(_USER_ROUTINE, 1, 0) + struct.pack(f"Q{len(values)}d", address, *values)
         return active_tracer().record(self, [*(f"inputs[{at}]" for at in range(len(inputs))), "out"], inputs)

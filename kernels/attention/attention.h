@@ -63,7 +63,8 @@ FC_INLINE range tile_from(int64_t first, range keys) {
     return (range){first, min_i64((first / KEY_TILE + 1) * KEY_TILE, keys.end)};
 }
 #define EACH_TILE(tile, keys)                                                                                          \
-    for (range tile = tile_from((keys).begin, keys); tile.begin < tile.end; tile = tile_from(tile.end, keys))
+    for (range tile = tile_from((keys).begin, keys); tile.begin < tile.end && !fc_interrupted();                       \
+         tile = tile_from(tile.end, keys))
 
 FC_INLINE kv_cache cache_of(const fc_attention_params *p, const fc_buffer *buffer) {
     const int64_t dense[] = {p->batch, p->kv_heads, p->keys, p->head_dim},

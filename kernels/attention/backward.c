@@ -229,7 +229,7 @@ static void own_keys(const void *context, int64_t begin, int64_t end, void *scra
         const kv_head h = head_at(job, head);
         const range keys = {first, job->found ? min_i64(first + BLOCK_KEYS, all) : all};
         real *dk = open_sums(&h, job->dk, keys, w->dk), *dv = open_sums(&h, job->dv, keys, w->dv);
-        for (int64_t index = 0; index < job->bands; index++) {
+        for (int64_t index = 0; index < job->bands && !fc_interrupted(); index++) {
             if (!job->found) {
                 open_rows(w, &h, index);
                 walk_band(w, dk, dv);

@@ -28,6 +28,7 @@ static void sum_channels(const plan *job, const real *staged, int64_t channel, i
     tap_product p = {.b = staged, .bias = job->conv.bias ? job->conv.bias + channel : NULL, .c = sums, .rows = count};
     p.columns = round_up(span, LANES), p.a_row = s->count, p.c_row = job->sums_row;
     for (int64_t run = 0, step = 0; run < s->runs; step = s->run_ends[run++]) {
+        if (run % 4 == 3 && fc_interrupted()) return;
         p.a = job->filters + channel * s->count + step;
         p.offsets = s->offsets + step;
         p.depth = s->run_ends[run] - step;

@@ -25,6 +25,7 @@ static void sum_pieces(const void *context, int64_t begin, int64_t end, void *sc
         real *sums = job->partial + (piece * conv->groups * conv->outputs + channel) * depth;
         memset(sums, 0, (size_t)(rows * depth) * REAL_BYTES);
         for (int64_t at = piece * patches / job->pieces; at < (piece + 1) * patches / job->pieces; at++) {
+            if (fc_interrupted()) return;
             const patch p = patch_at(&conv->w, at);
             stage_patch(&conv->w, &p, group * conv->inputs, conv->inputs, true, staged);
             stage_patch(&job->grad, &p, channel, rows, true, grad);

@@ -68,7 +68,8 @@ void staged_step(const block *work, int64_t step, int64_t begin, int64_t end) {
 }
 
 void compute_staged(const block *work) {
-    for (int64_t step = 0; step < work->k; step += DEPTH_BLOCK) staged_step(work, step, 0, work->rows);
+    for (int64_t step = 0; step < work->k && !fc_interrupted(); step += DEPTH_BLOCK)
+        staged_step(work, step, 0, work->rows);
 }
 
 void compute_in_place(const block *work) {

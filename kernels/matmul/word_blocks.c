@@ -147,7 +147,7 @@ FC_INLINE void sum_integers(word_kind kind, fc_dtype dtype, const block *work, i
     int32_t *panels = (int32_t *)work->staging, *staged = panels + STAGED_PANELS_ITEMS, *sums = (int32_t *)work->sums;
     word_product p = {staged, panels, .columns = work->columns, .c_row = work->sums_row};
     memset(sums + work->rows * p.c_row, 0, (size_t)p.c_row * sizeof *sums);
-    for (int64_t step = first, depth; step < last; step += depth) {
+    for (int64_t step = first, depth; step < last && !fc_interrupted(); step += depth) {
         depth = min_i64(DEPTH_BLOCK * steps_in(kind), last - step);
         p.depth = ceil_div(depth, steps_in(kind));
         p.adds = step > first;
@@ -219,7 +219,7 @@ bool has_bf16_pairs(void) {
 void compute_bf16_pairs(const block *work) {
     int32_t *panels = (int32_t *)work->staging, *staged = panels + STAGED_PANELS_ITEMS;
     word_product p = {staged, panels, .columns = work->columns, .c_row = work->sums_row};
-    for (int64_t step = 0; HAS_BF16_DOT && step < work->k; step += DEPTH_BLOCK) {
+    for (int64_t step = 0; HAS_BF16_DOT && step < work->k && !fc_interrupted(); step += DEPTH_BLOCK) {
         int64_t depth = min_i64(DEPTH_BLOCK, work->k - step), row = 0;
         p.depth = ceil_div(depth, 2);
         p.adds = step > 0;

@@ -103,7 +103,7 @@ static void compute_direct(const fc_frame *frame, workspace *w, const block *wor
 }
 
 static void compute_by_staging(const fc_frame *frame, workspace *w, const block *work, int64_t column) {
-    for (int64_t step = 0; step < work->k; step += DEPTH_BLOCK) {
+    for (int64_t step = 0; step < work->k && !fc_interrupted(); step += DEPTH_BLOCK) {
         const int64_t stride = panel_stride(min_i64(DEPTH_BLOCK, work->k - step));
         for (int64_t at = 0; at < work->columns; at += WIDTH)
             decode_piece(0, &w->tables, piece_at(frame, w, column + at, step), NULL, w->staging + at / PANEL * stride,

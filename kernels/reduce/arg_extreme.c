@@ -205,7 +205,7 @@ fc_status FC_NAME(arg_extreme)(const fc_frame *frame) {
     }
     double cycles = 30 + traffic_cycles(job.piece_length * width * REAL_BYTES);
     fc_status status = fc_parallel(search, &job, p->outer * job.tiles * job.pieces, cycles, 0);
-    for (int64_t output = 0; job.partial && output < outputs; output++) {
+    for (int64_t output = 0; !status && job.partial && output < outputs; output++) {
         candidate best = job.partial[output];
         for (int64_t piece = 1; piece < job.pieces; piece++)
             if (beats(job.partial[piece * outputs + output], best)) best = job.partial[piece * outputs + output];

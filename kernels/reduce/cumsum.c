@@ -56,6 +56,7 @@ FC_INLINE void scan_columns(fc_dtype dtype, const plan *job, int64_t item) {
     const int64_t length = p->length, inner = p->inner;
     vreal carries[COLUMNS / LANES], blocks[COLUMNS / LANES];
     for (int64_t row = 0, first = item / job->tiles * length * inner + column; row < length; row++, first += inner) {
+        if (row % 1024 == 1023 && fc_interrupted()) return;
         for (int64_t vector = 0; row % BLOCK_VECTORS == 0 && vector * LANES < width; vector++) {
             blocks[vector] = row ? blocks[vector] + carries[vector] : splat(0);
             carries[vector] = splat(0);
@@ -78,7 +79,7 @@ FC_INLINE void scan_items_as(fc_dtype dtype, const plan *job, int64_t begin, int
         int64_t row = job->starts ? item / job->pieces : item, piece = job->starts ? item % job->pieces : 0;
         real total = job->starts && out ? job->starts[item] : 0;
         do total += scan_piece(dtype, job, row, piece, total, out);
-        while (!job->starts && ++piece < job->pieces);
+        while (!job->starts && ++piece < job->pieces && !fc_interrupted());
         if (!out) job->starts[item] = total;
     }
 }

@@ -135,6 +135,7 @@ static void scan_blocks(const void *context, int64_t begin, int64_t end, void *s
             store(w.x + at, splat(0));
         }
         for (int64_t time = example * p->length; time < (example + 1) * p->length; time++) {
+            if (time % 256 == 255 && fc_interrupted()) return;
             const int64_t at = time * p->heads + first;
             fetch_input(frame, X, at + 2 * p->heads, count);
             fetch_input(frame, STEP, at + 2 * p->heads, count);

@@ -230,7 +230,7 @@ static void scan_blocks(const void *context, int64_t begin, int64_t end, void *s
         w->rows = min_i64(job->rows, p->head_dim - w->first_row), w->panel_count = ceil_div(w->rows, PANEL);
         read_input(job->frame, RATE, w->head, 1, &rate);
         move_state(job, w, (pair * p->head_dim + w->first_row) * w->n, false);
-        for (w->time = last - p->length; w->time < last; w->time += CHUNK) {
+        for (w->time = last - p->length; w->time < last && !fc_interrupted(); w->time += CHUNK) {
             w->count = min_i64(CHUNK, last - w->time);
             (read_chunk(job, w, rate) ? multiply_chunk : step_by_step)(job, w);
             for (int64_t at = 0; at < w->count; at++)
