@@ -8,6 +8,8 @@
 #include "dispatch/signals.h"
 #include "dispatch/tensors.h"
 
+// Below this a call keeps the GIL, since handing that over would take longer than the work.
+enum { SMALL_CALL_BYTES = 8192 };
 enum { KEY_WORDS = 256, MOST_DEPTH = 8 };
 enum { OF_INT, OF_FLOAT, OF_TEXT, OF_TUPLE, OF_LIST, OF_DTYPE, OF_ARRAY, OF_SINGLETON, KIND_BITS = 3 };
 
@@ -107,7 +109,7 @@ static bool call_on(PyObject *packet, PyObject *const *arrays, int64_t count) {
     if (head->written != 1) return false;
     fc_buffer buffers[FC_MAX_BUFFERS];
     fc_view views[FC_MAX_BUFFERS];
-    int64_t sizes[KEY_WORDS], used = 0;
+    int64_t sizes[KEY_WORDS], used = 0, bytes = 0;
     for (int64_t slot = 0; slot < count; slot++) {
         PyArrayObject *array = (PyArrayObject *)arrays[slot];
         uint64_t bit = UINT64_C(1) << (count - slot - 1);
@@ -115,6 +117,7 @@ static bool call_on(PyObject *packet, PyObject *const *arrays, int64_t count) {
         if (arrays[slot] == Py_None) continue;
         if (!PyArray_CheckExact(arrays[slot]) || (head->written & bit && !PyArray_ISWRITEABLE(array))) return false;
         buffers[slot] = operand_of(array, &views[slot], head->strided & bit);
+        bytes += min_i64(PyArray_NBYTES(array), SMALL_CALL_BYTES);
         if (!buffers[slot].view) continue;
         // Another thread may give the array a new shape, which frees the old one.
         fc_view *view = &views[slot];
@@ -124,25 +127,34 @@ static bool call_on(PyObject *packet, PyObject *const *arrays, int64_t count) {
         used += 2 * view->rank;
     }
     fc_error error;
-    fc_status status = fc_call_from_python(head->routine, buffers, count, head + 1, params_bytes, &error);
+    fc_status status = (bytes < SMALL_CALL_BYTES ? fc_call : fc_call_from_python)(head->routine, buffers, count,
+                                                                                  head + 1, params_bytes, &error);
     return status == FC_OK;
 }
 
-static PyObject *run_on_arrays(PyObject *module, PyObject *const *arguments) {
-    PyObject *name = fc_exact_key(module, arguments + 1, 3);
+// None if the call is not known, has more results, or is refused.
+static PyObject *run_on_arrays(PyObject *known, PyObject *options, PyObject *out, PyObject *const *given,
+                               int64_t count) {
+    key k;
+    k.count = k.takes_arrays = 0;
+    bool plain = put_value(&k, options, 0);
+    k.takes_arrays = true;
+    plain = plain && put_value(&k, out, 0) && put(&k, OF_TUPLE, count, NULL, 0);
+    for (int64_t slot = 0; plain && slot < count; slot++) plain = put_value(&k, given[slot], 1);
+    if (!plain) return Py_NewRef(Py_None);
+    PyObject *name = PyBytes_FromStringAndSize((const char *)k.words, 8 * k.count);
     if (!name) return NULL;
-    PyObject *entry = PyDict_GetItem(arguments[0], name), *arrays[FC_MAX_BUFFERS], *result = NULL;
+    PyObject *entry = PyDict_GetItemWithError(known, name), *arrays[FC_MAX_BUFFERS], *result = NULL;
     Py_DECREF(name);
-    int64_t count = PyTuple_Size(arguments[3]);
-    if (!entry || count >= FC_MAX_BUFFERS) return Py_NewRef(Py_None);
+    if (!entry) return Py_NewRef(Py_None);
 
     Py_INCREF(entry); // Another thread may drop it while this one runs.
-    for (int64_t slot = 0; slot < count; slot++) arrays[slot] = PyTuple_GetItem(arguments[3], slot);
+    for (int64_t slot = 0; slot < count; slot++) arrays[slot] = given[slot];
     PyObject *shape = PyTuple_GetItem(entry, 1);
     if (shape == Py_None)
         result = Py_NewRef(arrays[--count]);
-    else if (arguments[2] != Py_None)
-        result = Py_NewRef(arguments[2]);
+    else if (out != Py_None)
+        result = Py_NewRef(out);
     else if (!(result = new_result(shape, PyTuple_GetItem(entry, 2), PyTuple_GetItem(entry, 3))))
         PyErr_Clear();
     arrays[count] = result;
@@ -151,12 +163,48 @@ static PyObject *run_on_arrays(PyObject *module, PyObject *const *arguments) {
     return result || PyErr_Occurred() ? result : Py_NewRef(Py_None);
 }
 
-PyObject *fc_run_known(PyObject *module, PyObject *const *arguments, Py_ssize_t given) {
-    if (given != 4 || !PyDict_Check(arguments[0]) || !PyTuple_Check(arguments[3]))
-        return PyErr_Format(PyExc_TypeError, "run_known needs a dict, options, out and a tuple");
-    PyObject *operands = fc_with_arrays_for_tensors(arguments[3]);
+// `given` is out and then the operands.
+static PyObject *run_known(PyObject *known, PyObject *options, PyObject *const *given, int64_t count) {
+    PyObject *arrays[FC_MAX_BUFFERS], *result = NULL;
+    int64_t taken = 0;
+    while (taken < count && (arrays[taken] = fc_array_or_itself(given[taken]))) taken++;
+    const bool out_is_tensor = taken && arrays[0] != given[0];
+    if (taken == count && (!out_is_tensor || fc_note_write(given[0])))
+        result = run_on_arrays(known, options, arrays[0], arrays + 1, count - 1);
+    if (out_is_tensor && result == arrays[0]) {
+        Py_DECREF(result);
+        result = Py_NewRef(given[0]);
+    }
+    while (taken > 0) Py_DECREF(arrays[--taken]);
+    return result;
+}
+
+static PyObject *tracers, *run_slowly, *known_name;
+
+PyObject *fc_know_runner(PyObject *module, PyObject *arguments) {
+    PyObject *dict, *function;
+    if (PyArray_ImportNumPyAPI() || !PyArg_ParseTuple(arguments, "O!O", &PyDict_Type, &dict, &function) ||
+        !(known_name = PyUnicode_InternFromString("known")))
+        return NULL;
+    tracers = Py_NewRef(dict), run_slowly = Py_NewRef(function);
+    return Py_NewRef(Py_None);
+}
+
+PyObject *fc_run(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+    enum { PLAN, OPTIONS, OUT, OPERANDS };
+    if (count < OPERANDS || !tracers) return PyErr_Format(PyExc_TypeError, "run needs a planner, options and out");
+    if (!PyDict_Size(tracers) && count - OUT <= FC_MAX_BUFFERS) {
+        PyObject *known = PyObject_GetAttr(arguments[PLAN], known_name);
+        PyObject *result = known ? run_known(known, arguments[OPTIONS], arguments + OUT, count - OUT) : NULL;
+        Py_XDECREF(known);
+        if (result != Py_None) return result;
+        Py_DECREF(result);
+    }
+    PyObject *operands = PyTuple_New(count - OPERANDS);
     if (!operands) return NULL;
-    PyObject *result = run_on_arrays(module, (PyObject *[]){arguments[0], arguments[1], arguments[2], operands});
+    for (Py_ssize_t at = OPERANDS; at < count; at++) PyTuple_SetItem(operands, at - OPERANDS, Py_NewRef(arguments[at]));
+    PyObject *result =
+        PyObject_CallFunctionObjArgs(run_slowly, arguments[PLAN], arguments[OPTIONS], arguments[OUT], operands, NULL);
     Py_DECREF(operands);
     return result;
 }

@@ -11,7 +11,6 @@ static inline fc_buffer fc_operand(void *first, int64_t bytes, const fc_view *vi
     const fc_buffer operand = {first, bytes, bytes ? view : NULL};
     return as_span ? span_of_buffer(&operand) : operand;
 }
-#include <stdint.h>
 
 // The leading words of a packet. The routine's parameters follow them.
 typedef struct {
@@ -23,9 +22,12 @@ typedef struct {
 // operands in shape and dtype. It gives None if there is a value of another kind.
 PyObject *fc_exact_key(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 
-// run_known(known, options, out, operands) looks the last three up by their key. An entry is (packet, shape, dtype,
-// allocate, ...). It gives the result, or None if there is no entry, or the call has more results or was refused.
-PyObject *fc_run_known(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
+// know_runner(tracers, run_slowly) must come before any `run`.
+PyObject *fc_know_runner(PyObject *module, PyObject *arguments);
+
+// run(plan, options, out, *operands) looks the last three up by their key in `plan.known`, where an entry is (packet,
+// shape, dtype, allocate, ...). All else, and any call while there are tracers, goes to `run_slowly`.
+PyObject *fc_run(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 
 // span_of(array) gives the addresses of its first element and of its lowest byte, and the length up to its highest.
 PyObject *fc_span_of(PyObject *module, PyObject *array);

@@ -88,16 +88,19 @@ static PyObject *replay(PyObject *module, PyObject *const *arguments, Py_ssize_t
     return result;
 }
 
+static PyObject *array_or_itself(PyObject *module, PyObject *x) { return fc_array_or_itself(x); }
+
 static PyMethodDef functions[] = {
     {"invoke", (PyCFunction)(void (*)(void))invoke, METH_FASTCALL, NULL},
     {"replay", (PyCFunction)(void (*)(void))replay, METH_FASTCALL, NULL},
     {"exact_key", (PyCFunction)(void (*)(void))fc_exact_key, METH_FASTCALL, NULL},
-    {"run_known", (PyCFunction)(void (*)(void))fc_run_known, METH_FASTCALL, NULL},
+    {"run", (PyCFunction)(void (*)(void))fc_run, METH_FASTCALL, NULL},
+    {"know_runner", fc_know_runner, METH_VARARGS, NULL},
     {"span_of", fc_span_of, METH_O, NULL},
     {"set_allocator", fc_set_allocator, METH_O, NULL},
     {"array_of_capsule", fc_array_of_capsule, METH_VARARGS, NULL},
     {"know_tensors", fc_know_tensors, METH_VARARGS, NULL},
-    {"array_of_tensor", fc_array_of_tensor, METH_O, NULL},
+    {"array_or_itself", array_or_itself, METH_O, NULL},
     {"recycled_empty", fc_recycled_empty, METH_VARARGS, NULL},
     {0},
 };

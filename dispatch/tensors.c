@@ -8,6 +8,7 @@
 
 // The layouts of DLPack 1.
 enum { ON_CPU = 1, PINNED_FOR_CUDA = 3, PINNED_FOR_ROCM = 11, READ_ONLY = 1, IS_A_COPY = 2 };
+enum { COMPLEX = 5 }; // It may be conjugated lazily.
 
 typedef struct {
     char *data;
@@ -33,18 +34,18 @@ typedef struct {
 
 enum { EXCHANGE, IS_NEG, STORAGE, NBYTES, DATA_PTR, NAMES };
 
-static PyObject *dtypes, *plain_types, *names[NAMES];
+static PyObject *dtypes, *plain_types, *note_write, *names[NAMES];
 
 PyObject *fc_know_tensors(PyObject *module, PyObject *arguments) {
     static const char *const spelled[] = {"__dlpack_c_exchange_api__", "is_neg", "untyped_storage", "nbytes",
                                           "data_ptr"};
-    PyObject *given_dtypes, *given_types;
+    PyObject *given_dtypes, *given_types, *function;
     if (PyArray_ImportNumPyAPI() ||
-        !PyArg_ParseTuple(arguments, "O!O!", &PyDict_Type, &given_dtypes, &PyList_Type, &given_types))
+        !PyArg_ParseTuple(arguments, "O!O!O", &PyDict_Type, &given_dtypes, &PyList_Type, &given_types, &function))
         return NULL;
     for (int at = 0; at < NAMES; at++)
         if (!(names[at] = PyUnicode_InternFromString(spelled[at]))) return NULL;
-    dtypes = Py_NewRef(given_dtypes), plain_types = Py_NewRef(given_types);
+    dtypes = Py_NewRef(given_dtypes), plain_types = Py_NewRef(given_types), note_write = Py_NewRef(function);
     return Py_NewRef(Py_None);
 }
 
@@ -96,10 +97,8 @@ static int64_t ask(PyObject *object, int name) {
 }
 
 // PyTorch lets a storage shrink under its tensors.
-static bool lies_in_storage(PyObject *tensor, const dlpack_tensor *t) {
-    PyObject *storage = PyObject_CallMethodObjArgs(tensor, names[STORAGE], NULL);
+static bool lies_in_storage(PyObject *storage, const dlpack_tensor *t) {
     const int64_t start = ask(storage, DATA_PTR), bytes = start > 0 ? ask(storage, NBYTES) : -1;
-    Py_XDECREF(storage);
     int64_t last = 0;
     for (int axis = 0; t->strides && axis < t->rank; axis++) last += (t->shape[axis] - 1) * t->strides[axis];
     return (t->strides || !t->rank) && bytes > 0 &&
@@ -112,36 +111,27 @@ static bool is_plain_tensor(PyObject *x) {
     return false;
 }
 
-PyObject *fc_array_of_tensor(PyObject *module, PyObject *tensor) {
-    if (!is_plain_tensor(tensor)) return Py_NewRef(Py_None);
-    PyObject *capsule = PyObject_GetAttr((PyObject *)Py_TYPE(tensor), names[EXCHANGE]), *array = NULL;
+PyObject *fc_array_or_itself(PyObject *x) {
+    if (x == Py_None || PyArray_CheckExact(x) || !is_plain_tensor(x)) return Py_NewRef(x);
+    PyObject *capsule = PyObject_GetAttr((PyObject *)Py_TYPE(x), names[EXCHANGE]), *array = NULL, *storage = NULL;
     const dlpack_exchange *exchange = capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
     dlpack_tensor described;
-    if (exchange && exchange->major == 1 && exchange->describe && ask(tensor, IS_NEG) == 0 &&
-        !exchange->describe(tensor, &described) && lies_in_storage(tensor, &described))
-        array = array_of(&described, tensor, true);
+    if (exchange && exchange->major == 1 && exchange->describe && ask(x, IS_NEG) == 0 &&
+        (storage = PyObject_CallMethodObjArgs(x, names[STORAGE], NULL)) && !exchange->describe(x, &described) &&
+        described.code != COMPLEX && lies_in_storage(storage, &described))
+        array = array_of(&described, storage, true);
     Py_XDECREF(capsule);
+    Py_XDECREF(storage);
     if (array && PyArray_Check(array)) return array;
     Py_XDECREF(array);
     // The slow way says what is wrong.
     if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
     PyErr_Clear();
-    return Py_NewRef(Py_None);
+    return Py_NewRef(x);
 }
 
-PyObject *fc_with_arrays_for_tensors(PyObject *operands) {
-    const Py_ssize_t count = PyTuple_Size(operands);
-    bool any = false;
-    for (Py_ssize_t at = 0; at < count; at++) any |= is_plain_tensor(PyTuple_GetItem(operands, at));
-    if (!any) return Py_NewRef(operands);
-    PyObject *arrays = PyTuple_New(count);
-    for (Py_ssize_t at = 0; arrays && at < count; at++) {
-        PyObject *given = PyTuple_GetItem(operands, at), *array = fc_array_of_tensor(NULL, given);
-        if (array)
-            PyTuple_SetItem(arrays, at, Py_NewRef(array == Py_None ? given : array));
-        else
-            Py_CLEAR(arrays);
-        Py_XDECREF(array);
-    }
-    return arrays;
+bool fc_note_write(PyObject *tensor) {
+    PyObject *done = PyObject_CallFunctionObjArgs(note_write, tensor, NULL);
+    Py_XDECREF(done);
+    return done;
 }

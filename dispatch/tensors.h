@@ -1,17 +1,18 @@
 // Other libraries' tensors as NumPy arrays on the same memory, by way of DLPack.
 #pragma once
 #include <Python.h>
+#include <stdbool.h>
 
-// know_tensors(dtypes, types) gives the NumPy dtype for each DLPack `code << 8 | bits`, and the exact types of
-// PyTorch's plain tensors. It keeps the dict and the list, which may grow.
+// know_tensors(dtypes, types, note_write) gives the NumPy dtype for each DLPack `code << 8 | bits`, and the exact types
+// of PyTorch's plain tensors. It keeps the dict and the list, which may grow.
 PyObject *fc_know_tensors(PyObject *module, PyObject *arguments);
 
 // array_of_capsule(capsule, writable) is an array that keeps the capsule, or else the key of the dtype that it lacks.
 // `writable` is what to assume if the capsule is too old to say.
 PyObject *fc_array_of_capsule(PyObject *module, PyObject *arguments);
 
-// array_of_tensor(x) is an array that keeps x. It is None unless x is a plain tensor whose memory holds its values.
-PyObject *fc_array_of_tensor(PyObject *module, PyObject *tensor);
+// An array that keeps the storage, if x is a plain tensor whose memory holds its values. Otherwise x.
+PyObject *fc_array_or_itself(PyObject *x);
 
-// The tuple, with an array in place of each such tensor.
-PyObject *fc_with_arrays_for_tensors(PyObject *operands);
+// False if `note_write` raised.
+bool fc_note_write(PyObject *tensor);

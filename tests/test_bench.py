@@ -50,7 +50,7 @@ def test_a_case_runs_the_routines_that_it_names(case, monkeypatch):
 
     for module in native, _runner:
         monkeypatch.setattr(module, "invoke", recording)
-    monkeypatch.setattr(_runner, "run_known", lambda *_: None)
+    monkeypatch.setitem(_runner.tracers, -1, None)  # While any thread traces, no call takes the short cut.
     _measure.our_call(case, job)[0]()
     routines = {kernel.routine.name for kernel in KERNELS if kernel.op in case.dispatch_ops}
     assert routines

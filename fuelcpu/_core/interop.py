@@ -7,7 +7,7 @@ import numpy as np
 
 from fuelcpu._core.dtypes import Array, Dtype, as_dtype, short_name
 from fuelcpu._core.errors import FuelTypeError, FuelValueError, blaming
-from fuelcpu._core.native import array_of_capsule, array_of_tensor, know_tensors
+from fuelcpu._core.native import array_of_capsule, array_or_itself, know_tensors
 
 _NARROW_FLOATS = {4 << 8 | 16: "bf16", 10 << 8 | 8: "f8e4m3", 12 << 8 | 8: "f8e5m2"}
 _DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 5: "complex"}
@@ -15,7 +15,6 @@ _DLPACK_HOSTS = (1, 3, 11)  # the CPU, and the pinned memory of CUDA and ROCm
 
 _dtypes: dict[int, Dtype] = {6 << 8 | 8: np.dtype(bool)}
 _plain_tensors: list[type] = []
-know_tensors(_dtypes, _plain_tensors)
 
 
 def _from_dlpack(tensor: Any, writable: bool = False) -> Array:
@@ -34,10 +33,8 @@ def _from_dlpack(tensor: Any, writable: bool = False) -> Array:
 
 
 def _from_torch(tensor: Any, written: bool) -> Array:
-    """The array keeps a detached tensor, so it outlives a change of `tensor.data`."""
-    if (array := array_of_tensor(tensor := tensor.detach())) is not None:
-        return array  # type: ignore[no-any-return]
-    torch = sys.modules["torch"]
+    """For the first tensor of each dtype, and for any that C would not take."""
+    torch, tensor = sys.modules["torch"], tensor.detach()
     _plain_tensors[:] = torch.Tensor, torch.nn.Parameter
     if not tensor.is_cpu:
         raise BufferError(f"it is on device {tensor.device}")
@@ -69,6 +66,7 @@ def _refuse_masks(name: str, value: Any) -> None:
 
 
 def _own_memory(name: str, value: Any, written: bool) -> Array:
+    value = array_or_itself(value)
     if isinstance(value, np.ndarray):
         if type(value) is not np.ndarray:
             _refuse_masks(name, value)
@@ -91,8 +89,11 @@ def as_view(name: str, value: Any) -> Array:
 
 def note_write(value: Any) -> None:
     """Lets autograd see that a tensor has changed."""
-    if _is_torchs(value):
-        sys.modules["torch"].autograd.graph.increment_version(value)
+    if type(value) in _plain_tensors or _is_torchs(value):
+        sys.modules["torch"].autograd.graph.increment_version((value,))
+
+
+know_tensors(_dtypes, _plain_tensors, note_write)
 
 
 def _from_python(name: str, value: Any, integral: bool) -> Array:

@@ -4,15 +4,16 @@ from collections.abc import Sequence
 
 from _fuelcpu_native import (
     array_of_capsule,
-    array_of_tensor,
+    array_or_itself,
     exact_key,
     ffi,
     invoke,
+    know_runner,
     know_tensors,
     lib,
     recycled_empty,
     replay,
-    run_known,
+    run,
     set_allocator,
     span_of,
 )
@@ -20,8 +21,8 @@ from _fuelcpu_native import (
 from fuelcpu._core.errors import FuelError, FuelIndexError, FuelMemoryError, FuelTypeError, FuelValueError
 
 __all__ = [
-    "Failure", "array_of_capsule", "array_of_tensor", "error_from", "exact_key", "ffi", "invoke", "know_tensors", "lib",
-    "recycled_empty", "replay", "run_known", "set_allocator", "span_of",
+    "Failure", "array_of_capsule", "array_or_itself", "error_from", "exact_key", "ffi", "invoke", "know_runner",
+    "know_tensors", "lib", "recycled_empty", "replay", "run", "set_allocator", "span_of",
 ]  # fmt: skip
 
 Failure = tuple[int, int, str]  # the status, the operand at fault or -1, and the message

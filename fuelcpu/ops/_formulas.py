@@ -10,12 +10,14 @@ import numpy as np
 
 from fuelcpu._core import scalars
 from fuelcpu._core.dtypes import Array
+from fuelcpu._core.errors import FuelError, blame
 from fuelcpu._core.geometry import Fields, ranked
 from fuelcpu._core.routines import MAP
 from fuelcpu.ops._registry import OPS, Function, OpDef, family
 from fuelcpu.ops._runner import Call, Planner, intake, run
 from fuelcpu.ops._samples import MATRIX, Sample
 from fuelcpu.ops._spec import PYTHON_SCALARS, Spec, common_shape, rounded
+from fuelcpu.ops._tracing import tracers
 
 
 class Formula(NamedTuple):
@@ -91,20 +93,39 @@ def binary(name: str, a: Any, b: Any, out: Any, plan: Planner = _A_B, *values: A
     return run(plan, (name, at, *values), out, *operands)
 
 
-def _usual_body(name: str, declared: Callable[..., Any]) -> Any:
-    options = (name, None)
-
+def _body_of(name: str, declared: Callable[..., Any]) -> Any:
     def of_one(x: Any, *, out: Any = None) -> Array:
-        return run(_X, options, out, x)
+        return unary(name, x, out)
 
     def of_two(a: Any, b: Any, *, out: Any = None) -> Array:
-        if type(a) in PYTHON_SCALARS or type(b) in PYTHON_SCALARS:
-            return binary(name, a, b, out)
-        return run(_A_B, options, out, a, b)
+        return binary(name, a, b, out)
 
-    bodies: dict[tuple[str, ...], Any] = {("x", "out", "return"): of_one, ("a", "b", "out", "return"): of_two}
-    usual = None if declared.__code__.co_names else bodies.get(tuple(declared.__annotations__))
-    return functools.wraps(declared)(usual) if usual else declared
+    return functools.wraps(declared)(of_one if "x" in declared.__annotations__ else of_two)
+
+
+def _with_short_cut(name: str, public: Any) -> Any:
+    """On small arrays, the general wrapper and the body would take a quarter of the time."""
+    options = (name, None)
+
+    def of_one(x: Any, *, out: Any = None) -> Any:
+        if tracers:
+            return public(x) if out is None else public(x, out=out)
+        try:
+            return run(_X, options, out, x)
+        except FuelError as error:
+            blame(public.__name__, error)
+            raise
+
+    def of_two(a: Any, b: Any, *, out: Any = None) -> Any:
+        if tracers or type(a) in PYTHON_SCALARS or type(b) in PYTHON_SCALARS:
+            return public(a, b) if out is None else public(a, b, out=out)
+        try:
+            return run(_A_B, options, out, a, b)
+        except FuelError as error:
+            blame(public.__name__, error)
+            raise
+
+    return functools.wraps(public)(of_one if "x" in public.__annotations__ else of_two)
 
 
 def formula(
@@ -124,7 +145,8 @@ def formula(
         name = fields.get("key", declared.__name__)
         variants = [Sample(MATRIX), Sample(MATRIX, *also[2].values(), keys=also[0], **also[2])] if also else []
         op = family("elementwise", elementwise=True, exact=max_ulp == 0)(*(samples or variants), **fields)
-        public: Function = op(_usual_body(name, declared))
+        has_body = bool(declared.__code__.co_names)
+        public: Function = op(declared) if has_body else _with_short_cut(name, op(_body_of(name, declared)))
         FORMULAS[name] = first = Formula(name, OPS[declared.__name__], cycles, max_ulp, **own)
         if also:
             FORMULAS[also[0]] = first._replace(name=also[0], cycles=also[1], options=also[2])

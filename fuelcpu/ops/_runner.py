@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from fuelcpu._core.dtypes import Array, Dtype, as_dtype, is_torch_dtype
 from fuelcpu._core.errors import FuelMemoryError, FuelTypeError, FuelValueError
 from fuelcpu._core.geometry import Fields, Shape, ranked
 from fuelcpu._core.interop import as_array, as_view, note_write
-from fuelcpu._core.native import Failure, exact_key, invoke, lib, run_known
+from fuelcpu._core.native import Failure, array_or_itself, exact_key, invoke, lib
 from fuelcpu._core.routines import CONTIGUIZE, Routine
 from fuelcpu._core.scalars import RunTime
 from fuelcpu._core.weight_formats import Coding
@@ -93,7 +93,7 @@ class Planner:
 
     def __init__(self, names: str) -> None:
         self.known: dict[bytes, tuple[Any, ...]] = {}
-        """For `run_known`, in C."""
+        """For `run`, in C."""
         self.names = [name.rstrip("?") for name in names.split()]
         self.optional = {name[:-1] for name in names.split() if name.endswith("?")}
 
@@ -124,18 +124,24 @@ class Planner:
         return [None if x is None else intake(self.name_of(slot), x) for slot, x in enumerate(operands)]
 
 
-def run(plan: Planner, options: tuple[Any, ...], out: Any, *operands: Any) -> Array:
-    """Runs the op into `out`, or into a new array, and returns that. With further results it returns a tuple."""
-    if tracers and (tracer := active_tracer()):
-        return tracer.run(plan, options, out, operands)  # type: ignore[no-any-return]
-    result: Array | None = run_known(plan.known, options, out, operands)
-    return run_anew(plan, options, out, operands) if result is None else result
+class _Run(Protocol):
+    def __call__(self, plan: Planner, options: tuple[Any, ...], out: Any, /, *operands: Any) -> Array: ...
+
+
+run: _Run = native.run
+"""Runs the op into `out`, or into a new array, and returns that. With further results it returns a tuple."""
+
+
+def _run_slowly(plan: Planner, options: tuple[Any, ...], out: Any, operands: Sequence[Any]) -> Any:
+    tracer = tracers and active_tracer()
+    return (tracer.run if tracer else run_anew)(plan, options, out, operands)
+
+
+native.know_runner(tracers, _run_slowly)
 
 
 def run_anew(plan: Planner, options: tuple[Any, ...], out: Any, operands: Sequence[Any]) -> Any:
     target = None if out is None else destination("out", out)
-    if target is not out and run_known(plan.known, options, target, tuple(operands)) is not None:
-        return out
     arrays = tuple(plan.intake(operands))
     key = exact_key(options, target, arrays)
     if key in plan.known:
@@ -169,6 +175,8 @@ def run_for_all(plan: Planner, options: tuple[Any, ...], *operands: Any) -> tupl
 
 def intake(name: str, value: Any) -> Array:
     """An operand as an array, for an op that must look at it before it is planned."""
+    if type(value) is not _ndarray:
+        value = array_or_itself(value)
     if (type(value) is _ndarray and value.dtype.isnative) or (isinstance(value, Symbolic) and active_tracer()):
         return value  # type: ignore[return-value]
     return as_array(name, value, name in INTEGRAL_OPERANDS)

@@ -172,7 +172,23 @@ static int crossing_operand(const plan *p) {
     return -1;
 }
 
+// A small call on dense operands of one shape is one span, and costs less than a plan would.
+static bool runs_at_once(const fc_frame *frame, const elementwise *call) {
+    const int64_t inputs = frame->count - 1;
+    const fc_buffer *out = &frame->buffers[inputs];
+    if (out->view || out->bytes > GRAIN || call->scratch_bytes || call->words > 1) return false;
+    span whole = {out->data, .count = (int32_t)out->bytes / (int32_t)call->out_item_bytes, .params = call->params};
+    for (int input = 0; input < inputs; input++) {
+        if (frame->buffers[input].view || frame->buffers[input].bytes != whole.count * call->item_bytes[input])
+            return false;
+        whole.in[input] = operand(frame, input), whole.advance[input] = -1;
+    }
+    call->apply(&whole);
+    return true;
+}
+
 fc_status for_each_span(const fc_frame *frame, const elementwise *call) {
+    if (runs_at_once(frame, call)) return FC_OK;
     plan p;
     p.frame = frame;
     p.call = call;

@@ -50,7 +50,6 @@ FC_INLINE vreal formula_sub(arguments x) { return x.a - x.b; }
 FC_INLINE vreal formula_mul(arguments x) { return x.a * x.b; }
 FC_INLINE vreal formula_div(arguments x) { return x.a / x.b; }
 FC_INLINE vreal formula_pow(arguments x) { return with_plain_nan(power(x.a, x.b)); }
-FC_INLINE vreal formula_small_pow(arguments x) { return with_plain_nan(small_power(x.a, x.exponent)); }
 FC_INLINE vreal formula_rem(arguments x) { return with_plain_nan(floored_remainder(x.a, x.b)); }
 FC_INLINE vreal formula_maximum(arguments x) { return choose(x.b != x.b, x.a, greater_of(x.a, x.b)); }
 FC_INLINE vreal formula_minimum(arguments x) { return choose(x.b != x.b, x.a, lesser_of(x.a, x.b)); }

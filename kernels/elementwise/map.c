@@ -109,21 +109,30 @@ FC_INLINE void map_span(formula f, fc_dtype dtype, const span *given) {
     {inputs, cycles, predicate, {[FC_F32] = name##_FC_F32, [FC_BF16] = name##_FC_BF16, [FC_F16] = name##_FC_F16}},
 #endif
 
-// pow's own loops, for a call whose `exponent` is twice its b.
-#define SMALL_POW(X) X(small_pow, 1, 5, 0)
+// pow has loops of its own for a call whose `exponent` is twice its b. They are listed from LEAST_HALVES up.
+enum { LEAST_HALVES = -8, MOST_HALVES = 10 };
+#define SMALL_POWERS(X)                                                                                                \
+    X(m8, -8)                                                                                                          \
+    X(m7, -7) X(m6, -6) X(m5, -5) X(m4, -4) X(m3, -3) X(m2, -2) X(m1, -1) X(p0, 0) X(p1, 1) X(p2, 2) X(p3, 3) X(p4, 4) \
+        X(p5, 5) X(p6, 6) X(p7, 7) X(p8, 8) X(p9, 9) X(p10, 10)
+#define DEFINE_POWER(name, halves)                                                                                     \
+    FC_INLINE vreal formula_power_##name(arguments x) { return with_plain_nan(small_power(x.a, halves)); }             \
+    DEFINE_SPANS(power_##name, 1, 4, 0)
+#define LIST_POWER(name, halves) LIST_SPANS(power_##name, 1, 4, 0)
 
 FC_FORMULAS(DEFINE_SPANS)
-SMALL_POW(DEFINE_SPANS)
+SMALL_POWERS(DEFINE_POWER)
 
 static const struct {
     int inputs, cycles;
     bool predicate;
     span_fn spans[STORAGE_TYPES];
-} formulas[] = {FC_FORMULAS(LIST_SPANS) SMALL_POW(LIST_SPANS)};
+} formulas[] = {FC_FORMULAS(LIST_SPANS) SMALL_POWERS(LIST_POWER)};
 
 FC_INLINE int64_t loops_for(const fc_formula_call *p) {
-    if (p->formula != FC_FORMULA_POW || !p->exponent) return p->formula;
-    return p->exponent == 4 ? FC_FORMULA_SQR : FC_FORMULA_COUNT;
+    const bool small =
+        p->formula == FC_FORMULA_POW && p->exponent && p->exponent >= LEAST_HALVES && p->exponent <= MOST_HALVES;
+    return small ? FC_FORMULA_COUNT + p->exponent - LEAST_HALVES : p->formula;
 }
 
 static void map_widened(const span *s) {

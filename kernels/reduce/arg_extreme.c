@@ -191,6 +191,10 @@ static bool beats(candidate later, candidate best) {
 
 fc_status FC_NAME(arg_extreme)(const fc_frame *frame) {
     const fc_arg_extreme_params *p = frame->params;
+    if (p->length == 1) {
+        memset(operand(frame, 1), 0, (size_t)frame->buffers[1].bytes);
+        return FC_OK;
+    }
     if (p->length <= SHORT_AXIS && p->outer >= LANES && 2 * p->length * p->inner <= LONGEST_LANE_ROW)
         return fc_parallel(search_sets, frame, ceil_div(p->outer, SET_ROWS),
                            60 + (double)(SET_ROWS * p->length * p->inner) / 2, 2 * LONGEST_LANE_ROW * sizeof(lane_set));

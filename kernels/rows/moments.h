@@ -28,6 +28,13 @@ FC_INLINE moments measure(row_term distance, row_term square, row *r, fc_dtype d
     return m;
 }
 
+// From the sums of the values and of their squares, which one pass gives. False if the mean is so large beside the
+// deviation that those would cancel, and `measure` is needed.
+FC_INLINE bool moments_from_sums(double count, double sum, double squares, moments *m) {
+    *m = (moments){count, sum / count, squares - sum / count * sum, 1};
+    return m->squares > 0.75 * squares && squares < INFINITY;
+}
+
 FC_INLINE moments merge_moments(moments a, moments b) {
     double count = a.count + b.count, gap = b.mean - a.mean;
     return (moments){count, a.mean + gap * b.count / count,

@@ -21,6 +21,13 @@ FC_INLINE vreal square(const row *r, fc_dtype dtype, int64_t at, int64_t count) 
     return x * x;
 }
 
+FC_INLINE void add_powers(const row *r, fc_dtype dtype, int64_t at, int64_t count, vreal *sums) {
+    const vreal x = pad_tail(
+        r->other ? input(r, dtype, at, count) + other(r, dtype, at, count) : input(r, dtype, at, count), count, 0);
+    sums[0] = mul_add(x, x, sums[0]);
+    sums[1] += x;
+}
+
 FC_INLINE vreal size(const row *r, fc_dtype dtype, int64_t at, int64_t count) {
     return magnitude(r, dtype, at, count, r->other);
 }
@@ -30,6 +37,30 @@ FC_INLINE vreal normalised(const row *r, fc_dtype dtype, int64_t at, int64_t cou
     vreal y = mul_add(distance(r, dtype, at, count), r->scale, r->offset);
     if (r->weight) y *= load_some(REAL_DTYPE, r->weight, at, count);
     return r->bias ? y + load_some(REAL_DTYPE, r->bias, at, count) : y;
+}
+
+FC_INLINE vreal scaled_and_weighted(const row *r, fc_dtype dtype, int64_t at, int64_t count) {
+    fetch_ahead(r, dtype, r->x, at);
+    return input(r, dtype, at, count) * r->scale * load_some(REAL_DTYPE, r->weight, at, count);
+}
+
+FC_INLINE vreal weighted_and_biased(const row *r, fc_dtype dtype, int64_t at, int64_t count) {
+    fetch_ahead(r, dtype, r->x, at);
+    return mul_add(mul_add(distance(r, dtype, at, count), r->scale, r->offset),
+                   load_some(REAL_DTYPE, r->weight, at, count), load_some(REAL_DTYPE, r->bias, at, count));
+}
+
+// An RMS norm whose weight is bf16 too. Both widen fastest as even and odd elements apart.
+FC_INLINE void store_by_pairs(row *r, const void *weight) {
+    const int64_t paired = r->width / (2 * LANES) * (2 * LANES);
+    for (int64_t at = 0; at < paired; at += 2 * LANES) {
+        fetch_ahead(r, FC_BF16, r->x, at);
+        const vpair x = load_pair(FC_BF16, r->x, at, true), w = load_pair(FC_BF16, weight, at, true);
+        store_shuffled_pair(FC_BF16, r->out, at,
+                            (vpair){{x.halves[0] * r->scale * w.halves[0], x.halves[1] * r->scale * w.halves[1]}});
+    }
+    r->x = element_at(FC_BF16, r->x, paired), r->out = element_at(FC_BF16, r->out, paired);
+    r->weight += paired, r->width -= paired;
 }
 
 // Points at part of a row.
@@ -48,6 +79,16 @@ FC_INLINE moments measure_piece_as(fc_dtype dtype, bool adds, const plan *job, i
     const fc_norm_params *p = job->frame->params;
     row r = {.prescale = splat(prescale)};
     aim(&r, dtype, job->frame, adds, index, piece * job->piece_width, job->piece_width);
+    if (adds && !r.other) __builtin_unreachable();
+    double sums[2];
+    moments m;
+    if (prescale == 1 && p->centred) {
+        row_sums(add_powers, 2, &r, dtype, sums);
+        if (moments_from_sums((double)r.width, sums[1], sums[0], &m)) return m;
+    } else if (prescale == 1) {
+        row_sums(add_powers, 1, &r, dtype, sums);
+        return (moments){(double)r.width, 0, sums[0], 1};
+    }
     return measure(distance, square, &r, dtype, p->centred);
 }
 
@@ -69,7 +110,16 @@ FC_INLINE void store_chunk_as(fc_dtype dtype, bool adds, const fc_frame *frame, 
     row r = {.weight = c->weight, .bias = c->bias};
     aim(&r, dtype, frame, adds, index, c->column, CHUNK);
     prepare_normalising(&r, m, p->eps);
-    row_store(normalised, &r, dtype);
+    if (adds && !r.other) __builtin_unreachable();
+    // The usual forms get loops that test nothing.
+    if (!adds && !p->centred && m.prescale == 1 && r.weight && !r.bias) {
+        if (dtype == FC_BF16) store_by_pairs(&r, row_of(frame, WEIGHT, dtype, c->column));
+        row_store(scaled_and_weighted, &r, dtype);
+    } else if (r.weight && r.bias) {
+        row_store(weighted_and_biased, &r, dtype);
+    } else {
+        row_store(normalised, &r, dtype);
+    }
 }
 
 static void store_columns(const fc_frame *frame, int64_t index, int64_t begin, int64_t end, moments m, coefficients *c,

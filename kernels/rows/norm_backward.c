@@ -31,6 +31,44 @@ FC_INLINE vreal gradient(const row *r, fc_dtype dtype, int64_t at, int64_t count
            r->scale * r->prescale;
 }
 
+enum { SQUARES, VALUES, PRODUCTS, GRADIENTS };
+
+FC_INLINE void add_plain_terms(const row *r, fc_dtype dtype, int64_t at, int64_t count, vreal *sums) {
+    const vreal x = pad_tail(input(r, dtype, at, count), count, 0), g = pad_tail(other(r, dtype, at, count), count, 0);
+    sums[SQUARES] = mul_add(x, x, sums[SQUARES]);
+    sums[VALUES] += x;
+    sums[PRODUCTS] = mul_add(x, g, sums[PRODUCTS]);
+    sums[GRADIENTS] += g;
+}
+
+FC_INLINE void add_projections(const row *r, fc_dtype dtype, int64_t at, int64_t count, vreal *sums) {
+    sums[0] += pad_tail(other(r, dtype, at, count), count, 0);
+    sums[1] += pad_tail(projection(r, dtype, at, count), count, 0);
+}
+
+// The same gradient for a row whose mean is small, as a function of x itself.
+FC_INLINE vreal plain_gradient(const row *r, fc_dtype dtype, int64_t at, int64_t count) {
+    fetch_ahead(r, dtype, r->x, at);
+    fetch_ahead(r, dtype, r->other, at);
+    return mul_add(input(r, dtype, at, count), r->slope, other(r, dtype, at, count) - r->offset) * r->scale;
+}
+
+// In two passes, unless the row's mean is large or its sums leave the range.
+FC_INLINE bool store_plain_gradient(row *r, fc_dtype dtype, const fc_norm_params *p) {
+    const double count = (double)r->width;
+    double sums[MOST_SUMS];
+    moments m;
+    row_sums(add_plain_terms, MOST_SUMS, r, dtype, sums);
+    if (!moments_from_sums(count, p->centred ? sums[VALUES] : 0, sums[SQUARES], &m)) return false;
+    const double variance = m.squares / count + (real)p->eps, mean_gradient = p->centred ? sums[GRADIENTS] / count : 0;
+    const double slope = (m.mean * mean_gradient - sums[PRODUCTS] / count) / variance;
+    if (!(variance > 0x1p-40 && variance < 0x1p40 && fabs(slope) < BY_TYPE(0x1p100, 0x1p900))) return false;
+    r->slope = splat((real)slope), r->offset = splat((real)(mean_gradient + m.mean * slope));
+    r->scale = splat((real)(1 / sqrt(variance)));
+    row_store(plain_gradient, r, dtype);
+    return true;
+}
+
 FC_INLINE void gradient_rows_as(fc_dtype dtype, const fc_frame *frame, int64_t begin, int64_t end) {
     const fc_norm_params *p = frame->params;
     row r = {.width = p->width, .ahead = p->width * dtype_size(dtype)};
@@ -38,6 +76,7 @@ FC_INLINE void gradient_rows_as(fc_dtype dtype, const fc_frame *frame, int64_t b
         r.x = row_of(frame, 0, dtype, index * r.width);
         r.other = row_of(frame, 1, dtype, index * r.width);
         r.out = row_of(frame, 2, dtype, index * r.width);
+        if (store_plain_gradient(&r, dtype, p)) continue;
         moments m;
         r.prescale = splat(1);
         for (bool scaled = false;; scaled = true) {
@@ -47,7 +86,7 @@ FC_INLINE void gradient_rows_as(fc_dtype dtype, const fc_frame *frame, int64_t b
         }
         prepare_normalising(&r, m, p->eps);
         double sums[2];
-        row_sums(other, projection, &r, dtype, sums);
+        row_sums(add_projections, 2, &r, dtype, sums);
         if (p->centred) r.mean_gradient = splat((real)(sums[0] / (double)r.width));
         r.slope = splat((real)(-sums[1] / (double)r.width));
         row_store(gradient, &r, dtype);

@@ -56,28 +56,27 @@ FC_INLINE double row_sum(row_term term, const row *r, fc_dtype dtype) {
     return total;
 }
 
-// Two sums in one pass.
-FC_INLINE void row_sums(row_term first, row_term second, const row *r, fc_dtype dtype, double totals[2]) {
-    totals[0] = totals[1] = 0;
-    for (int64_t block = 0; block < r->width; block += SUM_BLOCK) {
-        const int64_t end = min_i64(block + SUM_BLOCK, r->width);
-        vreal parts[2][4] = {0};
+enum { MOST_SUMS = 4 };
+
+// Up to MOST_SUMS sums in one pass. `add` adds the terms of some elements to each, with zeros for the missing lanes.
+typedef void (*row_terms)(const row *r, fc_dtype dtype, int64_t at, int64_t count, vreal *sums);
+
+FC_INLINE void row_sums(row_terms add, int count, const row *r, fc_dtype dtype, double *totals) {
+    const int ways = count > 2 ? 2 : 4;
+    for (int sum = 0; sum < count; sum++) totals[sum] = 0;
+    for (int64_t block = 0; block < r->width; block += SUM_BLOCK / 4 * ways) {
+        const int64_t end = min_i64(block + SUM_BLOCK / 4 * ways, r->width);
+        vreal parts[4][MOST_SUMS] = {0};
         int64_t at = block;
-        for (; at + 4 * LANES <= end; at += 4 * LANES) {
+        for (; at + ways * LANES <= end; at += ways * LANES) {
             UNROLL
-            for (int part = 0; part < 4; part++) {
-                parts[0][part] += first(r, dtype, at + part * LANES, LANES);
-                parts[1][part] += second(r, dtype, at + part * LANES, LANES);
-            }
+            for (int part = 0; part < ways; part++) add(r, dtype, at + part * LANES, LANES, parts[part]);
         }
-        for (; at < end; at += LANES) {
-            const int64_t count = min_i64(LANES, end - at);
-            parts[0][0] += pad_tail(first(r, dtype, at, count), count, 0);
-            parts[1][0] += pad_tail(second(r, dtype, at, count), count, 0);
-        }
+        for (; at < end; at += LANES) add(r, dtype, at, min_i64(LANES, end - at), parts[0]);
         UNROLL
-        for (int sum = 0; sum < 2; sum++)
-            totals[sum] += sum_lanes((parts[sum][0] + parts[sum][1]) + (parts[sum][2] + parts[sum][3]));
+        for (int sum = 0; sum < count; sum++)
+            totals[sum] += sum_lanes(ways > 2 ? (parts[0][sum] + parts[1][sum]) + (parts[2][sum] + parts[3][sum])
+                                              : parts[0][sum] + parts[1][sum]);
     }
 }
 

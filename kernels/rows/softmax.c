@@ -8,12 +8,48 @@ FC_INLINE vreal log_probability(const row *r, fc_dtype dtype, int64_t at, int64_
     return input(r, dtype, at, count) - r->shift - r->offset;
 }
 
+// bf16 widens and narrows fastest as even and odd elements apart, and a softmax does not mind the order.
+FC_INLINE void softmax_by_pairs(row *r) {
+    const int64_t paired = r->width / (2 * LANES) * (2 * LANES);
+    row rest = *r;
+    rest.x = element_at(FC_BF16, r->x, paired), rest.out = element_at(FC_BF16, r->out, paired);
+    rest.kept += paired, rest.width -= paired;
+    vreal even = splat(row_max(input, &rest, FC_BF16)), odd = even;
+    for (int64_t at = 0; at < paired; at += 2 * LANES) {
+        const vpair x = load_pair(FC_BF16, r->x, at, true);
+        even = greater_of(x.halves[0], even), odd = greater_of(x.halves[1], odd);
+    }
+    const vreal shift = rest.shift = splat(max_lanes(greater_of(even, odd)));
+    double sum = row_sum(boosted_and_kept, &rest, FC_BF16);
+    for (int64_t block = 0; block < paired; block += SUM_BLOCK / 2) {
+        even = odd = splat(0);
+        for (int64_t at = block; at < min_i64(block + SUM_BLOCK / 2, paired); at += 2 * LANES) {
+            fetch_ahead(r, FC_BF16, r->x, at);
+            const vpair x = load_pair(FC_BF16, r->x, at, true);
+            const vreal low = exp_nonpositive(x.halves[0] - shift, BOOST),
+                        high = exp_nonpositive(x.halves[1] - shift, BOOST);
+            store(r->kept + at, low), store(r->kept + at + LANES, high);
+            even += low, odd += high;
+        }
+        sum += sum_lanes(even + odd);
+    }
+    const vreal scale = rest.scale = splat((real)(1 / sum));
+    for (int64_t at = 0; at < paired; at += 2 * LANES)
+        store_shuffled_pair(FC_BF16, r->out, at,
+                            (vpair){{load(r->kept + at) * scale, load(r->kept + at + LANES) * scale}});
+    row_store(scaled_kept, &rest, FC_BF16);
+}
+
 FC_INLINE void softmax_rows_as(fc_dtype dtype, const fc_frame *frame, int64_t begin, int64_t end, real *kept) {
     const fc_softmax_params *p = frame->params;
     row r = {.kept = kept, .width = p->width, .ahead = p->width * dtype_size(dtype)};
     for (int64_t index = begin; index < end; index++) {
         r.x = row_of(frame, 0, dtype, index * r.width);
         r.out = row_of(frame, 1, dtype, index * r.width);
+        if (dtype == FC_BF16 && !p->log && r.width <= KEPT_WIDTH) {
+            softmax_by_pairs(&r);
+            continue;
+        }
         r.shift = splat(row_max(input, &r, dtype));
         if (p->log) {
             r.offset = splat((real)log(row_sum(boosted_before_store, &r, dtype) * UNBOOST));

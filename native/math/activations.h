@@ -10,10 +10,13 @@ FC_INLINE vreal over_one_plus_exp(vreal numerator, vreal exponent) {
 }
 
 // Far below zero e^-x overflows, yet the result, numerator * e^x, may still be a normal number. NaN comes here too.
-FC_COLD vreal times_sigmoid_far(vreal numerator, vreal x) {
+FC_NOINLINE vreal times_sigmoid_far(vreal numerator, vreal x) {
     const vreal limit = splat(EXP_NORMAL_LIMIT);
     vreal near = over_one_plus_exp(numerator, -lesser_of(limit, greater_of(-limit, x)));
-    return with_plain_nan(choose(x < -limit, numerator * exp_nonpositive(x, 64) * (real)0x1p-64, near));
+    // Masks make -inf and the like common, and their exponential is plainly 0.
+    const vint low = x < -limit;
+    const vreal tiny = any_set(low & (x > -2 * limit)) ? exp_nonpositive(x, 64) : splat(0);
+    return with_plain_nan(choose(low, numerator * tiny * (real)0x1p-64, near));
 }
 
 FC_INLINE vreal times_sigmoid(vreal numerator, vreal x) {
