@@ -3,6 +3,7 @@
 import enum
 import importlib
 import inspect
+import itertools
 import re
 from pathlib import Path
 
@@ -42,8 +43,33 @@ def pinned_names():
     return dict(re.fullmatch(r"([\w.]+)(.*)", line).groups() for line in PINNED.read_text().splitlines())
 
 
+def still_takes(old, new):
+    """Parameters may gain defaults, and optional ones may be added where they move no other."""
+    old, new = (
+        [x for x in re.findall(r"(?:[^,() ]|\(.*?\))(?:[^,()]|\(.*?\))*", text[1:-1]) if x != "/"]
+        for text in (old, new)
+    )
+    new = [name if (name := x.partition("=")[0]) in old else x for x in new]
+    positional = [*itertools.takewhile(lambda x: not x.startswith("*"), old)]
+    added = [x for x in new if x not in old]
+    return new[: len(positional)] == positional and {*old} <= {*new} and all("=" in x or x[0] == "*" for x in added)
+
+
 def test_every_released_name_keeps_its_parameters():
-    assert pinned_names().items() - public_names().items() == set()
+    now = public_names()
+    assert [name for name, old in pinned_names().items() if name not in now or not still_takes(old, now[name])] == []
+
+
+def test_a_change_that_breaks_a_call_is_noticed():
+    old = "(x, n=(1, 2), *, out=None)"
+    assert still_takes(old, "(x=0, n=(1, 2), axis=-1, *, out=None)")
+    for new in (
+        "(x, axis=-1, n=(1, 2), *, out=None)",
+        "(x, n=(1, 3), *, out=None)",
+        "(x, n=(1, 2))",
+        old[:-1] + ", k)",
+    ):
+        assert not still_takes(old, new)
 
 
 if __name__ == "__main__":

@@ -249,13 +249,14 @@ class Traced(Symbolic):
             "or branch outside the compiled function"
         )
 
-    def __index__(self, *_: Any) -> NoReturn:
+    def __index__(self) -> NoReturn:
         self._refuse(
             "a traced value has no number until the plan runs. It may be a k_len, a position or an entry of start, or "
             "the indices of ops.index_select; for anything else, return it or close over a plain number"
         )
 
-    __int__ = __float__ = __complex__ = item = tolist = __round__ = __divmod__ = __index__
+    __int__ = __float__ = __complex__ = item = tolist = __index__
+    __round__ = __divmod__ = lambda self, *_: self.__index__()
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         self._refuse(

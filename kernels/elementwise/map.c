@@ -111,10 +111,11 @@ FC_INLINE void map_span(formula f, fc_dtype dtype, const span *given) {
 
 // pow has loops of its own for a call whose `exponent` is twice its b. They are listed from LEAST_HALVES up.
 enum { LEAST_HALVES = -8, MOST_HALVES = 10 };
-#define SMALL_POWERS(X)                                                                                                \
-    X(m8, -8)                                                                                                          \
-    X(m7, -7) X(m6, -6) X(m5, -5) X(m4, -4) X(m3, -3) X(m2, -2) X(m1, -1) X(p0, 0) X(p1, 1) X(p2, 2) X(p3, 3) X(p4, 4) \
-        X(p5, 5) X(p6, 6) X(p7, 7) X(p8, 8) X(p9, 9) X(p10, 10)
+// clang-format off
+#define SMALL_POWERS(X) \
+    X(m8, -8) X(m7, -7) X(m6, -6) X(m5, -5) X(m4, -4) X(m3, -3) X(m2, -2) X(m1, -1) X(p0, 0) X(p1, 1) \
+    X(p2, 2) X(p3, 3) X(p4, 4) X(p5, 5) X(p6, 6) X(p7, 7) X(p8, 8) X(p9, 9) X(p10, 10)
+// clang-format on
 #define DEFINE_POWER(name, halves)                                                                                     \
     FC_INLINE vreal formula_power_##name(arguments x) { return with_plain_nan(small_power(x.a, halves)); }             \
     DEFINE_SPANS(power_##name, 1, 4, 0)
