@@ -76,6 +76,11 @@ void fc_check_index_add(checker *c, const fc_index_add_params *p) {
     expect_input(c, 0, bytes);
     expect_indices(c, 1, p->index_dtype, p->per_element ? count : p->indices, p->length);
     expect_input(c, 2, PRODUCT(c, count, dtype_size(p->dtype)));
+    if (!ok(c)) return;
+    const fc_view *view = c->frame.buffers[c->frame.buffers[0].view ? 0 : 3].view;
+    for (int slot = 0; view && slot <= 3; slot += 3)
+        expect_view(c, slot, view->shape, view->rank, 0, dtype_size(p->dtype));
+    expect_slices(c, 3, p->length, PRODUCT(c, p->inner, dtype_size(p->dtype)));
     expect_output(c, 3, bytes, 1);
 }
 

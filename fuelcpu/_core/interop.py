@@ -56,20 +56,22 @@ def _is_torchs(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, getattr(sys.modules["torch"], "Tensor", ()))
 
 
-def _refuse_masks(name: str, value: Any) -> None:
-    """NumPy would drop the mask, and so count the values that it hides."""
+def _check_items(name: str, value: Any) -> None:
+    """NumPy would drop a mask, and read a tensor whose memory is gone."""
     if isinstance(value, list | tuple):
         for item in () if {*map(type, value)} <= {int, float, bool} else value:
-            _refuse_masks(name, item)
-    elif isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise FuelTypeError(f"{name} has masked elements, expected a plain array: choose their value with .filled()")
+            _check_items(name, item)
+    elif hasattr(value, "__dlpack__"):
+        _own_memory(name, value, written=False)
 
 
 def _own_memory(name: str, value: Any, written: bool) -> Array:
     value = array_or_itself(value)
     if isinstance(value, np.ndarray):
-        if type(value) is not np.ndarray:
-            _refuse_masks(name, value)
+        if type(value) is not np.ndarray and np.ma.is_masked(value):
+            raise FuelTypeError(
+                f"{name} has masked elements, expected a plain array: choose their value with .filled()"
+            )
         return np.asarray(value)
     if not hasattr(value, "__dlpack__"):
         raise FuelTypeError(f"{name} is a {type(value).__name__}, expected an array")
@@ -84,7 +86,19 @@ def _own_memory(name: str, value: Any, written: bool) -> Array:
 
 def as_view(name: str, value: Any) -> Array:
     """The way in for writing: the memory of the array or tensor itself, and never a copy."""
-    return _own_memory(name, value, written=True)
+    array = _own_memory(name, value, written=True)
+    refuse_repeats(name, array)
+    return array
+
+
+def refuse_repeats(name: str, array: Array) -> None:
+    if (
+        0 in array.strides
+        and array.size
+        and array.flags.writeable
+        and any(size > 1 and not step for size, step in zip(array.shape, array.strides, strict=True))
+    ):
+        raise FuelValueError(f"{name} is broadcast, expected memory of its own for each element")
 
 
 def note_write(value: Any) -> None:
@@ -97,8 +111,7 @@ know_tensors(_dtypes, _plain_tensors, note_write)
 
 
 def _from_python(name: str, value: Any, integral: bool) -> Array:
-    if "numpy.ma" in sys.modules:
-        _refuse_masks(name, value)
+    _check_items(name, value)
     try:
         array = np.asarray(value)
     except ValueError as error:
@@ -131,7 +144,7 @@ def to_torch(array: Any) -> Any:
     import torch
 
     with blaming("to_torch"):
-        array = as_view("array", array)
+        array = _own_memory("array", array, written=True)
         narrow = short_name(array.dtype) in _NARROW_FLOATS.values()
         try:
             tensor = torch.from_numpy(array.view(f"u{array.itemsize}") if narrow else array)

@@ -32,7 +32,7 @@ class Routine:
 
     def __init__(
         self, name: str, reads: str = "input", flops: int | Callable[[Fields], float] = 0, optional: str = "",
-        writes: str = "out", works_in: str = "either", overhead_ns: int = 50, **views: str,
+        writes: str = "out", works_in: str = "either", overhead_ns: int = 50, in_place: bool = False, **views: str,
     ) -> None:  # fmt: skip
         self.name, self.overhead_ns = name, overhead_ns
         self.reads, self.writes = reads, writes
@@ -43,6 +43,8 @@ class Routine:
         """The parameters that may be left out, and are then 0."""
         self.works_in = works_in
         """The working type that it is compiled for. One that only moves bytes goes with "f32"."""
+        self.in_place = in_place
+        """Its result may be its first input."""
         self.views = views
         """The buffers that may be views: with `any_strides`, `dense_rows` along the last axis, or some `dense_axis`."""
         ROUTINES.append(self)
@@ -120,23 +122,25 @@ SELECT = _bytes("select", "cond a b", 1, "broadcast", any_strides="cond a b out"
 
 REDUCE = Routine("reduce", flops=1, optional="propagate_nan", dense_axis="input")
 MAX_BACKWARD = Routine("max_backward", "x upstream", 1, "op propagate_nan")
-CUMSUM = Routine("cumsum", flops=1)
+CUMSUM = Routine("cumsum", flops=1, in_place=True)
 ARG_EXTREME = Routine("arg_extreme", flops=1)
 
-SOFTMAX = Routine("softmax", flops=5, dense_rows="input out")
-SOFTMAX_BACKWARD = Routine("softmax_backward", "y grad", 5, dense_rows="y grad out")
+SOFTMAX = Routine("softmax", flops=5, in_place=True, dense_rows="input out")
+SOFTMAX_BACKWARD = Routine("softmax_backward", "y grad", 5, in_place=True, dense_rows="y grad out")
 CROSS_ENTROPY = Routine("cross_entropy", "logits targets", 5, dense_rows="logits")
 CROSS_ENTROPY_BACKWARD = Routine("cross_entropy_backward", "logits targets", 5, dense_rows="logits out")
-NORM = Routine("norm", "input residual? weight? bias?", 7, dense_rows="input residual out")
-NORM_BACKWARD = Routine("norm_backward", "x grad", 7, "weight_dtype bias_dtype", dense_rows="x grad out")
-ROPE = Routine("rope", "x cos sin positions?", 4, "index_dtype positions_broadcast", dense_rows="x cos sin out")
+NORM = Routine("norm", "input residual? weight? bias?", 7, in_place=True, dense_rows="input residual out")
+NORM_BACKWARD = Routine("norm_backward", "x grad", 7, "weight_dtype bias_dtype", in_place=True, dense_rows="x grad out")
+ROPE = Routine(
+    "rope", "x cos sin positions?", 4, "index_dtype positions_broadcast", in_place=True, dense_rows="x cos sin out"
+)
 
 CONTIGUIZE = _bytes("contiguize")
 WRITE_SLICE = _bytes("write_slice", "source", optional="modulus", writes="dest", any_strides="source")
 WRITE_ROWS = _bytes("write_rows", "source indices", writes="dest", any_strides="dest")
 INDEX_SELECT = _bytes("index_select", "source indices", any_strides="source")
 GATHER = _bytes("gather", "source indices", any_strides="source")
-INDEX_ADD = Routine("index_add", "base indices src", 1)
+INDEX_ADD = Routine("index_add", "base indices src", 1, in_place=True, any_strides="base out")
 ROLL = _bytes("roll")
 CONCAT = _bytes("concat", "*inputs")
 TRIANGULAR = _bytes("triangular")

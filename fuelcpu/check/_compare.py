@@ -90,6 +90,8 @@ def _report(given: Arguments, budget: Budget, got: Array, expected: Expectation,
         raise FuelTypeError(
             f"got has dtype {short_name(got.dtype)}, expected a float. View raw bits as their type first"
         )
+    if is_float(got) and got.itemsize > 8:
+        raise FuelTypeError(f"got has dtype {got.dtype}, expected a float of at most 64 bits")
     found = judge(got, expected, budget, given.definition.moves)
     scores, allowance = found.scores, np.broadcast_to(found.allowance, got.shape)
     report.verdict, report.advice, report.findings = (

@@ -88,7 +88,7 @@ def parse(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], varying: Cal
             if kind is not np.ndarray or not leaf.dtype.isnative:
                 with blaming(name):
                     array = intake(f"argument {at}", leaf)
-                converted |= not getattr(leaf.dtype, "isnative", True)
+                converted |= not getattr(getattr(leaf, "dtype", None), "isnative", True)
             arrays.append(array)
             sources.append(leaf)
             first = places.setdefault(id(leaf), at)

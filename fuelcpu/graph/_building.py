@@ -80,10 +80,9 @@ class Build:
             is_new = (outline := capture.outline()) not in self.compiled._examined
             # Memory that is written for the first time may have been folded, and may be scratch or state.
             if (frees := self._has_new_integers() or is_new) or any(x.changing for x in capture.tracer.seen):
-                capture = self._examined(capture, is_new, frees)
-                self.compiled._examined.add(capture.outline())
-                if capture.given.kinds == self.given.kinds:
-                    self.compiled._examined.add(outline)
+                capture = self._examined(first := capture, is_new, frees)
+                # A stand-in for an integer may have sent the first trace down a path that no real call takes.
+                self.compiled._examined.update([capture.outline(), *[outline] * (VARYING not in first.given.kinds)])
         except Unrepeatable:
             self.effects.restore_logs()
             raise
@@ -94,10 +93,7 @@ class Build:
         integers = {at for at, leaf in enumerate(self.given.leaves) if is_integer(leaf)}
         if all(self.given.kinds[at] is VARYING for at in integers):
             return False
-        if len(counts := self.compiled._integer_traces) >= _MOST_SEEN:
-            counts.clear()
-        counts[signature := self._with_varying(integers).signature] += 1
-        return counts[signature] == 2
+        return self.compiled._positions.count_trace(self._with_varying(integers).signature) == 2
 
     def _first_trace(self, given: Arguments) -> Capture:
         """The one that stands for this call."""
@@ -127,11 +123,8 @@ class Build:
 
     def _narrowed(self, integers: set[int]) -> Arguments:
         """Remembers that for these shapes, just those integers are read when the plan runs."""
-        varying, narrowed = self.compiled._varying, self.compiled._narrowed
-        varying[self.given.structure] = widest = varying.get(self.given.structure, set()) | integers
-        if len(narrowed) >= _MOST_SEEN:
-            narrowed.clear()
-        narrowed[self._with_varying(widest).signature] = integers
+        positions = self.compiled._positions
+        positions.narrow(self._with_varying(positions.widen(self.given.structure, integers)).signature, integers)
         self.given = self._with_varying(integers)
         return self.given
 
@@ -181,10 +174,11 @@ class Build:
         if not frees_integers:
             return capture
         if integers := integers_that_may_vary(capture, partial(trace, given)):
-            with suppress(Exception):  # NumPy may read the rows that they pick.
+            with suppress(Exception):  # NumPy may read the rows that they pick, or an array that those go into.
                 varied = trace(self._with_varying(integers))
-                self._narrowed(integers)
-                return varied
+                if _arrays_written(varied) <= _arrays_written(capture):
+                    self._narrowed(integers)
+                    return varied
         self._narrowed(set())
         return capture
 
@@ -216,6 +210,10 @@ class Build:
         sources = {*lasting, *around.memories} if program.written else [x for x in lasting if x.changing]
         program.spans = {x: (x.address, len(x.data), x.changing and x in buffers) for x in sources}
         return program
+
+
+def _arrays_written(capture: Capture) -> int:
+    return sum(memory.changing for memory in capture.tracer.buffers)
 
 
 def _is_frozen(x: Any) -> bool:

@@ -20,6 +20,7 @@ from fuelcpu.graph._building import Build, Once, Scope
 from fuelcpu.graph._capture import Unrepeatable
 from fuelcpu.graph._collector import without_collections
 from fuelcpu.graph._constants import Constants
+from fuelcpu.graph._integers import Positions
 from fuelcpu.graph._plan import Plan
 from fuelcpu.graph._program import Program
 from fuelcpu.graph._traced import TracingError
@@ -55,10 +56,7 @@ class Compiled:
         self._name: str = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
         self._scopes: dict[tuple[int, ...], Scope] = {}
         self._constants = Constants()
-        self._varying: dict[Any, set[int]] = {}
-        self._narrowed: dict[Any, set[int]] = {}
-        """For a signature with all the `_varying` integers, those that vary on its path."""
-        self._integer_traces: Counter[Any] = Counter()
+        self._positions = Positions()
         self._warned: set[str] = set()
         self._examined: set[int] = set()
         self._effects: dict[Any, Counter[Any]] = {}
@@ -87,13 +85,13 @@ class Compiled:
         return scope
 
     def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any], to_run: bool) -> tuple[Program, Arguments]:
-        given = parse(self._name, args, kwargs, self._varying.get)
+        given = parse(self._name, args, kwargs, self._positions.widest.get)
         if self._eager and (reason := self._eager.get(_mode(given))):
             raise Unrepeatable(reason)
         scope = self._scope(given)
         if program := scope.programs.get((given.structure, given.kinds)):
             return program, given
-        if (integers := self._narrowed.get(given.signature)) is not None:
+        if (integers := self._positions.narrowed.get(given.signature)) is not None:
             given = parse(self._name, args, kwargs, lambda _: integers)
             if program := scope.programs.get(given.signature):
                 return program, given

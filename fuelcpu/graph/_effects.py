@@ -46,7 +46,9 @@ class Effects:
         ]
 
     def _overwritten(self) -> list[tuple[Memory, Any]]:
-        return [(x, old) for x, old in self._summaries if self._summary(x) != old]
+        """Where there are other threads, a change to what ops write is taken to be theirs."""
+        alone = threading.active_count() == 1
+        return [(x, old) for x, old in self._summaries if (alone or not x.changing) and self._summary(x) != old]
 
     def reason(self) -> str | None:
         """Why the trace cannot stand for a later call. Logging plain values is no reason."""
@@ -61,7 +63,7 @@ class Effects:
         return None if plain and self._around.are_unchanged() else "it changes Python objects"
 
     def can_undo(self) -> bool:
-        return all(x.is_small for x, _ in self._overwritten())
+        return all(x.is_small and threading.active_count() == 1 for x, _ in self._overwritten())
 
     def leaks(self) -> list[tuple[Site, Any, Any]]:
         """Where the function has stored a traced value."""
@@ -86,6 +88,5 @@ class Effects:
                 del attributes[name]
         for generator, state in self._drawn():
             rewind(generator, state)
-        for memory, old in self._overwritten():
-            if memory.is_small:
-                memory.data[:] = np.frombuffer(old, np.uint8)
+        for memory, old in self._overwritten() if self.can_undo() else ():
+            memory.data[:] = np.frombuffer(old, np.uint8)

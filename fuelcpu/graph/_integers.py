@@ -1,5 +1,6 @@
-"""Stands for an integer argument, so that one plan serves every position of a decoding loop."""
+"""Integer arguments that are read when a plan runs, so that one plan serves every position of a decoding loop."""
 
+from collections import Counter
 from typing import Any, NoReturn
 
 from fuelcpu.graph._traced import Traced, TracingError
@@ -10,6 +11,35 @@ _USES = (
     "gt ge rsub mul rmul truediv rtruediv floordiv rfloordiv mod rmod divmod rdivmod pow rpow lshift rlshift "
     "rshift rrshift and rand or ror xor rxor getattr reduce_ex"
 )
+
+
+_MOST_SIGNATURES = 512
+
+
+class Positions:
+    """Which leaves of a function's arguments are such integers."""
+
+    def __init__(self) -> None:
+        self.widest: dict[Any, set[int]] = {}
+        """For each structure of arguments, those that are on some path."""
+        self.narrowed: dict[Any, set[int]] = {}
+        """For a signature made with the widest, those that are on its path."""
+        self._traces: Counter[Any] = Counter()
+
+    def widen(self, structure: Any, integers: set[int]) -> set[int]:
+        self.widest[structure] = widest = self.widest.get(structure, set()) | integers
+        return widest
+
+    def narrow(self, signature: Any, integers: set[int]) -> None:
+        if len(self.narrowed) >= _MOST_SIGNATURES:
+            self.narrowed.clear()
+        self.narrowed[signature] = integers
+
+    def count_trace(self, signature: Any) -> int:
+        if len(self._traces) >= _MOST_SIGNATURES:
+            self._traces.clear()
+        self._traces[signature] += 1
+        return self._traces[signature]
 
 
 class TracedInteger(Symbolic):

@@ -41,9 +41,13 @@ def drop_repeated(graph: Graph) -> None:
 
 
 def _may_write_to(node: Node, dest: Value) -> bool:
-    """Only an elementwise routine may write over its own input."""
-    in_place = node.call.op.elementwise and len(node.call.steps) == 1
-    return all(not x.overlaps(dest) or (in_place and x == dest) for x in node.reads)
+    """An elementwise routine may write over any of its inputs, and some others over their first."""
+    step, *others = node.call.steps
+    routine = step.call.routine
+    slots = (
+        () if others else step.slots if node.call.op.elementwise else step.slots[: bool(routine and routine.in_place)]
+    )
+    return all(not x.overlaps(dest) or (at in slots and x == dest) for at, x in enumerate(node.reads))
 
 
 def write_in_place(graph: Graph) -> None:

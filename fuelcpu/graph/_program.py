@@ -156,6 +156,18 @@ class Program:
 def _picked(picks: Sequence[Pick], given: Arguments, outputs: list[Array]) -> Iterator[Any]:
     for among, at, view, kind in picks:
         x = outputs[at] if among == "outputs" else at if among == "fixed" else getattr(given, among)[at]
+        if (
+            view
+            and among == "arrays"
+            and type(given.sources[at]) is kind
+            and hasattr(kind, "as_strided")
+            and view[0].dtype == x.dtype
+        ):
+            # Only PyTorch's own view follows a storage that moves.
+            source = given.sources[at]
+            steps = [stride // x.itemsize for stride in view[0].strides]
+            yield source.as_strided(view[0].shape, steps, source.storage_offset() + view[1] // x.itemsize)
+            continue
         if view:
             x = view[0].at(span_of(x)[0] + view[1], x, x.flags.writeable)
         yield x if kind is np.ndarray else x[()] if issubclass(kind, np.generic) else to_torch(x)

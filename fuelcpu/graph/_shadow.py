@@ -13,7 +13,7 @@ import numpy as np
 
 from fuelcpu import to_torch
 from fuelcpu._core.dtypes import Array
-from fuelcpu._core.interop import as_view
+from fuelcpu._core.interop import as_array
 from fuelcpu._core.native import span_of
 from fuelcpu.graph._ir import form_of
 from fuelcpu.graph._memory import Memory, memory_of
@@ -108,7 +108,7 @@ class Shadow:
                 if not (double := self.doubles.get(memory)):
                     double = self.doubles[memory] = memory_of(np.zeros(len(memory.data), np.uint8))
                     double.changing = True
-                array = as_view("state", x)
+                array = as_array("state", x)
                 address = double.address + span_of(array)[0] - memory.address
                 poison(scale, view := form_of(array.shape, array.dtype, array.strides).at(address, double.owner))
                 (watched := view.view(_Watched)).reads = self.reads

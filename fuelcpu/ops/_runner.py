@@ -18,7 +18,7 @@ from fuelcpu._core import native
 from fuelcpu._core.dtypes import Array, Dtype, as_dtype, is_torch_dtype
 from fuelcpu._core.errors import FuelMemoryError, FuelTypeError, FuelValueError
 from fuelcpu._core.geometry import Fields, Shape, ranked
-from fuelcpu._core.interop import as_array, as_view, note_write
+from fuelcpu._core.interop import as_array, as_view, note_write, refuse_repeats
 from fuelcpu._core.native import Failure, array_or_itself, exact_key, invoke, lib
 from fuelcpu._core.routines import CONTIGUIZE, Routine
 from fuelcpu._core.scalars import RunTime
@@ -72,7 +72,10 @@ class Call:
 def plain(option: Any) -> Any:
     """The option by value, so that the memo cannot go stale when a list or a tensor changes."""
     if hasattr(option, "tolist") and not isinstance(option, type):
-        option = option.tolist()
+        try:
+            option = option.tolist()
+        except RuntimeError as error:
+            raise FuelTypeError(f"an option is a tensor that cannot be read, expected a number: {error}") from None
     if isinstance(option, list | tuple | range) and type(option) is not Coding:
         return tuple(map(plain, option))
     if not isinstance(option, _PLAIN_OPTIONS):
@@ -213,6 +216,7 @@ def _recover(
         elif retriable and in_place and status == lib.FC_OVERLAP:
             operands = [None if x is None else contiguous_copy(x) for x in operands]
         elif retriable and not in_place and target is result:
+            refuse_repeats("out", result)
             target = call.allocate(result.shape, result.dtype)
         else:
             names = [*map(plan.name_of, range(len(operands) + in_place)), *["out"] * (1 + len(extras))]

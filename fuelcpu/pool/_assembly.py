@@ -1,5 +1,6 @@
 """The text form of a program: a line for each bundle, with its name and then `field=value`."""
 
+import io
 import re
 import struct
 from dataclasses import MISSING, fields
@@ -58,7 +59,7 @@ def _assemble_line(name: str, words: list[str]) -> bytes:
 def assemble(text: str) -> bytes:
     """Encodes, and does not validate. Letter case is free, and `#` starts a comment."""
     program = bytearray()
-    for number, line in enumerate(text.lower().splitlines(), 1):
+    for number, line in enumerate(io.StringIO(text.lower(), None), 1):
         if words := re.sub(r"\s*([=,*\[])\s*|\s+(?=\])", r"\1", line.partition("#")[0]).split():
             try:
                 program += _assemble_line(words[0], words[1:])

@@ -1,5 +1,6 @@
 """The command's files: programs as bytes, hex or text, and images of the memories."""
 
+import io
 import json
 import re
 from pathlib import Path
@@ -20,7 +21,7 @@ _IMAGE_VERSION = 1
 def _from_hex(text: str) -> bytes:
     words = [
         (number, word)
-        for number, line in enumerate(text.lower().splitlines(), 1)
+        for number, line in enumerate(io.StringIO(text.lower(), None), 1)
         for word in line.partition("#")[0].replace("_", "").replace(",", " ").split()
     ]
     # Only in a list of bytes is it clear how many zeros 0x1 has dropped.

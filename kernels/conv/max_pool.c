@@ -59,7 +59,7 @@ static void route_gradients(const void *context, int64_t begin, int64_t end, voi
         const int64_t items = patch_at(w, item * patches).images * area;
         void *out = element_at(w->x.dtype, job->input_gradient, item * w->patch_images * area);
         real *sums = memset(w->x.dtype == REAL_DTYPE ? out : row_buffer + w->pitch, 0, (size_t)items * REAL_BYTES);
-        for (int64_t index = item * patches; index < (item + 1) * patches; index++) {
+        for (int64_t index = item * patches; index < (item + 1) * patches && !fc_interrupted(); index++) {
             const patch p = patch_at(w, index);
             find_maxima(job, &p, staged, maxima);
             find_taps(job, &p, staged, maxima);
@@ -129,7 +129,7 @@ static void pool_windows(const void *context, int64_t begin, int64_t end, void *
             widen(dtype, pooled, pixel_at(&job->pooled, item, 0, 0, 0), outputs);
             memset(sums, 0, (size_t)area * REAL_BYTES);
         }
-        for (int64_t row = 0, at = 0; row < w->axes[HEIGHT].count; row++) {
+        for (int64_t row = 0, at = 0; row < w->axes[HEIGHT].count && !fc_interrupted(); row++) {
             for (int64_t column = 0; column < w->axes[WIDTH].count; column++, at++) {
                 const window in = window_of(w, row, column);
                 const real top = window_max(image, width, in);

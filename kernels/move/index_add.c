@@ -1,10 +1,12 @@
 // index_add and scatter_add. A task owns a block of the destination and takes the indices in order, so sums need
 // no atomics and do not depend on threads. A narrow type's block is held in f32 until the end.
-#include "kernels/convert.h"
-#include "kernels/routine.h"
-#include "native/indices.h"
+#include "kernels/move/index_add.h"
 
-enum { BASE, INDICES, SOURCE, OUT };
+#include "kernels/convert.h"
+#include "kernels/move/strided_copy.h"
+#include "native/indices.h"
+#include "native/views.h"
+
 enum { BLOCK_BYTES = 1 << 17, SMALL_PLANE = 2048 };
 
 typedef struct {
@@ -80,7 +82,7 @@ static void add_blocks(const void *context, int64_t begin, int64_t end, void *sc
     }
 }
 
-fc_status FC_NAME(index_add)(const fc_frame *frame) {
+static fc_status add_densely(const fc_frame *frame) {
     const fc_index_add_params *p = frame->params;
     int64_t wanted = max_i64(p->length * p->inner * REAL_BYTES / BLOCK_BYTES, ceil_div(fc_get_num_threads(), p->outer));
     plan job = {frame, p->length, p->inner};
@@ -101,4 +103,29 @@ fc_status FC_NAME(index_add)(const fc_frame *frame) {
         40 + traffic_cycles(2 * held * REAL_BYTES) + (double)added * (p->per_element || p->inner == 1 ? 2 : 0.3);
     return fc_parallel(add_blocks, &job, ceil_div(p->outer, job.planes) * job.row_blocks * job.column_blocks, cycles,
                        p->dtype == REAL_DTYPE ? 0 : held * REAL_BYTES);
+}
+
+static fc_status copy_base(const fc_frame *frame, const fc_view *like) {
+    int64_t from[FC_MAX_RANK], to[FC_MAX_RANK];
+    strides_along(&frame->buffers[BASE], like->shape, like->rank, 0, like->item_bytes, from);
+    strides_along(&frame->buffers[OUT], like->shape, like->rank, 0, like->item_bytes, to);
+    walk space = {0};
+    for (int64_t axis = 0; axis < like->rank; axis++)
+        walk_append(&space, (walk_axis){like->shape[axis], {to[axis], from[axis]}});
+    return copy_strided(operand(frame, OUT), operand(frame, BASE), &space, like->item_bytes);
+}
+
+fc_status FC_NAME(index_add)(const fc_frame *frame) {
+    const fc_index_add_params *p = frame->params;
+    const fc_buffer *base = &frame->buffers[BASE], *out = &frame->buffers[OUT];
+    const bool in_place = base->data == out->data;
+    if (!in_place && (base->view || out->view)) {
+        const fc_status status = copy_base(frame, base->view ? base->view : out->view);
+        if (status) return status;
+        if (!out->view)
+            return add_densely(&(fc_frame){(fc_buffer[]){*out, frame->buffers[INDICES], frame->buffers[SOURCE], *out},
+                                           4, p, frame->error});
+    }
+    // A narrow type's blocks are written whole, which would undo another thread's writes to other rows.
+    return out->view || (in_place && p->dtype != REAL_DTYPE) ? add_sparsely(frame) : add_densely(frame);
 }

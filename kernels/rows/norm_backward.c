@@ -28,7 +28,7 @@ FC_INLINE vreal projection(const row *r, fc_dtype dtype, int64_t at, int64_t cou
 FC_INLINE vreal gradient(const row *r, fc_dtype dtype, int64_t at, int64_t count) {
     fetch_ahead(r, dtype, r->x, at);
     return mul_add(normalised(r, dtype, at, count), r->slope, other(r, dtype, at, count) - r->mean_gradient) *
-           r->scale * r->prescale;
+           (r->scale * r->prescale);
 }
 
 enum { SQUARES, VALUES, PRODUCTS, GRADIENTS };

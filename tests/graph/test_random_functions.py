@@ -114,7 +114,7 @@ def calls(seed, prepare):
 
 
 @pytest.mark.filterwarnings("ignore:fuelcpu.compile")
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", [*range(200), 283])
 def test_compiled_is_eager(seed):
     try:
         for got, expected in zip(calls(seed, fuelcpu.compile), calls(seed, lambda f: f), strict=True):

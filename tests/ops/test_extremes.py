@@ -87,3 +87,8 @@ def test_masked_elements_are_refused():
         with pytest.raises(FuelTypeError, match="masked elements"):
             ops.sum(given)
     assert ops.sum(np.ma.array([1.0, 2])) == 3
+
+
+def test_the_checker_refuses_a_result_wider_than_f64():
+    with pytest.raises(FuelTypeError, match="at most 64 bits"):
+        check.compare("neg", -np.ones(3, np.longdouble), np.ones(3))

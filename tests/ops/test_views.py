@@ -96,6 +96,9 @@ def fuzzed_calls(rng, new):
     yield "softmax", (x,), {"axis": axis}
     yield "index_select", (x, rows), {"axis": axis}
     yield "gather", (x, new.indices(shape[axis], *shape[:axis], 3, *shape[axis + 1 :])), {"axis": axis}
+    added = new(*shape[:axis], 5, *shape[axis + 1 :])
+    yield "index_add", (x, rows, added), {"axis": axis}
+    yield "scatter_add", (x, new.indices(shape[axis], *added.shape), added), {"axis": axis}
     yield "write_rows", (x, new(5, *shape[1:]), new.indices(shape[0], 5)), {}
     yield "write_slice", (x, new(*[(size + 1) // 2 for size in shape])), {"start": [size // 3 for size in shape]}
 
@@ -105,11 +108,12 @@ def fuzzed_calls(rng, new):
 def test_fuzzed_layouts_eager_and_compiled(seed, isa, pytestconfig):
     rng = np.random.default_rng([seed, pytestconfig.getoption("fuzz_seed")])
     for name, operands, options in fuzzed_calls(rng, Inputs(["f32", "bf16", "f64"][seed % 3], seed)):
-        op, writes = getattr(ops, name), name.startswith("write")
+        op, writes = getattr(ops, name), name.startswith("write") or (name.endswith("_add") and rng.random() < 0.5)
         expected = op(*[x.copy() for x in operands], **options)
 
         def function(out, *views, op=op, options=options, writes=writes):
-            return op(out, *views[1:], **options) if writes else op(*views, **options, out=out)
+            keywords = options if op.__name__.startswith("write") else options | {"out": out}
+            return op(out if writes else views[0], *views[1:], **keywords)
 
         for threads, run in ((1, function), (3, function), (2, fuelcpu.compile(function))):
             fuelcpu.set_num_threads(threads)
@@ -152,10 +156,12 @@ def frugal_calls():
         (lambda x, y: ops.rms_norm(x, out=y), left, out[::-1]),
         (lambda x: ops.sum(x, (2, 3)), channels),
         (lambda x, w: ops.linear(x, w), left, new(4, 256)),
+        (lambda x, y: ops.index_add(x, rows, y, 0, out=x), left, new(4, 256)),
+        (lambda x: ops.softmax(x, out=x), left),
     ]
 
 
-@pytest.mark.parametrize("at", range(12))
+@pytest.mark.parametrize("at", range(14))
 def test_a_view_is_not_copied(at):
     function, *arrays = frugal_calls()[at]
     tracemalloc.start()
@@ -169,7 +175,12 @@ def test_a_view_is_not_copied(at):
 
 @pytest.mark.parametrize("wrap", [lambda f: f, fuelcpu.compile], ids=["eager", "compiled"])
 @pytest.mark.parametrize(
-    "write", [lambda k, x, at: ops.write_rows(k, x, at), lambda k, x, at: ops.write_slice(k, x, (at[0], 0))]
+    "write",
+    [
+        lambda k, x, at: ops.write_rows(k, x, at),
+        lambda k, x, at: ops.write_slice(k, x, (at[0], 0)),
+        lambda k, x, at: ops.index_add(k, at, x, 0, out=k),
+    ],
 )
 def test_two_threads_lose_no_rows_of_a_strided_cache(write, wrap):
     kv, write = np.zeros((40, 2, 50_000), np.float32), wrap(write)
@@ -190,3 +201,32 @@ def test_a_view_that_overlaps_an_input_gets_the_result_of_the_old_values():
     for out, given in ((lambda y: y.T, lambda y: y), (lambda y: y[:, ::2], lambda y: y[::-1, 1::2])):
         y = x.copy()
         assert_close(ops.neg(given(y), out=out(y)), reference.neg(given(x)))
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("dtype", ["bf16", "f8e4m3"])
+def test_adding_in_place_gives_the_same_bits(dtype, isa):
+    new = Inputs(dtype)
+    x, source = new(3, 40, 150), new(3, 900, 150)
+    for op, indices in ((ops.index_add, new.indices(30, 900)), (ops.scatter_add, new.indices(30, *source.shape))):
+        y = guarded(x, writable=True)
+        assert_same_bits(op(y, indices, source, 1, out=y), op(x, indices, source, 1))
+
+
+def test_a_trace_leaves_another_threads_part_of_a_cache_alone():
+    kv, rng, stop = np.zeros((8, 2, 4), np.float32), np.random.default_rng(0), threading.Event()
+    k, v, one = kv[:, 0], kv[:, 1], np.ones((1, 4), np.float32)
+
+    def function(x):
+        if once.acquire(blocking=False):
+            other = threading.Thread(target=ops.write_rows, args=(v, one, [5]))
+            other.start(), other.join()
+        return ops.write_slice(k, x, (int(rng.integers(8)), 0))
+
+    once = threading.Lock()
+    threading.Thread(target=stop.wait).start()
+    try:
+        fuelcpu.compile(function)(one)
+    finally:
+        stop.set()
+    assert (v[5].tolist(), k.sum()) == ([1] * 4, 4)

@@ -89,3 +89,30 @@ def test_a_traced_tensor_means_what_pytorch_does(function, torch):
 def test_or_else_it_is_refused(function, torch):
     with pytest.raises(fuelcpu.graph.TracingError, match="use ops"):
         fuelcpu.compile(function)(torch.ones(2, 3))
+
+
+def test_a_list_does_not_hide_a_freed_tensor(torch):
+    with pytest.raises(FuelTypeError, match="freed"):
+        ops.neg([with_storage_of(torch, 0, 4)])
+
+
+def test_an_expanded_result_and_an_unreadable_option_are_refused(torch):
+    for _ in range(2):
+        ops.neg(torch.ones(4), out=torch.zeros(4))
+        with pytest.raises(fuelcpu.FuelValueError, match="out is broadcast"):
+            ops.neg(torch.ones(4), out=torch.zeros(1).expand(4))
+    with pytest.raises(FuelTypeError, match="cannot be read"):
+        ops.clamp([1], torch.zeros((), device="meta"))
+
+
+def test_a_returned_view_follows_its_storage(torch):
+    x = torch.arange(1 << 20)[2:]
+    view = fuelcpu.compile(lambda x: x[1::2])(x)
+    x.share_memory_()
+    assert (view.data_ptr(), view[-1]) == (x[1::2].data_ptr(), x[-1])
+
+
+def test_compile_takes_a_bare_producer(torch):
+    x = torch.ones(2)
+    bare = type("Bare", (), {"__dlpack__": x.__dlpack__, "__dlpack_device__": x.__dlpack_device__})()
+    assert fuelcpu.compile(ops.neg)(bare).tolist() == [-1, -1]
