@@ -1,4 +1,6 @@
 // Reads or writes whole rows by index: out[o, j, :] = source[o, indices[j], :], and dest[indices[j], :] = source[j, :].
+#include <stdlib.h>
+
 #include "kernels/move/sliced.h"
 #include "native/indices.h"
 
@@ -49,11 +51,28 @@ static void select_rows(const void *job, int64_t begin, int64_t end, void *scrat
     WITH_INDEX_DTYPE(p->index_dtype, select_rows_as, job, begin, end);
 }
 
+// Each element of a transposed row lies in another cache line, so taking most rows costs more than a copy does.
+static fc_status select_from_copy(const fc_frame *frame) {
+    const fc_buffer *source = &frame->buffers[0];
+    const fc_view *view = source->view;
+    fc_buffer buffers[] = {{malloc((size_t)source->bytes), source->bytes}, frame->buffers[1], frame->buffers[2]};
+    if (!buffers[0].data) return FC_NO_MEMORY;
+    walk space = {0};
+    for (int64_t axis = 0, dense = source->bytes; axis < view->rank; axis++)
+        walk_append(&space, (walk_axis){view->shape[axis], {dense /= view->shape[axis], view->strides[axis]}});
+    fc_status status = copy_strided(buffers[0].data, source->data, &space, view->item_bytes);
+    if (!status) status = FC_NAME(index_select)(&(fc_frame){buffers, 3, frame->params, frame->error});
+    free(buffers[0].data);
+    return status;
+}
+
 fc_status FC_NAME(index_select)(const fc_frame *frame) {
     const fc_index_select_params *p = frame->params;
     plan job;
     job.frame = frame;
     slice_up(&job.rows, &frame->buffers[0], p->length, p->inner * p->item_bytes);
+    if (job.rows.line.size > 1 && job.rows.step == job.rows.item_bytes && 2 * p->indices >= p->length)
+        return select_from_copy(frame);
     return fc_parallel(select_rows, &job, p->outer * p->indices, 2 + traffic_cycles(2 * p->inner * p->item_bytes), 0);
 }
 

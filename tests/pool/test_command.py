@@ -14,6 +14,7 @@ from tests.pool.test_engine import encoded
     [bytes, lambda raw: raw.hex().encode(), lambda raw: raw.hex(" ", 4).upper().replace(" ", "\r\n").encode("utf-16"),
      lambda raw: ("\ufeff# a comment\r" + ", ".join(f"0x{byte:02x}" for byte in raw)).encode(),
      lambda raw: ("# café\n" + ", ".join(map(hex, raw))).encode("cp1252"),
+     lambda raw: ("# a\u2028 00\f 11\n" + raw.hex()).encode(),
      lambda raw: textwrap.fill(raw.hex(), 51).encode()],
 )  # fmt: skip
 def test_the_command_reads_binary_and_hex(saved, tmp_path, monkeypatch, capsys):
