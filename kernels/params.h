@@ -159,6 +159,7 @@ typedef struct {
 // a [m, k], b [k, n], bias? [n], out [batch..., m, n]. A packed b is one matrix, and its strides are unused.
 typedef struct {
     int64_t dtype, b_dtype, bias_dtype, activation, b_packed;
+    int64_t b_ordinary; // as `pack` found it
     int64_t m, n, k, rank, batch[FC_MAX_RANK];
     fc_matrix_strides a, b;
     double b_scale; // 0 for none
@@ -193,7 +194,8 @@ typedef fc_qmatmul_params fc_nf4_matmul_params;        // x, codes, absmax, bias
 typedef fc_qmatmul_params fc_nf4_quantize_params;      // w, absmax, codes
 typedef fc_qmatmul_params fc_nf4_dequantize_params;    // codes, absmax, out (f32)
 
-// weight [n, k], packed. With `unpack`, the two change places.
+// weight [n, k], packed, and if wanted one u8: whether it holds only values that the fast paths take. With `unpack`,
+// the first two change places.
 typedef struct {
     int64_t dtype, n, k, unpack;
     int64_t row, column; // the strides of a weight to pack

@@ -109,6 +109,14 @@ FC_INLINE void store_vector(void *address, vu8 value) { memcpy(address, &value, 
 FC_INLINE vreal load(const real *address) { return (vreal)load_vector(address); }
 FC_INLINE void store(real *address, vreal value) { store_vector(address, (vu8)value); }
 
+FC_INLINE vhalves half_of(vu16 x, int upper) {
+    const union {
+        vu16 all;
+        vhalves halves[2];
+    } both = {x};
+    return both.halves[upper];
+}
+
 FC_INLINE vbits sign_of(vreal x) { return (vbits)x & (vbits)splat(-0.0f); }
 FC_INLINE vreal flip_sign(vreal x, vbits sign) { return (vreal)((vbits)x ^ sign); }
 FC_INLINE vreal absolute(vreal x) { return (vreal)((vbits)x & ~(vbits)splat(-0.0f)); }

@@ -42,7 +42,8 @@ void fc_check_matmul(checker *c, const fc_matmul_params *p) {
 }
 
 void fc_check_pack(checker *c, const fc_pack_params *p) {
-    if (!expect_buffers(c, 2) || !expect_float(c, p->dtype)) return;
+    if (!expect_buffers(c, c->frame.count == 3 ? 3 : 2) || !expect_float(c, p->dtype)) return;
+    if (c->frame.count == 3) expect_output(c, 2, 1, 0);
     int64_t plain = PRODUCT(c, p->n, p->k, dtype_size(p->dtype)), packed = packed_bytes(c, p->dtype, p->n, p->k);
     reach view = checked_reach(c, (int64_t[]){p->n, p->k}, (int64_t[]){p->row, p->column}, 2);
     REQUIRE(c, view.low == 0, "a stride is negative, expected at least 0");

@@ -148,8 +148,8 @@ PAD = _bytes("pad", "input fill_bytes?", optional="dtype")
 PAD_BACKWARD = Routine("pad_backward", flops=1, optional="item_bytes")
 
 _product = partial(Routine, flops=_product_flops, overhead_ns=100)
-MATMUL = _product("matmul", "a b bias?", optional="activation b_packed b_scale rank batch")
-PACK = Routine("pack", optional="unpack row column")
+MATMUL = _product("matmul", "a b bias?", optional="activation b_packed b_ordinary b_scale rank batch")
+PACK = Routine("pack", optional="unpack row column", writes="out ordinary?")
 PACKED_ROWS = Routine("packed_rows", "packed indices")
 PANEL_ROWS = _bytes("panel_rows", "panels indices")
 

@@ -66,6 +66,8 @@ class Coding(NamedTuple):
     block_size: int = 0
     scale: float = 0
     packed: bool = False
+    ordinary: bool = False
+    """Packing found no value that needs a slower path: an fp8 NaN, or a bf16 below 2**-50."""
 
     @property
     def kind(self) -> WeightFormat:

@@ -6,8 +6,8 @@ import math
 from typing import Any
 
 from fuelcpu._core import routines, scalars
-from fuelcpu._core.dtypes import Array, as_dtype, working_type
-from fuelcpu._core.geometry import Shape, around_axis, indexed_along
+from fuelcpu._core.dtypes import Array
+from fuelcpu._core.geometry import around_axis, indexed_along
 from fuelcpu.ops._packed import PackedWeight, Weight
 from fuelcpu.ops._quantize import decoded
 from fuelcpu.ops._quantized import QuantizedWeight
@@ -30,15 +30,6 @@ def _index_select(x: Spec, indices: Spec, axis: Any) -> Call:
         **around_axis(x.shape, axis),
     }
     return Call(routines.INDEX_SELECT, fields, x.shape[:axis] + indices.shape + x.shape[axis + 1 :], x.dtype)
-
-
-@Planner("x indices")
-def _packed_rows(panels: Spec, indices: Spec, shape: Shape, axis: Any) -> Call:
-    scalars.one_of("axis, for a packed weight,", axis, (0, -2))
-    panels._replace(shape=shape).expect_rank(2)
-    n, k = shape
-    fields = {"dtype": panels.tag(), "index_dtype": indices.index_tag(), "n": n, "k": k, "indices": indices.size}
-    return Call(routines.PACKED_ROWS, fields, (*indices.shape, k), as_dtype(working_type(panels.tag())))
 
 
 def _quantized_rows(w: PackedWeight | QuantizedWeight, indices: Any, axis: Any, out: Any) -> Array:
@@ -64,10 +55,11 @@ def index_select(x: Weight, indices: Indices, axis: int = 0, *, out: Out = None)
 
     A packed or quantised weight gives its rows in f32 (f64 if that is its type), so tied embeddings are held once.
     """
-    if isinstance(x, (PackedWeight, QuantizedWeight)):
-        if x.format:
-            return _quantized_rows(x, indices, axis, out)
-        return run(_packed_rows, (x.shape, axis), out, x._parts[0], indices)
+    if isinstance(x, (PackedWeight, QuantizedWeight)) and x.format:
+        return _quantized_rows(x, indices, axis, out)
+    if isinstance(x, PackedWeight):
+        scalars.one_of("axis, for a packed weight,", axis, (0, -2))
+        return x._dense_rows(indices, out)
     return run(_index_select, (axis,), out, x, indices)
 
 

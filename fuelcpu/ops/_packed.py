@@ -36,12 +36,15 @@ def _zeroed_panels(rows: int, width: int, row_items: int, dtype: Dtype) -> Array
 
 
 @Planner("w")
-def _pack(w: Spec, coding: Coding, shape: Shape, strides: Shape) -> Call:
-    if coding.kind.pack and coding.kind.pack is not routines.PACK:
-        return Call(coding.kind.pack, coding.fields(), shape, w.dtype)
+def _pack_coded(w: Spec, coding: Any, shape: Shape) -> Call:
+    return Call(coding.kind.pack, coding.fields(), shape, w.dtype)
+
+
+@Planner("w")
+def _pack(w: Spec, shape: Shape, strides: Shape) -> Call:
     (row, column), in_place = readable_strides(w, strides)
     fields = {"dtype": w.tag(), "n": w.shape[0], "k": w.shape[1], "row": row, "column": column}
-    return Call(routines.PACK, fields, shape, w.dtype, strided=in_place << 1)
+    return Call(routines.PACK, fields, shape, w.dtype, strided=in_place << 2, extras=[((), np.dtype(np.uint8))])
 
 
 @Planner("w")
@@ -49,6 +52,14 @@ def _unpack(panels: Spec, shape: Shape) -> Call:
     return Call(
         routines.PACK, {"dtype": panels.tag(), "n": shape[0], "k": shape[1], "unpack": True}, shape, panels.dtype
     )
+
+
+@Planner("x indices")
+def _packed_rows(panels: Spec, indices: Spec, shape: Shape) -> Call:
+    panels._replace(shape=shape).expect_rank(2)
+    n, k = shape
+    fields = {"dtype": panels.tag(), "index_dtype": indices.index_tag(), "n": n, "k": k, "indices": indices.size}
+    return Call(routines.PACKED_ROWS, fields, (*indices.shape, k), panels.working_dtype())
 
 
 @Planner("x indices")
@@ -121,12 +132,18 @@ class PackedWeight:
                 self._parts += (run(_winograd_filters, (), None, *self._parts),)
         else:
             spec.expect_rank(2)
-            if routine is routines.PACK:
-                width, row_items = lib.fc_panel_width(getattr(lib, f"FC_{spec.tag().upper()}")), w.shape[1]
-            else:
-                width, row_items = lib.fc_vector_bytes() // 4, self._coding.row_bytes()
-            panels = _zeroed_panels(len(w), width, row_items, w.dtype)
-            self._parts = (run(_pack, (self._coding, panels.shape, w.strides), panels, w),)
+            self._parts = (self._dense_panels(w) if routine is routines.PACK else self._coded_panels(w),)
+
+    def _dense_panels(self, w: Array) -> Array:
+        tag = Spec("w", w.shape, w.dtype).tag()
+        panels = _zeroed_panels(len(w), lib.fc_panel_width(getattr(lib, f"FC_{tag.upper()}")), w.shape[1], w.dtype)
+        _, ordinary = run(_pack, (panels.shape, w.strides), panels, w)
+        self._coding = self._coding._replace(ordinary=bool(ordinary))
+        return panels
+
+    def _coded_panels(self, w: Array) -> Array:
+        panels = _zeroed_panels(len(w), lib.fc_vector_bytes() // 4, self._coding.row_bytes(), w.dtype)
+        return run(_pack_coded, (self._coding, panels.shape), panels, w)
 
     @property
     def shape(self) -> Shape:
@@ -150,7 +167,7 @@ class PackedWeight:
 
     def unpack(self) -> Any:
         """The array or `QuantizedWeight` that was packed, with the same values."""
-        coding = self._coding._replace(packed=False)
+        coding = self._coding._replace(packed=False, ordinary=False)
         with tracing(None):
             if coding.kind.decode:
                 return QuantizedWeight._of(coding, *self._coded_rows(np.arange(self.shape[0])))
@@ -159,10 +176,15 @@ class PackedWeight:
             values = run(_unpack, (self.shape,), None, *self._parts)
         return QuantizedWeight._of(coding, values) if self.format else values
 
+    def _dense_rows(self, indices: Any, out: Any = None) -> Array:
+        return run(_packed_rows, (self.shape,), out, self._parts[0], indices)
+
     def _coded_rows(self, indices: Any) -> list[Array]:
-        """The codes and the extras of a quantised weight's rows."""
+        """The codes and the extras of a quantised weight's rows. Codes that are floats come widened."""
         if self._coding.kind.pack is routines.PACK_BLOCKS:
             return [run(_block_rows, (self._coding,), None, *self._parts, indices)]
+        if self._coding.kind.pack is routines.PACK:
+            return [self._dense_rows(indices)]
         return [run(_panel_rows, (self.shape[0],), None, part, indices) for part in self._parts]
 
     def __getstate__(self) -> tuple[Any, ...]:

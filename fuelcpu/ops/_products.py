@@ -109,7 +109,7 @@ def _dense(
         fields |= {"dtype": x.tag(QUANTIZED_INPUTS), "b_dtype": coding.kind.element, "b_scale": coding.scale}
     else:
         fields["b_dtype"] = w.companion_tag(x.tag())
-    fields["b_packed"] = bool(coding and coding.packed)
+    fields |= {"b_packed": coding.packed, "b_ordinary": coding.ordinary} if coding else {}
     steps, in_place = readable_strides(w, strides)
     if in_place:
         fields["b"] = {"row": steps[1], "column": steps[0]}

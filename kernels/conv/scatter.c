@@ -5,7 +5,7 @@
 #include "kernels/conv/conv.h"
 #include "kernels/matmul/block.h"
 
-enum { MOST_ROWS = 144, MOST_COLUMNS = 512, MOST_STREAMED = 16384 / REAL_BYTES, MOST_SUMS = 1 << 15 };
+enum { MOST_ROWS = 120, MOST_COLUMNS = 512, MOST_STREAMED = 16384 / REAL_BYTES, MOST_SUMS = 1 << 15 };
 
 // The product's rows are pixels of the batch, and its columns are the taps of some output channels.
 typedef struct {
@@ -52,8 +52,10 @@ static void compute_shares(const plan *job, const workspace *w, matrix a, int64_
                            int64_t columns) {
     const convolution *conv = job->conv;
     const matrix b = {filter_at(conv, channel), conv->weight.dtype, false, conv->weight.channel, 1};
-    const int64_t most = rows <= TILE_ROWS ? MOST_STREAMED : STAGED_COLUMNS;
-    block_method *method = rows > FEW_ROWS ? compute_staged : conv->inputs <= 16 ? compute_in_place : compute_row_major;
+    const int64_t most = rows <= TILE_ROWS ? MOST_STREAMED : MOST_COLUMNS;
+    block_method *method = rows > FEW_ROWS      ? compute_by_panels
+                           : conv->inputs <= 16 ? compute_in_place
+                                                : compute_row_major;
     for (int64_t at = 0; at < columns; at += most)
         method(&(block){a, corner(b, 0, at), rows, min_i64(most, columns - at), conv->inputs, w->shares + at,
                         job->shares_stride, w->staging});

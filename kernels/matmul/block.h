@@ -1,20 +1,39 @@
 // One block of a product's output, which one thread sums over its whole depth, and the ways of computing it.
 #pragma once
 #include "kernels/matmul/panels.h"
+#include "kernels/matmul/tiles.h"
 
-// Measured on Zen 3. A staged block of b takes half of a 512 KiB L2, or of 1 MiB with AVX-512.
 enum {
-    STAGED_COLUMNS = (VECTOR_BYTES == 64 ? 2048 : 1024) / REAL_BYTES,
-    STAGED_ROWS = 48,
+    // A slab is the part of a that stays in the L2 cache while b passes. It takes half of 512 KiB, or of 1 MiB with
+    // AVX-512.
+    SLAB_ITEMS = (VECTOR_BYTES == 64 ? 480 : 240) * 1024 / REAL_BYTES,
+    SLAB_ROWS = SLAB_ITEMS / DEPTH_BLOCK < 240 ? SLAB_ITEMS / DEPTH_BLOCK : 240,
     ROW_PADDING = CACHE_LINE / REAL_BYTES, // keeps staged rows out of each other's cache sets
-    STAGED_STRIDE = DEPTH_BLOCK + ROW_PADDING,
+    STAGED_SLAB_ITEMS = SLAB_ITEMS + SLAB_ROWS * 2 * ROW_PADDING,
+    STAGED_COLUMNS = 64, // of b, at once
     STAGED_PANELS_ITEMS = (DEPTH_BLOCK + 1) * STAGED_COLUMNS,
-    STAGING_ITEMS = STAGED_PANELS_ITEMS + STAGED_ROWS * STAGED_STRIDE,
+    // The slab, its words for the bf16 dot instruction, and b.
+    STAGING_ITEMS = (1 + HAS_BF16_DOT) * STAGED_SLAB_ITEMS + STAGED_PANELS_ITEMS,
     FEW_ROWS = 24,
     INTEGER_DEPTH = 32768, // no i32 sum of this many byte products can overflow
 };
 
+// A convolution's a, which is read where it was staged: element (i, p) is at starts[i] + offsets[p].
 typedef struct {
+    const real *reals;
+    const int64_t *starts, *offsets;
+    const int64_t *run_ends; // if given, the sum that starts at step p ends here, and not DEPTH_BLOCK steps on
+    // If given, the same as words of ordinary bf16, of which word p / 2 holds steps p and p + 1.
+    const real *words;
+    const int64_t *word_offsets;
+} gathering;
+
+typedef struct block block;
+
+// Fills the panels of up to STAGED_COLUMNS columns, as stage_panels does.
+typedef void decoder(const block *work, real *panels, int64_t step, int64_t depth, int64_t column, int64_t columns);
+
+struct block {
     matrix a, b;
     int64_t rows, columns, k;
     real *sums; // the output itself if that has the working type; otherwise its rows hold whole panels
@@ -26,49 +45,37 @@ typedef struct {
     fc_activation activation;
     void *out;
     int64_t out_row;
-} block;
+    // For compute_by_panels.
+    bool ordinary; // b is packed, and known to be so as pairs.h means it
+    const gathering *gathers;
+    decoder *decode;
+};
 
 typedef void block_method(const block *);
 
 #define finish_rows FC_NAME(finish_rows)
-#define pass_over_staged FC_NAME(pass_over_staged)
-#define staged_step FC_NAME(staged_step)
 #define compute_empty FC_NAME(compute_empty)
-#define compute_staged FC_NAME(compute_staged)
+#define compute_by_panels FC_NAME(compute_by_panels)
 #define compute_in_place FC_NAME(compute_in_place)
-#define compute_packed FC_NAME(compute_packed)
 #define compute_row_major FC_NAME(compute_row_major)
 #define compute_dots FC_NAME(compute_dots)
 #define compute_narrow FC_NAME(compute_narrow)
 #define compute_integers FC_NAME(compute_integers)
-#define compute_bf16_pairs FC_NAME(compute_bf16_pairs)
-#define has_bf16_pairs FC_NAME(has_bf16_pairs)
 
 // Scales, adds the bias, applies the activation and narrows.
 void finish_rows(const block *work, int64_t begin, int64_t end);
 
-// Adds steps [step, step + DEPTH_BLOCK) to some rows, by way of a staged copy of that part of b.
-void staged_step(const block *work, int64_t step, int64_t begin, int64_t end);
-
-// The same, where the caller has staged that part of b.
-void pass_over_staged(const block *work, int64_t step, int64_t begin, int64_t end);
-
 // These all sum in the same order.
 block_method compute_empty;
-block_method compute_staged;     // many rows, against any b
-block_method compute_in_place;   // any rows, against a row-major b that fits the L1 cache
-block_method compute_packed;     // few rows, against a packed b
-block_method compute_row_major;  // few rows, against a large row-major b
-block_method compute_bf16_pairs; // many rows of bf16, if has_bf16_pairs()
+block_method compute_by_panels; // up to SLAB_ROWS rows, unless it gathers them, against any b
+block_method compute_in_place;  // any rows, against a row-major b that fits the L1 cache
+block_method compute_row_major; // few rows, against a large row-major b
 
 block_method compute_dots;     // few rows, against a b that is dense along k
 block_method compute_narrow;   // any rows, against fewer columns than a vector has lanes
 block_method compute_integers; // its `sums` has a spare row, and then as many i64 if k is over INTEGER_DEPTH
 
-bool has_bf16_pairs(void);
+// The most steps, or words, of that many rows that make a slab.
+FC_INLINE int64_t slab_depth(int64_t rows) { return clamp_i64(SLAB_ITEMS / DEPTH_BLOCK / rows, 1, 64) * DEPTH_BLOCK; }
 
-// The rows to take in one go from the `left` that remain. A transposed a is staged in taller groups.
-FC_INLINE int64_t row_group(const block *work, int64_t left) {
-    int64_t group = work->a.column == 1 ? 2 * TILE_ROWS : STAGED_ROWS - TILE_ROWS;
-    return left <= group + TILE_ROWS ? left : group;
-}
+FC_INLINE real *staged_b(const block *work) { return work->staging + STAGING_ITEMS - STAGED_PANELS_ITEMS; }

@@ -1,14 +1,15 @@
-// The loop nests of floating-point products. block.h says which shapes each is for.
+// The last pass of floating-point products, and the loop nests for small or skinny ones. block.h says which shapes each
+// is for.
 #include "kernels/activate.h"
 #include "kernels/matmul/block.h"
 
 enum {
-    SLAB_ITEMS = 32768, // of a, kept in L2 while b streams past
     DOT_DEPTH = 2048,
     NARROW_DEPTH = 1024,
     NARROW_ROWS = 24,
     NARROW_AHEAD = 4096, // bytes
     LIGHT_ROW = 2048,    // multiplications
+    LIGHT_ROWS = 48,
 };
 
 void finish_rows(const block *work, int64_t begin, int64_t end) {
@@ -39,45 +40,27 @@ static void use_rows(product *p, matrix a, real *staged) {
     if (!in_place) stage_rows(staged, p->a_row, a, p->rows, p->depth);
 }
 
-// Passes rows of a over a part of b that is in the cache.
-static void pass_rows(const block *work, product p, int64_t step, int64_t begin, int64_t end) {
-    p.columns = work->columns;
-    p.c_row = work->sums_row;
-    p.mode = step ? SUM_ADD : SUM_STORE;
-    // Light rows go in taller groups, over which the calls' cost spreads.
-    const bool light = work->a.column == 1 && p.depth * p.columns <= LIGHT_ROW;
-    for (int64_t row = begin; row < end; row += p.rows) {
-        p.rows = light ? min_i64(STAGED_ROWS, end - row) : row_group(work, end - row);
-        p.c = work->sums + row * work->sums_row;
-        use_rows(&p, corner(work->a, row, step), work->staging + STAGED_PANELS_ITEMS);
-        multiply(&p);
-        if (step + p.depth == work->k) finish_rows(work, row, row + p.rows);
-    }
-}
-
-void pass_over_staged(const block *work, int64_t step, int64_t begin, int64_t end) {
-    int64_t depth = min_i64(DEPTH_BLOCK, work->k - step);
-    product p = {
-        .b = work->staging, .b_dtype = REAL_DTYPE, .depth = depth, .b_step = PANEL, .b_panel = panel_stride(depth)};
-    pass_rows(work, p, step, begin, end);
-}
-
-void staged_step(const block *work, int64_t step, int64_t begin, int64_t end) {
-    stage_panels(work->staging, corner(work->b, step, 0), min_i64(DEPTH_BLOCK, work->k - step), work->columns);
-    pass_over_staged(work, step, begin, end);
-}
-
-void compute_staged(const block *work) {
-    for (int64_t step = 0; step < work->k && !fc_interrupted(); step += DEPTH_BLOCK)
-        staged_step(work, step, 0, work->rows);
+// The rows to take in one go from the `left` that remain. Light rows go in taller groups, over which the calls' cost
+// spreads, and so does a transposed a.
+static int64_t row_group(const block *work, int64_t depth, int64_t left) {
+    const int64_t group = work->a.column != 1 || depth * work->columns <= LIGHT_ROW ? LIGHT_ROWS : 2 * TILE_ROWS;
+    return left <= group + TILE_ROWS ? left : group;
 }
 
 void compute_in_place(const block *work) {
     product p = {.b_dtype = work->b.dtype, .b_step = work->b.row, .b_panel = PANEL};
+    p.columns = work->columns, p.c_row = work->sums_row;
     for (int64_t step = 0; step < work->k; step += DEPTH_BLOCK) {
         p.b = corner(work->b, step, 0).data;
         p.depth = min_i64(DEPTH_BLOCK, work->k - step);
-        pass_rows(work, p, step, 0, work->rows);
+        p.mode = step ? SUM_ADD : SUM_STORE;
+        for (int64_t row = 0; row < work->rows; row += p.rows) {
+            p.rows = row_group(work, p.depth, work->rows - row);
+            p.c = work->sums + row * work->sums_row;
+            use_rows(&p, corner(work->a, row, step), work->staging);
+            multiply(&p);
+            if (step + p.depth == work->k) finish_rows(work, row, row + p.rows);
+        }
     }
 }
 
@@ -103,39 +86,13 @@ static void compute_by_slabs(const block *work, int64_t slab, void (*sweep)(cons
     finish_rows(work, 0, work->rows);
 }
 
-static void sweep_panels(const block *work, product slab, int64_t first_step) {
-    const int64_t width = work->rows <= 2 ? max_i64(8 * LANES / work->rows, PANEL) : PANEL;
-    // Bytes to prefetch ahead. Once there is much arithmetic to hide, far is faster: by 1.3 for 8 rows on Zen 3.
-    const int64_t ahead = work->rows > 2 ? 65536 : 384;
-    product p = slab;
-    p.b_step = PANEL;
-    p.b_panel = work->b.column;
-    p.fetch_panel = p.b_panel * dtype_size(p.b_dtype);
-    for (int64_t column = 0; column < work->columns; column += width) {
-        p.columns = min_i64(width, work->columns - column);
-        p.c = work->sums + column;
-        for (int64_t step = 0; step < slab.depth; step += DEPTH_BLOCK) {
-            p.a = slab.a + step;
-            p.b = corner(work->b, first_step + step, column).data;
-            p.fetch = (const char *)p.b + ahead;
-            p.depth = min_i64(DEPTH_BLOCK, slab.depth - step);
-            p.mode = first_step + step ? SUM_ADD : SUM_STORE;
-            multiply(&p);
-        }
-    }
-}
-
-void compute_packed(const block *work) {
-    compute_by_slabs(work, min_i64(SLAB_ITEMS / work->rows / DEPTH_BLOCK, 32) * DEPTH_BLOCK, sweep_panels);
-}
-
 // Takes a few rows of b at a time, along their length. The slab's sums wait in scratch from one band to the next.
 static void sweep_bands(const block *work, product slab, int64_t first_step) {
     const int64_t size = dtype_size(slab.b_dtype), band = work->rows <= TILE_ROWS ? 8 : 32;
     product p = slab;
     // Several strips would read a band in place several times, and its rows may share their cache sets.
     const bool stages = work->rows > TILE_ROWS;
-    p.c = work->staging + FEW_ROWS * STAGED_STRIDE;
+    p.c = work->staging + FEW_ROWS * (DEPTH_BLOCK + ROW_PADDING);
     p.c_row = round_up(work->columns, ROW_PADDING) + ROW_PADDING;
     real *panels = p.c + work->rows * p.c_row;
     for (int64_t step = 0; step < slab.depth; step += band) {

@@ -5,13 +5,15 @@
 #include "kernels/matmul/small.h"
 
 enum {
-    BLOCK_ROWS = 1026, // twice that where the sums need no scratch
+    BLOCK_COLUMNS = 1024,
+    LIGHT_BLOCK_ROWS = 1026, // for the methods that stage no slab
     FEW_ROWS_FOR_DOTS = 12,
     IN_PLACE_BYTES = 16384,
     // A deeper sum is cut into pieces, which threads share and which are then added in order.
     DEEP = 32768,
     DEEP_PIECES = 32,
-    DEEP_BLOCK_ROWS = 144,
+    DEEP_BLOCK_ROWS = 120,
+    DEEP_BLOCK_COLUMNS = 256,
 };
 
 typedef struct {
@@ -29,8 +31,8 @@ FC_INLINE bool is_integer(fc_dtype dtype) { return dtype == FC_I8 || dtype == FC
 // `bias` has room for a block's widened bias.
 static block block_at(const plan *job, int64_t item, real *bias) {
     const fc_matmul_params *p = job->all.frame->params;
-    int64_t column = item % job->column_blocks * job->block_columns, rest = item / job->column_blocks;
-    int64_t row = rest % job->row_blocks * job->block_rows, batch = rest / job->row_blocks;
+    int64_t row = item % job->row_blocks * job->block_rows, rest = item / job->row_blocks;
+    int64_t column = rest % job->column_blocks * job->block_columns, batch = rest / job->column_blocks;
     walk_cursor at;
     walk_seek(&job->all.batch, &at, batch);
     block work = {corner(job->all.a, row, 0),
@@ -40,7 +42,8 @@ static block block_at(const plan *job, int64_t item, real *bias) {
                   p->k,
                   .scale = (real)p->b_scale,
                   .activation = p->activation,
-                  .out_row = p->n};
+                  .out_row = p->n,
+                  .ordinary = p->b_ordinary};
     work.a.data = element_at(p->dtype, work.a.data, at.offset[A]);
     work.b.data = element_at(p->b_dtype, work.b.data, at.offset[B]);
     work.out = element_at(p->dtype, operand(job->all.frame, OUT), (batch * job->all.m + row) * p->n + column);
@@ -129,9 +132,8 @@ static block_method *choose_method(const plan *job, int64_t n, int64_t k) {
     if (is_integer(b.dtype)) return compute_integers;
 #endif
     if (k == 0) return compute_empty;
-    if (b.packed) {
-        if (few) return compute_packed;
-    } else if (n < LANES && k >= 8 * LANES) {
+    if (b.packed) return compute_by_panels;
+    if (n < LANES && k >= 8 * LANES) {
         return compute_narrow;
     } else if (b.column == 1) {
         if (n * k * dtype_size(b.dtype) <= IN_PLACE_BYTES && (few || b.dtype == REAL_DTYPE)) return compute_in_place;
@@ -139,26 +141,26 @@ static block_method *choose_method(const plan *job, int64_t n, int64_t k) {
     } else if (b.row == 1 && job->all.m <= FEW_ROWS_FOR_DOTS && k >= 2 * LANES) {
         return compute_dots;
     }
-#if !FC_WIDE
-    if (job->all.a.dtype == FC_BF16 && b.dtype == FC_BF16 && has_bf16_pairs()) return compute_bf16_pairs;
-#endif
-    return compute_staged;
+    return compute_by_panels;
 }
 
-static void cut_blocks(plan *job, int64_t n, int64_t most_rows, int64_t ways) {
-    job->block_rows = job->all.m;
+static void cut_blocks(plan *job, int64_t n, bool deep, int64_t ways) {
+    const int64_t m = job->block_rows = job->all.m;
     if (job->method == compute_row_major) {
-        job->block_columns = shared_part(n, job->all.m <= TILE_ROWS ? 16384 / REAL_BYTES : 32 * PANEL, PANEL, ways);
-    } else if (job->method == compute_packed || job->method == compute_dots) {
-        job->block_columns = shared_part(n, 512, job->all.m <= 2 ? 8 * LANES : PANEL, ways > 1 ? 4 * ways : 1);
+        job->block_columns = shared_part(n, m <= TILE_ROWS ? 16384 / REAL_BYTES : 32 * PANEL, PANEL, ways);
+    } else if (job->method == compute_dots || (job->all.b.packed && m <= STREAMED_ROWS)) {
+        job->block_columns = shared_part(n, 512, streamed_columns(m), ways > 1 ? 4 * ways : 1);
     } else {
-        bool by_rows = job->all.m > 2 * n || n < ways * PANEL;
-        job->block_rows = min_i64(shared_part(job->all.m, most_rows, TILE_ROWS, by_rows ? ways : 1), job->all.m);
-        job->block_columns = shared_part(n, STAGED_COLUMNS, PANEL, by_rows ? 1 : ways);
+        const bool light = job->method == compute_in_place || job->method == compute_narrow;
+        const int64_t most_rows = deep ? DEEP_BLOCK_ROWS : light ? LIGHT_BLOCK_ROWS : SLAB_ROWS;
+        // Threads share the larger operand out, and each reads all of the other.
+        const bool by_rows = (m > n && m >= 8 * TILE_ROWS * ways) || n < ways * PANEL;
+        job->block_rows = min_i64(shared_part(m, most_rows, TILE_ROWS, by_rows ? ways : 1), m);
+        job->block_columns = shared_part(n, deep ? DEEP_BLOCK_COLUMNS : BLOCK_COLUMNS, PANEL, by_rows ? 1 : ways);
     }
     job->row_blocks = ceil_div(job->all.m, job->block_rows);
     job->column_blocks = ceil_div(n, job->block_columns);
-    job->sums_row = round_up(job->block_columns, ROW_PADDING) + ROW_PADDING;
+    job->sums_row = padded_stride(job->block_columns);
     job->sums_items = job->block_rows * job->sums_row;
 }
 
@@ -182,8 +184,7 @@ fc_status FC_NAME(matmul)(const fc_frame *frame) {
     const int64_t batches = walk_size(&job.all.batch);
     const double cycles_per_result = (double)(p->k + 4) / (2 * LANES);
     const bool small = (double)job.all.m * (double)p->n * cycles_per_result < 2000;
-    cut_blocks(&job, p->n, p->k > DEEP ? DEEP_BLOCK_ROWS : BLOCK_ROWS << (p->dtype == REAL_DTYPE),
-               deep || small ? 1 : ceil_div(fc_get_num_threads(), batches));
+    cut_blocks(&job, p->n, p->k > DEEP, deep || small ? 1 : ceil_div(fc_get_num_threads(), batches));
     const int64_t blocks = batches * job.row_blocks * job.column_blocks;
     const double cycles = 100 + (double)(job.block_rows + 4) * (double)job.block_columns * cycles_per_result;
     if (deep) return compute_deep(&job, p->k, blocks, cycles);

@@ -1,6 +1,7 @@
 #include "kernels/matmul/panels.h"
 
 #include "kernels/convert.h"
+#include "kernels/matmul/pairs.h"
 #include "kernels/move/strided_copy.h"
 
 enum { GATHERED_ITEMS = DEPTH_BLOCK * PANEL, ROWS_AHEAD = 4 };
@@ -64,14 +65,36 @@ FC_INLINE void stage_row_major(fc_dtype dtype, real *panels, matrix b, int64_t d
 }
 
 void stage_panels(real *panels, matrix b, int64_t depth, int64_t columns) {
-    if (!b.packed && b.column == 1) {
+    if (b.column == 1) {
         WITH_DTYPE(b.dtype, stage_row_major, panels, b, depth, columns);
         return;
     }
-    for (int64_t column = 0; column < columns; column += PANEL, panels += panel_stride(depth)) {
-        if (b.packed)
-            widen(b.dtype, panels, corner(b, 0, column).data, depth * PANEL);
-        else
-            stage_rows(panels, PANEL, corner(b, 0, column), depth, min_i64(PANEL, columns - column));
+    for (int64_t column = 0; column < columns; column += PANEL, panels += panel_stride(depth))
+        stage_rows(panels, PANEL, corner(b, 0, column), depth, min_i64(PANEL, columns - column));
+}
+
+FC_INLINE void widen_pairs(step_kind kind, real *to, const char *from, int64_t depth) {
+    for (; depth >= 2; depth -= 2, from += 2 * step_bytes(kind), to += 2 * PANEL) {
+        vreal pair[2 * PANEL_VECTORS];
+        UNROLL
+        for (int at = 0; at < 2 * PANEL_VECTORS; at++)
+            pair[at] = load_step(kind, from, at / PANEL_VECTORS, at % PANEL_VECTORS);
+        UNROLL
+        for (int at = 0; at < 2 * PANEL_VECTORS; at++) store(to + at * LANES, pair[at]);
+    }
+    for (int v = 0; depth && v < PANEL_VECTORS; v++) store(to + v * LANES, load_lone_step(kind, from, v));
+}
+
+void widen_panel(real *panel, matrix b, int64_t depth, bool ordinary) {
+    if (!is_paired(b.dtype)) {
+        widen(b.dtype, panel, b.data, depth * PANEL);
+    } else if (b.dtype == FC_BF16) {
+        widen_pairs(BF16_STEPS, panel, b.data, depth);
+    } else if (ordinary) {
+        widen_pairs(F8_STEPS, panel, b.data, depth);
+    } else {
+        _Alignas(CACHE_LINE) uint8_t plain[DEPTH_BLOCK * PANEL];
+        unpair_steps(b.dtype, plain, b.data, depth);
+        widen(b.dtype, panel, plain, depth * PANEL);
     }
 }

@@ -6,7 +6,7 @@
 // row-major weights keeps to it, which is what gives a row the same bits alone and in a batch.
 enum { DEPTH_BLOCK = 256 };
 
-// Element (i, j) is at i * row + j * column. Packed, it is at j / PANEL * column + i * PANEL + j % PANEL.
+// Element (i, j) is at i * row + j * column. Packed, column j is in the panel at j / PANEL * column.
 typedef struct {
     const void *data;
     fc_dtype dtype;
@@ -14,13 +14,14 @@ typedef struct {
     int64_t row, column;
 } matrix;
 
-// The part of `x` that starts at (i, j). If it is packed, j must be a multiple of PANEL.
+// The part of `x` that starts at (i, j). If it is packed, j must be a multiple of PANEL, and i of 2.
 FC_INLINE matrix corner(matrix x, int64_t i, int64_t j) {
     x.data = element_at(x.dtype, x.data, i * x.row + (x.packed ? j / PANEL : j) * x.column);
     return x;
 }
 
 #define stage_panels FC_NAME(stage_panels)
+#define widen_panel FC_NAME(widen_panel)
 #define stage_rows FC_NAME(stage_rows)
 #define gather_block FC_NAME(gather_block)
 
@@ -30,8 +31,11 @@ void gather_block(char *to, int64_t stride, matrix x, int64_t rows, int64_t colu
 // A spare step keeps staged panels out of each other's cache sets.
 FC_INLINE int64_t panel_stride(int64_t depth) { return (depth + 1) * PANEL; }
 
-// Widens `depth` by `columns` of b into panels of [depth][PANEL], for depth up to DEPTH_BLOCK.
+// Widens `depth` by `columns` of a b that is not packed into panels of [depth][PANEL], for depth up to DEPTH_BLOCK.
 void stage_panels(real *panels, matrix b, int64_t depth, int64_t columns);
+
+// The same for one packed panel. It is faster if b is known to be `ordinary`.
+void widen_panel(real *panel, matrix b, int64_t depth, bool ordinary);
 
 // Widens `rows` by `columns` of x into dense rows that lie `stride` apart.
 void stage_rows(real *to, int64_t stride, matrix x, int64_t rows, int64_t columns);

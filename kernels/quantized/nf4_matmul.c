@@ -7,7 +7,7 @@
 #include "kernels/quantized/nf4.h"
 
 enum { X, CODES, ABSMAX, BIAS, OUT };
-enum { WIDTH = VECTOR_BYTES, BLOCK_ROWS = 768, DIRECT_ROWS = 3 };
+enum { WIDTH = VECTOR_BYTES, BLOCK_COLUMNS = 512, DIRECT_ROWS = 3 };
 
 typedef struct {
     const fc_frame *frame;
@@ -16,7 +16,9 @@ typedef struct {
 
 typedef struct {
     _Alignas(CACHE_LINE) real staging[STAGING_ITEMS];
-    real bias[STAGED_COLUMNS], scales[(DEPTH_BLOCK + 1) * WIDTH];
+    const fc_frame *frame;
+    int64_t column;
+    real bias[BLOCK_COLUMNS], scales[(DEPTH_BLOCK + 1) * WIDTH];
     uint8_t codes[DEPTH_BLOCK / 2 * WIDTH];
     nf4_tables tables;
     _Alignas(CACHE_LINE) real sums[];
@@ -102,14 +104,13 @@ static void compute_direct(const fc_frame *frame, workspace *w, const block *wor
     finish_rows(work, 0, work->rows);
 }
 
-static void compute_by_staging(const fc_frame *frame, workspace *w, const block *work, int64_t column) {
-    for (int64_t step = 0; step < work->k && !fc_interrupted(); step += DEPTH_BLOCK) {
-        const int64_t stride = panel_stride(min_i64(DEPTH_BLOCK, work->k - step));
-        for (int64_t at = 0; at < work->columns; at += WIDTH)
-            decode_piece(0, &w->tables, piece_at(frame, w, column + at, step), NULL, w->staging + at / PANEL * stride,
-                         stride);
-        pass_over_staged(work, step, 0, work->rows);
-    }
+static void decode_panels(const block *work, real *panels, int64_t step, int64_t depth, int64_t column,
+                          int64_t columns) {
+    workspace *w = (workspace *)work->staging;
+    const int64_t stride = panel_stride(depth);
+    for (int64_t at = 0; at < columns; at += WIDTH)
+        decode_piece(0, &w->tables, piece_at(w->frame, w, w->column + column + at, step), NULL,
+                     panels + at / PANEL * stride, stride);
 }
 
 static void compute_blocks(const void *context, int64_t begin, int64_t end, void *scratch) {
@@ -117,6 +118,7 @@ static void compute_blocks(const void *context, int64_t begin, int64_t end, void
     const fc_frame *frame = job->frame;
     const fc_nf4_matmul_params *p = frame->params;
     workspace *w = scratch;
+    w->frame = frame;
     w->tables = make_nf4_tables();
     for (int64_t item = begin; item < end; item++) {
         const int64_t row = item / job->column_blocks * job->block_rows,
@@ -130,19 +132,23 @@ static void compute_blocks(const void *context, int64_t begin, int64_t end, void
                       .staging = w->staging,
                       .activation = p->activation,
                       .out = element_at(p->dtype, operand(frame, OUT), row * p->n + column),
-                      .out_row = p->n};
+                      .out_row = p->n,
+                      .decode = decode_panels};
         if (operand(frame, BIAS))
             work.bias =
                 widened(p->bias_dtype, element_at(p->bias_dtype, operand(frame, BIAS), column), work.columns, w->bias);
-        (work.rows <= DIRECT_ROWS ? compute_direct : compute_by_staging)(frame, w, &work, column);
+        w->column = column;
+        if (work.rows <= DIRECT_ROWS)
+            compute_direct(frame, w, &work, column);
+        else
+            compute_by_panels(&work);
     }
 }
 
 fc_status FC_NAME(nf4_matmul)(const fc_frame *frame) {
     const fc_nf4_matmul_params *p = frame->params;
-    plan job = {frame, even_part(p->m, BLOCK_ROWS, 1)};
-    job.block_columns =
-        shared_part(p->n, p->m > DIRECT_ROWS && p->m <= FEW_ROWS ? WIDTH : STAGED_COLUMNS, WIDTH, fc_get_num_threads());
+    plan job = {frame, even_part(p->m, SLAB_ROWS, 1)};
+    job.block_columns = shared_part(p->n, BLOCK_COLUMNS, WIDTH, fc_get_num_threads());
     job.column_blocks = ceil_div(p->n, job.block_columns);
     double cycles = (double)((job.block_rows + 4) * job.block_columns * p->k) / (2 * LANES);
     int64_t scratch_bytes =

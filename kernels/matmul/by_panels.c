@@ -1,0 +1,168 @@
+// The loop nest of large products and convolutions. A slab of a stays in the L2 cache, and b passes it one piece at a
+// time: DEPTH_BLOCK steps of a panel. A packed b is read in place. Any other is staged, a few panels at a time.
+#include "kernels/matmul/block.h"
+#include "kernels/matmul/pairs.h"
+
+enum {
+    FINISHED_COLUMNS = 128, // get their activation together, while they are in the cache
+    STREAM_AHEAD = 8192,    // bytes
+    PIECES_BETWEEN_CHECKS = 64,
+};
+
+// Steps [first, last) of a, in the forms that have been wanted so far.
+typedef struct {
+    int64_t first, last;
+    const real *reals, *words;
+    int64_t row, word_row;
+} slab;
+
+typedef struct {
+    int64_t step, depth, column, columns;
+} piece;
+
+static void make_reals(const block *work, slab *s) {
+    const matrix a = corner(work->a, 0, s->first);
+    const int64_t depth = s->last - s->first;
+    // Rows that lie a multiple of half a page apart would crowd a few cache sets.
+    const bool crowded = a.row * REAL_BYTES % 2048 == 0 && work->rows > STREAMED_ROWS && work->columns > 4 * PANEL;
+    const bool in_place = a.dtype == REAL_DTYPE && a.column == 1 && !crowded;
+    s->reals = in_place ? a.data : work->staging;
+    s->row = in_place ? a.row : padded_stride(depth);
+    if (!in_place) stage_rows(work->staging, s->row, a, work->rows, depth);
+}
+
+static slab slab_at(const block *work, int64_t first, int64_t last, bool dots) {
+    slab s = {first, last};
+    if (work->gathers) {
+        s.reals = work->gathers->reals, s.words = work->gathers->words;
+    } else if (HAS_BF16_DOT && dots) {
+        real *words = work->staging + STAGED_SLAB_ITEMS;
+        s.word_row = padded_stride(ceil_div(last - first, 2));
+        s.words = pair_rows(words, s.word_row, corner(work->a, 0, first), work->rows, last - first) ? words : NULL;
+    }
+    return s;
+}
+
+// All of a panel's product but its b.
+static panel_product product_of(const block *work, slab *s, piece part, step_kind kind) {
+    const gathering *g = work->gathers;
+    panel_product p = {kind, .c = work->sums + part.column, .rows = work->rows, .columns = part.columns};
+    p.c_row = work->sums_row, p.adds = part.step > 0;
+    if (work->out && work->bias && !work->scale && part.step + part.depth == work->k) p.bias = work->bias + part.column;
+    if (g) p.starts = g->starts;
+    if (kind == BF16_WORDS) {
+        p.a = g ? s->words : s->words + (part.step - s->first) / 2, p.a_row = s->word_row, p.depth = part.depth / 2;
+        if (g) p.offsets = g->word_offsets + part.step / 2;
+        return p;
+    }
+    if (!s->reals) make_reals(work, s);
+    p.a = g ? s->reals : s->reals + (part.step - s->first), p.a_row = s->row, p.depth = part.depth;
+    if (g) p.offsets = g->offsets + part.step;
+    return p;
+}
+
+// Few rows are bound by memory, and take b as it comes.
+static void stream_packed(const block *work, slab *s, piece part, step_kind kind) {
+    const int64_t size = dtype_size(work->b.dtype), bytes = part.depth * PANEL * size;
+    panel_product p = product_of(work, s, part, kind);
+    p.b = corner(work->b, part.step, part.column).data;
+    p.b_panel = work->b.column * size;
+    // The next piece of this panel, or else the first of the panel that takes its place.
+    const int64_t ahead = work->rows > 2 ? STREAM_AHEAD : STREAM_AHEAD / 8;
+    p.fetch = fetch_evenly((const char *)p.b + ahead, bytes, p.rows, p.depth);
+    stream_panels(&p);
+}
+
+static void multiply_packed(const block *work, slab *s, piece part, piece next) {
+    const matrix b = corner(work->b, part.step, part.column);
+    const bool dots =
+        s->words && part.depth % 2 == 0 &&
+        (work->ordinary || (work->rows > STREAMED_ROWS && are_ordinary(FC_BF16, b.data, part.depth * PANEL)));
+    if (work->rows <= STREAMED_ROWS && !work->gathers && (b.dtype != FC_F8E4M3 || work->ordinary)) {
+        stream_packed(work, s, part, dots ? BF16_WORDS : widened_kind(b.dtype));
+        return;
+    }
+    panel_product p = product_of(work, s, part, dots ? BF16_WORDS : REAL_STEPS);
+    p.b = dots || b.dtype == REAL_DTYPE ? b.data : staged_b(work);
+    if (p.b != b.data) widen_panel(staged_b(work), b, part.depth, work->ordinary);
+    if (next.depth)
+        p.fetch = fetch_evenly(corner(work->b, next.step, next.column).data, next.depth * PANEL * dtype_size(b.dtype),
+                               p.rows, p.depth);
+    multiply_panel(&p);
+}
+
+// Each panel prefetches its place in the next piece, with the strips taking turns.
+static fetching fetch_unpacked(const block *work, piece next, int64_t at, int64_t depth) {
+    const int64_t size = dtype_size(work->b.dtype), rounds = depth / UNROLLED_STEPS;
+    if (work->decode || at >= next.columns || !next.depth || !rounds) return (fetching){0};
+    const matrix b = corner(work->b, next.step, next.column + at);
+    if (b.column == 1) // A row that starts within a cache line shares that with the panel before.
+        return (fetching){(const char *)b.data + CACHE_LINE - 1, b.row * size, rounds * b.row * size,
+                          ceil_div(next.depth, rounds)};
+    return (fetching){b.data, ceil_div(next.depth * size, rounds), b.column * size, b.row == 1 ? PANEL : 0};
+}
+
+static void multiply_unpacked(const block *work, slab *s, piece part, piece next) {
+    const matrix b = work->decode ? work->b : corner(work->b, part.step, part.column);
+    const int64_t stride = panel_stride(part.depth);
+    real *panels = staged_b(work);
+    bool dots = HAS_BF16_DOT && s->words && part.depth % 2 == 0;
+    for (int64_t at = 0; HAS_BF16_DOT && dots && at < part.columns; at += PANEL) {
+        pair_steps(panels + at / PANEL * stride, corner(b, 0, at), part.depth, min_i64(PANEL, part.columns - at));
+        dots = are_ordinary(FC_BF16, panels + at / PANEL * stride, part.depth * PANEL);
+    }
+    if (work->decode)
+        work->decode(work, panels, part.step, part.depth, part.column, part.columns);
+    else if (!dots)
+        stage_panels(panels, b, part.depth, part.columns);
+    for (int64_t at = 0; at < part.columns; at += PANEL, panels += stride) {
+        const piece one = {part.step, part.depth, part.column + at, min_i64(PANEL, part.columns - at)};
+        panel_product p = product_of(work, s, one, dots ? BF16_WORDS : REAL_STEPS);
+        p.b = panels;
+        p.fetch = fetch_unpacked(work, next, at, p.depth);
+        multiply_panel(&p);
+    }
+}
+
+// Past the last step, it is empty.
+static piece piece_at(const block *work, int64_t step, int64_t column, int64_t width) {
+    const int64_t *ends = work->gathers ? work->gathers->run_ends : NULL, left = work->columns - column;
+    const int64_t end = step == work->k ? step : ends ? ends[step] : min_i64(step + DEPTH_BLOCK, work->k);
+    // Panels that stream side by side must all be whole.
+    return (piece){step, end - step, column, left >= width ? width : work->b.packed ? min_i64(PANEL, left) : left};
+}
+
+static void finish_columns(const block *work, int64_t begin, int64_t end) {
+    block part = *work;
+    part.columns = end - begin;
+    part.sums += begin;
+    part.out = element_at(work->a.dtype, work->out, begin);
+    part.bias = work->bias && work->scale ? work->bias + begin : NULL;
+    finish_rows(&part, 0, work->rows);
+}
+
+static int64_t piece_width(const block *work) {
+    if (!work->b.packed) return work->decode || work->b.column == 1 ? STAGED_COLUMNS : PANEL;
+    return work->gathers || (work->b.dtype == FC_F8E4M3 && !work->ordinary) ? PANEL : streamed_columns(work->rows);
+}
+
+void compute_by_panels(const block *work) {
+    const bool dots = HAS_BF16_DOT && work->a.dtype == FC_BF16 && work->b.dtype == FC_BF16 && !work->decode &&
+                      work->rows > 2 && has_bf16_dot();
+    const int64_t width = piece_width(work), deepest = work->gathers ? work->k : slab_depth(work->rows);
+    for (int64_t first = 0, done = 0, finished = 0; first < work->k; first += deepest) {
+        slab s = slab_at(work, first, min_i64(first + deepest, work->k), dots);
+        for (piece part = piece_at(work, first, 0, width), next; part.step < s.last; part = next) {
+            const int64_t step = part.step + part.depth, column = part.column + part.columns;
+            next = step < s.last            ? piece_at(work, step, part.column, width)
+                   : column < work->columns ? piece_at(work, first, column, width)
+                                            : piece_at(work, s.last, 0, width);
+            (work->b.packed ? multiply_packed : multiply_unpacked)(work, &s, part, next);
+            if (++done % PIECES_BETWEEN_CHECKS == 0 && fc_interrupted()) return;
+            if (step < work->k || !work->out || (column - finished < FINISHED_COLUMNS && column < work->columns))
+                continue;
+            finish_columns(work, finished, column);
+            finished = column;
+        }
+    }
+}

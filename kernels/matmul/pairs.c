@@ -1,0 +1,105 @@
+#include "kernels/matmul/pairs.h"
+
+#include "native/cpu.h"
+
+typedef uint16_t loose_u16 __attribute__((aligned(1), may_alias));
+typedef uint32_t loose_u32 __attribute__((aligned(1), may_alias));
+
+FC_INLINE void join_steps(int64_t size, void *restrict to, const void *restrict even, const void *restrict odd) {
+    for (int at = 0; size == 1 && at < PANEL; at++)
+        ((loose_u16 *)to)[at] = (uint16_t)(((const uint8_t *)even)[at] << 8 | ((const uint8_t *)odd)[at]);
+    UNROLL
+    for (int at = 0; size == 2 && at < PANEL; at += LANES)
+        store_vector((loose_u32 *)to + at, (vu8)(widen_u16(load_halves((const loose_u16 *)even + at)) << 16 |
+                                                 widen_u16(load_halves((const loose_u16 *)odd + at))));
+}
+
+FC_INLINE void pair_steps_of(int64_t size, char *to, const char *from, int64_t stride, int64_t depth) {
+    for (; depth >= 2; depth -= 2, to += 2 * PANEL * size, from += 2 * stride)
+        join_steps(size, to, from, from + stride);
+    if (depth) memcpy(to, from, (size_t)(PANEL * size));
+}
+
+void pair_steps(void *panel, matrix b, int64_t depth, int64_t columns) {
+    _Alignas(CACHE_LINE) char gathered[2 * DEPTH_BLOCK * PANEL];
+    const int64_t size = dtype_size(b.dtype);
+    if (b.column != 1 || columns < PANEL) {
+        if (columns < PANEL) memset(gathered, 0, (size_t)(depth * PANEL * size));
+        gather_block(gathered, PANEL, b, depth, columns);
+        b.data = gathered, b.row = PANEL;
+    }
+    if (size == 1)
+        pair_steps_of(1, panel, b.data, b.row, depth);
+    else
+        pair_steps_of(2, panel, b.data, 2 * b.row, depth);
+}
+
+FC_INLINE void split_steps(int64_t size, void *restrict even, void *restrict odd, const void *restrict from) {
+    for (int at = 0; size == 1 && at < PANEL; at++) {
+        ((uint8_t *)even)[at] = (uint8_t)(((const loose_u16 *)from)[at] >> 8);
+        ((uint8_t *)odd)[at] = (uint8_t)((const loose_u16 *)from)[at];
+    }
+    UNROLL
+    for (int at = 0; size == 2 && at < PANEL; at += LANES) {
+        const vu32 both = (vu32)load_vector((const loose_u32 *)from + at);
+        store_halves((loose_u16 *)even + at, narrow_u16(both >> 16));
+        store_halves((loose_u16 *)odd + at, narrow_u16(both & 0xFFFF));
+    }
+}
+
+void unpair_steps(fc_dtype dtype, void *to, const void *panel, int64_t depth) {
+    const int64_t bytes = PANEL * dtype_size(dtype);
+    char *step = to;
+    const char *pair = panel;
+    for (; depth >= 2; depth -= 2, step += 2 * bytes, pair += 2 * bytes) {
+        if (dtype == FC_BF16)
+            split_steps(2, step, step + bytes, pair);
+        else
+            split_steps(1, step, step + bytes, pair);
+    }
+    if (depth) memcpy(step, pair, (size_t)bytes);
+}
+
+bool pair_rows(real *to, int64_t stride, matrix a, int64_t rows, int64_t depth) {
+    const int64_t bytes = 2 * depth;
+    if (a.column != 1) {
+        gather_block((char *)to, 2 * stride, a, rows, depth);
+        a.data = to, a.row = 2 * stride;
+    }
+    vi32 unusual = {0};
+    for (int64_t row = 0; row < rows; row++, to += stride) {
+        const char *from = element_at(FC_BF16, a.data, row * a.row);
+        for (int64_t at = 0; at < bytes; at += VECTOR_BYTES) {
+            const vu8 raw = bytes - at >= VECTOR_BYTES ? load_vector(from + at) : load_bytes(from + at, bytes - at);
+            unusual |= unusual_codes(FC_BF16, raw);
+            store_vector((char *)to + at, (vu8)((vu32)raw << 16 | (vu32)raw >> 16));
+        }
+    }
+    return !any_set(unusual);
+}
+
+FC_INLINE bool are_ordinary_as(fc_dtype dtype, const char *codes, int64_t bytes) {
+    vi32 unusual = {0};
+    int64_t at = 0;
+    UNROLL_BY_4
+    for (; at + VECTOR_BYTES <= bytes; at += VECTOR_BYTES) unusual |= unusual_codes(dtype, load_vector(codes + at));
+    if (at < bytes) unusual |= unusual_codes(dtype, load_bytes(codes + at, bytes - at));
+    return !any_set(unusual);
+}
+
+bool are_ordinary(fc_dtype dtype, const void *codes, int64_t count) {
+    return dtype == FC_BF16 ? are_ordinary_as(FC_BF16, codes, 2 * count) : are_ordinary_as(FC_F8E4M3, codes, count);
+}
+
+// The instruction is documented as two FMAs in a row, which is the order of every other path. Since a row's bits
+// depend on that, the CPU is asked to show it: the other order fails the first sum, and one rounding fails both.
+bool has_bf16_dot(void) {
+#if HAS_BF16_DOT
+    const int32_t one_and_one = 0x3F803F80, one_and_two = 0x3F804000, three_and_minus_one = 0x4040BF80;
+    return fc_enabled_features() & FC_HAS_BF16_DOT &&
+           dot_bf16(splat(0x1p24f), one_and_two + (vi32){0}, one_and_one + (vi32){0})[0] == 0x1p24f + 2 &&
+           dot_bf16(splat(0x1p24f), three_and_minus_one + (vi32){0}, one_and_one + (vi32){0})[0] == 0x1p24f + 4;
+#else
+    return false;
+#endif
+}

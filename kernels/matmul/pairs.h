@@ -1,0 +1,31 @@
+// Panels of bf16 or fp8 that hold their steps in pairs, as steps.h describes.
+//
+// Values are `ordinary` if the fast paths take them exactly: an fp8 that is not NaN, and a bf16 that is 0 or above
+// 2^-50. The dot instruction flushes subnormals, which sums of products of such numbers never come near.
+#pragma once
+#include "kernels/matmul/panels.h"
+#include "kernels/matmul/steps.h"
+
+FC_INLINE vi32 unusual_codes(fc_dtype dtype, vu8 codes) {
+    return dtype == FC_BF16 ? (vi32)(((vu16)codes & 0x7FFF) - 1 < (77 << 7)) : (vi32)((codes & 0x7F) == 0x7F);
+}
+
+#define pair_steps FC_PASTE(fc_pair_steps, FC_ISA, f32)
+#define unpair_steps FC_PASTE(fc_unpair_steps, FC_ISA, f32)
+#define pair_rows FC_PASTE(fc_pair_rows, FC_ISA, f32)
+#define are_ordinary FC_PASTE(fc_are_ordinary, FC_ISA, f32)
+#define has_bf16_dot FC_PASTE(fc_has_bf16_dot, FC_ISA, f32)
+
+// One panel, from up to DEPTH_BLOCK steps and up to PANEL columns of a b that is not packed. Other columns are zeros.
+void pair_steps(void *panel, matrix b, int64_t depth, int64_t columns);
+
+// The reverse, to [depth][PANEL] in the same type.
+void unpair_steps(fc_dtype dtype, void *to, const void *panel, int64_t depth);
+
+// Rows of bf16 as rows of words, `stride` words apart, each with room for whole vectors. It says if they are ordinary.
+bool pair_rows(real *to, int64_t stride, matrix a, int64_t rows, int64_t depth);
+
+bool are_ordinary(fc_dtype dtype, const void *codes, int64_t count);
+
+// Whether the instruction is there, and gives the bits of FMAs.
+bool has_bf16_dot(void);

@@ -1,0 +1,108 @@
+// One register tile of a panel_product. tiles.c and streamed.c make a function of it for each shape that they need.
+#pragma once
+#include "kernels/matmul/tiles.h"
+
+enum { MOST_VECTORS = STREAMED_VECTORS, LONE = -1 };
+
+typedef struct {
+    step_kind kind;
+    int height, vectors;
+    bool gathers, streams;
+} tile_shape;
+
+FC_INLINE void multiply_step(tile_shape shape, const real *const *rows, int64_t at, const char *b, int64_t b_panel,
+                             int step, vreal sums[][MOST_VECTORS]) {
+    // Side by side, there are too many vectors to hold them all first.
+    const int by_vector = shape.vectors > PANEL_VECTORS ? shape.height : 0, by_row = shape.height - by_vector;
+    vreal across[MOST_VECTORS];
+    UNROLL
+    for (int v = 0; v < shape.vectors; v++) {
+        const char *panel = b + v / PANEL_VECTORS * b_panel;
+        across[v] = step == LONE ? load_lone_step(shape.kind, panel, v % PANEL_VECTORS)
+                                 : load_step(shape.kind, panel, step, v % PANEL_VECTORS);
+        UNROLL
+        for (int row = 0; row < by_vector; row++)
+            sums[row][v] =
+                add_step_product(shape.kind, sums[row][v], splat_step(shape.kind, rows[row] + at), across[v]);
+    }
+    UNROLL
+    for (int row = 0; row < by_row; row++) {
+        const vreal down = splat_step(shape.kind, rows[row] + at);
+        UNROLL
+        for (int v = 0; v < shape.vectors; v++)
+            sums[row][v] = add_step_product(shape.kind, sums[row][v], down, across[v]);
+    }
+}
+
+// Rows [first, first + live), to whole vectors of c. A taller tile repeats the last row.
+FC_INLINE void multiply_tile(tile_shape shape, const panel_product *p, int64_t first, int64_t live, real *c,
+                             int64_t c_row, const char *fetch, int64_t fetch_step) {
+    const int64_t bytes = step_bytes(shape.kind), b_panel = p->b_panel, *offsets = p->offsets;
+    const int64_t fetched = shape.streams ? UNROLLED_STEPS * bytes : bytes;
+    const real *rows[TILE_ROWS];
+    vreal sums[TILE_ROWS][MOST_VECTORS];
+    UNROLL
+    for (int row = 0; row < shape.height; row++) {
+        const int64_t index = first + min_i64(row, live - 1);
+        rows[row] = p->a + (shape.gathers ? p->starts[index] : index * p->a_row);
+        __asm__("" : "+r"(rows[row])); // or gcc gives each offset a register of its own
+        UNROLL
+        for (int v = 0; v < shape.vectors; v++) sums[row][v] = splat(0);
+        if (shape.streams) continue;
+        fetch_lines(c, row * c_row * REAL_BYTES, shape.vectors * VECTOR_BYTES);
+        fetch_lines(c, row * c_row * REAL_BYTES + shape.vectors * VECTOR_BYTES - 1, 1);
+    }
+
+    const char *b = p->b;
+    int64_t at = 0;
+    for (const int64_t end = p->depth & -UNROLLED_STEPS; at < end;) {
+        UNROLL
+        for (int v = 0; v < shape.vectors; v += PANEL_VECTORS) {
+            UNROLL
+            for (int line = 0; line < fetched; line += CACHE_LINE)
+                __builtin_prefetch((const void *)((uintptr_t)fetch + (uintptr_t)(v / PANEL_VECTORS * b_panel + line)),
+                                   0, 2);
+        }
+        UNROLL
+        for (int step = 0; step < UNROLLED_STEPS; step++)
+            multiply_step(shape, rows, shape.gathers ? offsets[at + step] : at + step, b, b_panel, step, sums);
+        at += UNROLLED_STEPS, b += UNROLLED_STEPS * bytes;
+        fetch = (const char *)((uintptr_t)fetch + (uintptr_t)fetch_step);
+        __asm__("" : "+r"(at));
+    }
+    if ((shape.kind == BF16_STEPS || shape.kind == F8_STEPS) && p->depth - at >= 2) {
+        multiply_step(shape, rows, at, b, b_panel, 0, sums);
+        multiply_step(shape, rows, at + 1, b, b_panel, 1, sums);
+        at += 2, b += 2 * bytes;
+    }
+    for (; at < p->depth; at++, b += bytes)
+        multiply_step(shape, rows, shape.gathers ? offsets[at] : at, b, b_panel, LONE, sums);
+
+    const real *bias = p->bias;
+    const bool adds = p->adds;
+    UNROLL
+    for (int row = 0; row < shape.height; row++, c += c_row) {
+        if (row >= live) continue;
+        UNROLL
+        for (int v = 0; v < shape.vectors; v++) {
+            vreal sum = adds ? add_sums(shape.kind, load(c + v * LANES), sums[row][v]) : sums[row][v];
+            store(c + v * LANES, shape.kind < I16_WORDS && bias ? sum + load(bias + v * LANES) : sum);
+        }
+    }
+}
+
+typedef void tile_function(const panel_product *p, int64_t first, int64_t live, real *c, int64_t c_row,
+                           const char *fetch, int64_t fetch_step);
+
+// A function for each shape keeps the register allocator's job small. A `snug` one is never taller than its rows.
+#define DEFINE_TILE(name, snug, ...)                                                                                   \
+    FC_NOINLINE void name(const panel_product *p, int64_t first, int64_t live, real *c, int64_t c_row,                 \
+                          const char *fetch, int64_t fetch_step) {                                                     \
+        const tile_shape shape = {__VA_ARGS__};                                                                        \
+        multiply_tile(shape, p, first, snug ? shape.height : live, c, c_row, fetch, fetch_step);                       \
+    }
+
+#define pass_strips FC_NAME(pass_strips)
+
+// `by_height` has a function for each height from 1, all `width` columns wide.
+void pass_strips(const panel_product *p, tile_function *const by_height[TILE_ROWS], int64_t width);

@@ -1,0 +1,53 @@
+// The micro-kernel of large products and convolutions. Strips of a pass over one piece of b, which stays in the cache,
+// and between them they prefetch the next.
+#pragma once
+#include "kernels/matmul/steps.h"
+
+enum {
+    UNROLLED_STEPS = 4,
+    STREAMED_ROWS = 3 * TILE_ROWS,
+    STREAMED_VECTORS = 8, // the sums that hide an FMA's latency
+};
+
+// Each of the first `strips` strips starts `strip` bytes after the one before, and moves on by `step` bytes for each
+// UNROLLED_STEPS. There it prefetches one step of a panel, or all UNROLLED_STEPS if the product is streamed.
+typedef struct {
+    const char *from;
+    int64_t step, strip, strips;
+} fetching;
+
+// c[i][j] = (c[i][j] if it `adds`) + (the sum over p of a[i * a_row + p] * b[p][j], in the order of p) + bias[j].
+typedef struct {
+    step_kind kind;
+    const real *a;
+    const void *b;
+    real *c;
+    const real *bias;
+    int64_t rows, columns, depth, a_row, c_row; // `depth` counts words if the kind has them
+    bool adds;
+    fetching fetch;
+    const int64_t *starts, *offsets; // if given, a's element is at starts[i] + offsets[p]
+    int64_t b_panel;                 // in bytes
+} panel_product;
+
+// One or two rows stream several panels side by side.
+FC_INLINE int64_t streamed_columns(int64_t rows) {
+    return rows <= 2 ? max_i64(STREAMED_VECTORS / rows * LANES, PANEL) : PANEL;
+}
+
+#define multiply_panel FC_NAME(multiply_panel)
+#define stream_panels FC_NAME(stream_panels)
+
+// Up to PANEL columns, of REAL_STEPS or words.
+void multiply_panel(const panel_product *p);
+
+// The same bits for up to STREAMED_ROWS rows, whose b comes from memory. It takes every kind but U8_WORDS and
+// I16_WORDS, no `offsets`, and either up to PANEL columns or streamed_columns(rows).
+void stream_panels(const panel_product *p);
+
+// Spreads the prefetching of `bytes` evenly over a product's strips.
+FC_INLINE fetching fetch_evenly(const void *from, int64_t bytes, int64_t rows, int64_t depth) {
+    const uint32_t strips = (uint32_t)(rows + TILE_ROWS - 1) / TILE_ROWS, rounds = (uint32_t)depth / UNROLLED_STEPS;
+    const uint32_t strip = ((uint32_t)bytes + strips - 1) / strips;
+    return (fetching){from, rounds ? (strip + rounds - 1) / rounds : 0, strip, strips};
+}
