@@ -36,4 +36,11 @@ FC_INLINE int64_t shared_part(int64_t total, int64_t limit, int64_t unit, int64_
     return round_up(ceil_div(total, round_up(ceil_div(total, limit), ways)), unit);
 }
 
+// Where part `index` starts, if `total` is dealt into `parts` as evenly as multiples of `unit` allow.
+FC_INLINE int64_t part_start(int64_t total, int64_t parts, int64_t unit, int64_t index) {
+    if (index == 0 || index == parts) return index ? total : 0;
+    const int64_t units = ceil_div(total, unit);
+    return (units / parts * index + units % parts * index / parts) * unit;
+}
+
 FC_INLINE int64_t even_part(int64_t total, int64_t limit, int64_t unit) { return shared_part(total, limit, unit, 1); }

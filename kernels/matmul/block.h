@@ -4,10 +4,11 @@
 #include "kernels/matmul/tiles.h"
 
 enum {
-    // A slab is the part of a that stays in the L2 cache while b passes. It takes half of 512 KiB, or of 1 MiB with
-    // AVX-512.
+    // A slab is the part of a that stays in the L2 cache while b passes. It takes up to half of 512 KiB, or of 1 MiB
+    // with AVX-512. A quarter is 2% faster, unless more rows would share the cost of staging b.
     SLAB_ITEMS = (VECTOR_BYTES == 64 ? 480 : 240) * 1024 / REAL_BYTES,
     SLAB_ROWS = SLAB_ITEMS / DEPTH_BLOCK < 240 ? SLAB_ITEMS / DEPTH_BLOCK : 240,
+    PACKED_SLAB_ROWS = VECTOR_BYTES == 64 ? SLAB_ROWS : 120,
     ROW_PADDING = CACHE_LINE / REAL_BYTES, // keeps staged rows out of each other's cache sets
     STAGED_SLAB_ITEMS = SLAB_ITEMS + SLAB_ROWS * 2 * ROW_PADDING,
     STAGED_COLUMNS = 64, // of b, at once
@@ -76,6 +77,6 @@ block_method compute_narrow;   // any rows, against fewer columns than a vector 
 block_method compute_integers; // its `sums` has a spare row, and then as many i64 if k is over INTEGER_DEPTH
 
 // The most steps, or words, of that many rows that make a slab.
-FC_INLINE int64_t slab_depth(int64_t rows) { return clamp_i64(SLAB_ITEMS / DEPTH_BLOCK / rows, 1, 64) * DEPTH_BLOCK; }
+FC_INLINE int64_t slab_depth(int64_t rows) { return clamp_i64(SLAB_ITEMS / 2 / DEPTH_BLOCK / rows, 1, 64) * DEPTH_BLOCK; }
 
 FC_INLINE real *staged_b(const block *work) { return work->staging + STAGING_ITEMS - STAGED_PANELS_ITEMS; }

@@ -5,7 +5,6 @@
 
 enum {
     FINISHED_COLUMNS = 128, // get their activation together, while they are in the cache
-    STREAM_AHEAD = 8192,    // bytes
     PIECES_BETWEEN_CHECKS = 64,
 };
 
@@ -23,9 +22,7 @@ typedef struct {
 static void make_reals(const block *work, slab *s) {
     const matrix a = corner(work->a, 0, s->first);
     const int64_t depth = s->last - s->first;
-    // Rows that lie a multiple of half a page apart would crowd a few cache sets.
-    const bool crowded = a.row * REAL_BYTES % 2048 == 0 && work->rows > STREAMED_ROWS && work->columns > 4 * PANEL;
-    const bool in_place = a.dtype == REAL_DTYPE && a.column == 1 && !crowded;
+    const bool in_place = a.dtype == REAL_DTYPE && a.column == 1;
     s->reals = in_place ? a.data : work->staging;
     s->row = in_place ? a.row : padded_stride(depth);
     if (!in_place) stage_rows(work->staging, s->row, a, work->rows, depth);
@@ -63,13 +60,10 @@ static panel_product product_of(const block *work, slab *s, piece part, step_kin
 
 // Few rows are bound by memory, and take b as it comes.
 static void stream_packed(const block *work, slab *s, piece part, step_kind kind) {
-    const int64_t size = dtype_size(work->b.dtype), bytes = part.depth * PANEL * size;
-    panel_product p = product_of(work, s, part, kind);
+        panel_product p = product_of(work, s, part, kind);
     p.b = corner(work->b, part.step, part.column).data;
-    p.b_panel = work->b.column * size;
-    // The next piece of this panel, or else the first of the panel that takes its place.
-    const int64_t ahead = work->rows > 2 ? STREAM_AHEAD : STREAM_AHEAD / 8;
-    p.fetch = fetch_evenly((const char *)p.b + ahead, bytes, p.rows, p.depth);
+    p.b_panel = work->b.column * dtype_size(work->b.dtype);
+    p.fetch = fetch_streamed(&p);
     stream_panels(&p);
 }
 

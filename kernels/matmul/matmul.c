@@ -9,6 +9,7 @@ enum {
     LIGHT_BLOCK_ROWS = 1026, // for the methods that stage no slab
     FEW_ROWS_FOR_DOTS = 12,
     IN_PLACE_BYTES = 16384,
+    MOST_PACKED_BYTES = 12 << 20, // which scratch memory keeps from call to call
     // A deeper sum is cut into pieces, which threads share and which are then added in order.
     DEEP = 32768,
     DEEP_PIECES = 32,
@@ -19,7 +20,8 @@ enum {
 typedef struct {
     products all;
     block_method *method;
-    int64_t block_rows, block_columns, row_blocks, column_blocks;
+    bool ordinary;
+    int64_t block_rows, block_columns, row_blocks, column_blocks, column_unit;
     int64_t sums_row, sums_items;
     // For a deep product: the block in hand, and its pieces' sums.
     block deep;
@@ -31,19 +33,21 @@ FC_INLINE bool is_integer(fc_dtype dtype) { return dtype == FC_I8 || dtype == FC
 // `bias` has room for a block's widened bias.
 static block block_at(const plan *job, int64_t item, real *bias) {
     const fc_matmul_params *p = job->all.frame->params;
-    int64_t row = item % job->row_blocks * job->block_rows, rest = item / job->row_blocks;
-    int64_t column = rest % job->column_blocks * job->block_columns, batch = rest / job->column_blocks;
+    const int64_t down = item % job->row_blocks, rest = item / job->row_blocks;
+    const int64_t across = rest % job->column_blocks, batch = rest / job->column_blocks;
+    const int64_t row = part_start(job->all.m, job->row_blocks, TILE_ROWS, down);
+    const int64_t column = part_start(p->n, job->column_blocks, job->column_unit, across);
     walk_cursor at;
     walk_seek(&job->all.batch, &at, batch);
     block work = {corner(job->all.a, row, 0),
                   corner(job->all.b, 0, column),
-                  min_i64(job->block_rows, job->all.m - row),
-                  min_i64(job->block_columns, p->n - column),
+                  part_start(job->all.m, job->row_blocks, TILE_ROWS, down + 1) - row,
+                  part_start(p->n, job->column_blocks, job->column_unit, across + 1) - column,
                   p->k,
                   .scale = (real)p->b_scale,
                   .activation = p->activation,
                   .out_row = p->n,
-                  .ordinary = p->b_ordinary};
+                  .ordinary = job->ordinary};
     work.a.data = element_at(p->dtype, work.a.data, at.offset[A]);
     work.b.data = element_at(p->b_dtype, work.b.data, at.offset[B]);
     work.out = element_at(p->dtype, operand(job->all.frame, OUT), (batch * job->all.m + row) * p->n + column);
@@ -144,15 +148,30 @@ static block_method *choose_method(const plan *job, int64_t n, int64_t k) {
     return compute_by_panels;
 }
 
+// A b that each of many slabs would stage again is packed once.
+static fc_status pack_if_reused(plan *job, int64_t n, int64_t k) {
+    matrix *b = &job->all.b;
+    const int64_t bytes = round_up(n, PANEL) * k * dtype_size(b->dtype);
+    if (job->method != compute_by_panels || b->packed || k > DEEP || bytes > MOST_PACKED_BYTES) return FC_OK;
+    if (job->all.batch.rank > 0 || job->all.m <= 2 * SLAB_ROWS) return FC_OK;
+    void *panels = fc_scratch(SCRATCH_SHARED, bytes);
+    const fc_status status = panels ? pack_matrix(panels, *b, k, n, &job->ordinary) : FC_NO_MEMORY;
+    *b = packed_matrix(panels, b->dtype, k);
+    return status;
+}
+
 static void cut_blocks(plan *job, int64_t n, bool deep, int64_t ways) {
     const int64_t m = job->block_rows = job->all.m;
+    job->column_unit = PANEL;
     if (job->method == compute_row_major) {
         job->block_columns = shared_part(n, m <= TILE_ROWS ? 16384 / REAL_BYTES : 32 * PANEL, PANEL, ways);
     } else if (job->method == compute_dots || (job->all.b.packed && m <= STREAMED_ROWS)) {
-        job->block_columns = shared_part(n, 512, streamed_columns(m), ways > 1 ? 4 * ways : 1);
+        job->column_unit = streamed_columns(m);
+        job->block_columns = shared_part(n, 512, job->column_unit, ways > 1 ? 4 * ways : 1);
     } else {
         const bool light = job->method == compute_in_place || job->method == compute_narrow;
-        const int64_t most_rows = deep ? DEEP_BLOCK_ROWS : light ? LIGHT_BLOCK_ROWS : SLAB_ROWS;
+        const int64_t slab_rows = job->all.b.packed ? PACKED_SLAB_ROWS : SLAB_ROWS;
+        const int64_t most_rows = deep ? DEEP_BLOCK_ROWS : light ? LIGHT_BLOCK_ROWS : slab_rows;
         // Threads share the larger operand out, and each reads all of the other.
         const bool by_rows = (m > n && m >= 8 * TILE_ROWS * ways) || n < ways * PANEL;
         job->block_rows = min_i64(shared_part(m, most_rows, TILE_ROWS, by_rows ? ways : 1), m);
@@ -169,8 +188,9 @@ fc_status FC_NAME(matmul)(const fc_frame *frame) {
     plan job;
     job.all.frame = frame;
     job.all.m = p->m;
+    job.ordinary = p->b_ordinary;
     job.all.a = (matrix){operand(frame, A), p->dtype, false, p->a.row, p->a.column};
-    job.all.b = p->b_packed ? (matrix){operand(frame, B), p->b_dtype, true, PANEL, PANEL * p->k}
+    job.all.b = p->b_packed ? packed_matrix(operand(frame, B), p->b_dtype, p->k)
                             : (matrix){operand(frame, B), p->b_dtype, false, p->b.row, p->b.column};
     job.all.batch.rank = 0;
     for (int axis = 0; axis < p->rank; axis++)
@@ -179,6 +199,7 @@ fc_status FC_NAME(matmul)(const fc_frame *frame) {
     job.method = choose_method(&job, p->n, p->k);
     fc_status status;
     if (job.method != compute_narrow && !is_integer(p->dtype) && multiply_in_lanes(&job.all, &status)) return status;
+    if ((status = pack_if_reused(&job, p->n, p->k))) return status;
 
     const bool deep = p->k > DEEP && !is_integer(p->dtype);
     const int64_t batches = walk_size(&job.all.batch);

@@ -7,47 +7,75 @@
 
 enum { FROM_SLOT, TO_SLOT, ORDINARY_SLOT };
 
+// Of a b that is dense along its rows, neighbouring panels are packed together, so that each page is read in long runs.
+enum { ROW_MAJOR_BYTES = 1024, ROW_MAJOR_STEPS = 8 };
+
 typedef struct {
-    const fc_frame *frame;
+    char *panels;
+    matrix b;
+    int64_t depth, columns, width;
     atomic_bool *unusual;
 } plan;
 
-static void unpack_piece(fc_dtype dtype, char *to, int64_t row_bytes, const char *from, int64_t depth, int64_t rows) {
-    const int64_t size = dtype_size(dtype);
-    _Alignas(CACHE_LINE) char plain[2 * DEPTH_BLOCK * PANEL];
-    if (is_paired(dtype)) unpair_steps(dtype, plain, from, depth);
-    transpose(size, to, row_bytes, is_paired(dtype) ? plain : from, PANEL * size, depth, rows);
+static void pack_columns(const void *context, int64_t begin, int64_t end, void *scratch) {
+    const plan *job = context;
+    const fc_dtype dtype = job->b.dtype;
+    const int64_t size = dtype_size(dtype), steps = job->width > PANEL ? ROW_MAJOR_STEPS : DEPTH_BLOCK;
+    for (int64_t first = begin * job->width; first < end * job->width; first += job->width) {
+        const int64_t last = min_i64(first + job->width, job->columns);
+        for (int64_t step = 0; step < job->depth; step += steps) {
+            for (int64_t column = first; column < last; column += PANEL) {
+                const int64_t depth = min_i64(steps, job->depth - step), live = min_i64(PANEL, last - column);
+                const matrix from = corner(job->b, step, column);
+                char *to = job->panels + (column * job->depth + step * PANEL) * size;
+                if (is_paired(dtype)) {
+                    pair_steps(to, from, depth, live);
+                    if (!are_ordinary(dtype, to, depth * PANEL) && !*job->unusual) *job->unusual = true;
+                } else if (from.column == 1 && live == PANEL && dtype == REAL_DTYPE) {
+                    for (int64_t at = 0; at < depth; at++, to += PANEL * REAL_BYTES)
+                        memcpy(to, corner(from, at, 0).data, PANEL * REAL_BYTES);
+                } else {
+                    if (live < PANEL) memset(to, 0, (size_t)(depth * PANEL * size));
+                    gather_block(to, PANEL, from, depth, live);
+                }
+            }
+        }
+    }
 }
 
-static void pack_panels(const void *context, int64_t begin, int64_t end, void *scratch) {
-    const plan *job = context;
-    const fc_pack_params *p = job->frame->params;
-    const int64_t size = dtype_size(p->dtype), row_bytes = p->k * size, bytes = PANEL * size;
-    const matrix weight = {operand(job->frame, FROM_SLOT), p->dtype, false, p->column, p->row};
-    for (int64_t index = begin; index < end; index++) {
-        const char *from = (char *)operand(job->frame, FROM_SLOT) + index * PANEL * row_bytes;
-        char *to = (char *)operand(job->frame, TO_SLOT) + index * PANEL * row_bytes;
-        const int64_t rows = min_i64(PANEL, p->n - index * PANEL);
-        if (!p->unpack && rows < PANEL) memset(to, 0, (size_t)(PANEL * row_bytes));
+fc_status pack_matrix(void *panels, matrix b, int64_t depth, int64_t columns, bool *ordinary) {
+    const int64_t size = dtype_size(b.dtype);
+    const int64_t width =
+        b.column == 1 ? shared_part(max_i64(columns, 1), ROW_MAJOR_BYTES / size, PANEL, fc_get_num_threads()) : PANEL;
+    atomic_bool unusual = false;
+    const fc_status status = fc_parallel(pack_columns, &(plan){panels, b, depth, columns, width, &unusual},
+                                         depth ? ceil_div(columns, width) : 0, traffic_cycles(4 * width * depth * size), 0);
+    *ordinary = !unusual;
+    return status;
+}
+
+static void unpack_panels(const void *frame, int64_t begin, int64_t end, void *scratch) {
+    const fc_pack_params *p = ((const fc_frame *)frame)->params;
+    const int64_t size = dtype_size(p->dtype);
+    _Alignas(CACHE_LINE) char plain[2 * DEPTH_BLOCK * PANEL];
+    for (int64_t row = begin * PANEL; row < end * PANEL; row += PANEL) {
         for (int64_t step = 0; step < p->k; step += DEPTH_BLOCK) {
             const int64_t depth = min_i64(DEPTH_BLOCK, p->k - step);
-            if (p->unpack) {
-                unpack_piece(p->dtype, to + step * size, row_bytes, from + step * bytes, depth, rows);
-            } else if (is_paired(p->dtype)) {
-                pair_steps(to + step * bytes, corner(weight, step, index * PANEL), depth, rows);
-                if (!are_ordinary(p->dtype, to + step * bytes, depth * PANEL)) *job->unusual = true;
-            } else {
-                gather_block(to + step * bytes, PANEL, corner(weight, step, index * PANEL), depth, rows);
-            }
+            const void *from = element_at(p->dtype, operand(frame, FROM_SLOT), row * p->k + step * PANEL);
+            if (is_paired(p->dtype)) unpair_steps(p->dtype, plain, from, depth);
+            transpose(size, element_at(p->dtype, operand(frame, TO_SLOT), row * p->k + step), p->k * size,
+                      is_paired(p->dtype) ? plain : from, PANEL * size, depth, min_i64(PANEL, p->n - row));
         }
     }
 }
 
 fc_status FC_NAME(pack)(const fc_frame *frame) {
     const fc_pack_params *p = frame->params;
-    atomic_bool unusual = false;
-    fc_status status = fc_parallel(pack_panels, &(plan){frame, &unusual}, p->k ? ceil_div(p->n, PANEL) : 0,
-                                   traffic_cycles(4 * PANEL * p->k * dtype_size(p->dtype)), 0);
-    if (frame->count > ORDINARY_SLOT) *(uint8_t *)operand(frame, ORDINARY_SLOT) = !unusual;
+    const matrix weight = {operand(frame, FROM_SLOT), p->dtype, false, p->column, p->row};
+    bool ordinary = false;
+    const fc_status status = p->unpack ? fc_parallel(unpack_panels, frame, p->k ? ceil_div(p->n, PANEL) : 0,
+                                                     traffic_cycles(4 * PANEL * p->k * dtype_size(p->dtype)), 0)
+                                       : pack_matrix(operand(frame, TO_SLOT), weight, p->k, p->n, &ordinary);
+    if (frame->count > ORDINARY_SLOT) *(uint8_t *)operand(frame, ORDINARY_SLOT) = ordinary;
     return status;
 }

@@ -20,10 +20,18 @@ FC_INLINE matrix corner(matrix x, int64_t i, int64_t j) {
     return x;
 }
 
+FC_INLINE matrix packed_matrix(const void *panels, fc_dtype dtype, int64_t depth) {
+    return (matrix){panels, dtype, true, PANEL, PANEL * depth};
+}
+
+#define pack_matrix FC_NAME(pack_matrix)
 #define stage_panels FC_NAME(stage_panels)
 #define widen_panel FC_NAME(widen_panel)
 #define stage_rows FC_NAME(stage_rows)
 #define gather_block FC_NAME(gather_block)
+
+// Packs all of b on the pool's threads, and finds whether it is `ordinary`, as pairs.h means it.
+fc_status pack_matrix(void *panels, matrix b, int64_t depth, int64_t columns, bool *ordinary);
 
 // Copies a block in its storage type, whatever its strides, into dense rows that lie `stride` apart.
 void gather_block(char *to, int64_t stride, matrix x, int64_t rows, int64_t columns);

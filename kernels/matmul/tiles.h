@@ -51,3 +51,10 @@ FC_INLINE fetching fetch_evenly(const void *from, int64_t bytes, int64_t rows, i
     const uint32_t strip = ((uint32_t)bytes + strips - 1) / strips;
     return (fetching){from, rounds ? (strip + rounds - 1) / rounds : 0, strip, strips};
 }
+
+// One strip prefetches a little way ahead of itself, and several share the piece that follows theirs.
+FC_INLINE fetching fetch_streamed(const panel_product *p) {
+    const int64_t bytes = p->depth * step_bytes(p->kind);
+    const int64_t ahead = p->rows > TILE_ROWS ? bytes : PANEL * REAL_BYTES * (p->rows > 2 ? 32 : UNROLLED_STEPS);
+    return fetch_evenly((const void *)((uintptr_t)p->b + (uintptr_t)ahead), bytes, p->rows, p->depth);
+}
