@@ -193,6 +193,11 @@ typedef fc_qmatmul_params fc_packed_block_rows_params; // packed, indices, block
 typedef fc_qmatmul_params fc_nf4_matmul_params;        // x, codes, absmax, bias?, out
 typedef fc_qmatmul_params fc_nf4_quantize_params;      // w, absmax, codes
 typedef fc_qmatmul_params fc_nf4_dequantize_params;    // codes, absmax, out (f32)
+typedef fc_qmatmul_params fc_int8_matmul_params;       // x, codes, scales [n], bias?, out
+typedef fc_qmatmul_params fc_int8_quantize_params;     // w, scales, codes
+typedef fc_qmatmul_params fc_int8_dequantize_params;   // codes, scales, out (f32)
+typedef fc_qmatmul_params fc_int8_pack_params;         // codes, packed
+typedef fc_qmatmul_params fc_int8_rows_params;         // packed, indices, codes
 
 // weight [n, k], packed, and if wanted one u8: whether it holds only values that the fast paths take. With `unpack`,
 // the first two change places.

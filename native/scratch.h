@@ -24,3 +24,9 @@ FC_INLINE void *carve(char **cursor, int64_t bytes) {
     *cursor += round_up(bytes, CACHE_LINE);
     return part;
 }
+
+// The same for a block that may be NULL, so that one function can both measure it and lay it out.
+FC_INLINE void *place(char *block, int64_t *used, int64_t bytes) {
+    *used += round_up(bytes, CACHE_LINE);
+    return block ? block + *used - round_up(bytes, CACHE_LINE) : NULL;
+}

@@ -189,6 +189,24 @@ def weight_conversion(op):
     return make
 
 
+def int8(op):
+    def make(new, key):
+        values, x = new(3, 6, dtype=key[0] if op == "quantize" else "f32"), new(2, 6)
+        x[:] = [[127, -3, 0, 100, 99, 5], [1, 2, 3, 4, -127, -127]]
+        w, sizes = ops.quantize(values, "int8"), {"n": 3, "k": 6}
+        codes, panels = w.data.view(np.int8), ops.pack(w)._parts[0].view(np.int8)
+        if op == "matmul":
+            return Sample([x, codes, w.scales], {**sizes, "m": 2}, reference.linear(x, w))
+        return {
+            "quantize": Sample([values, w.scales], sizes, codes),
+            "dequantize": Sample([codes, w.scales], sizes, reference.dequantize(w)),
+            "pack": Sample([codes], sizes, panels),
+            "rows": Sample([panels, U32([2, 0])], {**sizes, "n_indices": 2}, codes[[2, 0]]),
+        }[op]
+
+    return make
+
+
 def nf4_matmul(new, key):
     w, params = random_weight("nf4", 3, 128), {"batch": 2, "m": 1, "n": 3, "k": 128, "block_size": 64}
     return plain("nf4_matmul", [new(2, 128), w.data, w.absmax], params)
@@ -394,6 +412,7 @@ SAMPLES = {
     "qmatmul": qmatmul("q4_k"),
     **{f"qmatmul_{format.spelling}_f32": qmatmul(name) for name, format in GGML_FORMATS.items()},
     "nf4_matmul": nf4_matmul,
+    **{f"int8_{op}": int8(op) for op in ("matmul", "quantize", "dequantize", "pack", "rows")},
     **{
         op: weight_conversion(op)
         for op in ("quantize", "dequantize", "pack_blocks", "packed_block_rows", "nf4_quantize", "nf4_dequantize")

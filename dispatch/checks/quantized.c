@@ -86,3 +86,43 @@ void fc_check_nf4_dequantize(checker *c, const fc_nf4_dequantize_params *p) {
     expect_input(c, 0, expect_absmax(c, 1, p));
     expect_output(c, 2, PRODUCT(c, p->n, p->k, 4), 0);
 }
+
+static int64_t int8_bytes(checker *c, int64_t n, int64_t k, bool packed) {
+    if (PRODUCT(c, n, k) == 0) return 0;
+    return packed ? PRODUCT(c, round_up(n, fc_panel_width(FC_F32)), round_up(k, 4)) : n * k;
+}
+
+void fc_check_int8_matmul(checker *c, const fc_int8_matmul_params *p) {
+    expect_buffers(c, 5);
+    expect_input(c, 1, int8_bytes(c, p->n, p->k, p->packed));
+    expect_input(c, 2, PRODUCT(c, p->n, 4));
+    expect_layer(c, p);
+}
+
+void fc_check_int8_quantize(checker *c, const fc_int8_quantize_params *p) {
+    expect_buffers(c, 3);
+    expect_narrow_or_f32(c, p->dtype);
+    expect_input(c, 0, PRODUCT(c, p->n, p->k, dtype_size(p->dtype)));
+    expect_input(c, 1, PRODUCT(c, p->n, 4));
+    expect_output(c, 2, PRODUCT(c, p->n, p->k), 0);
+}
+
+void fc_check_int8_dequantize(checker *c, const fc_int8_dequantize_params *p) {
+    expect_buffers(c, 3);
+    expect_input(c, 0, PRODUCT(c, p->n, p->k));
+    expect_input(c, 1, PRODUCT(c, p->n, 4));
+    expect_output(c, 2, PRODUCT(c, p->n, p->k, 4), 0);
+}
+
+void fc_check_int8_pack(checker *c, const fc_int8_pack_params *p) {
+    expect_buffers(c, 2);
+    expect_input(c, 0, PRODUCT(c, p->n, p->k));
+    expect_output(c, 1, int8_bytes(c, p->n, p->k, true), 0);
+}
+
+void fc_check_int8_rows(checker *c, const fc_int8_rows_params *p) {
+    expect_buffers(c, 3);
+    expect_input(c, 0, int8_bytes(c, p->n, p->k, true));
+    expect_indices(c, 1, p->index_dtype, p->indices, p->n);
+    expect_output(c, 2, PRODUCT(c, p->indices, p->k), 0);
+}

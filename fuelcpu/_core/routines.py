@@ -163,6 +163,11 @@ PACKED_BLOCK_ROWS = _bytes("packed_block_rows", "packed indices", optional=f"blo
 NF4_MATMUL = _product("nf4_matmul", "x w absmax bias?", optional=f"format packed activation {_LOOKUP}", works_in="f32")
 NF4_QUANTIZE = _bytes("nf4_quantize", "w absmax", optional=f"format packed {_LAYER} {_LOOKUP}")
 NF4_DEQUANTIZE = _bytes("nf4_dequantize", "w absmax", optional=f"{NF4_QUANTIZE.optional} dtype")
+INT8_MATMUL = _product("int8_matmul", "x w scales bias?", optional=f"{NF4_MATMUL.optional} block_size", works_in="f32")
+INT8_QUANTIZE = _bytes("int8_quantize", "w scales", optional=f"format {QUANTIZE.optional}")
+INT8_DEQUANTIZE = _bytes("int8_dequantize", "w scales", optional=f"format {DEQUANTIZE.optional}")
+INT8_PACK = _bytes("int8_pack", optional=INT8_DEQUANTIZE.optional)
+INT8_ROWS = _bytes("int8_rows", "packed indices", optional=f"format {PACKED_BLOCK_ROWS.optional}")
 
 _MASK, _RAGGED = "mask_dtype mask_broadcast", "ragged query_lengths_dtype"
 _PAGES = f"block_size blocks table_width table_dtype lengths_dtype {_RAGGED}"

@@ -10,6 +10,8 @@ from fuelcpu._core.geometry import Fields, Shape
 from fuelcpu._core.native import lib
 from fuelcpu._core.routines import Routine
 
+WHOLE_ROW = -1
+
 
 class WeightFormat(NamedTuple):
     name: str
@@ -23,16 +25,22 @@ class WeightFormat(NamedTuple):
     code_bits: int = 0
     """0 for a row of `BLOCK_FORMATS` in C, which has its geometry."""
     extras: tuple[str, ...] = ()
-    """The arrays beside the codes, each with an f32 for every block of a size that the user chooses."""
+    """The f32 arrays beside the codes: "absmax" for blocks of a size that the user chooses, or "scales" for rows."""
     activation_block: int = 0
-    """Its product quantises the activations to 8 bits, in blocks of this size."""
+    """Its product quantises the activations to 8 bits, in blocks of this size, or of a WHOLE_ROW."""
     spelling: str = ""
     """In its byte kernel's name, if it has one."""
+    rows: Routine | None = None
+    """Reads codes back from what its own `pack` made."""
+
+    @property
+    def has_block_size(self) -> bool:
+        return "absmax" in self.extras
 
 
 def _ggml(name: str, activation_block: int = 32, spelling: str = "") -> WeightFormat:
     used = routines.QMATMUL, routines.PACK_BLOCKS, routines.QUANTIZE, routines.DEQUANTIZE
-    return WeightFormat(name, *used, activation_block=activation_block, spelling=spelling or name)
+    return WeightFormat(name, *used, activation_block=activation_block, spelling=spelling or name, rows=routines.PACKED_BLOCK_ROWS)
 
 
 _ROWS = [
@@ -46,7 +54,11 @@ _ROWS = [
         "nf4", routines.NF4_MATMUL, None, routines.NF4_QUANTIZE, routines.NF4_DEQUANTIZE, "u8", 4, ("absmax",)
     ),
     WeightFormat("f8e4m3", routines.MATMUL, routines.PACK, element="f8e4m3", code_bits=8),
-]
+    WeightFormat(
+        "int8", routines.INT8_MATMUL, routines.INT8_PACK, routines.INT8_QUANTIZE, routines.INT8_DEQUANTIZE, "u8", 8,
+        ("scales",), WHOLE_ROW, rows=routines.INT8_ROWS,
+    ),
+]  # fmt: skip
 FORMATS = {format.name: format for format in _ROWS}
 GGML_FORMATS = {format.name: format for format in _ROWS if not format.code_bits}
 DENSE = WeightFormat("", routines.MATMUL, routines.PACK)
@@ -78,16 +90,28 @@ class Coding(NamedTuple):
         sizes = {"block_size": self.block_size, "packed": self.packed, "n": self.shape[0], "k": self.shape[1]}
         return sizes if self.kind.code_bits else {"format": self.format, **sizes}
 
+    def row_extras(self) -> int:
+        """The values that a row has in each of the extras."""
+        return self.shape[1] // self.block_size if self.kind.has_block_size else 1
+
+    def panels(self) -> Shape:
+        """The shape in bytes of what the format's own `pack` makes."""
+        if self.kind.code_bits:
+            width, row_bytes = lib.fc_panel_width(lib.FC_F32), -(-self.shape[1] // 4) * 4
+        else:
+            width, row_bytes = lib.fc_vector_bytes() // 4, self.row_bytes()
+        return -(-self.shape[0] // width), row_bytes, width
+
     def row_bytes(self) -> int:
         """The bytes of codes that a row takes. It checks that k fits the format."""
         k, kind = self.shape[1], self.kind
         if kind.code_bits:
-            block_size = scalars.integer("block_size", self.block_size, 1) if kind.extras else 1
+            block_size = scalars.integer("block_size", self.block_size, 1) if kind.has_block_size else 1
             size = math.lcm(8 // kind.code_bits, block_size)
             width = size * kind.code_bits // 8
         else:
             code = getattr(lib, f"FC_{kind.name.upper()}")
             size, width = int(lib.fc_block_size(code)), int(lib.fc_block_bytes(code, self.packed))
-        if k % size or (k == 0 and kind.extras):
+        if k % size or (k == 0 and kind.has_block_size):
             raise FuelValueError(f"k is {k}, expected a {'positive ' * (k == 0)}multiple of {size} for {self.format}")
         return k // size * width

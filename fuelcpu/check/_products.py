@@ -13,7 +13,7 @@ import numpy as np
 from fuelcpu import QuantizedWeight, ops
 from fuelcpu._core.conv_geometry import parse_layout
 from fuelcpu._core.dtypes import Array
-from fuelcpu._core.weight_formats import FORMATS
+from fuelcpu._core.weight_formats import FORMATS, WHOLE_ROW
 from fuelcpu.check._arguments import Arguments, finite, is_float, rule, wide
 from fuelcpu.check._arithmetic import Budget, Expectation, Sum
 from fuelcpu.check._elementwise import activation_error
@@ -86,7 +86,8 @@ def _linear(given: Arguments) -> Expectation:
         rows, half = np.shape(given["packed"])
         w = QuantizedWeight.from_nf4(given["packed"], given["absmax"], (rows, 2 * half), given["block_size"])
     format, w, noise = getattr(w, "format", None), wide(w), np.zeros(())
-    if size := format and FORMATS[format].activation_block:
+    if x.size and (size := format and FORMATS[format].activation_block):
+        size = x.shape[-1] if size == WHOLE_ROW else size
         # Activations may be quantised to 8 bits, in the format's own blocks. This is 8 standard deviations.
         steps = np.abs(finite(x)).reshape(*x.shape[:-1], -1, size).max(-1).repeat(size, -1) / 127
         noise = 8 * np.sqrt(ops.linear(steps**2, finite(w) ** 2) / 12)

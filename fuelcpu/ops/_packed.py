@@ -63,10 +63,10 @@ def _packed_rows(panels: Spec, indices: Spec, shape: Shape) -> Call:
 
 
 @Planner("x indices")
-def _block_rows(panels: Spec, indices: Spec, coding: Coding) -> Call:
+def _block_rows(panels: Spec, indices: Spec, coding: Any) -> Call:
     fields = {**coding.fields(), "index_dtype": indices.index_tag(), "indices": indices.size}
     return Call(
-        routines.PACKED_BLOCK_ROWS, fields, (indices.size, coding._replace(packed=False).row_bytes()), panels.dtype
+        coding.kind.rows, fields, (indices.size, coding._replace(packed=False).row_bytes()), panels.dtype
     )
 
 
@@ -130,9 +130,13 @@ class PackedWeight:
             self._parts = (contiguous_copy(w),)
             if w.shape[2:] == (3, 3) and min(w.shape[:2]) >= 16:
                 self._parts += (run(_winograd_filters, (), None, *self._parts),)
-        else:
+        elif routine is routines.PACK:
             spec.expect_rank(2)
-            self._parts = (self._dense_panels(w) if routine is routines.PACK else self._coded_panels(w),)
+            self._parts = (self._dense_panels(w),)
+        else:
+            _, row_bytes, width = shape = self._coding.panels()
+            panels = run(_pack_coded, (self._coding, shape), _zeroed_panels(len(w), width, row_bytes, w.dtype), w)
+            self._parts = (panels, *map(contiguous_copy, parts[1:]))
 
     def _dense_panels(self, w: Array) -> Array:
         tag = Spec("w", w.shape, w.dtype).tag()
@@ -140,10 +144,6 @@ class PackedWeight:
         _, ordinary = run(_pack, (panels.shape, w.strides), panels, w)
         self._coding = self._coding._replace(ordinary=bool(ordinary))
         return panels
-
-    def _coded_panels(self, w: Array) -> Array:
-        panels = _zeroed_panels(len(w), lib.fc_vector_bytes() // 4, self._coding.row_bytes(), w.dtype)
-        return run(_pack_coded, (self._coding, panels.shape), panels, w)
 
     @property
     def shape(self) -> Shape:
@@ -157,7 +157,7 @@ class PackedWeight:
 
     @property
     def dtype(self) -> Dtype:
-        """The type that the weight is stored in, which is uint8 for blocks and NF4 codes."""
+        """The type that the weight is stored in, which is uint8 for blocks, NF4 and int8 codes."""
         return self._parts[0].dtype
 
     @property
@@ -181,8 +181,9 @@ class PackedWeight:
 
     def _coded_rows(self, indices: Any) -> list[Array]:
         """The codes and the extras of a quantised weight's rows. Codes that are floats come widened."""
-        if self._coding.kind.pack is routines.PACK_BLOCKS:
-            return [run(_block_rows, (self._coding,), None, *self._parts, indices)]
+        if self._coding.kind.rows:
+            codes = run(_block_rows, (self._coding,), None, self._parts[0], indices)
+            return [codes, *(run(_panel_rows, (self.shape[0],), None, x[..., None], indices) for x in self._parts[1:])]
         if self._coding.kind.pack is routines.PACK:
             return [self._dense_rows(indices)]
         return [run(_panel_rows, (self.shape[0],), None, part, indices) for part in self._parts]

@@ -145,7 +145,7 @@ def _layer(variant: str, m: int, k: int, n: int, **more: Any) -> Sample:
 
 
 def _quantized_layer(format: str, use: str, rows: int) -> Sample:
-    keys = "qmatmul pack_blocks"
+    keys = "int8_matmul int8_pack" if format == "int8" else "qmatmul pack_blocks"
     return _layer(f"{format} {use}", rows, 2048, 1024, keys=keys, weight=format, packs=True, arithmetic="int8")
 
 
@@ -164,11 +164,11 @@ def linear(
 
 
 @_quantized_op(
-    *(_quantized_layer(format, "decode", 1) for format in GGML_FORMATS),
-    *(_quantized_layer(format, "prompt", 128) for format in ("q4_0", "q8_0", "q4_k")),
+    *(_quantized_layer(format, "decode", 1) for format in (*GGML_FORMATS, "int8")),
+    *(_quantized_layer(format, "prompt", 128) for format in ("q4_0", "q8_0", "q4_k", "int8")),
 )
 def qmatmul(x: Operand, w: Weight, *, out: Out = None) -> Array:
-    """x @ w.T for a `QuantizedWeight`, packed or not. With a GGML format, x is quantised to 8 bits first."""
+    """x @ w.T for a `QuantizedWeight`, packed or not. With a GGML format or int8, x is quantised to 8 bits first."""
     if not (isinstance(w, (PackedWeight, QuantizedWeight)) and w.format):
         raise FuelTypeError(f"w is a {type(w).__name__} that is not quantised, expected a QuantizedWeight")
     return _apply(x, w, None, None, out)

@@ -62,10 +62,11 @@ def _as_floats(w: Array, kind: WeightFormat, scale: Any) -> QuantizedWeight:
 @_op(
     Sample(WEIGHT, "q4_k", axes="nk", format="q4_k"),
     Sample(WEIGHT, "nf4", axes="nk", keys="nf4_quantize", format="nf4"),
+    Sample(WEIGHT, "int8", axes="nk", keys="int8_quantize", format="int8"),
     makes_weight=True,
 )
 def quantize(w: Operand, format: str, block_size: int = 64, scale: float | None = None) -> QuantizedWeight:
-    """Quantises a finite `[n, k]` weight to a GGML format, to "nf4" or to "f8e4m3".
+    """Quantises a finite `[n, k]` weight to a GGML format, or to "int8", "nf4" or "f8e4m3".
 
     `block_size` is NF4's. `scale` is fp8's: by default the smallest power of two at which nothing saturates.
     """
@@ -78,9 +79,13 @@ def quantize(w: Operand, format: str, block_size: int = 64, scale: float | None 
         return _as_floats(w, kind, scale)
     if scale is not None:
         raise FuelValueError(f"scale is {scale}, expected None, since {kind.name} has scales of its own")
-    coding = Coding(kind.name, w.shape, scalars.size("block_size", block_size) if kind.extras else 0)
+    coding = Coding(kind.name, w.shape, scalars.size("block_size", block_size) if kind.has_block_size else 0)
     coding.row_bytes()
-    extras = [_largest_magnitudes(w.reshape(-1, coding.block_size), 1)] if kind.extras else []
+    extras = []
+    if kind.has_block_size:
+        extras = [_largest_magnitudes(w.reshape(-1, coding.block_size), 1)]
+    elif kind.extras:
+        extras = [div(_largest_magnitudes(w, 1), 127) if w.size else np.zeros(len(w), np.float32)]
     return QuantizedWeight._of(coding, run(_encode, (coding,), None, w, *extras), *extras)
 
 
@@ -94,6 +99,7 @@ def decoded(coding: Coding, parts: Sequence[Any], shape: Shape, out: Any) -> Arr
 @_op(
     Sample(WEIGHT, "q4_k", axes="nk:@", weight="q4_k"),
     Sample(WEIGHT, "nf4", axes="nk:@", keys="nf4_dequantize", weight="nf4"),
+    Sample(WEIGHT, "int8", axes="nk:@", keys="int8_dequantize", weight="int8"),
 )
 def dequantize(w: Weight, *, out: Out = None) -> Array:
     """The f32 values of a `QuantizedWeight`, packed or not."""

@@ -46,7 +46,7 @@ def _bytes_of(data: Any) -> Array:
 
 
 class QuantizedWeight:
-    """An `[n, k]` weight in GGML blocks, NF4 or scaled fp8. `ops.quantize` and the class methods make one."""
+    """An `[n, k]` weight in GGML blocks, int8, NF4 or fp8. `ops.quantize` and the class methods make one."""
 
     __module__ = "fuelcpu"
     __slots__ = ("__weakref__", "_coding", "_parts")
@@ -66,7 +66,7 @@ class QuantizedWeight:
         for name, extra in zip(coding.kind.extras, extras, strict=False):
             scales = as_array(name, extra)
             Spec(name, scales.shape, scales.dtype).tag(["f32"])
-            self._parts += (_rows_of(name, scales, coding, coding.shape[1] // coding.block_size, "scales"),)
+            self._parts += (_rows_of(name, scales, coding, coding.row_extras(), "scales"),)
         return self
 
     @classmethod
@@ -94,6 +94,16 @@ class QuantizedWeight:
             return cls._of(Coding("nf4", matrix_shape(shape), scalars.size("block_size", block_size)), codes, absmax)
 
     @classmethod
+    def from_int8(cls, codes: Any, scales: Any) -> Self:
+        """An int8 matrix, and an f32 scale for each row. Contiguous ones are not copied."""
+        with blaming("from_int8"):
+            codes = as_array("codes", codes)
+            spec = Spec("codes", codes.shape, codes.dtype)
+            spec.tag(["i8"])
+            spec.expect_rank(2)
+            return cls._of(Coding("int8", codes.shape), codes, scales)
+
+    @classmethod
     def from_bitsandbytes(cls, packed: Any, quant_state: Any) -> Self:
         """The results of bitsandbytes' `quantize_4bit` with `quant_type="nf4"`, double quantisation included."""
         with blaming("from_bitsandbytes"):
@@ -115,7 +125,7 @@ class QuantizedWeight:
 
     @property
     def format(self) -> str:
-        """Such as "q4_k", "nf4" or "f8e4m3"."""
+        """Such as "q4_k", "int8", "nf4" or "f8e4m3"."""
         return str(self._coding.format)
 
     @property
@@ -131,7 +141,12 @@ class QuantizedWeight:
     @property
     def absmax(self) -> Array | None:
         """NF4's scales, `[n, k / block_size]`, and None for other formats."""
-        return self._parts[1] if self._parts[1:] else None
+        return self._parts[1] if self._coding.kind.has_block_size else None
+
+    @property
+    def scales(self) -> Array | None:
+        """What each row of int8 codes is multiplied by, `[n]`, and None for other formats."""
+        return self._parts[1][:, 0] if "scales" in self._coding.kind.extras else None
 
     @property
     def block_size(self) -> int | None:
@@ -152,14 +167,14 @@ class QuantizedWeight:
         return [self._parts[0].view(as_dtype(self._coding.kind.element)), *self._parts[1:]]
 
     def __getstate__(self) -> tuple[Any, ...]:
-        absmax = None if self.absmax is None else CpuStorageBytes.borrow(self.absmax)
-        return _PICKLE_VERSION, *self._coding[:4], CpuStorageBytes.borrow(self.data), absmax
+        extra = CpuStorageBytes.borrow(self._parts[1]) if self._parts[1:] else None
+        return _PICKLE_VERSION, *self._coding[:4], CpuStorageBytes.borrow(self.data), extra
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         with blaming("QuantizedWeight"):
             scalars.one_of("the pickle's format version", state[0], [_PICKLE_VERSION])
-            *coding, data, absmax = state[1:]
-            self._hold(Coding(*coding), data, None if absmax is None else absmax.as_slice("f32"))
+            *coding, data, extra = state[1:]
+            self._hold(Coding(*coding), data, None if extra is None else extra.as_slice("f32"))
 
     def __repr__(self) -> str:
         return f"<QuantizedWeight {self.format}{list(self.shape)}>"

@@ -72,6 +72,8 @@ def decode(w: Any) -> Array:
     """The float64 values of anything with the attributes of a `QuantizedWeight`."""
     if w.format == "nf4":
         return decode_nf4(w.data, w.absmax, w.block_size)
+    if w.format == "int8":
+        return np.asarray(w.data.view(np.int8) * w.scales.astype(np.float64)[:, None])
     if w.format == "f8e4m3":
         exponent, fraction = w.data >> 3 & 15, w.data & 7
         size = np.where(exponent, (8 + fraction) * 2.0 ** (exponent - 10.0), fraction * 2.0**-9)

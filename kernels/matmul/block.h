@@ -15,6 +15,7 @@ enum {
     STAGED_PANELS_ITEMS = (DEPTH_BLOCK + 1) * STAGED_COLUMNS,
     // The slab, its words for the bf16 dot instruction, and b.
     STAGING_ITEMS = (1 + HAS_BF16_DOT) * STAGED_SLAB_ITEMS + STAGED_PANELS_ITEMS,
+    FINISHED_COLUMNS = 128, // get their activation together, while they are in the cache
     FEW_ROWS = 24,
     INTEGER_DEPTH = 32768, // no i32 sum of this many byte products can overflow
 };
@@ -78,5 +79,17 @@ block_method compute_integers; // its `sums` has a spare row, and then as many i
 
 // The most steps, or words, of that many rows that make a slab.
 FC_INLINE int64_t slab_depth(int64_t rows) { return clamp_i64(SLAB_ITEMS / 2 / DEPTH_BLOCK / rows, 1, 64) * DEPTH_BLOCK; }
+
+typedef struct {
+    int64_t rows, columns;
+} block_cut;
+
+// The largest block, for `ways` threads. They share the larger operand out, and each reads all of the other.
+FC_INLINE block_cut cut_product(int64_t m, int64_t n, int64_t most_rows, int64_t most_columns, int64_t width,
+                                int64_t ways) {
+    const bool by_rows = (m > n && m >= 8 * TILE_ROWS * ways) || n < ways * PANEL;
+    return (block_cut){min_i64(shared_part(m, most_rows, TILE_ROWS, by_rows ? ways : 1), m),
+                       shared_part(n, most_columns, width, by_rows ? 1 : ways)};
+}
 
 FC_INLINE real *staged_b(const block *work) { return work->staging + STAGING_ITEMS - STAGED_PANELS_ITEMS; }

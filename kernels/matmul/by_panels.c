@@ -4,7 +4,6 @@
 #include "kernels/matmul/pairs.h"
 
 enum {
-    FINISHED_COLUMNS = 128, // get their activation together, while they are in the cache
     PIECES_BETWEEN_CHECKS = 64,
 };
 

@@ -172,10 +172,8 @@ static void cut_blocks(plan *job, int64_t n, bool deep, int64_t ways) {
         const bool light = job->method == compute_in_place || job->method == compute_narrow;
         const int64_t slab_rows = job->all.b.packed ? PACKED_SLAB_ROWS : SLAB_ROWS;
         const int64_t most_rows = deep ? DEEP_BLOCK_ROWS : light ? LIGHT_BLOCK_ROWS : slab_rows;
-        // Threads share the larger operand out, and each reads all of the other.
-        const bool by_rows = (m > n && m >= 8 * TILE_ROWS * ways) || n < ways * PANEL;
-        job->block_rows = min_i64(shared_part(m, most_rows, TILE_ROWS, by_rows ? ways : 1), m);
-        job->block_columns = shared_part(n, deep ? DEEP_BLOCK_COLUMNS : BLOCK_COLUMNS, PANEL, by_rows ? 1 : ways);
+        const block_cut cut = cut_product(m, n, most_rows, deep ? DEEP_BLOCK_COLUMNS : BLOCK_COLUMNS, PANEL, ways);
+        job->block_rows = cut.rows, job->block_columns = cut.columns;
     }
     job->row_blocks = ceil_div(job->all.m, job->block_rows);
     job->column_blocks = ceil_div(n, job->block_columns);

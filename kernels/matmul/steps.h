@@ -15,8 +15,9 @@ typedef enum {
     // A 32-bit word of each operand holds two or four steps, which one instruction multiplies.
     BF16_WORDS,
     I16_WORDS,
-    I8_WORDS, // where HAS_MIXED_BYTE_DOT, a's bytes have their top bit flipped in this kind and the next
+    I8_WORDS, // where HAS_MIXED_BYTE_DOT, a's bytes are unsigned in this kind, and signed in the next
     U8_WORDS,
+    SMALL_U8_WORDS, // b is unsigned and a signed, and each two neighbouring products must fit an i16 together
     STEP_KINDS,
 } step_kind;
 
@@ -75,6 +76,7 @@ FC_INLINE vreal add_step_product(step_kind kind, vreal sums, vreal a, vreal b) {
     if (kind == I8_WORDS) return (vreal)dot_i8((vi32)sums, (vi32)a, (vi32)b);
     if (kind == U8_WORDS) return (vreal)dot_u8((vi32)sums, (vi32)a, (vi32)b);
 #endif
+    if (kind == SMALL_U8_WORDS) return (vreal)dot_small_bytes((vi32)sums, (vi32)b, (vi32)a);
     if (kind == I16_WORDS) return (vreal)dot_i16((vi32)sums, (vi32)a, (vi32)b);
 #endif
     return add_product(sums, a, b);

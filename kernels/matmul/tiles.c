@@ -68,6 +68,9 @@ DEFINE_WIDTHS(dense, false)
 DEFINE_WIDTHS(gathered, true)
 #if !FC_WIDE
 DEFINE_WHOLE(i16_words, I16_WORDS, false)
+#if HAS_MIXED_BYTE_DOT || !HAS_BYTE_DOT
+DEFINE_WHOLE(small_u8_words, SMALL_U8_WORDS, false)
+#endif
 #if HAS_BYTE_DOT
 DEFINE_WHOLE(i8_words, I8_WORDS, false)
 DEFINE_WHOLE(u8_words, U8_WORDS, false)
@@ -83,6 +86,9 @@ void multiply_panel(const panel_product *p) {
     switch (p->kind) {
 #if !FC_WIDE
     case I16_WORDS: pass_strips(p, i16_words, PANEL); break;
+#if HAS_MIXED_BYTE_DOT || !HAS_BYTE_DOT
+    case SMALL_U8_WORDS: pass_strips(p, small_u8_words, PANEL); break;
+#endif
 #if HAS_BYTE_DOT
     case I8_WORDS: pass_strips(p, i8_words, PANEL); break;
     case U8_WORDS: pass_strips(p, u8_words, PANEL); break;

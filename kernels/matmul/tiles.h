@@ -41,8 +41,8 @@ FC_INLINE int64_t streamed_columns(int64_t rows) {
 // Up to PANEL columns, of REAL_STEPS or words.
 void multiply_panel(const panel_product *p);
 
-// The same bits for up to STREAMED_ROWS rows, whose b comes from memory. It takes every kind but U8_WORDS and
-// I16_WORDS, no `offsets`, and either up to PANEL columns or streamed_columns(rows).
+// The same bits for up to STREAMED_ROWS rows, whose b comes from memory. It takes the kinds of packed weights,
+// no `offsets`, and either up to PANEL columns or streamed_columns(rows).
 void stream_panels(const panel_product *p);
 
 // Spreads the prefetching of `bytes` evenly over a product's strips.

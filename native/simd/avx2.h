@@ -84,6 +84,23 @@ FC_INLINE vi32 dot_byte_pairs(vi32 sums, vi32 a, vi32 b) {
     return sums;
 }
 
+// The ones are read from memory, since a tile has no register left for them.
+FC_INLINE vi32 dot_small_bytes(vi32 sums, vi32 a, vi32 b) {
+    static const vu16 ones = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
+    vi32 products;
+    __asm__ volatile("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
+            : "+x"(sums), "=&x"(products)
+            : "x"(a), "x"(b), "m"(ones));
+    return sums;
+}
+
+FC_INLINE void store_nearest_bytes(void *address, const vf32 x[4]) {
+    const __m256i low = _mm256_packs_epi32(_mm256_cvtps_epi32(x[0]), _mm256_cvtps_epi32(x[1]));
+    const __m256i high = _mm256_packs_epi32(_mm256_cvtps_epi32(x[2]), _mm256_cvtps_epi32(x[3]));
+    const vi32 words = (vi32)_mm256_packs_epi16(low, high);
+    _mm256_storeu_si256(address, (__m256i)__builtin_shufflevector(words, words, 0, 4, 1, 5, 2, 6, 3, 7));
+}
+
 FC_INLINE vi32 add_i16_pairs(vi32 x) { return (vi32)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1)); }
 FC_INLINE vi32 load_bytes_as_i32(const void *address) { return (vi32)_mm256_cvtepi8_epi32(_mm_loadu_si64(address)); }
 FC_INLINE vu8 look_up_bytes(vu8 table, vu8 indices) {

@@ -8,7 +8,7 @@ from fuelcpu import CpuStorageBytes, FuelError, QuantizedWeight, byte_kernels, o
 from tests.harness import Inputs, assert_close, assert_same_bits, guarded, poisoned, wide
 from tests.weights import BLOCKS, random_weight
 
-FORMATS = [*BLOCKS, "nf4", "f8e4m3"]
+FORMATS = [*BLOCKS, "int8", "nf4", "f8e4m3"]
 each_format, each_block_format = pytest.mark.parametrize("format", FORMATS), pytest.mark.parametrize("format", BLOCKS)
 
 
@@ -16,15 +16,15 @@ def relative_error(got, expected):
     return np.linalg.norm(wide(got) - expected) / np.linalg.norm(expected)
 
 
-def exactly_coded(rng, m, k):
+def exactly_coded(rng, m, k, size=32):
     """Activations that 8 bits hold exactly, so that a product has only the rounding of f32."""
-    x = rng.integers(-127, 128, (m, k // 32, 32))
-    x[..., 5] = rng.choice([-127, 127], (m, k // 32))
-    return (x * 2.0 ** rng.integers(-9, -5, (m, k // 32, 1))).reshape(m, k).astype(np.float32)
+    x = rng.integers(-127, 128, (m, k // size, size))
+    x[..., 5 % size] = rng.choice([-127, 127], (m, k // size))
+    return (x * 2.0 ** rng.integers(-9, -5, (m, k // size, 1))).reshape(m, k).astype(np.float32)
 
 
 def fenced(w):
-    return QuantizedWeight._of(w._coding, guarded(w.data), None if w.absmax is None else guarded(w.absmax))
+    return QuantizedWeight._of(w._coding, guarded(w.data), *map(guarded, w._parts[1:]))
 
 
 @pytest.mark.emulated
@@ -47,7 +47,8 @@ def test_any_bytes_decode_as_defined_and_survive_packing(format, isa):
 def test_products_of_every_shape(format, every_level):
     rng, size = np.random.default_rng(0), BLOCKS.get(format, [64])[0]
     for m, n, blocks in [(1, 1, 1), (1, 75, 3), (2, 16, 5), (3, 33, 1), (5, 9, 4352 // size), (9, 17, 3), (67, 150, 2)]:
-        w, x = fenced(random_weight(format, n, blocks * size)), exactly_coded(rng, m, blocks * size)
+        k = blocks * size
+        w, x = fenced(random_weight(format, n, k)), exactly_coded(rng, m, k, k if format == "int8" else 32)
         for weight in (w, ops.pack(w)):
             got = ops.qmatmul(guarded(x), weight, out=guarded(poisoned(np.empty((m, n), np.float32)), writable=True))
             assert_close(got, reference.qmatmul(x, w), slack=128)
@@ -62,7 +63,7 @@ def test_a_layer_is_within_a_percent_and_keeps_a_rows_bits(format, dtype, every_
     whole = ops.linear(x, packed, bias, "silu")
     assert whole.dtype == x.dtype
     assert relative_error(whole, reference.linear(x, w, bias, "silu")) < (
-        0.01 if format in BLOCKS or dtype != "f32" else 1e-6
+        0.01 if format in (*BLOCKS, "int8") or dtype != "f32" else 1e-6
     )
     for threads, rows in [(1, 1), (2, 2), (3, 3), (6, 7), (3, 70), (1, 530), (5, 530)]:
         fuelcpu.set_num_threads(threads)
@@ -87,7 +88,7 @@ def test_extreme_codes_and_scales(format, byte, scale, every_level):
 
 
 @pytest.mark.emulated
-@each_block_format
+@pytest.mark.parametrize("format", [*BLOCKS, "int8"])
 def test_zero_tiny_huge_and_non_finite_activations(format, every_level):
     w, x = random_weight(format, 5, 256), np.ones((7, 256), np.float32)
     x[0], x[1], x[2], x[3], x[4, 200], x[5, 0], x[6, :32] = 0, 1e-44, 1e-30, 1e30, np.nan, np.inf, 0
@@ -105,6 +106,45 @@ def test_a_large_block_sum_does_not_overflow(format, every_level):
     block[8] = size == 256  # the first group's min
     x = np.float32([4064] * 32 + [0] * (size - 32))
     assert ops.qmatmul(x, QuantizedWeight.from_ggml(block, format, (1, size))) == [130048]
+
+
+def exact_int8_product(x, w):
+    """The documented arithmetic, in NumPy."""
+    steps = np.abs(x).max(1, keepdims=True, initial=0) / np.float32(127)
+    codes = np.rint(x * (np.float32(1) / np.where(steps, steps, 1)))
+    return (codes.astype(np.float64) @ w.data.view(np.int8).T).astype(np.float32) * w.scales * steps
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    ("m", "k", "n"),
+    [(1, 0, 3), (1, 1, 1), (2, 7, 70), (1, 1027, 200), (2, 2050, 130), (5, 65, 64), (18, 33, 17), (19, 1025, 66), (250, 30, 131)],
+)  # fmt: skip
+def test_int8_sums_are_exact(m, k, n, every_level):
+    rng = np.random.default_rng(k)
+    w, bias = fenced(random_weight("int8", n, k)), rng.standard_normal(n, np.float32)
+    for x in (rng.standard_normal((m, k), np.float32), rng.uniform(0.5, 1, (m, k)).astype(np.float32)):
+        expected = exact_int8_product(x, w) + bias
+        for threads, weight in [(1, w), (1, ops.pack(w)), (3, ops.pack(w))]:
+            fuelcpu.set_num_threads(threads)
+            out = guarded(poisoned(expected), writable=True)
+            assert_same_bits(ops.linear(guarded(x), weight, guarded(bias), out=out), expected)
+    assert_same_bits(ops.pack(w).unpack().data, w.data)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("k", [4, 131072, 300001])
+def test_int8_never_saturates(k, every_level):
+    w = QuantizedWeight.from_int8(np.int8([[127], [-128], [0]]).repeat(k, 1), np.float32([1, 1, 1]))
+    x = np.float32([[127], [-127]]).repeat(k, 1)
+    for weight in (w, ops.pack(w)):
+        np.testing.assert_allclose(ops.linear(x, weight), np.outer([127, -127], [127, -128, 0]) * k, rtol=2e-7)
+
+
+def test_int8_has_one_scale_for_each_row():
+    w = ops.quantize([[254, -3.2, 1], [0, 0, 0], [-127, 0.6, 5]], "int8")
+    assert (w.scales.tolist(), w.absmax, w.block_size, w.nbytes) == ([2, 0, 1], None, None, 21)
+    assert w.data.view(np.int8).tolist() == [[127, -2, 0], [0, 0, 0], [-127, 1, 5]]
 
 
 @pytest.mark.emulated
@@ -138,7 +178,7 @@ def test_memory_at_an_odd_address_is_used_in_place(format, tmp_path):
     twin = (
         QuantizedWeight.from_ggml(mapped, format.upper(), w.shape)
         if format in BLOCKS
-        else QuantizedWeight._of(w._coding, mapped, w.absmax)
+        else QuantizedWeight._of(w._coding, mapped, *w._parts[1:])
     )
     assert np.shares_memory(twin.data, mapped)
     assert_same_bits(ops.linear(x, twin), ops.linear(x, w))
@@ -152,7 +192,7 @@ def test_packing_grows_a_weight_by_under_15_percent(format, isa):
 
 # The RMS error on unit Gaussian weights. bench/quantizers.py compares it with ggml's own.
 ERRORS = {"q4_0": 0.088, "q4_1": 0.08, "q5_0": 0.044, "q5_1": 0.039, "q8_0": 0.0055, "q8_1": 0.0055, "q2_k": 0.3,
-          "q3_k": 0.153, "q4_k": 0.073, "q5_k": 0.037, "q6_k": 0.018, "nf4": 0.094, "f8e4m3": 0.028}  # fmt: skip
+          "q3_k": 0.153, "q4_k": 0.073, "q5_k": 0.037, "q6_k": 0.018, "int8": 0.008, "nf4": 0.094, "f8e4m3": 0.028}  # fmt: skip
 
 
 @pytest.mark.emulated
@@ -193,6 +233,8 @@ def test_the_high_nibble_first_and_the_other_spellings():
             "from_nf4: absmax holds 2 scales, expected 1",
             lambda: QuantizedWeight.from_nf4(bytes(32), np.float32([1, 1]), (1, 64)),
         ),
+        ("from_int8: codes has dtype u8", lambda: QuantizedWeight.from_int8(np.uint8([[1]]), np.float32([1]))),
+        ("from_int8: scales holds 2 scales", lambda: QuantizedWeight.from_int8(np.int8([[1]]), np.float32([1, 1]))),
         ("from_nf4: block_size is 0", lambda: QuantizedWeight.from_nf4(bytes(32), np.float32([1]), (1, 64), 0)),
         ("quantize: k is 40, expected a multiple of 32", lambda: ops.quantize(np.ones((1, 40)), "q8_0")),
         ("quantize: w holds NaN or a value too large", lambda: ops.quantize(np.full((1, 32), 1e7), "q4_0")),

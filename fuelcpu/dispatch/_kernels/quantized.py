@@ -1,4 +1,4 @@
-"""GGML and NF4 weights."""
+"""GGML, int8 and NF4 weights."""
 
 from functools import partial
 from typing import Annotated
@@ -55,6 +55,26 @@ def _packed_block_rows(call: Operands, n: Size, k: Size, quant_type: Format, n_i
 @_conversion("nf4_quantize", routines.NF4_QUANTIZE, "w absmax out", keys("T f32 u8", _SOURCES))
 def _convert_nf4(call: Operands, n: Size, k: Size, block_size: Size) -> Fields:
     return {"dtype": call.dtypes[0], "n": n, "k": k, "block_size": block_size}
+
+
+@_product(
+    "int8_matmul", routines.INT8_MATMUL, "activations codes scales out", keys("T i8 f32 T", QUANTIZED_INPUTS), name=None,
+    notes="each row of activations is quantised to 8 bits, which costs about 1% in norm",
+)  # fmt: skip
+def _int8_matmul(call: Operands, m: Size, n: Size, k: Size, *, packed: Flag = False) -> Fields:
+    return {"dtype": call.dtype, "bias_dtype": call.dtype, "m": m, "n": n, "k": k, "packed": packed}
+
+
+@_conversion("int8_pack", routines.INT8_PACK, "codes out", keys("T T", ["i8"]), max_ulp=0)
+@_conversion("int8_dequantize", routines.INT8_DEQUANTIZE, "codes scales out", keys("i8 T T", ["f32"]), max_ulp=0.5)
+@_conversion("int8_quantize", routines.INT8_QUANTIZE, "w scales out", keys("T f32 i8", _SOURCES))
+def _convert_int8(call: Operands, n: Size, k: Size) -> Fields:
+    return {"dtype": call.dtypes[0], "n": n, "k": k}
+
+
+@_conversion("int8_rows", routines.INT8_ROWS, "packed indices out", keys("T u32 T", ["i8"]), max_ulp=0)
+def _int8_rows(call: Operands, n: Size, k: Size, n_indices: Size) -> Fields:
+    return {"n": n, "k": k, "index_dtype": "u32", "indices": n_indices}
 
 
 @_conversion("panel_rows", routines.PANEL_ROWS, "panels indices out", keys("T u32 T", ["u8", "f32"]), max_ulp=0)

@@ -1,0 +1,248 @@
+// Products with int8 weights. Each row of x is quantised with one scale, and the sums are exact integers, so the result
+// has the same bits in any batch, packed or not.
+//
+// Without a byte dot instruction, two neighbouring products are first added in 16 bits, where they would saturate if
+// the two activations added up to over 128. Such a word of x is split: its odd bytes are `spilled`, and multiplied
+// afterwards. One word in 60 of Gaussian data is, and fewer where a row has outliers.
+#include "kernels/convert.h"
+#include "kernels/matmul/block.h"
+#include "kernels/quantized/blocks.h"
+#include "kernels/quantized/int8.h"
+#include "native/cpu.h"
+
+enum { X, CODES, SCALES, BIAS, OUT };
+enum {
+    BLOCK_COLUMNS = 2048,
+    STREAMED_BLOCK_COLUMNS = 512,
+    RUN = 128 * INT8_PIECE, // an i32 holds the sum of this many products
+    FEWEST_SLAB_ROWS = PACKED_SLAB_ROWS * 2 / 5,
+};
+
+typedef struct {
+    const fc_frame *frame;
+    step_kind kind;
+    int64_t block_rows, row_blocks, column_blocks, width, word_row;
+} plan;
+
+typedef struct {
+    uint16_t row, word; // within its piece
+    uint32_t codes;
+} spill;
+
+// A block's rows of x, and the room that its product needs.
+typedef struct {
+    int64_t bytes, rows;
+    real *words, *scales;
+    int32_t *excess;       // [run][row]: what the codes' offset adds to a sum
+    spill *spills;         // in the order of the pieces
+    int64_t *spill_starts; // for each piece, and one more
+    real *panel, *sums, *earlier_runs;
+} slab;
+
+enum { SUMS_ROW = FINISHED_COLUMNS + ROW_PADDING };
+
+// With no memory, it only measures.
+static slab lay_out_slab(const plan *job, int64_t k, char *memory) {
+    const int64_t rows = job->block_rows, spills = job->kind == SMALL_U8_WORDS ? rows * job->word_row + 1 : 0;
+    slab s = {0};
+    s.panel = place(memory, &s.bytes, INT8_PIECE * PANEL);
+    s.sums = place(memory, &s.bytes, rows * SUMS_ROW * REAL_BYTES);
+    s.words = place(memory, &s.bytes, rows * job->word_row * REAL_BYTES);
+    s.scales = place(memory, &s.bytes, rows * REAL_BYTES);
+    s.excess = place(memory, &s.bytes, (k / RUN + 1) * rows * 4);
+    s.spill_starts = place(memory, &s.bytes, (k / INT8_PIECE + 2) * 8);
+    s.spills = place(memory, &s.bytes, spills * (int64_t)sizeof(spill));
+    s.earlier_runs = place(memory, &s.bytes, k > RUN ? rows * SUMS_ROW * REAL_BYTES : 0);
+    return s;
+}
+
+// It pads the codes with zeros to a whole vector. A NaN scale makes the whole output row NaN.
+FC_INLINE real quantize_row(fc_dtype dtype, int8_t *codes, const void *x, int64_t k) {
+    vreal largest[4] = {{0}}, poison[4] = {{0}}, last[4] = {{0}};
+    const int64_t whole = k & -VECTOR_BYTES;
+    for (int64_t at = whole; at < k; at += LANES) last[(at - whole) / LANES] = load_some(dtype, x, at, min_i64(LANES, k - at));
+    UNROLL
+    for (int v = 0; v < 4; v++) largest[v] = absolute(last[v]), poison[v] = last[v] * 0;
+    for (int64_t at = 0; at < whole; at += VECTOR_BYTES) {
+        UNROLL
+        for (int v = 0; v < 4; v++) {
+            const vreal value = load_some(dtype, x, at + v * LANES, LANES);
+            largest[v] = greater_of(absolute(value), largest[v]);
+            poison[v] = mul_add(value, splat(0), poison[v]);
+        }
+    }
+    real scale = max_lanes(greater_of(greater_of(largest[0], largest[1]), greater_of(largest[2], largest[3]))) / 127;
+    scale += sum_lanes((poison[0] + poison[1]) + (poison[2] + poison[3]));
+    const real inverse = 1 / scale;
+    if (!isfinite(inverse)) {
+        memset(codes, 0, (size_t)round_up(k, VECTOR_BYTES));
+        return isinf(inverse) ? 0 : NAN;
+    }
+    for (int64_t at = 0; at < whole; at += VECTOR_BYTES) {
+        vreal values[4];
+        fetch_lines(element_at(dtype, x, at), k * dtype_size(dtype), VECTOR_BYTES * dtype_size(dtype));
+        UNROLL
+        for (int v = 0; v < 4; v++) values[v] = load_some(dtype, x, at + v * LANES, LANES) * inverse;
+        store_nearest_bytes(codes + at, values);
+    }
+    for (int v = 0; v < 4; v++) last[v] *= inverse;
+    if (whole < k) store_nearest_bytes(codes + whole, last);
+    return scale;
+}
+
+// Sums some words of a row, and spills from those that need it.
+FC_INLINE int32_t scan_words(real *words, int64_t count, int64_t row, spill **spills) {
+    vi32 total = {0};
+    for (int64_t at = 0; at < count; at += LANES) {
+        const vi32 codes = (vi32)load_vector(words + at), pairs = dot_byte_pairs((vi32){0}, 0x01010101 + (vi32){0}, codes);
+        const vi32 large = (vi32)((vu16)pairs + 128 > 256) != 0;
+        total += add_i16_pairs(pairs);
+        if (!spills || !any_set(large)) continue;
+        const vu32 moved = (vu32)(codes & large) & 0xFF00FF00;
+        store_vector(words + at, (vu8)((vu32)codes ^ moved));
+        for (int lane = 0; lane < LANES; lane++) {
+            **spills = (spill){(uint16_t)row, (uint16_t)(at + lane), moved[lane]};
+            *spills += moved[lane] != 0;
+        }
+    }
+    int32_t sum = 0;
+    for (int lane = 0; lane < LANES; lane++) sum += total[lane];
+    return sum;
+}
+
+static void quantize_slab(const plan *job, slab *s, int64_t first) {
+    const fc_int8_matmul_params *p = job->frame->params;
+    for (int64_t row = 0; row < s->rows; row++)
+        s->scales[row] = WITH_DTYPE(p->dtype, quantize_row, (int8_t *)(s->words + row * job->word_row),
+                                    element_at(p->dtype, operand(job->frame, X), (first + row) * p->k), p->k);
+    memset(s->excess, 0, (size_t)((p->k / RUN + 1) * s->rows) * 4);
+    spill *spills = s->spills;
+    s->spill_starts[0] = 0;
+    for (int64_t step = 0; step < p->k; step += INT8_PIECE) {
+        const int64_t count = ceil_div(min_i64(INT8_PIECE, p->k - step), 4);
+        for (int64_t row = 0; CODE_OFFSET && row < s->rows; row++)
+            s->excess[step / RUN * s->rows + row] +=
+                CODE_OFFSET * scan_words(s->words + row * job->word_row + step / 4, count, row,
+                                         job->kind == SMALL_U8_WORDS ? &spills : NULL);
+        s->spill_starts[step / INT8_PIECE + 1] = spills - s->spills;
+    }
+}
+
+static void add_spills(const panel_product *p, const spill *begin, const spill *end) {
+    const int64_t c_row = p->c_row;
+    for (int64_t column = 0; column < p->columns; column += PANEL) {
+        const real *b = (const real *)((const char *)p->b + column / PANEL * p->b_panel);
+        real *c = p->c + column;
+        for (const spill *at = begin; at < end; at++) {
+            const spill one = *at;
+            UNROLL
+            for (int lane = 0; lane < PANEL; lane += LANES) {
+                real *sums = c + one.row * c_row + lane;
+                store(sums, add_step_product(SMALL_U8_WORDS, load(sums), (vreal)(one.codes + (vu32){0}),
+                                             load(b + one.word * PANEL + lane)));
+            }
+        }
+    }
+}
+
+// Steps [first, last) of `columns` columns, which are up to a panel or else as many as stream together.
+static void sum_run(const plan *job, const slab *s, int64_t column, int64_t columns, int64_t first, int64_t last,
+                    real *sums, int64_t sums_row) {
+    const fc_int8_matmul_params *params = job->frame->params;
+    const int64_t row_bytes = params->packed ? round_up(params->k, 4) : params->k;
+    const uint8_t *codes = (uint8_t *)operand(job->frame, CODES) + column * row_bytes;
+    panel_product p = {job->kind, .c = sums, .rows = s->rows, .columns = round_up(columns, PANEL)};
+    p.a_row = job->word_row, p.c_row = sums_row, p.b_panel = PANEL * row_bytes;
+    const bool streams = params->packed && s->rows <= STREAMED_ROWS;
+    for (int64_t step = first; step < last; step += INT8_PIECE) {
+        const int64_t depth = min_i64(INT8_PIECE, last - step), *starts = s->spill_starts + step / INT8_PIECE;
+        p.a = s->words + step / 4, p.depth = ceil_div(depth, 4), p.adds = step > first;
+        p.b = params->packed ? (const void *)(codes + step * PANEL) : s->panel;
+        if (!params->packed)
+            stage_codes(s->panel, codes + step, row_bytes, columns, depth);
+        else
+            p.fetch = streams ? fetch_streamed(&p)
+                              : fetch_evenly((const real *)p.b + p.depth * PANEL,
+                                             min_i64(INT8_PIECE, row_bytes) * PANEL, p.rows, p.depth);
+        (streams ? stream_panels : multiply_panel)(&p);
+        add_spills(&p, s->spills + starts[0], s->spills + starts[1]);
+    }
+}
+
+// Turns a run's integers into floats. The last run gets the scales and the bias.
+static void settle_run(const slab *s, const block *work, int64_t run, const real *scales) {
+    const bool is_last = (run + 1) * RUN >= work->k;
+    const int64_t columns = work->columns;
+    for (int64_t row = 0; row < work->rows; row++) {
+        real *sums = work->sums + row * work->sums_row, *earlier = s->earlier_runs + row * SUMS_ROW;
+        const uint32_t excess = (uint32_t)s->excess[run * s->rows + row];
+        const real scale = s->scales[row], *bias = work->bias;
+        for (int64_t at = 0; work->k <= RUN && at < columns; at += LANES) {
+            const vreal sum = to_floats((vi32)((vu32)load(sums + at) - excess)) * load(scales + at) * scale;
+            store(sums + at, bias ? sum + load(bias + at) : sum);
+        }
+        for (int64_t at = 0; work->k > RUN && at < columns; at += LANES) {
+            const vreal sum = to_floats((vi32)((vu32)load(sums + at) - excess)) + (run ? load(earlier + at) : splat(0));
+            store(earlier + at, sum);
+            if (is_last) store(sums + at, sum * load(scales + at) * scale + (bias ? load(bias + at) : splat(-0.0f)));
+        }
+    }
+}
+
+static void compute_columns(const plan *job, const slab *s, int64_t row, int64_t column, int64_t columns) {
+    const fc_int8_matmul_params *p = job->frame->params;
+    _Alignas(CACHE_LINE) real scales[FINISHED_COLUMNS] = {0}, bias[FINISHED_COLUMNS] = {0};
+    block work = {.a.dtype = p->dtype, .rows = s->rows, .columns = columns, .k = p->k, .activation = p->activation};
+    work.out = element_at(p->dtype, operand(job->frame, OUT), row * p->n + column), work.out_row = p->n;
+    const bool direct = p->dtype == FC_F32 && columns % PANEL == 0;
+    work.sums = direct ? work.out : s->sums, work.sums_row = direct ? p->n : SUMS_ROW;
+    memcpy(scales, (real *)operand(job->frame, SCALES) + column, (size_t)columns * REAL_BYTES);
+    if (operand(job->frame, BIAS)) {
+        widen(p->bias_dtype, bias, element_at(p->bias_dtype, operand(job->frame, BIAS), column), columns);
+        work.bias = bias;
+    }
+    for (int64_t at = 0; p->k == 0 && at < s->rows; at++)
+        memset(work.sums + at * work.sums_row, 0, (size_t)round_up(columns, PANEL) * REAL_BYTES);
+    for (int64_t first = 0; first == 0 || first < p->k; first += RUN) {
+        for (int64_t at = 0, width; at < columns; at += width) {
+            if (p->k > RUN / 8 && fc_interrupted()) return;
+            width = columns - at >= job->width ? job->width : min_i64(PANEL, columns - at);
+            sum_run(job, s, column + at, width, first, min_i64(first + RUN, p->k), work.sums + at, work.sums_row);
+        }
+        settle_run(s, &work, first / RUN, scales);
+    }
+    work.bias = NULL;
+    finish_rows(&work, 0, s->rows);
+}
+
+static void compute_blocks(const void *context, int64_t begin, int64_t end, void *scratch) {
+    const plan *job = context;
+    const fc_int8_matmul_params *p = job->frame->params;
+    slab s = lay_out_slab(job, p->k, scratch);
+    for (int64_t item = begin; item < end; item++) {
+        const int64_t down = item / job->column_blocks, across = item % job->column_blocks;
+        const int64_t row = part_start(p->m, job->row_blocks, TILE_ROWS, down);
+        const int64_t last = part_start(p->n, job->column_blocks, job->width, across + 1);
+        s.rows = part_start(p->m, job->row_blocks, TILE_ROWS, down + 1) - row;
+        if (item == begin || across == 0) quantize_slab(job, &s, row);
+        for (int64_t column = part_start(p->n, job->column_blocks, job->width, across);
+             column < last && !fc_interrupted(); column += FINISHED_COLUMNS)
+            compute_columns(job, &s, row, column, min_i64(FINISHED_COLUMNS, last - column));
+    }
+}
+
+fc_status FC_NAME(int8_matmul)(const fc_frame *frame) {
+    const fc_int8_matmul_params *p = frame->params;
+    const bool has_vnni = HAS_MIXED_BYTE_DOT && fc_enabled_features() & FC_HAS_VNNI;
+    plan job = {frame, !CODE_OFFSET ? I8_WORDS : has_vnni ? U8_WORDS : SMALL_U8_WORDS};
+    job.word_row = padded_stride(ceil_div(p->k, 4));
+    job.width = p->packed ? streamed_columns(p->m) : PANEL;
+    const int64_t most_rows = clamp_i64(SLAB_ITEMS / 2 / job.word_row, FEWEST_SLAB_ROWS, PACKED_SLAB_ROWS);
+    const block_cut cut = cut_product(p->m, p->n, most_rows / TILE_ROWS * TILE_ROWS,
+                                      p->m <= STREAMED_ROWS ? STREAMED_BLOCK_COLUMNS : BLOCK_COLUMNS, job.width,
+                                      fc_get_num_threads());
+    job.block_rows = cut.rows;
+    job.row_blocks = ceil_div(p->m, cut.rows), job.column_blocks = ceil_div(p->n, cut.columns);
+    const double cycles = 100 + (double)(cut.rows + 2) * (double)cut.columns * (double)(p->k + 16) / (4 * LANES);
+    return fc_parallel(compute_blocks, &job, job.row_blocks * job.column_blocks, cycles, lay_out_slab(&job, p->k, NULL).bytes);
+}
