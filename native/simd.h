@@ -7,6 +7,7 @@
 //   choose(mask, a, b)            a where the mask is set, else b
 //   square_root, round_even, round_down
 //   any_set(mask)                 whether any lane is set
+//   lane_bits(mask)               a bit for each word that is
 //   swap_blocks(v, bytes)         exchanges neighbouring blocks of 4, 8, 16 or 32 bytes
 //   zip_low, zip_high(size, a, b) interleave elements of `size` bytes within each 16-byte block
 //   load_blocks(address, stride)  a vector of 16-byte blocks that lie `stride` bytes apart

@@ -3,7 +3,7 @@
 //
 // Without a byte dot instruction, two neighbouring products are first added in 16 bits, where they would saturate if
 // the two activations added up to over 128. Such a word of x is split: its odd bytes are `spilled`, and multiplied
-// afterwards. One word in 60 of Gaussian data is, and fewer where a row has outliers.
+// afterwards. One word in 30 of Gaussian data is, and fewer where a row has outliers.
 #include "kernels/convert.h"
 #include "kernels/matmul/block.h"
 #include "kernels/quantized/blocks.h"
@@ -25,8 +25,8 @@ typedef struct {
 } plan;
 
 typedef struct {
-    uint16_t row, word; // within its piece
-    uint32_t codes;
+    uint32_t step; // the bytes before its word's step in a piece of a panel
+    real codes;
 } spill;
 
 // A block's rows of x, and the room that its product needs.
@@ -35,7 +35,7 @@ typedef struct {
     real *words, *scales;
     int32_t *excess;       // [run][row]: what the codes' offset adds to a sum
     spill *spills;         // in the order of the pieces
-    int64_t *spill_starts; // for each piece, and one more
+    int64_t *spill_starts; // [piece][row], and one more
     real *panel, *sums, *earlier_runs;
 } slab;
 
@@ -43,14 +43,14 @@ enum { SUMS_ROW = FINISHED_COLUMNS + ROW_PADDING };
 
 // With no memory, it only measures.
 static slab lay_out_slab(const plan *job, int64_t k, char *memory) {
-    const int64_t rows = job->block_rows, spills = job->kind == SMALL_U8_WORDS ? rows * job->word_row + 1 : 0;
+    const int64_t rows = job->block_rows, spills = job->kind == SMALL_U8_WORDS ? rows * job->word_row : 0;
     slab s = {0};
     s.panel = place(memory, &s.bytes, INT8_PIECE * PANEL);
     s.sums = place(memory, &s.bytes, rows * SUMS_ROW * REAL_BYTES);
     s.words = place(memory, &s.bytes, rows * job->word_row * REAL_BYTES);
     s.scales = place(memory, &s.bytes, rows * REAL_BYTES);
     s.excess = place(memory, &s.bytes, (k / RUN + 1) * rows * 4);
-    s.spill_starts = place(memory, &s.bytes, (k / INT8_PIECE + 2) * 8);
+    s.spill_starts = place(memory, &s.bytes, ((k / INT8_PIECE + 1) * rows + 1) * 8);
     s.spills = place(memory, &s.bytes, spills * (int64_t)sizeof(spill));
     s.earlier_runs = place(memory, &s.bytes, k > RUN ? rows * SUMS_ROW * REAL_BYTES : 0);
     return s;
@@ -91,18 +91,22 @@ FC_INLINE real quantize_row(fc_dtype dtype, int8_t *codes, const void *x, int64_
 }
 
 // Sums some words of a row, and spills from those that need it.
-FC_INLINE int32_t scan_words(real *words, int64_t count, int64_t row, spill **spills) {
+FC_INLINE int32_t scan_words(real *words, int64_t count, spill **spills) {
     vi32 total = {0};
-    for (int64_t at = 0; at < count; at += LANES) {
-        const vi32 codes = (vi32)load_vector(words + at), pairs = dot_byte_pairs((vi32){0}, 0x01010101 + (vi32){0}, codes);
-        const vi32 large = (vi32)((vu16)pairs + 128 > 256) != 0;
-        total += add_i16_pairs(pairs);
-        if (!spills || !any_set(large)) continue;
-        const vu32 moved = (vu32)(codes & large) & 0xFF00FF00;
-        store_vector(words + at, (vu8)((vu32)codes ^ moved));
-        for (int lane = 0; lane < LANES; lane++) {
-            **spills = (spill){(uint16_t)row, (uint16_t)(at + lane), moved[lane]};
-            *spills += moved[lane] != 0;
+    for (int64_t first = 0; first < count; first += 64) {
+        uint64_t large = 0;
+        for (int64_t at = 0; at < min_i64(64, count - first); at += LANES) {
+            const vi32 pairs = dot_byte_pairs((vi32){0}, 0x01010101 + (vi32){0}, (vi32)load_vector(words + first + at));
+            total += add_i16_pairs(pairs);
+            large |= (uint64_t)lane_bits((vi32)((vu16)pairs + 128 > 256) != 0) << at;
+        }
+        for (; spills && large; large &= large - 1, ++*spills) {
+            const int64_t at = first + __builtin_ctzll(large);
+            uint32_t word;
+            memcpy(&word, words + at, 4);
+            memcpy(words + at, &(uint32_t){word & 0x00FF00FF}, 4);
+            memcpy(&(*spills)->codes, &(uint32_t){word & 0xFF00FF00}, 4);
+            (*spills)->step = (uint32_t)at * PANEL * REAL_BYTES;
         }
     }
     int32_t sum = 0;
@@ -117,45 +121,51 @@ static void quantize_slab(const plan *job, slab *s, int64_t first) {
                                     element_at(p->dtype, operand(job->frame, X), (first + row) * p->k), p->k);
     memset(s->excess, 0, (size_t)((p->k / RUN + 1) * s->rows) * 4);
     spill *spills = s->spills;
-    s->spill_starts[0] = 0;
-    for (int64_t step = 0; step < p->k; step += INT8_PIECE) {
+    int64_t *starts = s->spill_starts;
+    *starts = 0;
+    for (int64_t step = 0; CODE_OFFSET && step < p->k; step += INT8_PIECE) {
         const int64_t count = ceil_div(min_i64(INT8_PIECE, p->k - step), 4);
-        for (int64_t row = 0; CODE_OFFSET && row < s->rows; row++)
+        for (int64_t row = 0; row < s->rows; row++) {
             s->excess[step / RUN * s->rows + row] +=
-                CODE_OFFSET * scan_words(s->words + row * job->word_row + step / 4, count, row,
+                CODE_OFFSET * scan_words(s->words + row * job->word_row + step / 4, count,
                                          job->kind == SMALL_U8_WORDS ? &spills : NULL);
-        s->spill_starts[step / INT8_PIECE + 1] = spills - s->spills;
+            *++starts = spills - s->spills;
+        }
     }
 }
 
-static void add_spills(const panel_product *p, const spill *begin, const spill *end) {
-    const int64_t c_row = p->c_row;
+FC_NOINLINE void add_spills(const panel_product *p, const spill *spills, const int64_t *starts) {
+    const int64_t rows = starts[0] < starts[p->rows] ? p->rows : 0;
     for (int64_t column = 0; column < p->columns; column += PANEL) {
-        const real *b = (const real *)((const char *)p->b + column / PANEL * p->b_panel);
+        const char *b = (const char *)p->b + column / PANEL * p->b_panel;
+        const spill *at = spills + starts[0];
         real *c = p->c + column;
-        for (const spill *at = begin; at < end; at++) {
-            const spill one = *at;
+        for (int64_t row = 0; row < rows; row++, c += SUMS_ROW) {
+            vreal sums[PANEL_VECTORS];
             UNROLL
-            for (int lane = 0; lane < PANEL; lane += LANES) {
-                real *sums = c + one.row * c_row + lane;
-                store(sums, add_step_product(SMALL_U8_WORDS, load(sums), (vreal)(one.codes + (vu32){0}),
-                                             load(b + one.word * PANEL + lane)));
+            for (int v = 0; v < PANEL_VECTORS; v++) sums[v] = load(c + v * LANES);
+            for (const spill *end = spills + starts[row + 1]; at < end; at++) {
+                const vreal codes = splat_step(SMALL_U8_WORDS, &at->codes);
+                UNROLL
+                for (int v = 0; v < PANEL_VECTORS; v++)
+                    sums[v] = add_step_product(SMALL_U8_WORDS, sums[v], codes, load_step(SMALL_U8_WORDS, b + at->step, 0, v));
             }
+            UNROLL
+            for (int v = 0; v < PANEL_VECTORS; v++) store(c + v * LANES, sums[v]);
         }
     }
 }
 
 // Steps [first, last) of `columns` columns, which are up to a panel or else as many as stream together.
-static void sum_run(const plan *job, const slab *s, int64_t column, int64_t columns, int64_t first, int64_t last,
-                    real *sums, int64_t sums_row) {
+static void sum_run(const plan *job, const slab *s, int64_t column, int64_t columns, int64_t first, int64_t last, real *sums) {
     const fc_int8_matmul_params *params = job->frame->params;
     const int64_t row_bytes = params->packed ? round_up(params->k, 4) : params->k;
     const uint8_t *codes = (uint8_t *)operand(job->frame, CODES) + column * row_bytes;
     panel_product p = {job->kind, .c = sums, .rows = s->rows, .columns = round_up(columns, PANEL)};
-    p.a_row = job->word_row, p.c_row = sums_row, p.b_panel = PANEL * row_bytes;
+    p.a_row = job->word_row, p.c_row = SUMS_ROW, p.b_panel = PANEL * row_bytes;
     const bool streams = params->packed && s->rows <= STREAMED_ROWS;
     for (int64_t step = first; step < last; step += INT8_PIECE) {
-        const int64_t depth = min_i64(INT8_PIECE, last - step), *starts = s->spill_starts + step / INT8_PIECE;
+        const int64_t depth = min_i64(INT8_PIECE, last - step);
         p.a = s->words + step / 4, p.depth = ceil_div(depth, 4), p.adds = step > first;
         p.b = params->packed ? (const void *)(codes + step * PANEL) : s->panel;
         if (!params->packed)
@@ -165,53 +175,52 @@ static void sum_run(const plan *job, const slab *s, int64_t column, int64_t colu
                               : fetch_evenly((const real *)p.b + p.depth * PANEL,
                                              min_i64(INT8_PIECE, row_bytes) * PANEL, p.rows, p.depth);
         (streams ? stream_panels : multiply_panel)(&p);
-        add_spills(&p, s->spills + starts[0], s->spills + starts[1]);
+        if (job->kind == SMALL_U8_WORDS) add_spills(&p, s->spills, s->spill_starts + step / INT8_PIECE * s->rows);
     }
 }
 
-// Turns a run's integers into floats. The last run gets the scales and the bias.
-static void settle_run(const slab *s, const block *work, int64_t run, const real *scales) {
-    const bool is_last = (run + 1) * RUN >= work->k;
+// Turns a run's integers into floats, in the block's sums. The last run gets the scales and the bias.
+FC_NOINLINE void settle_run(const slab *s, const block *work, int64_t run, const real *scales, const real *bias) {
+    const bool is_only = work->k <= RUN, is_last = (run + 1) * RUN >= work->k;
     const int64_t columns = work->columns;
     for (int64_t row = 0; row < work->rows; row++) {
-        real *sums = work->sums + row * work->sums_row, *earlier = s->earlier_runs + row * SUMS_ROW;
+        const real *dots = s->sums + row * SUMS_ROW, scale = s->scales[row];
         const uint32_t excess = (uint32_t)s->excess[run * s->rows + row];
-        const real scale = s->scales[row], *bias = work->bias;
-        for (int64_t at = 0; work->k <= RUN && at < columns; at += LANES) {
-            const vreal sum = to_floats((vi32)((vu32)load(sums + at) - excess)) * load(scales + at) * scale;
-            store(sums + at, bias ? sum + load(bias + at) : sum);
-        }
-        for (int64_t at = 0; work->k > RUN && at < columns; at += LANES) {
-            const vreal sum = to_floats((vi32)((vu32)load(sums + at) - excess)) + (run ? load(earlier + at) : splat(0));
-            store(earlier + at, sum);
-            if (is_last) store(sums + at, sum * load(scales + at) * scale + (bias ? load(bias + at) : splat(-0.0f)));
+        real *to = work->sums + row * work->sums_row;
+        fetch_lines(to, 4 * work->sums_row * REAL_BYTES, FINISHED_COLUMNS * REAL_BYTES + 1);
+        UNROLL_BY_4
+        for (int64_t at = 0; at < columns; at += LANES) {
+            vreal sum = to_floats((vi32)((vu32)load(dots + at) - excess));
+            if (FC_UNLIKELY(!is_only)) {
+                real *earlier = s->earlier_runs + row * SUMS_ROW + at;
+                store(earlier, sum += run ? load(earlier) : splat(0));
+                if (!is_last) continue;
+            }
+            store(to + at, sum * load(scales + at) * scale + load(bias + at));
         }
     }
 }
 
 static void compute_columns(const plan *job, const slab *s, int64_t row, int64_t column, int64_t columns) {
     const fc_int8_matmul_params *p = job->frame->params;
-    _Alignas(CACHE_LINE) real scales[FINISHED_COLUMNS] = {0}, bias[FINISHED_COLUMNS] = {0};
+    _Alignas(CACHE_LINE) real scales[FINISHED_COLUMNS] = {0}, bias[FINISHED_COLUMNS];
     block work = {.a.dtype = p->dtype, .rows = s->rows, .columns = columns, .k = p->k, .activation = p->activation};
     work.out = element_at(p->dtype, operand(job->frame, OUT), row * p->n + column), work.out_row = p->n;
-    const bool direct = p->dtype == FC_F32 && columns % PANEL == 0;
+    const bool direct = p->dtype == FC_F32 && columns % LANES == 0;
     work.sums = direct ? work.out : s->sums, work.sums_row = direct ? p->n : SUMS_ROW;
     memcpy(scales, (real *)operand(job->frame, SCALES) + column, (size_t)columns * REAL_BYTES);
-    if (operand(job->frame, BIAS)) {
+    for (int at = 0; at < FINISHED_COLUMNS; at += LANES) store(bias + at, splat(-0.0f));
+    if (operand(job->frame, BIAS))
         widen(p->bias_dtype, bias, element_at(p->bias_dtype, operand(job->frame, BIAS), column), columns);
-        work.bias = bias;
-    }
-    for (int64_t at = 0; p->k == 0 && at < s->rows; at++)
-        memset(work.sums + at * work.sums_row, 0, (size_t)round_up(columns, PANEL) * REAL_BYTES);
+    if (p->k == 0) memset(s->sums, 0, (size_t)s->rows * SUMS_ROW * REAL_BYTES);
     for (int64_t first = 0; first == 0 || first < p->k; first += RUN) {
         for (int64_t at = 0, width; at < columns; at += width) {
             if (p->k > RUN / 8 && fc_interrupted()) return;
             width = columns - at >= job->width ? job->width : min_i64(PANEL, columns - at);
-            sum_run(job, s, column + at, width, first, min_i64(first + RUN, p->k), work.sums + at, work.sums_row);
+            sum_run(job, s, column + at, width, first, min_i64(first + RUN, p->k), s->sums + at);
         }
-        settle_run(s, &work, first / RUN, scales);
+        settle_run(s, &work, first / RUN, scales, bias);
     }
-    work.bias = NULL;
     finish_rows(&work, 0, s->rows);
 }
 

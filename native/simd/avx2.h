@@ -16,6 +16,7 @@ FC_INLINE vreal square_root(vreal x) { return TYPED(sqrt)(x); }
 FC_INLINE vreal round_even(vreal x) { return TYPED(round)(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
 FC_INLINE vreal round_down(vreal x) { return TYPED(round)(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC); }
 FC_INLINE bool any_set(vint mask) { return TYPED(movemask)((vreal)mask); }
+FC_INLINE uint32_t lane_bits(vi32 mask) { return (uint32_t)_mm256_movemask_ps((vf32)mask); }
 
 FC_INLINE vreal choose(vint mask, vreal a, vreal b) {
     __asm__("" : "+x"(mask)); // or gcc 12 adds a second comparison, to test the mask's sign

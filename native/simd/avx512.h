@@ -18,6 +18,7 @@ FC_INLINE vreal square_root(vreal x) { return TYPED(sqrt)(x); }
 FC_INLINE vreal round_even(vreal x) { return TYPED(roundscale)(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
 FC_INLINE vreal round_down(vreal x) { return TYPED(roundscale)(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC); }
 FC_INLINE bool any_set(vint mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask); }
+FC_INLINE uint32_t lane_bits(vi32 mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask); }
 FC_INLINE vreal choose(vint mask, vreal a, vreal b) { return (vreal)((mask & (vint)a) | (~mask & (vint)b)); }
 
 FC_INLINE vu8 swap_blocks(vu8 v, int bytes) {

@@ -11,6 +11,7 @@ FC_INLINE vreal choose(vint mask, vreal a, vreal b) { return (vreal)((mask & (vi
 FC_INLINE vreal greater_of(vreal a, vreal b) { return choose(a > b, a, b); }
 FC_INLINE vreal lesser_of(vreal a, vreal b) { return choose(a < b, a, b); }
 FC_INLINE bool any_set(vint mask) { return ((vu64)mask)[0] | ((vu64)mask)[1]; }
+FC_INLINE uint32_t lane_bits(vi32 mask) { return (mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8); }
 
 #define SHUFFLE(type, a, b, ...) (vu8) __builtin_shufflevector((type)(a), (type)(b), __VA_ARGS__)
 
