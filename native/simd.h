@@ -17,9 +17,11 @@
 //   dot_i16(sums, a, b)           adds the products of each word's two i16 to that word of sums
 //   dot_u8_i8, dot_i8, dot_u8     the same for four bytes, where HAS_MIXED_BYTE_DOT, or else HAS_BYTE_DOT
 //   dot_byte_pairs(sums, u8, i8)  adds two products, which must fit an i16, to each 16 bits of sums
+//   multiply_byte_pairs(u8, i8)   the same, added to nothing
 //   dot_small_bytes(sums, u8, i8) adds both such sums of a word to that word of sums
 //   store_nearest_bytes(address, x[4])   rounds four vectors of f32 that fit a signed byte
 //   add_i16_pairs, load_bytes_as_i32 (signed), look_up_bytes(table, indices) within each 16-byte block
+//   look_up_words(table, indices) in its place with 64-byte vectors, by the low four bits of each word
 //   dot_bf16                      the same for two bf16, where HAS_BF16_DOT
 #pragma once
 #include <math.h>
@@ -103,13 +105,16 @@ FC_INLINE void copy_few(void *to, const void *from, int64_t bytes) {
 #endif
 
 #ifndef FC_ISA_AVX2
+FC_INLINE vi32 multiply_byte_pairs(vi32 a, vi32 b) { return dot_byte_pairs((vi32){0}, a, b); }
+
 FC_INLINE vi32 dot_small_bytes(vi32 sums, vi32 a, vi32 b) {
-    return (vi32)((vu32)sums + (vu32)add_i16_pairs(dot_byte_pairs((vi32){0}, a, b)));
+    return (vi32)((vu32)sums + (vu32)add_i16_pairs(multiply_byte_pairs(a, b)));
 }
 
 FC_INLINE void store_nearest_bytes(void *address, const vf32 x[4]) {
     UNROLL
-    for (int v = 0; v < 4; v++) store_u32_as_u8((char *)address + v * VECTOR_BYTES / 4, (vu32)(x[v] + 0x1.8p23f) & 0xFF);
+    for (int v = 0; v < 4; v++)
+        store_u32_as_u8((char *)address + v * VECTOR_BYTES / 4, (vu32)(x[v] + 0x1.8p23f) & 0xFF);
 }
 #endif
 

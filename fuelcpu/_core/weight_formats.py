@@ -40,7 +40,9 @@ class WeightFormat(NamedTuple):
 
 def _ggml(name: str, activation_block: int = 32, spelling: str = "") -> WeightFormat:
     used = routines.QMATMUL, routines.PACK_BLOCKS, routines.QUANTIZE, routines.DEQUANTIZE
-    return WeightFormat(name, *used, activation_block=activation_block, spelling=spelling or name, rows=routines.PACKED_BLOCK_ROWS)
+    return WeightFormat(
+        name, *used, activation_block=activation_block, spelling=spelling or name, rows=routines.PACKED_BLOCK_ROWS
+    )
 
 
 _ROWS = [

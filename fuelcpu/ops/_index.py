@@ -46,7 +46,12 @@ def _quantized_rows(w: PackedWeight | QuantizedWeight, indices: Any, axis: Any, 
     Sample(MATRIX, axes="mn m:m"),
     *(
         Sample(WEIGHT, format or "packed", axes="nk:@ m:n", keys=key, weight=format, packs=True)
-        for format, key in [(None, "packed_rows"), ("q4_k", "packed_block_rows"), ("nf4", "panel_rows"), ("int8", "int8_rows")]
+        for format, key in [
+            (None, "packed_rows"),
+            ("q4_k", "packed_block_rows"),
+            ("nf4", "panel_rows"),
+            ("int8", "int8_rows"),
+        ]
     ),
     axes="kn m:k",
 )

@@ -65,9 +65,7 @@ def _packed_rows(panels: Spec, indices: Spec, shape: Shape) -> Call:
 @Planner("x indices")
 def _block_rows(panels: Spec, indices: Spec, coding: Any) -> Call:
     fields = {**coding.fields(), "index_dtype": indices.index_tag(), "indices": indices.size}
-    return Call(
-        coding.kind.rows, fields, (indices.size, coding._replace(packed=False).row_bytes()), panels.dtype
-    )
+    return Call(coding.kind.rows, fields, (indices.size, coding._replace(packed=False).row_bytes()), panels.dtype)
 
 
 @Planner("w")

@@ -1,8 +1,8 @@
 // Writes GGML blocks, decodes them, and moves them to and from the packed layout.
 //
 // A packed panel is LANES rows. Each 32-bit lane holds four consecutive codes of one row, so a dot instruction
-// leaves one output column in each lane, and nothing is summed across lanes. As many such vectors as fit share
-// one vector's bits.
+// leaves one output column in each lane, and nothing is summed across lanes. blocks.h says how such vectors share
+// their bits.
 #include "kernels/quantized/blocks.h"
 
 #include "native/indices.h"
@@ -61,13 +61,16 @@ FC_INLINE void decode_blocks_as(fc_block_format format, const fc_frame *frame, i
     }
 }
 
-FC_INLINE void join_plane(uint8_t *to, const vu32 *quads, int count, int bits, int below) {
-    for (int first = 0; first < count; first += 8 / bits, to += VECTOR_BYTES) {
+FC_INLINE void write_span(int bits, uint8_t *span, const vu32 *quads) {
+    UNROLL
+    for (int vector = 0; vector < bits; vector++) {
         vu32 joined = {0};
         UNROLL
-        for (int part = 0; part < 8 / bits; part++)
-            joined |= (quads[first + part] >> below & ((1u << bits) - 1) * 0x01010101) << part * bits;
-        store_vector(to, (vu8)joined);
+        for (int quad = 0; quad < SPAN / 4; quad++) {
+            const code_field field = field_of(bits, quad, vector);
+            joined |= (quads[quad] & field.mask * 0x01010101) << (field.in_byte - field.in_code);
+        }
+        store_vector(span + vector * VECTOR_BYTES, (vu8)joined);
     }
 }
 
@@ -92,15 +95,9 @@ FC_INLINE void interleave_as(fc_block_format format, uint8_t *panel, const uint8
             }
         }
         transpose_items(4, (char *)quads, VECTOR_BYTES, (char *)plain, sizeof *plain, LANES, f.size / 4);
-        join_plane(panel, quads, f.size / 4, f.low.bits, 0);
-        if (f.high.bits) join_plane(panel + at.high * LANES, quads, f.size / 4, f.high.bits, f.low.bits);
+        for (int span = 0; span < f.size / SPAN; span++)
+            write_span(code_bits(f), panel + span * code_bits(f) * VECTOR_BYTES, quads + span * SPAN / 4);
     }
-}
-
-FC_INLINE uint32_t split_plane(const uint8_t *lane, int quad, int bits) {
-    uint32_t word;
-    memcpy(&word, lane + quad / (8 / bits) * VECTOR_BYTES, 4);
-    return word >> quad % (8 / bits) * bits & ((1u << bits) - 1) * 0x01010101;
 }
 
 // The reverse of interleave_as, for one row.
@@ -110,10 +107,14 @@ FC_INLINE void extract_row_as(fc_block_format format, uint8_t *row, const uint8_
     const packed_fields at = packed_fields_of(f);
     for (; blocks > 0; blocks--, row += f.bytes, panel += at.bytes * LANES) {
         plain_block b;
-        for (int quad = 0; quad < f.size / 4; quad++) {
-            uint32_t codes = split_plane(panel + 4 * lane, quad, f.low.bits);
-            if (f.high.bits) codes |= split_plane(panel + at.high * LANES + 4 * lane, quad, f.high.bits) << f.low.bits;
-            memcpy(b.codes + 4 * quad, &codes, 4);
+        for (int span = 0; span < f.size / SPAN; span++) {
+            vu32 quads[SPAN / 4];
+            UNROLL
+            for (int quad = 0; quad < SPAN / 4; quad++)
+                quads[quad] = read_quad(code_bits(f), panel + span * code_bits(f) * VECTOR_BYTES, quad);
+            UNROLL
+            for (int quad = 0; quad < SPAN / 4; quad++)
+                memcpy(b.codes + span * SPAN + 4 * quad, (char *)&quads[quad] + 4 * lane, 4);
         }
         memcpy(&b.d, panel + at.d * LANES + 2 * lane, 2);
         if (has_mins(f)) memcpy(&b.dmin, panel + at.dmin * LANES + 2 * lane, 2);

@@ -3,7 +3,7 @@
 #include "kernels/quantized/geometry.h"
 #include "kernels/routine.h"
 
-enum { LARGEST_BLOCK = 256, MOST_GROUPS = 16 };
+enum { SPAN = 32, LARGEST_BLOCK = 256, MOST_GROUPS = 16 };
 
 typedef struct {
     uint8_t codes[LARGEST_BLOCK]; // unsigned, also in the 8-bit formats
@@ -62,6 +62,35 @@ FC_INLINE void read_scales(block_format f, const uint8_t *block, plain_block *to
             to->scales[g] = (int8_t)s[g];
         }
     }
+}
+
+// Packed, a span of codes of b bits is b vectors. Each byte holds as many whole codes as fit, which take one mask to
+// read, and the last codes are spread over the bits that are left at the top. This is a quad's share of one vector.
+typedef struct {
+    int in_byte, in_code;
+    uint32_t mask; // in the code
+} code_field;
+
+FC_INLINE code_field field_of(int bits, int quad, int vector) {
+    const int whole = 8 / bits, spare = 8 % bits, first = (quad - whole * bits) * bits;
+    if (first < 0) return (code_field){quad % whole * bits, 0, quad / whole == vector ? (1u << bits) - 1 : 0};
+    const int begin = (int)max_i64(first, vector * spare), end = (int)min_i64(first + bits, (vector + 1) * spare);
+    if (begin >= end) return (code_field){0};
+    return (code_field){8 - spare + begin - vector * spare, begin - first,
+                        ((1u << (end - begin)) - 1) << (begin - first)};
+}
+
+// Four codes of each row of a panel.
+FC_INLINE vu32 read_quad(int bits, const uint8_t *span, int quad) {
+    vu32 codes = {0};
+    UNROLL
+    for (int vector = 0; vector < bits; vector++) {
+        const code_field field = field_of(bits, quad, vector);
+        if (field.mask)
+            codes |= (vu32)load_vector(span + vector * VECTOR_BYTES) >> (field.in_byte - field.in_code) &
+                     field.mask * 0x01010101;
+    }
+    return codes;
 }
 
 FC_INLINE float from_f16(uint16_t bits) { return widen_f16(bits + (vhalves){0})[0]; }

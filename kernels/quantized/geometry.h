@@ -51,13 +51,13 @@ FC_INLINE int groups_of(block_format f) { return f.size / f.group; }
 FC_INLINE bool has_mins(block_format f) { return f.dmin_at >= 0; }
 
 // Packed, the blocks of as many rows as a vector has lanes are interleaved. These are the offsets within one row's
-// share: the low plane starts at 0, and six-bit scales take a byte each.
+// share: the codes start at 0, and six-bit scales take a byte each.
 typedef struct {
-    int high, scales, mins, d, dmin, bytes;
+    int scales, mins, d, dmin, bytes;
 } packed_fields;
 
 FC_INLINE packed_fields packed_fields_of(block_format f) {
-    packed_fields at = {f.size * f.low.bits / 8, f.size * code_bits(f) / 8};
+    packed_fields at = {f.size * code_bits(f) / 8};
     at.mins = at.scales + (f.scales == NO_SCALES ? 0 : groups_of(f));
     at.d = at.mins + (f.scales == SIX_BIT_PAIRS ? groups_of(f) : 0);
     at.dmin = at.d + 2;

@@ -60,7 +60,8 @@ static slab lay_out_slab(const plan *job, int64_t k, char *memory) {
 FC_INLINE real quantize_row(fc_dtype dtype, int8_t *codes, const void *x, int64_t k) {
     vreal largest[4] = {{0}}, poison[4] = {{0}}, last[4] = {{0}};
     const int64_t whole = k & -VECTOR_BYTES;
-    for (int64_t at = whole; at < k; at += LANES) last[(at - whole) / LANES] = load_some(dtype, x, at, min_i64(LANES, k - at));
+    for (int64_t at = whole; at < k; at += LANES)
+        last[(at - whole) / LANES] = load_some(dtype, x, at, min_i64(LANES, k - at));
     UNROLL
     for (int v = 0; v < 4; v++) largest[v] = absolute(last[v]), poison[v] = last[v] * 0;
     for (int64_t at = 0; at < whole; at += VECTOR_BYTES) {
@@ -96,7 +97,7 @@ FC_INLINE int32_t scan_words(real *words, int64_t count, spill **spills) {
     for (int64_t first = 0; first < count; first += 64) {
         uint64_t large = 0;
         for (int64_t at = 0; at < min_i64(64, count - first); at += LANES) {
-            const vi32 pairs = dot_byte_pairs((vi32){0}, 0x01010101 + (vi32){0}, (vi32)load_vector(words + first + at));
+            const vi32 pairs = multiply_byte_pairs(0x01010101 + (vi32){0}, (vi32)load_vector(words + first + at));
             total += add_i16_pairs(pairs);
             large |= (uint64_t)lane_bits((vi32)((vu16)pairs + 128 > 256) != 0) << at;
         }
@@ -148,7 +149,8 @@ FC_NOINLINE void add_spills(const panel_product *p, const spill *spills, const i
                 const vreal codes = splat_step(SMALL_U8_WORDS, &at->codes);
                 UNROLL
                 for (int v = 0; v < PANEL_VECTORS; v++)
-                    sums[v] = add_step_product(SMALL_U8_WORDS, sums[v], codes, load_step(SMALL_U8_WORDS, b + at->step, 0, v));
+                    sums[v] =
+                        add_step_product(SMALL_U8_WORDS, sums[v], codes, load_step(SMALL_U8_WORDS, b + at->step, 0, v));
             }
             UNROLL
             for (int v = 0; v < PANEL_VECTORS; v++) store(c + v * LANES, sums[v]);
@@ -157,7 +159,8 @@ FC_NOINLINE void add_spills(const panel_product *p, const spill *spills, const i
 }
 
 // Steps [first, last) of `columns` columns, which are up to a panel or else as many as stream together.
-static void sum_run(const plan *job, const slab *s, int64_t column, int64_t columns, int64_t first, int64_t last, real *sums) {
+static void sum_run(const plan *job, const slab *s, int64_t column, int64_t columns, int64_t first, int64_t last,
+                    real *sums) {
     const fc_int8_matmul_params *params = job->frame->params;
     const int64_t row_bytes = params->packed ? round_up(params->k, 4) : params->k;
     const uint8_t *codes = (uint8_t *)operand(job->frame, CODES) + column * row_bytes;
@@ -247,11 +250,12 @@ fc_status FC_NAME(int8_matmul)(const fc_frame *frame) {
     job.word_row = padded_stride(ceil_div(p->k, 4));
     job.width = p->packed ? streamed_columns(p->m) : PANEL;
     const int64_t most_rows = clamp_i64(SLAB_ITEMS / 2 / job.word_row, FEWEST_SLAB_ROWS, PACKED_SLAB_ROWS);
-    const block_cut cut = cut_product(p->m, p->n, most_rows / TILE_ROWS * TILE_ROWS,
-                                      p->m <= STREAMED_ROWS ? STREAMED_BLOCK_COLUMNS : BLOCK_COLUMNS, job.width,
-                                      fc_get_num_threads());
+    const block_cut cut =
+        cut_product(p->m, p->n, most_rows / TILE_ROWS * TILE_ROWS,
+                    p->m <= STREAMED_ROWS ? STREAMED_BLOCK_COLUMNS : BLOCK_COLUMNS, job.width, fc_get_num_threads());
     job.block_rows = cut.rows;
     job.row_blocks = ceil_div(p->m, cut.rows), job.column_blocks = ceil_div(p->n, cut.columns);
     const double cycles = 100 + (double)(cut.rows + 2) * (double)cut.columns * (double)(p->k + 16) / (4 * LANES);
-    return fc_parallel(compute_blocks, &job, job.row_blocks * job.column_blocks, cycles, lay_out_slab(&job, p->k, NULL).bytes);
+    return fc_parallel(compute_blocks, &job, job.row_blocks * job.column_blocks, cycles,
+                       lay_out_slab(&job, p->k, NULL).bytes);
 }

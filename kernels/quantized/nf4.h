@@ -21,7 +21,29 @@ static const float NF4_VALUES[16] = {
     1.0f,
 };
 
-// The values as four tables of bytes, because a byte shuffle is the one lookup that every CPU does quickly.
+#if VECTOR_BYTES == 64
+// One vector holds all the values.
+typedef vf32 nf4_tables;
+
+typedef struct {
+    vi32 words[4];
+} nf4_codes;
+
+FC_INLINE nf4_tables make_nf4_tables(void) { return load(NF4_VALUES); }
+
+FC_INLINE nf4_codes load_codes_for_lookup(const uint8_t *address) {
+    return (nf4_codes){{load_bytes_as_i32(address), load_bytes_as_i32(address + LANES),
+                        load_bytes_as_i32(address + 2 * LANES), load_bytes_as_i32(address + 3 * LANES)}};
+}
+
+FC_INLINE void look_up_nf4(const nf4_tables *tables, nf4_codes bytes, bool high, vreal values[4]) {
+    UNROLL
+    for (int v = 0; v < 4; v++) values[v] = look_up_words(*tables, high ? bytes.words[v] >> 4 : bytes.words[v]);
+}
+#else
+typedef vu8 nf4_codes;
+
+// The values as four tables of bytes, because a byte shuffle is the one lookup that these CPUs all do quickly.
 typedef struct {
     vu8 bytes[4];
 } nf4_tables;
@@ -39,8 +61,6 @@ FC_INLINE vu8 load_codes_for_lookup(const void *address) {
     vu32 words = (vu32)load_vector(address);
 #if VECTOR_BYTES == 32
     words = __builtin_shufflevector(words, words, 0, 2, 4, 6, 1, 3, 5, 7);
-#elif VECTOR_BYTES == 64
-    words = __builtin_shufflevector(words, words, 0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
 #endif
     return (vu8)words;
 }
@@ -58,3 +78,4 @@ FC_INLINE void look_up_nf4(const nf4_tables *tables, vu8 bytes, bool high, vreal
         values[2 * half + 1] = (vreal)zip_high(2, lower[half], upper[half]);
     }
 }
+#endif

@@ -52,7 +52,7 @@ FC_INLINE void decode_piece(int rows, const nf4_tables *given, piece part, const
     const nf4_tables tables = *given;
     vreal sums[DIRECT_ROWS][4] = {{{0}}};
     for (int64_t pair = 0; pair < part.depth; pair += 2, part.codes += WIDTH) {
-        vu8 bytes = load_codes_for_lookup(part.codes);
+        nf4_codes bytes = load_codes_for_lookup(part.codes);
         fetch_lines(part.codes, 2048, 1);
         UNROLL
         for (int half = 0; half < 2; half++) {

@@ -5,21 +5,23 @@
 
 #include "native/cpu.h"
 
-// A chunk of a block of rows' activations stays in L1 while a task's panels pass over it.
-enum { CHUNK = 256, FEW_ROWS_CHUNK = 4096, ROWS_AT_ONCE = 8 * BLOCK_ROWS, HALFWORD_ROWS = 4 };
+enum { STREAM_AHEAD = 3072 }; // bytes
+
+// A chunk of a block of rows' activations stays in the cache while a task's panels pass over it.
+enum {
+    CHUNK = 512,
+    MANY_ROWS_COLUMNS = 128,
+    FEW_ROWS_CHUNK = 4096,
+    ROWS_AT_ONCE = 8 * BLOCK_ROWS,
+    ROWS_TOGETHER = 4,
+    HALFWORD_ROWS = 4
+};
 
 // One group of one panel. An element is slope * (code - centre) - offset.
 typedef struct {
     vu32 quads[SPAN / 4];
     vreal slope, offset;
 } decoded_group;
-
-// Bits [shift, shift + bits) of each byte, moved to start at bit `to`.
-FC_INLINE vu32 plane_bits(const uint8_t *plane, int quad, int bits, int to) {
-    const int shift = quad % (8 / bits) * bits;
-    vu32 all = (vu32)load_vector(plane + quad / (8 / bits) * VECTOR_BYTES);
-    return (shift >= to ? all >> (shift - to) : all << (to - shift)) & (((1u << bits) - 1) << to) * 0x01010101;
-}
 
 // Group `part` of a span.
 FC_INLINE void decode_group(block_format f, bool wide, const uint8_t *block, int64_t span, int part,
@@ -28,13 +30,9 @@ FC_INLINE void decode_group(block_format f, bool wide, const uint8_t *block, int
     const int64_t group = span * (SPAN / f.group) + part;
     UNROLL
     for (int quad = 0; quad < f.group / 4; quad++) {
-        const int within = part * f.group / 4 + quad;
-        vu32 codes = plane_bits(block + span * f.low.bits * VECTOR_BYTES, within, f.low.bits, 0);
-        if (f.high.bits)
-            codes |= plane_bits(block + at.high * LANES + span * f.high.bits * VECTOR_BYTES, within, f.high.bits,
-                                f.low.bits);
-        if (f.low.bits == 8 && !centre_of(f, wide)) codes ^= 0x80808080;
-        to->quads[quad] = codes;
+        const vu32 codes =
+            read_quad(code_bits(f), block + span * code_bits(f) * VECTOR_BYTES, part * f.group / 4 + quad);
+        to->quads[quad] = f.low.bits == 8 && !centre_of(f, wide) ? codes ^ 0x80808080 : codes;
     }
     to->slope = load_as(FC_F16, block + at.d * LANES);
     to->offset = has_mins(f) ? load_as(FC_F16, block + at.dmin * LANES) : splat(0);
@@ -57,30 +55,45 @@ typedef struct {
     int64_t rows, blocks, fetch_ahead;
 } sweep;
 
-FC_INLINE void apply_group(block_format f, bool wide, int panels, const decoded_group *weights, const char *entry,
-                           vreal *sums) {
-    const group_head *head = (const group_head *)entry;
-    vi32 dots[2];
-    dots[0] = dots[1] = (centre_of(f, wide) ? head->start : 0) + (vi32){0};
+// Several rows go together, since the chain of one is too long for the CPU to overlap it with the next.
+FC_INLINE void apply_group(block_format f, bool wide, int panels, int rows, const decoded_group *weights,
+                           const char *entries, vreal *sums) {
+    vi32 dots[ROWS_TOGETHER][2];
     UNROLL
     for (int quad = 0; quad < f.group / 4; quad++) {
-        vi32 activations = ((const int32_t *)(head + 1))[quad] + (vi32){0};
         UNROLL
-        for (int panel = 0; panel < panels; panel++)
-            dots[panel] = add_quad(wide, dots[panel], weights[panel].quads[quad], activations);
+        for (int row = 0; row < rows; row++) {
+            const group_head *head = (const group_head *)(entries + row * entry_bytes(f));
+            const vi32 activations = ((const int32_t *)(head + 1))[quad] + (vi32){0};
+            const vi32 start = (centre_of(f, wide) ? head->start : 0) + (vi32){0};
+            UNROLL
+            for (int panel = 0; panel < panels; panel++) {
+                const vu32 codes = weights[panel].quads[quad];
+                dots[row][panel] = !quad && !wide && !centre_of(f, wide)
+                                       ? multiply_byte_pairs((vi32)codes, activations)
+                                       : add_quad(wide, quad ? dots[row][panel] : start, codes, activations);
+            }
+            if (rows > 1) __asm__ volatile("" ::: "memory"); // or gcc does all the loads first, and spills them
+        }
     }
     UNROLL
-    for (int panel = 0; panel < panels; panel++) {
-        vi32 dot = wide ? dots[panel] : add_i16_pairs(dots[panel]);
-        vreal sum = has_mins(f) ? mul_add(-weights[panel].offset, splat(head->sum), sums[panel]) : sums[panel];
-        sums[panel] = mul_add(to_floats(dot) * weights[panel].slope, splat(head->scale), sum);
+    for (int row = 0; row < rows; row++) {
+        const group_head *head = (const group_head *)(entries + row * entry_bytes(f));
+        UNROLL
+        for (int panel = 0; panel < panels; panel++) {
+            const vi32 dot = wide ? dots[row][panel] : add_i16_pairs(dots[row][panel]);
+            vreal *sum = sums + 2 * row + panel;
+            *sum = mul_add(to_floats(dot) * weights[panel].slope, splat(head->scale),
+                           has_mins(f) ? mul_add(-weights[panel].offset, splat(head->sum), *sum) : *sum);
+        }
     }
 }
 
-FC_INLINE void sweep_rows(block_format f, bool wide, sweep s) {
+FC_INLINE void sweep_rows(block_format f, bool wide, bool is_one_row, sweep s) {
     const int block_bytes = packed_fields_of(f).bytes * LANES, span_bytes = block_bytes * SPAN / f.size;
     // Many rows take as many panels at once as leave half the registers free.
-    const int together = __builtin_constant_p(s.rows) || f.group / 4 * 4 > VECTOR_REGISTERS ? 1 : 2;
+    const int together = is_one_row || f.group > VECTOR_REGISTERS ? 1 : 2;
+    const int tall = VECTOR_REGISTERS == 16 ? ROWS_TOGETHER / together : ROWS_TOGETHER;
     for (int64_t offset = 0; offset < s.blocks * block_bytes; offset += block_bytes) {
         for (int64_t span = 0; span < f.size / SPAN; span++) {
             for (int panel = 0; panel < 2; panel++)
@@ -93,9 +106,14 @@ FC_INLINE void sweep_rows(block_format f, bool wide, sweep s) {
                     UNROLL
                     for (int panel = 0; panel < together; panel++)
                         decode_group(f, wide, s.panels[first + panel] + offset, span, part, &weights[panel]);
-                    for (int64_t row = 0; row < s.rows; row++)
-                        apply_group(f, wide, together, weights, s.activations + row * entry_bytes(f),
-                                    s.sums + 2 * row + first);
+                    const char *entry = s.activations, *end = entry + s.rows * entry_bytes(f);
+                    vreal *sums = s.sums + first;
+                    for (; !is_one_row && entry + tall * entry_bytes(f) <= end;
+                         entry += tall * entry_bytes(f), sums += 2 * tall)
+                        apply_group(f, wide, together, tall, weights, entry, sums);
+                    if (is_one_row) apply_group(f, wide, together, 1, weights, entry, sums);
+                    for (; !is_one_row && entry < end; entry += entry_bytes(f), sums += 2)
+                        apply_group(f, wide, together, 1, weights, entry, sums);
                 }
             }
         }
@@ -170,11 +188,11 @@ FC_INLINE void sweep_as(fc_block_format format, bool wide, sweep s) {
         return;
     }
     if (s.rows > 1) {
-        sweep_rows(BLOCK_FORMATS[format], wide, s);
+        sweep_rows(BLOCK_FORMATS[format], wide, false, s);
         return;
     }
     vreal sums[2] = {s.sums[0], s.sums[1]};
-    sweep_rows(BLOCK_FORMATS[format], wide,
+    sweep_rows(BLOCK_FORMATS[format], wide, true,
                (sweep){{s.panels[0], s.panels[1]}, s.activations, sums, 1, s.blocks, s.fetch_ahead});
     s.sums[0] = sums[0];
     s.sums[1] = sums[1];
@@ -193,7 +211,7 @@ EACH_BLOCK_FORMAT(DEFINE_SWEEP)
 static void (*const sweeps[])(bool, const sweep *) = {EACH_BLOCK_FORMAT(LIST_SWEEP)};
 
 typedef struct {
-    vreal sums[TASK_COLUMNS / LANES * BLOCK_ROWS]; // [pair of panels][row][2]
+    vreal sums[MANY_ROWS_COLUMNS / LANES * BLOCK_ROWS]; // [pair of panels][row][2]
     real row[TASK_COLUMNS];
     uint8_t packed[2][LANES * FEW_ROWS_CHUNK / SPAN * 34];
 } workspace;
@@ -221,15 +239,17 @@ static void multiply_blocks(const void *context, int64_t begin, int64_t end, voi
         const int64_t column = item / row_blocks * job->block_columns,
                       columns = min_i64(job->block_columns, p->n - column);
         const int64_t chunk = rows <= 2 && p->packed ? p->k : rows <= 8 ? FEW_ROWS_CHUNK : CHUNK >> job->halfwords;
+        // A pair has a panel from each half of the block, which makes two long streams through memory.
+        const int64_t pairs = ceil_div(columns, 2 * LANES);
         memset(w->sums, 0, (size_t)(round_up(columns, 2 * LANES) * rows) * REAL_BYTES);
         for (int64_t step = 0; step < p->k; step += chunk) {
             sweep s = {.rows = rows, .blocks = min_i64(chunk, p->k - step) / f.size};
             s.activations = job->activations + (row * p->k + step * rows) / f.group * job->entry_bytes;
-            s.fetch_ahead = rows > 8 ? 2 * LANES * row_bytes : 2048;
-            for (int64_t first = 0; first < columns; first += 2 * LANES) {
+            s.fetch_ahead = rows > 8 ? LANES * row_bytes : STREAM_AHEAD;
+            for (int64_t pair = 0; pair < pairs; pair++) {
                 for (int side = 0; side < 2; side++) {
                     // A last, odd panel is taken twice.
-                    int64_t top = column + first + (first + LANES < columns ? side * LANES : 0);
+                    int64_t top = column + (pair + ((pair + pairs) * LANES < columns ? side * pairs : 0)) * LANES;
                     s.panels[side] = (uint8_t *)operand(job->frame, WEIGHT) + top * row_bytes +
                                      step / f.size * block_bytes * (p->packed ? LANES : 1);
                     if (p->packed) continue;
@@ -237,13 +257,14 @@ static void multiply_blocks(const void *context, int64_t begin, int64_t end, voi
                                      s.blocks);
                     s.panels[side] = w->packed[side];
                 }
-                s.sums = w->sums + first / LANES * rows;
+                s.sums = w->sums + 2 * pair * rows;
                 sweeps[p->format](job->wide, &s);
             }
         }
         for (int64_t at = 0; at < rows; at++) {
-            for (int64_t panel = 0; panel * LANES < columns; panel++)
-                store(w->row + panel * LANES, w->sums[(panel / 2 * rows + at) * 2 + panel % 2]);
+            for (int side = 0; side < 2; side++)
+                for (int64_t pair = 0; pair < pairs; pair++)
+                    store(w->row + (side * pairs + pair) * LANES, w->sums[(pair * rows + at) * 2 + side]);
             finish_sums(job, w->row, row + at, column, columns);
         }
     }
@@ -253,7 +274,8 @@ fc_status FC_NAME(qmatmul)(const fc_frame *frame) {
     const fc_qmatmul_params *p = frame->params;
     const block_format f = BLOCK_FORMATS[p->format];
     plan job = {frame, HAS_BYTE_DOT && (!HAS_MIXED_BYTE_DOT || fc_enabled_features() & FC_HAS_VNNI)};
-    job.block_columns = min_i64(round_up(ceil_div(p->n, 4 * fc_get_num_threads()), 2 * LANES), TASK_COLUMNS);
+    job.block_columns = min_i64(round_up(ceil_div(p->n, 4 * fc_get_num_threads()), 2 * LANES),
+                                p->m > 2 ? MANY_ROWS_COLUMNS : TASK_COLUMNS);
     job.column_blocks = ceil_div(p->n, job.block_columns);
     const bool raw = !p->packed && p->m <= RAW_ROWS;
     job.halfwords = f.low.bits == 8 && !job.wide && !raw;

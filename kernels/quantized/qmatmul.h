@@ -6,7 +6,7 @@
 
 enum { X, WEIGHT, BIAS, OUT };
 
-enum { SPAN = 32, BLOCK_ROWS = 64, TASK_COLUMNS = 128, RAW_ROWS = 4 };
+enum { BLOCK_ROWS = 64, TASK_COLUMNS = 512, RAW_ROWS = 4 };
 
 // What one row brings to one group. Its codes follow. They are laid out as [block of rows][group][row].
 typedef struct {

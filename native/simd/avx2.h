@@ -85,13 +85,15 @@ FC_INLINE vi32 dot_byte_pairs(vi32 sums, vi32 a, vi32 b) {
     return sums;
 }
 
+FC_INLINE vi32 multiply_byte_pairs(vi32 a, vi32 b) { return (vi32)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
+
 // The ones are read from memory, since a tile has no register left for them.
 FC_INLINE vi32 dot_small_bytes(vi32 sums, vi32 a, vi32 b) {
     static const vu16 ones = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
     vi32 products;
     __asm__ volatile("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
-            : "+x"(sums), "=&x"(products)
-            : "x"(a), "x"(b), "m"(ones));
+                     : "+x"(sums), "=&x"(products)
+                     : "x"(a), "x"(b), "m"(ones));
     return sums;
 }
 
