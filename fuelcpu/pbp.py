@@ -73,8 +73,8 @@ def tile_plan(batch: int, c_in: int, c_out: int, out_size: Any, filter_size: Any
     return TilePlan(h_rep, tiles, _cut(c_out, PARTITIONS), _cut(batch * height * width, _MOST_COLUMNS))
 
 
-@Planner("img filter -? -?")
-def _pbp(img: Spec, filter: Spec, _bias: None, _: None, layout: str, out_shape: Shape, *options: Any) -> Call:
+@Planner("img filter -? -? -?")
+def _pbp(img: Spec, filter: Spec, _bias: None, _: None, __: None, layout: str, out_shape: Shape, *options: Any) -> Call:
     filter.expect_dtype_of(img)
     fields = pbp_fields(layout, (img.shape, filter.shape, out_shape), *options)
     return Call(routines.CONV, {"dtype": img.tag(PBP_DTYPES), **fields}, out_shape, img.dtype)
@@ -97,7 +97,7 @@ def _check_keywords(op: str, shapes: Sequence[Shape], rhs_dilation: Any, given: 
 
 
 def _convolve(img: Operand, filter: Operand, layout: str, options: tuple[Any, ...], *, out: Out) -> Any:
-    return run(_pbp, (layout, *options), out, img, filter, None, None)
+    return run(_pbp, (layout, *options), out, img, filter, None, None, None)
 
 
 _OPS = {name: OpDef(_convolve, "convolution", name=name).public() for name in PBP_LAYOUTS}

@@ -247,8 +247,9 @@ typedef struct {
     int64_t dtype, activation, batch, channels, length, taps, padded;
 } fc_causal_conv_params;
 
-// x, weight, bias?, Winograd's transformed weight?, out. Shapes are in the order batch, channel, height, width, and an
-// order lists those axes as they lie, from the outermost. `tile_rows`, unless 0, sums in partition tiles.
+// x, weight, bias?, Winograd's transformed weight?, the weight's panels?, out. Shapes are in the order batch, channel,
+// height, width, and an order lists those axes as they lie, from the outermost. `tile_rows`, unless 0, sums in
+// partition tiles.
 typedef struct {
     int64_t dtype, activation, transposed, winograd, tile_rows, groups;
     int64_t x_shape[4], w_shape[4], out_shape[4], x_order[4], w_order[4], out_order[4];

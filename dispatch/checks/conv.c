@@ -1,3 +1,4 @@
+#include "dispatch/call.h"
 #include "dispatch/checks/check.h"
 
 // Small enough that the positions of windows cannot overflow.
@@ -59,14 +60,16 @@ static void check_shapes(checker *c, const fc_conv_params *p) {
 }
 
 void fc_check_conv(checker *c, const fc_conv_params *p) {
-    if (!expect_buffers(c, 5)) return;
+    if (!expect_buffers(c, 6)) return;
     check_shapes(c, p);
     expect_range(c, "the activation", p->activation, 0, FC_ACTIVATIONS - 1);
     expect_range(c, "a partition tile's rows", p->tile_rows, 0, 128);
     expect_input(c, 1, operand_bytes(c, p, p->w_shape, p->w_order));
     expect_optional(c, 2, PRODUCT(c, p->out_shape[1], dtype_size(p->dtype)));
     expect_optional(c, 3, PRODUCT(c, 16, p->w_shape[0], p->w_shape[1], c->wide ? 8 : 4));
-    expect_output(c, 4, operand_bytes(c, p, p->out_shape, p->out_order), 0);
+    const int64_t padded = round_up(PRODUCT(c, p->w_shape[0]), ok(c) ? fc_panel_width(p->dtype) : 1);
+    expect_optional(c, 4, PRODUCT(c, padded, p->w_shape[1], p->w_shape[2], p->w_shape[3], dtype_size(p->dtype)));
+    expect_output(c, 5, operand_bytes(c, p, p->out_shape, p->out_order), 0);
 }
 
 void fc_check_conv_weight_gradient(checker *c, const fc_conv_params *p) {

@@ -190,7 +190,7 @@ SSD_SCAN = _scan("ssd_scan", flops=_times(4, "batch length heads head_dim state_
 CAUSAL_CONV = Routine("causal_conv", "x weight bias? state?", _times(2, "batch channels length taps"), "padded")
 
 _conv = partial(Routine, flops=_conv_flops, optional="activation transposed winograd tile_rows", overhead_ns=100)
-CONV = _conv("conv", "x weight bias? transformed?")
+CONV = _conv("conv", "x weight bias? transformed? panels?")
 CONV_WEIGHT_GRADIENT = _conv("conv_weight_gradient", "x grad")
 WINOGRAD_FILTERS = Routine("winograd_filters")
 MAX_POOL = Routine("max_pool", flops=1)

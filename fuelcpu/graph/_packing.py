@@ -5,7 +5,7 @@ from operator import itemgetter
 from typing import Any
 
 from fuelcpu import PackedWeight, QuantizedWeight
-from fuelcpu._core.conv_geometry import pair, parse_layout
+from fuelcpu._core.conv_geometry import parse_layout
 from fuelcpu._core.dtypes import FLOATS, short_name
 from fuelcpu.graph._constants import Constants
 from fuelcpu.graph._fusions import CONV, LINEAR, in_place_of
@@ -36,14 +36,8 @@ def _packable(node: Node, reorders: bool) -> tuple[OpDef, dict[str, Any], str] |
         layer = _product_as_layer(**arguments, reorders=reorders)
         return (LINEAR, layer, "w") if layer else None
     if op is CONV:
-        filters, steps = (
-            arguments["weight"],
-            pair("stride", arguments["stride"]) + pair("dilation", arguments["dilation"]),
-        )
-        usual = parse_layout(arguments["layout"]).w_order == (0, 1, 2, 3) and max(steps) == 1 and arguments["winograd"]
-        return (
-            (op, arguments, "weight") if usual and type(filters) is Value and filters.form.shape[2:] == (3, 3) else None
-        )
+        usual = parse_layout(arguments["layout"]).w_order == (0, 1, 2, 3) and type(arguments["weight"]) is Value
+        return (op, arguments, "weight") if usual else None
     if op is _LOOKUP:
         return (op, arguments, "x") if type(arguments["x"]) is Weight else None
     return op, arguments, "w"

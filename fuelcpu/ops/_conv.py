@@ -48,8 +48,8 @@ def _unpacked(weight: Any) -> Any:
     return weight._parts[0]
 
 
-@Planner("x weight bias? transformed?")
-def _conv2d(x: Spec, weight: Spec, bias: Spec | None, transformed: Spec | None, *options: Any) -> Call:
+@Planner("x weight bias? transformed? panels?")
+def _conv2d(x: Spec, weight: Spec, bias: Spec | None, _transformed: Any, _panels: Any, *options: Any) -> Call:
     *sliding, groups, activation, layout, winograd = options
     fields, orders, slide = _images(x, weight), parse_layout(layout), window(*sliding)
     x_shape, w_shape = in_default_order(x.shape, orders.x_order), in_default_order(weight.shape, orders.w_order)
@@ -84,13 +84,13 @@ def conv2d(
     and the result, as "b01f_01io_b01f" does for NHWC. `winograd=False` keeps 3x3 kernels to the plain sum.
     """
     usual = layout is None or (isinstance(layout, str) and "_oi01_" in layout)
-    transformed = weight._parts[1] if usual and isinstance(weight, PackedWeight) and weight._parts[1:] else None
+    panels, transformed, *_ = *(weight._parts[1:] if usual and isinstance(weight, PackedWeight) else ()), None, None
     options = (stride, padding, dilation, groups, activation, layout, winograd)
-    return run(_conv2d, options, out, x, _unpacked(weight), bias, transformed)
+    return run(_conv2d, options, out, x, _unpacked(weight), bias, transformed, panels)
 
 
-@Planner("x weight bias? -?")
-def _transposed(x: Spec, weight: Spec, bias: Spec | None, _: None, *options: Any) -> Call:
+@Planner("x weight bias? -? -?")
+def _transposed(x: Spec, weight: Spec, bias: Spec | None, _: None, __: None, *options: Any) -> Call:
     *sliding, groups, output_padding, winograd, activation = options
     fields, slide = _images(x, weight), window(*sliding)
     size = slide.transposed_outputs(x.shape[2:], weight.shape[2:], output_padding)
@@ -118,13 +118,13 @@ def conv_transpose2d(
     `output_padding` extends the bottom and right edges, by less than the stride or the dilation.
     """
     options = (stride, padding, dilation, groups, output_padding, winograd, None)
-    return run(_transposed, options, out, x, _unpacked(weight), bias, None)
+    return run(_transposed, options, out, x, _unpacked(weight), bias, None, None)
 
 
 def _general_transposed(
     x: Operand, weight: Filters, bias: Operand | None, options: Any, activation: str | None
 ) -> Array:
-    return run(_transposed, (*options, activation), None, x, _unpacked(weight), bias, None)
+    return run(_transposed, (*options, activation), None, x, _unpacked(weight), bias, None, None)
 
 
 TRANSPOSED = OpDef(_general_transposed, "convolution", name="conv_transpose2d")
@@ -135,8 +135,8 @@ def _shape(name: str, value: Any) -> Shape:
     return scalars.sizes(name, scalars.sequence(name, value, 4))
 
 
-@Planner("grad weight -? -?")
-def _backward_input(grad: Spec, weight: Spec, _bias: None, _: None, input_shape: Any, *options: Any) -> Call:
+@Planner("grad weight -? -? -?")
+def _backward_input(grad: Spec, weight: Spec, _bias: None, _: None, __: None, input_shape: Any, *options: Any) -> Call:
     *sliding, groups, winograd = options
     fields, slide, shape = _images(grad, weight), window(*sliding), _shape("input_shape", input_shape)
     grad.expect_shape((shape[0], weight.shape[0], *slide.outputs(shape[2:], weight.shape[2:])))
@@ -163,7 +163,7 @@ def conv2d_backward_input(
 ) -> Array:
     """The gradient of `conv2d` for its x."""
     options = (input_shape, stride, padding, dilation, groups, winograd)
-    return run(_backward_input, options, out, grad, _unpacked(weight), None, None)
+    return run(_backward_input, options, out, grad, _unpacked(weight), None, None, None)
 
 
 @Planner("x grad")

@@ -106,7 +106,8 @@ class PackedWeight:
     __slots__ = ("__weakref__", "_coding", "_parts")
     _coding: Coding
     _parts: tuple[Array, ...]
-    """The panels, and then those of the format's extras. For a convolution, the filters and any Winograd form."""
+    """The panels, and then those of the format's extras. For a convolution, the filters, and any
+    panels and Winograd form."""
 
     def __init__(self, w: Operand | QuantizedWeight) -> None:
         with making_weight("pack", w), blaming("pack"):
@@ -123,11 +124,8 @@ class PackedWeight:
         if routine is None:
             self._parts = tuple(map(_transposed_panels, parts))
         elif w.ndim == 4:
-            # Convolutions read filters as they lie. Only Winograd's method, from 16 channels on, wants another form.
             spec.tag()
-            self._parts = (contiguous_copy(w),)
-            if w.shape[2:] == (3, 3) and min(w.shape[:2]) >= 16:
-                self._parts += (run(_winograd_filters, (), None, *self._parts),)
+            self._parts = self._filter_forms(contiguous_copy(w))
         elif routine is routines.PACK:
             spec.expect_rank(2)
             self._parts = (self._dense_panels(w),)
@@ -135,6 +133,17 @@ class PackedWeight:
             _, row_bytes, width = shape = self._coding.panels()
             panels = run(_pack_coded, (self._coding, shape), _zeroed_panels(len(w), width, row_bytes, w.dtype), w)
             self._parts = (panels, *map(contiguous_copy, parts[1:]))
+
+    def _filter_forms(self, w: Array) -> tuple[Array, ...]:
+        """The call's groups and stride decide which of them it reads."""
+        outputs, inputs, *taps = w.shape
+        if inputs < 2 or not w.size:
+            return (w,)
+        # The steps' order in `pairs_channels`.
+        together = 2 if short_name(w.dtype) == "bf16" and inputs % 2 == 0 and inputs >= 16 else 1
+        panels = self._dense_panels(w.reshape(outputs, inputs // together, together, -1).mT.reshape(outputs, -1))
+        suits_winograd = taps == [3, 3] and min(outputs, inputs) >= 16
+        return (w, panels, run(_winograd_filters, (), None, w)) if suits_winograd else (w, panels)
 
     def _dense_panels(self, w: Array) -> Array:
         tag = Spec("w", w.shape, w.dtype).tag()

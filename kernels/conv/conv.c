@@ -4,7 +4,7 @@
 
 #include "kernels/convert.h"
 
-enum { X, WEIGHT, BIAS, TRANSFORMED, OUT };
+enum { X, WEIGHT, BIAS, TRANSFORMED, PANELS, OUT };
 
 // `order` lists the axes of `shape` from the outermost.
 static images laid_out(void *data, fc_dtype dtype, const int64_t shape[4], const int64_t order[4]) {
@@ -48,6 +48,23 @@ static void take_phase(convolution *conv, int axis, int64_t phase) {
                        (phase - a->first - last * a->dilation) / a->stride};
 }
 
+// A pointwise convolution may take each image as one long row.
+static void join_rows(convolution *conv) {
+    window_axis *y = &conv->w.axes[HEIGHT], *x = &conv->w.axes[WIDTH];
+    for (window_axis *a = y; a <= x; a++)
+        if (a->taps != 1 || a->stride != 1 || a->first != 0 || a->size != a->count) return;
+    if (conv->w.x.step[HEIGHT] != x->size * conv->w.x.step[WIDTH]) return;
+    if (conv->out.step[HEIGHT] != x->size * conv->out.step[WIDTH]) return;
+    x->size = x->count *= y->count;
+    y->size = y->count = 1;
+}
+
+fc_status convolve_directly(convolution conv, int64_t tile_rows) {
+    join_rows(&conv);
+    if (suits_panels(&conv)) return convolve_by_panels(&conv, tile_rows);
+    return suits_depthwise(&conv) && !tile_rows ? convolve_depthwise(&conv) : convolve_by_taps(conv, tile_rows);
+}
+
 static fc_status convolve(const fc_conv_params *p, const convolution *conv, const real *transformed) {
     if (p->winograd && suits_winograd(conv)) return convolve_by_winograd(conv, transformed);
     return convolve_directly(*conv, p->tile_rows);
@@ -73,6 +90,7 @@ static fc_status convolve_transposed(const fc_conv_params *p, convolution conv) 
 fc_status FC_NAME(conv)(const fc_frame *frame) {
     const fc_conv_params *p = frame->params;
     convolution conv = ordinary_convolution(p, operand(frame, X), operand(frame, WEIGHT), operand(frame, OUT));
+    conv.panels = p->transposed ? NULL : operand(frame, PANELS);
     real *bias = NULL;
     if (operand(frame, BIAS)) {
         if (p->dtype != REAL_DTYPE && !(bias = malloc((size_t)p->out_shape[1] * REAL_BYTES))) return FC_NO_MEMORY;

@@ -20,6 +20,7 @@ typedef struct {
     int64_t groups, inputs, outputs; // the last two count a group's channels
     images weight;                   // with filters for images
     int64_t group_stride;            // of the weight
+    const void *panels;              // if given, the filters packed as a matrix, in the order of their steps
     const real *bias;
     fc_activation activation;
 } convolution;
@@ -62,15 +63,32 @@ enum { FILTER_PANEL_BYTES = 12 << 20 };
 #define list_steps FC_NAME(list_steps)
 #define dense_filter FC_NAME(dense_filter)
 #define convolve_directly FC_NAME(convolve_directly)
+#define convolve_by_taps FC_NAME(convolve_by_taps)
+#define suits_panels FC_NAME(suits_panels)
+#define convolve_by_panels FC_NAME(convolve_by_panels)
+#define suits_depthwise FC_NAME(suits_depthwise)
+#define convolve_depthwise FC_NAME(convolve_depthwise)
+#define mend_borders FC_NAME(mend_borders)
 #define suits_winograd FC_NAME(suits_winograd)
 #define convolve_by_winograd FC_NAME(convolve_by_winograd)
 
 convolution ordinary_convolution(const fc_conv_params *p, void *x, void *weight, void *out);
 void multiply_taps(const tap_product *p);
 
-// In the order of a dense filter, or with `tile_rows` in partition tiles of that many of its rows.
+// The order is that of a dense filter, unless one of these is set.
+typedef struct {
+    int64_t tile_rows; // in partition tiles of that many of a filter's rows
+    bool in_pairs;     // two channels take each tap together, as the bf16 dot instruction does
+} step_order;
+
+// `PackedWeight` follows the same rule.
+FC_INLINE bool pairs_channels(const convolution *conv) {
+    return conv->weight.dtype == FC_BF16 && conv->inputs % 2 == 0 && conv->inputs >= 16;
+}
+
+// `strides` are those of a channel, a row of taps and a tap. With none, the input is staged as windows.h has it.
 int64_t steps_bytes(const convolution *conv);
-steps list_steps(const convolution *conv, int64_t tile_rows, char **memory);
+steps list_steps(const convolution *conv, step_order order, const int64_t strides[3], char **memory);
 
 // One filter in the working type and in the order of the steps: where it lies if it is so already, or else in `to`.
 const real *dense_filter(const convolution *conv, const steps *s, int64_t channel, real *to);
@@ -78,7 +96,18 @@ const real *dense_filter(const convolution *conv, const steps *s, int64_t channe
 // The part of a convolution whose filters, of `filter_items` each, make the panel that starts at an output channel.
 convolution filter_panel(const convolution *conv, int64_t channel, int64_t filter_items);
 
+// The plain sum, by whichever of the next three suits it. The channels decide, so layout and batch leave the bits
+// alone.
 fc_status convolve_directly(convolution conv, int64_t tile_rows);
+
+bool suits_panels(const convolution *conv);
+fc_status convolve_by_panels(const convolution *conv, int64_t tile_rows);
+bool suits_depthwise(const convolution *conv);
+fc_status convolve_depthwise(const convolution *conv);
+fc_status convolve_by_taps(convolution conv, int64_t tile_rows);
+
+// For a method that found a sum that is not finite.
+fc_status mend_borders(const convolution *conv);
 
 // These take a transposed convolution whole. Tap t of input i adds to output first + i * stride + t * dilation.
 bool suits_scattering(const convolution *conv);

@@ -1,4 +1,5 @@
-// Convolution as an implicit GEMM: filters are the rows of a, and a staged patch, read at each tap's offset, is b.
+// Convolution with few filters to a group, which has pixels in the lanes. Filters are the rows of a, and a staged
+// patch, read at each tap's offset, is b.
 #include "kernels/activate.h"
 #include "kernels/conv/conv.h"
 #include "kernels/convert.h"
@@ -64,51 +65,6 @@ static void convolve_patches(const void *context, int64_t begin, int64_t end, vo
     }
 }
 
-static real sum_inside(const convolution *conv, int64_t image, int64_t channel, int64_t row, int64_t column) {
-    const window_axis *y = &conv->w.axes[HEIGHT], *x = &conv->w.axes[WIDTH];
-    const int64_t first = channel / conv->outputs * conv->inputs;
-    images filter = conv->weight;
-    filter.data = filter_at(conv, channel);
-    real sum = conv->bias ? conv->bias[channel] : 0;
-    for (int64_t input = 0; input < conv->inputs && sum == sum; input++)
-        for (int64_t down = 0; down < y->taps; down++)
-            for (int64_t across = 0; is_inside(y, row, down) && across < x->taps; across++)
-                if (is_inside(x, column, across))
-                    sum += load_one(filter.dtype, pixel_at(&filter, 0, input, down, across), 0) *
-                           load_one(filter.dtype, tap_at(&conv->w, image, first + input, row, column, down, across), 0);
-    return sum;
-}
-
-// Padding must contribute nothing, but a weight that is not finite has made NaN of its zeros.
-static void mend_borders(const void *context, int64_t begin, int64_t end, void *scratch) {
-    const plan *job = context;
-    const convolution *conv = &job->conv;
-    for (int64_t channel = begin; channel < end; channel++) {
-        if (all_finite(job->filters + channel * job->steps.count, job->steps.count)) continue;
-        for (patch p = {.count = {1, 1}}; p.image < conv->w.batch; p.image++) {
-            for (p.first[HEIGHT] = 0; p.first[HEIGHT] < conv->w.axes[HEIGHT].count; p.first[HEIGHT]++) {
-                for (p.first[WIDTH] = 0; p.first[WIDTH] < conv->w.axes[WIDTH].count; p.first[WIDTH]++) {
-                    if (!touches_padding(&conv->w, &p)) continue;
-                    real sum = sum_inside(conv, p.image, channel, p.first[HEIGHT], p.first[WIDTH]);
-                    activate_into(conv->activation, conv->out.dtype,
-                                  pixel_at(&conv->out, p.image, channel, p.first[HEIGHT], p.first[WIDTH]), &sum, 1);
-                }
-            }
-        }
-    }
-}
-
-// A pointwise convolution may take each image as one long row.
-static void join_rows(convolution *conv) {
-    window_axis *y = &conv->w.axes[HEIGHT], *x = &conv->w.axes[WIDTH];
-    for (window_axis *a = y; a <= x; a++)
-        if (a->taps != 1 || a->stride != 1 || a->first != 0 || a->size != a->count) return;
-    if (conv->w.x.step[HEIGHT] != x->size * conv->w.x.step[WIDTH]) return;
-    if (conv->out.step[HEIGHT] != x->size * conv->out.step[WIDTH]) return;
-    x->size = x->count *= y->count;
-    y->size = y->count = 1;
-}
-
 static void cut(plan *job, bool partitioned) {
     convolution *conv = &job->conv;
     const int64_t threads = fc_get_num_threads();
@@ -148,7 +104,7 @@ static fc_status convolve_panel(convolution conv, int64_t tile_rows, bool in_pla
     const int64_t channels = conv.groups * conv.outputs, depth = step_count(&conv);
     char *memory = fc_scratch(SCRATCH_SHARED, steps_bytes(&conv) + (in_place ? 0 : channels * depth * REAL_BYTES));
     if (!memory) return FC_NO_MEMORY;
-    job.steps = list_steps(&job.conv, tile_rows, &memory);
+    job.steps = list_steps(&job.conv, (step_order){tile_rows}, NULL, &memory);
     job.filters = in_place ? conv.weight.data : (real *)memory;
     if (!in_place)
         fc_parallel(make_filters_dense, &job, channels, 50 + (double)depth / (job.steps.in_order ? 4 : 1), 0);
@@ -158,12 +114,10 @@ static fc_status convolve_panel(convolution conv, int64_t tile_rows, bool in_pla
     const double cycles = (double)(job.groups_at_once * job.sums_row) * (double)(job.part + 2) * (double)(depth + 8);
     fc_status status = fc_parallel(convolve_patches, &job, patch_count(w) * job.group_blocks * job.parts,
                                    200 + cycles / (2 * LANES), (items + LANES) * REAL_BYTES);
-    if (status || !job.suspect) return status;
-    return fc_parallel(mend_borders, &job, channels, 1e4, 0);
+    return status || !job.suspect ? status : mend_borders(&conv);
 }
 
-fc_status convolve_directly(convolution conv, int64_t tile_rows) {
-    join_rows(&conv);
+fc_status convolve_by_taps(convolution conv, int64_t tile_rows) {
     if (is_ready(&conv, tile_rows)) return convolve_panel(conv, tile_rows, true);
     fc_status status = FC_OK;
     for (int64_t channel = 0; !status && channel < conv.groups * conv.outputs;) {

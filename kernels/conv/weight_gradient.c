@@ -91,7 +91,7 @@ fc_status FC_NAME(conv_weight_gradient)(const fc_frame *frame) {
     job.parts = ceil_div(conv->outputs, job.part);
     char *memory = fc_scratch(SCRATCH_SHARED, steps_bytes(conv) + job.pieces * channels * depth * REAL_BYTES);
     if (!memory) return FC_NO_MEMORY;
-    job.steps = list_steps(conv, 0, &memory);
+    job.steps = list_steps(conv, (step_order){0}, NULL, &memory);
     job.partial = (real *)memory;
     const double lanes = (double)(patch_count(w) / job.pieces * w->plane_items);
     fc_status status = fc_parallel(sum_pieces, &job, blocks * job.parts, lanes * (double)(job.part * depth) / LANES,

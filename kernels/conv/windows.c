@@ -77,15 +77,6 @@ static inside inside_of(const windows *w, const patch *p, int axis, int64_t vari
     return (inside){begin, end - begin, start + begin * a->stride};
 }
 
-// A block to copy. Strides count elements.
-typedef struct {
-    real *to;
-    const void *from;
-    int64_t channels, rows, columns, to_channel, to_row, from_channel, from_row;
-    real padding;
-} block_copy;
-
-// A row's last vector spills padding, which the next row then overwrites where it must.
 FC_INLINE void copy_rows(fc_dtype dtype, int step, const block_copy *given) {
     const block_copy c = *given;
     const int64_t whole = (c.columns - 1) / LANES * LANES, rest = c.columns - whole, read = (rest - 1) * step + 1;
@@ -108,7 +99,7 @@ FC_INLINE void copy_rows(fc_dtype dtype, int step, const block_copy *given) {
     }
 }
 
-FC_NOINLINE void copy_block(const block_copy *c, fc_dtype dtype, int64_t step) {
+void copy_block(const block_copy *c, fc_dtype dtype, int64_t step) {
     if (step == 1 || c->columns == 1) {
         WITH_DTYPE(dtype, copy_rows, 1, c);
     } else if (step == 2) {

@@ -75,12 +75,24 @@ FC_INLINE int64_t tap_offset(const windows *w, int64_t row, int64_t column) {
            row / y->variants * y->shift * w->pitch + column / x->variants * x->shift;
 }
 
+// A block to copy. Strides count elements.
+typedef struct {
+    real *to;
+    const void *from;
+    int64_t channels, rows, columns, to_channel, to_row, from_channel, from_row;
+    real padding;
+} block_copy;
+
+#define copy_block FC_NAME(copy_block)
 #define lay_out FC_NAME(lay_out)
 #define cut_patches FC_NAME(cut_patches)
 #define patch_at FC_NAME(patch_at)
 #define touches_padding FC_NAME(touches_padding)
 #define stage_patch FC_NAME(stage_patch)
 #define write_patch FC_NAME(write_patch)
+
+// Takes every `step`th column. A row's last vector spills padding, which the next row then overwrites where it must.
+void copy_block(const block_copy *c, fc_dtype dtype, int64_t step);
 
 // Sets the staged layout for patches of these sizes. If wasted lanes are `costly`, it copies more to avoid them.
 void lay_out(windows *w, int64_t patch_images, int64_t rows, int64_t columns, bool costly);

@@ -55,7 +55,7 @@ static void transform_filters(const void *context, int64_t begin, int64_t end, v
 
 static void transform_all_filters(plan *job, char **memory, fc_status *status) {
     const convolution *conv = job->conv;
-    job->steps = list_steps(conv, 0, memory);
+    job->steps = list_steps(conv, (step_order){0}, (int64_t[3]){0}, memory);
     *status = fc_parallel(transform_filters, job, conv->groups * conv->outputs, 12.0 * (double)conv->inputs,
                           18 * round_up(conv->inputs, LANES) * REAL_BYTES);
 }

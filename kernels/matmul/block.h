@@ -41,7 +41,7 @@ struct block {
     real *sums; // the output itself if that has the working type; otherwise its rows hold whole panels
     int64_t sums_row;
     real *staging; // STAGING_ITEMS of scratch
-    // The last pass, which a block with no `out` leaves to its caller.
+    // The last pass, which a block with no `out` leaves to its caller, though compute_by_panels adds the bias.
     real scale; // 0 for none
     const real *bias;
     fc_activation activation;
@@ -78,7 +78,9 @@ block_method compute_narrow;   // any rows, against fewer columns than a vector 
 block_method compute_integers; // its `sums` has a spare row, and then as many i64 if k is over INTEGER_DEPTH
 
 // The most steps, or words, of that many rows that make a slab.
-FC_INLINE int64_t slab_depth(int64_t rows) { return clamp_i64(SLAB_ITEMS / 2 / DEPTH_BLOCK / rows, 1, 64) * DEPTH_BLOCK; }
+FC_INLINE int64_t slab_depth(int64_t rows) {
+    return clamp_i64(SLAB_ITEMS / 2 / DEPTH_BLOCK / rows, 1, 64) * DEPTH_BLOCK;
+}
 
 typedef struct {
     int64_t rows, columns;

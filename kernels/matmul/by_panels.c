@@ -44,7 +44,7 @@ static panel_product product_of(const block *work, slab *s, piece part, step_kin
     const gathering *g = work->gathers;
     panel_product p = {kind, .c = work->sums + part.column, .rows = work->rows, .columns = part.columns};
     p.c_row = work->sums_row, p.adds = part.step > 0;
-    if (work->out && work->bias && !work->scale && part.step + part.depth == work->k) p.bias = work->bias + part.column;
+    if (work->bias && !work->scale && part.step + part.depth == work->k) p.bias = work->bias + part.column;
     if (g) p.starts = g->starts;
     if (kind == BF16_WORDS) {
         p.a = g ? s->words : s->words + (part.step - s->first) / 2, p.a_row = s->word_row, p.depth = part.depth / 2;
@@ -59,7 +59,7 @@ static panel_product product_of(const block *work, slab *s, piece part, step_kin
 
 // Few rows are bound by memory, and take b as it comes.
 static void stream_packed(const block *work, slab *s, piece part, step_kind kind) {
-        panel_product p = product_of(work, s, part, kind);
+    panel_product p = product_of(work, s, part, kind);
     p.b = corner(work->b, part.step, part.column).data;
     p.b_panel = work->b.column * dtype_size(work->b.dtype);
     p.fetch = fetch_streamed(&p);
@@ -78,9 +78,10 @@ static void multiply_packed(const block *work, slab *s, piece part, piece next) 
     panel_product p = product_of(work, s, part, dots ? BF16_WORDS : REAL_STEPS);
     p.b = dots || b.dtype == REAL_DTYPE ? b.data : staged_b(work);
     if (p.b != b.data) widen_panel(staged_b(work), b, part.depth, work->ordinary);
-    if (next.depth)
-        p.fetch = fetch_evenly(corner(work->b, next.step, next.column).data, next.depth * PANEL * dtype_size(b.dtype),
-                               p.rows, p.depth);
+    // After the last piece, the next block's first follows.
+    const void *from = next.depth ? corner(work->b, next.step, next.column).data : corner(b, part.depth, 0).data;
+    p.fetch = fetch_evenly(
+        from, (next.depth ? next.depth : min_i64(work->k, DEPTH_BLOCK)) * PANEL * dtype_size(b.dtype), p.rows, p.depth);
     multiply_panel(&p);
 }
 

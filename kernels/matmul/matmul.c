@@ -93,7 +93,7 @@ static void compute_pieces(const void *context, int64_t begin, int64_t end, void
         work.k = min_i64(job->piece_depth, work.k - step);
         work.sums += piece * job->sums_items;
         work.staging = scratch;
-        work.out = NULL;
+        work.out = NULL, work.bias = NULL;
         job->method(&work);
     }
 }

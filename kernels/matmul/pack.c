@@ -17,6 +17,18 @@ typedef struct {
     atomic_bool *unusual;
 } plan;
 
+void pack_piece(void *to, matrix b, int64_t depth, int64_t columns) {
+    if (is_paired(b.dtype)) {
+        pair_steps(to, b, depth, columns);
+    } else if (b.column == 1 && columns == PANEL && b.dtype == REAL_DTYPE) {
+        for (int64_t at = 0; at < depth; at++)
+            memcpy((real *)to + at * PANEL, corner(b, at, 0).data, PANEL * REAL_BYTES);
+    } else {
+        if (columns < PANEL) memset(to, 0, (size_t)(depth * PANEL * dtype_size(b.dtype)));
+        gather_block(to, PANEL, b, depth, columns);
+    }
+}
+
 static void pack_columns(const void *context, int64_t begin, int64_t end, void *scratch) {
     const plan *job = context;
     const fc_dtype dtype = job->b.dtype;
@@ -28,16 +40,8 @@ static void pack_columns(const void *context, int64_t begin, int64_t end, void *
                 const int64_t depth = min_i64(steps, job->depth - step), live = min_i64(PANEL, last - column);
                 const matrix from = corner(job->b, step, column);
                 char *to = job->panels + (column * job->depth + step * PANEL) * size;
-                if (is_paired(dtype)) {
-                    pair_steps(to, from, depth, live);
-                    if (!are_ordinary(dtype, to, depth * PANEL) && !*job->unusual) *job->unusual = true;
-                } else if (from.column == 1 && live == PANEL && dtype == REAL_DTYPE) {
-                    for (int64_t at = 0; at < depth; at++, to += PANEL * REAL_BYTES)
-                        memcpy(to, corner(from, at, 0).data, PANEL * REAL_BYTES);
-                } else {
-                    if (live < PANEL) memset(to, 0, (size_t)(depth * PANEL * size));
-                    gather_block(to, PANEL, from, depth, live);
-                }
+                pack_piece(to, from, depth, live);
+                if (is_paired(dtype) && !are_ordinary(dtype, to, depth * PANEL) && !*job->unusual) *job->unusual = true;
             }
         }
     }
@@ -48,8 +52,9 @@ fc_status pack_matrix(void *panels, matrix b, int64_t depth, int64_t columns, bo
     const int64_t width =
         b.column == 1 ? shared_part(max_i64(columns, 1), ROW_MAJOR_BYTES / size, PANEL, fc_get_num_threads()) : PANEL;
     atomic_bool unusual = false;
-    const fc_status status = fc_parallel(pack_columns, &(plan){panels, b, depth, columns, width, &unusual},
-                                         depth ? ceil_div(columns, width) : 0, traffic_cycles(4 * width * depth * size), 0);
+    const fc_status status =
+        fc_parallel(pack_columns, &(plan){panels, b, depth, columns, width, &unusual},
+                    depth ? ceil_div(columns, width) : 0, traffic_cycles(4 * width * depth * size), 0);
     *ordinary = !unusual;
     return status;
 }

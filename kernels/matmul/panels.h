@@ -25,6 +25,7 @@ FC_INLINE matrix packed_matrix(const void *panels, fc_dtype dtype, int64_t depth
 }
 
 #define pack_matrix FC_NAME(pack_matrix)
+#define pack_piece FC_NAME(pack_piece)
 #define stage_panels FC_NAME(stage_panels)
 #define widen_panel FC_NAME(widen_panel)
 #define stage_rows FC_NAME(stage_rows)
@@ -32,6 +33,9 @@ FC_INLINE matrix packed_matrix(const void *panels, fc_dtype dtype, int64_t depth
 
 // Packs all of b on the pool's threads, and finds whether it is `ordinary`, as pairs.h means it.
 fc_status pack_matrix(void *panels, matrix b, int64_t depth, int64_t columns, bool *ordinary);
+
+// Up to DEPTH_BLOCK steps of one panel, on this thread.
+void pack_piece(void *to, matrix b, int64_t depth, int64_t columns);
 
 // Copies a block in its storage type, whatever its strides, into dense rows that lie `stride` apart.
 void gather_block(char *to, int64_t stride, matrix x, int64_t rows, int64_t columns);

@@ -118,7 +118,8 @@ def exact_int8_product(x, w):
 @pytest.mark.emulated
 @pytest.mark.parametrize(
     ("m", "k", "n"),
-    [(1, 0, 3), (1, 1, 1), (2, 7, 70), (1, 1027, 200), (2, 2050, 130), (5, 65, 64), (18, 33, 17), (19, 1025, 66), (250, 30, 131)],
+    [(1, 0, 3), (1, 1, 1), (2, 7, 70), (1, 1027, 200), (2, 2050, 130), (5, 65, 64), (18, 33, 17),
+     (19, 1025, 66), (250, 30, 131)],
 )  # fmt: skip
 def test_int8_sums_are_exact(m, k, n, every_level):
     rng = np.random.default_rng(k)
@@ -192,7 +193,8 @@ def test_packing_grows_a_weight_by_under_15_percent(format, isa):
 
 # The RMS error on unit Gaussian weights. bench/quantizers.py compares it with ggml's own.
 ERRORS = {"q4_0": 0.088, "q4_1": 0.08, "q5_0": 0.044, "q5_1": 0.039, "q8_0": 0.0055, "q8_1": 0.0055, "q2_k": 0.3,
-          "q3_k": 0.153, "q4_k": 0.073, "q5_k": 0.037, "q6_k": 0.018, "int8": 0.008, "nf4": 0.094, "f8e4m3": 0.028}  # fmt: skip
+          "q3_k": 0.153, "q4_k": 0.073, "q5_k": 0.037, "q6_k": 0.018, "nf4": 0.094, "f8e4m3": 0.028,
+          "int8": 0.008}  # fmt: skip
 
 
 @pytest.mark.emulated

@@ -58,8 +58,8 @@ def _convert_nf4(call: Operands, n: Size, k: Size, block_size: Size) -> Fields:
 
 
 @_product(
-    "int8_matmul", routines.INT8_MATMUL, "activations codes scales out", keys("T i8 f32 T", QUANTIZED_INPUTS), name=None,
-    notes="each row of activations is quantised to 8 bits, which costs about 1% in norm",
+    "int8_matmul", routines.INT8_MATMUL, "activations codes scales out", keys("T i8 f32 T", QUANTIZED_INPUTS),
+    name=None, notes="each row of activations is quantised to 8 bits, which costs about 1% in norm",
 )  # fmt: skip
 def _int8_matmul(call: Operands, m: Size, n: Size, k: Size, *, packed: Flag = False) -> Fields:
     return {"dtype": call.dtype, "bias_dtype": call.dtype, "m": m, "n": n, "k": k, "packed": packed}
