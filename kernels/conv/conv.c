@@ -51,8 +51,7 @@ static void take_phase(convolution *conv, int axis, int64_t phase) {
 // A pointwise convolution may take each image as one long row.
 static void join_rows(convolution *conv) {
     window_axis *y = &conv->w.axes[HEIGHT], *x = &conv->w.axes[WIDTH];
-    for (window_axis *a = y; a <= x; a++)
-        if (a->taps != 1 || a->stride != 1 || a->first != 0 || a->size != a->count) return;
+    if (!is_identity(y) || !is_identity(x)) return;
     if (conv->w.x.step[HEIGHT] != x->size * conv->w.x.step[WIDTH]) return;
     if (conv->out.step[HEIGHT] != x->size * conv->out.step[WIDTH]) return;
     x->size = x->count *= y->count;
@@ -61,7 +60,7 @@ static void join_rows(convolution *conv) {
 
 fc_status convolve_directly(convolution conv, int64_t tile_rows) {
     join_rows(&conv);
-    if (suits_panels(&conv)) return convolve_by_panels(&conv, tile_rows);
+    if (suits_panels(&conv)) return suits_pointwise(&conv) && !tile_rows ? convolve_pointwise(&conv) : convolve_by_panels(&conv, tile_rows);
     return suits_depthwise(&conv) && !tile_rows ? convolve_depthwise(&conv) : convolve_by_taps(conv, tile_rows);
 }
 

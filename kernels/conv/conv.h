@@ -66,6 +66,8 @@ enum { FILTER_PANEL_BYTES = 12 << 20 };
 #define convolve_by_taps FC_NAME(convolve_by_taps)
 #define suits_panels FC_NAME(suits_panels)
 #define convolve_by_panels FC_NAME(convolve_by_panels)
+#define suits_pointwise FC_NAME(suits_pointwise)
+#define convolve_pointwise FC_NAME(convolve_pointwise)
 #define suits_depthwise FC_NAME(suits_depthwise)
 #define convolve_depthwise FC_NAME(convolve_depthwise)
 #define mend_borders FC_NAME(mend_borders)
@@ -96,12 +98,14 @@ const real *dense_filter(const convolution *conv, const steps *s, int64_t channe
 // The part of a convolution whose filters, of `filter_items` each, make the panel that starts at an output channel.
 convolution filter_panel(const convolution *conv, int64_t channel, int64_t filter_items);
 
-// The plain sum, by whichever of the next three suits it. The channels decide, so layout and batch leave the bits
+// The plain sum, by whichever of these suits it. The channels decide, so layout and batch leave the bits
 // alone.
 fc_status convolve_directly(convolution conv, int64_t tile_rows);
 
 bool suits_panels(const convolution *conv);
 fc_status convolve_by_panels(const convolution *conv, int64_t tile_rows);
+bool suits_pointwise(const convolution *conv); // among those that suit panels
+fc_status convolve_pointwise(const convolution *conv);
 bool suits_depthwise(const convolution *conv);
 fc_status convolve_depthwise(const convolution *conv);
 fc_status convolve_by_taps(convolution conv, int64_t tile_rows);

@@ -48,6 +48,10 @@ FC_INLINE int64_t greatest_common_divisor(int64_t a, int64_t b) {
     return a;
 }
 
+FC_INLINE bool is_identity(const window_axis *a) {
+    return a->taps == 1 && a->stride == 1 && a->first == 0 && a->size == a->count;
+}
+
 FC_INLINE bool is_inside(const window_axis *a, int64_t output, int64_t tap) {
     return (uint64_t)(a->first + output * a->stride + tap * a->dilation) < (uint64_t)a->size;
 }

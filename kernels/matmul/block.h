@@ -43,7 +43,7 @@ struct block {
     real *staging; // STAGING_ITEMS of scratch
     // The last pass, which a block with no `out` leaves to its caller, though compute_by_panels adds the bias.
     real scale; // 0 for none
-    const real *bias;
+    const real *bias, *row_bias;
     fc_activation activation;
     void *out;
     int64_t out_row;

@@ -12,11 +12,18 @@ enum {
     LIGHT_ROWS = 48,
 };
 
+FC_INLINE void add_to_row(real *sums, int64_t count, real term) {
+    int64_t at = 0;
+    UNROLL_BY_4
+    for (; at + LANES <= count; at += LANES) store(sums + at, load(sums + at) + term);
+    for (; at < count; at++) sums[at] += term;
+}
+
 void finish_rows(const block *work, int64_t begin, int64_t end) {
     const real *bias = work->bias, scale = work->scale;
     const int64_t columns = work->columns;
     const fc_dtype dtype = work->a.dtype;
-    if (!work->out || (work->out == work->sums && !scale && !bias && !work->activation)) return;
+    if (!work->out || (work->out == work->sums && !scale && !bias && !work->row_bias && !work->activation)) return;
     for (int64_t row = begin; row < end; row++) {
         real *sums = work->sums + row * work->sums_row;
         void *out = element_at(dtype, work->out, row * work->out_row);
@@ -27,6 +34,7 @@ void finish_rows(const block *work, int64_t begin, int64_t end) {
             if (bias) x += load_some(REAL_DTYPE, bias, at, count);
             store_some(REAL_DTYPE, sums, at, count, x);
         }
+        if (work->row_bias) add_to_row(sums, columns, work->row_bias[row]);
         activate_into(work->activation, dtype, out, sums, columns);
     }
 }
