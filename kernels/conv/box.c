@@ -24,6 +24,13 @@ box lay_out_box(const windows *w, int64_t channels, int64_t pixel_items) {
     return b;
 }
 
+void list_starts(const box *b, const patch *p, int64_t *starts) {
+    for (int64_t image = 0; image < p->images; image++)
+        for (int64_t row = 0; row < p->count[HEIGHT]; row++)
+            for (int64_t column = 0; column < p->count[WIDTH]; column++)
+                *starts++ = image * b->image + row * b->axes[HEIGHT].output + column * b->axes[WIDTH].output;
+}
+
 // A run's places [begin, end) lie inside the input, from `source` on and `step` apart.
 typedef struct {
     int64_t begin, end, length, source, step;
@@ -141,8 +148,7 @@ static void write_planes(const images *out, char *to, real *from, int64_t stride
 }
 
 void write_pixels(const patch *p, const images *out, int64_t channel, int64_t channels, real *from, int64_t stride) {
-    const int64_t columns = p->count[WIDTH];
-    const int64_t rows = out->step[HEIGHT] == columns * out->step[WIDTH] ? p->count[HEIGHT] : 1;
+    const int64_t columns = p->count[WIDTH], rows = rows_in_a_run(p, out);
     for (int64_t image = p->image; image < p->image + p->images; image++) {
         for (int64_t row = 0; row < p->count[HEIGHT]; row += rows, from += rows * columns * stride) {
             char *to = pixel_at(out, image, channel, p->first[HEIGHT] + row, p->first[WIDTH]);

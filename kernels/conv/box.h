@@ -16,12 +16,16 @@ typedef struct {
 } box;
 
 #define lay_out_box FC_NAME(lay_out_box)
+#define list_starts FC_NAME(list_starts)
 #define stage_box FC_NAME(stage_box)
 #define write_pixels FC_NAME(write_pixels)
 
 // For the patches that `w` has been cut into. With `pixel_items` the channels come last, and have that much room. With
 // 0 they come first, for which the input must be dense along its width.
 box lay_out_box(const windows *w, int64_t channels, int64_t pixel_items);
+
+// Where the window of each of a patch's pixels starts.
+void list_starts(const box *b, const patch *p, int64_t *starts);
 
 // With `as_words`, it stages bf16 channels in pairs, and says whether they are ordinary, as pairs.h means it.
 bool stage_box(const windows *w, const box *b, const patch *p, int64_t channel, int64_t channels, bool as_words,
@@ -32,11 +36,14 @@ void write_pixels(const patch *p, const images *out, int64_t channel, int64_t ch
 
 FC_INLINE int64_t pixels_of(const patch *p) { return p->images * p->count[HEIGHT] * p->count[WIDTH]; }
 
-// Whether a patch's pixels are evenly spaced in the output, by its stride along the width.
+// How many of a patch's rows have their pixels evenly spaced in the output, by its stride along the width.
+FC_INLINE int64_t rows_in_a_run(const patch *p, const images *out) {
+    return out->step[HEIGHT] == p->count[WIDTH] * out->step[WIDTH] ? p->count[HEIGHT] : 1;
+}
+
 FC_INLINE bool is_one_run(const patch *p, const images *out) {
-    const int64_t row = p->count[WIDTH] * out->step[WIDTH];
-    return (p->count[HEIGHT] == 1 || out->step[HEIGHT] == row) &&
-           (p->images == 1 || out->image == p->count[HEIGHT] * row);
+    return rows_in_a_run(p, out) == p->count[HEIGHT] &&
+           (p->images == 1 || out->image == p->count[HEIGHT] * p->count[WIDTH] * out->step[WIDTH]);
 }
 
 FC_INLINE bool is_compact(const window_axis *a) {

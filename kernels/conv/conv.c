@@ -48,8 +48,7 @@ static void take_phase(convolution *conv, int axis, int64_t phase) {
                        (phase - a->first - last * a->dilation) / a->stride};
 }
 
-// A pointwise convolution may take each image as one long row.
-static void join_rows(convolution *conv) {
+void join_rows(convolution *conv) {
     window_axis *y = &conv->w.axes[HEIGHT], *x = &conv->w.axes[WIDTH];
     if (!is_identity(y) || !is_identity(x)) return;
     if (conv->w.x.step[HEIGHT] != x->size * conv->w.x.step[WIDTH]) return;

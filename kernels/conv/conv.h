@@ -58,6 +58,7 @@ enum { FILTER_PANEL_BYTES = 12 << 20 };
 #define suits_scattering FC_NAME(suits_scattering)
 #define convolve_by_scattering FC_NAME(convolve_by_scattering)
 #define ordinary_convolution FC_NAME(ordinary_convolution)
+#define join_rows FC_NAME(join_rows)
 #define multiply_taps FC_NAME(multiply_taps)
 #define steps_bytes FC_NAME(steps_bytes)
 #define list_steps FC_NAME(list_steps)
@@ -75,6 +76,10 @@ enum { FILTER_PANEL_BYTES = 12 << 20 };
 #define convolve_by_winograd FC_NAME(convolve_by_winograd)
 
 convolution ordinary_convolution(const fc_conv_params *p, void *x, void *weight, void *out);
+
+// A pointwise convolution may take each image as one long row.
+void join_rows(convolution *conv);
+
 void multiply_taps(const tap_product *p);
 
 // The order is that of a dense filter, unless one of these is set.

@@ -11,8 +11,8 @@ enum {
     BOX_BYTES = SLAB_ITEMS * REAL_BYTES / 2,
     FEWEST_PIXELS = PACKED_SLAB_ROWS / 2,
     MOST_PIXELS = 256,
-    COLUMNS = 64, // of sums, which are written out while they are in the cache
-    SUMS_ROW = COLUMNS + ROW_PADDING,
+    COLUMNS = 64, // of sums for that many pixels, which are written out while they are in the cache
+    SUMS_ITEMS = MOST_PIXELS * (COLUMNS + ROW_PADDING),
 };
 
 typedef struct {
@@ -54,20 +54,13 @@ static void pack_filters(const void *context, int64_t begin, int64_t end, void *
     }
 }
 
-static void list_starts(const box *b, const patch *p, int64_t *starts) {
-    for (int64_t image = 0; image < p->images; image++)
-        for (int64_t row = 0; row < p->count[HEIGHT]; row++)
-            for (int64_t column = 0; column < p->count[WIDTH]; column++)
-                *starts++ = image * b->image + row * b->axes[HEIGHT].output + column * b->axes[WIDTH].output;
-}
-
 // `work` has the patch's rows, and `sums` has room for them.
 static void convolve_columns(plan *job, block work, const patch *p, int64_t channel, real *sums) {
     const convolution *conv = &job->conv;
     const images *out = &conv->out;
     const bool direct = out->dtype == REAL_DTYPE && out->channel == 1 && is_one_run(p, out);
     work.sums = direct ? pixel_at(out, p->image, channel, p->first[HEIGHT], p->first[WIDTH]) : sums;
-    work.sums_row = direct ? out->step[WIDTH] : SUMS_ROW;
+    work.sums_row = direct ? out->step[WIDTH] : padded_stride(work.columns);
     work.bias = conv->bias ? conv->bias + channel : NULL;
     compute_by_panels(&work);
     if (!all_finite(work.sums, work.columns)) job->suspect = true;
@@ -75,7 +68,7 @@ static void convolve_columns(plan *job, block work, const patch *p, int64_t chan
         real *at = work.sums + row * work.sums_row;
         activate_into(conv->activation, REAL_DTYPE, at, at, work.columns);
     }
-    if (!direct) write_pixels(p, out, channel, work.columns, sums, SUMS_ROW);
+    if (!direct) write_pixels(p, out, channel, work.columns, sums, work.sums_row);
 }
 
 static void convolve_patches(const void *context, int64_t begin, int64_t end, void *scratch) {
@@ -83,7 +76,7 @@ static void convolve_patches(const void *context, int64_t begin, int64_t end, vo
     const convolution *conv = &job->conv;
     const windows *w = &conv->w;
     const int64_t patches = patch_count(w);
-    real *sums = (real *)scratch + STAGING_ITEMS, *staged = sums + MOST_PIXELS * SUMS_ROW;
+    real *sums = (real *)scratch + STAGING_ITEMS, *staged = sums + SUMS_ITEMS;
     int64_t starts[MOST_PIXELS];
     for (int64_t item = begin; item < end; item++) {
         const int64_t part = item / patches % job->parts, group = item / patches / job->parts;
@@ -100,12 +93,13 @@ static void convolve_patches(const void *context, int64_t begin, int64_t end, vo
 
         block work = {.a.dtype = w->x.dtype, .rows = pixels_of(&p), .k = job->steps.count, .staging = scratch};
         work.gathers = &g;
+        const int64_t width = COLUMNS * min_i64(MOST_PIXELS / work.rows, 4);
         const int64_t last = part_start(conv->outputs, job->parts, PANEL, part + 1);
-        for (int64_t output = part_start(conv->outputs, job->parts, PANEL, part); output < last; output += COLUMNS) {
+        for (int64_t output = part_start(conv->outputs, job->parts, PANEL, part); output < last; output += width) {
             if (fc_interrupted()) return;
             work.b = corner(job->filters, 0, output);
             work.b.data = element_at(work.b.dtype, work.b.data, group * job->group_stride);
-            work.columns = min_i64(COLUMNS, last - output);
+            work.columns = min_i64(width, last - output);
             convolve_columns(job, work, &p, group * conv->outputs + output, sums);
         }
     }
@@ -151,6 +145,8 @@ static void list_gathering(plan *job, int64_t tile_rows, char **memory) {
                             (int64_t[]){b->channel, b->axes[HEIGHT].tap, b->axes[WIDTH].tap}, memory);
     int64_t *list = carve(memory, 8 * s->count);
     job->gathers = (gathering){.offsets = s->offsets, .run_ends = tile_rows ? list : NULL, .word_offsets = list};
+    const int64_t slabs = tile_rows ? 1 : ceil_div(b->items + 1, BOX_BYTES / REAL_BYTES * 3 / 2);
+    job->gathers.slab_depth = round_up(ceil_div(s->count, slabs), DEPTH_BLOCK);
     for (int64_t run = 0, step = 0; tile_rows && step < s->count; step = list[step]) {
         list[step] = min_i64(s->run_ends[run], step + DEPTH_BLOCK);
         run += list[step] == s->run_ends[run];
@@ -185,7 +181,7 @@ static fc_status convolve_part(const convolution *conv, int64_t tile_rows, const
     const double pixels = (double)(w->patch_images * w->axes[HEIGHT].part * w->axes[WIDTH].part);
     status = fc_parallel(convolve_patches, &job, conv->groups * job.parts * patches,
                          300 + (pixels + 2) * (double)(conv->outputs / job.parts) * (double)(depth + 8) / (2 * LANES),
-                         (STAGING_ITEMS + MOST_PIXELS * SUMS_ROW + (1 + job.dots) * job.box.items) * REAL_BYTES);
+                         (STAGING_ITEMS + SUMS_ITEMS + (1 + job.dots) * job.box.items) * REAL_BYTES);
     return status || !job.suspect ? status : mend_borders(conv);
 }
 

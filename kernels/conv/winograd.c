@@ -5,7 +5,7 @@
 #include "kernels/convert.h"
 #include "kernels/move/strided_copy.h"
 
-enum { POINTS = 16, FEWEST_CHANNELS = 16, FEWEST_TILES = 36, LONGEST_RUN = 256 };
+enum { POINTS = 16, FEWEST_CHANNELS = 16, FEWEST_TILES = 16, LONGEST_RUN = 256 };
 enum { WIDEST_ROW = 128, CHANNELS_AT_ONCE = 8, SLICE = 36, TRANSFORMED_BYTES = 128 << 10 };
 
 typedef struct {
