@@ -258,9 +258,9 @@ typedef struct {
 
 typedef fc_conv_params fc_conv_weight_gradient_params; // x, the output's gradient, the weight's
 
-// weight [outputs, inputs, 3, 3], transformed [16, outputs, inputs] (in the working type)
+// weight [outputs, inputs, 3, 3], transformed [16, outputs, inputs] (in the working type), or `packed` for `conv`
 typedef struct {
-    int64_t dtype, outputs, inputs;
+    int64_t dtype, outputs, inputs, packed;
 } fc_winograd_filters_params;
 
 // x, out

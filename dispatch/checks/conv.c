@@ -66,8 +66,8 @@ void fc_check_conv(checker *c, const fc_conv_params *p) {
     expect_range(c, "a partition tile's rows", p->tile_rows, 0, 128);
     expect_input(c, 1, operand_bytes(c, p, p->w_shape, p->w_order));
     expect_optional(c, 2, PRODUCT(c, p->out_shape[1], dtype_size(p->dtype)));
-    expect_optional(c, 3, PRODUCT(c, 16, p->w_shape[0], p->w_shape[1], c->wide ? 8 : 4));
     const int64_t padded = round_up(PRODUCT(c, p->w_shape[0]), ok(c) ? fc_panel_width(p->dtype) : 1);
+    expect_optional(c, 3, PRODUCT(c, 16, padded, p->w_shape[1], c->wide ? 8 : 4));
     expect_optional(c, 4, PRODUCT(c, padded, p->w_shape[1], p->w_shape[2], p->w_shape[3], dtype_size(p->dtype)));
     expect_output(c, 5, operand_bytes(c, p, p->out_shape, p->out_order), 0);
 }
@@ -83,7 +83,8 @@ void fc_check_conv_weight_gradient(checker *c, const fc_conv_params *p) {
 void fc_check_winograd_filters(checker *c, const fc_winograd_filters_params *p) {
     if (!expect_buffers(c, 2) || !expect_float(c, p->dtype)) return;
     expect_input(c, 0, PRODUCT(c, 9, p->outputs, p->inputs, dtype_size(p->dtype)));
-    expect_output(c, 1, PRODUCT(c, 16, p->outputs, p->inputs, c->wide ? 8 : 4), 0);
+    const int64_t rows = round_up(PRODUCT(c, p->outputs), p->packed ? fc_panel_width(p->dtype) : 1);
+    expect_output(c, 1, PRODUCT(c, 16, rows, p->inputs, c->wide ? 8 : 4), 0);
 }
 
 // Gives the pooled size in bytes.

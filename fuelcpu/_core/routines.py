@@ -192,7 +192,7 @@ CAUSAL_CONV = Routine("causal_conv", "x weight bias? state?", _times(2, "batch c
 _conv = partial(Routine, flops=_conv_flops, optional="activation transposed winograd tile_rows", overhead_ns=100)
 CONV = _conv("conv", "x weight bias? transformed? panels?")
 CONV_WEIGHT_GRADIENT = _conv("conv_weight_gradient", "x grad")
-WINOGRAD_FILTERS = Routine("winograd_filters")
+WINOGRAD_FILTERS = Routine("winograd_filters", optional="packed")
 MAX_POOL = Routine("max_pool", flops=1)
 MAX_POOL_BACKWARD = Routine("max_pool_backward", "x grad", 2)
 

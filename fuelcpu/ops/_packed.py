@@ -69,9 +69,9 @@ def _block_rows(panels: Spec, indices: Spec, coding: Any) -> Call:
 
 
 @Planner("w")
-def _winograd_filters(w: Spec) -> Call:
-    fields = {"dtype": w.tag(), "outputs": w.shape[0], "inputs": w.shape[1]}
-    return Call(routines.WINOGRAD_FILTERS, fields, (16, *w.shape[:2]), w.working_dtype())
+def _winograd_filters(w: Spec, shape: Shape) -> Call:
+    fields = {"dtype": w.tag(), "outputs": w.shape[0], "inputs": w.shape[1], "packed": True}
+    return Call(routines.WINOGRAD_FILTERS, fields, shape, w.working_dtype())
 
 
 @Planner("x indices")
@@ -142,8 +142,10 @@ class PackedWeight:
         # The steps' order in `pairs_channels`.
         together = 2 if short_name(w.dtype) == "bf16" and inputs % 2 == 0 and inputs >= 16 else 1
         panels = self._dense_panels(w.reshape(outputs, inputs // together, together, -1).mT.reshape(outputs, -1))
-        suits_winograd = taps == [3, 3] and min(outputs, inputs) >= 16
-        return (w, panels, run(_winograd_filters, (), None, w)) if suits_winograd else (w, panels)
+        if taps != [3, 3] or min(outputs, inputs) < 16:
+            return w, panels
+        points = _zeroed_panels(outputs, panels.shape[2], 16 * inputs, Spec("w", w.shape, w.dtype).working_dtype())
+        return w, panels, run(_winograd_filters, (points.shape,), points, w)
 
     def _dense_panels(self, w: Array) -> Array:
         tag = Spec("w", w.shape, w.dtype).tag()

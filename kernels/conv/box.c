@@ -68,8 +68,11 @@ static void stage_pixels(real *to, int64_t stride, matrix x, int64_t pixels, int
         widen(x.dtype, to, x.data, pixels * channels);
     else if (x.column == 1 && channels % LANES == 0 && channels <= 8 * LANES)
         WITH_DTYPE(x.dtype, copy_pixels, to, stride, x, pixels, channels);
-    else
+    else {
+        for (int64_t next = channels; x.row == 1 && channels == CACHE_LINE / REAL_BYTES && next < 2 * channels; next++)
+            fetch_run(x.data, next * x.column * dtype_size(x.dtype), pixels * dtype_size(x.dtype));
         stage_rows(to, stride, x, pixels, channels);
+    }
 }
 
 // One run of each axis, of one image.

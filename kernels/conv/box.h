@@ -46,6 +46,12 @@ FC_INLINE bool is_one_run(const patch *p, const images *out) {
            (p->images == 1 || out->image == p->count[HEIGHT] * p->count[WIDTH] * out->step[WIDTH]);
 }
 
+// About how many places of a box each pixel takes.
+FC_INLINE int64_t spread_of(const windows *w) {
+    const window_axis *y = &w->axes[HEIGHT], *x = &w->axes[WIDTH];
+    return min_i64(y->stride, y->taps) * min_i64(x->stride, x->taps);
+}
+
 FC_INLINE bool is_compact(const window_axis *a) {
     return (a->part - 1) * a->stride + (a->taps - 1) * a->dilation < a->part * a->taps;
 }

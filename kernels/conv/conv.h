@@ -44,6 +44,9 @@ FC_INLINE void *filter_at(const convolution *conv, int64_t channel) {
                       channel / conv->outputs * conv->group_stride + channel % conv->outputs * conv->weight.image);
 }
 
+// Whether each group starts a panel, if the filters were packed with no regard to groups.
+FC_INLINE bool fills_panels(const convolution *conv) { return conv->groups == 1 || conv->outputs % PANEL == 0; }
+
 // The channels that are staged together. A channels-last layout is transposed a block at a time.
 FC_INLINE int64_t groups_at_once(const convolution *conv) {
     return conv->w.x.step[WIDTH] == 1 && conv->out.channel != 1
@@ -67,6 +70,7 @@ enum { FILTER_PANEL_BYTES = 12 << 20 };
 #define convolve_by_taps FC_NAME(convolve_by_taps)
 #define suits_panels FC_NAME(suits_panels)
 #define convolve_by_panels FC_NAME(convolve_by_panels)
+#define cut_for_panels FC_NAME(cut_for_panels)
 #define suits_pointwise FC_NAME(suits_pointwise)
 #define convolve_pointwise FC_NAME(convolve_pointwise)
 #define suits_depthwise FC_NAME(suits_depthwise)
@@ -115,6 +119,9 @@ bool suits_depthwise(const convolution *conv);
 fc_status convolve_depthwise(const convolution *conv);
 fc_status convolve_by_taps(convolution conv, int64_t tile_rows);
 
+// Cuts `w` into patches of about that many pixels, and says into how many parts the threads should cut the filters.
+int64_t cut_for_panels(const convolution *conv, windows *w, int64_t pixels);
+
 // For a method that found a sum that is not finite.
 fc_status mend_borders(const convolution *conv);
 
@@ -122,6 +129,6 @@ fc_status mend_borders(const convolution *conv);
 bool suits_scattering(const convolution *conv);
 fc_status convolve_by_scattering(const convolution *conv);
 
-// `transformed` may be NULL.
+// The transformed `filters` may be NULL.
 bool suits_winograd(const convolution *conv);
-fc_status convolve_by_winograd(const convolution *conv, const real *transformed);
+fc_status convolve_by_winograd(const convolution *conv, const real *filters);

@@ -125,8 +125,7 @@ fc_status convolve_depthwise(const convolution *conv) {
     windows *w = &job.conv.w;
     const window_axis *y = &w->axes[HEIGHT], *x = &w->axes[WIDTH];
     const int64_t threads = fc_get_num_threads();
-    const int64_t spread = min_i64(y->stride, y->taps) * min_i64(x->stride, x->taps);
-    cut_patches(w, max_i64(BOX_PIXELS / spread, 8 * LANES), job.blocks < 4 * threads ? threads : 1, false);
+    cut_patches(w, max_i64(BOX_PIXELS / spread_of(w), 8 * LANES), job.blocks < 4 * threads ? threads : 1, false);
     job.box = lay_out_box(w, CHANNELS, CHANNELS);
     job.most_pixels = w->patch_images * y->part * x->part;
     if (x->taps <= MOST_TAPS && x->stride <= 2 && x->dilation == 1 && is_compact(x))

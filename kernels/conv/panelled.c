@@ -105,20 +105,17 @@ static void convolve_patches(const void *context, int64_t begin, int64_t end, vo
     }
 }
 
-static void cut(plan *job) {
-    const convolution *conv = &job->conv;
-    windows *w = &job->conv.w;
-    const window_axis *y = &w->axes[HEIGHT], *x = &w->axes[WIDTH];
+int64_t cut_for_panels(const convolution *conv, windows *w, int64_t pixels) {
     const int64_t threads = fc_get_num_threads(), ways = ceil_div(threads, conv->groups);
-    const int64_t pixel_bytes = conv->inputs * min_i64(y->stride, y->taps) * min_i64(x->stride, x->taps) * REAL_BYTES;
     // Threads share the filters of a small image, since each patch reads all of its filters.
-    const int64_t area = w->batch * y->count * x->count;
-    const bool by_filters = conv->outputs >= PANEL * ways && area < max_i64(conv->outputs, FEWEST_PIXELS * ways);
-    cut_patches(w, clamp_i64(BOX_BYTES / pixel_bytes, FEWEST_PIXELS, MOST_PIXELS - LANES), by_filters ? 1 : ways,
-                false);
+    const int64_t area = w->batch * w->axes[HEIGHT].count * w->axes[WIDTH].count;
+    const bool by_filters = conv->outputs >= PANEL * ways && area < max_i64(conv->outputs, 8 * TILE_ROWS * ways);
+    cut_patches(w, pixels, by_filters ? 1 : ways, false);
     const int64_t items = patch_count(w) * conv->groups;
-    job->parts = by_filters ? ways : items < 8 * threads ? threads / greatest_common_divisor(threads, items) : 1;
-    job->parts = min_i64(job->parts, ceil_div(conv->outputs, PANEL));
+    const int64_t parts = by_filters            ? ways
+                          : items < 8 * threads ? threads / greatest_common_divisor(threads, items)
+                                                : 1;
+    return min_i64(parts, ceil_div(conv->outputs, PANEL));
 }
 
 static void choose_box(plan *job) {
@@ -158,7 +155,9 @@ static void list_gathering(plan *job, int64_t tile_rows, char **memory) {
 
 static fc_status convolve_part(const convolution *conv, int64_t tile_rows, const void *panels) {
     plan job = {*conv, .dots = HAS_BF16_DOT && pairs_channels(conv) && !tile_rows && has_bf16_dot()};
-    cut(&job);
+    const int64_t pixel_bytes = conv->inputs * spread_of(&conv->w) * REAL_BYTES;
+    job.parts =
+        cut_for_panels(conv, &job.conv.w, clamp_i64(BOX_BYTES / pixel_bytes, FEWEST_PIXELS, MOST_PIXELS - LANES));
     choose_box(&job);
     const int64_t depth = step_count(conv), patches = patch_count(&job.conv.w);
     const int64_t all_panels = conv->groups * ceil_div(conv->outputs, PANEL);
@@ -186,8 +185,7 @@ static fc_status convolve_part(const convolution *conv, int64_t tile_rows, const
 }
 
 fc_status convolve_by_panels(const convolution *conv, int64_t tile_rows) {
-    if (conv->panels && !tile_rows && (conv->groups == 1 || conv->outputs % PANEL == 0))
-        return convolve_part(conv, 0, conv->panels);
+    if (conv->panels && !tile_rows && fills_panels(conv)) return convolve_part(conv, 0, conv->panels);
     fc_status status = FC_OK;
     for (int64_t channel = 0; !status && channel < conv->groups * conv->outputs;) {
         const convolution part = filter_panel(conv, channel, step_count(conv));

@@ -46,12 +46,14 @@ patch patch_at(const windows *w, int64_t index) {
     for (int axis = WIDTH; axis >= HEIGHT; axis--) {
         const window_axis *a = &w->axes[axis];
         const int64_t parts = ceil_div(a->count, a->part);
-        p.first[axis] = index % parts * a->part;
-        p.count[axis] = min_i64(a->part, a->count - p.first[axis]);
+        const int64_t unit = axis == WIDTH && a->part % LANES == 0 ? LANES : 1;
+        p.first[axis] = part_start(a->count, parts, unit, index % parts);
+        p.count[axis] = part_start(a->count, parts, unit, index % parts + 1) - p.first[axis];
         index /= parts;
     }
-    p.image = index * w->patch_images;
-    p.images = min_i64(w->patch_images, w->batch - p.image);
+    const int64_t parts = ceil_div(w->batch, w->patch_images);
+    p.image = part_start(w->batch, parts, 1, index);
+    p.images = part_start(w->batch, parts, 1, index + 1) - p.image;
     return p;
 }
 

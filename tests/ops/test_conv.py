@@ -84,6 +84,57 @@ def test_wide_padding_and_long_sums(x_shape, w_shape, padding, isa):
     check("conv2d_backward_weight", x, grad, w_shape, padding=padding)
 
 
+@pytest.mark.emulated
+@pytest.mark.parametrize("dtype", ["f32", "f64", "bf16", "f16"])
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape", "stride", "padding", "dilation"),
+    [
+        ((2, 18, 23, 25), (70, 18, 1, 1), 1, 0, 1),
+        ((3, 260, 3, 5), (45, 260, 1, 1), 2, 0, 1),
+        ((2, 3, 21, 300), (32, 3, 4, 4), 4, 0, 1),
+        ((2, 64, 9, 8), (128, 32, 3, 3), 2, 1, 1),
+        ((1, 36, 6, 7), (80, 18, 5, 2), 1, 3, (1, 9)),
+        ((5, 40, 9, 11), (94, 20, 3, 3), 1, 1, 1),
+        ((1, 270, 8, 7), (64, 270, 3, 3), 1, 1, 1),
+        *(((2, 37, 9, 19), (37, 1, taps, taps), stride, taps // 2, 1) for taps in (3, 5, 7) for stride in (1, 2)),
+        ((1, 16, 40, 70), (16, 1, 2, 9), (1, 3), 2, 2),
+    ],
+)
+def test_each_method_keeps_its_bits_in_any_layout_and_batch(
+    x_shape, w_shape, stride, padding, dilation, dtype, every_level
+):
+    new = Inputs(dtype)
+    x, w, bias = new(*x_shape), new(*w_shape, scale=0.2), new(w_shape[0])
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": x_shape[1] // w_shape[1]}
+    y = check("conv2d", x, w, bias, **options, activation="silu")
+    last, packed = np.ascontiguousarray(x.transpose(0, 2, 3, 1)), ops.pack(w)
+    assert_same_bits(ops.conv2d(x[-1:], packed, bias, **options, activation="silu"), y[-1:])
+    for weight, order in [(packed, "oi01"), (w.transpose(2, 3, 1, 0), "01io")]:
+        out = guarded(poisoned(np.ascontiguousarray(y.transpose(0, 2, 3, 1))), writable=True)
+        ops.conv2d(guarded(last), weight, bias, **options, activation="silu", layout=f"b01f_{order}_b01f", out=out)
+        assert_same_bits(out, y.transpose(0, 2, 3, 1))
+    check("conv2d_backward_weight", x, y, w_shape, **options)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("groups", [1, 32])
+def test_padding_adds_nothing_to_a_weight_that_is_not_finite(groups, isa):
+    new = Inputs("f32")
+    x, w = new(1, 32, 5, 5), new(32, 32 // groups, 5, 5)
+    w[17, 0, 0, 0] = -np.inf
+    assert np.isfinite(check("conv2d", x, w, padding=2, groups=groups, activation="relu")[0, 17, :2]).all()
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("tiny", ["x", "w"])
+@pytest.mark.parametrize("taps", [1, 2])
+def test_bf16_subnormals_are_not_flushed(tiny, taps, every_level):
+    new = Inputs("bf16")
+    x = new(1, 16, 24, 24, scale=1e-39 if tiny == "x" else 1e30)
+    w = new(64, 16, taps, taps, scale=1e-39 if tiny == "w" else 1e30)
+    assert_same_bits(ops.conv2d(x, ops.pack(w)), check("conv2d", x, w))
+
+
 def test_a_sliced_weight_is_read_where_it_lies():
     w = np.arange(1, 9, dtype=np.float32).reshape(2, 4, 1, 1)[:, 2:]
     assert ops.conv2d(np.ones((1, 2, 1, 1), np.float32), w).ravel().tolist() == [7, 15]

@@ -1,0 +1,18 @@
+// Winograd's F(2x2, 3x3): 16 products in place of 36, with an error like that of the direct sum. Larger tiles would
+// save more, and err several times as much.
+#pragma once
+#include "kernels/conv/conv.h"
+
+enum { POINTS = 16 };
+
+#define transform_panel FC_NAME(transform_panel)
+#define transform_filters FC_NAME(transform_filters)
+
+// A panel of transformed filters is [point][input channel][PANEL].
+FC_INLINE int64_t panel_items(const convolution *conv) { return POINTS * conv->inputs * PANEL; }
+
+// The panel of `count` filters, from an output channel on.
+void transform_panel(const convolution *conv, int64_t channel, int64_t count, real *to);
+
+// Each group's panels, on the pool's threads.
+fc_status transform_filters(const convolution *conv, real *to);
