@@ -170,6 +170,7 @@ typedef enum { HIDES_NONE, HIDES_SOME, HIDES_ALL } hiding;
 
 #define stage_query FC_NAME(stage_query)
 #define stage_cache FC_NAME(stage_cache)
+#define pair_keys FC_NAME(pair_keys)
 #define stage_mask FC_NAME(stage_mask)
 #define multiply_visible FC_NAME(multiply_visible)
 #define attend_few_rows FC_NAME(attend_few_rows)
@@ -177,11 +178,15 @@ typedef enum { HIDES_NONE, HIDES_SOME, HIDES_ALL } hiding;
 #define few_rows_scratch FC_NAME(few_rows_scratch)
 #define bands_scratch FC_NAME(bands_scratch)
 
-// Widens row `index` of q, times the scale.
-void stage_query(const attention *call, int64_t index, real *to);
+// Widens row `index` of q, times `scale`.
+void stage_query(const attention *call, int64_t index, real scale, real *to);
 
 // These keys of `cache` as dense rows of the working type: where they lie if they are so already, or else in `tile`.
 const real *stage_cache(const kv_head *h, const kv_cache *cache, range keys, real *tile);
+
+// bf16 keys as rows of words for the dot instruction, word_row() apart. It says whether they are ordinary.
+bool pair_keys(const kv_head *h, range keys, real *words);
+FC_INLINE int64_t word_row(int64_t head_dim) { return round_up(head_dim / 2, LANES); }
 
 // The mask of each query over a tile, as terms to add, in rows of KEY_TILE.
 hiding stage_mask(const kv_head *h, const query *queries, int64_t count, range tile, real *biases);

@@ -67,7 +67,7 @@ FC_INLINE range band_rows(const kv_head *h, int64_t index) {
 
 static void open_rows(workspace *w, const kv_head *h, int64_t index) {
     const fc_attention_params *p = h->call->p;
-    open_band(&w->band, h, band_rows(h, index), w->q);
+    open_band(&w->band, h, band_rows(h, index), false, w->q);
     for (int64_t row = 0; row < w->band.columns; row++)
         widen(p->dtype, w->grad + row * p->head_dim, query_row(p, w->job->grad, w->band.queries[row].index),
               p->head_dim);

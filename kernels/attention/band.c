@@ -1,5 +1,7 @@
 #include "kernels/attention/band.h"
 
+#include "kernels/matmul/pairs.h"
+#include "kernels/matmul/tiles.h"
 #include "kernels/move/strided_copy.h"
 
 void to_panels(const band *b, real *panels, const real *dense) {
@@ -16,7 +18,8 @@ void from_panels(const band *b, real *dense, const real *panels, int64_t rows) {
                   min_i64(PANEL, rows - row));
 }
 
-void open_band(band *b, const kv_head *h, range rows, real *dense) {
+void open_band(band *b, const kv_head *h, range rows, bool scales_after, real *dense) {
+    b->scales_after = scales_after;
     b->h = h;
     b->rows = length_of(rows);
     b->columns = round_up(b->rows, LANES);
@@ -25,10 +28,25 @@ void open_band(band *b, const kv_head *h, range rows, real *dense) {
         b->slopes[row] = slope_of(h->call, b->queries[row].head);
         b->maxima[row] = -INFINITY;
         b->sums[row] = 0;
-        stage_query(h->call, b->queries[row].index, dense + row * h->call->p->head_dim);
+        stage_query(h->call, b->queries[row].index, scales_after ? 1 : (real)h->call->p->scale,
+                    dense + row * h->call->p->head_dim);
     }
     b->keys = (range){b->queries[0].keys.begin, b->queries[b->rows - 1].keys.end};
     to_panels(b, b->q, dense);
+}
+
+void pair_queries(band *b, real *rows) {
+    const attention *call = b->h->call;
+    const int64_t d = call->p->head_dim;
+    for (int64_t row = 0; row < PANEL; row++) {
+        const matrix q = {query_row(call->p, call->q, b->queries[min_i64(row, b->rows - 1)].index), FC_BF16, false, 0,
+                          1};
+        if (!HAS_BF16_DOT || !pair_rows(rows + row * word_row(d), 0, q, 1, d)) {
+            b->words = NULL;
+            return;
+        }
+    }
+    transpose(REAL_BYTES, b->words, PANEL * REAL_BYTES, rows, word_row(d) * REAL_BYTES, PANEL, d / 2);
 }
 
 void multiply_band(const band *b, const real *panels, const real *keys, int64_t count, real *to, int64_t stride) {
@@ -36,6 +54,13 @@ void multiply_band(const band *b, const real *panels, const real *keys, int64_t 
     multiply_cached(&(product){keys, panels, to, REAL_DTYPE, SUM_STORE, .rows = count, .columns = b->columns,
                                .depth = d, .a_row = d, .a_step = 1, .b_step = PANEL, .b_panel = d * PANEL,
                                .c_row = stride});
+}
+
+static void apply_scale(const band *b, int64_t count, score_tile out) {
+    const real scale = (real)b->h->call->p->scale;
+    for (real *scores = out.scores; count > 0; count--, scores += out.stride) {
+        for (int64_t at = 0; at < b->columns; at += LANES) store(scores + at, load(scores + at) * scale);
+    }
 }
 
 static void apply_cap(const band *b, int64_t count, score_tile out) {
@@ -87,7 +112,12 @@ hiding score_band(const band *b, const real *keys, range tile, score_tile out) {
     const attention *call = b->h->call;
     hiding hides = call->mask ? stage_mask(b->h, b->queries, b->columns, tile, out.mask) : HIDES_NONE;
     if (hides == HIDES_ALL) return hides;
-    multiply_band(b, b->q, keys, length_of(tile), out.scores, out.stride);
+    if (HAS_BF16_DOT && out.key_words)
+        multiply_panel(&(panel_product){BF16_WORDS, out.key_words, b->words, out.scores, NULL, length_of(tile), PANEL,
+                                        call->p->head_dim / 2, word_row(call->p->head_dim), out.stride});
+    else
+        multiply_band(b, b->q, keys, length_of(tile), out.scores, out.stride);
+    if (HAS_BF16_DOT && b->scales_after) apply_scale(b, length_of(tile), out);
     if (call->p->softcap) apply_cap(b, length_of(tile), out);
     if (call->slopes) add_slopes(b, tile, out);
     if (call->mask && (hides || call->p->mask_dtype != FC_U8)) add_mask(b, length_of(tile), out);

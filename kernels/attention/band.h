@@ -9,7 +9,9 @@ typedef struct {
     const kv_head *h;
     int64_t rows, columns; // `columns` is `rows` rounded up to whole vectors; the spare lanes repeat the last row
     range keys;            // that any row may see
-    real *q;               // scaled, in panels of [head_dim][PANEL]
+    real *q;               // in panels of [head_dim][PANEL]
+    real *words;           // if given, q's panel for the bf16 dot instruction
+    bool scales_after;     // the scores take the scale, and q does not
     query queries[WIDEST_BAND];
     real slopes[WIDEST_BAND], maxima[WIDEST_BAND], sums[WIDEST_BAND];
 } band;
@@ -18,18 +20,24 @@ typedef struct {
 typedef struct {
     real *scores, *derivatives; // of the cap, if wanted
     int64_t stride;
-    real *mask; // MASK_ITEMS to work in
+    real *mask;            // MASK_ITEMS to work in
+    const real *key_words; // if given, they take the place of the keys
 } score_tile;
 
 #define open_band FC_NAME(open_band)
+#define pair_queries FC_NAME(pair_queries)
 #define to_panels FC_NAME(to_panels)
 #define from_panels FC_NAME(from_panels)
 #define multiply_band FC_NAME(multiply_band)
 #define score_band FC_NAME(score_band)
 #define weigh_band FC_NAME(weigh_band)
 
-// Fills all but `q`'s address, and leaves the scaled queries in `dense`, as [columns][head_dim], too.
-void open_band(band *b, const kv_head *h, range rows, real *dense);
+// Fills all but the two addresses, and leaves the queries in `dense`, as [columns][head_dim], too.
+void open_band(band *b, const kv_head *h, range rows, bool scales_after, real *dense);
+
+// Fills `words` for a band of one panel, or drops them if its queries are not ordinary. `rows` is room for as many
+// keys.
+void pair_queries(band *b, real *rows);
 
 // Between [columns][head_dim] and panels of [head_dim][PANEL].
 void to_panels(const band *b, real *panels, const real *dense);

@@ -146,7 +146,7 @@ void attend_few_rows(const kv_head *first, int64_t count, range keys, real *stat
             w->queries[row] = query_at(&w->h, row);
             w->state.maxima[row] = -INFINITY;
             w->state.sums[row] = 0;
-            stage_query(first->call, w->queries[row].index, w->q + row * d);
+            stage_query(first->call, w->queries[row].index, (real)first->call->p->scale, w->q + row * d);
         }
     }
     EACH_TILE (tile, keys) {

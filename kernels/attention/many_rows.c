@@ -1,5 +1,9 @@
 // Online-softmax attention for prompts: each tile of keys meets bands of one panel, which stay in the L1 cache.
+//
+// Scores of bf16 take the dot instruction, whose products are exact, and get their scale afterwards. The weights are
+// f32, so their product with the values cannot.
 #include "kernels/attention/band.h"
+#include "kernels/matmul/pairs.h"
 #include "kernels/move/strided_copy.h"
 
 enum { BANDS = QUERY_TILE / PANEL, TRANSPOSED_STRIDE = KEY_TILE + CACHE_LINE / REAL_BYTES };
@@ -12,7 +16,7 @@ typedef struct {
 // A tile of keys and values in the working type. `left` holds the values as the micro-kernel's a.
 typedef struct {
     range keys;
-    const real *k, *v;
+    const real *k, *v, *key_words; // the first or the last
     matrix left;
     enum { UNCHECKED, FINITE, NOT_FINITE } values;
 } staged_tile;
@@ -22,7 +26,8 @@ static void attend(workspace *w, band *b, staged_tile *tile, real *result) {
     const range seen = overlap(tile->keys, b->keys);
     const int64_t skipped = seen.begin - tile->keys.begin, count = length_of(seen);
     if (count <= 0) return;
-    hiding hides = score_band(b, tile->k + skipped * d, seen, (score_tile){w->scores, NULL, PANEL, w->mask});
+    const score_tile out = {w->scores, NULL, PANEL, w->mask, tile->k ? NULL : tile->key_words + skipped * word_row(d)};
+    hiding hides = score_band(b, tile->k ? tile->k + skipped * d : NULL, seen, out);
     if (hides == HIDES_ALL) return;
     real decay[PANEL];
     weigh_band(b, w->scores, w->weights, PANEL, count, decay);
@@ -39,7 +44,8 @@ static void attend(workspace *w, band *b, staged_tile *tile, real *result) {
 
 int64_t bands_scratch(int64_t head_dim) {
     int64_t rows = 2 * QUERY_TILE + 2 * KEY_TILE + TRANSPOSED_STRIDE;
-    return (int64_t)sizeof(workspace) + rows * head_dim * REAL_BYTES + 6 * CACHE_LINE;
+    const int64_t words = HAS_BF16_DOT ? (QUERY_TILE + KEY_TILE) * word_row(head_dim) : 0;
+    return (int64_t)sizeof(workspace) + (rows * head_dim + words) * REAL_BYTES + 6 * CACHE_LINE;
 }
 
 void attend_in_bands(const kv_head *h, range rows, range keys, partial state, char *scratch) {
@@ -47,16 +53,25 @@ void attend_in_bands(const kv_head *h, range rows, range keys, partial state, ch
     workspace *w = carve(&scratch, sizeof *w);
     real *q = carve(&scratch, bands * PANEL * row_bytes), *results = carve(&scratch, bands * PANEL * row_bytes);
     real *k = carve(&scratch, KEY_TILE * row_bytes), *v = carve(&scratch, KEY_TILE * row_bytes);
-    real *transposed = carve(&scratch, TRANSPOSED_STRIDE * row_bytes);
+    real *transposed = carve(&scratch, TRANSPOSED_STRIDE * row_bytes), *words = (real *)scratch;
+    const fc_attention_params *p = h->call->p;
+    const bool takes_dots =
+        HAS_BF16_DOT && p->dtype == FC_BF16 && p->kv_dtype == FC_BF16 && d % 2 == 0 && has_bf16_dot();
+    bool are_paired = takes_dots;
 
     memset(results, 0, (size_t)(bands * PANEL * row_bytes));
     for (int64_t at = 0; at < bands; at++) {
         int64_t first = rows.begin + at * PANEL;
         w->bands[at].q = q + at * PANEL * d;
-        open_band(&w->bands[at], h, (range){first, min_i64(first + PANEL, rows.end)}, k);
+        open_band(&w->bands[at], h, (range){first, min_i64(first + PANEL, rows.end)}, takes_dots, k);
+        if (!are_paired) continue;
+        w->bands[at].words = words + (KEY_TILE + at * PANEL) * word_row(d);
+        pair_queries(&w->bands[at], words);
+        are_paired = w->bands[at].words;
     }
     EACH_TILE (some, keys) {
-        staged_tile tile = {some, stage_cache(h, &h->call->k, some, k), stage_cache(h, &h->call->v, some, v)};
+        staged_tile tile = {some, NULL, stage_cache(h, &h->call->v, some, v), words};
+        if (!are_paired || !pair_keys(h, some, words)) tile.k = stage_cache(h, &h->call->k, some, k);
         tile.left = (matrix){tile.v, REAL_DTYPE, false, 1, d};
         if (bands > 2) {
             transpose(REAL_BYTES, transposed, TRANSPOSED_STRIDE * REAL_BYTES, tile.v, row_bytes, length_of(some), d);

@@ -1,6 +1,7 @@
 // Brings queries, keys, values and masks into the working type, and keeps hidden ones out of products.
 #include "kernels/attention/attention.h"
 #include "kernels/convert.h"
+#include "kernels/matmul/pairs.h"
 
 FC_INLINE void scale_row(fc_dtype dtype, real *to, const void *from, int64_t count, real scale) {
     int64_t at = 0;
@@ -8,9 +9,9 @@ FC_INLINE void scale_row(fc_dtype dtype, real *to, const void *from, int64_t cou
     if (at < count) store_some(REAL_DTYPE, to, at, count % LANES, load_some(dtype, from, at, count % LANES) * scale);
 }
 
-void stage_query(const attention *call, int64_t index, real *to) {
+void stage_query(const attention *call, int64_t index, real scale, real *to) {
     const fc_attention_params *p = call->p;
-    WITH_DTYPE(p->dtype, scale_row, to, query_row(p, call->q, index), p->head_dim, (real)p->scale);
+    WITH_DTYPE(p->dtype, scale_row, to, query_row(p, call->q, index), p->head_dim, scale);
 }
 
 const real *stage_cache(const kv_head *h, const kv_cache *cache, range keys, real *tile) {
@@ -24,6 +25,18 @@ const real *stage_cache(const kv_head *h, const kv_cache *cache, range keys, rea
         key += run.count;
     }
     return tile;
+}
+
+bool pair_keys(const kv_head *h, range keys, real *words) {
+    const int64_t d = h->call->p->head_dim;
+    bool ordinary = HAS_BF16_DOT;
+    for (int64_t key = keys.begin; ordinary && key < keys.end;) {
+        const key_run run = run_from(h, &h->call->k, key, keys.end);
+        ordinary = pair_rows(words + (key - keys.begin) * word_row(d), word_row(d),
+                             (matrix){run.first, FC_BF16, false, run.stride, 1}, run.count, d);
+        key += run.count;
+    }
+    return ordinary;
 }
 
 static void widen_flags(real *to, const uint8_t *flags, int64_t count) {

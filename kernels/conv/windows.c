@@ -51,9 +51,8 @@ patch patch_at(const windows *w, int64_t index) {
         p.count[axis] = part_start(a->count, parts, unit, index % parts + 1) - p.first[axis];
         index /= parts;
     }
-    const int64_t parts = ceil_div(w->batch, w->patch_images);
-    p.image = part_start(w->batch, parts, 1, index);
-    p.images = part_start(w->batch, parts, 1, index + 1) - p.image;
+    p.image = index * w->patch_images;
+    p.images = min_i64(w->patch_images, w->batch - p.image);
     return p;
 }
 

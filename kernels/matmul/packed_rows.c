@@ -39,6 +39,7 @@ static void read_panel(const plan *job, int64_t first) {
             widen_panel(widened_piece, (matrix){piece, p->dtype, true}, depth, false);
             piece = (char *)widened_piece;
         }
+        fetch_run(panel, (step + depth) * PANEL * size, min_i64(depth, p->k - step - depth) * PANEL * size);
         transpose_piece(rows, piece, depth >> as_words, wanted);
         for (int64_t at = first; at != NONE; at = job->nexts[at]) {
             real *to = (real *)operand(job->frame, OUT) + at * p->k + step;

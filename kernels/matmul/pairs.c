@@ -75,7 +75,7 @@ bool pair_rows(real *to, int64_t stride, matrix a, int64_t rows, int64_t depth) 
             store_vector((char *)to + at, (vu8)((vu32)raw << 16 | (vu32)raw >> 16));
         }
     }
-    return !any_set(unusual);
+    return !any_set(unusual != 0);
 }
 
 FC_INLINE bool are_ordinary_as(fc_dtype dtype, const char *codes, int64_t bytes) {
@@ -84,7 +84,7 @@ FC_INLINE bool are_ordinary_as(fc_dtype dtype, const char *codes, int64_t bytes)
     UNROLL_BY_4
     for (; at + VECTOR_BYTES <= bytes; at += VECTOR_BYTES) unusual |= unusual_codes(dtype, load_vector(codes + at));
     if (at < bytes) unusual |= unusual_codes(dtype, load_bytes(codes + at, bytes - at));
-    return !any_set(unusual);
+    return !any_set(unusual != 0);
 }
 
 bool are_ordinary(fc_dtype dtype, const void *codes, int64_t count) {

@@ -58,6 +58,25 @@ def test_an_example_has_the_same_bits_in_any_batch(queries, isa):
     assert_same_bits(ops.attention(q[3:4], k[3:4], v[3:4], causal=True), whole[3:4])
 
 
+@pytest.mark.parametrize("tiny", [None, 0, 1], ids=["neither", "query", "key"])
+@pytest.mark.parametrize("d", [2, 7, 72])
+def test_bf16_scores_keep_subnormals_and_their_bits(d, tiny, every_level):
+    new = Inputs("bf16")
+    operands = [new(1, 2, 70, d), new(1, 1, 200, d), new(1, 1, 200, d)]
+    clean = ops.attention(*operands, causal=True)
+    assert_close(clean, reference.attention(*operands, causal=True), slack=64)
+    if tiny is None:
+        return
+    # A subnormal sends its whole tile down the other path.
+    operands[tiny][0, -1, -1, 0] = 2.0**-130
+    assert_same_bits(ops.attention(*operands, causal=True)[:, :, :-1], clean[:, :, :-1])
+    operands[tiny], operands[1 - tiny] = (
+        new(*operands[tiny].shape, scale=2e-39),
+        new(*operands[1 - tiny].shape, scale=3e37),
+    )
+    assert_close(ops.attention(*operands, scale=1), reference.attention(*operands, scale=1), slack=64)
+
+
 def option_sets(new, heads, queries, keys):
     """Every combination of options."""
     hidden = np.where(new.mask(heads, queries, keys), wide(new(queries, keys)), -np.inf)

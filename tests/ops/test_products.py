@@ -42,6 +42,32 @@ def test_a_row_has_the_same_bits_in_any_batch_on_a_row_major_b(k, n, dtype, ever
         assert_same_bits(ops.matmul(a[-rows:], b), whole[-rows:])
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_an_operand_that_is_packed_on_the_way_keeps_the_bits(transposed, dtype, every_level):
+    new = Inputs(dtype)
+    a, b = new(500, 37), new(83, 37).T if transposed else new(37, 83)
+    assert_same_bits(ops.matmul(a, b)[-40:], ops.matmul(a[-40:], b))
+
+
+@pytest.mark.parametrize("rows", [1, 2, 7, 40])
+def test_a_packed_fp8_nan_reaches_its_column(rows, isa):
+    x, w = Inputs("f32")(rows, 301), Inputs("f8e4m3")(150, 301)
+    clean = ops.linear(x, ops.pack(w))
+    w[[3, 149], [7, 300]] = np.nan
+    clean[:, [3, 149]] = np.nan
+    np.testing.assert_array_equal(ops.linear(x, ops.pack(w)), clean)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("count", [1, 300])
+@pytest.mark.parametrize("k", [1, 131, 258])
+def test_rows_of_a_packed_weight(k, count, dtype, isa):
+    new = Inputs(dtype)
+    w, indices = new(1001, k), new.rng.integers(900, 1001, count)
+    assert_same_bits(ops.index_select(ops.pack(w), indices), w[indices].astype("f8" if dtype == "f64" else "f4"))
+
+
 @pytest.mark.parametrize("tiny", ["", "a", "b"])
 def test_bf16_keeps_subnormals_and_its_bits_on_every_path(tiny, every_level):
     new = Inputs("bf16")
