@@ -46,7 +46,7 @@ bench: install $(VENV)/.peers
 	$(PIP) llama-cpp-python
 	$(BIN)/python bench/all_peers.py --against all --html build/bench.html --json > build/bench.json
 	$(BIN)/python bench/figures.py build/bench.json
-	for name in cliffs scaling fma_peak new_shapes llm so400m mnist; do $(BIN)/python bench/$$name.py || exit; done
+	for name in cliffs scaling layers new_shapes llm so400m mnist; do $(BIN)/python bench/$$name.py || exit; done
 
 # Needs Debian or Ubuntu on x86-64, and root the first time.
 test-emulated: install

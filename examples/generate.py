@@ -133,7 +133,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("prompt")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a name on Hugging Face, a folder or a .gguf file")
-    parser.add_argument("--quantize", metavar="FORMAT", help="such as q8_0, q4_0, q4_k, nf4 or f8e4m3")
+    parser.add_argument("--quantize", metavar="FORMAT", help="such as q8_0, q4_0, q4_k, int8, nf4 or f8e4m3")
     parser.add_argument("--tokenizer", type=Path, help="a tokenizer.json to use in place of the model's own")
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--threads", type=int, default=fuelcpu.get_num_threads())

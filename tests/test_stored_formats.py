@@ -26,6 +26,12 @@ def test_quantized_weight_version_1(stored, isa):
     assert ops.dequantize(pickle.loads(stored)).tolist() == [[0, 3.75, 0, 4]]
 
 
+def test_int8_weight_version_1(isa):
+    scale = b"cfuelcpu\nCpuStorageBytes\n)R(K\x01C\x04\x00\x00\x00@tb"
+    stored = b"\x80\x03cfuelcpu\nQuantizedWeight\n)\x81(K\x01Vint8\nK\x01K\x04\x86K\x00K\x00" + STORAGE + scale + b"tb."
+    assert ops.dequantize(pickle.loads(stored)).tolist() == [[-256, 126, 0, 128]]
+
+
 def test_compiled_function_version_1():
     stored = b"\x80\x03cfuelcpu.graph\nCompiled\n)\x81(K\x01cfuelcpu.ops\nneg\n\x88NNtb."
     assert pickle.loads(stored)(np.ones(1)).tolist() == [-1]

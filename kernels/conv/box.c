@@ -14,7 +14,9 @@ box lay_out_box(const windows *w, int64_t channels, int64_t pixel_items) {
     for (int axis = WIDTH; axis >= HEIGHT; axis--) {
         const window_axis *a = &w->axes[axis];
         const int64_t length = extent_of(a, a->part);
-        b.axes[axis] = is_compact(a) ? (box_axis){1, length, place, a->stride * place, a->dilation * place}
+        // A stride or a dilation that is never taken may be huge.
+        const int64_t output = a->part > 1 ? a->stride : 1, tap = a->taps > 1 ? a->dilation : 1;
+        b.axes[axis] = is_compact(a) ? (box_axis){1, length, place, output * place, tap * place}
                                      : (box_axis){a->taps, length, place, place, length * place};
         place *= b.axes[axis].runs * length;
     }

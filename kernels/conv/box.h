@@ -46,6 +46,10 @@ FC_INLINE bool is_one_run(const patch *p, const images *out) {
            (p->images == 1 || out->image == p->count[HEIGHT] * p->count[WIDTH] * out->step[WIDTH]);
 }
 
+FC_INLINE int64_t room_for(int64_t channels) {
+    return channels < CACHE_LINE / REAL_BYTES ? channels : padded_stride(channels);
+}
+
 // About how many places of a box each pixel takes.
 FC_INLINE int64_t spread_of(const windows *w) {
     const window_axis *y = &w->axes[HEIGHT], *x = &w->axes[WIDTH];

@@ -132,8 +132,8 @@ fc_status convolve_depthwise(const convolution *conv) {
         job.convolve_row = row_functions[x->taps][x->stride - 1];
     if (!job.convolve_row) job.convolve_row = row_functions[0][0];
 
-    const int64_t items =
-        (job.taps + 1 + job.most_pixels + WIDE) * CHANNELS + job.box.items + WIDE * job.box.axes[WIDTH].output;
+    const int64_t items = (job.taps + 1 + job.most_pixels + WIDE) * CHANNELS + job.box.items +
+                          WIDE * max_i64(job.box.axes[WIDTH].output, 2 * CHANNELS);
     const fc_status status = fc_parallel(
         convolve_patches, &job, job.blocks * patch_count(w),
         300 + (double)job.most_pixels * (double)(job.taps + 8) * CHANNELS / (2 * LANES), items * REAL_BYTES);

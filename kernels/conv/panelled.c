@@ -132,7 +132,7 @@ static void choose_box(plan *job) {
     }
     // In planes, a tile would touch another cache line at each step unless neighbouring taps share theirs.
     const bool planar = x->step[WIDTH] == 1 && w->axes[WIDTH].taps > 1 && is_compact(&w->axes[WIDTH]) && !job->dots;
-    job->box = lay_out_box(w, inputs, planar ? 0 : inputs < ROW_PADDING ? inputs : padded_stride(inputs));
+    job->box = lay_out_box(w, inputs, planar ? 0 : room_for(inputs));
 }
 
 static void list_gathering(plan *job, int64_t tile_rows, char **memory) {

@@ -17,7 +17,7 @@ typedef struct {
     box box;
     int64_t pieces, parts, part; // the last two cut the outputs
     int64_t chunks, chunk;       // and these the inputs
-    real *partial; // [piece][channel][step]
+    real *partial;               // [piece][channel][step]
 } plan;
 
 // Some channels of a patch of the output's gradient, as a panel.
@@ -28,8 +28,10 @@ static void stage_gradient(const images *grad, const patch *p, int64_t channel, 
         for (int64_t row = 0; row < p->count[HEIGHT]; row += rows, to += rows * columns * PANEL) {
             const void *from = pixel_at(grad, image, channel, p->first[HEIGHT] + row, p->first[WIDTH]);
             for (int64_t next = PANEL; grad->step[WIDTH] == 1 && next < 2 * PANEL; next++)
-                fetch_run(from, next * grad->channel * dtype_size(grad->dtype), rows * columns * dtype_size(grad->dtype));
-            stage_rows(to, PANEL, (matrix){from, grad->dtype, false, grad->step[WIDTH], grad->channel}, rows * columns, channels);
+                fetch_run(from, next * grad->channel * dtype_size(grad->dtype),
+                          rows * columns * dtype_size(grad->dtype));
+            stage_rows(to, PANEL, (matrix){from, grad->dtype, false, grad->step[WIDTH], grad->channel}, rows * columns,
+                       channels);
         }
     }
 }
@@ -43,7 +45,8 @@ static void sum_by_panels(const void *context, int64_t begin, int64_t end, void 
     for (int64_t item = begin; item < end; item++) {
         const int64_t first = item % job->parts * job->part, columns = min_i64(job->part, conv->outputs - first);
         const int64_t input = item / job->parts % job->chunks * job->chunk, rest = item / job->parts / job->chunks;
-        const int64_t inputs = min_i64(job->chunk, conv->inputs - input), group = rest % conv->groups, piece = rest / conv->groups;
+        const int64_t inputs = min_i64(job->chunk, conv->inputs - input), group = rest % conv->groups,
+                      piece = rest / conv->groups;
         const int64_t channel = group * conv->outputs + first, row = padded_stride(job->part);
         panel_product product = {REAL_STEPS, staged, panel, .rows = inputs * taps, .c_row = row};
         product.starts = job->steps.offsets, product.offsets = starts;
@@ -62,8 +65,8 @@ static void sum_by_panels(const void *context, int64_t begin, int64_t end, void 
         }
         real *to = job->partial + (piece * conv->groups * conv->outputs + channel) * depth + input * taps;
         for (int64_t column = 0; column < columns; column += ROW_PADDING)
-            transpose(REAL_BYTES, to + column * depth, depth * REAL_BYTES, sums + column, row * REAL_BYTES, product.rows,
-                      min_i64(ROW_PADDING, columns - column));
+            transpose(REAL_BYTES, to + column * depth, depth * REAL_BYTES, sums + column, row * REAL_BYTES,
+                      product.rows, min_i64(ROW_PADDING, columns - column));
     }
 }
 
@@ -143,19 +146,22 @@ static fc_status differentiate_by_panels(plan *job) {
     cut_patches(w, DEPTH_BLOCK - LANES, 1, false);
     char *memory = make_pieces(job);
     if (!memory) return FC_NO_MEMORY;
-    const int64_t taps = y->taps * x->taps, most = min_i64(BLOCK_STEPS / taps, SLAB_ITEMS / 2 / lay_out_box(w, 1, 0).items);
+    const int64_t taps = y->taps * x->taps,
+                  most = min_i64(BLOCK_STEPS / taps, SLAB_ITEMS / 2 / lay_out_box(w, 1, 0).items);
     job->part = even_part(conv->outputs, BLOCK_COLUMNS, PANEL);
     job->parts = ceil_div(conv->outputs, job->part);
     const int64_t blocks = job->pieces * conv->groups * job->parts;
     job->chunk = shared_part(conv->inputs, max_i64(most, 1), 1, ways_for(blocks));
     job->chunks = ceil_div(conv->inputs, job->chunk);
     const box *b = &job->box;
-    job->box = lay_out_box(w, job->chunk, w->x.step[WIDTH] == 1 && is_compact(x) ? 0 : padded_stride(job->chunk));
+    job->box = lay_out_box(w, job->chunk, w->x.step[WIDTH] == 1 && is_compact(x) ? 0 : room_for(job->chunk));
     convolution chunk = *conv;
     chunk.inputs = job->chunk;
-    job->steps = list_steps(&chunk, (step_order){0}, (int64_t[]){b->channel, b->axes[HEIGHT].tap, b->axes[WIDTH].tap}, &memory);
+    job->steps =
+        list_steps(&chunk, (step_order){0}, (int64_t[]){b->channel, b->axes[HEIGHT].tap, b->axes[WIDTH].tap}, &memory);
     const double pixels = (double)(patch_count(w) / job->pieces * w->patch_images * y->part * x->part);
-    return fc_parallel(sum_by_panels, job, blocks * job->chunks, pixels * (double)(job->part * job->steps.count) / LANES,
+    return fc_parallel(sum_by_panels, job, blocks * job->chunks,
+                       pixels * (double)(job->part * job->steps.count) / LANES,
                        (DEPTH_BLOCK * PANEL + b->items + job->steps.count * padded_stride(job->part)) * REAL_BYTES);
 }
 
@@ -189,7 +195,9 @@ fc_status FC_NAME(conv_weight_gradient)(const fc_frame *frame) {
         return FC_OK;
     }
     join_rows(&job.conv);
-    const fc_status status = suits_panels(conv) && step_count(conv) >= TILE_ROWS ? differentiate_by_panels(&job) : differentiate_by_dots(&job);
+    const fc_status status = suits_panels(conv) && step_count(conv) >= TILE_ROWS ? differentiate_by_panels(&job)
+                                                                                 : differentiate_by_dots(&job);
     if (status) return status;
-    return fc_parallel(merge_pieces, &job, conv->groups * conv->outputs, 20 + (double)(job.pieces * step_count(conv)) / 4, 0);
+    return fc_parallel(merge_pieces, &job, conv->groups * conv->outputs,
+                       20 + (double)(job.pieces * step_count(conv)) / 4, 0);
 }

@@ -2,7 +2,7 @@
 #include "kernels/matmul/panels.h"
 #include "kernels/move/strided_copy.h"
 
-enum { INPUTS_AT_ONCE = 16 };
+enum { INPUTS_AT_ONCE = PANEL > 16 ? 8 : 16 };
 
 typedef struct {
     const convolution *conv;

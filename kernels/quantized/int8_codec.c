@@ -65,14 +65,13 @@ fc_status FC_NAME(int8_dequantize)(const fc_frame *frame) {
 
 void stage_codes(real *panel, const uint8_t *codes, int64_t stride, int64_t rows, int64_t depth) {
     const int64_t whole = depth / 4, words = ceil_div(depth, 4), cleared = rows < PANEL ? 0 : whole;
-    const int64_t flipped = CODE_OFFSET ? words * PANEL : 0;
+    const int64_t flipped = CODE_OFFSET > 0 ? words * PANEL : 0;
     memset(panel + cleared * PANEL, 0, (size_t)(words - cleared) * PANEL * REAL_BYTES);
     transpose(4, panel, PANEL * REAL_BYTES, codes, stride, rows, whole);
     for (int64_t row = 0; whole < words && row < rows; row++)
         copy_few(panel + whole * PANEL + row, codes + row * stride + 4 * whole, depth % 4);
     UNROLL_BY_4
-    for (int64_t at = 0; at < flipped; at += LANES)
-        store_vector(panel + at, load_vector(panel + at) ^ CODE_OFFSET);
+    for (int64_t at = 0; at < flipped; at += LANES) store_vector(panel + at, load_vector(panel + at) ^ CODE_OFFSET);
 }
 
 static void pack_panels(const void *frame, int64_t begin, int64_t end, void *scratch) {

@@ -124,7 +124,7 @@ static void quantize_slab(const plan *job, slab *s, int64_t first) {
     spill *spills = s->spills;
     int64_t *starts = s->spill_starts;
     *starts = 0;
-    for (int64_t step = 0; CODE_OFFSET && step < p->k; step += INT8_PIECE) {
+    for (int64_t step = 0; CODE_OFFSET > 0 && step < p->k; step += INT8_PIECE) {
         const int64_t count = ceil_div(min_i64(INT8_PIECE, p->k - step), 4);
         for (int64_t row = 0; row < s->rows; row++) {
             s->excess[step / RUN * s->rows + row] +=
@@ -246,7 +246,7 @@ static void compute_blocks(const void *context, int64_t begin, int64_t end, void
 fc_status FC_NAME(int8_matmul)(const fc_frame *frame) {
     const fc_int8_matmul_params *p = frame->params;
     const bool has_vnni = HAS_MIXED_BYTE_DOT && fc_enabled_features() & FC_HAS_VNNI;
-    plan job = {frame, !CODE_OFFSET ? I8_WORDS : has_vnni ? U8_WORDS : SMALL_U8_WORDS};
+    plan job = {frame, CODE_OFFSET == 0 ? I8_WORDS : has_vnni ? U8_WORDS : SMALL_U8_WORDS};
     job.word_row = padded_stride(ceil_div(p->k, 4));
     job.width = p->packed ? streamed_columns(p->m) : PANEL;
     const int64_t most_rows = clamp_i64(SLAB_ITEMS / 2 / job.word_row, FEWEST_SLAB_ROWS, PACKED_SLAB_ROWS);
