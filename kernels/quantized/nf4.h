@@ -31,7 +31,7 @@ typedef struct {
 
 FC_INLINE nf4_tables make_nf4_tables(void) { return load(NF4_VALUES); }
 
-FC_INLINE nf4_codes load_codes_for_lookup(const uint8_t *address) {
+FC_INLINE nf4_codes load_codes_for_lookup(const uint8_t *address, bool as_they_lie) {
     return (nf4_codes){{load_bytes_as_i32(address), load_bytes_as_i32(address + LANES),
                         load_bytes_as_i32(address + 2 * LANES), load_bytes_as_i32(address + 3 * LANES)}};
 }
@@ -56,11 +56,12 @@ FC_INLINE nf4_tables make_nf4_tables(void) {
     return tables;
 }
 
-// Shuffles stay within 16-byte blocks, so the words are dealt out over the blocks first.
-FC_INLINE vu8 load_codes_for_lookup(const void *address) {
+// Shuffles stay within 16-byte blocks, so the words are dealt out over the blocks first, unless the caller
+// takes the values in the order that then results.
+FC_INLINE vu8 load_codes_for_lookup(const void *address, bool as_they_lie) {
     vu32 words = (vu32)load_vector(address);
 #if VECTOR_BYTES == 32
-    words = __builtin_shufflevector(words, words, 0, 2, 4, 6, 1, 3, 5, 7);
+    if (!as_they_lie) words = __builtin_shufflevector(words, words, 0, 2, 4, 6, 1, 3, 5, 7);
 #endif
     return (vu8)words;
 }

@@ -37,7 +37,7 @@ static void decode_rows(const void *job, int64_t begin, int64_t end, void *scrat
             for (int64_t at = 0; at < count / 2; at++)
                 memcpy(codes + 2 * at, &(uint16_t){(uint16_t)(bytes[at] | bytes[at] >> 4 << 8)}, 2);
             for (int64_t at = 0; at < count; at += VECTOR_BYTES)
-                look_up_nf4(&tables, load_codes_for_lookup(codes + at), false, values + at / LANES);
+                look_up_nf4(&tables, load_codes_for_lookup(codes + at, false), false, values + at / LANES);
             rescale((real *)operand(frame, 2) + row * p->k + first, (real *)values,
                     (real *)operand(frame, 1) + row * (p->k / p->block_size), p->block_size, first, count, false);
         }

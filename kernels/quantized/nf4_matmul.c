@@ -47,24 +47,36 @@ static piece piece_at(const fc_frame *frame, workspace *w, int64_t column, int64
     return part;
 }
 
+// Dealing out the codes would take a fifth of a row's time, so its scales and sums are dealt out instead: vector v has
+// block v of each half of the panel.
+FC_INLINE bool takes_codes_as_they_lie(int rows) { return VECTOR_BYTES == 32 && rows > 0; }
+
+FC_INLINE void load_scales(int rows, const real *from, vreal scales[4]) {
+    UNROLL
+    for (int v = 0; v < 4; v++)
+        scales[v] = takes_codes_as_they_lie(rows) ? (vreal)load_blocks((const char *)from + 16 * v, 64)
+                                                  : load(from + v * LANES);
+}
+
 // Decodes a piece. With rows, it adds their products to `to`, [rows][stride]; with none, it stages panels there.
 FC_INLINE void decode_piece(int rows, const nf4_tables *given, piece part, const real *a, real *to, int64_t stride) {
     const nf4_tables tables = *given;
-    vreal sums[DIRECT_ROWS][4] = {{{0}}};
+    vreal sums[DIRECT_ROWS][4] = {{{0}}}, scales[4];
+    load_scales(rows, part.scales, scales);
     for (int64_t pair = 0; pair < part.depth; pair += 2, part.codes += WIDTH) {
-        nf4_codes bytes = load_codes_for_lookup(part.codes);
+        const nf4_codes bytes = load_codes_for_lookup(part.codes, takes_codes_as_they_lie(rows));
         fetch_lines(part.codes, 2048, 1);
         UNROLL
         for (int half = 0; half < 2; half++) {
             if (FC_UNLIKELY(part.left_in_block-- == 0)) {
-                part.scales += WIDTH;
+                load_scales(rows, part.scales += WIDTH, scales);
                 part.left_in_block = part.block_size - 1;
             }
             vreal values[4];
             look_up_nf4(&tables, bytes, half, values);
             UNROLL
             for (int v = 0; v < 4; v++) {
-                vreal weights = values[v] * load(part.scales + v * LANES);
+                vreal weights = values[v] * scales[v];
                 if (rows == 0)
                     store(to + v / PANEL_VECTORS * stride + (pair + half) * PANEL + v % PANEL_VECTORS * LANES, weights);
                 UNROLL
@@ -74,9 +86,15 @@ FC_INLINE void decode_piece(int rows, const nf4_tables *given, piece part, const
         }
     }
     UNROLL
-    for (int at = 0; at < 4 * rows; at++) {
-        real *total = to + at / 4 * stride + at % 4 * LANES;
-        store(total, load(total) + sums[at / 4][at % 4]);
+    for (int row = 0; row < rows; row++, to += stride) {
+        const vreal dealt[4] = {sums[row][0], sums[row][1], sums[row][2], sums[row][3]};
+        UNROLL
+        for (int v = 0; v < 4; v++) {
+            const char *blocks = (const char *)&dealt[v % 2 * 2] + v / 2 * 16;
+            store(to + v * LANES,
+                  load(to + v * LANES) +
+                      (takes_codes_as_they_lie(rows) ? (vreal)load_blocks(blocks, VECTOR_BYTES) : dealt[v]));
+        }
     }
 }
 
