@@ -31,7 +31,7 @@ endforeach
 # Kernels are compiled for each instruction set and working type, except that these need just one type.
 f32_only = [
     'kernels/elementwise/broadcast.c', 'kernels/elementwise/cast.c', 'kernels/elementwise/select.c',
-    'kernels/matmul/integer_blocks.c', 'kernels/matmul/pairs.c',
+    'kernels/integers/', 'kernels/matmul/integer_blocks.c', 'kernels/matmul/pairs.c',
     'kernels/move/gather.c', 'kernels/move/indexed_rows.c', 'kernels/move/join.c',
     'kernels/move/pad.c', 'kernels/move/slices.c', 'kernels/move/strided_copy.c', 'kernels/pool_engine/',
     'kernels/quantized/',

@@ -35,14 +35,22 @@ typedef struct {
 // input, out
 typedef struct {
     int64_t from, to, count, saturate;
+    int64_t to_bool; // the target is u8, and gets 1 for all but zeros
 } fc_cast_params;
+
+typedef enum { FC_AND, FC_OR, FC_XOR, FC_NOT } fc_connective;
+
+// a, b (unless it is FC_NOT), out. All are u8, and any but 0 is true.
+typedef struct {
+    int64_t op, rank, shape[FC_MAX_RANK], broadcast[2];
+} fc_logical_params;
 
 // mask (u8), a, b, out
 typedef struct {
     int64_t item_bytes, rank, shape[FC_MAX_RANK], broadcast[3];
 } fc_select_params;
 
-typedef enum { FC_SUM, FC_MEAN, FC_MAX, FC_MIN } fc_reduction;
+typedef enum { FC_SUM, FC_MEAN, FC_MAX, FC_MIN, FC_ANY, FC_ALL } fc_reduction;
 
 // input, out. Bit a of `reduced` removes axis a.
 typedef struct {
@@ -88,6 +96,41 @@ typedef struct {
 
 // x, grad, out
 typedef fc_norm_params fc_norm_backward_params;
+
+// x, grad, the weight's gradient, and if wanted the bias's. Both are in the working type.
+typedef struct {
+    int64_t dtype, rows, width, centred;
+    double eps;
+} fc_norm_weights_backward_params;
+
+// For x [outer, channels, inner]. The mean and the variance share a type, as do the weight and the bias. Further
+// results are in the working type.
+typedef struct {
+    int64_t dtype, statistics_dtype, weight_dtype, outer, channels, inner, groups;
+    double eps;
+} fc_channel_norm_params;
+
+typedef fc_channel_norm_params fc_batch_norm_params;          // x, mean, var, weight?, bias?, out
+typedef fc_channel_norm_params fc_group_norm_params;          // x, weight?, bias?, out
+typedef fc_channel_norm_params fc_batch_norm_training_params; // x, weight?, bias?, out, and if wanted mean and var
+typedef fc_channel_norm_params fc_batch_norm_backward_params; // x, grad, mean, var, weight?, the three gradients
+
+// input, values, and if wanted indices (u32)
+typedef struct {
+    int64_t dtype, rows, width, k, propagate_nan;
+} fc_top_k_params;
+
+// logits, uniform, out (u32). A `top_k` of 0 is none.
+typedef struct {
+    int64_t dtype, uniform_dtype, rows, width, top_k;
+    double temperature, top_p, min_p;
+} fc_sample_params;
+
+// logits, bias?, ids (u32), and if wanted weights (f32)
+typedef struct {
+    int64_t dtype, bias_dtype, rows, width, k, sigmoid, groups, keep, normalise;
+    double scale;
+} fc_route_params;
 
 // x, cos, sin, positions?, out. `shape` is x's without the last axis.
 typedef struct {
@@ -206,6 +249,16 @@ typedef struct {
     int64_t row, column; // the strides of a weight to pack
 } fc_pack_params;
 
+typedef enum { FC_BY_MATMUL, FC_BY_QMATMUL, FC_BY_NF4_MATMUL, FC_BY_INT8_MATMUL } fc_product;
+
+// x [tokens, k], or with `own_rows` [tokens, slots, k]; each expert's weight, end to end; their scales?; bias?
+// [experts, n]; ids [tokens, slots]; out [tokens, slots, n]
+typedef struct {
+    int64_t product, format, block_size, packed, ordinary, dtype, weight_dtype, bias_dtype, index_dtype;
+    int64_t experts, tokens, slots, own_rows, n, k;
+    double scale; // 0 for none
+} fc_grouped_linear_params;
+
 // packed, indices, out (in the working type)
 typedef struct {
     int64_t dtype, index_dtype, n, k, indices;
@@ -219,19 +272,21 @@ typedef struct {
 // Where query 0 is: so that the last query meets the last live key, at key 0, or at the later of the two.
 typedef enum { FC_BOTTOM_RIGHT, FC_TOP_LEFT, FC_BOTTOM_RIGHT_IF_KEYS_SUFFICE } fc_alignment;
 
-// q, k, v, slopes?, mask?, out, and if wanted lse (in the working type). A window of -1 is no limit.
+// q, k, v, slopes?, mask?, sinks?, each example's live keys?, out, and if wanted lse (in the working type). A window of
+// -1 is no limit. A `lengths_step` of 0 gives all the examples the first length.
 typedef struct {
     int64_t dtype, kv_dtype;
-    int64_t batch, heads, kv_heads, queries, keys, head_dim, live_keys;
-    int64_t alignment, window_left, window_right, mask_dtype, mask_broadcast;
+    int64_t batch, heads, kv_heads, queries, keys, head_dim, value_dim, live_keys;
+    int64_t alignment, window_left, window_right, mask_dtype, mask_broadcast, sinks_dtype, lengths_dtype, lengths_step;
     double scale, softcap; // 0 for no cap
     int64_t gradients;     // a bit each for q, k and v
     // For a paged cache, which has a block size. If it is `ragged`, `queries` counts the whole batch's.
-    int64_t block_size, blocks, table_width, table_dtype, lengths_dtype, ragged, query_lengths_dtype;
+    int64_t block_size, blocks, table_width, table_dtype, ragged, query_lengths_dtype;
 } fc_attention_params;
 
 typedef fc_attention_params fc_attention_backward_params; // q, k, v, slopes?, mask?, grad, the gradients
-typedef fc_attention_params fc_paged_attention_params; // q, k, v, slopes?, table, context lengths, query lengths?, out
+// q, k, v, slopes?, table, sinks?, context lengths, query lengths?, out
+typedef fc_attention_params fc_paged_attention_params;
 
 // x, steps, rates, b, c, initial state?, y, and the last state (in the working type) unless it follows in y's buffer.
 // The selective scan has a head for each channel, and a rate for each element of the state.
@@ -241,6 +296,13 @@ typedef struct {
 
 typedef fc_scan_params fc_selective_scan_params;
 typedef fc_scan_params fc_ssd_scan_params;
+
+// q and k [batch, length, key_heads, key_dim], v [batch, length, heads, value_dim], g and beta [batch, length, heads],
+// initial state?, out, and if wanted the last state. States are [batch, heads, key_dim, value_dim] in the working type.
+typedef struct {
+    int64_t dtype, gate_dtype, beta_dtype, batch, length, key_heads, heads, key_dim, value_dim, l2norm;
+    double scale;
+} fc_delta_rule_params;
 
 // x, weight, bias?, state?, out. `length` is the output's. If x is `padded`, it begins with its own history.
 typedef struct {
@@ -269,6 +331,14 @@ typedef struct {
 } fc_max_pool_params;
 
 typedef fc_max_pool_params fc_max_pool_backward_params; // x, grad, out
+
+typedef enum { FC_AVERAGE, FC_ADAPTIVE, FC_NEAREST, FC_BILINEAR, FC_BICUBIC } fc_resampling;
+
+// input [planes, size], out [planes, resampled]. If it is `transposed`, they change places, which gives the gradient.
+typedef struct {
+    int64_t dtype, method, planes, size[2], resampled[2], transposed, align_corners;
+    int64_t kernel[2], stride[2], padding[2], counts_padding; // for FC_AVERAGE
+} fc_resample_params;
 
 // A walk through each lane's partition of a Pool-engine memory. `offset` is the byte at which the first lane's starts.
 typedef struct {

@@ -19,6 +19,8 @@ FC_INLINE int64_t dtype_size(fc_dtype dtype) {
     }
 }
 
+FC_INLINE bool is_integer(int64_t dtype) { return dtype >= FC_U8 && dtype <= FC_I64; }
+
 // Like strchr, this leaves constness to the caller.
 FC_INLINE void *element_at(fc_dtype dtype, const void *base, int64_t index) {
     return (char *)base + index * dtype_size(dtype);

@@ -8,7 +8,7 @@ import numpy as np
 from fuelcpu import ops, reference
 from fuelcpu._core.conv_geometry import PBP_LAYOUTS
 from fuelcpu._core.dtypes import as_dtype
-from fuelcpu._core.routines import ROUTINES
+from fuelcpu._core.routines import ROUTINES, _in_c
 from fuelcpu._core.weight_formats import GGML_FORMATS
 from fuelcpu.ops._formulas import FORMULAS
 from fuelcpu.ops._registry import OPS
@@ -35,8 +35,8 @@ U32 = np.uint32
 
 
 def data_dtype(key):
-    """The first float of a key, or for a key of integers its output's type."""
-    return next((tag for tag in key if tag in DTYPES), key[-1])
+    """The first float of a key, or else its first type."""
+    return next((tag for tag in key if tag in DTYPES), key[0])
 
 
 def result_like(sample, key):
@@ -51,7 +51,9 @@ def formula(chosen, in_place=False):
     def make(new, key):
         options = {name: chosen.op.samples[0].options[name] for name in chosen.scalar_types}
         params = {"exp" if chosen.scalar_types[name] is int else name: value for name, value in options.items()}
-        sample = plain(chosen.op.name, [new.positive(3, 10) for _ in range(chosen.inputs)], params, **options)
+        sample = plain(
+            chosen.op.name, [new.positive(3, 10) for _ in range(chosen.inputs)], params, **options, **chosen.options
+        )
         return sample._replace(inputs=[], target=sample.inputs[0]) if in_place else sample
 
     return make
@@ -64,9 +66,10 @@ def recorded(routine):
         for op, sample in [(each, x) for each in OPS.values() for x in each.samples if routine.name in x.keys.split()]:
             operands, options = sample.arguments(Draw(key[0]), [7] * len(sample.sizes))
             ((call, arrays),) = calls_of(partial(getattr(ops, op.name), *operands, **options))
-            params = {name: call.fields[name] for name in routine.required if name != "dtype"}
+            params = {name: _in_c(x) for name, x in call.fields.items() if not name.endswith("dtype")}
+            expected = getattr(reference, op.name)(*operands, **options)
             return Sample(
-                [x for x in arrays if x is not None], params, getattr(reference, op.name)(*operands, **options)
+                [x for x in arrays if x is not None], params, expected[0] if type(expected) is tuple else expected
             )
         raise LookupError(f"no op has a sample that runs {routine.name}")
 
@@ -343,7 +346,14 @@ def bundle(op):
 SAMPLES = {
     **{routine.name: recorded(routine) for routine in ROUTINES},
     **{name: formula(f) for name, f in FORMULAS.items()},
-    "cast": lambda new, key: plain("cast", [new(3, 10)], None, key[1]),
+    "cast": lambda new, key: plain("cast", [new(3, 10, dtype=key[0])], None, key[1]),
+    **{
+        f"logical_{op}": lambda new, key, op=op: plain(
+            f"logical_{op}", [new.mask(3, 10).view("u1") * np.uint8(3) for _ in key[1:]]
+        )
+        for op in ("and", "or", "xor", "not")
+    },
+    **{f"{op}_reduce": reduction(op) for op in ("any", "all")},
     "argmax_dim": arg_extreme("argmax"),
     "argmin_dim": arg_extreme("argmin"),
     **{f"{name}_inplace": formula(f, in_place=True) for name, f in FORMULAS.items()},

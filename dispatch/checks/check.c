@@ -35,8 +35,8 @@ bool expect_companion(checker *c, const char *name, int64_t companion, int64_t d
 }
 
 bool expect_integer(checker *c, int64_t dtype) {
-    return REQUIRE_AS(c, FC_BAD_DTYPE, -1, dtype >= FC_U8 && dtype <= FC_I64,
-                      "got dtype code %" PRId64 ", expected an integer's", dtype);
+    return REQUIRE_AS(c, FC_BAD_DTYPE, -1, is_integer(dtype), "got dtype code %" PRId64 ", expected an integer's",
+                      dtype);
 }
 
 int64_t checked_product(checker *c, const int64_t *sizes, int64_t count) {

@@ -35,6 +35,7 @@ bool expect_float(checker *c, int64_t dtype);
 // `dtype` itself, or any narrower float if that is f32.
 bool expect_companion(checker *c, const char *name, int64_t companion, int64_t dtype);
 bool expect_integer(checker *c, int64_t dtype);
+FC_INLINE bool expect_number(checker *c, int64_t dtype) { return is_integer(dtype) ? ok(c) : expect_float(c, dtype); }
 
 // The product of sizes that must not be negative, and must not overflow unless one of them is 0.
 int64_t checked_product(checker *c, const int64_t *sizes, int64_t count);
@@ -63,3 +64,18 @@ void expect_output(checker *c, int64_t slot, int64_t bytes, uint32_t in_place);
 void expect_same_size(checker *c, int inputs, int64_t bytes, bool in_place);
 // An input of `count` integers, all in [0, limit).
 void expect_indices(checker *c, int64_t slot, int64_t dtype, int64_t count, int64_t limit);
+
+// `inputs` inputs, and from one result up to `most`.
+FC_INLINE bool expect_results(checker *c, int64_t inputs, int64_t most) {
+    return expect_buffers(c, clamp_i64(c->frame.count, inputs + 1, inputs + most));
+}
+
+// A result that may be left off the end.
+FC_INLINE void expect_further(checker *c, int64_t slot, int64_t bytes) {
+    if (slot < c->frame.count) expect_output(c, slot, bytes, 0);
+}
+
+// The working type, or any narrower float if that is f32.
+FC_INLINE bool expect_widenable(checker *c, const char *name, int64_t dtype) {
+    return expect_companion(c, name, dtype, c->wide ? FC_F64 : FC_F32);
+}

@@ -110,3 +110,22 @@ void fc_check_max_pool_backward(checker *c, const fc_max_pool_params *p) {
     expect_input(c, 1, check_pool(c, p));
     expect_output(c, 2, c->frame.buffers[0].bytes, 0);
 }
+
+void fc_check_resample(checker *c, const fc_resample_params *p) {
+    if (!expect_buffers(c, 2) || !expect_float(c, p->dtype)) return;
+    expect_range(c, "the method", p->method, FC_AVERAGE, FC_BICUBIC);
+    for (int axis = 0; axis < 2; axis++) {
+        expect_range(c, axis ? "the width" : "the height", p->size[axis], 1, FARTHEST);
+        expect_range(c, "size", p->resampled[axis], p->transposed ? 1 : 0, FARTHEST);
+        if (p->method != FC_AVERAGE) continue;
+        const int64_t extent = window_extent(c, p->kernel[axis], p->stride[axis], 1);
+        if (expect_range(c, "padding", p->padding[axis], 0, extent / 2))
+            expect_windows(c, axis, p->size[axis] + 2 * p->padding[axis], extent, p->stride[axis], p->resampled[axis]);
+        if (ok(c))
+            expect_range(c, "the windows' total length", p->resampled[axis] * p->kernel[axis], 0, FARTHEST << 16);
+    }
+    const int64_t whole = PRODUCT(c, p->planes, p->size[0], p->size[1], dtype_size(p->dtype));
+    const int64_t resampled = PRODUCT(c, p->planes, p->resampled[0], p->resampled[1], dtype_size(p->dtype));
+    expect_input(c, 0, p->transposed ? resampled : whole);
+    expect_output(c, 1, p->transposed ? whole : resampled, 0);
+}

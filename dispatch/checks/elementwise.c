@@ -9,7 +9,7 @@ static const struct {
 
 // Gives the number of inputs, or 0 if the call is refused.
 static int expect_formula(checker *c, const fc_formula_call *p) {
-    if (!expect_range(c, "the formula", p->formula, 0, FC_FORMULA_COUNT - 1) || !expect_float(c, p->dtype)) return 0;
+    if (!expect_range(c, "the formula", p->formula, 0, FC_FORMULA_COUNT - 1) || !expect_number(c, p->dtype)) return 0;
     if (p->formula == FC_FORMULA_CLAMP)
         REQUIRE(c, p->scalars[0] <= p->scalars[1], "min is %g and max is %g, expected numbers with min <= max",
                 p->scalars[0], p->scalars[1]);
@@ -51,6 +51,7 @@ void fc_check_chain(checker *c, const fc_chain_params *p) {
         dtypes[source] = source < inputs ? p->input_dtypes[source] : -1;
     for (const fc_chain_link *link = p->links; link < p->links + p->length; link++) {
         int sides = expect_formula(c, &link->call);
+        expect_float(c, link->call.dtype);
         REQUIRE(c, c->wide == (p->links[0].call.dtype == FC_F64), "the links differ in their working type");
         for (int side = 0; side < sides; side++) {
             int64_t source = link->sources[side];
@@ -68,14 +69,19 @@ void fc_check_chain(checker *c, const fc_chain_params *p) {
 
 void fc_check_cast(checker *c, const fc_cast_params *p) {
     expect_buffers(c, 2);
-    expect_range(c, "the source's dtype code", p->from, FC_F32, FC_F8E5M2);
-    expect_range(c, "the target's dtype code", p->to, FC_F32, FC_F8E5M2);
+    expect_range(c, "the source's dtype code", p->from, FC_F32, FC_I64);
+    expect_range(c, "the target's dtype code", p->to, p->to_bool ? FC_U8 : FC_F32, p->to_bool ? FC_U8 : FC_I64);
     expect_input(c, 0, PRODUCT(c, p->count, dtype_size(p->from)));
     expect_output(c, 1, PRODUCT(c, p->count, dtype_size(p->to)), 1);
     if (!ok(c)) return;
     const fc_view *view = c->frame.buffers[!c->frame.buffers[0].view].view;
     for (int slot = 0; view && slot < 2; slot++)
         expect_view(c, slot, view->shape, view->rank, 0, dtype_size(slot ? p->to : p->from));
+}
+
+void fc_check_logical(checker *c, const fc_logical_params *p) {
+    if (expect_range(c, "the connective", p->op, FC_AND, FC_NOT) && expect_buffers(c, p->op == FC_NOT ? 2 : 3))
+        expect_broadcast_operands(c, (int64_t[]){FC_U8, FC_U8}, p->broadcast, p->shape, p->rank, FC_U8);
 }
 
 void fc_check_select(checker *c, const fc_select_params *p) {

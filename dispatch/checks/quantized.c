@@ -58,14 +58,22 @@ void fc_check_packed_block_rows(checker *c, const fc_packed_block_rows_params *p
     expect_output(c, 2, weight_bytes(c, p->format, p->indices, p->k, false), 0);
 }
 
+// The size of the codes, and in `scales` that of the scales.
+static int64_t nf4_bytes(checker *c, int64_t n, int64_t k, int64_t block_size, bool packed, int64_t *scales) {
+    int64_t rows = round_up(PRODUCT(c, n), packed ? fc_vector_bytes() : 1);
+    expect_range(c, "block_size", block_size, 1, INT64_MAX);
+    REQUIRE(c, k > 0 && k % 2 == 0 && k % block_size == 0,
+            "k is %" PRId64 ", expected a positive even multiple of block_size, %" PRId64, k, block_size);
+    *scales = ok(c) ? PRODUCT(c, rows, k / block_size, 4) : 0;
+    return PRODUCT(c, rows, k / 2);
+}
+
 // Checks the scales in `slot`, and returns the size of the codes.
 static int64_t expect_absmax(checker *c, int64_t slot, const fc_qmatmul_params *p) {
-    int64_t rows = round_up(PRODUCT(c, p->n), p->packed ? fc_vector_bytes() : 1);
-    expect_range(c, "block_size", p->block_size, 1, INT64_MAX);
-    REQUIRE(c, p->k > 0 && p->k % 2 == 0 && p->k % p->block_size == 0,
-            "k is %" PRId64 ", expected a positive even multiple of block_size, %" PRId64, p->k, p->block_size);
-    if (ok(c)) expect_input(c, slot, PRODUCT(c, rows, p->k / p->block_size, 4));
-    return PRODUCT(c, rows, p->k / 2);
+    int64_t scales;
+    const int64_t codes = nf4_bytes(c, p->n, p->k, p->block_size, p->packed, &scales);
+    expect_input(c, slot, scales);
+    return codes;
 }
 
 void fc_check_nf4_matmul(checker *c, const fc_nf4_matmul_params *p) {
@@ -125,4 +133,32 @@ void fc_check_int8_rows(checker *c, const fc_int8_rows_params *p) {
     expect_input(c, 0, int8_bytes(c, p->n, p->k, true));
     expect_indices(c, 1, p->index_dtype, p->indices, p->n);
     expect_output(c, 2, PRODUCT(c, p->indices, p->k), 0);
+}
+
+// One expert's codes, and in `extra` its scales.
+static int64_t expert_bytes(checker *c, const fc_grouped_linear_params *p, int64_t *extra) {
+    if (p->product == FC_BY_MATMUL) {
+        expect_companion(c, "w", p->weight_dtype, p->dtype == FC_BF16 || p->dtype == FC_F16 ? FC_F32 : p->dtype);
+        const int64_t rows = round_up(PRODUCT(c, p->n), ok(c) && p->packed ? fc_panel_width(p->weight_dtype) : 1);
+        return PRODUCT(c, rows, p->k, dtype_size(p->weight_dtype));
+    }
+    expect_narrow_or_f32(c, p->dtype);
+    if (p->product == FC_BY_QMATMUL) return weight_bytes(c, p->format, p->n, p->k, p->packed);
+    if (p->product == FC_BY_NF4_MATMUL) return nf4_bytes(c, p->n, p->k, p->block_size, p->packed, extra);
+    *extra = PRODUCT(c, p->n, 4);
+    return int8_bytes(c, p->n, p->k, p->packed);
+}
+
+void fc_check_grouped_linear(checker *c, const fc_grouped_linear_params *p) {
+    if (!expect_buffers(c, 6) || !expect_float(c, p->dtype)) return;
+    if (!expect_range(c, "the product", p->product, FC_BY_MATMUL, FC_BY_INT8_MATMUL)) return;
+    expect_companion(c, "bias", p->bias_dtype, p->dtype);
+    int64_t extra = 0;
+    const int64_t pairs = PRODUCT(c, p->tokens, p->slots), bytes = expert_bytes(c, p, &extra);
+    expect_input(c, 0, PRODUCT(c, p->own_rows ? pairs : p->tokens, p->k, dtype_size(p->dtype)));
+    expect_input(c, 1, PRODUCT(c, p->experts, bytes));
+    (extra ? expect_input : expect_optional)(c, 2, PRODUCT(c, p->experts, extra));
+    expect_optional(c, 3, PRODUCT(c, p->experts, p->n, dtype_size(p->bias_dtype)));
+    expect_indices(c, 4, p->index_dtype, pairs, p->experts);
+    expect_output(c, 5, PRODUCT(c, pairs, p->n, dtype_size(p->dtype)), 0);
 }

@@ -39,3 +39,21 @@ void fc_check_causal_conv(checker *c, const fc_causal_conv_params *p) {
     expect_optional(c, 3, PRODUCT(c, p->batch, p->channels, history, size));
     expect_output(c, 4, PRODUCT(c, p->batch, p->channels, p->length, size), 0);
 }
+
+void fc_check_delta_rule(checker *c, const fc_delta_rule_params *p) {
+    if (!expect_results(c, 6, 2) || !expect_float(c, p->dtype)) return;
+    expect_widenable(c, "g", p->gate_dtype);
+    expect_widenable(c, "beta", p->beta_dtype);
+    REQUIRE(c, p->key_heads >= 1 && p->heads % p->key_heads == 0,
+            "q has %" PRId64 " heads, expected a divisor of v's %" PRId64, p->key_heads, p->heads);
+    const int64_t rows = PRODUCT(c, p->batch, p->length, p->heads), size = dtype_size(p->dtype);
+    const int64_t state = PRODUCT(c, p->batch, p->heads, p->key_dim, p->value_dim, c->wide ? 8 : 4);
+    for (int slot = 0; slot < 2; slot++)
+        expect_input(c, slot, PRODUCT(c, p->batch, p->length, p->key_heads, p->key_dim, size));
+    expect_input(c, 2, PRODUCT(c, rows, p->value_dim, size));
+    expect_input(c, 3, PRODUCT(c, rows, dtype_size(p->gate_dtype)));
+    expect_input(c, 4, PRODUCT(c, rows, dtype_size(p->beta_dtype)));
+    expect_optional(c, 5, state);
+    expect_output(c, 6, PRODUCT(c, rows, p->value_dim, size), 0);
+    expect_further(c, 7, state);
+}

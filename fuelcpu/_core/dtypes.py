@@ -29,6 +29,7 @@ QUANTIZED_INPUTS = ("f32", "bf16", "f16")  # what a quantised weight can multipl
 BATCH_NORM_INPUTS = ("f32", "bf16", "f16")
 CASTABLE = (*FLOATS, "f8e5m2")
 INTEGERS = tuple(name for name in NUMPY_NAMES if name not in CASTABLE)
+NUMBERS = (*FLOATS, *INTEGERS)
 _SHORT_NAMES = {long: short for short, long in NUMPY_NAMES.items()}
 
 

@@ -32,7 +32,8 @@ class Routine:
 
     def __init__(
         self, name: str, reads: str = "input", flops: int | Callable[[Fields], float] = 0, optional: str = "",
-        writes: str = "out", works_in: str = "either", overhead_ns: int = 50, in_place: bool = False, **views: str,
+        writes: str = "out", works_in: str = "either", overhead_ns: int = 50, in_place: bool = False,
+        key: str = "", **views: str,
     ) -> None:  # fmt: skip
         self.name, self.overhead_ns = name, overhead_ns
         self.reads, self.writes = reads, writes
@@ -45,6 +46,8 @@ class Routine:
         """The working type that it is compiled for. One that only moves bytes goes with "f32"."""
         self.in_place = in_place
         """Its result may be its first input."""
+        self.key = key
+        """The dtypes of all its buffers, where it has the plain dispatch entry and not all are T."""
         self.views = views
         """The buffers that may be views: with `any_strides`, `dense_rows` along the last axis, or some `dense_axis`."""
         ROUTINES.append(self)
@@ -117,7 +120,8 @@ _bytes = partial(Routine, works_in="f32")
 
 MAP = Routine("map", "*inputs", 1, "broadcast", any_strides="inputs out")
 CHAIN = Routine("chain", "*inputs", lambda p: math.prod(p["shape"]) * p["length"], any_strides="inputs out")
-CAST = _bytes("cast", any_strides="input out")
+CAST = _bytes("cast", optional="to_bool", any_strides="input out")
+LOGICAL = _bytes("logical", "*inputs", 1, "broadcast", any_strides="inputs out")
 SELECT = _bytes("select", "cond a b", 1, "broadcast", any_strides="cond a b out")
 
 REDUCE = Routine("reduce", flops=1, optional="propagate_nan", dense_axis="input")
@@ -134,6 +138,23 @@ NORM_BACKWARD = Routine("norm_backward", "x grad", 7, "weight_dtype bias_dtype",
 ROPE = Routine(
     "rope", "x cos sin positions?", 4, "index_dtype positions_broadcast", in_place=True, dense_rows="x cos sin out"
 )
+
+NORM_WEIGHTS_BACKWARD = Routine("norm_weights_backward", "x grad", 7, writes="out bias_gradient?", key="T T W W")
+
+_over_channels = partial(Routine, optional="statistics_dtype groups", in_place=True)
+BATCH_NORM = _over_channels("batch_norm", "x mean var weight? bias?", 3, optional="groups", key="T T T T T T")
+GROUP_NORM = _over_channels("group_norm", "x weight? bias?", 7, optional="statistics_dtype")
+BATCH_NORM_TRAINING = _over_channels(
+    "batch_norm_training", "x weight? bias?", 7, writes="out mean? var?", key="T T T T W W"
+)
+BATCH_NORM_BACKWARD = _over_channels(
+    "batch_norm_backward", "x grad mean var weight?", 9, optional="groups",
+    writes="out weight_gradient? bias_gradient?", key="T T T T T T W W",
+)  # fmt: skip
+
+TOP_K = Routine("top_k", flops=2, writes="out indices?", key="T T u32", dense_rows="input")
+SAMPLE = Routine("sample", "logits uniform", 12, key="T f64 u32", dense_rows="logits")
+ROUTE = Routine("route", "logits bias?", 12, writes="out weights?", key="T u32 f32")
 
 CONTIGUIZE = _bytes("contiguize")
 WRITE_SLICE = _bytes("write_slice", "source", optional="modulus", writes="dest", any_strides="source")
@@ -153,6 +174,11 @@ PACK = Routine("pack", optional="unpack row column", writes="out ordinary?")
 PACKED_ROWS = Routine("packed_rows", "packed indices")
 PANEL_ROWS = _bytes("panel_rows", "panels indices")
 
+GROUPED_LINEAR = Routine(
+    "grouped_linear", "x w scales? bias? ids", _times(2, "tokens slots n k"),
+    "product format block_size packed ordinary scale", key="T T i64 T",
+)  # fmt: skip
+
 # These share one struct.
 _LAYER, _LOOKUP = "bias_dtype activation m", "index_dtype indices"
 QMATMUL = _product("qmatmul", "x blocks bias?", optional=f"block_size activation {_LOOKUP}", works_in="f32")
@@ -169,30 +195,37 @@ INT8_DEQUANTIZE = _bytes("int8_dequantize", "w scales", optional=f"format {DEQUA
 INT8_PACK = _bytes("int8_pack", optional=INT8_DEQUANTIZE.optional)
 INT8_ROWS = _bytes("int8_rows", "packed indices", optional=f"format {PACKED_BLOCK_ROWS.optional}")
 
-_MASK, _RAGGED = "mask_dtype mask_broadcast", "ragged query_lengths_dtype"
-_PAGES = f"block_size blocks table_width table_dtype lengths_dtype {_RAGGED}"
+_MASK, _RAGGED = "mask_dtype mask_broadcast sinks_dtype", "ragged query_lengths_dtype"
+_PAGES = f"block_size blocks table_width table_dtype lengths_dtype lengths_step {_RAGGED}"
 _attention = partial(Routine, flops=_attention_flops, overhead_ns=200, dense_rows="q k v mask grad out")
 ATTENTION = _attention(
-    "attention", "q k v alibi_slopes? mask?", optional=f"{_MASK} {_PAGES} gradients", writes="out lse?"
+    "attention", "q k v alibi_slopes? mask? sinks? k_len?", optional=f"{_MASK} {_PAGES} gradients", writes="out lse?"
 )
 ATTENTION_BACKWARD = _attention(
     "attention_backward", "q k v alibi_slopes? mask? grad", flops=partial(_attention_flops, factor=10),
     optional=f"{_MASK} {_PAGES}", writes="*gradients",
 )  # fmt: skip
 PAGED_ATTENTION = _attention(
-    "paged_attention", "q k v alibi_slopes? block_table context_lens query_lens?",
+    "paged_attention", "q k v alibi_slopes? block_table sinks? context_lens query_lens?",
     optional=f"{_MASK} {_RAGGED} gradients keys live_keys alignment",
 )  # fmt: skip
 
 _scan = partial(Routine, reads="x steps a b c initial_state?", writes="out last_state?", works_in="f64")
 SELECTIVE_SCAN = _scan("selective_scan", flops=_times(16, "batch length heads state_dim"))
 SSD_SCAN = _scan("ssd_scan", flops=_times(4, "batch length heads head_dim state_dim"), optional="softplus")
+DELTA_RULE = Routine(
+    "delta_rule",
+    "q k v g beta initial_state?",
+    _times(7, "batch length heads key_dim value_dim"),
+    writes="out last_state?",
+)
 CAUSAL_CONV = Routine("causal_conv", "x weight bias? state?", _times(2, "batch channels length taps"), "padded")
 
 _conv = partial(Routine, flops=_conv_flops, optional="activation transposed winograd tile_rows", overhead_ns=100)
 CONV = _conv("conv", "x weight bias? transformed? panels?")
 CONV_WEIGHT_GRADIENT = _conv("conv_weight_gradient", "x grad")
 WINOGRAD_FILTERS = Routine("winograd_filters", optional="packed")
+RESAMPLE = Routine("resample", flops=4, optional="transposed align_corners kernel stride padding counts_padding")
 MAX_POOL = Routine("max_pool", flops=1)
 MAX_POOL_BACKWARD = Routine("max_pool_backward", "x grad", 2)
 

@@ -87,14 +87,19 @@ class Coding(NamedTuple):
     def kind(self) -> WeightFormat:
         return FORMATS[self.format] if self.format else DENSE
 
+    @property
+    def rows(self) -> int:
+        """Of all the experts together, if it has some."""
+        return math.prod(self.shape[:-1])
+
     def fields(self) -> Fields:
         """For its format's own routines."""
-        sizes = {"block_size": self.block_size, "packed": self.packed, "n": self.shape[0], "k": self.shape[1]}
+        sizes = {"block_size": self.block_size, "packed": self.packed, "n": self.rows, "k": self.shape[-1]}
         return sizes if self.kind.code_bits else {"format": self.format, **sizes}
 
     def row_extras(self) -> int:
         """The values that a row has in each of the extras."""
-        return self.shape[1] // self.block_size if self.kind.has_block_size else 1
+        return self.shape[-1] // self.block_size if self.kind.has_block_size else 1
 
     def panels(self) -> Shape:
         """The shape in bytes of what the format's own `pack` makes."""
@@ -106,7 +111,7 @@ class Coding(NamedTuple):
 
     def row_bytes(self) -> int:
         """The bytes of codes that a row takes. It checks that k fits the format."""
-        k, kind = self.shape[1], self.kind
+        k, kind = self.shape[-1], self.kind
         if kind.code_bits:
             block_size = scalars.integer("block_size", self.block_size, 1) if kind.has_block_size else 1
             size = math.lcm(8 // kind.code_bits, block_size)

@@ -139,3 +139,5 @@ class Expectation(NamedTuple):
     """The op is meant to be inexact, so allowances as large as its values are no cause for doubt."""
     doubt: Callable[[Budget], str | None] = lambda budget: None
     """Why the allowance cannot be trusted, if it cannot."""
+    accepts: Callable[[Array, Budget], Any] | None = None
+    """Of an exact result, the elements that are as good as the value."""

@@ -4,6 +4,8 @@ Doubling every score squares the probabilities, up to a factor for each row. So 
 p^2 times anything, which is what independent errors add up to.
 """
 
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +14,9 @@ from fuelcpu import ops
 from fuelcpu._core.dtypes import Array
 from fuelcpu.check._arguments import Arguments, finite, is_float, rule, wide
 from fuelcpu.check._arithmetic import Budget, Expectation, Sum
+from fuelcpu.ops._types import is_several
 
-_SCORE_OPTIONS = ("scale", "causal", "align", "window", "softcap", "alibi_slopes", "mask", "k_len")
+_SCORE_OPTIONS = ("scale", "causal", "align", "window", "softcap", "alibi_slopes", "mask", "k_len", "sinks")
 
 
 class _Attention:
@@ -99,10 +102,12 @@ class _Attention:
 
 @rule(ops.attention)
 def _forward(given: Arguments) -> list[Expectation]:
+    if is_several(given["k_len"]):
+        return _padded_batch(given)
     a = _Attention(given)
     out, squares = finite(a.out), a.squared(a.v**2)
-    # Taking the mean out first keeps this expansion from cancelling.
-    mean = a.v[:, :, : a.keys].sum(2, keepdims=True) / max(a.keys, 1)
+    # Taking the mean out first keeps this expansion from cancelling. A sink is a key whose value is 0.
+    mean = a.v[:, :, : a.keys].sum(2, keepdims=True) / max(a.keys, 1) * (given["sinks"] is None)
     firsts, mean = a.squared(a.v - mean), mean.repeat(a.group, 1)
     if np.abs(mean).max(initial=0) > a.v.std():
         centred = a.squared((a.v - mean[:, :: a.group]) ** 2)
@@ -122,7 +127,8 @@ def _forward(given: Arguments) -> list[Expectation]:
         return error + 3 * b.h * spread + b.tiny * b.h * a.count * largest if b.h else error
 
     rows = a.lse.size
-    results = [Expectation(a.out, allowance, rows, a.terms, 4, doubt=a.doubt)]
+    has_gradient = given["sinks"] is None and a.v.shape == a.k.shape
+    results = [Expectation(a.out, allowance, rows, a.terms if has_gradient else None, 4 * has_gradient, doubt=a.doubt)]
     if given.get("return_lse"):
         results.append(
             Expectation(
@@ -132,6 +138,30 @@ def _forward(given: Arguments) -> list[Expectation]:
             )
         )
     return results
+
+
+def _joined(parts: Sequence[Expectation], join: Callable[[list[Any]], Array], rows: int | None) -> Expectation:
+    return Expectation(
+        join([part.value for part in parts]),
+        lambda b: join([part.allowance(b) for part in parts if part.allowance]),
+        rows,
+        doubt=lambda b: next(filter(None, (part.doubt(b) for part in parts)), None),
+    )
+
+
+def _padded_batch(given: Arguments) -> list[Expectation]:
+    """Each example by itself, so that what its padding holds cannot matter."""
+    given.run()
+    arrays = {name: np.asarray(given[name]) for name in "qkv"}
+    if not (rows := math.prod(shape := arrays["q"].shape[:3])):
+        return _forward(given.changed(k_len=None))
+    if given["mask"] is not None:
+        arrays["mask"] = np.broadcast_to(given["mask"], shape + arrays["k"].shape[2:3])
+    examples = [
+        _forward(given.changed(k_len=length, **{name: x[at, None] for name, x in arrays.items()}))
+        for at, length in enumerate(np.broadcast_to(given["k_len"], shape[0]).tolist())
+    ]
+    return [_joined(parts, np.concatenate, rows) for parts in zip(*examples, strict=True)]
 
 
 @rule(ops.attention_backward)
@@ -174,7 +204,7 @@ def _paged(given: Arguments) -> Expectation:
     """Each sequence is dense attention."""
     q, table, ragged = np.asarray(given["q"]), np.asarray(given["block_table"]), given["query_lens"]
     ends = np.cumsum([0, *([] if ragged is None else np.asarray(ragged).tolist())])
-    options: dict[str, Any] = {name: given[name] for name in ("scale", "softcap", "alibi_slopes")} | {
+    options: dict[str, Any] = {name: given[name] for name in ("scale", "softcap", "alibi_slopes", "sinks")} | {
         "causal": True,
         "window": (given["window"], None),
     }
@@ -189,12 +219,10 @@ def _paged(given: Arguments) -> Expectation:
 
     def joined(arrays: list[Any]) -> Any:
         return np.concatenate(
-            [np.empty((0, *q.shape[1:])), *(x if ragged is None else x[0].swapaxes(0, 1) for x in arrays)]
+            [
+                np.empty((0, *q.shape[1:-1], np.shape(given["v_cache"])[3])),
+                *(x if ragged is None else x[0].swapaxes(0, 1) for x in arrays),
+            ]
         )
 
-    return Expectation(
-        joined([part.value for part in parts]),
-        lambda b: joined([part.allowance(b) for part in parts if part.allowance]),
-        q.size // max(q.shape[-1], 1),
-        doubt=lambda b: next(filter(None, (part.doubt(b) for part in parts)), None),
-    )
+    return _joined(parts, joined, math.prod(q.shape[:-1]))

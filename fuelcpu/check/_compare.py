@@ -8,7 +8,7 @@ import numpy as np
 from fuelcpu._core.dtypes import Array, short_name
 from fuelcpu._core.errors import FuelError, FuelTypeError, FuelValueError, blaming
 from fuelcpu._core.interop import as_array
-from fuelcpu.check import _attention, _elementwise, _products, _rows, _sums  # noqa: F401  # for their rules
+from fuelcpu.check import _attention, _choice, _elementwise, _layers, _products, _rows, _sums  # noqa: F401  # for their rules
 from fuelcpu.check._arguments import RULES, Arguments, is_float, on_host, wide
 from fuelcpu.check._arithmetic import Budget, Expectation, Profile, as_profile
 from fuelcpu.check._diagnosis import clusters, likely_cause
@@ -24,6 +24,9 @@ class Mismatch(FuelError, AssertionError):
 
 
 def _expectations(given: Arguments) -> list[Expectation]:
+    arrays = [x for x in given.values() if hasattr(x, "shape")]
+    if arrays and all(isinstance(x, np.ndarray) and x.dtype.kind in "iub" for x in arrays):
+        return [_elementwise.exact(given)]
     usual: Callable[[Arguments], Any] = _elementwise.exact if given.definition.exact else _elementwise.single
     found = RULES.get(given.op, usual)(given)
     return found if isinstance(found, list) else [found]

@@ -63,8 +63,13 @@ def _variants(given: Arguments) -> Iterator[tuple[str, Arguments]]:
         yield f"another eps: it matches {eps}", given.changed(eps=eps)
     if given.op != "attention":
         return
+    if given["sinks"] is not None:
+        yield "missing sinks", given.changed(sinks=None)
     (queries, keys), (left, right) = (np.shape(given[name])[2] for name in "qk"), given["window"] or (None, None)
     live = keys if given["k_len"] is None else given["k_len"]
+    if np.ndim(live):
+        yield "ignored lengths: the padding was attended to", given.changed(k_len=None)
+        return
     if queries != live:
         other = "top_left" if given["align"] == "bottom_right" else "bottom_right"
         yield f"a shifted mask: it matches align={other!r}", given.changed(align=other)

@@ -59,6 +59,20 @@ def _bias_gelu(given: Arguments) -> Expectation:
     return Expectation(given.exactly(), lambda b: (18 * b.u + 2 * b.h) * x + b.tiny)
 
 
+@rule(ops.silu_backward, ops.gelu_backward)
+def _activation_gradient(given: Arguments) -> Expectation:
+    """Libraries subtract a sigmoid or a tanh from 1, so the error follows the terms and not their sum."""
+    x, grad = np.minimum(np.abs(finite(given["x"])), 20), np.abs(finite(given["grad"]))
+    terms = 1 + x + (x**3 / 8 if given.op == "gelu_backward" else 0)
+    return Expectation(given.exactly(), lambda b: (8 * b.u * terms + 2 * b.h) * grad + b.tiny)
+
+
+@rule(ops.floor_div)
+def _floor_div(given: Arguments) -> Expectation:
+    value = given.exactly()
+    return Expectation(value, lambda b: 4 * b.u * np.abs(value))
+
+
 @rule(ops.rope)
 def _rope(given: Arguments) -> Expectation:
     straight, turned = (

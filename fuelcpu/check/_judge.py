@@ -126,7 +126,8 @@ class Judgement(NamedTuple):
 def judge(got: Array, expected: Expectation, budget: Budget, signed_zeros: bool) -> Judgement:
     flushes = budget.profile.flush_subnormals
     if not expected.allowance:
-        scores = score_exactly(got, expected.value, signed_zeros, flushes and not signed_zeros)
+        value = np.where(expected.accepts(got, budget), got, expected.value) if expected.accepts else expected.value
+        scores = score_exactly(got, value, signed_zeros, flushes and not signed_zeros)
         return Judgement("pass" if scores.holds else "fail", scores)
     allowance, most = np.broadcast_to(expected.allowance(budget), got.shape), 0.0
     scores = score(got, expected, allowance, flushes)

@@ -42,7 +42,11 @@ def _bilinear(
     magnitude, reach = product(*sizes), np.sqrt(product(*(x * x for x in sizes))) + np.abs(sums)
     bias, activation = given.get("bias"), given.get("activation")
     if bias is not None:
-        bias = wide(bias).reshape(-1, *[1] * (-1 - bias_axis))
+        bias = (
+            wide(bias)[np.asarray(given["ids"], int)]
+            if "ids" in given
+            else wide(bias).reshape(-1, *[1] * (-1 - bias_axis))
+        )
         sums, magnitude, reach = sums + bias, magnitude + np.abs(bias), reach + np.abs(bias)
     value, total = getattr(ops, activation)(sums) if activation else sums, Sum(max(count, 2), magnitude, reach)
 
@@ -79,32 +83,46 @@ def _matmul(given: Arguments) -> Expectation:
     return _bilinear(given, ops.matmul, (a, b), a.shape[-1], terms, _replays(a.shape[-1]))
 
 
-@rule(ops.linear, ops.qmatmul, ops.nf4_matmul)
+@rule(ops.linear, ops.qmatmul, ops.nf4_matmul, ops.grouped_linear)
 def _linear(given: Arguments) -> Expectation:
     x, w = np.asarray(given["x"]), given.get("w")
     if w is None:
         rows, half = np.shape(given["packed"])
         w = QuantizedWeight.from_nf4(given["packed"], given["absmax"], (rows, 2 * half), given["block_size"])
-    format, w, noise = getattr(w, "format", None), wide(w), np.zeros(())
+    format, w, noise, ids = getattr(w, "format", None), wide(w), np.zeros(()), given.get("ids")
+
+    def product(a: Array, b: Array) -> Array:
+        return ops.linear(a, b) if ids is None else ops.grouped_linear(a, b, ids)
+
+    def terms(at: tuple[int, ...]) -> Array:
+        row = w[at[-1]] if ids is None else w[int(np.asarray(ids)[at[:-1]]), at[-1]]
+        return wide(wide(x[at[: x.ndim - 1]]) * row)
+
     if x.size and (size := format and FORMATS[format].activation_block):
         size = x.shape[-1] if size == WHOLE_ROW else size
         # Activations may be quantised to 8 bits, in the format's own blocks. This is 8 standard deviations.
         steps = np.abs(finite(x)).reshape(*x.shape[:-1], -1, size).max(-1).repeat(size, -1) / 127
-        noise = 8 * np.sqrt(ops.linear(steps**2, finite(w) ** 2) / 12)
-    expectation = _bilinear(
-        given,
-        ops.linear,
-        (x, w),
-        x.shape[-1],
-        lambda at: wide(x[at[:-1]]) * w[at[-1]],
-        _replays(x.shape[-1]),
-        extra=noise,
-    )
+        noise = 8 * np.sqrt(product(steps**2, finite(w) ** 2) / 12)
+    expectation = _bilinear(given, product, (x, w), x.shape[-1], terms, _replays(x.shape[-1]), extra=noise)
     if not format or not (inner := expectation.allowance):
         return expectation
     # Decoded weights may be rounded to the activations' type.
-    spread = np.sqrt(ops.linear(finite(x) ** 2, finite(w) ** 2))
+    spread = np.sqrt(product(finite(x) ** 2, finite(w) ** 2))
     return expectation._replace(allowance=lambda b: inner(b) + (6 * b.h + 4 * b.u) * spread)
+
+
+@rule(ops.conv1d)
+def _conv1d(given: Arguments) -> Expectation:
+    planes = {"x": np.asarray(given["x"])[:, :, None], "weight": wide(given["weight"])[:, :, None]}
+    margins = ((0, 0), tuple(np.broadcast_to(given["padding"], 2).tolist()))
+    flat = _convolution(given.changed("conv2d", **planes, stride=(1, given["stride"]), padding=margins))
+    allowance, terms = flat.allowance, flat.terms
+    assert allowance and terms  # noqa: PT018
+    return flat._replace(
+        value=flat.value[:, :, 0],
+        allowance=lambda b: allowance(b)[:, :, 0],
+        terms=lambda at: terms((*at[:2], 0, at[2])),
+    )
 
 
 def _one_hot(shape: Sequence[int], at: tuple[int, ...]) -> Array:

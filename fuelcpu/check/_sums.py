@@ -41,7 +41,7 @@ def _cumsum(given: Arguments) -> Expectation:
     return Expectation(value, lambda b: b.error(total), value.size // max(value.shape[axis], 1))
 
 
-@rule(ops.index_add, ops.scatter_add, ops.pad_backward, ops.max_pool2d_backward)
+@rule(ops.index_add, ops.scatter_add, ops.pad_backward, ops.embedding_backward, ops.max_pool2d_backward)
 def _scatter(given: Arguments) -> Expectation:
     """These add in no fixed order, on a GPU."""
 

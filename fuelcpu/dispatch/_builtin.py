@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from fuelcpu._core.dtypes import ITEM_BYTES, NARROW_FLOATS, working_type
+from fuelcpu._core.dtypes import ITEM_BYTES, NARROW_FLOATS
 from fuelcpu._core.errors import FuelTypeError, FuelValueError
 from fuelcpu._core.layout import Layout
 from fuelcpu.dispatch._entry import Cost, Params, Precision, Storage
 from fuelcpu.dispatch._kernels import KERNELS, Kernel, Key
 from fuelcpu.dispatch._kernels.call import call_kernel
+from fuelcpu.dispatch._kernels.entry import keys
 from fuelcpu.dispatch._table import KernelTable, key_dtypes
 
 
@@ -23,6 +24,8 @@ def _by_name(kernel: Kernel, key: Key, inputs: Sequence[Storage], output: Storag
     expected = max(sum(not name.endswith("?") for name in names), min(len(key) - 1, len(names)))
     if len(inputs) != expected:
         raise FuelValueError(f"got {len(inputs)} inputs, expected {expected}")
+    if len(inputs) == len(required := [name for name in names if not name.endswith("?")]):
+        names = required
     return storages | {name.rstrip("?"): storage.bytes for name, storage in zip(names, inputs, strict=False)}
 
 
@@ -37,9 +40,10 @@ def _call(
     if len(outputs) > (most := 1 + len(kernel.further_outputs)):
         raise FuelValueError(f"got {len(outputs)} outputs, expected {'at most ' * (most > 1)}{most}")
     storages = _by_name(kernel, key, inputs, outputs[0])
-    for name, output in zip(kernel.further_outputs, outputs[1:], strict=False):
-        if output.dtype != working_type(key[-1]):
-            raise FuelTypeError(f"{name} has dtype {output.dtype}, expected {working_type(key[-1])}")
+    further = keys(" ".join(kernel.further), key[:1])[0]
+    for name, dtype, output in zip(kernel.further_outputs, further, outputs[1:], strict=False):
+        if output.dtype != dtype:
+            raise FuelTypeError(f"{name} has dtype {output.dtype}, expected {dtype}")
         storages[name] = output.bytes
     if (given := key_dtypes(kernel.op, inputs, outputs)) != key:
         raise FuelTypeError(f"the operands are {list(given)}, expected {list(key)}")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fuelcpu._core import routines
-from fuelcpu._core.dtypes import Array, Dtype
+from fuelcpu._core.dtypes import INTEGERS, Array, Dtype
 from fuelcpu._core.geometry import ranked
 from fuelcpu._core.native import lib
 from fuelcpu.dispatch import KernelTable
@@ -66,6 +66,8 @@ def _linked(nodes: Sequence[Node]) -> tuple[list[Value], list[tuple[Any, ...]]] 
 
 def _is_formula(node: Node, table: KernelTable | None) -> bool:
     if len(node.call.steps) > 1 or node.call.steps[0].call.routine is not routines.MAP:
+        return False
+    if node.call.steps[0].call.fields["call"]["dtype"] in INTEGERS:
         return False
     # Another table's costs say nothing of a chain, unless its entries are ours.
     return not table or getattr(entry_of(table, node.call), "source", None) == "portable-cpu"

@@ -64,7 +64,7 @@ class Lowered:
         self.writes = self._reads.index(results.pop()) if op.writes else None
         """Which of its reads it changes."""
         self.result_count, self.read_forms = len(results), [x.form for x in self._reads]
-        self.may_fail = op.family == "host" or "indices" in op.roles.values()
+        self.may_fail = op.family == "host" or "indices" in op.roles.values() or op.refuses_values(self.read_forms)
         """Its operands' values may make it raise, so it runs even if nothing needs it."""
         self._encode(results)
 

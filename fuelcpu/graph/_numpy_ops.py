@@ -14,6 +14,14 @@ _OURS: dict[Any, Any] = {
     np.power: ops.pow, np.remainder: ops.rem, np.equal: ops.eq, np.not_equal: ops.ne, np.less: ops.lt,
     np.less_equal: ops.le, np.greater: ops.gt, np.greater_equal: ops.ge, np.negative: ops.neg, np.absolute: ops.abs,
 }  # fmt: skip
+# NumPy takes a divisor of 0 with a warning, so divisions of integers stay with it.
+_ON_INTEGERS = {
+    ufunc: op for ufunc, op in _OURS.items() if ufunc not in (np.true_divide, np.matmul, np.power, np.remainder)
+}
+_ON_BOOLS: dict[Any, Any] = {
+    np.bitwise_and: ops.logical_and, np.bitwise_or: ops.logical_or, np.bitwise_xor: ops.logical_xor,
+    np.invert: ops.logical_not, np.equal: ops.eq, np.not_equal: ops.ne,
+}  # fmt: skip
 # NumPy sums the narrow types in their own precision, and lets fp8 overflow.
 _WIDE, _SIXTEEN_OR_MORE = ("f32", "f64"), tuple(name for name in FLOATS if not name.startswith("f8"))
 
@@ -28,6 +36,17 @@ def means_the_same_to_torch(ufunc: np.ufunc, inputs: Sequence[Any]) -> bool:
     if len({str(x.dtype).removeprefix("torch.") for x in arrays}) > 1:
         return False
     return _is_float(arrays[0]) or (ufunc is not np.true_divide and not any(isinstance(x, float) for x in inputs))
+
+
+def _on_integers(ufunc: np.ufunc, inputs: Sequence[Any], dtype: Dtype) -> Any:
+    """Our op, if every input is an array of that integer type or bool, or a Python number that is of it."""
+    if dtype.kind not in "iub" or not dtype.isnative or any(getattr(x, "dtype", dtype) != dtype for x in inputs):
+        return None
+    numbers = [x for x in inputs if not hasattr(x, "dtype")]
+    if dtype.kind == "b":
+        return all(type(x) is bool for x in numbers) and _ON_BOOLS.get(ufunc)
+    limits = np.iinfo(dtype)
+    return all(type(x) is int and limits.min <= x <= limits.max for x in numbers) and _ON_INTEGERS.get(ufunc)
 
 
 def operated(ufunc: np.ufunc, inputs: Sequence[Any], dtype: Dtype | None, for_tensors: bool) -> Any:
@@ -45,6 +64,8 @@ def operated(ufunc: np.ufunc, inputs: Sequence[Any], dtype: Dtype | None, for_te
         with np.errstate(over="ignore"):
             if result == own or (result == np.bool_ and own.kind == "f"):
                 return _OURS[ufunc](*(x if hasattr(x, "dtype") else float(own.type(x)) for x in inputs))
+    if op := _on_integers(ufunc, inputs, own):
+        return op(*inputs)
     shapes = [getattr(x, "shape", ()) for x in inputs]
     shape = (
         np.broadcast_shapes(*shapes) if ufunc is not np.matmul else ufunc(*(np.zeros(x, bool) for x in shapes)).shape
@@ -56,12 +77,20 @@ def converted(x: Any, dtype: Dtype) -> Any:
     source, target = short_name(x.dtype), short_name(dtype)
     if source == target or (source in FLOATS and target in _SIXTEEN_OR_MORE and (source, target) != ("f64", "bf16")):
         return ops.contiguize(x) if x.dtype == dtype else ops.cast(x, dtype)
+    if x.dtype.kind in "iub" and (dtype.kind in "iub" or target in _WIDE) and dtype.isnative:
+        return ops.cast(x, dtype)
     return on_host(np.astype, [x, dtype], x.shape, dtype)
 
 
 def reduced(name: str, x: Any, axis: Any, keepdims: bool) -> Any:
     if name in ("sum", "mean", "max", "min") and short_name(x.dtype) in _WIDE and x.size:
         return getattr(ops, name)(x, axis, keepdims, *["propagate"] * (name in ("max", "min")))
+    if (name in ("any", "all") and x.dtype.kind in "iub") or (
+        name in ("max", "min") and x.dtype.kind in "iu" and x.size
+    ):
+        return getattr(ops, name)(x, axis, keepdims)
+    if name == "sum" and x.dtype.kind in "iub":
+        return ops.sum(converted(x, np.zeros(0, x.dtype).sum().dtype), axis, keepdims)
     function = getattr(np, name)
     like = function(np.broadcast_to(np.zeros((), x.dtype), x.shape), axis, keepdims=keepdims)
     return on_host(function, [x, axis], like.shape, like.dtype, keepdims=keepdims)

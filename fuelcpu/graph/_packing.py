@@ -15,8 +15,8 @@ from fuelcpu.ops._products import PRODUCT
 from fuelcpu.ops._registry import OPS, OpDef
 
 _WIDEST_VECTOR = 16
-_LOOKUP = OPS["index_select"]
-_ON_WEIGHTS = {LINEAR, PRODUCT, CONV, _LOOKUP}
+_LOOKUP, _CONV1D = OPS["index_select"], OPS["conv1d"]
+_ON_WEIGHTS = {LINEAR, PRODUCT, CONV, _CONV1D, _LOOKUP, OPS["grouped_linear"]}
 
 
 def _product_as_layer(a: Value, b: Value, reorders: bool, **rest: Any) -> dict[str, Any] | None:
@@ -40,7 +40,7 @@ def _packable(node: Node, reorders: bool) -> tuple[OpDef, dict[str, Any], str] |
         return (op, arguments, "weight") if usual else None
     if op is _LOOKUP:
         return (op, arguments, "x") if type(arguments["x"]) is Weight else None
-    return op, arguments, "w"
+    return op, arguments, "weight" if op is _CONV1D else "w"
 
 
 def pack_weights(graph: Graph, constants: Constants, lasting: Collection[Memory], reorders: bool) -> list[PackedWeight]:

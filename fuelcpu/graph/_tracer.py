@@ -22,6 +22,7 @@ from fuelcpu.graph._traced import Traced, TracingError
 from fuelcpu.ops._registry import OpDef
 from fuelcpu.ops._runner import Planner, check_out, destination, intake, plain, run_anew
 from fuelcpu.ops._tracing import tracing
+from fuelcpu.ops._types import is_several
 
 _STATE = Kind.STATE
 _RESTING = frozenset([type(None), int, float, bool, str, np.float64])
@@ -110,6 +111,8 @@ class Tracer:
 
     def _converted(self, x: Any, name: str, role: str | None) -> Any:
         kind = type(x)
+        if role == "lengths":
+            role = "indices" if type(x) is not TracedInteger and is_several(x) else "position"
         if kind is Traced and x._tracer is self and not x._addend and role != "position":
             return x._value
         if kind is PackedWeight:

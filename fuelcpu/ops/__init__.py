@@ -5,31 +5,39 @@ import typing as _typing
 
 from fuelcpu.ops import (  # noqa: F401
     _attention,
+    _channels,
+    _choice,
     _conv,
     _elementwise,
     _fill,
     _index,
+    _logic,
     _move,
     _packed,
     _products,
     _quantize,
     _reduce,
     _registry,
+    _resample,
     _rows,
     _scan,
 )  # fmt: skip
 
 if _typing.TYPE_CHECKING:
     from fuelcpu.ops._attention import *
+    from fuelcpu.ops._channels import *
+    from fuelcpu.ops._choice import *
     from fuelcpu.ops._conv import *
     from fuelcpu.ops._elementwise import *
     from fuelcpu.ops._fill import *
     from fuelcpu.ops._index import *
+    from fuelcpu.ops._logic import *
     from fuelcpu.ops._move import *
     from fuelcpu.ops._packed import *
     from fuelcpu.ops._products import *
     from fuelcpu.ops._quantize import *
     from fuelcpu.ops._reduce import *
+    from fuelcpu.ops._resample import *
     from fuelcpu.ops._rows import *
     from fuelcpu.ops._scan import *
 else:

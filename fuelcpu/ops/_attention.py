@@ -14,7 +14,7 @@ from fuelcpu.ops._registry import family
 from fuelcpu.ops._runner import Call, Planner, intake, run, run_for_all
 from fuelcpu.ops._samples import Sample
 from fuelcpu.ops._spec import Spec
-from fuelcpu.ops._types import Indices, Mask, Operand, Out, Position
+from fuelcpu.ops._types import Indices, Lengths, Mask, Operand, Out, is_several
 
 _op = family("attention", costly=True)
 
@@ -23,12 +23,13 @@ _Window = tuple[int | None, int | None]
 
 def _shared_fields(q: Spec, k: Spec, v: Spec, slopes: Spec | None, scale: Any, softcap: Any, *windows: Any) -> Fields:
     """The heads are q's axis 1 in every layout."""
-    v.expect_like(k)
+    v.expect_like(k._replace(shape=k.shape[:3] + (v.shape[3:4] or k.shape[3:])))
     if slopes:
         slopes.expect_dtype_of(q)
         slopes.expect_shape(q.shape[1:2])
     scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scalars.real("scale", scale)
     fields = {"dtype": q.tag(), "kv_dtype": k.companion_tag(q.tag()), "heads": q.shape[1], "head_dim": q.shape[-1]}
+    fields["value_dim"] = v.shape[3]
     return fields | score_fields(scale, scalars.optional(scalars.real)("softcap", softcap), *windows)
 
 
@@ -52,6 +53,13 @@ def _dense_fields(q: Spec, k: Spec, v: Spec, slopes: Spec | None, mask: Spec | N
     return fields
 
 
+def _sink_fields(q: Spec, sinks: Spec | None) -> Fields:
+    if not sinks:
+        return {}
+    sinks.expect_shape(q.shape[1:2])
+    return {"sinks_dtype": sinks.companion_tag("f64" if q.tag() == "f64" else "f32")}
+
+
 def _compact(mask: Any) -> tuple[Any, Shape | None]:
     """The mask without the axes along which it repeats, which a dense copy would make quadratic, and its shape."""
     if mask is None:
@@ -60,14 +68,17 @@ def _compact(mask: Any) -> tuple[Any, Shape | None]:
     return mask[(*(slice(None if stride else 1) for stride in mask.strides), ...)], mask.shape
 
 
-@Planner("q k v alibi_slopes? mask?")
-def _attention(q: Spec, *rest: Any) -> Call:
-    *others, k_len, return_lse = rest
-    fields = _dense_fields(q, *others)
+@Planner("q k v alibi_slopes? mask? sinks? k_len?")
+def _attention(q: Spec, k: Spec, v: Spec, slopes: Any, mask: Any, sinks: Any, lengths: Spec | None, *rest: Any) -> Call:
+    *options, k_len, return_lse = rest
+    fields = _dense_fields(q, k, v, slopes, mask, *options) | _sink_fields(q, sinks)
+    if lengths:
+        lengths.expect_shape((1,) if lengths.shape == (1,) else q.shape[:1])
+        fields |= {"lengths_dtype": lengths.index_tag(), "lengths_step": lengths.shape != (1,)}
     if k_len is not None:
         fields["live_keys"] = scalars.position("k_len", k_len, fields["keys"])
     lse = [(q.shape[:3], q.working_dtype())] if scalars.flag("return_lse", return_lse) else []
-    return Call(routines.ATTENTION, fields, q.shape, q.dtype, extras=lse)
+    return Call(routines.ATTENTION, fields, q.shape[:3] + v.shape[3:], q.dtype, extras=lse)
 
 
 def _sample(variant: str, queries: int, keys: int, /, **options: Any) -> Sample:
@@ -78,13 +89,13 @@ def _sample(variant: str, queries: int, keys: int, /, **options: Any) -> Sample:
 def attention(
     q: Operand, k: Operand, v: Operand, scale: float | None = ..., causal: bool = ..., align: str = ...,
     window: _Window = ..., softcap: float | None = ..., alibi_slopes: Operand | None = ..., mask: Mask | None = ...,
-    k_len: Position | None = ..., return_lse: Literal[False] = ..., *, out: Out = ...,
+    k_len: Lengths | None = ..., return_lse: Literal[False] = ..., *, sinks: Operand | None = ..., out: Out = ...,
 ) -> Array: ...  # fmt: skip
 @overload
 def attention(
     q: Operand, k: Operand, v: Operand, scale: float | None = ..., causal: bool = ..., align: str = ...,
     window: _Window = ..., softcap: float | None = ..., alibi_slopes: Operand | None = ..., mask: Mask | None = ...,
-    k_len: Position | None = ..., *, return_lse: Literal[True], out: Out = ...,
+    k_len: Lengths | None = ..., *, return_lse: Literal[True], sinks: Operand | None = ..., out: Out = ...,
 ) -> tuple[Array, Array]: ...  # fmt: skip
 @_op(
     _sample("prompt", 512, 512, causal=True),
@@ -94,6 +105,7 @@ def attention(
     ),
     axes="bhqd bgsd bgsd",
     key="flash_attn",
+    refuses="iu",
 )
 def attention(
     q: Operand,
@@ -106,27 +118,32 @@ def attention(
     softcap: float | None = None,
     alibi_slopes: Operand | None = None,
     mask: Mask | None = None,
-    k_len: Position | None = None,
+    k_len: Lengths | None = None,
     return_lse: bool = False,
     *,
+    sinks: Operand | None = None,
     out: Out = None,
 ) -> Any:
-    """softmax(scale * q @ k.T) @ v, for q `[b, hq, sq, d]` and k and v `[b, hkv, sk, d]`, where hkv divides hq.
+    """softmax(scale * q @ k.T) @ v, for q `[b, hq, sq, d]` k `[b, hkv, sk, d]` and v `[b, hkv, sk, dv]`.
 
-    Only the first `k_len` keys exist. Query i is at position p = i + k_len - sq, or p = i with `align="top_left"`.
+    hkv divides hq. Only the first `k_len` keys exist: one number, or one for each example of a padded batch.
+    Query i is at position p = i + k_len - sq, or p = i with `align="top_left"`.
     It sees key j if j <= p when `causal`, if p - window[0] <= j <= p + window[1], and if a bool `mask` is true.
     A score is limited to +-`softcap` by tanh, and then gains alibi_slopes[head] * (j - p) and a float `mask`.
     A row that sees no key is zeros. `scale` defaults to 1/sqrt(d). With f32 q, k and v may be any one narrower float.
-    `return_lse` adds each row's log-sum-exp, in the working type.
+    `sinks` gives each head one more score, which has no value. `return_lse` adds each row's log-sum-exp, with the
+    sink, in the working type.
     """
     mask, mask_shape = _compact(mask)
-    options = (scale, causal, align, window, softcap, mask_shape, k_len, return_lse)
-    return run(_attention, options, out, q, k, v, alibi_slopes, mask)
+    one, several = (None, k_len) if k_len is not None and is_several(k_len) else (k_len, None)
+    options = (scale, causal, align, window, softcap, mask_shape, one, return_lse)
+    return run(_attention, options, out, q, k, v, alibi_slopes, mask, sinks, several)
 
 
 @Planner("q k v alibi_slopes? mask? grad")
 def _attention_backward(q: Spec, k: Spec, v: Spec, slopes: Any, mask: Any, grad: Spec, *options: Any) -> Call:
     fields = _dense_fields(q, k, v, slopes, mask, *options)
+    v.expect_like(k)
     grad.expect_like(q)
     return Call(
         routines.ATTENTION_BACKWARD, fields | {"gradients": 0b111}, q.shape, q.dtype, extras=[(k.shape, k.dtype)] * 2
@@ -160,11 +177,11 @@ def attention_backward(
     return run_for_all(_attention_backward, options, q, k, v, alibi_slopes, mask, grad)
 
 
-@Planner("q k_cache v_cache alibi_slopes? block_table context_lens query_lens?")
+@Planner("q k_cache v_cache alibi_slopes? block_table sinks? context_lens query_lens?")
 def _paged_attention(
-    q: Spec, k: Spec, v: Spec, slopes: Spec | None, table: Spec, lengths: Spec, ragged: Spec | None, *rest: Any
+    q: Spec, k: Spec, v: Spec, slopes: Spec | None, table: Spec, sinks: Any, lengths: Spec, *rest: Any
 ) -> Call:
-    scale, softcap, window = rest
+    ragged, scale, softcap, window = rest
     q.expect_rank(3 if ragged else 4)
     k.expect_rank(4)
     k.expect_shape((*k.shape[:3], q.shape[-1]))
@@ -176,11 +193,11 @@ def _paged_attention(
     fields = _shared_fields(q, k, v, slopes, scale, softcap, True, window, None)
     fields |= dict(zip(("blocks", "block_size", "kv_heads"), k.shape, strict=False))
     fields |= {"batch": batch, "queries": q.shape[0 if ragged else 2], "table_width": table.shape[1]}
-    fields |= {"table_dtype": table.index_tag(), "lengths_dtype": lengths.index_tag()}
+    fields |= {"table_dtype": table.index_tag(), "lengths_dtype": lengths.index_tag(), "lengths_step": 1}
     if ragged:
         ragged.expect_shape((batch,))
         fields |= {"ragged": True, "query_lengths_dtype": ragged.index_tag()}
-    return Call(routines.PAGED_ATTENTION, fields, q.shape, q.dtype)
+    return Call(routines.PAGED_ATTENTION, fields | _sink_fields(q, sinks), q.shape[:-1] + v.shape[3:], q.dtype)
 
 
 @_op(
@@ -203,6 +220,7 @@ def paged_attention(
     window: int | None = None,
     query_lens: Indices | None = None,
     *,
+    sinks: Operand | None = None,
     out: Out = None,
 ) -> Array:
     """Causal attention of q `[b, hq, sq, d]` over caches `[blocks, block_size, hkv, d]`, which are read in place.
@@ -210,5 +228,5 @@ def paged_attention(
     Key j of sequence s is in block block_table[s, j // block_size]. `context_lens` counts the new tokens too, and
     `window` counts past keys. With `query_lens`, q is `[tokens, hq, d]`: the sequences' new tokens, end to end.
     """
-    operands = (q, k_cache, v_cache, alibi_slopes, block_table, context_lens, query_lens)
+    operands = (q, k_cache, v_cache, alibi_slopes, block_table, sinks, context_lens, query_lens)
     return run(_paged_attention, (scale, softcap, window), out, *operands)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Annotated, Any, TypeAlias
 
 from fuelcpu._core import routines, scalars
-from fuelcpu._core.conv_geometry import conv_fields, in_default_order, parse_layout, pool_fields, window
+from fuelcpu._core.conv_geometry import conv_fields, in_default_order, pair, parse_layout, pool_fields, window
 from fuelcpu._core.dtypes import Array
 from fuelcpu._core.errors import FuelTypeError
 from fuelcpu._core.geometry import Fields, Shape, activation_name
@@ -48,14 +48,18 @@ def _unpacked(weight: Any) -> Any:
     return weight._parts[0]
 
 
-@Planner("x weight bias? transformed? panels?")
-def _conv2d(x: Spec, weight: Spec, bias: Spec | None, _transformed: Any, _panels: Any, *options: Any) -> Call:
-    *sliding, groups, activation, layout, winograd = options
+def _conv2d_fields(x: Spec, weight: Spec, *options: Any) -> Fields:
+    *sliding, groups, activation, layout = options
     fields, orders, slide = _images(x, weight), parse_layout(layout), window(*sliding)
     x_shape, w_shape = in_default_order(x.shape, orders.x_order), in_default_order(weight.shape, orders.w_order)
     out_shape = (x_shape[0], w_shape[0], *slide.outputs(x_shape[2:], w_shape[2:]))
     fields |= conv_fields((x_shape, w_shape, out_shape), slide, groups, layout)
-    return _conv(x, bias, fields | {"activation": activation_name(activation)}, winograd)
+    return fields | {"activation": activation_name(activation)}
+
+
+@Planner("x weight bias? transformed? panels?")
+def _conv2d(x: Spec, weight: Spec, bias: Spec | None, _transformed: Any, _panels: Any, *options: Any) -> Call:
+    return _conv(x, bias, _conv2d_fields(x, weight, *options[:-1]), options[-1])
 
 
 @_op(
@@ -87,6 +91,46 @@ def conv2d(
     panels, transformed, *_ = *(weight._parts[1:] if usual and isinstance(weight, PackedWeight) else ()), None, None
     options = (stride, padding, dilation, groups, activation, layout, winograd)
     return run(_conv2d, options, out, x, _unpacked(weight), bias, transformed, panels)
+
+
+@Planner("x weight bias? -? panels?")
+def _conv1d(x: Spec, weight: Spec, bias: Spec | None, _: None, _panels: Any, *options: Any) -> Call:
+    stride, padding, dilation, groups, activation = options
+    x.expect_rank(3)
+    weight.expect_rank(3)
+    sliding = (
+        (1, scalars.integer("stride", stride)),
+        (0, pair("padding", padding, 0)),
+        (1, scalars.integer("dilation", dilation)),
+    )
+    x, weight = (z._replace(shape=(*z.shape[:2], 1, z.shape[2])) for z in (x, weight))
+    fields = _conv2d_fields(x, weight, *sliding, groups, activation, None)
+    flat = _conv(x, bias, fields, False)
+    return Call(routines.CONV, flat.fields, fields["out_shape"][:2] + fields["out_shape"][3:], x.dtype)
+
+
+@_op(Sample("b=1 co:channels=384 n:samples=3000 v=3", packs=True, stride=2, padding=1), axes="bcn ocv:@", key="conv2d")
+def conv1d(
+    x: Operand,
+    weight: Filters,
+    bias: Operand | None = None,
+    stride: int = 1,
+    padding: Pair = 0,
+    dilation: int = 1,
+    groups: int = 1,
+    activation: str | None = None,
+    *,
+    out: Out = None,
+) -> Array:
+    """Convolves x `[n, c_in, length]` with `weight` `[c_out, c_in / groups, taps]`, packed or not, with no flip.
+
+    `padding` is one integer, or (before, after).
+    """
+    filters: Any = weight
+    panels = None
+    if isinstance(weight, PackedWeight) and len(weight.shape) == 3 and not weight.format:
+        filters, panels, *_ = [*weight._filters(), None]
+    return run(_conv1d, (stride, padding, dilation, groups, activation), out, x, filters, bias, None, panels)
 
 
 @Planner("x weight bias? -? -?")
@@ -200,9 +244,7 @@ def _max_pool(x: Spec, *options: Any) -> Call:
 
 
 @_op(Sample(_IMAGES, kernel=3, stride=2, padding=1), axes="bcyx", exact=True, costly=False)
-def max_pool2d(
-    x: Operand, kernel: Pair, stride: Pair | None = None, padding: Pair | Padding = 0, *, out: Out = None
-) -> Array:
+def max_pool2d(x: Operand, kernel: Pair, stride: Pair | None = None, padding: Pair = 0, *, out: Out = None) -> Array:
     """The largest number in each window of x `[n, c, h, w]`, or -inf. The stride defaults to the kernel."""
     return run(_max_pool, (kernel, stride, padding), out, x)
 
@@ -216,7 +258,7 @@ def _max_pool_backward(x: Spec, grad: Spec, *options: Any) -> Call:
 
 @_op(Sample(f"{_IMAGES} uv=y//2", axes="bcyx bcuv", kernel=2), axes="", costly=False)
 def max_pool2d_backward(
-    x: Operand, grad: Operand, kernel: Pair, stride: Pair | None = None, padding: Pair | Padding = 0, *, out: Out = None
+    x: Operand, grad: Operand, kernel: Pair, stride: Pair | None = None, padding: Pair = 0, *, out: Out = None
 ) -> Array:
     """The gradient of `max_pool2d`. A window's goes to its first maximum, in row-major order."""
     return run(_max_pool_backward, (kernel, stride, padding), out, x, grad)

@@ -6,30 +6,33 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 from fuelcpu._core import routines, scalars
-from fuelcpu._core.dtypes import CASTABLE, Array, as_dtype
+from fuelcpu._core.dtypes import CASTABLE, INTEGERS, Array, as_dtype
+from fuelcpu._core.errors import FuelValueError
 from fuelcpu.ops._formulas import binary, formula, plan_formula, planner, unary
 from fuelcpu.ops._registry import family
-from fuelcpu.ops._runner import Call, Planner, run
+from fuelcpu.ops._runner import Call, Planner, intake, plain, run
 from fuelcpu.ops._samples import LONG_ROWS, MATRIX, Sample
-from fuelcpu.ops._spec import PYTHON_SCALARS, Spec, propagates
+from fuelcpu.ops._spec import PYTHON_SCALARS, Spec, integer_like, propagates
 from fuelcpu.ops._types import DtypeLike, Operand, Out
 
 _op = family("elementwise")
 _GELU_NOTE = "for x < 0, add 4 unit roundoffs of the working type times |x|"
 
 
-@formula(1, 0.5)
+@formula(1, 0.5, integers=True)
 def add(a: Operand, b: Operand, *, out: Out = None) -> Array:
     """a + b, with broadcasting."""
 
 
-@formula(1, 0.5)
+@formula(1, 0.5, integers=True)
 def sub(a: Operand, b: Operand, *, out: Out = None) -> Array:
     """a - b, with broadcasting."""
 
 
-@formula(1, 0.5)
+@formula(1, 0.5, integers=True)
 def mul(a: Operand, b: Operand, *, out: Out = None) -> Array:
     """a * b, with broadcasting."""
 
@@ -59,59 +62,64 @@ def pow(a: Operand, b: Operand, *, out: Out = None) -> Array:
     return binary("pow", a, b, out, _small_power, halves) if halves else binary("pow", a, b, out)
 
 
-@formula(8, 0.5, roundoffs=2)
+@formula(8, 0.5, roundoffs=2, integers=True, refuses="iu")
 def rem(a: Operand, b: Operand, *, out: Out = None) -> Array:
     """a - floor(a / b) * b, evaluated exactly, so with the sign of b. It broadcasts."""
 
 
-@formula(2, 0, predicate=True)
+@formula(14, 2, integers=True, roundoffs=4, refuses="iu")
+def floor_div(a: Operand, b: Operand, *, out: Out = None) -> Array:
+    """a / b rounded down, as Python's // gives it, with broadcasting. An integer divisor of 0 is an error."""
+
+
+@formula(2, 0, predicate=True, integers=True)
 def eq(a: Operand, b: Operand, *, out: Out = None) -> Array:
     """a == b as bool, with broadcasting."""
 
 
-@formula(2, 0, predicate=True)
+@formula(2, 0, predicate=True, integers=True)
 def ne(a: Operand, b: Operand, *, out: Out = None) -> Array:
     """a != b as bool, with broadcasting. It is the only comparison that NaN passes."""
 
 
-@formula(2, 0, predicate=True)
+@formula(2, 0, predicate=True, integers=True)
 def lt(a: Operand, b: Operand, *, out: Out = None) -> Array:
     """a < b as bool, with broadcasting."""
 
 
-@formula(2, 0, predicate=True)
+@formula(2, 0, predicate=True, integers=True)
 def le(a: Operand, b: Operand, *, out: Out = None) -> Array:
     """a <= b as bool, with broadcasting."""
 
 
-@formula(2, 0, predicate=True)
+@formula(2, 0, predicate=True, integers=True)
 def gt(a: Operand, b: Operand, *, out: Out = None) -> Array:
     """a > b as bool, with broadcasting."""
 
 
-@formula(2, 0, predicate=True)
+@formula(2, 0, predicate=True, integers=True)
 def ge(a: Operand, b: Operand, *, out: Out = None) -> Array:
     """a >= b as bool, with broadcasting."""
 
 
-@formula(1, 0, also=("maximum_propagate", 3, {"nan": "propagate"}))
+@formula(1, 0, also=("maximum_propagate", 3, {"nan": "propagate"}), integers=True)
 def maximum(a: Operand, b: Operand, nan: str = "skip", *, out: Out = None) -> Array:
     """The greater of a and b, with broadcasting. NaN counts as absent, unless `nan="propagate"`."""
     return binary("maximum_propagate" if propagates(nan) else "maximum", a, b, out)
 
 
-@formula(1, 0, also=("minimum_propagate", 3, {"nan": "propagate"}))
+@formula(1, 0, also=("minimum_propagate", 3, {"nan": "propagate"}), integers=True)
 def minimum(a: Operand, b: Operand, nan: str = "skip", *, out: Out = None) -> Array:
     """The lesser of a and b, with broadcasting. NaN counts as absent, unless `nan="propagate"`."""
     return binary("minimum_propagate" if propagates(nan) else "minimum", a, b, out)
 
 
-@formula(1, 0)
+@formula(1, 0, integers=True)
 def neg(x: Operand, *, out: Out = None) -> Array:
     """-x."""
 
 
-@formula(1, 0)
+@formula(1, 0, integers=True)
 def abs(x: Operand, *, out: Out = None) -> Array:
     """|x|."""
 
@@ -227,9 +235,21 @@ def affine(x: Operand, mul: float, add: float, *, out: Out = None) -> Array:
     return unary("affine", x, out, mul, add)
 
 
+def _clamp_integers(x: Array, low: Any, high: Any, out: Any) -> Array:
+    limits = np.iinfo(x.dtype)
+    low, high = (plain(usual if bound is None else bound) for bound, usual in [(low, -math.inf), (high, math.inf)])
+    if not scalars.real("min", low) <= scalars.real("max", high):
+        raise FuelValueError(f"min is {low} and max is {high}, expected numbers with min <= max")
+    low = integer_like("min", limits.min if low < limits.min else low, x.dtype)
+    high = integer_like("max", limits.max if high > limits.max else high, x.dtype)
+    return binary("minimum", binary("maximum", x, low, None), high, out)
+
+
 @formula(1, 0, Sample(MATRIX, min=-1, max=1), flops=2)
 def clamp(x: Operand, min: float | None = None, max: float | None = None, *, out: Out = None) -> Array:
     """x limited to [min, max]. NaN stays NaN. A bound may be None or infinite, but not NaN."""
+    if (x := intake("x", x)).dtype.kind in "iu":
+        return _clamp_integers(x, min, max, out)
     return unary("clamp", x, out, -math.inf if min is None else min, math.inf if max is None else max)
 
 
@@ -249,6 +269,19 @@ def powi_backward(x: Operand, grad: Operand, n: int, *, out: Out = None) -> Arra
 def relu_backward(y: Operand, grad: Operand, *, out: Out = None) -> Array:
     """grad where y > 0, else 0."""
     return binary("relu_backward", y, grad, out, planner("y grad"))
+
+
+@formula(12, None, flops=14, buffers="x upstream")
+def silu_backward(x: Operand, grad: Operand, *, out: Out = None) -> Array:
+    """The gradient of `silu`, from its input."""
+    return binary("silu_backward", x, grad, out, planner("x grad"))
+
+
+@formula(15, None, flops=18, buffers="x upstream", also=("gelu_erf_backward", 22, {"approximate": "none"}))
+def gelu_backward(x: Operand, grad: Operand, approximate: str = "tanh", *, out: Out = None) -> Array:
+    """The gradient of `gelu_tanh`, or of `gelu_erf` with `approximate="none"`, from its input."""
+    exact = scalars.one_of("approximate", approximate, ("tanh", "none")) == "none"
+    return binary("gelu_erf_backward" if exact else "gelu_backward", x, grad, out, planner("x grad"))
 
 
 @formula(9, 4, flops=11, buffers="gate up")
@@ -276,8 +309,9 @@ def bias_gelu(x: Operand, bias: Operand, approximate: str = "tanh", *, out: Out 
 def _cast(x: Spec, dtype: Any, saturate: Any) -> Call:
     target = Spec("the result", x.shape, as_dtype(dtype).newbyteorder("="))
     fields = {
-        "from": x.tag(CASTABLE),
-        "to": target.tag(CASTABLE),
+        "from": x.number_tag(CASTABLE + INTEGERS),
+        "to": target.number_tag(CASTABLE + INTEGERS),
+        "to_bool": target.dtype == np.bool_,
         "count": x.size,
         "saturate": scalars.flag("saturate", saturate),
     }
@@ -286,8 +320,9 @@ def _cast(x: Spec, dtype: Any, saturate: Any) -> Call:
 
 @_op(Sample(MATRIX, "to f16", dtype="f16"), exact=True, elementwise=True)
 def cast(x: Operand, dtype: DtypeLike, saturate: bool = True, *, out: Out = None) -> Array:
-    """Converts between any two of the six float types, rounding once, to nearest even.
+    """Converts between any two float, integer or bool types. A float result is rounded once, to nearest even.
 
+    A float becomes an integer by truncation, saturating, with NaN as 0, and an integer becomes another by wrapping.
     An fp8 target turns anything too large, infinities included, into its largest value. With `saturate=False`
     it overflows into NaN (f8e4m3) or infinity (f8e5m2).
     """

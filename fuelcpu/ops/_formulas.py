@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fuelcpu._core import scalars
-from fuelcpu._core.dtypes import Array
+from fuelcpu._core.dtypes import FLOATS, NUMBERS, Array
 from fuelcpu._core.errors import FuelError, blame
 from fuelcpu._core.geometry import Fields, ranked
 from fuelcpu._core.routines import MAP
 from fuelcpu.ops._registry import OPS, Function, OpDef, family
 from fuelcpu.ops._runner import Call, Planner, intake, run
 from fuelcpu.ops._samples import MATRIX, Sample
-from fuelcpu.ops._spec import PYTHON_SCALARS, Spec, common_shape, rounded
+from fuelcpu.ops._spec import PYTHON_SCALARS, Spec, common_shape, integer_like, rounded
 from fuelcpu.ops._tracing import tracers
 
 
@@ -32,6 +32,7 @@ class Formula(NamedTuple):
     buffers: str = ""  # its byte kernel's inputs, if not the usual ones
     notes: str = ""
     in_place: bool = True  # whether it has such a byte kernel too, if it has one input
+    integers: bool = False  # whether kernels/integers/map.c has it too
     options: Mapping[str, Any] = {}
 
     @property
@@ -58,10 +59,10 @@ FORMULAS: dict[str, Formula] = {}
 
 def plan_formula(inputs: tuple[Spec, ...], name: str, scalar_at: int | None, *values: Any, **more: int) -> Call:
     chosen, like, shape = FORMULAS[name], inputs[scalar_at == 0], common_shape(*inputs)
-    dtype = like.tag()
+    dtype = (like.number_tag if chosen.predicate else like.tag)(NUMBERS if chosen.integers else FLOATS)
     if scalar_at is None:
         inputs[-1].expect_dtype_of(like)
-    call = chosen.fields(dtype, [x.tag() for x in inputs], *values) | more
+    call = chosen.fields(dtype, [x.number_tag(NUMBERS) for x in inputs], *values) | more
     fields = {"call": call, "broadcast": [x.broadcast_to(shape) for x in inputs], **ranked(shape)}
     return Call(MAP, fields, shape, np.dtype(bool) if chosen.predicate else like.dtype)
 
@@ -85,6 +86,9 @@ def binary(name: str, a: Any, b: Any, out: Any, plan: Planner = _A_B, *values: A
     # A Python scalar is taken at the working precision of the other operand.
     operands, at = [a, b], int(type(b) in PYTHON_SCALARS)
     operands[1 - at] = other = intake(plan.names[1 - at], operands[1 - at])
+    if other.dtype.kind in "iub" and FORMULAS[name].integers:
+        operands[at] = integer_like(plan.names[at], operands[at], other.dtype)
+        return run(plan, (name, at, *values), out, *operands)
     working = np.float64 if other.itemsize == 8 else np.float32
     small = -1e38 < operands[at] < 1e38
     operands[at] = (

@@ -5,9 +5,13 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 from fuelcpu._core import routines, scalars
 from fuelcpu._core.dtypes import Array
 from fuelcpu._core.geometry import around_axis, indexed_along
+from fuelcpu.ops._elementwise import cast, eq
+from fuelcpu.ops._fill import masked_fill, pad
 from fuelcpu.ops._packed import PackedWeight, Weight
 from fuelcpu.ops._quantize import decoded
 from fuelcpu.ops._quantized import QuantizedWeight
@@ -60,6 +64,8 @@ def index_select(x: Weight, indices: Indices, axis: int = 0, *, out: Out = None)
 
     A packed or quantised weight gives its rows in f32 (f64 if that is its type), so tied embeddings are held once.
     """
+    if isinstance(x, (PackedWeight, QuantizedWeight)):
+        Spec("x", x.shape, np.dtype(bool)).expect_rank(2)
     if isinstance(x, (PackedWeight, QuantizedWeight)) and x.format:
         return _quantized_rows(x, indices, axis, out)
     if isinstance(x, PackedWeight):
@@ -126,3 +132,24 @@ def write_rows(dest: Destination, source: Operand, indices: Indices) -> Any:
     """dest[indices[j]] = source[j], where the last of any repeats wins. Returns `dest`."""
     run(_write_rows, (), None, source, indices, destination("dest", dest))
     return dest
+
+
+@_op(
+    Sample("m:tokens=2048 n:width=768 k:vocab=30522", axes="mn m:k", rows=lambda new, n: n.k),
+    axes="",
+    moves=False,
+    key="index_add",
+)
+def embedding_backward(
+    grad: Operand, indices: Indices, rows: int, padding_index: int | None = None, *, out: Out = None
+) -> Array:
+    """The gradient of a table of `rows` rows, from that of its rows at `indices`. Row `padding_index` gets none."""
+    grad, indices, rows = intake("grad", grad), intake("indices", indices), scalars.size("rows", rows)
+    spec = Spec("grad", grad.shape, grad.dtype)
+    spec.expect_shape((*indices.shape, width := spec.rows()["width"]))
+    grad, indices = grad.reshape(indices.size, width), indices.reshape(indices.size)
+    if padding_index is not None:
+        padding = scalars.integer("padding_index", padding_index, 0, rows - 1)
+        grad = masked_fill(grad, eq(cast(indices, "i64"), padding)[:, None], 0)
+    zeros = pad(grad[:0], ((0, rows), (0, 0)))
+    return index_add(zeros, indices, grad, 0, out=zeros if out is None else out)

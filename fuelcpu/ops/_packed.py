@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Annotated, Any, TypeAlias
 
 import numpy as np
@@ -28,11 +29,13 @@ _op = family("products")
 _PICKLE_VERSION = 1
 
 
+def _aligned_zeros(shape: Shape, dtype: Dtype) -> Array:
+    return CpuStorageBytes.alloc(math.prod(shape) * dtype.itemsize).as_slice_mut(dtype).reshape(shape)
+
+
 def _zeroed_panels(rows: int, width: int, row_items: int, dtype: Dtype) -> Array:
     """`[panels, row_items, width]`, enough for `rows`."""
-    panels = -(-rows // width)
-    storage = CpuStorageBytes.alloc(panels * width * row_items * dtype.itemsize)
-    return storage.as_slice_mut(dtype).reshape(panels, row_items, width)
+    return _aligned_zeros((-(-rows // width), row_items, width), dtype)
 
 
 @Planner("w")
@@ -113,17 +116,19 @@ class PackedWeight:
         with making_weight("pack", w), blaming("pack"):
             self._lay_out(w)
 
-    def _lay_out(self, w: Any) -> None:
-        if isinstance(w, QuantizedWeight):
-            self._coding, parts = w._coding._replace(packed=True), w._typed_parts()
+    def _lay_out(self, source: Any) -> None:
+        if isinstance(source, QuantizedWeight):
+            self._coding, parts = source._coding._replace(packed=True), source._typed_parts()
         else:
-            parts = [intake("w", w)]
+            parts = [intake("w", source)]
             self._coding = Coding(None, parts[0].shape, packed=True)
         w, routine = parts[0], self._coding.kind.pack
         spec = Spec("w", w.shape, w.dtype)
-        if routine is None:
+        if len(self.shape) == 3 and not self._is_filters:
+            self._pack_experts(source._expert if self.format else w.__getitem__)
+        elif routine is None:
             self._parts = tuple(map(_transposed_panels, parts))
-        elif w.ndim == 4:
+        elif self._is_filters:
             spec.tag()
             self._parts = self._filter_forms(contiguous_copy(w))
         elif routine is routines.PACK:
@@ -133,6 +138,41 @@ class PackedWeight:
             _, row_bytes, width = shape = self._coding.panels()
             panels = run(_pack_coded, (self._coding, shape), _zeroed_panels(len(w), width, row_bytes, w.dtype), w)
             self._parts = (panels, *map(contiguous_copy, parts[1:]))
+
+    @property
+    def _is_filters(self) -> bool:
+        """Three axes may be conv1d's filters or experts. Each op takes either layout; this guesses the faster."""
+        rank = len(self.shape)
+        return not self.format and (rank == 4 or (rank == 3 and (min(self.shape[1:]) < 8 or not self.shape[0])))
+
+    def _pack_experts(self, expert_at: Callable[[int], Any]) -> None:
+        """Each part has the experts for its first axis."""
+        ordinary = True
+        for at in range(scalars.integer("the number of experts", self.shape[0], 1)):
+            expert = object.__new__(PackedWeight)
+            expert._lay_out(expert_at(at))
+            if at == 0:
+                self._parts = tuple(_aligned_zeros((self.shape[0], *x.shape), x.dtype) for x in expert._parts)
+            for ours, theirs in zip(self._parts, expert._parts, strict=True):
+                ours[at] = theirs
+            ordinary &= expert._coding.ordinary
+        self._coding = self._coding._replace(ordinary=ordinary)
+
+    def _expert(self, index: int) -> PackedWeight:
+        expert = object.__new__(PackedWeight)
+        expert._coding, expert._parts = (
+            self._coding._replace(shape=self.shape[1:]),
+            tuple(x[index] for x in self._parts),
+        )
+        return expert
+
+    def _filters(self) -> tuple[Array, ...]:
+        """The plain values of three or four axes, and then any forms that convolutions read."""
+        if self._is_filters:
+            return self._parts
+        experts, panels, k, width = self._parts[0].shape
+        rows = run(_unpack, ((experts * panels * width, k),), None, self._parts[0])
+        return (rows.reshape(experts, panels * width, k)[:, : self.shape[1]],)
 
     def _filter_forms(self, w: Array) -> tuple[Array, ...]:
         """The call's groups and stride decide which of them it reads."""
@@ -156,7 +196,7 @@ class PackedWeight:
 
     @property
     def shape(self) -> Shape:
-        """`(n, k)`, or the four axes of a convolution's weight."""
+        """`(n, k)`, `(experts, n, k)`, or the axes of a convolution's weight."""
         return self._coding.shape
 
     @property
@@ -178,10 +218,13 @@ class PackedWeight:
         """The array or `QuantizedWeight` that was packed, with the same values."""
         coding = self._coding._replace(packed=False, ordinary=False)
         with tracing(None):
+            if self.format and len(self.shape) == 3:
+                experts = [self._expert(at).unpack()._parts for at in range(self.shape[0])]
+                return QuantizedWeight._of(coding, *map(np.concatenate, zip(*experts, strict=True)))
             if coding.kind.decode:
                 return QuantizedWeight._of(coding, *self._coded_rows(np.arange(self.shape[0])))
-            if len(self.shape) == 4:
-                return self._parts[0].copy()
+            if len(self.shape) > 2:
+                return np.array(self._filters()[0], order="C")
             values = run(_unpack, (self.shape,), None, *self._parts)
         return QuantizedWeight._of(coding, values) if self.format else values
 
@@ -221,8 +264,8 @@ Weight: TypeAlias = Annotated[Operand | PackedWeight | QuantizedWeight, "weight"
 
 @_op(Sample(WEIGHT, axes="nk"), axes="", moves=True, makes_weight=True)
 def pack(w: Weight) -> PackedWeight:
-    """Lays an `[n, k]` array or a `QuantizedWeight` out for `linear`, or a weight of 4 axes for `conv2d`.
+    """Lays an `[n, k]` array or a `QuantizedWeight` out for `linear`.
 
-    Do it once, when the model loads.
+    Three axes are for `grouped_linear` or `conv1d`, and four for `conv2d`. Do it once, when the model loads.
     """
     return w if isinstance(w, PackedWeight) else PackedWeight(w)

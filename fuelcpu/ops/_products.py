@@ -18,7 +18,7 @@ from fuelcpu.ops._registry import OpDef, family
 from fuelcpu.ops._runner import Call, Planner, intake, run
 from fuelcpu.ops._samples import Sample
 from fuelcpu.ops._spec import Spec, readable_strides, row_stride, vector_tag
-from fuelcpu.ops._types import Operand, Out
+from fuelcpu.ops._types import Indices, Operand, Out
 
 _op = family("products", costly=True)
 _quantized_op = family("quantised", costly=True, axes="")
@@ -134,6 +134,8 @@ _PLANNERS: dict[str | None, Planner] = {
 
 def _apply(x: Any, w: PackedWeight | QuantizedWeight, bias: Any, activation: Any, out: Any) -> Array:
     coding = w._coding
+    if len(coding.shape) != 2:
+        raise FuelValueError(f"w has shape {coding.shape}, expected 2 axes")
     if plan := _PLANNERS.get(coding.format):
         return run(plan, (coding, activation), out, x, *w._parts, bias)
     x = intake("x", x)
@@ -161,6 +163,46 @@ def linear(
         return _apply(x, w, bias, activation, out)
     x, w = intake("x", x), intake("w", w)
     return run(_dense, (None, activation, x.strides, w.strides), out, x, w, bias)
+
+
+@Planner("x w scales? bias? ids")
+def _grouped(x: Spec, w: Spec, _scales: Any, bias: Spec | None, ids: Spec, coding: Coding | None) -> Call:
+    w = w._replace(shape=coding.shape) if coding else w
+    w.expect_rank(3)
+    ids.expect_rank(1, or_more=True)
+    (experts, n, k), own_rows = w.shape, len(x.shape) > len(ids.shape)
+    x.expect_shape((*(ids.shape if own_rows else ids.shape[:-1]), k))
+    fields: Fields = {"dtype": x.tag(), "index_dtype": ids.index_tag(), "own_rows": own_rows}
+    if coding and coding.format:
+        fields |= coding.fields() | {"dtype": x.tag(QUANTIZED_INPUTS), "weight_dtype": coding.kind.element}
+        fields |= {"product": f"by_{coding.kind.multiply.name}", "scale": coding.scale}
+    else:
+        fields["weight_dtype"] = w.companion_tag(x.tag())
+    if bias:
+        bias.expect_shape((experts, n))
+    fields |= {"packed": coding.packed, "ordinary": coding.ordinary} if coding else {}
+    fields |= {"experts": experts, "tokens": math.prod(ids.shape[:-1]), "slots": ids.shape[-1], "n": n, "k": k}
+    fields["bias_dtype"] = bias.companion_tag(x.tag()) if bias else x.tag()
+    return Call(routines.GROUPED_LINEAR, fields, (*ids.shape, n), x.dtype)
+
+
+@_op(
+    *(
+        Sample(f"m:tokens={tokens} e:experts=16 k:k=1024 n:n=1024", use, axes="mk enk:@ m4:e", packs=True)
+        for use, tokens in [("decode", 1), ("prompt", 128)]
+    ),
+    axes="",
+)
+def grouped_linear(x: Operand, w: Weight, ids: Indices, bias: Operand | None = None, *, out: Out = None) -> Array:
+    """out[t, s] = linear(x[t], w[ids[t, s]], bias[ids[t, s]]), for w `[experts, n, k]` in any format, packed or not.
+
+    x is `[tokens, k]`, or `[tokens, slots, k]` to give each slot a row of its own. An expert nobody chose is not read.
+    """
+    if isinstance(w, PackedWeight) and w._is_filters:
+        w = w._parts[0]
+    if not isinstance(w, (PackedWeight, QuantizedWeight)):
+        return run(_grouped, (None,), out, x, w, None, bias, ids)
+    return run(_grouped, (w._coding,), out, x, *(*w._parts, None)[:2], bias, ids)
 
 
 @_quantized_op(

@@ -14,7 +14,8 @@ from fuelcpu._core.errors import FuelTypeError, FuelValueError
 from fuelcpu._core.geometry import Shape
 from fuelcpu._core.weight_formats import FORMATS, Coding, WeightFormat, format_name
 from fuelcpu.ops import _reduce
-from fuelcpu.ops._elementwise import cast, div, maximum, mul, neg
+from fuelcpu.ops._elementwise import abs, cast, div, maximum, mul, neg
+from fuelcpu.ops._move import concat
 from fuelcpu.ops._packed import PackedWeight, Weight
 from fuelcpu.ops._quantized import QuantizedWeight, checked_scale
 from fuelcpu.ops._registry import family
@@ -66,11 +67,14 @@ def _as_floats(w: Array, kind: WeightFormat, scale: Any) -> QuantizedWeight:
     makes_weight=True,
 )
 def quantize(w: Operand, format: str, block_size: int = 64, scale: float | None = None) -> QuantizedWeight:
-    """Quantises a finite `[n, k]` weight to a GGML format, or to "int8", "nf4" or "f8e4m3".
+    """Quantises a finite weight, `[n, k]` or `[experts, n, k]`, to a GGML format, or to "int8", "nf4" or "f8e4m3".
 
     `block_size` is NF4's. `scale` is fp8's: by default the smallest power of two at which nothing saturates.
     """
     w = intake("w", w)
+    if w.ndim == 3:
+        flat = quantize(w.reshape(math.prod(w.shape[:2]), w.shape[2]), format, block_size, scale)
+        return QuantizedWeight._of(flat._coding._replace(shape=w.shape), *flat._parts)
     spec = Spec("w", w.shape, w.dtype)
     spec.expect_rank(2)
     w = cast(w, "f32") if spec.tag(FLOATS) == "f64" else w
@@ -85,7 +89,7 @@ def quantize(w: Operand, format: str, block_size: int = 64, scale: float | None 
     if kind.has_block_size:
         extras = [_largest_magnitudes(w.reshape(-1, coding.block_size), 1)]
     elif kind.extras:
-        extras = [div(_largest_magnitudes(w, 1), 127) if w.size else np.zeros(len(w), np.float32)]
+        extras = [div(abs(_largest_magnitudes(w, 1)), 127) if w.size else np.zeros(len(w), np.float32)]
     return QuantizedWeight._of(coding, run(_encode, (coding,), None, w, *extras), *extras)
 
 
@@ -105,5 +109,7 @@ def dequantize(w: Weight, *, out: Out = None) -> Array:
     """The f32 values of a `QuantizedWeight`, packed or not."""
     if not (isinstance(w, PackedWeight | QuantizedWeight) and w.format):
         raise FuelTypeError(f"w is a {type(w).__name__} that is not quantised, expected a QuantizedWeight")
+    if isinstance(w, PackedWeight) and len(w.shape) == 3:
+        return concat([dequantize(w._expert(at))[None] for at in range(w.shape[0])], 0, out=out)
     parts = w._coded_rows(np.arange(w.shape[0])) if isinstance(w, PackedWeight) else w._typed_parts()
     return decoded(w._coding._replace(packed=False), parts, w.shape, out)

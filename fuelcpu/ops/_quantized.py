@@ -20,7 +20,9 @@ _PICKLE_VERSION = 1
 
 
 def matrix_shape(shape: Any) -> Shape:
-    return scalars.sizes("shape", scalars.sequence("shape", shape, 2))
+    """With the experts' axis before it, if there is one."""
+    axes = scalars.sequence("shape", shape)
+    return scalars.sizes("shape", scalars.sequence("shape", axes, 3 if len(axes) == 3 else 2))
 
 
 def checked_scale(scale: Any) -> float:
@@ -31,11 +33,11 @@ def checked_scale(scale: Any) -> float:
 
 
 def _rows_of(name: str, values: Array, coding: Coding, width: int, unit: str) -> Array:
-    if values.size != (expected := coding.shape[0] * width):
+    if values.size != (expected := coding.rows * width):
         raise FuelValueError(
             f"{name} holds {values.size} {unit}, expected {expected} for {coding.format} of shape {coding.shape}"
         )
-    return np.ascontiguousarray(values).reshape(coding.shape[0], width)
+    return np.ascontiguousarray(values).reshape(coding.rows, width)
 
 
 def _bytes_of(data: Any) -> Array:
@@ -100,7 +102,7 @@ class QuantizedWeight:
             codes = as_array("codes", codes)
             spec = Spec("codes", codes.shape, codes.dtype)
             spec.tag(["i8"])
-            spec.expect_rank(2)
+            spec.expect_rank(3 if codes.ndim == 3 else 2)
             return cls._of(Coding("int8", codes.shape), codes, scales)
 
     @classmethod
@@ -119,7 +121,7 @@ class QuantizedWeight:
                 )
             shape, block_size = matrix_shape(quant_state.shape), quant_state.blocksize
             # Its blocks run on across rows. Shorter ones that end with each row describe the same values.
-            size = math.gcd(block_size, shape[1])
+            size = math.gcd(block_size, shape[-1])
             absmax = absmax.astype(np.float32).repeat(block_size // size)[: math.prod(shape) // size]
             return cls.from_nf4(packed.cpu(), absmax, shape, size, "high")
 
@@ -130,12 +132,12 @@ class QuantizedWeight:
 
     @property
     def shape(self) -> Shape:
-        """`(n, k)`."""
+        """`(n, k)`, or `(experts, n, k)`."""
         return self._coding.shape
 
     @property
     def data(self) -> Array:
-        """Read-only uint8, one row of blocks or codes for each row of the weight."""
+        """Read-only uint8, one row of blocks or codes for each row of the weight, with any experts end to end."""
         return self._parts[0]
 
     @property
@@ -162,6 +164,10 @@ class QuantizedWeight:
     def nbytes(self) -> int:
         """The memory held, scales included."""
         return sum(part.nbytes for part in self._parts)
+
+    def _expert(self, index: int) -> QuantizedWeight:
+        rows = slice(index * self.shape[1], (index + 1) * self.shape[1])
+        return self._of(self._coding._replace(shape=self.shape[1:]), *(part[rows] for part in self._parts))
 
     def _typed_parts(self) -> list[Array]:
         return [self._parts[0].view(as_dtype(self._coding.kind.element)), *self._parts[1:]]

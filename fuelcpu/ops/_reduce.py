@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fuelcpu._core import routines, scalars
-from fuelcpu._core.dtypes import Array
+from fuelcpu._core.dtypes import FLOATS, NUMBERS, Array
 from fuelcpu._core.errors import FuelValueError
 from fuelcpu._core.geometry import around_axis, axes_mask, ranked, reduced_to
 from fuelcpu.ops._registry import family
@@ -22,39 +22,41 @@ Axes = int | tuple[int, ...] | None
 
 
 @Planner("x")
-def _reduce(x: Spec, op: str, axis: Any, keepdims: Any, nan: Any) -> Call:
+def reduction(x: Spec, op: str, axis: Any, keepdims: Any, nan: Any) -> Call:
     listed = range(len(x.shape)) if axis is None else axis if isinstance(axis, tuple) else [axis]
     axes = {x.axis(each) for each in listed}
     if len(axes) < len(listed):
         raise FuelValueError(f"axis is {axis}, expected no axis twice")
     keeps = scalars.flag("keepdims", keepdims)
     shape = tuple(1 if at in axes else size for at, size in enumerate(x.shape) if keeps or at not in axes)
-    fields = {"op": op, "dtype": x.tag(), "propagate_nan": propagates(nan), **ranked(x.shape)}
-    return Call(routines.REDUCE, {**fields, "reduced": axes_mask(axes)}, shape, x.dtype)
+    is_logic = op in ("any", "all")
+    tag = "u8" if is_logic else x.tag(FLOATS if op == "mean" else NUMBERS)
+    fields = {"op": op, "dtype": tag, "propagate_nan": propagates(nan), **ranked(x.shape)}
+    return Call(routines.REDUCE, {**fields, "reduced": axes_mask(axes)}, shape, np.dtype(bool) if is_logic else x.dtype)
 
 
 @_op(Sample(MATRIX, axis=0), key="sum_reduce")
 def sum(x: Operand, axis: Axes = None, keepdims: bool = False, *, out: Out = None) -> Array:
     """The sum over one axis, several, or all. Sums are blocked, and never held in a narrow type."""
-    return run(_reduce, ("sum", axis, keepdims, "skip"), out, x)
+    return run(reduction, ("sum", axis, keepdims, "skip"), out, x)
 
 
 @_op(Sample(MATRIX, axis=1), key="mean_reduce")
 def mean(x: Operand, axis: Axes = None, keepdims: bool = False, *, out: Out = None) -> Array:
     """The mean over one axis, several, or all. Reducing an empty axis is an error."""
-    return run(_reduce, ("mean", axis, keepdims, "skip"), out, x)
+    return run(reduction, ("mean", axis, keepdims, "skip"), out, x)
 
 
 @_op(Sample(MATRIX, axis=1), key="max_reduce", exact=True)
 def max(x: Operand, axis: Axes = None, keepdims: bool = False, nan: str = "skip", *, out: Out = None) -> Array:
     """The maximum. NaN is skipped unless `nan="propagate"`, and a group with no number gives -inf."""
-    return run(_reduce, ("max", axis, keepdims, nan), out, x)
+    return run(reduction, ("max", axis, keepdims, nan), out, x)
 
 
 @_op(Sample(MATRIX, axis=0), key="min_reduce", exact=True)
 def min(x: Operand, axis: Axes = None, keepdims: bool = False, nan: str = "skip", *, out: Out = None) -> Array:
     """The minimum. NaN is skipped unless `nan="propagate"`, and a group with no number gives +inf."""
-    return run(_reduce, ("min", axis, keepdims, nan), out, x)
+    return run(reduction, ("min", axis, keepdims, nan), out, x)
 
 
 @Planner("x")
@@ -94,7 +96,7 @@ def max_to_backward(x: Operand, grad: Operand, *, out: Out = None) -> Array:
 
 @Planner("x")
 def _cumsum(x: Spec, axis: Any) -> Call:
-    return Call(routines.CUMSUM, {"dtype": x.tag(), **around_axis(x.shape, x.axis(axis))}, x.shape, x.dtype)
+    return Call(routines.CUMSUM, {"dtype": x.tag(NUMBERS), **around_axis(x.shape, x.axis(axis))}, x.shape, x.dtype)
 
 
 @_op()
@@ -106,7 +108,12 @@ def cumsum(x: Operand, axis: int = -1, *, out: Out = None) -> Array:
 @Planner("x")
 def _arg_extreme(x: Spec, minimum: bool, axis: Any, nan: Any) -> Call:
     axis = x.axis(axis)
-    fields = {"dtype": x.tag(), "minimum": minimum, "propagate_nan": propagates(nan), **around_axis(x.shape, axis)}
+    fields = {
+        "dtype": x.number_tag(NUMBERS),
+        "minimum": minimum,
+        "propagate_nan": propagates(nan),
+        **around_axis(x.shape, axis),
+    }
     return Call(routines.ARG_EXTREME, fields, x.shape[:axis] + x.shape[axis + 1 :], np.dtype(np.uint32))
 
 

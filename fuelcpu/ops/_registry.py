@@ -36,6 +36,8 @@ class OpDef:
     costly: bool = False
     """NumPy is too slow a reference for it at real sizes."""
     makes_weight: bool = False
+    refuses: str = ""
+    """The kinds of dtype, as NumPy has them, of which its operands may hold values that are errors."""
 
     def __init__(self, body: Callable[..., Any], family: str, samples: Sequence[Sample] = (), **fields: Any) -> None:
         self.body, self.family, self._samples = body, family, samples
@@ -82,7 +84,7 @@ class OpDef:
 
     @property
     def operands(self) -> list[str]:
-        return [name for name, role in self.roles.items() if role not in (None, "position")]
+        return [name for name, role in self.roles.items() if role not in (None, "position", "lengths")]
 
     @functools.cached_property
     def writes(self) -> str | None:
@@ -100,6 +102,9 @@ class OpDef:
         for sample in samples:
             sample.axes, sample.keys = sample.axes or self.recipe, sample.keys or self.key
         return samples
+
+    def refuses_values(self, operands: Sequence[Any]) -> bool:
+        return any(x.dtype.kind in self.refuses for x in operands)
 
     def flops(self, *args: Any, **kwargs: Any) -> int:
         """The multiplications and additions of this call, if those are what it is made of. It runs the op."""

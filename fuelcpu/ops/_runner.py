@@ -26,7 +26,18 @@ from fuelcpu._core.weight_formats import Coding
 from fuelcpu.ops._spec import Spec
 from fuelcpu.ops._tracing import Symbolic, active_tracer, tracers, tracing
 
-INTEGRAL_OPERANDS = {"indices", "positions", "targets", "cond", "mask", "block_table", "context_lens", "query_lens"}
+INTEGRAL_OPERANDS = {
+    "ids",
+    "k_len",
+    "indices",
+    "positions",
+    "targets",
+    "cond",
+    "mask",
+    "block_table",
+    "context_lens",
+    "query_lens",
+}
 _PLAIN_OPTIONS = (type(None), int, float, str, bytes, type, np.dtype, RunTime, Coding)
 
 _RECYCLED_BYTES, _MOST_KNOWN = 1 << 16, 1024

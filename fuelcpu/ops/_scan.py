@@ -1,4 +1,4 @@
-"""State-space scans, and the convolution along time that goes with them."""
+"""State-space scans, linear attention, and the convolution along time that goes with them."""
 
 from __future__ import annotations
 
@@ -105,6 +105,53 @@ def ssd_chunk_scan(
     `[batch, heads, head_dim, state]` in the working type. `chunk_size` must divide seq, and has no other effect.
     """
     return run_for_all(_ssd, (chunk_size,), x, dt, a, b, c, initial_state)
+
+
+@Planner("q k v g beta initial_state?")
+def _delta_rule(q: Spec, k: Spec, v: Spec, g: Spec, beta: Spec, initial: Spec | None, scale: Any, l2norm: Any) -> Call:
+    q.expect_rank(4)
+    v.expect_rank(4)
+    k.expect_like(q)
+    v.expect_like(q._replace(shape=q.shape[:2] + v.shape[2:]))
+    state = Spec("the working type", (v.shape[0], v.shape[2], q.shape[3], v.shape[3]), q.working_dtype())
+    if initial:
+        initial.expect_like(state)
+    fields: Fields = dict(
+        zip(("batch", "length", "key_heads", "key_dim", "heads", "value_dim"), q.shape + v.shape[2:], strict=True)
+    )
+    for name, gate in [("gate_dtype", g), ("beta_dtype", beta)]:
+        gate.expect_shape(v.shape[:3])
+        fields[name] = gate.companion_tag(state.tag())
+    scale = max(q.shape[3], 1) ** -0.5 if scale is None else scalars.real("scale", scale)
+    fields |= {"dtype": q.tag(), "l2norm": scalars.flag("l2norm", l2norm), "scale": scale}
+    return Call(routines.DELTA_RULE, fields, v.shape, v.dtype, extras=[state[1:]])
+
+
+@_op(
+    Sample(
+        "b=1 n:tokens=512 h:heads=16 dc:head_dim=128",
+        arrange=lambda q, k, v, g, beta: [q, k, v, mul(g, 0.1), mul(beta, 0.25)],
+        l2norm=True,
+    ),
+    axes="bnhd bnhd bnhc bnh:- bnh:+",
+    key="delta_rule",
+)
+def gated_delta_rule(
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    g: Operand,
+    beta: Operand,
+    scale: float | None = None,
+    l2norm: bool = False,
+    initial_state: Operand | None = None,
+) -> tuple[Array, ...]:
+    """Linear attention: S *= exp(g), S += k (beta (v - S.T k)).T, and out = scale S.T q. Returns `(out, last_state)`.
+
+    q and k are `[b, seq, hk, dk]`, v is `[b, seq, hv, dv]`, and g and beta are `[b, seq, hv]`, where hk divides hv.
+    `l2norm` first gives q and k a length of 1. The states are `[b, hv, dk, dv]` in the working type.
+    """
+    return run_for_all(_delta_rule, (scale, l2norm), q, k, v, g, beta, initial_state)
 
 
 @Planner("x weight bias? state?")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fuelcpu._core import scalars
-from fuelcpu._core.dtypes import FLOATS, INTEGERS, NARROW_FLOATS, Dtype, short_name
+from fuelcpu._core.dtypes import FLOATS, INTEGERS, NARROW_FLOATS, Dtype, short_name, working_type
 from fuelcpu._core.errors import FuelTypeError, FuelValueError
 from fuelcpu._core.geometry import Fields, Shape, broadcast_mask, broadcasts, dense_strides
 
@@ -31,6 +31,10 @@ class Spec(NamedTuple):
             raise FuelTypeError(f"{self.name} has dtype {tag}, expected {expected}")
         return tag
 
+    def number_tag(self, allowed: Collection[str]) -> str:
+        """The same, with bool taken as u8."""
+        return "u8" if self.dtype == np.bool_ else self.tag(allowed)
+
     def working_dtype(self) -> Dtype:
         return np.dtype(np.float64 if self.tag() == "f64" else np.float32)
 
@@ -43,6 +47,14 @@ class Spec(NamedTuple):
     def companion_tag(self, tag: str) -> str:
         """The tag of a weight or cache: that of the data, or with f32 data any narrower float."""
         return self.tag((tag, *NARROW_FLOATS) if tag == "f32" else (tag,))
+
+    def vectors_tag(self, length: int, *vectors: "Spec | None") -> str:
+        """Checks some optional vectors that go with this data. They share the working type, or any narrower float."""
+        given = [x for x in vectors if x]
+        for vector in given:
+            vector.expect_shape((length,))
+            vector.expect_dtype_of(given[0])
+        return given[0].companion_tag(working_type(self.tag())) if given else self.tag()
 
     def item_bytes(self) -> int:
         """For ops that move elements of any type."""
@@ -131,6 +143,13 @@ def rounded(value: float, dtype: Any) -> Any:
     """A 0-d array, with overflow going quietly to infinity."""
     with np.errstate(over="ignore"):
         return np.array(value, dtype)
+
+
+def integer_like(name: str, value: Any, dtype: Dtype) -> Any:
+    """A 0-d array of that integer type, or bool, which must hold the number."""
+    low, high = (0, 1) if dtype == np.bool_ else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    whole = int(value) if isinstance(value, float) and value.is_integer() else value
+    return np.array(scalars.integer(name, whole, low, high), dtype)
 
 
 def propagates(nan: Any) -> bool:

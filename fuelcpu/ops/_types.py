@@ -14,6 +14,10 @@ class Tensor(Protocol):
     def __dlpack_device__(self) -> Any: ...
 
 
+def is_several(lengths: Any) -> bool:
+    return type(lengths) in (list, tuple) or getattr(lengths, "ndim", 0) > 0
+
+
 Operand: TypeAlias = Annotated[Tensor | np.generic | Sequence[Any] | float, "read"]
 Operands: TypeAlias = Annotated[Sequence[Operand], "several"]
 Indices: TypeAlias = Annotated[Tensor | np.generic | Sequence[Any] | int, "indices"]
@@ -24,6 +28,8 @@ Out: TypeAlias = Tensor | None
 # A compiled plan can read these when it runs.
 Position: TypeAlias = Annotated[SupportsIndex, "position"]
 Positions: TypeAlias = Annotated[Sequence[SupportsIndex], "position"]
+# One is a position, and several are indices.
+Lengths: TypeAlias = Annotated[SupportsIndex | Tensor | Sequence[int], "lengths"]
 
 DtypeLike: TypeAlias = str | type | np.dtype[Any]
 Sizes: TypeAlias = Sequence[int] | Array

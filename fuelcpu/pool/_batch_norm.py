@@ -1,20 +1,22 @@
 """A whole batch norm on the engine: a channel to a partition, and as many pieces as SBUF needs."""
 
+import itertools
 import math
 import threading
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fuelcpu import ops
 from fuelcpu._core import scalars
-from fuelcpu._core.dtypes import BATCH_NORM_INPUTS, Array
+from fuelcpu._core.dtypes import BATCH_NORM_INPUTS, ITEM_BYTES, Array
 from fuelcpu._core.errors import FuelValueError, blaming
 from fuelcpu._core.interop import as_array
 from fuelcpu.ops._runner import allocator
 from fuelcpu.ops._spec import Spec
+from fuelcpu.pool._calls import Loan
 from fuelcpu.pool._emitter import Coefficient, Emitter, Tensor
 from fuelcpu.pool._engine import Engine
 from fuelcpu.pool._memory import PARTITIONS, memories
@@ -23,6 +25,8 @@ from fuelcpu.pool._memory import PARTITIONS, memories
 _MEAN, _INVERSE, _SCALE, _SUMS, _RESULTS, _DATA = 0, 4, 8, 12, 64, 32 << 10
 _CHUNK, _STATS_BYTES = 512, 24
 _PIECE = 26 * _CHUNK  # elements, of which x, dy and dx all fit
+_OFFSETS = [_DATA + 4 * _PIECE * at for at in range(3)]
+_SUMMED = 2 * _CHUNK  # A bundle's sums are serial, so short chunks keep their error small.
 _SLOTS = (_DATA - _RESULTS) // _STATS_BYTES
 
 _threads = threading.local()
@@ -45,9 +49,16 @@ class _Runner:
         self.engine: Engine = _threads.engine
         self.program = program
 
-    def run(self, *instructions: tuple[Any, ...]) -> None:
-        program = b"".join(_encoded(self.engine.arch, *instruction) for instruction in instructions)
-        self.engine.run(program)
+    def run(self, program: bytes, *pieces: "_Piece") -> None:
+        """The pieces are lent to the engine, at `_OFFSETS`."""
+        self.engine._loans = {
+            Loan(offset, 4 * _PIECE, piece.row_bytes): piece.span
+            for offset, piece in zip(_OFFSETS, pieces, strict=False)
+        }
+        try:
+            self.engine.run(program)
+        finally:
+            self.engine._loans = {}
         if self.program is not None:
             self.program += program
 
@@ -58,46 +69,73 @@ class _Runner:
         return self.engine.read("sbuf", 0, offset, shape, dtype)
 
 
-def _by_channel(x: Array) -> Array:
-    """`[channels, images, pixels]`"""
-    return x.reshape(*x.shape[:2], math.prod(x.shape[2:])).swapaxes(0, 1)
+class _Piece(NamedTuple):
+    """`length` elements from each row of `span`."""
+
+    span: Array
+    row_bytes: int
+    length: int
 
 
-def _pieces(x: Array) -> Iterator[tuple[slice, ...]]:
-    """Whole images where they are small enough, and otherwise parts of one."""
-    _, images, pixels = x.shape
-    step = max(_PIECE // pixels, 1)
-    for image in range(0, images, step):
-        for pixel in range(0, pixels, _PIECE):
-            yield slice(None), slice(image, image + step), slice(pixel, pixel + _PIECE)
+def _planes(x: Array) -> Array:
+    """Dense `[images, channels, pixels]`. Small planes would make small bundles, so theirs are joined in one image."""
+    x = x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
+    if x.shape[2] < _CHUNK:
+        return ops.contiguize(x.swapaxes(0, 1)).reshape(1, x.shape[1], len(x) * x.shape[2])
+    return x if x.flags.c_contiguous else ops.contiguize(x)
 
 
-def _chunks(piece: Array, offset: int, tag: str, size: int = _CHUNK) -> list[Tensor]:
-    count = piece[0].size
-    return [Tensor(offset + at * piece.itemsize, tag, (min(size, count - at),)) for at in range(0, count, size)]
+def _pieces(x: Array) -> Iterator[_Piece]:
+    pixels = x.shape[2]
+    for image in x:
+        for first in range(0, pixels, _PIECE):
+            yield _Piece(image.reshape(-1)[first:].view(np.uint8), pixels * x.itemsize, min(_PIECE, pixels - first))
+
+
+def _chunks(count: int, offset: int, tag: str, size: int) -> list[Tensor]:
+    return [Tensor(offset + at * ITEM_BYTES[tag], tag, (min(size, count - at),)) for at in range(0, count, size)]
+
+
+def _slots(first: int, values: int) -> Iterator[Tensor]:
+    return (Tensor(_RESULTS + 4 * values * slot, "f32", (values,)) for slot in itertools.count(first))
+
+
+@lru_cache(4096)
+def _stats_program(arch: int, count: int, tag: str, lanes: int, first_slot: int) -> bytes:
+    pairs = zip(_chunks(count, _DATA, tag, _CHUNK), _slots(first_slot, 6), strict=False)
+    return b"".join(_encoded(arch, "stats", chunk, slot, lanes) for chunk, slot in pairs)
+
+
+@lru_cache(4096)
+def _sums_program(arch: int, count: int, tag: str, lanes: int, first_slot: int, opcode: int) -> bytes:
+    triples = zip(*(_chunks(count, at, tag, _SUMMED) for at in _OFFSETS[:2]), _slots(first_slot, 3), strict=False)
+    given = Coefficient(_MEAN), Coefficient(_INVERSE)
+    return b"".join(_encoded(arch, "gradients", x, dy, *given, slot, lanes, opcode) for x, dy, slot in triples)
 
 
 def _statistics(runner: _Runner, x: Array, tag: str) -> Array:
     """`[channels, 2]`: the mean and the variance."""
-    lanes, used, seen = len(x), 0, 0
+    lanes, arch, used, seen = x.shape[1], runner.engine.arch, 0, 0
 
     def aggregate() -> Array:
-        runner.run(("aggregate", Tensor(_RESULTS, "f32", (6 * used,)), Tensor(_MEAN, "f32", (2,)), lanes))
+        runner.run(_encoded(arch, "aggregate", Tensor(_RESULTS, "f32", (6 * used,)), Tensor(_MEAN, "f32", (2,)), lanes))
         return runner.read(_MEAN, (lanes, 2))
 
-    for piece in (x[at] for at in _pieces(x)):
-        chunks = _chunks(piece, _DATA, tag)
-        if used + len(chunks) > _SLOTS:
+    for piece in _pieces(x):
+        chunks = -(-piece.length // _CHUNK)
+        if used + chunks > _SLOTS:
             # What has been seen so far becomes one triple, and an empty one.
             summary = np.zeros((lanes, 6), np.float32)
             summary[:, 0], summary[:, 1:3] = seen, aggregate() * [1, seen]
             runner.write(_RESULTS, summary)
             used = 1
-        runner.write(_DATA, piece)
-        slots = (Tensor(_RESULTS + _STATS_BYTES * slot, "f32", (6,)) for slot in range(used, _SLOTS))
-        runner.run(*(("stats", chunk, slot, lanes) for chunk, slot in zip(chunks, slots, strict=False)))
-        used, seen = used + len(chunks), seen + piece[0].size
+        runner.run(_stats_program(arch, piece.length, tag, lanes, used), piece)
+        used, seen = used + chunks, seen + piece.length
     return aggregate()
+
+
+def _partitions(x: Array) -> Iterator[slice]:
+    return (slice(first, first + PARTITIONS) for first in range(0, x.shape[1], PARTITIONS))
 
 
 def _images(name: str, value: Any) -> tuple[Array, Spec]:
@@ -128,55 +166,38 @@ def batch_norm(
     with blaming("batch_norm"):
         x, spec = _images("x", x)
         gamma, beta = _per_channel(x.shape[1], gamma=gamma, beta=beta)
-        runner, statistics, rows = _Runner(arch, program), np.empty((x.shape[1], 2), np.float32), _by_channel(x)
-        for first in range(0, len(rows), PARTITIONS):
-            statistics[first : first + PARTITIONS] = _statistics(runner, rows[first : first + PARTITIONS], spec.tag())
+        runner, statistics, planes = _Runner(arch, program), np.empty((x.shape[1], 2), np.float32), _planes(x)
+        for some in _partitions(x):
+            statistics[some] = _statistics(runner, planes[:, some], spec.tag())
         mean, variance = statistics.T.copy()
-        scale = ops.mul(ops.rsqrt(ops.add(variance, scalars.real("eps", eps))), gamma)
-        # No opcode of this family normalises. A few images at a time stay in the cache between the steps.
-        rows, step = rows.swapaxes(0, 1), max((1 << 18) // max(x[:1].size, 1), 1)
-        y = allocator(x.nbytes)(rows.shape, x.dtype)
-        for some in (slice(at, at + step) for at in range(0, len(x), step)):
-            narrow = spec.tag() != "f32"
-            t = ops.sub(
-                ops.cast(rows[some], "f32") if narrow else rows[some], mean[:, None], out=None if narrow else y[some]
-            )
-            ops.add(ops.mul(t, scale[:, None], out=t), beta[:, None], out=t)
-            if narrow:
-                ops.cast(t, x.dtype, out=y[some])
-    return y.reshape(x.shape), mean, variance
+        eps = scalars.real("eps", eps)
+    # No opcode of this family normalises.
+    return ops.batch_norm(x, mean, variance, gamma, beta, eps), mean, variance
 
 
 def _gradients(runner: _Runner, arrays: list[Array], tag: str, values: list[Array], newer: bool) -> Array:
     """Fills dx, the last of the arrays, for up to 128 channels, and returns their three sums."""
-    (x, dy, dx), (gamma, mean, inverse), lanes, n = arrays, values, len(arrays[0]), arrays[0][0].size
-    offsets = [_DATA + 4 * _PIECE * at for at in range(3)]
-    mean_at, inverse_at, scale_at = (Coefficient(offset) for offset in (_MEAN, _INVERSE, _SCALE))
-
-    def load(at: tuple[slice, ...], size: int) -> Iterator[tuple[Tensor, ...]]:
-        runner.write(offsets[0], x[at])
-        runner.write(offsets[1], dy[at])
-        return zip(*(_chunks(x[at], offset, tag, size) for offset in offsets), strict=True)
-
+    (images, lanes, pixels), (gamma, mean, inverse), arch = arrays[0].shape, values, runner.engine.arch
+    pieces, n = list(zip(*map(_pieces, arrays), strict=True)), images * pixels
     runner.write(_MEAN, np.stack([mean, inverse, gamma * inverse / np.float32(n)], 1))
-    sums = np.zeros((lanes, 3))
-    for at in _pieces(x):
-        # A bundle's sums are serial, so short chunks keep their error small.
-        chunks = [
-            (*pair[:2], mean_at, inverse_at, Tensor(_RESULTS + 12 * slot, "f32", (3,)))
-            for slot, pair in enumerate(load(at, 2 * _CHUNK))
-        ]
-        runner.run(*(("gradients", *chunk, lanes, 0x94 if newer else 0x63) for chunk in chunks))
-        sums += runner.read(_RESULTS, (lanes, len(chunks), 3)).sum(1, np.float64)
-    runner.write(_SUMS, sums.astype(np.float32))
-    for at in _pieces(x):
-        (tensors,) = load(at, _PIECE)
-        if newer:
-            runner.run(("backprop2", *tensors, Tensor(_SUMS, "f32", (2,)), scale_at, mean_at, n, lanes))
-        else:
-            runner.run(("backprop", *tensors, Tensor(_SCALE, "f32", (3,)), mean_at, n, lanes))
-        ops.write_slice(dx[at], runner.read(offsets[2], dx[at].shape, dx.dtype), (0, 0, 0))
-    return sums
+    sums, together = np.zeros((3, lanes)), _SLOTS // (_PIECE // _SUMMED)
+    for first in range(0, len(pieces), together):
+        used = 0
+        for x, dy, _ in pieces[first : first + together]:
+            runner.run(_sums_program(arch, x.length, tag, lanes, used, 0x94 if newer else 0x63), x, dy)
+            used += -(-x.length // _SUMMED)
+        sums += np.ascontiguousarray(runner.read(_RESULTS, (lanes, used, 3)).T).sum(1, np.float64)
+    runner.write(_SUMS, sums.T.astype(np.float32))
+    instruction, *given = (
+        ("backprop2", Tensor(_SUMS, "f32", (2,)), Coefficient(_SCALE))
+        if newer
+        else ("backprop", Tensor(_SCALE, "f32", (3,)))
+    )
+    # The last pieces are still in the cache.
+    for piece in reversed(pieces):
+        tensors = (Tensor(offset, tag, (piece[0].length,)) for offset in _OFFSETS)
+        runner.run(_encoded(arch, instruction, *tensors, *given, Coefficient(_MEAN), n, lanes), *piece)
+    return sums.T
 
 
 def batch_norm_backward(
@@ -192,12 +213,12 @@ def batch_norm_backward(
         dy_spec.expect_like(spec)
         gamma, mean, var = _per_channel(x.shape[1], gamma=gamma, mean=mean, var=var)
         values = gamma, mean, ops.rsqrt(ops.add(var, scalars.real("eps", eps)))
-        runner, dx, sums = (
-            _Runner(arch, program),
-            allocator(x.nbytes)(x.shape, x.dtype),
-            np.empty((x.shape[1], 3), np.float32),
-        )
-        newer, arrays = arch >= 50 if newer_opcodes is None else newer_opcodes, [_by_channel(z) for z in (x, dy, dx)]
-        for some in (slice(first, first + PARTITIONS) for first in range(0, x.shape[1], PARTITIONS)):
-            sums[some] = _gradients(runner, [z[some] for z in arrays], spec.tag(), [z[some] for z in values], newer)
-    return dx, sums[:, 2].copy(), sums[:, 0].copy()
+        runner, sums, planes = _Runner(arch, program), np.empty((x.shape[1], 3), np.float32), [_planes(x), _planes(dy)]
+        dx = allocator(x.nbytes)(planes[0].shape, x.dtype)
+        newer = arch >= 50 if newer_opcodes is None else newer_opcodes
+        for some in _partitions(x):
+            arrays = [z[:, some] for z in (*planes, dx)]
+            sums[some] = _gradients(runner, arrays, spec.tag(), [z[some] for z in values], newer)
+        if len(dx) != len(x):
+            dx = ops.contiguize(dx.reshape(x.shape[1], len(x), math.prod(x.shape[2:])).swapaxes(0, 1))
+    return dx.reshape(x.shape), sums[:, 2].copy(), sums[:, 0].copy()

@@ -1,57 +1,25 @@
-"""Executes bundles, through the dispatch table."""
+"""Executes bundles."""
 
 import math
-from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 
 from fuelcpu import ops
-from fuelcpu._core import scalars
+from fuelcpu._core import native, scalars
 from fuelcpu._core.dtypes import Array, as_dtype
 from fuelcpu._core.errors import FuelValueError, blaming
 from fuelcpu._core.interop import as_array
 from fuelcpu._core.storage import CpuStorageBytes
-from fuelcpu.dispatch import Layout, Storage, default_table
-from fuelcpu.pool._bundles import S2, S3S3D1, S4D2, Aggregate, BackProp, TransposeStats, decode, split
-from fuelcpu.pool._fields import FLOAT_TAGS, BundleError, Dtype, Tag
+from fuelcpu.pool._bundles import BackProp, split
+from fuelcpu.pool._calls import Calls, Loan, calls_of, executable
+from fuelcpu.pool._fields import BundleError
 from fuelcpu.pool._memory import PARTITIONS, REGISTERS, memories
-from fuelcpu.pool._rules import Operand, check_rules, checked_place, operands
-
-_LONGEST_WALK, _MOST_ELEMENTS = 2**24, 2**26
-_READABLE = {
-    **FLOAT_TAGS,
-    **{Dtype[f"{sign}int{bits}"]: f"{sign or 'i'}{bits}" for sign in ("", "u") for bits in (8, 16, 32)},
-}
-
-_table, _layout = cache(default_table), lru_cache(256)(Layout)
-
-Walk = tuple[Storage, dict[str, Any]]
-"""A memory, and a kernel's parameters for a walk in it."""
 
 
-@lru_cache(4096)
-def _executable(raw: bytes, arch: int) -> tuple[Any, dict[str, Operand]]:
-    bundle: Any = decode(raw)
-    check_rules(bundle, arch)
-    found = operands(bundle)
-    for name, walk, field, tag, *_ in found.values():
-        if tag not in (FLOAT_TAGS if name == "dst" else _READABLE):
-            raise BundleError("unsupported", field, f"is {Tag(0).show(tag)}, which is valid but is not executed")
-        if walk.elements > min(_LONGEST_WALK, _MOST_ELEMENTS // bundle.channels):
-            raise BundleError(
-                "unsupported", name, f"is {walk.elements} elements, expected at most 2^24, and 2^26 in all"
-            )
-    return bundle, found
-
-
-def _call(op: str, storages: list[Storage], params: dict[str, Any]) -> None:
-    layouts = [_layout((len(x.bytes) // (4 if x.dtype == "f32" else 1),)) for x in storages]
-    _table().lookup(op, [x.dtype for x in storages])(storages[:-1], storages[-1:], layouts, params)
-
-
-def _stored(values: Array) -> Storage:
-    return Storage(CpuStorageBytes.borrow(values), "f32")
+def _invoke(packet: bytes, *operands: Any) -> None:
+    if failure := native.invoke(packet, *operands):
+        raise native.error_from(failure, ["an operand"] * len(operands))
 
 
 class Engine:
@@ -70,6 +38,7 @@ class Engine:
         self.sbuf, self.psum = (CpuStorageBytes.alloc(sizes.get(name, 0)) for name in ("sbuf", "psum"))
         self.registers = [0] * REGISTERS
         self._latches: Array = np.zeros((0, 5), np.float32)
+        self._loans: dict[Loan, Array] = {}
 
     def _window(self, memory: str, partition: int, offset: int, shape: tuple[int, ...], dtype: Any) -> Array:
         usable = self._memories[scalars.one_of("memory", memory, self._memories)].usable
@@ -94,12 +63,7 @@ class Engine:
         with blaming("Engine.write"):
             array = as_array("array", array)
             window = self._window(memory, partition, offset, array.shape, array.dtype)
-            # A copy for each large slice spares a dense copy of the whole.
-            sliced = array.ndim == 3 and array[:, :1].nbytes >= 1 << 16
-            for to, part in (
-                zip(window.swapaxes(0, 1), array.swapaxes(0, 1), strict=True) if sliced else [(window, array)]
-            ):
-                ops.write_slice(to, part, (0,) * part.ndim)
+            ops.write_slice(window, array, (0,) * array.ndim)
 
     def read(self, memory: str, partition: int, offset: int, shape: Any, dtype: Any) -> Array:
         """A copy of what `write` would put there, for `shape` = (partitions, elements)."""
@@ -113,58 +77,40 @@ class Engine:
 
         Only an address from a register, or a 0x65 with no load before it, can stop a program midway.
         """
-        bundles = []
+        bundles, loans = [], tuple(self._loans)
+        buffers: dict[str | int, Any] = {"sbuf": self.sbuf.bytes_mut(), "psum": self.psum.bytes_mut()}
+        buffers |= {loan.offset: array for loan, array in self._loans.items()}
         index = 0
         try:
             for index, raw in enumerate(split(program)):  # noqa: B007
-                bundles.append(_executable(raw, self.arch))
-            for index, (bundle, found) in enumerate(bundles):  # noqa: B007
-                self._execute(
-                    bundle, {name: self._resolve(operand, bundle.channels) for name, operand in found.items()}
-                )
+                bundles.append((raw, executable(raw, self.arch)))
+            for index, (raw, (bundle, _, registers)) in enumerate(bundles):  # noqa: B007
+                words = tuple([scalars.integer(f"registers[{at}]", self.registers[at]) for at in registers])
+                self._execute(bundle, calls_of(raw, self.arch, words, loans), buffers)
         except BundleError as error:
             raise error.at(index) from None
 
-    def _resolve(self, operand: Operand, channels: int) -> Walk:
-        word, steps, nums = operand.walk
-        if operand.register is not None:
-            word = scalars.integer(f"registers[{operand.register}]", self.registers[operand.register])
-        memory, partition, offset = checked_place(operand, word, channels, self.arch)
-        spare = (1,) * (4 - len(nums))
-        where = {"partition_bytes": memory.usable, "offset": partition * memory.usable + offset}
-        walk = {"dtype": _READABLE[Dtype(operand.dtype)], "steps": steps + spare, "nums": nums + spare, **where}
-        return Storage(getattr(self, memory.name), "u8"), walk
-
-    def _execute(self, bundle: Any, walks: dict[str, Walk]) -> None:
-        lanes = bundle.channels
-
-        def compute(op: str, sources: list[str], given: list[Array], count: int = 0, **params: Any) -> Array:
-            results = np.empty((lanes, count or math.prod(walks[sources[0]][1]["nums"])), np.float32)
-            params |= {key: walks[name][1] for key, name in zip(("x", "dy"), sources, strict=False)}
-            _call(
-                op, [*(walks[name][0] for name in sources), *map(_stored, [*given, results])], params | {"lanes": lanes}
-            )
-            return results
-
-        def load(name: str) -> Array:
-            return compute("bundle_load", [name], [])
-
-        if isinstance(bundle, S2):
-            loaded = [load(name) for name in ("mean", "scale", "src") if name in walks]
+    def _execute(self, bundle: Any, calls: Calls, buffers: dict[str | int, Any]) -> None:
+        lanes, given = bundle.channels, []
+        if not (calls.compute and calls.store):
+            loaded = [np.empty((lanes, load.length), np.float32) for load in calls.loads]
+            for load, values in zip(calls.loads, loaded, strict=True):
+                _invoke(load.packet, buffers[load.memories[0]], values)
             self._latches = np.concatenate([np.full((lanes, 1), bundle.n, np.float32), *loaded], 1)
             return
-        if isinstance(bundle, Aggregate):
-            results = compute("bn_aggregate", ["src"], [], 2)
-        elif isinstance(bundle, S4D2):
-            counts = {"even_count": bundle.even_count, "odd_count": bundle.odd_count}
-            results = compute("bn_stats", ["src"], [], 6, transposed=isinstance(bundle, TransposeStats), **counts)
-        elif isinstance(bundle, S3S3D1):
-            results = compute("bn_gradient_sums", ["x", "dy"], [np.stack([load("mean"), load("inv_std")])], 3)
-        else:
-            assert isinstance(bundle, BackProp)
+        if calls.loads:
+            given = [np.empty((len(calls.loads), lanes), np.float32)]
+            for at, load in enumerate(calls.loads):
+                _invoke(load.packet, buffers[load.memories[0]], given[0][at])
+        elif isinstance(bundle, BackProp):
             if len(self._latches) < lanes:
                 raise BundleError(
                     "params_loaded", "channels", f"is {lanes}, expected at most the {len(self._latches)} loaded"
                 )
-            results = compute("bn_backprop", ["x", "dy"], [self._latches[:lanes]])
-        _call("bundle_store", [_stored(results), walks["dst"][0]], {"lanes": lanes, "x": walks["dst"][1]})
+            given = [self._latches[:lanes]]
+        packet, sources, count = calls.compute
+        destination = buffers[calls.store.memories[0]]
+        results = destination if calls.fills_loan else np.empty((lanes, count), np.float32)
+        _invoke(packet, *[buffers[name] for name in sources], *given, results)
+        if not calls.fills_loan:
+            _invoke(calls.store.packet, results, destination)

@@ -5,15 +5,31 @@ Results are float64, or the op's own integer or bool type. The functions assume 
 
 import typing as _typing
 
-from fuelcpu.reference import _attention, _common, _conv, _elementwise, _move, _products, _reduce, _rows, _scan  # noqa: F401
+from fuelcpu.reference import (  # noqa: F401
+    _attention,
+    _channels,
+    _choice,
+    _common,
+    _conv,
+    _elementwise,
+    _move,
+    _products,
+    _reduce,
+    _resample,
+    _rows,
+    _scan,
+)
 
 if _typing.TYPE_CHECKING:
     from fuelcpu.reference._attention import *
+    from fuelcpu.reference._channels import *
+    from fuelcpu.reference._choice import *
     from fuelcpu.reference._conv import *
     from fuelcpu.reference._elementwise import *
     from fuelcpu.reference._move import *
     from fuelcpu.reference._products import *
     from fuelcpu.reference._reduce import *
+    from fuelcpu.reference._resample import *
     from fuelcpu.reference._rows import *
     from fuelcpu.reference._scan import *
 else:

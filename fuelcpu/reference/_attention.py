@@ -21,7 +21,7 @@ class _Head(NamedTuple):
     """The derivative of a score by its dot product."""
 
 
-def _heads(q: Array, k: Array, allocated: int, *options: Any) -> Iterator[_Head]:
+def _heads(q: Array, k: Array, allocated: int, *options: Any, sinks: Any = None) -> Iterator[_Head]:
     scale, causal, align, window, softcap, slopes, mask = options
     (batch, heads, queries, head_dim), (_, kv_heads, keys, _) = q.shape, k.shape
     factor = float(np.float32(max(head_dim, 1) ** -0.5 if scale is None else scale))
@@ -43,9 +43,10 @@ def _heads(q: Array, k: Array, allocated: int, *options: Any) -> Iterator[_Head]
         if mask is not None:
             scores = np.where(mask[example, head] == -np.inf, -np.inf, scores + mask[example, head])
         present = visible & (scores != -np.inf)
-        top = scores.max(1, keepdims=True, initial=-np.inf, where=present)
+        sink = -np.inf if sinks is None else wide(sinks)[head]
+        top = scores.max(1, keepdims=True, initial=sink, where=present)
         weights = np.where(present, np.exp(scores - top), 0)
-        total = weights.sum(1, keepdims=True)
+        total = weights.sum(1, keepdims=True) + (0 if sink == -np.inf else np.exp(sink - top))
         lse = (top + np.log(total))[:, 0]
         yield _Head((example, head), kv_at, present, np.where(present, weights / total, 0), lse, slope)
 
@@ -71,11 +72,17 @@ def attention(
     mask: Any = None,
     k_len: Any = None,
     return_lse: bool = False,
+    *,
+    sinks: Any = None,
 ) -> Any:
-    q, k, v = wide(q), wide(k), wide(v)[:, :, :k_len]
-    out, lse = np.zeros_like(q), np.zeros(q.shape[:3])
-    for head in _heads(q, k[:, :, :k_len], k.shape[2], scale, causal, align, window, softcap, alibi_slopes, mask):
-        out[head.at], lse[head.at] = _weighted(head.weights, head.present, v[head.kv_at]), head.lse
+    q, k, v = wide(q), wide(k), wide(v)
+    out, lse = np.zeros(q.shape[:3] + v.shape[3:]), np.zeros(q.shape[:3])
+    mask = None if mask is None else np.broadcast_to(plain(mask), q.shape[:3] + k.shape[2:3])
+    for at, length in enumerate(np.broadcast_to(k.shape[2] if k_len is None else plain(k_len), len(q))):
+        options = scale, causal, align, window, softcap, alibi_slopes, None if mask is None else mask[at]
+        for head in _heads(q[at, None], k[at, None, :, :length], k.shape[2], *options, sinks=sinks):
+            out[at, head.at[1]] = _weighted(head.weights, head.present, v[at, head.kv_at[1], :length])
+            lse[at, head.at[1]] = head.lse
     return (out, lse) if return_lse else out
 
 
@@ -118,13 +125,17 @@ def paged_attention(
     alibi_slopes: Any = None,
     window: int | None = None,
     query_lens: Any = None,
+    *,
+    sinks: Any = None,
 ) -> Any:
     q, caches, table = wide(q), (plain(k_cache), plain(v_cache)), plain(block_table)
-    out = np.zeros_like(q)
+    out = np.zeros(q.shape[:-1] + caches[1].shape[3:])
     ends = None if query_lens is None else np.cumsum([0, *plain(query_lens).tolist()])
     for at, length in enumerate(plain(context_lens).tolist()):
         blocks, slots = np.divmod(np.arange(length), caches[0].shape[1])
         k, v = (cache[table[at, blocks], slots].swapaxes(0, 1)[None] for cache in caches)
         ours, into = (x[at] if ends is None else x[ends[at] : ends[at + 1]].swapaxes(0, 1) for x in (q, out))
-        into[...] = attention(ours[None], k, v, scale, True, "bottom_right", (window, None), softcap, alibi_slopes)[0]
+        into[...] = attention(
+            ours[None], k, v, scale, True, "bottom_right", (window, None), softcap, alibi_slopes, sinks=sinks
+        )[0]
     return out

@@ -29,6 +29,16 @@ def wide(value: Any) -> Array:
     return plain(value).astype(np.float64)
 
 
+def is_integral(value: Any) -> bool:
+    """Whether it is an array of integers or bools. A list is taken as float64."""
+    return hasattr(value, "dtype") and not hasattr(value, "unpack") and plain(value).dtype.kind in "iub"
+
+
+def number(value: Any) -> Array:
+    """For an op that also works on integers."""
+    return plain(value) if is_integral(value) else wide(value)
+
+
 def moved(value: Any) -> Array:
     """A copy for an op that only moves data: floats become float64, and other types stay."""
     array = plain(value)

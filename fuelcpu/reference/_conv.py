@@ -136,3 +136,20 @@ def max_pool2d_backward(x: Any, grad: Any, kernel: Any, stride: Any = None, padd
         result[pixels] += np.where(claims, grad[windows], 0)
         unclaimed[windows][claims] = np.nan
     return result
+
+
+@op
+def conv1d(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: int = 1,
+    padding: Any = 0,
+    dilation: int = 1,
+    groups: int = 1,
+    activation: str | None = None,
+) -> Any:
+    margins = ((0, 0), tuple(np.broadcast_to(padding, 2).tolist()))
+    return conv2d(
+        wide(x)[:, :, None], wide(weight)[:, :, None], bias, (1, stride), margins, (1, dilation), groups, activation
+    )[:, :, 0]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fuelcpu.reference._common import Array, moved, op, plain, scalar, wide
+from fuelcpu.reference._common import Array, is_integral, moved, number, op, plain, scalar, wide
 
 # Short name: NumPy's name, fraction bits, smallest normal exponent, largest value.
 _FORMATS = {
@@ -22,6 +22,14 @@ _FORMATS = {
 
 def _pair(a: Any, b: Any) -> tuple[Array, Array]:
     first, second = (scalar(x, other) if isinstance(x, int | float) else wide(x) for x, other in ((a, b), (b, a)))
+    return first, second
+
+
+def _number_pair(a: Any, b: Any) -> tuple[Array, Array]:
+    arrays = [x for x in (a, b) if not isinstance(x, int | float)]
+    if not arrays or not all(map(is_integral, arrays)):
+        return _pair(a, b)
+    first, second = (np.asarray(x, plain(arrays[0]).dtype) if isinstance(x, int | float) else plain(x) for x in (a, b))
     return first, second
 
 
@@ -44,17 +52,17 @@ def _each(function: Callable[[float], float], x: Array) -> Any:
     return np.fromiter(map(function, x.ravel().tolist()), np.float64, x.size).reshape(x.shape)
 
 
-def _binary(name: str, function: Callable[[Array, Array], Any]) -> Callable[..., Array]:
+def _binary(name: str, function: Callable[[Array, Array], Any], pair: Any = _number_pair) -> Callable[..., Array]:
     def compute(a: Any, b: Any) -> Any:
-        return function(*_pair(a, b))
+        return function(*pair(a, b))
 
     compute.__name__ = compute.__qualname__ = name
     return op(compute)
 
 
-def _unary(name: str, function: Callable[[Array], Any]) -> Callable[..., Array]:
+def _unary(name: str, function: Callable[[Array], Any], intake: Any = wide) -> Callable[..., Array]:
     def compute(x: Any) -> Any:
-        return function(wide(x))
+        return function(intake(x))
 
     compute.__name__ = compute.__qualname__ = name
     return op(compute)
@@ -68,9 +76,13 @@ def _power(a: Array, b: Array) -> Any:
 add = _binary("add", np.add)
 sub = _binary("sub", np.subtract)
 mul = _binary("mul", np.multiply)
-div = _binary("div", np.divide)
-pow = _binary("pow", _power)
+div = _binary("div", np.divide, _pair)
+pow = _binary("pow", _power, _pair)
 rem = _binary("rem", np.remainder)
+floor_div = _binary("floor_div", np.floor_divide)
+logical_and = _binary("logical_and", np.logical_and, lambda a, b: (wide(a), wide(b)))
+logical_or = _binary("logical_or", np.logical_or, lambda a, b: (wide(a), wide(b)))
+logical_xor = _binary("logical_xor", np.logical_xor, lambda a, b: (wide(a), wide(b)))
 eq = _binary("eq", np.equal)
 ne = _binary("ne", np.not_equal)
 lt = _binary("lt", np.less)
@@ -78,8 +90,9 @@ le = _binary("le", np.less_equal)
 gt = _binary("gt", np.greater)
 ge = _binary("ge", np.greater_equal)
 
-neg = _unary("neg", np.negative)
-abs = _unary("abs", np.abs)
+neg = _unary("neg", np.negative, number)
+abs = _unary("abs", np.abs, number)
+logical_not = _unary("logical_not", np.logical_not)
 sqr = _unary("sqr", np.square)
 sqrt = _unary("sqrt", np.sqrt)
 recip = _unary("recip", np.reciprocal)
@@ -105,12 +118,12 @@ gelu_erf = _unary("gelu_erf", lambda x: x / 2 * _each(math.erfc, -x / math.sqrt(
 
 @op
 def maximum(a: Any, b: Any, nan: str = "skip") -> Any:
-    return (np.fmax if nan == "skip" else np.maximum)(*_pair(a, b))
+    return (np.fmax if nan == "skip" else np.maximum)(*_number_pair(a, b))
 
 
 @op
 def minimum(a: Any, b: Any, nan: str = "skip") -> Any:
-    return (np.fmin if nan == "skip" else np.minimum)(*_pair(a, b))
+    return (np.fmin if nan == "skip" else np.minimum)(*_number_pair(a, b))
 
 
 @op
@@ -125,6 +138,10 @@ def affine(x: Any, mul: float, add: float) -> Any:
 
 @op
 def clamp(x: Any, min: float | None = None, max: float | None = None) -> Any:
+    if is_integral(x):
+        return np.clip(plain(x).astype(object), -np.inf if min is None else min, np.inf if max is None else max).astype(
+            plain(x).dtype
+        )
     return np.clip(wide(x), scalar(-np.inf if min is None else min, x), scalar(np.inf if max is None else max, x))
 
 
@@ -145,6 +162,27 @@ def relu_backward(y: Any, grad: Any) -> Any:
     return np.where(y > 0, grad, 0.0)
 
 
+def _gate_slope(u: Array, stretch: Array) -> Any:
+    """The derivative of x * sigmoid(u), given x * du/dx."""
+    both = _sigmoid(u) * _sigmoid(-u)
+    return _sigmoid(u) + np.where(both == 0, 0, stretch * both)
+
+
+@op
+def silu_backward(x: Any, grad: Any) -> Any:
+    x, grad = _pair(x, grad)
+    return _gate_slope(x, x) * grad
+
+
+@op
+def gelu_backward(x: Any, grad: Any, approximate: str = "tanh") -> Any:
+    x, grad = _pair(x, grad)
+    if approximate == "none":
+        return (_each(math.erfc, -x / math.sqrt(2)) / 2 + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi)) * grad
+    factor = 2 * math.sqrt(2 / math.pi)
+    return _gate_slope(factor * (x + 0.044715 * x * x * x), factor * (x + 3 * 0.044715 * x * x * x)) * grad
+
+
 @op
 def silu_mul(gate: Any, up: Any) -> Any:
     gate, up = _pair(gate, up)
@@ -156,17 +194,29 @@ def bias_gelu(x: Any, bias: Any, approximate: str = "tanh") -> Any:
     return (gelu_tanh if approximate == "tanh" else gelu_erf)(add(x, bias))
 
 
+def _as_integers(x: Array, dtype: Any) -> Array:
+    if x.dtype.kind != "f" or dtype == np.bool_:
+        return x.astype(dtype)
+    limits, whole = np.iinfo(dtype), np.trunc(np.nan_to_num(x))
+    over = whole >= float(limits.max + 1)
+    return np.where(over, dtype.type(limits.max), np.where(over, 0, np.maximum(whole, limits.min)).astype(dtype))
+
+
 @op
 def cast(x: Any, dtype: Any, saturate: bool = True) -> Any:
-    """The float64 value of each element once it is rounded to `dtype`."""
+    """The float64 value of each element once it is rounded to a float `dtype`, or the elements in any other."""
     known = {alias: short for short, (long, *_) in _FORMATS.items() for alias in (short, long)}
-    name = known.get(str(dtype).removeprefix("torch.")) or known[np.dtype(dtype).name]
-    _, fraction_bits, lowest, largest = _FORMATS[name]
-    x = wide(x)
+    short = {f"{kind[0]}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
+    name = str(dtype).removeprefix("torch.")
+    name = name if name in known else np.dtype(short.get(name, name if "torch" in str(dtype) else dtype)).name
+    if name not in known:
+        return _as_integers(number(x), np.dtype(name))
+    _, fraction_bits, lowest, largest = _FORMATS[name := known[name]]
+    x = plain(x).astype(np.longdouble) if is_integral(x) else wide(x)
     step = np.maximum(np.frexp(x)[1] - 1, lowest) - fraction_bits
-    rounded = np.ldexp(np.rint(np.ldexp(x, -step)), step)
+    rounded = np.ldexp(np.rint(np.ldexp(x, -step)), step).astype(np.float64)
     beyond = largest if saturate and name.startswith("f8") else np.nan if name == "f8e4m3" else np.inf
-    return np.where(np.abs(rounded) > largest, np.copysign(beyond, x), rounded)
+    return np.where(np.abs(rounded) > largest, np.copysign(beyond, rounded), rounded)
 
 
 def activated(x: Any, activation: str | None) -> Any:

@@ -70,6 +70,10 @@ def decode_nf4(packed: Array, absmax: Array, block_size: int) -> Array:
 
 def decode(w: Any) -> Array:
     """The float64 values of anything with the attributes of a `QuantizedWeight`."""
+    return _decoded_rows(w).reshape(w.shape)
+
+
+def _decoded_rows(w: Any) -> Array:
     if w.format == "nf4":
         return decode_nf4(w.data, w.absmax, w.block_size)
     if w.format == "int8":
@@ -84,4 +88,4 @@ def decode(w: Any) -> Array:
         name: part.copy().view("<f2").astype(np.float64) if sizes[name] == 2 else part.copy()
         for name, part in zip(sizes, parts, strict=True)
     }
-    return np.asarray((_large_block if w.format.endswith("k") else _small_block)(w.format, fields)).reshape(w.shape)
+    return np.asarray((_large_block if w.format.endswith("k") else _small_block)(w.format, fields))

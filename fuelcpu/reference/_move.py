@@ -119,3 +119,12 @@ def pad_backward(grad: Any, padding: Any, mode: str = "constant") -> Any:
     count = int(np.prod(shape))
     origins = pad(np.arange(count).reshape(shape), padding, mode, value=count)
     return np.bincount(origins.ravel(), grad.ravel(), count + 1)[:count].reshape(shape).astype(np.float64)
+
+
+@op
+def embedding_backward(grad: Any, indices: Any, rows: int, padding_index: int | None = None) -> Any:
+    table = np.zeros((rows, wide(grad).shape[-1]))
+    np.add.at(table, plain(indices).astype(np.int64), wide(grad))
+    if padding_index is not None:
+        table[padding_index] = 0
+    return table

@@ -35,6 +35,16 @@ def linear(x: Any, w: Any, bias: Any = None, activation: str | None = None) -> A
     return activated(y, activation)
 
 
+@op
+def grouped_linear(x: Any, w: Any, ids: Any, bias: Any = None) -> Any:
+    x, w, ids = wide(x), wide(w), plain(ids)
+    rows = np.broadcast_to(x if x.ndim > ids.ndim else x[..., None, :], (*ids.shape, w.shape[2]))
+    out = np.empty((*ids.shape, w.shape[1]))
+    for expert in np.unique(ids).astype(np.int64):
+        out[ids == expert] = linear(rows[ids == expert], w[expert], None if bias is None else wide(bias)[expert])
+    return out
+
+
 @exported
 def quantize(w: Any, format: str, block_size: int = 64, scale: float | None = None) -> Array:
     """The values that a quantiser aims at. How near it gets is its own choice."""

@@ -4,31 +4,45 @@ from typing import Any
 
 import numpy as np
 
-from fuelcpu.reference._common import Array, op, wide
+from fuelcpu.reference._common import Array, is_integral, op, plain, wide
 
 Axes = int | tuple[int, ...] | None
 
 
 @op
 def sum(x: Any, axis: Axes = None, keepdims: bool = False) -> Any:
+    if is_integral(x):
+        return plain(x).sum(axis, plain(x).dtype, keepdims=keepdims)
     # Along an outer axis NumPy keeps one running total, so it gets the widest type there is.
     return wide(x).sum(axis, np.longdouble, keepdims=keepdims).astype(np.float64)
 
 
 @op
 def mean(x: Any, axis: Axes = None, keepdims: bool = False) -> Any:
-    return sum(x, axis, keepdims) / np.ones_like(wide(x)).sum(axis, keepdims=keepdims)
+    return sum(wide(x), axis, keepdims) / np.ones_like(wide(x)).sum(axis, keepdims=keepdims)
 
 
 @op
 def max(x: Any, axis: Axes = None, keepdims: bool = False, nan: str = "skip") -> Any:
+    if is_integral(x):
+        return plain(x).max(axis, keepdims=keepdims, initial=np.iinfo(plain(x).dtype).min)
     x = np.where(np.isnan(wide(x)) & (nan == "skip"), -np.inf, wide(x))
     return x.max(axis, keepdims=keepdims, initial=-np.inf)
 
 
 @op
 def min(x: Any, axis: Axes = None, keepdims: bool = False, nan: str = "skip") -> Any:
-    return -max(-wide(x), axis, keepdims, nan)
+    return ~max(~plain(x), axis, keepdims) if is_integral(x) else -max(-wide(x), axis, keepdims, nan)
+
+
+@op
+def any(x: Any, axis: Axes = None, keepdims: bool = False) -> Any:
+    return wide(x).any(axis, keepdims=keepdims)
+
+
+@op
+def all(x: Any, axis: Axes = None, keepdims: bool = False) -> Any:
+    return wide(x).all(axis, keepdims=keepdims)
 
 
 def _axes_to(x: Any, shape: Any) -> tuple[int, ...]:
@@ -37,12 +51,12 @@ def _axes_to(x: Any, shape: Any) -> tuple[int, ...]:
 
 @op
 def sum_to(x: Any, shape: Any) -> Any:
-    return sum(x, _axes_to(x, shape)).reshape(shape)
+    return sum(wide(x), _axes_to(x, shape)).reshape(shape)
 
 
 @op
 def max_to(x: Any, shape: Any) -> Any:
-    return max(x, _axes_to(x, shape)).reshape(shape)
+    return max(wide(x), _axes_to(x, shape)).reshape(shape)
 
 
 @op
@@ -54,6 +68,8 @@ def max_to_backward(x: Any, grad: Any) -> Any:
 
 @op
 def cumsum(x: Any, axis: int = -1) -> Any:
+    if is_integral(x):
+        return plain(x).cumsum(axis, plain(x).dtype)
     return wide(x).cumsum(axis, np.longdouble).astype(np.float64)
 
 
@@ -65,9 +81,9 @@ def _first_maximum(x: Array, axis: int, nan: str) -> Any:
 
 @op
 def argmax(x: Any, axis: int = -1, nan: str = "skip") -> Any:
-    return _first_maximum(wide(x), axis, nan)
+    return _first_maximum(plain(x) if is_integral(x) else wide(x), axis, nan)
 
 
 @op
 def argmin(x: Any, axis: int = -1, nan: str = "skip") -> Any:
-    return _first_maximum(-wide(x), axis, nan)
+    return _first_maximum(~plain(x) if is_integral(x) else -wide(x), axis, nan)

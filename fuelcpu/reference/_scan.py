@@ -41,3 +41,28 @@ def causal_conv1d(x: Any, weight: Any, bias: Any = None, activation: str | None 
     padded = np.concatenate([np.zeros((*x.shape[:2], weight.shape[1] - 1)) if state is None else wide(state), x], 2)
     y = sum(weight[:, [tap]] * padded[:, :, tap : tap + x.shape[2]] for tap in range(weight.shape[1]))
     return activated(y + (0.0 if bias is None else wide(bias)[:, None]), activation)
+
+
+@op_with_several_results
+def gated_delta_rule(
+    q: Any,
+    k: Any,
+    v: Any,
+    g: Any,
+    beta: Any,
+    scale: float | None = None,
+    l2norm: bool = False,
+    initial_state: Any = None,
+) -> Any:
+    v, decay, beta = wide(v), np.exp(wide(g)), wide(beta)
+    q, k = (x.repeat(v.shape[2] // x.shape[2], 2) for x in (wide(q), wide(k)))
+    if l2norm:
+        q, k = (x / np.sqrt((x * x).sum(-1, keepdims=True) + 1e-6) for x in (q, k))
+    out = np.empty_like(v)
+    state = np.zeros((len(q), *q.shape[2:], v.shape[3])) if initial_state is None else wide(initial_state)
+    for t in range(v.shape[1]):
+        state = decay[:, t, :, None, None] * state
+        update = beta[:, t, :, None] * (v[:, t] - (state * k[:, t, ..., None]).sum(2))
+        state = state + k[:, t, ..., None] * update[:, :, None]
+        out[:, t] = (state * q[:, t, ..., None]).sum(2)
+    return out * (max(q.shape[3], 1) ** -0.5 if scale is None else scale), state

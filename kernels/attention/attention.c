@@ -19,17 +19,17 @@ typedef struct {
     attention call;
     const fc_buffer *out;
     real *lse;
-    sequence *sequences; // one for all, unless the cache is paged
+    sequence *sequences; // one for all, unless each has its own length
     int64_t count, state_items;
     real *states;
 } plan;
 
 FC_INLINE int64_t state_items(int64_t rows, int64_t d) { return round_up(rows * (d + 2), CACHE_LINE / REAL_BYTES); }
 
-// With a dense cache, the one sequence's heads run on through the batch.
+// With one length for all, the one sequence's heads run on through the batch.
 static kv_head head_of(const plan *job, const sequence *s, int64_t index) {
     const int64_t kv_heads = job->call.p->kv_heads;
-    kv_head h = job->call.p->block_size ? s->head : dense_head(&job->call, index / kv_heads, 0);
+    kv_head h = job->call.lengths ? s->head : dense_head(&job->call, index / kv_heads, 0);
     h.index = index % kv_heads;
     return h;
 }
@@ -50,10 +50,20 @@ FC_INLINE void store_row(fc_dtype dtype, void *out, const real *result, int64_t 
 static void finish(const plan *job, const kv_head *h, range rows, partial state) {
     const fc_attention_params *p = job->call.p;
     for (int64_t row = 0; row < length_of(rows); row++) {
-        int64_t index = query_at(h, rows.begin + row).index;
-        WITH_DTYPE(p->dtype, store_row, query_row(p, job->out, index), state.results + row * p->head_dim, p->head_dim,
-                   state.sums[row]);
-        if (job->lse) job->lse[index] = state.maxima[row] + BY_TYPE(logf, log)(state.sums[row]);
+        const query q = query_at(h, rows.begin + row);
+        const real sink = job->call.sinks ? load_one(p->sinks_dtype, job->call.sinks, q.head) : -INFINITY;
+        real top = state.maxima[row], sum = state.sums[row], divisor = sum;
+        if (sink != -INFINITY) {
+            // The second term makes a sink of +inf NaN.
+            const real smaller = BY_TYPE(expf, exp)(-BY_TYPE(fabsf, fabs)(sink - top)) + (sink - sink);
+            const bool leads = sink > top;
+            sum = leads ? sum * smaller + 1 : sum + smaller;
+            if (divisor != 0) divisor = leads ? sum / smaller : sum;
+            top = leads ? sink : top;
+        }
+        void *out = viewed_at(job->out, q.index * p->value_dim * dtype_size(p->dtype));
+        WITH_DTYPE(p->dtype, store_row, out, state.results + row * p->value_dim, p->value_dim, divisor);
+        if (job->lse) job->lse[q.index] = top + BY_TYPE(logf, log)(sum);
     }
 }
 
@@ -82,12 +92,12 @@ static const sequence *owner_of(const plan *job, int64_t item) {
 }
 
 static real *piece_state(const plan *job, const sequence *s, int64_t piece) {
-    return job->states + s->first_state + piece * state_items(s->head.rows, job->call.p->head_dim);
+    return job->states + s->first_state + piece * state_items(s->head.rows, job->call.p->value_dim);
 }
 
 static void attend_items(const void *context, int64_t begin, int64_t end, void *scratch) {
     const plan *job = context;
-    const int64_t d = job->call.p->head_dim;
+    const int64_t d = job->call.p->value_dim;
     char *rest = (char *)((real *)scratch + job->state_items);
     for (int64_t item = begin; item < end; item++) {
         const sequence *s = owner_of(job, item);
@@ -117,14 +127,14 @@ static void merge_heads(const void *context, int64_t begin, int64_t end, void *s
     const plan *job = context;
     const fc_attention_params *p = job->call.p;
     for (int64_t item = begin; item < end; item++) {
-        const sequence *s = &job->sequences[p->block_size ? item / p->kv_heads : 0];
+        const sequence *s = &job->sequences[job->call.lengths ? item / p->kv_heads : 0];
         if (s->pieces == 1) continue;
-        const int64_t index = p->block_size ? item % p->kv_heads : item;
+        const int64_t index = job->call.lengths ? item % p->kv_heads : item;
         const kv_head h = head_of(job, s, index);
-        partial first = state_at(piece_state(job, s, index * s->pieces), h.rows, p->head_dim);
+        partial first = state_at(piece_state(job, s, index * s->pieces), h.rows, p->value_dim);
         for (int64_t piece = 1; piece < s->pieces; piece++)
-            merge(first, state_at(piece_state(job, s, index * s->pieces + piece), h.rows, p->head_dim), h.rows,
-                  p->head_dim);
+            merge(first, state_at(piece_state(job, s, index * s->pieces + piece), h.rows, p->value_dim), h.rows,
+                  p->value_dim);
         finish(job, &h, (range){0, h.rows}, first);
     }
 }
@@ -150,7 +160,8 @@ static void cut(sequence *s, int64_t wanted) {
 
 static fc_status attend_sequences(plan *job) {
     const fc_attention_params *p = job->call.p;
-    const int64_t d = p->head_dim, all_heads = p->batch * p->kv_heads, heads = all_heads / job->count;
+    const int64_t d = p->value_dim, widest = max_i64(d, p->head_dim), all_heads = p->batch * p->kv_heads,
+                  heads = all_heads / job->count;
     int64_t items = 0, states = 0, bytes = 0;
     double cycles = 0;
     for (sequence *s = job->sequences; s < job->sequences + job->count; s++) {
@@ -164,9 +175,10 @@ static fc_status attend_sequences(plan *job) {
         states += s->pieces > 1 ? heads * s->pieces * state_items(s->head.rows, d) : 0;
         job->state_items =
             max_i64(job->state_items, s->side_by_side * state_items(min_i64(s->head.rows, QUERY_TILE), d));
-        bytes =
-            max_i64(bytes, s->head.rows <= FEW_QUERY_ROWS ? few_rows_scratch(d, s->side_by_side) : bands_scratch(d));
-        cycles += (double)heads * (double)(s->head.rows + 2) * (double)(length_of(s->keys) + 16) * (double)(d + 16);
+        bytes = max_i64(bytes, s->head.rows <= FEW_QUERY_ROWS ? few_rows_scratch(widest, s->side_by_side)
+                                                              : bands_scratch(widest));
+        cycles +=
+            (double)heads * (double)(s->head.rows + 2) * (double)(length_of(s->keys) + 16) * (double)(widest + 16);
     }
     if (items == 0) return FC_OK;
     if (states && !(job->states = fc_scratch(SCRATCH_SHARED, states * REAL_BYTES))) return FC_NO_MEMORY;
@@ -176,34 +188,39 @@ static fc_status attend_sequences(plan *job) {
     return fc_parallel(merge_heads, job, all_heads, 2.0 * (double)states / (double)all_heads / LANES, 0);
 }
 
+enum { TABLE = 4, SINKS, LENGTHS, QUERY_LENGTHS };
+
+// A ragged batch's queries lie end to end.
+static fc_status attend_all(plan *job, const fc_frame *frame) {
+    const fc_attention_params *p = job->call.p;
+    job->call.sinks = operand(frame, SINKS), job->call.lengths = operand(frame, LENGTHS);
+    job->count = job->call.lengths ? p->batch : 1;
+    sequence few[4] = {0};
+    if (!(job->sequences = job->count <= 4 ? few : calloc((size_t)job->count, sizeof(sequence)))) return FC_NO_MEMORY;
+    for (int64_t example = 0, tokens = 0; example < job->count; example++) {
+        kv_head h = dense_head(&job->call, example, 0);
+        if (p->ragged) {
+            const int64_t queries = index_at(p->query_lengths_dtype, operand(frame, QUERY_LENGTHS), example);
+            h.first_query = tokens * p->heads, h.head_step = 1, h.query_step = p->heads;
+            h.rows = job->call.group * queries, h.first_position = h.live_keys - queries;
+            tokens += queries;
+        }
+        job->sequences[example].head = h;
+    }
+    fc_status status = attend_sequences(job);
+    if (job->sequences != few) free(job->sequences);
+    return status;
+}
+
 fc_status FC_NAME(attention)(const fc_frame *frame) {
-    plan job = {attention_of(frame), &frame->buffers[5], frame->count > 6 ? operand(frame, 6) : NULL};
-    job.sequences = &(sequence){dense_head(&job.call, 0, 0)};
-    job.count = 1;
-    return attend_sequences(&job);
+    enum { OUT = LENGTHS + 1, LSE };
+    plan job = {attention_of(frame), &frame->buffers[OUT], frame->count > LSE ? operand(frame, LSE) : NULL};
+    return attend_all(&job, frame);
 }
 
 fc_status FC_NAME(paged_attention)(const fc_frame *frame) {
-    enum { TABLE = 4, CONTEXT_LENGTHS, QUERY_LENGTHS, OUT };
-    const fc_attention_params *p = frame->params;
-    plan job = {attention_of(frame), &frame->buffers[OUT], .count = p->batch};
+    plan job = {attention_of(frame), &frame->buffers[QUERY_LENGTHS + 1]};
     job.call.mask = NULL;
     job.call.table = operand(frame, TABLE);
-    if (!(job.sequences = calloc((size_t)p->batch, sizeof(sequence)))) return FC_NO_MEMORY;
-    for (int64_t example = 0, tokens = 0; example < p->batch; example++) {
-        kv_head h = dense_head(&job.call, example, 0);
-        int64_t queries = p->queries;
-        if (p->ragged) {
-            queries = index_at(p->query_lengths_dtype, operand(frame, QUERY_LENGTHS), example);
-            h.first_query = tokens * p->heads, h.head_step = 1, h.query_step = p->heads;
-            tokens += queries;
-        }
-        h.rows = job.call.group * queries;
-        h.live_keys = index_at(p->lengths_dtype, operand(frame, CONTEXT_LENGTHS), example);
-        h.first_position = h.live_keys - queries;
-        job.sequences[example].head = h;
-    }
-    fc_status status = attend_sequences(&job);
-    free(job.sequences);
-    return status;
+    return attend_all(&job, frame);
 }

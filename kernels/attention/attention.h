@@ -19,15 +19,16 @@ enum {
 // Strides count elements. `outer` is that of a sequence, or of a block.
 typedef struct {
     const void *data;
-    int64_t outer, head, key;
+    int64_t width, outer, head, key;
 } kv_cache;
 
 typedef struct {
     const fc_attention_params *p;
     kv_cache k, v;
-    const fc_buffer *q, *mask;  // the mask may be absent,
-    const void *slopes, *table; // and so may these
+    const fc_buffer *q, *mask; // the mask may be absent,
+    const void *slopes;        // and so may these
     int64_t group;
+    const void *table, *sinks, *lengths;
 } attention;
 
 // One KV head of one sequence.
@@ -46,7 +47,7 @@ typedef struct {
     range keys;                    // that its windows let it see
 } query;
 
-// The running softmax of some rows: their sums of weighted values [rows][head_dim], maxima, and sums of weights.
+// The running softmax of some rows: their sums of weighted values [rows][value_dim], maxima, and sums of weights.
 typedef struct {
     real *results, *maxima, *sums;
 } partial;
@@ -66,12 +67,12 @@ FC_INLINE range tile_from(int64_t first, range keys) {
     for (range tile = tile_from((keys).begin, keys); tile.begin < tile.end && !fc_interrupted();                       \
          tile = tile_from(tile.end, keys))
 
-FC_INLINE kv_cache cache_of(const fc_attention_params *p, const fc_buffer *buffer) {
-    const int64_t dense[] = {p->batch, p->kv_heads, p->keys, p->head_dim},
-                  paged[] = {p->blocks, p->block_size, p->kv_heads, p->head_dim}, size = dtype_size(p->kv_dtype);
+FC_INLINE kv_cache cache_of(const fc_attention_params *p, const fc_buffer *buffer, int64_t width) {
+    const int64_t dense[] = {p->batch, p->kv_heads, p->keys, width},
+                  paged[] = {p->blocks, p->block_size, p->kv_heads, width}, size = dtype_size(p->kv_dtype);
     int64_t strides[4];
     strides_along(buffer, p->block_size ? paged : dense, 4, 0, size, strides);
-    return (kv_cache){buffer->data, strides[0] / size, strides[p->block_size ? 2 : 1] / size,
+    return (kv_cache){buffer->data, width, strides[0] / size, strides[p->block_size ? 2 : 1] / size,
                       strides[p->block_size ? 1 : 2] / size};
 }
 
@@ -83,8 +84,8 @@ FC_INLINE void *query_row(const fc_attention_params *p, const fc_buffer *rows, i
 FC_INLINE attention attention_of(const fc_frame *frame) {
     const fc_attention_params *p = frame->params;
     return (attention){p,
-                       cache_of(p, &frame->buffers[1]),
-                       cache_of(p, &frame->buffers[2]),
+                       cache_of(p, &frame->buffers[1], p->head_dim),
+                       cache_of(p, &frame->buffers[2], p->value_dim),
                        &frame->buffers[0],
                        operand(frame, 4) ? &frame->buffers[4] : NULL,
                        operand(frame, 3),
@@ -93,12 +94,14 @@ FC_INLINE attention attention_of(const fc_frame *frame) {
 
 FC_INLINE kv_head dense_head(const attention *call, int64_t example, int64_t index) {
     const fc_attention_params *p = call->p;
-    int64_t last_aligned = p->live_keys - p->queries;
+    const int64_t keys =
+        call->lengths ? index_at(p->lengths_dtype, call->lengths, example * p->lengths_step) : p->live_keys;
+    const int64_t last_aligned = keys - p->queries;
     return (kv_head){call,
                      example,
                      index,
                      call->group * p->queries,
-                     p->live_keys,
+                     keys,
                      .first_position = p->alignment == FC_BOTTOM_RIGHT ? last_aligned
                                        : p->alignment == FC_TOP_LEFT   ? 0
                                                                        : max_i64(last_aligned, 0),
@@ -196,9 +199,10 @@ hiding stage_mask(const kv_head *h, const query *queries, int64_t count, range t
 void multiply_visible(const product *p, const real *scores, bool weights_are_a);
 
 // Brings all the rows of `count` neighbouring heads through some keys. Their states lie `stride` apart.
+// `width` is the greater of the keys' and the values'.
 void attend_few_rows(const kv_head *first, int64_t count, range keys, real *states, int64_t stride, char *scratch);
-int64_t few_rows_scratch(int64_t head_dim, int64_t heads);
+int64_t few_rows_scratch(int64_t width, int64_t heads);
 
 // The same for up to QUERY_TILE rows of one head.
 void attend_in_bands(const kv_head *h, range rows, range keys, partial state, char *scratch);
-int64_t bands_scratch(int64_t head_dim);
+int64_t bands_scratch(int64_t width);

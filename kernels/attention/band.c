@@ -12,14 +12,17 @@ void to_panels(const band *b, real *panels, const real *dense) {
 }
 
 void from_panels(const band *b, real *dense, const real *panels, int64_t rows) {
-    const int64_t d = b->h->call->p->head_dim;
+    const int64_t d = b->h->call->p->value_dim;
     for (int64_t row = 0; row < rows; row += PANEL)
         transpose(REAL_BYTES, dense + row * d, d * REAL_BYTES, panels + row * d, PANEL * REAL_BYTES, d,
                   min_i64(PANEL, rows - row));
 }
 
 void open_band(band *b, const kv_head *h, range rows, bool scales_after, real *dense) {
-    b->scales_after = scales_after;
+    // A power of two keeps q in bf16, and keeps a dot product from overflowing where its score would not.
+    const real scale = (real)h->call->p->scale;
+    const real early = scales_after ? (real)ldexp(1, (int)clamp_i64(scale ? ilogb(scale) : 0, -40, 0)) : scale;
+    b->late_scale = scales_after ? scale / early : 1;
     b->h = h;
     b->rows = length_of(rows);
     b->columns = round_up(b->rows, LANES);
@@ -28,24 +31,23 @@ void open_band(band *b, const kv_head *h, range rows, bool scales_after, real *d
         b->slopes[row] = slope_of(h->call, b->queries[row].head);
         b->maxima[row] = -INFINITY;
         b->sums[row] = 0;
-        stage_query(h->call, b->queries[row].index, scales_after ? 1 : (real)h->call->p->scale,
-                    dense + row * h->call->p->head_dim);
+        stage_query(h->call, b->queries[row].index, early, dense + row * h->call->p->head_dim);
     }
     b->keys = (range){b->queries[0].keys.begin, b->queries[b->rows - 1].keys.end};
     to_panels(b, b->q, dense);
 }
 
-void pair_queries(band *b, real *rows) {
+void pair_queries(band *b, real *dense, real *rows) {
     const attention *call = b->h->call;
     const int64_t d = call->p->head_dim;
-    for (int64_t row = 0; row < PANEL; row++) {
-        const matrix q = {query_row(call->p, call->q, b->queries[min_i64(row, b->rows - 1)].index), FC_BF16, false, 0,
-                          1};
-        if (!HAS_BF16_DOT || !pair_rows(rows + row * word_row(d), 0, q, 1, d)) {
-            b->words = NULL;
-            return;
-        }
-    }
+    bool ordinary = HAS_BF16_DOT;
+    for (int64_t row = 0; ordinary && row < b->rows; row++)
+        ordinary = are_ordinary(FC_BF16, query_row(call->p, call->q, b->queries[row].index), d);
+    narrow(FC_BF16, dense, dense, b->columns * d);
+    memset(rows, 0, (size_t)(PANEL * word_row(d)) * REAL_BYTES);
+    if (!ordinary || !pair_rows(rows, word_row(d), (matrix){dense, FC_BF16, false, d, 1}, b->columns, d))
+        b->words = NULL;
+    if (!b->words) return;
     transpose(REAL_BYTES, b->words, PANEL * REAL_BYTES, rows, word_row(d) * REAL_BYTES, PANEL, d / 2);
 }
 
@@ -57,7 +59,7 @@ void multiply_band(const band *b, const real *panels, const real *keys, int64_t 
 }
 
 static void apply_scale(const band *b, int64_t count, score_tile out) {
-    const real scale = (real)b->h->call->p->scale;
+    const real scale = b->late_scale;
     for (real *scores = out.scores; count > 0; count--, scores += out.stride) {
         for (int64_t at = 0; at < b->columns; at += LANES) store(scores + at, load(scores + at) * scale);
     }
@@ -117,7 +119,7 @@ hiding score_band(const band *b, const real *keys, range tile, score_tile out) {
                                         call->p->head_dim / 2, word_row(call->p->head_dim), out.stride});
     else
         multiply_band(b, b->q, keys, length_of(tile), out.scores, out.stride);
-    if (HAS_BF16_DOT && b->scales_after) apply_scale(b, length_of(tile), out);
+    if (HAS_BF16_DOT && b->late_scale != 1) apply_scale(b, length_of(tile), out);
     if (call->p->softcap) apply_cap(b, length_of(tile), out);
     if (call->slopes) add_slopes(b, tile, out);
     if (call->mask && (hides || call->p->mask_dtype != FC_U8)) add_mask(b, length_of(tile), out);

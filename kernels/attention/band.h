@@ -11,7 +11,7 @@ typedef struct {
     range keys;            // that any row may see
     real *q;               // in panels of [head_dim][PANEL]
     real *words;           // if given, q's panel for the bf16 dot instruction
-    bool scales_after;     // the scores take the scale, and q does not
+    real late_scale;       // the part of the scale that the scores take, and q does not
     query queries[WIDEST_BAND];
     real slopes[WIDEST_BAND], maxima[WIDEST_BAND], sums[WIDEST_BAND];
 } band;
@@ -35,11 +35,11 @@ typedef struct {
 // Fills all but the two addresses, and leaves the queries in `dense`, as [columns][head_dim], too.
 void open_band(band *b, const kv_head *h, range rows, bool scales_after, real *dense);
 
-// Fills `words` for a band of one panel, or drops them if its queries are not ordinary. `rows` is room for as many
-// keys.
-void pair_queries(band *b, real *rows);
+// Fills `words` for a band of one panel, or drops them if its queries are not ordinary. `dense` is as open_band left
+// it, and `rows` is room for as many keys.
+void pair_queries(band *b, real *dense, real *rows);
 
-// Between [columns][head_dim] and panels of [head_dim][PANEL].
+// Between [columns][head_dim] and panels of [head_dim][PANEL]. Results, on the way back, are as wide as values.
 void to_panels(const band *b, real *panels, const real *dense);
 void from_panels(const band *b, real *dense, const real *panels, int64_t rows);
 

@@ -36,7 +36,7 @@ static real adjust(workspace *w, int64_t row, range tile) {
 
 // Folds one row's scores into its maximum and sum, turns them into weights, and shrinks its result to match.
 static void weigh(workspace *w, int64_t row, range tile) {
-    const int64_t d = w->h.call->p->head_dim;
+    const int64_t d = w->h.call->p->value_dim;
     const real grown = adjust(w, row, tile);
     vreal shift = softmax_shift(splat(grown)), total = splat(0);
     for (int64_t at = row * KEY_TILE; at < row * KEY_TILE + length_of(tile); at += LANES) {
@@ -64,7 +64,7 @@ static int64_t use_cache(const workspace *w, product *p, const kv_cache *cache, 
     if (staged || (params->block_size && params->block_size < SHORTEST_RUN)) {
         p->b = stage_cache(&w->h, cache, (range){first, end}, w->tile);
         p->b_dtype = REAL_DTYPE;
-        p->b_step = params->head_dim;
+        p->b_step = cache->width;
         return end - first;
     }
     key_run run = run_from(&w->h, cache, first, end);
@@ -80,14 +80,14 @@ static const char *share_to_fetch(const workspace *heads, int64_t count, int64_t
                                   int64_t first) {
     const kv_head *h = &heads->h;
     const fc_attention_params *p = h->call->p;
-    if (first >= h->live_keys || cache->key != count * p->head_dim) return NULL;
+    if (first >= h->live_keys || cache->key != count * cache->width) return NULL;
     key_run run = run_from(h, cache, first, min_i64(first + KEY_TILE, h->live_keys));
-    return element_at(p->kv_dtype, run.first, at * run.count * p->head_dim);
+    return element_at(p->kv_dtype, run.first, at * run.count * cache->width);
 }
 
 static void attend(workspace *heads, int64_t count, range rows, range tile) {
     const attention *call = heads->h.call;
-    const int64_t d = call->p->head_dim, top = rows.begin * KEY_TILE;
+    const int64_t d = call->p->head_dim, dv = call->p->value_dim, top = rows.begin * KEY_TILE;
     hiding masked = HIDES_NONE;
     if (call->mask)
         masked = stage_mask(&heads->h, heads->queries + rows.begin, length_of(rows), tile, heads->weights + top);
@@ -108,17 +108,17 @@ static void attend(workspace *heads, int64_t count, range rows, range tile) {
     for (workspace *w = heads; w < heads + count; w++)
         for (int64_t row = rows.begin; row < rows.end; row++) weigh(w, row, tile);
 
-    p = (product){.mode = SUM_RESUME, .rows = length_of(rows), .columns = d};
-    p.a_row = KEY_TILE, p.a_step = 1, p.b_panel = PANEL, p.c_row = d;
+    p = (product){.mode = SUM_RESUME, .rows = length_of(rows), .columns = dv};
+    p.a_row = KEY_TILE, p.a_step = 1, p.b_panel = PANEL, p.c_row = dv;
     for (int64_t key = tile.begin; key < tile.end; key += p.depth) {
         for (workspace *w = heads; w < heads + count; w++) {
             p.a = w->weights + top + key - tile.begin;
-            p.c = w->state.results + rows.begin * d;
+            p.c = w->state.results + rows.begin * dv;
             p.depth = use_cache(w, &p, &call->v, key, tile.end, masked == HIDES_SOME);
             p.fetch =
                 share_to_fetch(heads, count, w - heads, key + p.depth == tile.end ? &call->k : &call->v, key + p.depth);
             p.fetch_panel = p.depth * PANEL * dtype_size(p.b_dtype);
-            if (masked == HIDES_SOME && !all_finite(p.b, p.depth * d))
+            if (masked == HIDES_SOME && !all_finite(p.b, p.depth * dv))
                 multiply_visible(&p, w->scores + top, true);
             else
                 multiply(&p);
@@ -126,22 +126,22 @@ static void attend(workspace *heads, int64_t count, range rows, range tile) {
     }
 }
 
-int64_t few_rows_scratch(int64_t head_dim, int64_t heads) {
-    return heads * ((int64_t)sizeof(workspace) + FEW_QUERY_ROWS * head_dim * REAL_BYTES + CACHE_LINE) +
-           KEY_TILE * head_dim * REAL_BYTES + CACHE_LINE;
+int64_t few_rows_scratch(int64_t width, int64_t heads) {
+    return heads * ((int64_t)sizeof(workspace) + FEW_QUERY_ROWS * width * REAL_BYTES + CACHE_LINE) +
+           KEY_TILE * width * REAL_BYTES + CACHE_LINE;
 }
 
 void attend_few_rows(const kv_head *first, int64_t count, range keys, real *states, int64_t stride, char *scratch) {
-    const int64_t d = first->call->p->head_dim, rows = first->rows;
+    const int64_t d = first->call->p->head_dim, dv = first->call->p->value_dim, rows = first->rows;
     workspace *heads = carve(&scratch, count * (int64_t)sizeof *heads);
-    real *staged = carve(&scratch, KEY_TILE * d * REAL_BYTES);
+    real *staged = carve(&scratch, KEY_TILE * max_i64(d, dv) * REAL_BYTES);
     for (workspace *w = heads; w < heads + count; w++, states += stride) {
         w->h = *first;
         w->h.index += w - heads;
-        w->state = state_at(states, rows, d);
+        w->state = state_at(states, rows, dv);
         w->q = carve(&scratch, rows * d * REAL_BYTES);
         w->tile = staged;
-        memset(w->state.results, 0, (size_t)(rows * d) * REAL_BYTES);
+        memset(w->state.results, 0, (size_t)(rows * dv) * REAL_BYTES);
         for (int64_t row = 0; row < rows; row++) {
             w->queries[row] = query_at(&w->h, row);
             w->state.maxima[row] = -INFINITY;

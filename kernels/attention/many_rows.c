@@ -22,7 +22,7 @@ typedef struct {
 } staged_tile;
 
 static void attend(workspace *w, band *b, staged_tile *tile, real *result) {
-    const int64_t d = b->h->call->p->head_dim;
+    const int64_t d = b->h->call->p->head_dim, dv = b->h->call->p->value_dim;
     const range seen = overlap(tile->keys, b->keys);
     const int64_t skipped = seen.begin - tile->keys.begin, count = length_of(seen);
     if (count <= 0) return;
@@ -32,24 +32,25 @@ static void attend(workspace *w, band *b, staged_tile *tile, real *result) {
     real decay[PANEL];
     weigh_band(b, w->scores, w->weights, PANEL, count, decay);
 
-    product p = {corner(tile->left, 0, skipped).data, w->weights, result, REAL_DTYPE, SUM_ADD, d, b->columns, count};
+    product p = {corner(tile->left, 0, skipped).data, w->weights, result, REAL_DTYPE, SUM_ADD, dv, b->columns, count};
     p.a_row = tile->left.row, p.a_step = tile->left.column, p.b_step = p.c_row = PANEL, p.decay = decay;
     if (hides && tile->values == UNCHECKED)
-        tile->values = all_finite(tile->v, length_of(tile->keys) * d) ? FINITE : NOT_FINITE;
+        tile->values = all_finite(tile->v, length_of(tile->keys) * dv) ? FINITE : NOT_FINITE;
     if (hides && tile->values == NOT_FINITE)
         multiply_visible(&p, w->scores, false);
     else
         multiply_cached(&p);
 }
 
-int64_t bands_scratch(int64_t head_dim) {
+int64_t bands_scratch(int64_t width) {
     int64_t rows = 2 * QUERY_TILE + 2 * KEY_TILE + TRANSPOSED_STRIDE;
-    const int64_t words = HAS_BF16_DOT ? (QUERY_TILE + KEY_TILE) * word_row(head_dim) : 0;
-    return (int64_t)sizeof(workspace) + (rows * head_dim + words) * REAL_BYTES + 6 * CACHE_LINE;
+    const int64_t words = HAS_BF16_DOT ? (QUERY_TILE + KEY_TILE) * word_row(width) : 0;
+    return (int64_t)sizeof(workspace) + (rows * width + words) * REAL_BYTES + 6 * CACHE_LINE;
 }
 
 void attend_in_bands(const kv_head *h, range rows, range keys, partial state, char *scratch) {
-    const int64_t d = h->call->p->head_dim, row_bytes = d * REAL_BYTES, bands = ceil_div(length_of(rows), PANEL);
+    const int64_t d = h->call->p->head_dim, dv = h->call->p->value_dim, row_bytes = max_i64(d, dv) * REAL_BYTES;
+    const int64_t bands = ceil_div(length_of(rows), PANEL);
     workspace *w = carve(&scratch, sizeof *w);
     real *q = carve(&scratch, bands * PANEL * row_bytes), *results = carve(&scratch, bands * PANEL * row_bytes);
     real *k = carve(&scratch, KEY_TILE * row_bytes), *v = carve(&scratch, KEY_TILE * row_bytes);
@@ -66,22 +67,23 @@ void attend_in_bands(const kv_head *h, range rows, range keys, partial state, ch
         open_band(&w->bands[at], h, (range){first, min_i64(first + PANEL, rows.end)}, takes_dots, k);
         if (!are_paired) continue;
         w->bands[at].words = words + (KEY_TILE + at * PANEL) * word_row(d);
-        pair_queries(&w->bands[at], words);
+        pair_queries(&w->bands[at], k, words);
         are_paired = w->bands[at].words;
     }
     EACH_TILE (some, keys) {
         staged_tile tile = {some, NULL, stage_cache(h, &h->call->v, some, v), words};
         if (!are_paired || !pair_keys(h, some, words)) tile.k = stage_cache(h, &h->call->k, some, k);
-        tile.left = (matrix){tile.v, REAL_DTYPE, false, 1, d};
+        tile.left = (matrix){tile.v, REAL_DTYPE, false, 1, dv};
         if (bands > 2) {
-            transpose(REAL_BYTES, transposed, TRANSPOSED_STRIDE * REAL_BYTES, tile.v, row_bytes, length_of(some), d);
+            transpose(REAL_BYTES, transposed, TRANSPOSED_STRIDE * REAL_BYTES, tile.v, dv * REAL_BYTES, length_of(some),
+                      dv);
             tile.left = (matrix){transposed, REAL_DTYPE, false, TRANSPOSED_STRIDE, 1};
         }
-        for (int64_t at = 0; at < bands; at++) attend(w, &w->bands[at], &tile, results + at * PANEL * d);
+        for (int64_t at = 0; at < bands; at++) attend(w, &w->bands[at], &tile, results + at * PANEL * dv);
     }
     for (int64_t at = 0; at < bands; at++) {
         const band *b = &w->bands[at];
-        from_panels(b, state.results + at * PANEL * d, results + at * PANEL * d, b->rows);
+        from_panels(b, state.results + at * PANEL * dv, results + at * PANEL * dv, b->rows);
         memcpy(state.maxima + at * PANEL, b->maxima, (size_t)b->rows * REAL_BYTES);
         memcpy(state.sums + at * PANEL, b->sums, (size_t)b->rows * REAL_BYTES);
     }

@@ -16,7 +16,7 @@ void stage_query(const attention *call, int64_t index, real scale, real *to) {
 
 const real *stage_cache(const kv_head *h, const kv_cache *cache, range keys, real *tile) {
     const fc_attention_params *p = h->call->p;
-    const int64_t d = p->head_dim;
+    const int64_t d = cache->width;
     for (int64_t key = keys.begin; key < keys.end;) {
         key_run run = run_from(h, cache, key, keys.end);
         const void *from = run.first;

@@ -1,7 +1,8 @@
 // Casts between the six float types, rounded once. Every type but f64 fits f32 exactly, so casts go through
-// it.
+// it. Those between an integer and a narrow float take two steps.
 #include "kernels/convert.h"
 #include "kernels/elementwise/broadcast.h"
+#include "kernels/integers/integers.h"
 #include "native/doubles.h"
 
 enum { TILE = 1024 };
@@ -51,16 +52,34 @@ static void cast_tile(const fc_cast_params *p, void *to, const void *from, int64
         narrow(p->to, to, values, count);
 }
 
+static void cast_integer_tile(const fc_cast_params *p, void *to, const void *from, int64_t count) {
+    _Alignas(CACHE_LINE) double tile[TILE];
+    fc_cast_params first = *p, second = *p;
+    if (p->from > FC_F64 && !is_integer(p->from)) {
+        widen(p->from, (real *)tile, from, count);
+        second.from = FC_F32;
+        cast_integers(&second, false, to, tile, count);
+    } else if (p->to > FC_F64 && !is_integer(p->to)) {
+        first.to = second.from = dtype_size(p->from) <= 2 ? FC_F32 : FC_F64;
+        cast_integers(&first, true, tile, from, count);
+        cast_tile(&second, to, tile, count);
+    } else {
+        cast_integers(p, false, to, from, count);
+    }
+}
+
 static void cast_span(const span *s) {
     const fc_cast_params *p = s->params;
     // An infinity of e5m2 saturates even on its way to e5m2.
-    const bool unchanged = p->from == p->to && !(p->to == FC_F8E5M2 && p->saturate);
+    const bool unchanged = p->from == p->to && !p->to_bool && !(p->to == FC_F8E5M2 && p->saturate);
     const int64_t most = !s->advance[0] ? SPAN_UNROLL_BYTES / dtype_size(p->from) : unchanged ? s->count : TILE;
     for (int64_t at = 0; at < s->count; at += most) {
         const int64_t count = min_i64(most, s->count - at);
         void *from = element_at(p->from, s->in[0], at & s->advance[0]), *to = element_at(p->to, s->out, at);
         if (unchanged)
             memmove(to, from, (size_t)(count * dtype_size(p->to)));
+        else if (is_integer(p->from) || is_integer(p->to))
+            cast_integer_tile(p, to, from, count);
         else
             cast_tile(p, to, from, count);
     }

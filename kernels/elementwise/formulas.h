@@ -45,6 +45,15 @@ FC_INLINE vreal small_power(vreal x, int64_t halves) {
     return halves < 0 ? top / result : result;
 }
 
+// The exact remainder makes the dividend a multiple of b, so rounding the quotient only undoes the division's error.
+FC_INLINE vreal formula_floor_div(arguments x) {
+    const vreal plain = x.a / x.b, rest = floored_remainder(x.a, x.b), whole = round_even((x.a - rest) / x.b);
+    const vreal small = choose(rest == x.a, flip_sign(splat(0), sign_of(plain)), splat(-1));
+    const vreal found =
+        choose(absolute(x.a) < absolute(x.b), small, choose(absolute(whole) < INFINITY, whole, round_down(plain)));
+    return with_plain_nan(choose((absolute(x.a) < INFINITY) | (x.b == 0), found, splat(NAN)));
+}
+
 FC_INLINE vreal formula_add(arguments x) { return x.a + x.b; }
 FC_INLINE vreal formula_sub(arguments x) { return x.a - x.b; }
 FC_INLINE vreal formula_mul(arguments x) { return x.a * x.b; }
@@ -97,6 +106,20 @@ FC_INLINE vreal formula_powi_backward(arguments x) {
 }
 
 FC_INLINE vreal formula_relu_backward(arguments x) { return keep_where(x.a > 0, x.b); }
+FC_INLINE vreal formula_silu_backward(arguments x) { return with_plain_nan(gate_slope(x.a, x.a) * x.b); }
+
+FC_INLINE vreal formula_gelu_backward(arguments x) {
+    const vreal square = x.a * x.a;
+    const vreal u = x.a * mul_add(square, splat((real)(TWICE_ROOT * GELU_CUBE)), splat((real)TWICE_ROOT));
+    return with_plain_nan(
+        gate_slope(u, x.a * mul_add(square, splat((real)(3 * TWICE_ROOT * GELU_CUBE)), splat((real)TWICE_ROOT))) * x.b);
+}
+
+FC_INLINE vreal formula_gelu_erf_backward(arguments x) {
+    const vreal density = exp_nonpositive(x.a * x.a * (real)-0.5, 0) * (real)0.39894228040143267794;
+    return with_plain_nan(mul_add(x.a, density, normal_cdf(x.a)) * x.b);
+}
+
 FC_INLINE vreal formula_silu_mul(arguments x) { return with_plain_nan(silu(x.a) * x.b); }
 FC_INLINE vreal formula_bias_gelu(arguments x) { return with_plain_nan(gelu_tanh(x.a + x.b)); }
 FC_INLINE vreal formula_bias_gelu_erf(arguments x) { return with_plain_nan(gelu_erf(x.a + x.b)); }

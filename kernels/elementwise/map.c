@@ -1,6 +1,7 @@
 // Applies one formula to broadcast operands. Bodies and tails share their arithmetic, so a value never depends
 // on its position. Cheap formulas have a loop for each 16-bit type; all else goes through widened tiles.
 #include "kernels/elementwise/map.h"
+#include "kernels/integers/integers.h"
 
 #include "kernels/convert.h"
 #include "kernels/elementwise/formulas.h"
@@ -164,6 +165,7 @@ formula_loop loop_of(const fc_formula_call *p) {
 
 fc_status FC_NAME(map)(const fc_frame *frame) {
     const fc_map_params *p = frame->params;
+    if (is_integer(p->call.dtype)) return map_integers(frame);
     formula_loop loop = loop_of(&p->call);
     elementwise call = {loop.apply, &p->call, p->rank, p->shape, p->broadcast, .out_item_bytes = loop.out_item_bytes};
     for (int input = 0; input < loop.inputs; input++) call.item_bytes[input] = dtype_size(p->call.input_dtypes[input]);

@@ -28,8 +28,6 @@ typedef struct {
     int64_t piece_depth;
 } plan;
 
-FC_INLINE bool is_integer(fc_dtype dtype) { return dtype == FC_I8 || dtype == FC_U8; }
-
 // `bias` has room for a block's widened bias.
 static block block_at(const plan *job, int64_t item, real *bias) {
     const fc_matmul_params *p = job->all.frame->params;

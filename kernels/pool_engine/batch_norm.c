@@ -14,9 +14,19 @@ typedef struct {
 } group;
 
 static void read_tile(const group *g, int slot, int64_t position, int64_t count, across *to) {
+    const fc_lane_walk *w = slot ? &g->p->dy : &g->p->x;
+    if (is_dense_f32(w) && g->lanes == GROUP && !g->p->transposed) {
+        const char *from = lane_of(w, operand(g->frame, slot), g->first) + position * REAL_BYTES;
+        // The hardware does not follow this many streams.
+        for (int64_t lane = 0; lane < GROUP; lane++)
+            for (int64_t at = 0; at < count * REAL_BYTES; at += CACHE_LINE)
+                __builtin_prefetch(from + lane * w->partition_bytes + TILE * REAL_BYTES + at, 0, 2);
+        transpose(REAL_BYTES, to, sizeof *to, from, w->partition_bytes, GROUP, count);
+        return;
+    }
     _Alignas(CACHE_LINE) real rows[GROUP][TILE];
     for (int64_t lane = 0; lane < g->lanes; lane++)
-        read_walk(slot ? &g->p->dy : &g->p->x, operand(g->frame, slot), g->first + lane, position, count, rows[lane]);
+        read_walk(w, operand(g->frame, slot), g->first + lane, position, count, rows[lane]);
     memset(rows + g->lanes, 0, (size_t)(GROUP - g->lanes) * sizeof *rows);
     if (!g->p->transposed) transpose(REAL_BYTES, to, sizeof *to, rows, sizeof *rows, GROUP, count);
     for (int64_t at = 0; g->p->transposed && at < count; at++)
@@ -108,23 +118,38 @@ fc_status FC_NAME(bn_stats)(const fc_frame *frame) { return for_each_group(frame
 fc_status FC_NAME(bn_aggregate)(const fc_frame *frame) { return for_each_group(frame, merge_stats); }
 fc_status FC_NAME(bn_gradient_sums)(const fc_frame *frame) { return for_each_group(frame, sum_gradients); }
 
+// Part of a walk, where it lies or else in `room`.
+FC_INLINE const real *run_of(const fc_lane_walk *w, const void *memory, int64_t lane, int64_t first, int64_t count,
+                             real *room) {
+    if (is_dense_f32(w)) return (const real *)lane_of(w, memory, lane) + first;
+    read_walk(w, memory, lane, first, count, room);
+    return room;
+}
+
 // This has no sum, so its vectors can run along the walk.
 static void propagate(const void *job, int64_t begin, int64_t end, void *scratch) {
     enum { RUN = 1024 };
     const fc_frame *frame = job;
     const fc_bundle_params *p = frame->params;
     const int64_t length = walk_length(&p->x);
-    real x[RUN] = {0}, dy[RUN] = {0};
+    real staged[2][RUN];
     for (int64_t lane = begin; lane < end; lane++) {
         const real *latch = (real *)operand(frame, 2) + 5 * lane;
         const real n = latch[0], mean = latch[1], scale = latch[2], a = latch[3], b = latch[4];
         for (int64_t first = 0; first < length; first += RUN) {
             const int64_t count = min_i64(RUN, length - first);
-            read_walk(&p->x, operand(frame, 0), lane, first, count, x);
-            read_walk(&p->dy, operand(frame, 1), lane, first, count, dy);
-            for (int64_t at = 0; at < count; at += LANES)
-                store_some(REAL_DTYPE, operand(frame, 3), lane * length + first + at, min_i64(LANES, count - at),
-                           (load(dy + at) * n - ((load(x + at) - mean) * b + a)) * scale);
+            const real *x = run_of(&p->x, operand(frame, 0), lane, first, count, staged[0]);
+            const real *dy = run_of(&p->dy, operand(frame, 1), lane, first, count, staged[1]);
+            real *out = (real *)operand(frame, 3) + lane * length + first;
+            int64_t at = 0;
+            for (; at + LANES <= count; at += LANES)
+                store(out + at, (load(dy + at) * n - ((load(x + at) - mean) * b + a)) * scale);
+            const int64_t rest = count - at;
+            if (rest)
+                store_some(
+                    REAL_DTYPE, out, at, rest,
+                    (load_some(REAL_DTYPE, dy, at, rest) * n - ((load_some(REAL_DTYPE, x, at, rest) - mean) * b + a)) *
+                        scale);
         }
     }
 }

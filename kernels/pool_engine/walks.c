@@ -7,7 +7,7 @@ static char *address_of(const fc_lane_walk *w, const void *memory, int64_t lane,
     int64_t element = 0;
     for (int axis = 0; position && axis < 4; position /= w->nums[axis++])
         element += position % w->nums[axis] * w->steps[axis];
-    return element_at(w->dtype, (const char *)memory + w->offset + lane * w->partition_bytes, element);
+    return element_at(w->dtype, lane_of(w, memory, lane), element);
 }
 
 void read_walk(const fc_lane_walk *w, const void *memory, int64_t lane, int64_t first, int64_t count, real *to) {

@@ -187,7 +187,9 @@ FC_NOINLINE void settle_run(const slab *s, const block *work, int64_t run, const
     const bool is_only = work->k <= RUN, is_last = (run + 1) * RUN >= work->k;
     const int64_t columns = work->columns;
     for (int64_t row = 0; row < work->rows; row++) {
-        const real *dots = s->sums + row * SUMS_ROW, scale = s->scales[row];
+        const real *dots = s->sums + row * SUMS_ROW;
+        // A small scale goes first and a large one last, so that nothing overflows on the way.
+        const real scale = s->scales[row], early = scale < 1 ? scale : 1, late = scale < 1 ? 1 : scale;
         const uint32_t excess = (uint32_t)s->excess[run * s->rows + row];
         real *to = work->sums + row * work->sums_row;
         fetch_lines(to, 4 * work->sums_row * REAL_BYTES, FINISHED_COLUMNS * REAL_BYTES + 1);
@@ -199,7 +201,7 @@ FC_NOINLINE void settle_run(const slab *s, const block *work, int64_t run, const
                 store(earlier, sum += run ? load(earlier) : splat(0));
                 if (!is_last) continue;
             }
-            store(to + at, sum * load(scales + at) * scale + load(bias + at));
+            store(to + at, sum * early * load(scales + at) * late + load(bias + at));
         }
     }
 }

@@ -1,5 +1,6 @@
 // argmax and argmin over the middle axis of [outer, length, inner]. The lowest index wins a tie.
 // A minimum is found as the maximum of the negated values.
+#include "kernels/integers/integers.h"
 #include "kernels/move/lanes.h"
 
 enum { BLOCK = 64 * LANES, COLUMNS = 512, PIECE_ITEMS = 1 << 17, FEW_OUTPUTS = 256, MOST_PIECES = 64 };
@@ -191,6 +192,7 @@ static bool beats(candidate later, candidate best) {
 
 fc_status FC_NAME(arg_extreme)(const fc_frame *frame) {
     const fc_arg_extreme_params *p = frame->params;
+    if (is_integer(p->dtype)) return find_extreme_integers(frame);
     if (p->length == 1) {
         memset(operand(frame, 1), 0, (size_t)frame->buffers[1].bytes);
         return FC_OK;

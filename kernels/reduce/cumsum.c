@@ -1,6 +1,7 @@
 // Inclusive prefix sums along the middle axis of [outer, length, inner]. The running total is kept in levels
 // (within a block, over blocks, over pieces), so that it does not stall on a long axis. Each level passes on
 // exactly the last value that it wrote, which keeps the sums of non-negative numbers from ever decreasing.
+#include "kernels/integers/integers.h"
 #include "kernels/move/lanes.h"
 
 enum { BLOCK_VECTORS = 128, COLUMNS = 1024, SHORTEST_PIECE = 1 << 16, MOST_PIECES = 64, SHORT_AXIS = 24 };
@@ -119,6 +120,7 @@ static void scan_sets(const void *frame, int64_t begin, int64_t end, void *scrat
 
 fc_status FC_NAME(cumsum)(const fc_frame *frame) {
     const fc_cumsum_params *p = frame->params;
+    if (is_integer(p->dtype)) return cumsum_integers(frame);
     // Short columns are summed in the same order either way, but a short row is not, so its batch must not choose.
     const int64_t width = p->length * p->inner;
     if (p->length <= SHORT_AXIS && (p->inner == 1 || (p->outer >= LANES && 2 * width <= LONGEST_LANE_ROW)))

@@ -1,5 +1,6 @@
 // Sum, mean, max and min over any axes. An accumulator takes at most a block of terms before it is emptied into
 // an f64 total, on whichever axis they lie. A minimum is the maximum of the negated values.
+#include "kernels/integers/integers.h"
 #include <stdlib.h>
 
 #include "kernels/convert.h"
@@ -317,5 +318,6 @@ static fc_status reduce_view(const fc_frame *frame) {
 }
 
 fc_status FC_NAME(reduce)(const fc_frame *frame) {
+    if (is_integer(((const fc_reduce_params *)frame->params)->dtype)) return reduce_integers(frame);
     return frame->buffers[0].view ? reduce_view(frame) : reduce_in_order(frame);
 }

@@ -29,10 +29,20 @@ FC_INLINE vreal relu(vreal x) { return greater_of(splat(0), x); }
 FC_INLINE vreal sigmoid(vreal x) { return times_sigmoid(splat(1), x); }
 FC_INLINE vreal gelu_erf(vreal x) { return x * normal_cdf(x); }
 
+#define TWICE_ROOT 1.59576912160573071176 // 2 sqrt(2 / pi)
+#define GELU_CUBE 0.044715
+
 // (1 + tanh u) / 2 is the sigmoid of 2u, which does not cancel.
 FC_INLINE vreal gelu_tanh(vreal x) {
-    const double twice_root = 1.59576912160573071176; // 2 sqrt(2 / pi)
-    return times_sigmoid(x, x * mul_add(x * x, splat((real)(twice_root * 0.044715)), splat((real)twice_root)));
+    return times_sigmoid(x, x * mul_add(x * x, splat((real)(TWICE_ROOT * GELU_CUBE)), splat((real)TWICE_ROOT)));
+}
+
+// The derivative of x * sigmoid(u), given x * du/dx. Both sigmoids come from the smaller exponential, so neither
+// cancels.
+FC_INLINE vreal gate_slope(vreal u, vreal stretch) {
+    const vreal small = exp_nonpositive(-absolute(u), 0), upper = 1 / (1 + small), lower = small * upper;
+    const vreal bend = keep_where(lower != 0, stretch * (lower * upper));
+    return choose(u < 0, lower, upper) + bend;
 }
 
 FC_INLINE vreal softplus(vreal x) { return relu(x) + log_one_plus(exponential(-absolute(x))); }

@@ -58,7 +58,7 @@ def test_transposed_weights_and_filters_are_packed():
     x = new(1, 16, 14, 14)
     assert_same_bits(compiled(x), ops.linear(ops.conv2d(x, filters), ops.pack(w)))
     convolution, product = compiled.plan(x).steps
-    assert len(convolution._operands) == 3
+    assert len(convolution._operands) == 4
     assert product._call.fields["b_packed"]
 
 

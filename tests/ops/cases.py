@@ -63,10 +63,11 @@ def matmul(a_shape, b_shape, transposed=""):
     return operands
 
 
-def attention(heads, kv_heads, queries, keys, head_dim, cache=None):
+def attention(heads, kv_heads, queries, keys, head_dim, cache=None, value_dim=0):
     def operands(new, length):
-        sq, sk, d = (length if size is None else size for size in (queries, keys, head_dim))
-        return (new(2, heads, sq, d), new(2, kv_heads, sk, d, dtype=cache), new(2, kv_heads, sk, d, dtype=cache))
+        sq, sk, d, dv = (length if size is None else size for size in (queries, keys, head_dim, value_dim))
+        dv = d if value_dim == 0 else dv
+        return (new(2, heads, sq, d), new(2, kv_heads, sk, d, dtype=cache), new(2, kv_heads, sk, dv, dtype=cache))
 
     return operands
 
@@ -75,12 +76,12 @@ def with_grad(operands):
     return lambda new, n: (*(given := operands(new, n)), new(*given[0].shape))
 
 
-def paged(queries, block_size, head_dim):
+def paged(queries, block_size, head_dim, value_dim=None):
     """Three sequences, the longest of which follows the length."""
 
     def operands(new, n):
         width, d = n // block_size + 1, head_dim or n
-        q, caches = new(3, 4, queries, d), (new(9, block_size, 2, d), new(9, block_size, 2, d))
+        q, caches = new(3, 4, queries, d), (new(9, block_size, 2, d), new(9, block_size, 2, value_dim or d))
         return q, *caches, new.indices(9, 3, width, dtype=np.int32), np.uint32([n, 0, n // 3])
 
     return operands
@@ -96,6 +97,35 @@ def scan(length, heads, state_dim, head_dim=0):
         steps = new(2, t, h) if head_dim == 0 else np.abs(new(2, t, h, scale=0.2))
         b, c = new(2, 2, t, *groups, s, scale=0.5)
         return new(2, t, h, *inner), steps, rates, b, c, None if groups else True, new(2, h, *inner, s)
+
+    return operands
+
+
+def delta(length, key_dim, value_dim):
+    def operands(new, n):
+        t, dk, dv = (n if size is None else size for size in (length, key_dim, value_dim))
+        gates = -np.abs(new(2, t, 4, scale=0.2)), np.abs(new(2, t, 4, scale=0.3))
+        state = new(2, 4, dk, dv, dtype="f64" if new.dtype == "f64" else "f32")
+        return new(2, t, 2, dk), new(2, t, 2, dk), new(2, t, 4, dv), *gates, None, True, state
+
+    return operands
+
+
+def experts(tokens, k, n):
+    def operands(new, length):
+        rows, depth, columns = (length if size is None else size for size in (tokens, k, n))
+        w = new(5, columns, depth, scale=max(depth, 1) ** -0.5)
+        return new(rows, depth), w, new.indices(5, rows, 3), new(5, columns)
+
+    return operands
+
+
+def channels(shape, *kinds):
+    """x, and then its gradient or a vector of each kind."""
+
+    def operands(new, n):
+        (x,) = shaped(*shape)(new, n)
+        return x, *(new(*x.shape) if kind == "grad" else getattr(new, kind)(x.shape[1]) for kind in kinds)
 
     return operands
 
@@ -158,6 +188,9 @@ PADS = [
 ]
 
 CAUSAL = {"causal": True}
+SINKS = {"sinks": np.float32([0.5, -np.inf, 30, -2])}
+BUT_F64 = tuple(dtype for dtype in FLOATS if dtype != "f64")
+RESIZING = ("nearest", "bilinear", "bicubic")
 
 CASES = [
     *(Case(op, two, ulps=0.5) for op in ("sub", "div", "rem", "relu_backward")),
@@ -409,6 +442,138 @@ CASES = [
     Case("paged_attention", paged(1, 16, 8), slack=32, large=3001),
     Case("paged_attention", paged(7, 3, 8), slack=32, options={"window": 50}, large=1001),
     Case("paged_attention", paged(2, 9, None), slack=32, large=101),
+    Case("paged_attention", paged(2, 16, 8, 20), slack=32, options=SINKS, large=3001, dtypes=BUT_F64),
+    *(
+        Case(
+            "attention",
+            attention(4, 2, *sizes, value_dim=width),
+            slack=32,
+            options=SINKS | more,
+            large=large,
+            dtypes=BUT_F64,
+            result=result,
+        )
+        for *sizes, width, more, large, result in [
+            (1, None, 24, 7, CAUSAL, 2001, None),
+            (3, 21, None, 33, CAUSAL, 301, None),
+            (37, 50, 12, None, CAUSAL, 301, None),
+            (None, 20, 40, 8, {**CAUSAL, "return_lse": True}, 301, 1),
+        ]
+    ),
+    *(
+        Case(
+            "attention",
+            attention(2, 1, sq, None, 8),
+            slack=32,
+            options=lambda n: {"k_len": np.int32([n // 3, n]), **CAUSAL},
+            large=2001,
+        )
+        for sq in (1, 21)
+    ),
+    *(
+        Case(
+            "top_k",
+            shaped(*shape, values=values),
+            options=lambda n, k=k, nan=nan: {"k": min(k, n), "nan": nan},
+            large=large,
+            result=result,
+        )
+        for result in (0, 1)
+        for shape, values, k, nan, large in [
+            ((3, None), "special", 5, "skip", 100_001),
+            ((3, None), "sparse_nan", 70, "propagate", 100_001),
+            ((2, None), "integers", 10**9, "skip", 30_001),
+        ]
+    ),
+    *(
+        Case(
+            "sample",
+            lambda new, n: (new(5, n, scale=3), np.linspace(0, 0.99, 5)),
+            options=options,
+            shortest=1,
+            large=3001,
+        )
+        for options in [{}, {"temperature": 0}, {"top_k": 7, "temperature": 0.7}, {"top_p": 0.8}, {"min_p": 0.1}]
+    ),
+    *(
+        Case("route", operands, slack=8, options=options, large=3001, result=result)
+        for result in (0, 1)
+        for operands, options in [
+            (lambda new, n: (new(n, 11), 3), {}),
+            (lambda new, n: (new(3, n + 2), 2), {"normalise": False}),
+            (lambda new, n: (new(n, 24), 4, "sigmoid", new(24, scale=0.1), 4, 2), {"scale": 2.5}),
+        ]
+    ),
+    *(
+        Case(op, images(shape), slack=64 if op == "resize" else 16, options=options, shortest=1, large=3001)
+        for op, shape, options in [
+            ("avg_pool2d", (2, 3, 5, None), {"kernel": 3, "stride": 2, "padding": 1}),
+            ("avg_pool2d", (1, 3, None, 9), {"kernel": (2, 3), "padding": 1, "count_include_pad": False}),
+            ("adaptive_avg_pool2d", (2, None, 7, 7), {"size": 1}),
+            ("adaptive_avg_pool2d", (2, 2, 7, None), {"size": (3, 10)}),
+            *(("resize", (1, 3, 6, None), {"size": (9, 37), "mode": mode}) for mode in RESIZING),
+            *(
+                (
+                    "resize",
+                    (1, 2, 9, 11),
+                    lambda n, mode=mode: {"size": (4, n), "mode": mode, "align_corners": mode != "nearest"},
+                )
+                for mode in RESIZING
+            ),
+        ]
+    ),
+    Case(
+        "avg_pool2d_backward",
+        lambda new, n: (new(2, 3, 3, n + 1), (2, 3, 5, 2 * n + 1), 3, 2, 1, False),
+        slack=16,
+        large=3001,
+    ),
+    Case("adaptive_avg_pool2d_backward", lambda new, n: (new(2, 3, 3, 5), (2, 3, 7, n + 1)), slack=16, large=3001),
+    Case(
+        "conv1d",
+        images((2, 4, None), (6, 2, 3), (6,)),
+        slack=32,
+        options={"padding": (2, 1), "groups": 2},
+        shortest=1,
+        large=3001,
+    ),
+    Case(
+        "conv1d",
+        images((1, 9, None), (20, 9, 3)),
+        slack=32,
+        options={"padding": 1, "stride": 2},
+        shortest=1,
+        large=3001,
+        packed=1,
+    ),
+    *(
+        Case(op, channels(shape, *kinds), slack=32, large=large, result=result, shortest=1)
+        for shape, large in [((3, 5, None), 30_001), ((9, None), 9001), ((None, 19, 2), 3001)]
+        for op, kinds, results in [
+            ("batch_norm", ("__call__", "positive", "__call__", "__call__"), [None]),
+            ("batch_norm_training", ("__call__", "__call__"), [0, 1, 2]),
+            ("batch_norm_backward", ("grad", "__call__", "positive", "__call__"), [0, 1, 2]),
+        ]
+        for result in results
+    ),
+    Case("group_norm", lambda new, n: (new(2, 6, n), 2, new(6), new(6)), slack=32, large=30_001),
+    Case("group_norm", lambda new, n: (new(2, 3 * n + 9), 3), slack=32, large=30_001),
+    *(
+        Case(op, images(shape, shape), slack=32, large=9001, result=result)
+        for shape in [(5, None), (None, 19)]
+        for op, result in [("rms_norm_backward_weight", None), *(("layer_norm_backward_weights", at) for at in (0, 1))]
+    ),
+    Case("embedding_backward", lambda new, n: (new.integers(2, 9, n), new.indices(5, 2, 9), 7, 3), large=9001),
+    *(
+        Case("gated_delta_rule", delta(*sizes), slack=64, large=large, result=result)
+        for result in (0, 1)
+        for *sizes, large in [(None, 9, 20, 601), (5, None, 7, 601), (5, 6, None, 601)]
+    ),
+    *(
+        Case("grouped_linear", experts(*sizes), slack=32, packed=packed, large=1201)
+        for packed in (None, 1)
+        for sizes in [(1, 70, None), (None, 19, 40), (9, None, 21)]
+    ),
 ]
 
 

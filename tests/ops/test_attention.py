@@ -77,6 +77,11 @@ def test_bf16_scores_keep_subnormals_and_their_bits(d, tiny, every_level):
     assert_close(ops.attention(*operands, scale=1), reference.attention(*operands, scale=1), slack=64)
 
 
+def test_a_bf16_score_that_fits_does_not_overflow_before_its_scale(every_level):
+    q = ops.cast(np.full((1, 1, 64, 64), 4e18), "bf16")
+    assert (ops.attention(q, q, np.ones_like(q)) == 1).all()
+
+
 def option_sets(new, heads, queries, keys):
     """Every combination of options."""
     hidden = np.where(new.mask(heads, queries, keys), wide(new(queries, keys)), -np.inf)

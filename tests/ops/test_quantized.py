@@ -112,7 +112,12 @@ def exact_int8_product(x, w):
     """The documented arithmetic, in NumPy."""
     steps = np.abs(x).max(1, keepdims=True, initial=0) / np.float32(127)
     codes = np.rint(x * (np.float32(1) / np.where(steps, steps, 1)))
-    return (codes.astype(np.float64) @ w.data.view(np.int8).T).astype(np.float32) * w.scales * steps
+    return (
+        (codes.astype(np.float64) @ w.data.view(np.int8).T).astype(np.float32)
+        * np.minimum(steps, 1)
+        * w.scales
+        * np.maximum(steps, 1)
+    )
 
 
 @pytest.mark.emulated
@@ -142,9 +147,16 @@ def test_int8_never_saturates(k, every_level):
         np.testing.assert_allclose(ops.linear(x, weight), np.outer([127, -127], [127, -128, 0]) * k, rtol=2e-7)
 
 
+@pytest.mark.parametrize(("x", "w"), [(1e-5, 1e35), (1e35, 1e-5)])
+def test_int8_scales_do_not_overflow_on_the_way(x, w):
+    x, w = np.full((2, 1, 4096), [[[x]], [[w]]], np.float32)
+    np.testing.assert_allclose(ops.linear(x, ops.quantize(w, "int8")), 4.096e33, rtol=1e-6)
+
+
 def test_int8_has_one_scale_for_each_row():
     w = ops.quantize([[254, -3.2, 1], [0, 0, 0], [-127, 0.6, 5]], "int8")
     assert (w.scales.tolist(), w.absmax, w.block_size, w.nbytes) == ([2, 0, 1], None, None, 21)
+    assert not np.signbit(w.scales).any()
     assert w.data.view(np.int8).tolist() == [[127, -2, 0], [0, 0, 0], [-127, 1, 5]]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from fuelcpu._core import routines
 from fuelcpu._core.geometry import Fields
+from fuelcpu._core.native import ffi
 from fuelcpu.dispatch._kernels import (  # noqa: F401
     attention,
     conv,
@@ -20,21 +21,38 @@ from fuelcpu.dispatch._kernels import (  # noqa: F401
     rows,
     scan,
 )  # fmt: skip
-from fuelcpu.dispatch._kernels.entry import KERNELS, Kernel, Key, Operands, Real, Signed, keys, with_parameters
+from fuelcpu.dispatch._kernels.entry import KERNELS, Kernel, Key, Operands, Real, Signed, Sizes, keys, with_parameters
 
 __all__ = ["KERNELS", "Kernel", "Key", "Operands", "named_kernels", "plain_kernel"]
 
 
+def _parameter(kind: Any) -> Any:
+    return Sizes if kind.kind == "array" else Real if kind.cname == "double" else Signed
+
+
 def plain_kernel(routine: routines.Routine) -> Kernel:
-    """The entry of a routine on floats that has no other. Its params are the struct's required numbers."""
+    """The entry of a routine on floats that has no other. Its params are the struct's numbers, dtypes aside."""
+    writes = routine.writes.split()
+    buffers = [*routine.reads.split(), writes[0]]
+    words = routine.key.split() or ["T"] * sum(not word.endswith("?") for word in buffers) + ["W"] * len(writes[1:])
+    pattern, further = words[: len(words) - len(writes[1:])], words[len(words) - len(writes[1:]) :]
+    other = next((word for word in pattern[:-1] if word != "T"), "")
+    dtypes = [name for name in routine.required if name.endswith("dtype")]
 
     def preset(call: Operands, **params: Any) -> Fields:
-        return {"dtype": call.dtype, **params}
+        return {name: other if name in ("index_dtype", "uniform_dtype") else call.dtypes[0] for name in dtypes} | params
 
-    buffers = f"{routine.reads} {routine.writes.split()[0]}"
-    numbers = {name: Real if c.cname == "double" else Signed for name, c in routine.required.items() if name != "dtype"}
-    pattern = "T " * sum(not word.endswith("?") for word in buffers.split())
-    return Kernel(routine.name, routine, buffers, keys(pattern), with_parameters(preset, numbers), name=None)
+    fields = {name: field.type for name, field in ffi.typeof(f"fc_{routine.name}_params").fields}
+    numbers = {name: _parameter(kind) for name, kind in routine.required.items() if name not in dtypes}
+    optional = {
+        name: _parameter(kind)
+        for name, kind in fields.items()
+        if name not in routine.required and not name.endswith("dtype")
+    }
+    preset = with_parameters(preset, numbers, optional)
+    return Kernel(
+        routine.name, routine, " ".join(buffers), keys(" ".join(pattern)), preset, name=None, further=tuple(further)
+    )
 
 
 _preset = {kernel.routine for kernel in KERNELS}

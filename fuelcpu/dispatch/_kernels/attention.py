@@ -30,7 +30,7 @@ def _keys(*others: str, starts: Sequence[Key] = _MIXED) -> tuple[Key, ...]:
 
 
 def _sizes(call: Operands, *sizes: int) -> Fields:
-    named = zip(("batch", "heads", "kv_heads", "queries", "head_dim"), sizes, strict=True)
+    named = zip(("batch", "heads", "kv_heads", "queries", "head_dim", "value_dim"), (*sizes, sizes[-1]), strict=True)
     return {"dtype": call.dtypes[0], "kv_dtype": call.dtypes[1], **dict(named)}
 
 
@@ -122,5 +122,5 @@ def _paged(
         **_sizes(call, b, hq, hkv, sq, d),
         **score_fields(softmax_scale, softcap, True, window, None),
         **{"block_size": block_size, "table_width": max_blocks_per_seq, "blocks": num_blocks},
-        **{"table_dtype": "u32", "lengths_dtype": "u32"},
+        **{"table_dtype": "u32", "lengths_dtype": "u32", "lengths_step": 1},
     }

@@ -1,10 +1,11 @@
 """Elementwise formulas and casts."""
 
 from functools import partial
+from itertools import permutations
 from typing import Any
 
 from fuelcpu._core import routines
-from fuelcpu._core.dtypes import CASTABLE, ITEM_BYTES
+from fuelcpu._core.dtypes import CASTABLE, INTEGERS, ITEM_BYTES
 from fuelcpu._core.geometry import Fields, ranked
 from fuelcpu.dispatch._kernels.entry import (
     Flag,
@@ -40,10 +41,13 @@ def _list(formula: Formula) -> None:
     name, inputs = formula.name, formula.buffers or ("input" if formula.inputs == 1 else "lhs rhs")
     listed: Any = partial(kernel, **_details(formula))
     preset = with_parameters(flat, parameters)
-    if formula.predicate:
-        listed(name, routines.MAP, f"{inputs} out", keys("T " * formula.inputs + "u8"), name="{op}_{0}_u8")(preset)
-    else:
-        listed(name, routines.MAP, f"{inputs} out", keys("T " * (formula.inputs + 1)))(preset)
+    pattern, spelling = (
+        "T " * formula.inputs + ("u8" if formula.predicate else "T"),
+        "{op}_{0}" + "_u8" * formula.predicate,
+    )
+    listed(
+        name, routines.MAP, f"{inputs} out", keys(pattern), keys(pattern, INTEGERS * formula.integers), name=spelling
+    )(preset)
     if formula.inputs == 1 and formula.in_place and not formula.predicate:
         op = "inplace_affine" if name == "affine" else f"{name}_inplace"
         listed(op, routines.MAP, "out", keys("T T"), name=f"{name}_inplace_{{0}}", slots="out out")(preset)
@@ -58,7 +62,8 @@ for _formula in FORMULAS.values():
     "cast",
     routines.CAST,
     "input out",
-    tuple((source, target) for source in CASTABLE for target in CASTABLE if source != target),
+    tuple(permutations(CASTABLE, 2)),
+    tuple(key for key in permutations(CASTABLE + INTEGERS, 2) if not set(key) <= set(CASTABLE)),
     name="cast_{0}_to_{1}",
     max_ulp=0.5,
     notes="fp8 targets saturate",
@@ -72,6 +77,18 @@ def _cast(call: Operands, *, saturate: Flag = True) -> Fields:
 def _bias_gelu(call: Operands, outer_count: Size, last_dim: Size, *, exact: Flag = False) -> Fields:
     formula = FORMULAS["bias_gelu_erf" if exact else "bias_gelu"]
     return _map_fields(formula, call.dtype, [outer_count, last_dim]) | {"broadcast": [0, 0b01]}
+
+
+for _op in ("and", "or", "xor", "not"):
+    _inputs = "input" if _op == "not" else "lhs rhs"
+    kernel(
+        f"logical_{_op}",
+        routines.LOGICAL,
+        f"{_inputs} out",
+        (("u8",) * (len(_inputs.split()) + 1),),
+        name=None,
+        max_ulp=0,
+    )(with_parameters(partial(lambda op, call: {"op": op, **ranked([call.elements("out", 1)])}, _op), {}))
 
 
 @kernel("where", routines.SELECT, "cond a b out", keys("u8 T T T"), name="where_{1}", max_ulp=0)

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 from fuelcpu._core import scalars
-from fuelcpu._core.dtypes import FLOATS, ITEM_BYTES
+from fuelcpu._core.dtypes import FLOATS, ITEM_BYTES, working_type
 from fuelcpu._core.errors import FuelValueError
 from fuelcpu._core.geometry import ACTIVATIONS, Fields, Shape
 from fuelcpu._core.routines import Routine
@@ -55,8 +55,8 @@ def per_element(flops: int) -> Flops:
 
 
 def keys(pattern: str, dtypes: Iterable[str] = FLOATS) -> tuple[Key, ...]:
-    """A key such as "T u32 T" for each dtype T."""
-    return tuple(tuple(dtype if word == "T" else word for word in pattern.split()) for dtype in dtypes)
+    """A key such as "T u32 T" for each dtype T. W is its working type."""
+    return tuple(tuple({"T": x, "W": working_type(x)}.get(word, word) for word in pattern.split()) for x in dtypes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +82,10 @@ class Kernel:
     """From the shapes and the kernel's parameters, where the routine's count for each element will not do."""
     max_ulp: float | None = None
     notes: str = ""
+    further: Key = ("W",)
+    """The dtypes of its further outputs."""
+    unnamed: int = 0
+    """This many of the last keys have no byte kernel."""
 
     @cached_property
     def parameters(self) -> list[inspect.Parameter]:
@@ -110,7 +114,7 @@ class Kernel:
     def names(self) -> dict[str, Key]:
         """Where several keys share a name, it stands for the first."""
         named: dict[str, Key] = {}
-        for key in (self.keys or [()]) if self.name else ():
+        for key in (self.keys[: len(self.keys) - self.unnamed] or [()]) if self.name else ():
             named.setdefault(str(self.name).format(*key, op=self.op), key)
         return named
 
@@ -136,22 +140,25 @@ def _listed(op: str) -> Kernel:
     return next(kernel for kernel in KERNELS if kernel.op == op and kernel.keys)
 
 
-def with_parameters(preset: Callable[..., Fields], parameters: Mapping[str, Any]) -> Callable[..., Fields]:
+def with_parameters(
+    preset: Callable[..., Fields], parameters: Mapping[str, Any], optional: Mapping[str, Any] | None = None
+) -> Callable[..., Fields]:
     """Gives `preset(call, **params)` these parameters, by their annotations."""
-    kind, annotations = inspect.Parameter.POSITIONAL_OR_KEYWORD, {"call": Operands, **parameters}
+    new, annotations = inspect.Parameter, {"call": Operands, **parameters}
     vars(preset)["__signature__"] = inspect.Signature(
-        [inspect.Parameter(x, kind, annotation=annotations[x]) for x in annotations]
+        [new(name, new.POSITIONAL_OR_KEYWORD, annotation=kind) for name, kind in annotations.items()]
+        + [new(name, new.KEYWORD_ONLY, default=0, annotation=kind) for name, kind in (optional or {}).items()]
     )
     return preset
 
 
 def kernel(
-    op: str, routine: Routine, buffers: str, keys: tuple[Key, ...], **details: Any
+    op: str, routine: Routine, buffers: str, keys: tuple[Key, ...], unnamed: tuple[Key, ...] = (), **details: Any
 ) -> Callable[[_Preset], _Preset]:
     """Lists the decorated preset. `details` are the other fields of `Kernel`."""
 
     def add(preset: _Preset) -> _Preset:
-        KERNELS.append(Kernel(op, routine, buffers, keys, preset, **details))
+        KERNELS.append(Kernel(op, routine, buffers, keys + unnamed, preset, unnamed=len(unnamed), **details))
         return preset
 
     return add

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fuelcpu._core import routines, scalars
+from fuelcpu._core.dtypes import INTEGERS
 from fuelcpu._core.errors import FuelValueError
 from fuelcpu._core.geometry import Fields, around_axis, axes_mask, ranked, reduced_to
 from fuelcpu.dispatch._kernels.entry import Flag, Key, Operands, Size, Sizes, kernel, keys
@@ -14,7 +15,15 @@ def _shape_from_layout(key: Key, layouts: Sequence[Any]) -> Fields:
 
 
 def _list_arg_extreme(op: str, minimum: bool) -> None:
-    @kernel(op, routines.ARG_EXTREME, "input out", keys("T u32"), implied=_shape_from_layout, max_ulp=0)
+    @kernel(
+        op,
+        routines.ARG_EXTREME,
+        "input out",
+        keys("T u32"),
+        keys("T u32", INTEGERS),
+        implied=_shape_from_layout,
+        max_ulp=0,
+    )
     def preset(call: Operands, input_shape: Sizes, dim: Size, *, propagate_nan: Flag = False) -> Fields:
         scalars.integer("dim", dim, 0, len(input_shape) - 1)
         return {
@@ -30,9 +39,19 @@ _list_arg_extreme("argmin_dim", minimum=True)
 
 
 def _list_reduction(op: str) -> None:
-    details = {"max_ulp": 0 if op in ("max", "min") else None}
+    details: dict[str, Any] = {"max_ulp": None if op in ("sum", "mean") else 0}
+    integers = {"mean": (), "any": ["u8"], "all": ["u8"]}.get(op, INTEGERS)
+    floats: dict[str, Any] = {"keys": (), "name": None} if op in ("any", "all") else {"keys": keys("T T")}
 
-    @kernel(f"{op}_reduce", routines.REDUCE, "input out", keys("T T"), implied=_shape_from_layout, **details)
+    @kernel(
+        f"{op}_reduce",
+        routines.REDUCE,
+        "input out",
+        **floats,
+        unnamed=keys("T T", integers),
+        implied=_shape_from_layout,
+        **details,
+    )
     def along_axes(call: Operands, input_shape: Sizes, reduce_dims: Sizes, *, propagate_nan: Flag = False) -> Fields:
         if list(reduce_dims) != [axis for axis in range(len(input_shape)) if axis in reduce_dims]:
             raise FuelValueError(
@@ -56,10 +75,10 @@ def _list_reduction(op: str) -> None:
         kernel("reduce_max_to_backward", routines.MAX_BACKWARD, "x upstream out", keys("T T T"))(to_shape)
 
 
-for _op in ("sum", "mean", "max", "min"):
+for _op in ("sum", "mean", "max", "min", "any", "all"):
     _list_reduction(_op)
 
 
-@kernel("cumsum", routines.CUMSUM, "input out", keys("T T"))
+@kernel("cumsum", routines.CUMSUM, "input out", keys("T T"), keys("T T", INTEGERS))
 def _cumsum(call: Operands, outer: Size, dim_size: Size, inner: Size) -> Fields:
     return {"dtype": call.dtype, "outer": outer, "length": dim_size, "inner": inner}

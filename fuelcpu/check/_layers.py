@@ -1,0 +1,150 @@
+"""Allowances for pooling, resizing, the norms over channels, and the delta rule."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fuelcpu import ops, reference
+from fuelcpu._core.dtypes import Array
+from fuelcpu.check._arguments import Arguments, finite, rule, wide
+from fuelcpu.check._arithmetic import Budget, Expectation, Sum
+
+
+@rule(ops.avg_pool2d, ops.adaptive_avg_pool2d, ops.avg_pool2d_backward, ops.adaptive_avg_pool2d_backward)
+def _average(given: Arguments) -> Expectation:
+    name, value = next(iter(given)), given.exactly()
+    magnitude = given.changed(**{name: np.abs(finite(given[name]))}).exactly()
+    areas = math.prod(np.shape(given[name])[2:]) / max(math.prod(value.shape[2:]), 1)
+    count = math.prod(np.broadcast_to(given["kernel"], 2)) if "kernel" in given else 4 * max(areas, 1)
+    total = Sum(count + 4, magnitude, magnitude)
+    return Expectation(value, lambda b: b.error(total) + 2 * b.h * magnitude + b.tiny * (b.h or b.u))
+
+
+@rule(ops.resize)
+def _resize(given: Arguments) -> Expectation:
+    """A device rounds each coordinate, which moves it by a share of the image's size."""
+    value, x = given.exactly(), np.abs(finite(given["x"]))
+    if given["mode"] == "nearest" or not value.size:
+        return Expectation(value)
+    nearby = (
+        ops.resize(ops.max_pool2d(x, 7, 1, 3), given["size"])
+        if not given["align_corners"]
+        else x.max((2, 3), keepdims=True)
+    )
+    return Expectation(value, lambda b: (b.u * (16 + 4 * sum(x.shape[2:])) + 4 * b.h) * nearby + b.tiny * (b.h or b.u))
+
+
+def _per_channel(x: Array, vector: Any, usual: float) -> Any:
+    return usual if vector is None else finite(vector).reshape(x.shape[1:2] + (1,) * (x.ndim - 2))
+
+
+class _Normal:
+    """x normalised over some axes, and how far a device's may be from that."""
+
+    def __init__(self, x: Array, axes: tuple[int, ...], eps: float, centred: bool = True) -> None:
+        self.count = max(math.prod(x.shape[axis] for axis in axes), 1)
+        self.mean = x.sum(axes, keepdims=True) / self.count * centred
+        self.var = ((x - self.mean) ** 2).sum(axes, keepdims=True) / self.count
+        self.inverse = 1 / np.sqrt(self.var + eps)
+        self.size = np.abs(x - self.mean) * self.inverse
+
+    def sum_error(self, b: Budget) -> Any:
+        """Relative to the mean of the terms' sizes."""
+        return b.error(Sum(self.count, 1.0, 1.0)) / 2 + 4 * b.u
+
+    def error(self, b: Budget) -> Any:
+        """Libraries fold the mean into the bias, so its own size counts."""
+        return (self.sum_error(b) + 4 * b.u + 2 * b.h) * (self.size + np.abs(self.mean) * self.inverse + 1)
+
+
+@rule(ops.batch_norm)
+def _batch_norm(given: Arguments) -> Expectation:
+    x, mean = np.abs(finite(given["x"])), -np.abs(finite(given["mean"]))
+    sizes = {name: None if given[name] is None else np.abs(finite(given[name])) for name in ("weight", "bias")}
+    terms = given.changed(x=x, mean=mean, **sizes).exactly()
+    return Expectation(given.exactly(), lambda b: (8 * b.u + 3 * b.h) * terms + b.tiny * (b.h or b.u))
+
+
+@rule(ops.group_norm, ops.batch_norm_training)
+def _measuring_norm(given: Arguments) -> list[Expectation]:
+    x, results = finite(given["x"]), given.exactly()
+    if groups := given.get("groups"):
+        normal, results = (
+            _Normal(x.reshape(len(x), groups, math.prod(x.shape[1:]) // groups), (2,), given["eps"]),
+            [results],
+        )
+    else:
+        normal = _Normal(x, (0, *range(2, x.ndim)), given["eps"])
+    weight, bias = np.abs(_per_channel(x, given["weight"], 1)), np.abs(_per_channel(x, given["bias"], 0))
+    spread, size = np.sqrt(normal.var).ravel(), np.abs(normal.mean).ravel()
+    allowances = [
+        lambda b: normal.error(b).reshape(x.shape) * weight + (4 * b.u + 2 * b.h) * bias + b.tiny * (b.h or b.u),
+        lambda b: normal.sum_error(b) * (size + spread),
+        lambda b: 4 * normal.sum_error(b) * spread * (size + spread) + (normal.sum_error(b) * size) ** 2,
+    ]
+    return [
+        Expectation(value, allowance, normal.mean.size) for value, allowance in zip(results, allowances, strict=False)
+    ]
+
+
+def _sum_of(terms: Array, axes: tuple[int, ...]) -> Sum:
+    reach = np.abs(terms.sum(axes)) + np.sqrt((terms**2).sum(axes))
+    return Sum(math.prod(terms.shape[axis] for axis in axes) + 2, np.abs(terms).sum(axes), reach)
+
+
+@rule(ops.batch_norm_backward)
+def _batch_norm_backward(given: Arguments) -> list[Expectation]:
+    grad, eps = finite(given["grad"]), given["eps"]
+    normal = finite(reference.batch_norm(given["x"], given["mean"], given["var"], eps=eps))
+    axes, count = (0, *range(2, grad.ndim)), max(grad.size // max(grad.shape[1], 1), 1)
+    inverse = 1 / np.sqrt(_per_channel(grad, given["var"], 1) + eps)
+    size = np.abs(normal) + np.abs(_per_channel(grad, given["mean"], 0)) * inverse
+    products, gradients, loose = _sum_of(grad * normal, axes), _sum_of(grad, axes), (np.abs(grad) * size).sum(axes)
+
+    def for_weight(b: Budget) -> Any:
+        return b.error(products) + (8 * b.u + 2 * b.h) * loose
+
+    def for_x(b: Budget) -> Any:
+        own, sums = 12 * b.u + 3 * b.h, [for_weight(b), b.error(gradients) + (12 * b.u + 3 * b.h) * gradients.reach]
+        shared = (size * _per_channel(grad, sums[0] + own * products.reach, 0) + _per_channel(grad, sums[1], 0)) / count
+        return (own * np.abs(grad) + shared) * inverse * np.abs(_per_channel(grad, given["weight"], 1)) + b.tiny * (
+            b.h or b.u
+        )
+
+    allowances = for_x, for_weight, lambda b: b.error(gradients)
+    return [Expectation(*pair, grad.shape[1]) for pair in zip(given.exactly(), allowances, strict=True)]
+
+
+@rule(ops.layer_norm_backward_weights, ops.rms_norm_backward_weight)
+def _norm_weights(given: Arguments) -> list[Expectation]:
+    x, grad, centred = finite(given["x"]), finite(given["grad"]), given.op.startswith("layer")
+    normal, axes = _Normal(x, (x.ndim - 1,), given["eps"], centred), tuple(range(x.ndim - 1))
+    products, gradients = _sum_of(grad * (x - normal.mean) * normal.inverse, axes), _sum_of(grad, axes)
+    results = given.exactly() if centred else [given.exactly()]
+    allowances = [
+        lambda b: b.error(products) + 2 * np.sqrt(((grad * normal.error(b)) ** 2).sum(axes)),
+        lambda b: b.error(gradients),
+    ]
+    return [Expectation(*pair) for pair in zip(results, allowances, strict=False)]
+
+
+@rule(ops.gated_delta_rule)
+def _delta_rule(given: Arguments) -> list[Expectation]:
+    """Every step mixes the state's rows, so errors follow a head's largest values, for as long as it remembers."""
+    out, state = given.mapped(wide).run()
+    length, decays = out.shape[1], np.abs(finite(given["g"]))
+    memory = np.minimum(1 + length / decays.sum(1), length)
+    # A chunked form takes its decays from differences of running sums.
+    roundoffs = 32 + 4 * math.sqrt(state.shape[2]) + 4 * decays.sum(1) * min(64 / max(length, 1), 1)
+
+    def expectation(value: Array, axes: tuple[int, int]) -> Expectation:
+        largest = np.abs(finite(value)).max(axes, keepdims=True, initial=0)
+
+        def allowance(b: Budget) -> Any:
+            factor = b.u * (roundoffs + (4 * memory if b.any_order else 8 * np.sqrt(memory))) + (4 * b.h + b.cut)
+            return largest * np.nan_to_num(factor).reshape(largest.shape) + b.tiny
+
+        return Expectation(value, allowance, largest.size)
+
+    return [expectation(out, (1, 3)), expectation(state, (2, 3))]

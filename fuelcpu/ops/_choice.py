@@ -1,0 +1,116 @@
+"""Picking the best elements, a token, or a token's experts."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fuelcpu._core import routines, scalars
+from fuelcpu._core.dtypes import Array
+from fuelcpu._core.errors import FuelValueError
+from fuelcpu.ops._registry import family
+from fuelcpu.ops._runner import Call, Planner, run, run_for_all
+from fuelcpu.ops._samples import Sample
+from fuelcpu.ops._spec import Spec, propagates
+from fuelcpu.ops._types import Operand, Out
+
+_op = family("choice", axes="")
+
+_U32 = np.dtype(np.uint32)
+_VOCABULARY = "*m:rows=4 n:vocab=151936"
+
+
+@Planner("x")
+def _top_k(x: Spec, k: Any, nan: Any) -> Call:
+    fields = x.rows()
+    shape = (*x.shape[:-1], k := scalars.integer("k", k, 0, fields["width"]))
+    return Call(
+        routines.TOP_K, fields | {"k": k, "propagate_nan": propagates(nan)}, shape, x.dtype, extras=[(shape, _U32)]
+    )
+
+
+@_op(Sample(_VOCABULARY, axes="mn", k=lambda new, n: min(n.n, 50)), exact=True)
+def top_k(x: Operand, k: int, nan: str = "skip") -> tuple[Array, ...]:
+    """`(values, uint32 indices)` of the k greatest along the last axis, best first. The lowest index wins a tie.
+
+    NaN ranks below every number, or above with `nan="propagate"`.
+    """
+    return run_for_all(_top_k, (k, nan), x)
+
+
+@Planner("logits uniform")
+def _sample(logits: Spec, uniform: Spec, temperature: Any, top_k: Any, top_p: Any, min_p: Any) -> Call:
+    fields = logits.rows()
+    uniform.expect_shape(logits.shape[:-1])
+    fields |= {
+        "uniform_dtype": uniform.tag(("f32", "f64")),
+        "temperature": scalars.real("temperature", temperature),
+        "top_k": 0 if top_k is None else scalars.integer("top_k", top_k, 1),
+        "top_p": 1 if top_p is None else scalars.real("top_p", top_p),
+        "min_p": 0 if min_p is None else scalars.real("min_p", min_p),
+    }
+    return Call(routines.SAMPLE, fields, uniform.shape, _U32)
+
+
+def _with_uniform(logits: Array) -> list[Array]:
+    return [logits, np.random.default_rng(0).random(len(logits))]
+
+
+@_op(Sample(_VOCABULARY, axes="mn", arrange=_with_uniform, temperature=0.25, top_p=0.9), exact=True, refuses="f")
+def sample(
+    logits: Operand,
+    uniform: Operand,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    min_p: float | None = None,
+    *,
+    out: Out = None,
+) -> Array:
+    """A uint32 token for each row of logits. The four filters act in this order, as in transformers.
+
+    `uniform` has an f32 or f64 in [0, 1) for each row, and picks the first index whose running probability exceeds it.
+    A temperature of 0 is `argmax`.
+    """
+    return run(_sample, (temperature, top_k, top_p, min_p), out, logits, uniform)
+
+
+@Planner("logits bias?")
+def _route(
+    logits: Spec, bias: Spec | None, k: Any, score: Any, groups: Any, keep: Any, normalise: Any, scale: Any
+) -> Call:
+    fields = logits.rows()
+    if (groups is None) != (keep is None):
+        raise FuelValueError(f"groups is {groups} and keep is {keep}, expected both or neither")
+    fields |= {
+        "bias_dtype": logits.vectors_tag(fields["width"], bias),
+        "k": (k := scalars.integer("k", k, 1, fields["width"])),
+        "sigmoid": scalars.one_of("score", score, ("softmax", "sigmoid")) == "sigmoid",
+        "groups": 1 if groups is None else scalars.integer("groups", groups, 1),
+        "keep": 1 if keep is None else scalars.integer("keep", keep, 1),
+        "normalise": scalars.flag("normalise", normalise),
+        "scale": scalars.real("scale", scale),
+    }
+    shape = (*logits.shape[:-1], k)
+    return Call(routines.ROUTE, fields, shape, _U32, extras=[(shape, np.dtype(np.float32))])
+
+
+@_op(Sample("*m:tokens=512 n:experts=128", axes="mn", k=lambda new, n: min(n.n, 8)))
+def route(
+    logits: Operand,
+    k: int,
+    score: str = "softmax",
+    bias: Operand | None = None,
+    groups: int | None = None,
+    keep: int | None = None,
+    normalise: bool = True,
+    scale: float = 1.0,
+) -> tuple[Array, ...]:
+    """`(uint32 ids, f32 weights)` of each token's best k experts, from logits `[..., experts]`.
+
+    p is the "softmax" or the "sigmoid" of the logits, and the experts are ranked by p + bias. With `groups`, only the
+    `keep` groups whose best two score most are eligible. The weights are p, over their sum if `normalise`,
+    times `scale`.
+    """
+    return run_for_all(_route, (k, score, groups, keep, normalise, scale), logits, bias)

@@ -1,0 +1,72 @@
+"""Logic on bools. An operand of another type is true where it is not zero."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fuelcpu._core import routines
+from fuelcpu._core.dtypes import Array
+from fuelcpu._core.geometry import ranked
+from fuelcpu.ops._elementwise import cast
+from fuelcpu.ops._reduce import Axes, reduction
+from fuelcpu.ops._registry import family
+from fuelcpu.ops._runner import Call, Planner, intake, run
+from fuelcpu.ops._samples import MATRIX, Sample
+from fuelcpu.ops._spec import Spec, common_shape
+from fuelcpu.ops._types import Mask, Out
+
+_op = family("elementwise", exact=True, elementwise=True, axes="*n:? *n:?")
+_reducing_op = family("reductions", exact=True, axes="*n:?")
+
+
+def _flags(name: str, x: Any) -> Array:
+    x = intake(name, np.asarray(x) if isinstance(x, bool | list | tuple) else x)
+    return x if x.dtype.char in "?B" else cast(x, bool)
+
+
+def _plan(*given: Any) -> Call:
+    *inputs, op = given
+    shape = common_shape(*inputs)
+    fields = {"op": op, "broadcast": [Spec.broadcast_to(x, shape) for x in inputs], **ranked(shape)}
+    return Call(routines.LOGICAL, fields, shape, np.dtype(bool))
+
+
+_OF_ONE, _OF_TWO = Planner("x")(_plan), Planner("a b")(_plan)
+
+
+@_op()
+def logical_and(a: Mask, b: Mask, *, out: Out = None) -> Array:
+    """a and b as bool, with broadcasting."""
+    return run(_OF_TWO, ("and",), out, _flags("a", a), _flags("b", b))
+
+
+@_op()
+def logical_or(a: Mask, b: Mask, *, out: Out = None) -> Array:
+    """a or b as bool, with broadcasting."""
+    return run(_OF_TWO, ("or",), out, _flags("a", a), _flags("b", b))
+
+
+@_op()
+def logical_xor(a: Mask, b: Mask, *, out: Out = None) -> Array:
+    """Whether just one of a and b is true, with broadcasting."""
+    return run(_OF_TWO, ("xor",), out, _flags("a", a), _flags("b", b))
+
+
+@_op(axes="*n:?")
+def logical_not(x: Mask, *, out: Out = None) -> Array:
+    """not x, as bool."""
+    return run(_OF_ONE, ("not",), out, _flags("x", x))
+
+
+@_reducing_op(Sample(MATRIX, axis=1), key="any_reduce")
+def any(x: Mask, axis: Axes = None, keepdims: bool = False, *, out: Out = None) -> Array:
+    """Whether some element is true, over one axis, several, or all."""
+    return run(reduction, ("any", axis, keepdims, "skip"), out, _flags("x", x))
+
+
+@_reducing_op(Sample(MATRIX, axis=0), key="all_reduce")
+def all(x: Mask, axis: Axes = None, keepdims: bool = False, *, out: Out = None) -> Array:
+    """Whether every element is true, over one axis, several, or all."""
+    return run(reduction, ("all", axis, keepdims, "skip"), out, _flags("x", x))
