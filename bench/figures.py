@@ -22,6 +22,8 @@ FAMILIES = [
     "attention",
     "convolution",
     "scans",
+    "channels",
+    "choice",
     "Pool",
 ]
 LOSS = 0.9
@@ -36,12 +38,14 @@ class Ratio(NamedTuple):
 
 def ratios_by_family(report: _report.Report) -> dict[str, list[Ratio]]:
     """Against the fastest peer, for each case that has one."""
-    family_of = {case.op: case.family for case in CASES}
+    family_of = {(case.op, case.variant): case.family for case in CASES}
     found = defaultdict(list)
     for result in (result for result in report["results"] if result["peers"]):
         seconds, peer = min((theirs["seconds"], name) for name, theirs in result["peers"].items())
         title = _report.title(result)
-        found[family_of[result["op"]]].append(Ratio(seconds / result["seconds"], title, peer, result["share_of_limit"]))
+        found[family_of[result["op"], result["variant"]]].append(
+            Ratio(seconds / result["seconds"], title, peer, result["share_of_limit"])
+        )
     return {family: sorted(found[family]) for family in FAMILIES if family in found}
 
 

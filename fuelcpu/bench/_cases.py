@@ -64,16 +64,7 @@ def _pool(function: Any, batch: int, axes: str, kernels: str, exactly: Any) -> C
         return [ops.cast(x, "f32") if x.ndim == 1 else x for x in arrays]
 
     sample = Sample(f"b:batch={batch} c:channels=128 s:side=56", axes=axes, arrange=arrange)
-    return Case(
-        function.__name__,
-        "Pool",
-        sample,
-        "in bundles",
-        kernels,
-        BATCH_NORM_INPUTS,
-        function=function,
-        reference=exactly,
-    )
+    return Case(function.__name__, "Pool", sample, "", kernels, BATCH_NORM_INPUTS, function=function, reference=exactly)
 
 
 CASES = [

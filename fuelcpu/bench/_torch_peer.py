@@ -39,6 +39,39 @@ def _causal_conv1d(x: Any, w: Any, activation: str) -> Any:
     return functional.silu(functional.conv1d(functional.pad(x, (w.shape[1] - 1, 0)), w[:, None], groups=len(w)))
 
 
+def _batch_norm(x: Any, gamma: Any, beta: Any) -> Any:
+    return functional.batch_norm(x, None, None, gamma, beta, training=True)
+
+
+def _route(logits: Any, k: int) -> Any:
+    weights, ids = logits.softmax(-1, torch.float32).topk(k)
+    return ids, weights / weights.sum(-1, keepdim=True)
+
+
+def _grouped_linear(x: Any, w: Any, ids: Any) -> Any:
+    out = x.new_empty(*ids.shape, w.shape[1])
+    for expert in ids.unique():
+        tokens, slots = torch.where(ids == expert)
+        out[tokens, slots] = functional.linear(x[tokens], w[expert])
+    return out
+
+
+def _avg_pool2d_backward(upstream: Any, input_shape: Any, kernel: int) -> Any:
+    return _aten.avg_pool2d_backward(
+        upstream, upstream.new_empty(input_shape), [kernel], [kernel], [0], False, True, None
+    )
+
+
+def _adaptive_backward(upstream: Any, input_shape: Any) -> Any:
+    return _aten._adaptive_avg_pool2d_backward(upstream, upstream.new_empty(input_shape))
+
+
+def _layer_norm_backward_weights(x: Any, upstream: Any) -> Any:
+    ones = x.new_ones(x.shape[-1])
+    _, *statistics = _aten.native_layer_norm(x, ones.shape, None, None, 1e-5)
+    return _aten.native_layer_norm_backward(upstream, x, ones.shape, *statistics, ones, ones, [False, True, True])[1:]
+
+
 def _batch_norm_backward(x: Any, dy: Any, gamma: Any, mean: Any, variance: Any) -> Any:
     inverse = (variance + 1e-5).rsqrt()
     return _aten.native_batch_norm_backward(dy, x, gamma, None, None, mean, inverse, True, 1e-5, [True] * 3)
@@ -80,7 +113,18 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "conv2d_backward_input": lambda dy, w, input_shape, padding: grad.conv2d_input(input_shape, w, dy, 1, padding),
     "conv2d_backward_weight": lambda x, dy, weight_shape, padding: grad.conv2d_weight(x, weight_shape, dy, 1, padding),
     "max_pool2d": lambda x, kernel, **options: functional.max_pool2d(x, kernel, **options),
-    "batch_norm": lambda x, gamma, beta: functional.batch_norm(x, None, None, gamma, beta, training=True),
+    "batch_norm": _batch_norm, "batch_norm_training": _batch_norm, "batch_norm inference": functional.batch_norm,
+    "batch_norm_backward direct": lambda x, dy, mean, var, gamma: _batch_norm_backward(x, dy, gamma, mean, var),
+    "top_k": torch.topk, "route": _route, "grouped_linear": _grouped_linear, "conv1d": functional.conv1d,
+    "resize": functional.interpolate, "avg_pool2d_backward": _avg_pool2d_backward,
+    "layer_norm_backward_weights": _layer_norm_backward_weights,
+    "group_norm": lambda x, groups: functional.group_norm(x, groups),
+    "avg_pool2d": lambda x, kernel, **options: functional.avg_pool2d(x, kernel, **options),
+    "adaptive_avg_pool2d": lambda x, size: functional.adaptive_avg_pool2d(x, size),
+    "adaptive_avg_pool2d_backward": _adaptive_backward,
+    "embedding_backward": lambda dy, at, rows: _aten.embedding_dense_backward(dy, at, rows, -1, False),
+    "silu_backward": lambda x, upstream: _aten.silu_backward(upstream, x),
+    "gelu_backward": lambda x, upstream, approximate="tanh": _aten.gelu_backward(upstream, x, approximate=approximate),
 }  # fmt: skip
 
 
@@ -99,4 +143,4 @@ def prepare(case: Case, job: Job, dtype: str) -> Callable[[], Any] | None:
     if case.op not in _FUNCTIONS or dtype == "f8e4m3" or case.lossy or case.arithmetic:
         return None
     options = {name: _tensors(value) for name, value in job.options.items()}
-    return partial(_FUNCTIONS[case.op], *map(_tensors, job.operands), **options)
+    return partial(_FUNCTIONS.get(case.title, _FUNCTIONS[case.op]), *map(_tensors, job.operands), **options)

@@ -83,6 +83,9 @@ def _timed(step: Step, seconds: float) -> dict[str, Any]:
     if routine and (routine.writes == "dest" or routine.reads.endswith(("indices", "positions?"))):
         # These touch only a part of their destination, source or tables.
         moved = 2 * (step._operands if routine.writes == "dest" else step._results)[0][1].nbytes
+    if routine and (experts := step._call.fields.get("experts")):
+        unchosen = max(experts - step._call.fields["tokens"] * step._call.fields["slots"], 0)
+        moved -= step._operands[1][1].nbytes * unchosen // experts
     # With a run-time length, the shapes no longer say how much work there was.
     work = {"flops": flops, "bytes": 0 if routine and callable(routine.flops) and not flops else moved}
     return {"op": step.op, "call": repr(step), "fused": list(step.fused), "seconds": float(seconds), **work}

@@ -36,7 +36,7 @@ def _batch_norm(x: Spec, mean: Spec, var: Spec, weight: Spec | None, bias: Spec 
     return Call(routines.BATCH_NORM, fields, x.shape, x.dtype)
 
 
-@_op(Sample(_IMAGES), axes="bcyx c c:+ c c")
+@_op(Sample(_IMAGES, "inference"), axes="bcyx c c:+ c c")
 def batch_norm(
     x: Operand,
     mean: Operand,
@@ -92,7 +92,7 @@ def _backward(x: Spec, grad: Spec, mean: Spec, var: Spec, weight: Spec | None, e
     return Call(routines.BATCH_NORM_BACKWARD, fields, x.shape, x.dtype, extras=[(x.shape[1:2], x.working_dtype())] * 2)
 
 
-@_op(Sample(_IMAGES), axes="bcyx bcyx c c:+ c")
+@_op(Sample(_IMAGES, "direct"), axes="bcyx bcyx c c:+ c")
 def batch_norm_backward(
     x: Operand, grad: Operand, mean: Operand, var: Operand, weight: Operand | None = None, eps: float = 1e-5
 ) -> tuple[Array, ...]:

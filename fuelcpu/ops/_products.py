@@ -187,10 +187,8 @@ def _grouped(x: Spec, w: Spec, _scales: Any, bias: Spec | None, ids: Spec, codin
 
 
 @_op(
-    *(
-        Sample(f"m:tokens={tokens} e:experts=16 k:k=1024 n:n=1024", use, axes="mk enk:@ m4:e", packs=True)
-        for use, tokens in [("decode", 1), ("prompt", 128)]
-    ),
+    Sample("e:experts=4 k:k=2048 n:n=2048", "decode", axes="1k enk:@ 1e:!e", packs=True),
+    Sample("m:tokens=128 e:experts=16 k:k=1024 n:n=1024", "prompt", axes="mk enk:@ m4:e", packs=True),
     axes="",
 )
 def grouped_linear(x: Operand, w: Weight, ids: Indices, bias: Operand | None = None, *, out: Out = None) -> Array:

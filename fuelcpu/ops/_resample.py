@@ -9,8 +9,9 @@ from fuelcpu._core.conv_geometry import pair, pool_fields
 from fuelcpu._core.dtypes import Array
 from fuelcpu._core.errors import FuelValueError
 from fuelcpu._core.geometry import Fields, Shape
+from fuelcpu.ops._reduce import mean
 from fuelcpu.ops._registry import family
-from fuelcpu.ops._runner import Call, Planner, run
+from fuelcpu.ops._runner import Call, Planner, intake, run
 from fuelcpu.ops._samples import Sample
 from fuelcpu.ops._spec import Spec
 from fuelcpu.ops._types import Operand, Out, Pair, Sizes
@@ -63,9 +64,12 @@ def avg_pool2d(
     return run(_forward, (True, kernel, stride, padding, count_include_pad), out, x)
 
 
-@_op(Sample("b:batch=8 c:channels=2048 yx:side=7", size=1), axes="bcyx")
+@_op(Sample("b:batch=8 c:channels=512 yx:side=14", size=6), axes="bcyx")
 def adaptive_avg_pool2d(x: Operand, size: Pair, *, out: Out = None) -> Array:
     """The means of windows that cover x `[n, c, h, w]` evenly, and give a result of `size`."""
+    x = intake("x", x)
+    if pair("size", size, 0) == (1, 1) and x.ndim == 4 and all(x.shape[2:]):
+        return mean(x, (2, 3), keepdims=True, out=out)
     return run(_forward, (False, size), out, x)
 
 

@@ -99,6 +99,8 @@ static void attend_items(const void *context, int64_t begin, int64_t end, void *
     const plan *job = context;
     const int64_t d = job->call.p->value_dim;
     char *rest = (char *)((real *)scratch + job->state_items);
+    attention unmasked = job->call;
+    unmasked.mask = NULL;
     for (int64_t item = begin; item < end; item++) {
         const sequence *s = owner_of(job, item);
         const int64_t number = item - s->first_item, parts = s->tiles * s->pieces, part = number % parts;
@@ -114,6 +116,7 @@ static void attend_items(const void *context, int64_t begin, int64_t end, void *
         }
         real *states = s->pieces > 1 ? piece_state(job, s, index * s->pieces + part) : scratch;
         const int64_t stride = s->pieces * state_items(length_of(rows), d);
+        if (h.rows > FEW_QUERY_ROWS && job->call.mask && trim_padding(&h, &keys)) h.call = &unmasked;
         if (h.rows <= FEW_QUERY_ROWS)
             attend_few_rows(&h, s->side_by_side, keys, states, stride, rest);
         else

@@ -175,6 +175,7 @@ typedef enum { HIDES_NONE, HIDES_SOME, HIDES_ALL } hiding;
 #define stage_cache FC_NAME(stage_cache)
 #define pair_keys FC_NAME(pair_keys)
 #define stage_mask FC_NAME(stage_mask)
+#define trim_padding FC_NAME(trim_padding)
 #define multiply_visible FC_NAME(multiply_visible)
 #define attend_few_rows FC_NAME(attend_few_rows)
 #define attend_in_bands FC_NAME(attend_in_bands)
@@ -193,6 +194,10 @@ FC_INLINE int64_t word_row(int64_t head_dim) { return round_up(head_dim / 2, LAN
 
 // The mask of each query over a tile, as terms to add, in rows of KEY_TILE.
 hiding stage_mask(const kv_head *h, const query *queries, int64_t count, range tile, real *biases);
+
+// If all a head's rows share one row of the mask, this takes the hidden keys off both ends of `keys`. It says whether
+// the mask then does nothing to them.
+bool trim_padding(const kv_head *h, range *keys);
 
 // `multiply`, with the same bits, but leaving out hidden keys, where 0 * NaN would leak. `scores` is laid out like
 // the operand that holds the weights.

@@ -72,6 +72,25 @@ hiding stage_mask(const kv_head *h, const query *queries, int64_t count, range t
     return !any_set(visible) ? HIDES_ALL : any_set(hidden) ? HIDES_SOME : HIDES_NONE;
 }
 
+bool trim_padding(const kv_head *h, range *keys) {
+    const int64_t shared = h->call->p->mask_broadcast;
+    if (!(shared & 4) || (!(shared & 2) && h->call->group > 1)) return false;
+    const query first = query_at(h, 0);
+    range visible = {keys->end, keys->begin};
+    int64_t untouched = 0;
+    EACH_TILE (tile, *keys) {
+        real biases[KEY_TILE];
+        if (stage_mask(h, &first, 1, tile, biases) == HIDES_ALL) continue;
+        int64_t begin = 0, end = length_of(tile);
+        while (biases[begin] == -INFINITY) begin++;
+        while (biases[end - 1] == -INFINITY) end--;
+        visible = (range){min_i64(visible.begin, tile.begin + begin), tile.begin + end};
+        for (int64_t at = begin; at < end; at++) untouched += biases[at] == 0;
+    }
+    *keys = visible;
+    return untouched == length_of(visible);
+}
+
 void multiply_visible(const product *p, const real *scores, bool weights_are_a) {
     for (int64_t row = 0; row < p->rows; row++) {
         for (int64_t column = 0; column < p->columns; column += LANES) {

@@ -101,3 +101,15 @@ def test_chunks_and_groups_must_divide():
             ops.ssd_chunk_scan(x, dt, a, b, c, size)
     with pytest.raises(FuelError, match="there are 2 groups"):
         ops.ssd_chunk_scan(x, dt, a, b.repeat(2, 2), c.repeat(2, 2))
+
+
+def test_the_delta_rule_goes_on_from_its_last_state(isa):
+    new = Inputs("f32")
+    q, k, v, g, beta = new(2, 40, 2, 16), new(2, 40, 2, 16), new(2, 40, 4, 20), -new.positive(2, 40, 4), new(2, 40, 4)
+    g[:, 11], g[:, 30] = -np.inf, -200
+    whole, state, outs = reference.gated_delta_rule(q, k, v, g, beta, l2norm=True), None, []
+    for part in slice(33), slice(33, 34), slice(34, 34), slice(34, 40):
+        out, state = ops.gated_delta_rule(*(x[:, part] for x in (q, k, v, g, beta)), None, True, state)
+        outs.append(out)
+    assert_close(np.concatenate(outs, 1), whole[0], slack=32)
+    assert_close(state, whole[1], slack=32)
