@@ -142,5 +142,7 @@ def start(threads: int) -> str:
 def prepare(case: Case, job: Job, dtype: str) -> Callable[[], Any] | None:
     if case.op not in _FUNCTIONS or dtype == "f8e4m3" or case.lossy or case.arithmetic:
         return None
+    if case.op == "route" and dtype not in ("f32", "f64"):
+        return None  # Narrow logits tie, and PyTorch then picks other experts.
     options = {name: _tensors(value) for name, value in job.options.items()}
     return partial(_FUNCTIONS.get(case.title, _FUNCTIONS[case.op]), *map(_tensors, job.operands), **options)

@@ -12,8 +12,8 @@ typedef struct {
 
 bool suits_pointwise(const convolution *conv) {
     const window_axis *y = &conv->w.axes[HEIGHT], *x = &conv->w.axes[WIDTH];
-    return is_identity(y) && is_identity(x) && y->count == 1 && x->count >= FEWEST_PIXELS && conv->w.x.step[WIDTH] == 1 &&
-           conv->out.step[WIDTH] == 1;
+    return is_identity(y) && is_identity(x) && y->count == 1 && x->count >= FEWEST_PIXELS &&
+           conv->w.x.step[WIDTH] == 1 && conv->out.step[WIDTH] == 1;
 }
 
 static void multiply_blocks(const void *context, int64_t begin, int64_t end, void *scratch) {
@@ -48,7 +48,8 @@ fc_status convolve_pointwise(const convolution *conv) {
     const int64_t pixels = conv->w.axes[WIDTH].count, products = conv->w.batch * conv->groups;
     const block_cut cut =
         cut_product(conv->outputs, pixels, SLAB_ROWS, BLOCK_COLUMNS, PANEL, ceil_div(fc_get_num_threads(), products));
-    const plan job = {conv, ceil_div(conv->outputs, cut.rows), ceil_div(pixels, cut.columns), padded_stride(cut.columns)};
+    const plan job = {conv, ceil_div(conv->outputs, cut.rows), ceil_div(pixels, cut.columns),
+                      padded_stride(cut.columns)};
     const int64_t sums_items = conv->out.dtype == REAL_DTYPE ? 0 : cut.rows * job.sums_row;
     return fc_parallel(multiply_blocks, &job, products * job.row_blocks * job.column_blocks,
                        (double)((cut.rows + 4) * cut.columns) * (double)(conv->inputs + 8) / (2 * LANES),

@@ -45,7 +45,7 @@ static void apply_span(const span *s) {
 #define DEFINE_QUOTIENT(dtype, T, Wide, low)                                                                           \
     FC_INLINE Wide quotient_##dtype(T a, T b) {                                                                        \
         const bool negates = low < 0 && b == (T) - 1;                                                                  \
-        const T divisor = negates | (b == 0) ? 1 : b;                                                                  \
+        const T divisor = (negates | (b == 0)) ? 1 : b;                                                                \
         const T whole = sizeof(T) <= 2    ? (T)(int32_t)((float)a / (float)divisor)                                    \
                         : dtype == FC_I32 ? (T)((double)a / (double)divisor)                                           \
                                           : a / divisor;                                                               \

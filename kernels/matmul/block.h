@@ -25,7 +25,7 @@ typedef struct {
     const real *reals;
     const int64_t *starts, *offsets;
     const int64_t *run_ends; // if given, the sum that starts at step p ends here, and not DEPTH_BLOCK steps on
-    int64_t slab_depth; // the steps whose elements fit the cache together
+    int64_t slab_depth;      // the steps whose elements fit the cache together
     // If given, the same as words of ordinary bf16, of which word p / 2 holds steps p and p + 1.
     const real *words;
     const int64_t *word_offsets;

@@ -143,7 +143,8 @@ static int64_t piece_width(const block *work) {
 void compute_by_panels(const block *work) {
     const bool dots = HAS_BF16_DOT && work->a.dtype == FC_BF16 && work->b.dtype == FC_BF16 && !work->decode &&
                       work->rows > 2 && has_bf16_dot();
-    const int64_t width = piece_width(work), deepest = work->gathers ? work->gathers->slab_depth : slab_depth(work->rows);
+    const int64_t width = piece_width(work),
+                  deepest = work->gathers ? work->gathers->slab_depth : slab_depth(work->rows);
     for (int64_t first = 0, done = 0, finished = 0; first < work->k; first += deepest) {
         slab s = slab_at(work, first, min_i64(first + deepest, work->k), dots);
         for (piece part = piece_at(work, first, 0, width), next; part.step < s.last; part = next) {

@@ -13,7 +13,7 @@ from tests.ops.cases import CASES
 from tests.ops.test_against_reference import call, check, each_array
 
 # A sum follows its operand's order in memory, and a product's loops follow its layout.
-REORDERED = ("sum", "mean", "sum_to", "matmul", "fused_linear", "linear")
+REORDERED = ("sum", "mean", "adaptive_avg_pool2d", "sum_to", "matmul", "fused_linear", "linear")
 
 
 class Scattered:
