@@ -109,7 +109,7 @@ def _forward(given: Arguments) -> list[Expectation]:
     # Taking the mean out first keeps this expansion from cancelling. A sink is a key whose value is 0.
     mean = a.v[:, :, : a.keys].sum(2, keepdims=True) / max(a.keys, 1) * (given["sinks"] is None)
     firsts, mean = a.squared(a.v - mean), mean.repeat(a.group, 1)
-    if np.abs(mean).max(initial=0) > a.v.std():
+    if a.v.size and np.abs(mean).max(initial=0) > a.v.std():
         centred = a.squared((a.v - mean[:, :: a.group]) ** 2)
     else:
         centred = squares - 2 * mean * firsts - mean**2 * a.focus

@@ -129,6 +129,16 @@ def _norm_weights(given: Arguments) -> list[Expectation]:
     return [Expectation(*pair) for pair in zip(results, allowances, strict=False)]
 
 
+def _largest(x: Any, axes: tuple[int, int]) -> Any:
+    return np.abs(finite(x)).max(axes, initial=0)
+
+
+def _longest(x: Array, l2norm: bool) -> Any:
+    """`[batch, heads]`: the greatest length of a query or a key."""
+    lengths = np.sqrt((x * x).sum(-1)).max(1, initial=0)
+    return lengths / np.sqrt(lengths**2 + 1e-6) if l2norm else lengths
+
+
 @rule(ops.gated_delta_rule)
 def _delta_rule(given: Arguments) -> list[Expectation]:
     """Every step mixes the state's rows, so errors follow a head's largest values, for as long as it remembers."""
@@ -138,13 +148,34 @@ def _delta_rule(given: Arguments) -> list[Expectation]:
     # A chunked form takes its decays from differences of running sums.
     roundoffs = 32 + 4 * math.sqrt(state.shape[2]) + 4 * decays.sum(1) * min(64 / max(length, 1), 1)
 
-    def expectation(value: Array, axes: tuple[int, int]) -> Expectation:
-        largest = np.abs(finite(value)).max(axes, keepdims=True, initial=0)
+    # An update may cancel the state, and a query may cancel its rows, so the terms' sizes count too.
+    q, k = (
+        _longest(finite(given[name]), given["l2norm"]).repeat(out.shape[2] // max(np.shape(given["q"])[2], 1), 1)
+        for name in "qk"
+    )
+    q = q * abs(max(state.shape[2], 1) ** -0.5 if given["scale"] is None else given["scale"])
+    written = _largest(finite(given["v"]) * finite(given["beta"])[..., None], (1, 3)) * k
+    initial = 0 if given["initial_state"] is None else _largest(given["initial_state"], (2, 3))
+    held = np.fmax(np.maximum(np.maximum(written, initial), _largest(state, (2, 3))), finite(_largest(out, (1, 3)) / q))
+
+    # Where beta |k|^2 exceeds 2, a step magnifies the errors before it. Shaking the inputs shows by how much.
+    noise, amount = np.random.default_rng(0), 2.0**-30
+    shaken = [given.mapped(lambda x: wide(x) * (1 + amount * noise.choice([-1, 1], x.shape))).run() for _ in range(2)]
+
+    diverges = held > 1e6 * np.maximum(written, initial)
+    doubt = "the state grows without bound, which hides errors; keep beta |k|^2 under 2, as l2norm and beta < 2 do"
+
+    def expectation(which: int, value: Array, axes: tuple[int, int], terms: Array) -> Expectation:
+        terms = np.maximum(terms, sum(_largest(other[which] - value, axes) for other in shaken) / (8 * amount))
+        largest = np.expand_dims(np.where(diverges, np.inf, np.maximum(_largest(value, axes), terms)), axes)
 
         def allowance(b: Budget) -> Any:
             factor = b.u * (roundoffs + (4 * memory if b.any_order else 8 * np.sqrt(memory))) + (4 * b.h + b.cut)
             return largest * np.nan_to_num(factor).reshape(largest.shape) + b.tiny
 
-        return Expectation(value, allowance, largest.size)
+        return Expectation(value, allowance, largest.size, doubt=lambda b: doubt if diverges.any() else None)
 
-    return [expectation(out, (1, 3)), expectation(state, (2, 3))]
+    return [
+        expectation(0, out, (1, 3), held * q / math.sqrt(max(state.shape[2], 1))),
+        expectation(1, state, (2, 3), held),
+    ]

@@ -57,7 +57,7 @@ def _group_norm(x: Spec, weight: Spec | None, bias: Spec | None, groups: Any, ep
     return Call(routines.GROUP_NORM, fields, x.shape, x.dtype)
 
 
-@_op(Sample("b:batch=2 g:groups=32 c=10*g yx:side=64", axes="bcyx", groups=lambda new, n: max(n.g, 1)), axes="")
+@_op(Sample("b:batch=2 g:groups=32 c=10*g yx:side=64", axes="bcyx", groups=lambda new, n: max(n.g, 1)), axes="bcyx")
 def group_norm(
     x: Operand,
     groups: int,

@@ -30,7 +30,7 @@ def _top_k(x: Spec, k: Any, nan: Any) -> Call:
     )
 
 
-@_op(Sample(_VOCABULARY, axes="mn", k=lambda new, n: min(n.n, 50)), exact=True)
+@_op(Sample(_VOCABULARY, axes="mn", k=lambda new, n: min(n.n, 50)), axes="*n", exact=True)
 def top_k(x: Operand, k: int, nan: str = "skip") -> tuple[Array, ...]:
     """`(values, uint32 indices)` of the k greatest along the last axis, best first. The lowest index wins a tie.
 
@@ -96,7 +96,7 @@ def _route(
     return Call(routines.ROUTE, fields, shape, _U32, extras=[(shape, np.dtype(np.float32))])
 
 
-@_op(Sample("*m:tokens=512 n:experts=128", axes="mn", k=lambda new, n: min(n.n, 8)))
+@_op(Sample("*m:tokens=512 n:experts=128", axes="mn", k=lambda new, n: min(n.n, 8)), axes="*n")
 def route(
     logits: Operand,
     k: int,

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeAlias
 from fuelcpu._core import routines, scalars
 from fuelcpu._core.conv_geometry import conv_fields, in_default_order, pair, parse_layout, pool_fields, window
 from fuelcpu._core.dtypes import Array
-from fuelcpu._core.errors import FuelTypeError
+from fuelcpu._core.errors import FuelTypeError, FuelValueError
 from fuelcpu._core.geometry import Fields, Shape, activation_name
 from fuelcpu.ops._packed import PackedWeight
 from fuelcpu.ops._registry import OpDef, family
@@ -103,6 +103,8 @@ def _conv1d(x: Spec, weight: Spec, bias: Spec | None, _: None, _panels: Any, *op
         (0, pair("padding", padding, 0)),
         (1, scalars.integer("dilation", dilation)),
     )
+    if x.shape[2] < (least := window(*sliding).extents((1, weight.shape[2]))[1]):
+        raise FuelValueError(f"x has length {x.shape[2]}, expected at least {least} to fit the kernel")
     x, weight = (z._replace(shape=(*z.shape[:2], 1, z.shape[2])) for z in (x, weight))
     fields = _conv2d_fields(x, weight, *sliding, groups, activation, None)
     flat = _conv(x, bias, fields, False)
@@ -128,7 +130,9 @@ def conv1d(
     """
     filters: Any = weight
     panels = None
-    if isinstance(weight, PackedWeight) and len(weight.shape) == 3 and not weight.format:
+    if isinstance(weight, PackedWeight):
+        if len(weight.shape) != 3 or weight.format:
+            raise FuelTypeError(f"weight is {weight!r}, expected one of 3 axes that is not quantised")
         filters, panels, *_ = [*weight._filters(), None]
     return run(_conv1d, (stride, padding, dilation, groups, activation), out, x, filters, bias, None, panels)
 

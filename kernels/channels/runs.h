@@ -46,7 +46,8 @@ FC_INLINE statistics statistics_of(sums s, double count) {
 // The offset makes up for rounding the mean.
 FC_INLINE line normalising(statistics s, double eps, double weight, double bias) {
     const double scale = weight / sqrt(s.variance + eps), rounding = s.mean - (real)s.mean;
-    return (line){(real)s.mean, (real)scale, (real)(rounding == 0 ? bias : bias - rounding * scale)};
+    return (line){(real)s.mean, (real)scale,
+                  (real)(rounding == 0 || !isfinite(rounding * scale) ? bias : bias - rounding * scale)};
 }
 
 // f64 data has no wider type for its sums, so it takes them again, from the mean.

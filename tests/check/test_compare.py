@@ -172,3 +172,24 @@ def test_the_example(capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", [""])
     runpy.run_path(ROOT / "examples/find_the_bug.py", run_name="__main__")
     assert "lacks its last 3 terms" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("key_dim", [1, 5])
+def test_a_delta_rule_whose_update_cancels_its_state_passes(key_dim):
+    for new in (Inputs("f32", seed) for seed in range(40)):
+        qkv, gates = (
+            [new(3, 1, 2, key_dim), new(3, 1, 2, key_dim), new(3, 1, 4, 1)],
+            [-new.positive(3, 1, 4), new(3, 1, 4)],
+        )
+        args = *qkv, *gates, None, True, new(3, 4, key_dim, 1)
+        assert check.assert_matches("gated_delta_rule", ops.gated_delta_rule(*args), *args)
+
+
+def test_batch_norm_with_an_infinite_mean():
+    assert (ops.batch_norm(new(2, 1, 3), np.float32([np.inf]), np.float32([1])) == -np.inf).all()
+
+
+def test_a_delta_rule_that_diverges_is_inconclusive():
+    args = *new(3, 1, 300, 1, 64), np.zeros((1, 300, 1), np.float32), np.ones((1, 300, 1), np.float32)
+    report = check.compare("gated_delta_rule", ops.gated_delta_rule(*args), *args)
+    assert (report.verdict, "without bound" in report.advice) == ("inconclusive", True)
