@@ -106,4 +106,5 @@ install_subdir('fuelcpu', install_dir: py.get_install_dir(), install_tag: 'pytho
                exclude_directories: ['__pycache__', '_core/__pycache__', 'bench/__pycache__',
                                      'check/__pycache__', 'dispatch/__pycache__',
                                      'dispatch/_kernels/__pycache__', 'graph/__pycache__',
-                                     'ops/__pycache__', 'pool/__pycache__', 'reference/__pycache__'])
+                                     'ops/__pycache__', 'pool/__pycache__', 'reference/__pycache__',
+                                     'torch/__pycache__', 'torch/_aten/__pycache__'])

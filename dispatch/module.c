@@ -65,16 +65,21 @@ static PyObject *invoke(PyObject *module, PyObject *const *arguments, Py_ssize_t
 }
 
 // replay(program, times, *bases) gives None, or (step, status, operand, message). A base is an array's first
-// element, and the caller vouches for the sizes and strides.
+// element or an address, and the caller vouches for the sizes and strides.
 static PyObject *replay(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
     if (count < 2) return PyErr_Format(PyExc_TypeError, "replay needs a program and times");
     Py_buffer *views = PyMem_Calloc((size_t)count, sizeof *views + sizeof(void *));
     if (!views) return PyErr_NoMemory();
     void **addresses = (void **)(views + count);
     Py_ssize_t held = 0;
-    while (held < count &&
-           (arguments[held] == Py_None || !PyObject_GetBuffer(arguments[held], &views[held], PyBUF_STRIDES)))
-        addresses[held] = views[held].buf, held++;
+    for (; held < count; held++) {
+        PyObject *base = arguments[held];
+        if (PyLong_CheckExact(base))
+            views[held].buf = PyLong_AsVoidPtr(base);
+        else if (base != Py_None && PyObject_GetBuffer(base, &views[held], PyBUF_STRIDES))
+            break;
+        addresses[held] = views[held].buf;
+    }
     PyObject *result = NULL;
     if (held == count) {
         fc_error error;

@@ -49,6 +49,6 @@ def __getattr__(name: str) -> _Any:
     """The other modules load on first use, to keep the import short."""
     if name == "compile":
         return _import_module("fuelcpu.graph").compile
-    if name in ("check", "graph", "pool", "bench", "byte_kernels", "dispatch", "pbp", "reference"):
+    if name in ("check", "graph", "pool", "bench", "byte_kernels", "dispatch", "pbp", "reference", "torch"):
         return _import_module(f"fuelcpu.{name}")
     raise AttributeError(f"module 'fuelcpu' has no attribute {name!r}")

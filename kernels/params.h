@@ -327,7 +327,7 @@ typedef struct {
 
 // x, out
 typedef struct {
-    int64_t dtype, planes, size[2], pooled[2], kernel[2], stride[2], padding[2];
+    int64_t dtype, planes, size[2], pooled[2], kernel[2], stride[2], padding[2], propagate_nan;
 } fc_max_pool_params;
 
 typedef fc_max_pool_params fc_max_pool_backward_params; // x, grad, out

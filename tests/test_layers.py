@@ -8,7 +8,17 @@ import pytest
 from tests.harness import ROOT
 
 # `_core` is the bottom.
-PYTHON_LAYERS = {"bench": 3, "graph": 2, "check": 2, "pool": 2, "pbp": 2, "ops": 1, "byte_kernels": 1, "dispatch": 1}
+PYTHON_LAYERS = {
+    "bench": 3,
+    "torch": 3,
+    "graph": 2,
+    "check": 2,
+    "pool": 2,
+    "pbp": 2,
+    "ops": 1,
+    "byte_kernels": 1,
+    "dispatch": 1,
+}
 C_LAYERS = ["native", "kernels", "dispatch"]
 
 

@@ -93,6 +93,16 @@ class Program:
         self.words = np.concatenate([_numbers([len(calls), *[call.address for call in calls]]), places.ravel()])
         return buffers
 
+    def pieces(self, counts: Iterable[int]) -> Iterator[tuple[Array, slice]]:
+        """The words and the steps of runs of so many nodes, to be replayed in turn on one arena."""
+        node, place, step = 0, 1 + len(self._calls), 0
+        for size in counts:
+            calls = self._calls[node : node + size]
+            places, steps = 2 * sum(len(call.uses) for call in calls), sum(len(call.steps) for call in calls)
+            parts = [size], self.words[1 + node : 1 + node + size], self.words[place : place + places]
+            yield np.concatenate(parts), slice(step, step + steps)
+            node, place, step = node + size, place + places, step + steps
+
     @cached_property
     def steps(self) -> tuple[Step, ...]:
         counters = defaultdict[Kind, Iterator[int]](count)

@@ -13,7 +13,7 @@ from fuelcpu.ops._packed import PackedWeight
 from fuelcpu.ops._registry import OpDef, family
 from fuelcpu.ops._runner import Call, Planner, run
 from fuelcpu.ops._samples import Sample
-from fuelcpu.ops._spec import Spec
+from fuelcpu.ops._spec import Spec, propagates
 from fuelcpu.ops._types import Operand, Out, Padding, Pair, Sizes
 
 _op = family("convolution", costly=True)
@@ -241,16 +241,21 @@ def conv2d_backward_weight(
 
 
 @Planner("x")
-def _max_pool(x: Spec, *options: Any) -> Call:
+def _max_pool(x: Spec, nan: Any, *options: Any) -> Call:
     x.expect_rank(4)
-    fields = {"dtype": x.tag(), **pool_fields(x.shape, *options)}
+    fields = {"dtype": x.tag(), "propagate_nan": propagates(nan), **pool_fields(x.shape, *options)}
     return Call(routines.MAX_POOL, fields, x.shape[:2] + fields["pooled"], x.dtype)
 
 
 @_op(Sample(_IMAGES, kernel=3, stride=2, padding=1), axes="bcyx", exact=True, costly=False)
-def max_pool2d(x: Operand, kernel: Pair, stride: Pair | None = None, padding: Pair = 0, *, out: Out = None) -> Array:
-    """The largest number in each window of x `[n, c, h, w]`, or -inf. The stride defaults to the kernel."""
-    return run(_max_pool, (kernel, stride, padding), out, x)
+def max_pool2d(
+    x: Operand, kernel: Pair, stride: Pair | None = None, padding: Pair = 0, *, nan: str = "skip", out: Out = None
+) -> Array:
+    """The largest number in each window of x `[n, c, h, w]`, or -inf. The stride defaults to the kernel.
+
+    NaN is skipped, unless `nan="propagate"`.
+    """
+    return run(_max_pool, (nan, kernel, stride, padding), out, x)
 
 
 @Planner("x grad")

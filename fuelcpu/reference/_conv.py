@@ -119,11 +119,11 @@ def conv2d_backward_weight(
 
 
 @op
-def max_pool2d(x: Any, kernel: Any, stride: Any = None, padding: Any = 0) -> Any:
+def max_pool2d(x: Any, kernel: Any, stride: Any = None, padding: Any = 0, *, nan: str = "skip") -> Any:
     x, stride = wide(x), kernel if stride is None else stride
     y = np.full((*x.shape[:2], *((x.shape[2:] - _reach(kernel, padding, 1)) // stride + 1)), -np.inf)
     for _, windows, pixels in _links(x.shape[2:], y.shape[2:], kernel, stride, padding, 1):
-        y[windows] = np.fmax(y[windows], x[pixels])
+        y[windows] = (np.maximum if nan == "propagate" else np.fmax)(y[windows], x[pixels])
     return y
 
 

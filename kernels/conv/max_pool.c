@@ -1,5 +1,5 @@
 // Max pooling and its gradient. Each channel of each image is an image by itself. The padding is NaN, and so is
-// skipped.
+// skipped, unless NaN is to be propagated.
 #include "kernels/conv/windows.h"
 #include "kernels/convert.h"
 
@@ -9,6 +9,7 @@ typedef struct {
     windows w;
     images pooled; // the result, or its gradient
     void *input_gradient;
+    bool propagates;
     int64_t taps, *offsets, *places; // of each tap, in the staged patch and in the input
 } plan;
 
@@ -16,12 +17,15 @@ static void find_maxima(const plan *job, const patch *p, real *staged, real *max
     stage_patch(&job->w, p, 0, 1, false, staged);
     for (int64_t at = 0, span = span_of(&job->w, p); at < span; at += 2 * LANES) {
         vreal low = splat(-INFINITY), high = low;
+        vint low_nan = {0}, high_nan = {0};
         for (int64_t tap = 0; tap < job->taps; tap++) {
-            low = greater_of(load(staged + job->offsets[tap] + at), low);
-            high = greater_of(load(staged + job->offsets[tap] + at + LANES), high);
+            const vreal first = load(staged + job->offsets[tap] + at),
+                        second = load(staged + job->offsets[tap] + at + LANES);
+            low = greater_of(first, low), high = greater_of(second, high);
+            if (job->propagates) low_nan |= first != first, high_nan |= second != second;
         }
-        store(maxima + at, low);
-        store(maxima + at + LANES, high);
+        store(maxima + at, choose(low_nan, splat(NAN), low));
+        store(maxima + at + LANES, choose(high_nan, splat(NAN), high));
     }
 }
 
@@ -149,16 +153,20 @@ static void pool_windows(const void *context, int64_t begin, int64_t end, void *
 static fc_status pool(const fc_frame *frame, void *input_gradient) {
     const fc_max_pool_params *p = frame->params;
     const int64_t area = p->size[HEIGHT] * p->size[WIDTH], outputs = p->pooled[HEIGHT] * p->pooled[WIDTH];
-    plan job = {{{operand(frame, 0), p->dtype, area, 0, {p->size[WIDTH], 1}}, p->planes, .padding = NAN},
+    plan job = {{{operand(frame, 0), p->dtype, area, 0, {p->size[WIDTH], 1}},
+                 p->planes,
+                 .padding = p->propagate_nan ? -INFINITY : NAN},
                 {operand(frame, 1), p->dtype, outputs, 0, {p->pooled[WIDTH], 1}},
                 input_gradient,
+                p->propagate_nan,
                 p->kernel[HEIGHT] * p->kernel[WIDTH]};
     windows *w = &job.w;
     for (int axis = HEIGHT; axis <= WIDTH; axis++)
         w->axes[axis] =
             (window_axis){p->size[axis], p->pooled[axis], p->kernel[axis], p->stride[axis], 1, -p->padding[axis]};
     // Staged, the lanes run across the outputs, and narrow rows of them or long strides waste most of the work.
-    if (p->kernel[WIDTH] >= 4 && (p->stride[WIDTH] > 2 || 2 * p->pooled[WIDTH] <= p->kernel[WIDTH]))
+    if (!p->propagate_nan && p->kernel[WIDTH] >= 4 &&
+        (p->stride[WIDTH] > 2 || 2 * p->pooled[WIDTH] <= p->kernel[WIDTH]))
         return fc_parallel(pool_windows, &job, p->planes, 40 + (double)outputs * (double)(job.taps + 64) / 4,
                            (outputs + (input_gradient || p->dtype != REAL_DTYPE ? 2 * area : 0)) * REAL_BYTES);
     cut_patches(w, clamp_i64(4 * PIXELS / job.taps, 8 * LANES, PIXELS), 1, false);

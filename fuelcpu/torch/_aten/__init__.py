@@ -1,0 +1,9 @@
+"""ATen's ops as ours. Each module adds a family to the table."""
+
+from fuelcpu.torch._aten import convolution, indexing, movement, norms, pointwise, products, reductions, views
+from fuelcpu.torch._aten.table import TABLE, Site, Unsupported, rule_for
+
+__all__ = [
+    "TABLE", "Site", "Unsupported", "convolution", "indexing", "movement", "norms", "pointwise", "products",
+    "reductions", "rule_for", "views",
+]  # fmt: skip

@@ -1,0 +1,132 @@
+"""Convolution, pooling and resizing."""
+
+import math
+from functools import partial
+from typing import Any
+
+from fuelcpu import ops
+from fuelcpu.torch import _fused
+from fuelcpu.torch._aten.arrays import X, is_float, is_traced, moved, reshaped, to, with_axis, without_axes
+from fuelcpu.torch._aten.pointwise import ne, where
+from fuelcpu.torch._aten.reductions import reduce
+from fuelcpu.torch._aten.table import Site, expect, translates
+
+
+def _pair(given: Any) -> Any:
+    return given[0] if len(given) == 1 else tuple(given) or None
+
+
+def _sliding(rank: int, stride: Any, padding: Any, dilation: Any, extra: Any) -> list[Any]:
+    """A signal is an image of one row."""
+    expect(rank in (3, 4), "it has three spatial axes")
+    options = zip((stride, padding, dilation, extra), (1, 0, 1, 0), strict=True)
+    return [(neutral, given[0]) if rank == 3 else _pair(given) for given, neutral in options]
+
+
+def _image(x: Any) -> Any:
+    return with_axis(x, 2) if is_traced(x) and x.ndim == 3 else x
+
+
+@translates("convolution")
+def _convolution(site: Site, x: X, weight: Any, bias: X, *options: Any) -> X:
+    stride, padding, dilation, transposed, extra, groups = options
+    stride, padding, dilation, extra = _sliding(x.ndim, stride, padding, dilation, extra)
+    image, weight = _image(x), _image(weight)
+    if transposed:
+        y = ops.conv_transpose2d(image, weight, bias, stride, padding, extra, dilation, groups)
+    elif not image._value.form.is_dense and (pixels := moved(image, 1, -1))._value.form.is_dense:
+        y = moved(ops.conv2d(pixels, weight, bias, stride, padding, dilation, groups, layout="b01f_oi01_b01f"), -1, 1)
+    else:
+        y = ops.conv2d(image, weight, bias, stride, padding, dilation, groups)
+    return without_axes(y, [2]) if x.ndim == 3 else y
+
+
+@translates("convolution_backward")
+def _convolution_backward(site: Site, grad: X, x: X, weight: X, bias_sizes: Any, *options: Any) -> list[X]:
+    stride, padding, dilation, transposed, extra, groups, _ = options
+    sliding = (*_sliding(x.ndim, stride, padding, dilation, extra)[:3], groups)
+    grads, image, filters = map(_image, (grad, x, weight))
+    if transposed:
+        of_x = ops.conv2d(grads, filters, None, *sliding)
+        expect(of_x.shape == image.shape, "its output padding exceeds its stride")
+        of_weight = ops.conv2d_backward_weight(grads, image, filters.shape, *sliding)
+    else:
+        of_x = ops.conv2d_backward_input(grads, filters, image.shape, *sliding)
+        of_weight = ops.conv2d_backward_weight(image, grads, filters.shape, *sliding)
+    return [reshaped(of_x, x.shape), reshaped(of_weight, weight.shape), reduce(ops.sum, grads, (0, 2, 3), False)]
+
+
+def _batched(op: Any, x: X, *options: Any, **keywords: Any) -> X:
+    """PyTorch's pools also take an image without a batch."""
+    return op(x, *options, **keywords) if x.ndim == 4 else without_axes(op(with_axis(x, 0), *options, **keywords), [0])
+
+
+def _window(x: X, kernel: Any, stride: Any, padding: Any, ceil: bool) -> list[Any]:
+    window = [(*given, *given)[:2] if len(given) == 1 else (*given,) for given in (kernel, stride or kernel, padding)]
+    sides = zip(x.shape[-2:], *window, strict=True)
+    expect(
+        not (ceil and any((size + 2 * pad - taps) % step for size, taps, step, pad in sides)), "it rounds its size up"
+    )
+    return window
+
+
+def _for_maxima(x: X, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> tuple[X, list[Any]]:
+    """A last window that hangs over the edge gets padding of its own."""
+    expect(set(dilation) == {1} and is_float(x.dtype), "it is dilated, or on integers")
+    window, overhang = _window(x, kernel, stride, padding, False), [(0, 0)] * (x.ndim - 2)
+    for size, taps, step, pad in zip(x.shape[-2:], *window, strict=True):
+        missing = -(size + 2 * pad - taps) % step
+        overhang.append((0, missing if ceil and pad + missing < taps else 0))
+    return ops.pad(x, overhang, value=-math.inf) if any(map(any, overhang)) else x, window
+
+
+@translates("max_pool2d_with_indices")
+def _max_pool(site: Site, x: X, *options: Any) -> list[X]:
+    expect(1 not in site.used, "its indices are read")
+    x, window = _for_maxima(x, *options)
+    return [_batched(ops.max_pool2d, x, *window, nan="propagate"), None]
+
+
+@translates(_fused.max_pool_backward)
+def _max_pool_backward(site: Site, grad: X, x: X, *options: Any) -> X:
+    padded, window = _for_maxima(where(ne(x, x), math.inf, x), *options)
+    result = _batched(ops.max_pool2d_backward, padded, _image_batch(grad), *window)
+    return result[..., : x.shape[-2], : x.shape[-1]]
+
+
+def _image_batch(x: X) -> X:
+    return x if x.ndim == 4 else with_axis(x, 0)
+
+
+@translates("avg_pool2d")
+def _average_pool(site: Site, x: X, kernel: Any, stride: Any, padding: Any, ceil: bool, pads: bool, divisor: Any) -> X:
+    expect(divisor is None, "it has a divisor")
+    return _batched(ops.avg_pool2d, x, *_window(x, kernel, stride, padding, ceil), pads)
+
+
+@translates("avg_pool2d_backward")
+def _average_pool_backward(site: Site, grad: X, x: X, *options: Any) -> X:
+    *window, pads, divisor = options
+    expect(divisor is None, "it has a divisor")
+    return _batched(ops.avg_pool2d_backward, grad, _image_batch(x).shape, *_window(x, *window), pads)
+
+
+@translates("_adaptive_avg_pool2d")
+def _adaptive_pool(site: Site, x: X, size: list[int]) -> X:
+    return _batched(ops.adaptive_avg_pool2d, x, size)
+
+
+@translates("_adaptive_avg_pool2d_backward")
+def _adaptive_pool_backward(site: Site, grad: X, x: X) -> X:
+    return _batched(ops.adaptive_avg_pool2d_backward, grad, _image_batch(x).shape)
+
+
+def _resize(mode: str, site: Site, x: X, size: list[int], *options: Any) -> X:
+    *corners, height, width = options
+    scales = zip((height, width), x.shape[2:], size, strict=True)
+    expect(any(corners) or all(not scale or scale * old == new for scale, old, new in scales), "its scale is not whole")
+    return to(ops.resize(x, size, mode, *corners), site.dtype)
+
+
+for _mode in ("nearest", "bilinear", "bicubic"):
+    translates(f"upsample_{_mode}2d")(partial(_resize, _mode))

@@ -1,0 +1,143 @@
+"""Ops that make, join, pad and overwrite tensors."""
+
+import math
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from fuelcpu import ops
+from fuelcpu.torch._aten.arrays import (
+    F64,
+    X,
+    assign,
+    blank,
+    constant,
+    expanded,
+    full,
+    is_float,
+    is_traced,
+    positions,
+    reshaped,
+    scratch,
+    sliced,
+    strided,
+    to,
+    with_axis,
+)  # fmt: skip
+from fuelcpu.torch._aten.pointwise import eq, fill_value
+from fuelcpu.torch._aten.table import Site, expect, translates
+from fuelcpu.torch._aten.views import diagonal, select
+
+
+@translates("full new_full full_like fill.Scalar,Tensor scalar_tensor", takes_empty=True)
+def _full(site: Site, *given: Any) -> X:
+    *_, like, value = (), *given
+    element = to(value, site.dtype) if is_traced(value) else fill_value(value, site.dtype)
+    return expanded(element, like.shape if is_traced(like) else (*like,))
+
+
+translates("ones new_ones ones_like", takes_empty=True)(lambda site, *given: _full(site, given[-1], 1))
+translates("zeros new_zeros zeros_like zero empty.memory_format new_empty empty_like", takes_empty=True)(
+    lambda site, *given: _full(site, given[-1], 0)
+)
+
+
+@translates("arange.,start,start_step")
+def _range(site: Site, *given: Any) -> X:
+    start, stop, step = (0, *given, 1) if len(given) == 1 else (*given, 1)[:3]
+    whole = all(type(x) is int for x in given)
+    expect(whole or is_float(site.dtype), "it makes integers from floats")
+    count = len(range(start, stop, step)) if whole else math.ceil((stop - start) / step)
+    if count <= 1024:
+        return constant(start + step * np.arange(count), site.dtype)
+    steps = positions(count) if whole else to(positions(count), F64)
+    return to(steps if (start, step) == (0, 1) else ops.add(ops.mul(steps, step), start), site.dtype)
+
+
+@translates("eye.,m")
+def _eye(site: Site, rows: int, columns: int | None = None) -> X:
+    return to(eq(with_axis(positions(rows), 1), positions(columns or rows)), site.dtype)
+
+
+@translates("cat", takes_empty=True)
+def _join(site: Site, given: list[X], axis: int) -> X:
+    parts = [to(x, site.dtype) for x in given if x.size]
+    expect(parts, "it is empty")
+    if len(parts) == 1:
+        return parts[0]
+    if all(x._value.form.is_dense for x in parts):
+        return ops.concat(parts, axis)
+    shape, ends = [*parts[0].shape], [*accumulate(x.shape[axis] for x in parts)]
+    shape[axis] = ends[-1]
+    joined = blank((*shape,), site.dtype)
+    for x, end in zip(parts, ends, strict=True):
+        assign(sliced(joined, axis, end - x.shape[axis], end), x)
+    return joined
+
+
+@translates("stack")
+def _stack(site: Site, given: list[X], axis: int) -> X:
+    return _join(site, [with_axis(x, axis) for x in given], axis)
+
+
+@translates("repeat")
+def _repeat(site: Site, x: X, counts: list[int]) -> X:
+    x = expanded(x, (1,) * (len(counts) - x.ndim) + x.shape)
+    sizes = [*zip(counts, x.shape, strict=True)]
+    tiles = strided(x, [size for pair in sizes for size in pair], [each for step in x.strides for each in (0, step)])
+    return reshaped(tiles, [*map(math.prod, sizes)])
+
+
+@translates("flip")
+def _flip(site: Site, x: X, axes: list[int]) -> X:
+    for axis in axes if x.shape else ():
+        x = ops.flip(x, axis)
+    return x
+
+
+@translates("roll")
+def _roll(site: Site, x: X, shifts: list[int], axes: list[int]) -> X:
+    rolled = x if axes else reshaped(x, (-1,))
+    for shift, axis in zip(shifts, axes or [0], strict=True):
+        rolled = ops.roll(rolled, shift, axis)
+    return reshaped(rolled, x.shape)
+
+
+translates("triu")(lambda site, x, offset: ops.triu(x, offset))
+translates("tril")(lambda site, x, offset: ops.tril(x, offset))
+
+
+def _pad(mode: str, site: Site, x: X, amounts: list[int], value: Any = 0) -> X:
+    pairs = [(0, 0)] * (x.ndim - len(amounts) // 2) + [*zip(amounts[-2::-2], amounts[::-2], strict=True)]
+    for axis, (before, after) in enumerate(pairs):
+        if min(before, after) < 0:
+            expect(mode == "constant" and max(-before, 0) + max(-after, 0) < x.shape[axis], "it crops")
+            x = sliced(x, axis, max(-before, 0), min(after, 0) or None)
+    pairs = [(max(before, 0), max(after, 0)) for before, after in pairs]
+    return ops.pad(x, pairs, mode, fill_value(value, x.dtype)._value.array().item()) if any(map(any, pairs)) else x
+
+
+translates("constant_pad_nd")(partial(_pad, "constant"))
+translates("reflection_pad1d reflection_pad2d reflection_pad3d")(partial(_pad, "reflect"))
+translates("replication_pad1d replication_pad2d replication_pad3d")(partial(_pad, "replicate"))
+
+
+def writable(site: Site, x: X) -> X:
+    return x if site.in_place else scratch(x)
+
+
+def _overwrite(view: Any, site: Site, x: X, source: X, *where: Any) -> X:
+    assign(view(site, x := writable(site, x), *where), source)
+    return x
+
+
+def _gradient_of(view: Any, site: Site, grad: X, shape: list[int], *where: Any) -> X:
+    assign(view(site, x := scratch(full(shape, 0, site.dtype)), *where), grad)
+    return x
+
+
+for _name, _view in {"slice": lambda site, *given: sliced(*given), "select": select, "diagonal": diagonal}.items():
+    translates(f"{_name}_scatter")(partial(_overwrite, _view))
+    translates(f"{_name}_backward")(partial(_gradient_of, _view))

@@ -1,0 +1,153 @@
+"""Softmax and the norms, with their gradients."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fuelcpu import ops
+from fuelcpu.torch import _fused
+from fuelcpu.torch._aten.arrays import (
+    X,
+    at_least_1d,
+    compact,
+    expanded,
+    moved,
+    pointwise,
+    positions,
+    reshaped,
+    to,
+    with_axis,
+    working,
+)  # fmt: skip
+from fuelcpu.torch._aten.pointwise import add, div, eq, mul, scaled, sub, where, wide
+from fuelcpu.torch._aten.reductions import moments, reduce
+from fuelcpu.torch._aten.table import Site, expect, translates
+
+
+def _along(op: Any, axis: int, x: X, *others: X) -> X:
+    rows = [moved(at_least_1d(each), axis, -1) for each in (x, *others)]
+    return reshaped(moved(op(*rows), -1, axis), x.shape)
+
+
+for _name in ("softmax", "log_softmax"):
+    translates(f"_{_name}")(
+        partial(lambda op, site, x, axis, _: _along(op, axis, to(x, site.dtype)), getattr(ops, _name))
+    )
+    translates(f"_{_name}_backward_data")(
+        partial(
+            lambda op, s, grad, y, axis, _: to(_along(op, axis, y, grad), s.dtype), getattr(ops, f"{_name}_backward")
+        )
+    )
+
+
+@translates("_safe_softmax")
+def _safe_softmax(site: Site, x: X, axis: int, dtype: Any) -> X:
+    hidden = eq(reduce(ops.max, x := to(x, site.dtype), axis, nan="propagate"), -math.inf)
+    return where(hidden, 0, _along(ops.softmax, axis, x))
+
+
+def _as_rows(x: X, normalised: Any) -> X:
+    return x if x is None or len(normalised) == 1 else reshaped(x, (*x.shape[: x.ndim - len(normalised)], -1))
+
+
+def _typed(site: Site, *results: X) -> list[X]:
+    return [to(x, site.dtypes[at]) if at in site.used else None for at, x in enumerate(results)]
+
+
+def _statistics(site: Site, x: X, axes: Any, eps: float, shape: Any) -> list[X]:
+    """The mean and the reciprocal of the deviation, which are a norm's second and third results."""
+    if not site.used & {1, 2}:
+        return [None, None]
+    variance, mean = moments(x, axes)
+    return [to(reshaped(y, shape), site.dtypes[1]) for y in (mean, pointwise(ops.rsqrt, add(variance, eps)))]
+
+
+@translates("native_layer_norm")
+def _layer_norm(site: Site, x: X, normalised: list[int], weight: X, bias: X, eps: float) -> list[X]:
+    rows, weight, bias = (_as_rows(each, normalised) for each in (x, weight, bias))
+    if any(each is not None and each.dtype != x.dtype for each in (weight, bias)):
+        rows = wide(rows)
+    y = reshaped(to(ops.layer_norm(rows, weight, bias, eps), site.dtype), x.shape)
+    return [y, *_statistics(site, rows, -1, eps, rows.shape[:-1] + (1,) * len(normalised))]
+
+
+@translates(_fused.layer_norm_backward)
+def _layer_norm_backward(site: Site, grad: X, x: X, normalised: list[int], weight: X, eps: float) -> list[X]:
+    rows, grad, weight = (_as_rows(each, normalised) for each in (x, grad, weight))
+    weighted = grad if weight is None else to(mul(to(grad, weight.dtype), weight), grad.dtype)
+    of_x = reshaped(ops.layer_norm_backward(rows, weighted, eps), x.shape)
+    others = (reshaped(y, normalised) for y in ops.layer_norm_backward_weights(rows, grad, eps))
+    return _typed(site, of_x, *others)
+
+
+translates(_fused.rms_norm)(lambda site, x, weight, eps: ops.rms_norm(x, weight, eps))
+translates(_fused.layer_norm)(lambda site, x, weight, eps: ops.layer_norm(x, weight, None, eps))
+
+
+@translates(_fused.rope)
+def _rope(site: Site, x: X, cos: X, sin: X, interleaved: bool) -> X:
+    cos, sin = compact(cos), compact(sin)
+    shape = (*np.broadcast_shapes(cos.shape, sin.shape)[:-1], x.shape[-1])
+    tables = [reshaped(expanded(table, shape), (-1, x.shape[-1])) for table in (cos, sin)]
+    if x.ndim > 1 and tables[0].shape == shape[-2:] == x.shape[-2:]:
+        return ops.rope(x, *tables, interleaved)
+    places = reshaped(positions(tables[0].shape[0]), shape[:-1])
+    return reshaped(ops.rope(x if x.ndim > 1 else with_axis(x, 0), *tables, interleaved, places), x.shape)
+
+
+def _by_channel(vector: X, x: X) -> X:
+    return reshaped(to(vector, working(x.dtype)), (-1, *[1] * (x.ndim - 2)))
+
+
+@translates("native_group_norm")
+def _group_norm(site: Site, x: X, weight: X, bias: X, batch: int, _: int, __: int, groups: int, eps: float) -> list[X]:
+    runs = reshaped(x, (batch, groups, -1)) if site.used & {1, 2} else None
+    return [ops.group_norm(x, groups, weight, bias, eps), *_statistics(site, runs, -1, eps, (batch, groups))]
+
+
+@translates("_native_batch_norm_legit_no_training", takes_empty=True)
+def _batch_norm(site: Site, x: X, weight: X, bias: X, mean: X, variance: X, momentum: float, eps: float) -> list[X]:
+    expect(x.size, "it is empty")
+    nothing = expanded(to(0, site.dtypes[1]), (0,))
+    if x.ndim > 2 and x.strides[1] == x.itemsize and not x._value.form.is_dense:
+        rows = moved(x, 1, -1)
+        y = ops.batch_norm(reshaped(rows, (-1, x.shape[1])), mean, variance, weight, bias, eps)
+        return [moved(reshaped(y, rows.shape), -1, 1), nothing, nothing]
+    return [ops.batch_norm(x, mean, variance, weight, bias, eps), nothing, nothing]
+
+
+@translates("_native_batch_norm_legit.no_stats _native_batch_norm_legit_functional")
+def _batch_norm_training(site: Site, x: X, weight: X, bias: X, *rest: Any) -> list[X]:
+    *running, training, momentum, eps = rest
+    count = x.size // x.shape[1]
+    expect(training and count > 1, "it has no batch to take statistics of")
+    y, mean, variance = ops.batch_norm_training(x, weight, bias, eps)
+    fresh = mean, mul(variance, count / (count - 1))
+    updated = [
+        add(scaled(wide(old), 1 - momentum), mul(new, momentum)) for old, new in zip(running, fresh, strict=False)
+    ]
+    return _typed(site, y, mean, ops.rsqrt(add(variance, eps)), *updated)
+
+
+@translates("native_batch_norm_backward", takes_empty=True)
+def _batch_norm_backward(site: Site, grad: X, x: X, weight: X, *rest: Any) -> list[X]:
+    running_mean, running_variance, mean, inverse_deviation, training, eps, _ = rest
+    expect(x.size, "it is empty")
+    if training:
+        variance = ops.recip(ops.sqr(wide(inverse_deviation)))
+        return _typed(site, *ops.batch_norm_backward(x, grad, wide(mean), variance, weight, 0.0))
+    grad, axes = wide(grad), [0, *range(2, x.ndim)]
+    scale = ops.rsqrt(add(_by_channel(running_variance, x), eps))
+    of_weight = mul(grad, mul(sub(wide(x), _by_channel(running_mean, x)), scale))
+    of_x = mul(grad, scale if weight is None else mul(scale, _by_channel(weight, x)))
+    return _typed(site, of_x, reduce(ops.sum, of_weight, axes, False), reduce(ops.sum, grad, axes, False))
+
+
+@translates("_weight_norm_interface")
+def _weight_norm(site: Site, direction: X, length: X, axis: int) -> list[X]:
+    others = [each for each in range(direction.ndim) if each != axis]
+    squares = pointwise(ops.sqr, direction := wide(direction))
+    norm = pointwise(ops.sqrt, reduce(ops.sum, squares, others) if others else squares)
+    return _typed(site, mul(direction, div(wide(length), norm)), norm)

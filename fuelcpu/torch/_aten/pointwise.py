@@ -1,0 +1,259 @@
+"""Elementwise ops, with PyTorch's promotion and its rules for NaN."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import map_arg
+
+from fuelcpu import ops
+from fuelcpu._core.dtypes import Dtype, as_dtype
+from fuelcpu.torch._aten.arrays import BOOL, X, full, is_float, is_traced, pointwise, rounded, to, working
+from fuelcpu.torch._aten.table import Site, expect, translates
+
+add, sub, mul, div, where = (partial(pointwise, op) for op in (ops.add, ops.sub, ops.mul, ops.div, ops.where))
+eq, ne, lt, le, gt, ge = (partial(pointwise, op) for op in (ops.eq, ops.ne, ops.lt, ops.le, ops.gt, ops.ge))
+both, either = partial(pointwise, ops.logical_and), partial(pointwise, ops.logical_or)
+
+
+def wide(x: X) -> X:
+    return to(x, working(x.dtype))
+
+
+def scaled(x: X, factor: float) -> X:
+    return x if factor == 1 else mul(x, factor)
+
+
+def _operands(dtype: Dtype, *given: Any) -> list[Any]:
+    """Numbers stay numbers, which our formulas take at their working precision."""
+    number = float if is_float(dtype) else int
+    operands = [to(x, dtype) if is_traced(x) else number(x) for x in given]
+    return operands if any(map(is_traced, operands)) else [to(given[0], dtype), *operands[1:]]
+
+
+def _exact_operands(dtype: Dtype, *given: Any) -> list[Any]:
+    """Numbers are rounded to the type, as they are where they are compared or chosen."""
+    return _operands(dtype, *(rounded(x, dtype) if is_float(dtype) and not is_traced(x) else x for x in given))
+
+
+def _unary(op: Any, site: Site, x: X) -> X:
+    return pointwise(op, to(x, site.dtype))
+
+
+def _rounding(op: Any, site: Site, x: X) -> X:
+    return pointwise(op, x) if is_float(x.dtype) else x
+
+
+def _truncated(x: X) -> X:
+    return ops.where(ops.lt(x, 0), ops.ceil(x), ops.floor(x))
+
+
+for _name in ("neg", "abs", "sqrt", "rsqrt", "exp", "log", "sin", "cos", "tanh", "erf", "sigmoid", "silu"):
+    translates(_name)(partial(_unary, getattr(ops, _name)))
+translates("reciprocal")(partial(_unary, ops.recip))
+for _name, _op in {"floor": ops.floor, "ceil": ops.ceil, "round": ops.round, "trunc": _truncated}.items():
+    translates(_name)(partial(_rounding, _op))
+
+
+def _composite(names: str) -> Any:
+    """For a function of floats in several steps. It takes its operands in the working type."""
+
+    def register(function: Any) -> Any:
+        def translate(site: Site, *given: Any, **options: Any) -> X:
+            expect(is_float(site.dtype), "it is not on floats")
+            operands = [to(x, working(site.dtype)) if is_traced(x) else x for x in given]
+            return to(pointwise(function, *operands, **options), site.dtype)
+
+        translates(names)(translate)
+        return function
+
+    return register
+
+
+@_composite("log1p")
+def _log1p(x: X) -> X:
+    """Kahan's: the quotient undoes the rounding of 1 + x."""
+    total = ops.add(x, 1)
+    corrected = ops.mul(ops.log(total), ops.div(x, ops.sub(total, 1)))
+    return ops.where(ops.logical_or(ops.eq(total, 1), ops.eq(x, math.inf)), x, corrected)
+
+
+@_composite("expm1")
+def _expm1(x: X) -> X:
+    half = ops.tanh(ops.mul(x, 0.5))
+    return ops.where(ops.lt(x, 1), ops.div(ops.mul(half, 2), ops.sub(1, half)), ops.sub(ops.exp(x), 1))
+
+
+_composite("log2")(lambda x: ops.mul(ops.log(x), 1 / math.log(2)))
+_composite("log10")(lambda x: ops.mul(ops.log(x), 1 / math.log(10)))
+_composite("exp2")(lambda x: ops.pow(2.0, x))
+_composite("tan")(lambda x: ops.div(ops.sin(x), ops.cos(x)))
+_composite("mish")(lambda x: ops.mul(x, ops.tanh(ops.softplus(x))))
+_composite("hardsigmoid")(lambda x: ops.div(ops.clamp(ops.add(x, 3), 0, 6), 6))
+_composite("hardswish")(lambda x: ops.div(ops.mul(x, ops.clamp(ops.add(x, 3), 0, 6)), 6))
+_composite("leaky_relu")(lambda x, slope: ops.where(ops.gt(x, 0), x, ops.mul(x, slope)))
+_composite("tanh_backward")(lambda grad, y: ops.mul(grad, ops.sub(1, ops.sqr(y))))
+_composite("sigmoid_backward")(lambda grad, y: ops.mul(ops.mul(grad, ops.sub(1, y)), y))
+_composite("native_dropout_backward")(lambda grad, kept, scale: ops.mul(grad, ops.mul(kept, scale)))
+
+
+@_composite("elu")
+def _elu(x: X, alpha: float, scale: float, input_scale: float) -> X:
+    return ops.where(ops.gt(x, 0), scaled(x, scale), scaled(_expm1(scaled(x, input_scale)), alpha * scale))
+
+
+@_composite("softplus")
+def _softplus(x: X, beta: float, threshold: float) -> X:
+    steep = scaled(x, beta)
+    smooth = ops.softplus(steep)
+    return ops.where(ops.gt(steep, threshold), x, smooth if beta == 1 else ops.div(smooth, beta))
+
+
+@translates("relu")
+def _relu(site: Site, x: X) -> X:
+    return pointwise(ops.relu, x) if is_float(x.dtype) else pointwise(ops.maximum, x, 0)
+
+
+@translates("sign sgn")
+def _sign(site: Site, x: X) -> X:
+    return pointwise(ops.sign, x) if is_float(x.dtype) else pointwise(ops.clamp, x, -1, 1)
+
+
+@translates("gelu")
+def _gelu(site: Site, x: X, approximate: str = "none") -> X:
+    return pointwise({"none": ops.gelu_erf, "tanh": ops.gelu_tanh}[approximate], x)
+
+
+@translates("gelu_backward")
+def _gelu_backward(site: Site, grad: X, x: X, approximate: str = "none") -> X:
+    return pointwise(ops.gelu_backward, x, grad, approximate=approximate)
+
+
+@translates("silu_backward")
+def _silu_backward(site: Site, grad: X, x: X) -> X:
+    return pointwise(ops.silu_backward, x, grad)
+
+
+@translates("threshold_backward")
+def _threshold_backward(site: Site, grad: X, x: X, threshold: float) -> X:
+    return where(le(x, threshold), 0, to(grad, site.dtype))
+
+
+def _arithmetic(op: Any, site: Site, a: Any, b: Any, alpha: float = 1) -> X:
+    if site.dtype == BOOL:
+        expect(alpha == 1 and op in (ops.add, ops.mul), "it is on bools")
+        return (either if op is ops.add else both)(to(a, BOOL), to(b, BOOL))
+    if op is ops.mul and not is_traced(b) and b == 1 and is_traced(a):
+        return to(a, site.dtype)
+    # A factor with no axes does not promote the other, and yet keeps its own precision.
+    precise = alpha != 1 or (op in (ops.mul, ops.div) and is_traced(b) and not b.shape and b.dtype != site.dtype)
+    a, b = _operands(working(site.dtype) if precise else site.dtype, a, b)
+    return to(pointwise(op, a, scaled(b, alpha) if is_traced(b) else b * alpha), site.dtype)
+
+
+for _name in ("add", "sub", "mul", "div"):
+    translates(f"{_name}.Tensor,Scalar")(partial(_arithmetic, getattr(ops, _name)))
+translates("remainder.Tensor,Scalar,Scalar_Tensor")(lambda s, *x: pointwise(ops.rem, *_exact_operands(s.dtype, *x)))
+
+
+@translates("rsub.Tensor,Scalar")
+def _subtract_from(site: Site, a: X, b: Any, alpha: float = 1) -> X:
+    return _arithmetic(ops.sub, site, b, a, alpha)
+
+
+@translates("div.Tensor_mode,Scalar_mode floor_divide.,Scalar")
+def _divide(site: Site, a: X, b: Any, rounding_mode: str | None = "floor") -> X:
+    if rounding_mode != "trunc":
+        return _arithmetic(ops.floor_div if rounding_mode else ops.div, site, a, b)
+    a, b = to(a, site.dtype), to(b, site.dtype)
+    if is_float(site.dtype):
+        return pointwise(_truncated, div(a, b))
+    too_low = both(ne(pointwise(ops.rem, a, b), 0), ne(lt(a, 0), lt(b, 0)))
+    return add(pointwise(ops.floor_div, a, b), to(too_low, site.dtype))
+
+
+@translates("pow.Tensor_Scalar,Tensor_Tensor,Scalar")
+def _power(site: Site, x: Any, exponent: Any) -> X:
+    if is_traced(exponent):
+        return pointwise(ops.pow, *_exact_operands(site.dtype, x, exponent))
+    x = to(x, site.dtype)
+    if exponent == 2:
+        return mul(x, x)
+    if root := {0.5: ops.sqrt, -0.5: ops.rsqrt}.get(exponent):
+        return pointwise(root, x)
+    return x if exponent == 1 else pointwise(ops.pow, *_exact_operands(site.dtype, x, exponent))
+
+
+@translates("addcmul")
+def _add_product(site: Site, x: X, a: X, b: X, value: float = 1, combine: Any = mul) -> X:
+    x, a, b = _operands(working(site.dtype), x, a, b)
+    return to(add(x, combine(scaled(a, value), b)), site.dtype)
+
+
+translates("addcdiv")(partial(_add_product, combine=div))
+
+
+def _extreme(op: Any, site: Site, a: X, b: Any) -> X:
+    if site.dtype == BOOL:
+        return (either if op is ops.maximum else both)(to(a, BOOL), to(b, BOOL))
+    return pointwise(op, *_exact_operands(site.dtype, a, b), nan="propagate")
+
+
+translates("maximum clamp_min.,Tensor")(partial(_extreme, ops.maximum))
+translates("minimum clamp_max.,Tensor")(partial(_extreme, ops.minimum))
+
+
+@translates("clamp.,Tensor hardtanh")
+def _clamp(site: Site, x: X, low: Any, high: Any) -> X:
+    if is_float(site.dtype) and all(type(bound) in (int, float) for bound in (low, high)) and low <= high:
+        return pointwise(ops.clamp, *_exact_operands(site.dtype, x, low, high))
+    for op, bound in ((ops.maximum, low), (ops.minimum, high)):
+        x = x if bound is None else _extreme(op, site, x, bound)
+    return x
+
+
+def _compare(op: Any, site: Site, a: X, b: Any) -> X:
+    examples = map_arg(site.node.args, lambda node: node.meta["val"])
+    common = as_dtype(torch.result_type(examples[0], examples[1] if is_traced(b) else b))
+    return pointwise(op, *_exact_operands(common, a, b))
+
+
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    translates(f"{_name}.Tensor,Scalar")(partial(_compare, getattr(ops, _name)))
+
+
+def _logic(op: Any, site: Site, *operands: Any) -> X:
+    expect(site.dtype == BOOL, "it is on the bits of integers")
+    return pointwise(op, *(to(x, BOOL) for x in operands))
+
+
+for _name in ("and", "or", "xor"):
+    translates(f"logical_{_name} bitwise_{_name}.Tensor,Scalar")(partial(_logic, getattr(ops, f"logical_{_name}")))
+translates("logical_not bitwise_not")(partial(_logic, ops.logical_not))
+
+
+@translates("isnan")
+def _is_nan(site: Site, x: X) -> X:
+    return ne(x, x)
+
+
+@translates("isinf")
+def _is_infinite(site: Site, x: X) -> X:
+    return eq(pointwise(ops.abs, x), math.inf) if is_float(x.dtype) else full(x.shape, False, BOOL)
+
+
+@translates("where.self")
+def _where(site: Site, condition: X, a: X, b: X) -> X:
+    return where(condition, to(a, site.dtype), to(b, site.dtype))
+
+
+@translates("masked_fill.Scalar,Tensor")
+def _masked_fill(site: Site, x: X, mask: X, value: Any) -> X:
+    return where(mask, to(value, site.dtype) if is_traced(value) else fill_value(value, site.dtype), x)
+
+
+def fill_value(number: Any, dtype: Dtype) -> X:
+    """PyTorch refuses a number that the type cannot hold."""
+    expect(not is_float(dtype) or math.isinf(rounded(number, dtype)) == math.isinf(number), "its value overflows")
+    return to(number, dtype)

@@ -1,0 +1,164 @@
+"""Reductions, and ops that rank or count."""
+
+import math
+from functools import partial
+from typing import Any
+
+from fuelcpu import ops
+from fuelcpu.torch._aten.arrays import (
+    BOOL,
+    F32,
+    F64,
+    I64,
+    X,
+    at_least_1d,
+    full,
+    inverse,
+    is_float,
+    moved,
+    permuted,
+    pointwise,
+    reshaped,
+    to,
+    with_axis,
+    without_axes,
+    working,
+)  # fmt: skip
+from fuelcpu.torch._aten.pointwise import both, div, eq, ge, le, mul, sub, where, wide
+from fuelcpu.torch._aten.table import Site, expect, translates
+
+
+def _axes(x: X, given: Any) -> list[int]:
+    """PyTorch takes no axes to mean all, and lets a tensor without any have axis 0."""
+    listed = [given] if isinstance(given, int) else given or range(x.ndim)
+    return [axis % x.ndim for axis in listed] if x.shape else []
+
+
+def reduce(op: Any, x: X, given: Any = None, keep: bool = True, **options: Any) -> X:
+    """In the order in which x lies in memory."""
+    if not (axes := _axes(x, given)):
+        return x
+    order = [*range(x.ndim)]
+    if not x._value.form.is_dense:
+        order.sort(key=lambda axis: -(x.strides[axis] or math.inf))
+    result = op(permuted(x, order), tuple(sorted(map(order.index, axes))), True, **options)
+    result = permuted(result, inverse(order))
+    return result if keep else without_axes(result, axes)
+
+
+def _count(x: X, axes: Any) -> int:
+    return math.prod(x.shape[axis] for axis in _axes(x, axes))
+
+
+def _total(op: Any, site: Site, x: X, axes: Any = None, keep: bool = False) -> X:
+    return reduce(op, to(x, site.dtype), axes, keep)
+
+
+translates("sum.,dim_IntList")(partial(_total, ops.sum))
+translates("mean.,dim")(partial(_total, ops.mean))
+
+
+def _logic(op: Any, site: Site, x: X, axes: Any = None, keep: bool = False) -> X:
+    flags = to(x, BOOL)
+    return to(flags if isinstance(axes, list) and not axes else reduce(op, flags, axes, keep), site.dtype)
+
+
+def _extreme(largest: bool, site: Site, x: X, axes: Any = None, keep: bool = False) -> X:
+    if x.dtype == BOOL:
+        return reduce(ops.any if largest else ops.all, x, axes, keep)
+    return reduce(ops.max if largest else ops.min, x, axes, keep, nan="propagate")
+
+
+def _place_of_extreme(largest: bool, site: Site, x: X, axis: int | None, keep: bool) -> X:
+    find = ops.argmax if largest else ops.argmin
+    if axis is None or not x.shape:
+        return reshaped(to(find(reshaped(x, (-1,)), 0, "propagate"), I64), (1,) * x.ndim * keep)
+    places = to(find(x, axis, "propagate"), I64)
+    return with_axis(places, axis) if keep else places
+
+
+def _extreme_and_place(largest: bool, site: Site, x: X, axis: int, keep: bool) -> tuple[X, X]:
+    return _extreme(largest, site, x, axis, keep), _place_of_extreme(largest, site, x, axis, keep)
+
+
+for _name in ("any", "all"):
+    translates(f"{_name}.,dim,dims")(partial(_logic, getattr(ops, _name)))
+for _name in ("max", "min"):
+    translates(f"{_name} a{_name}")(partial(_extreme, _name == "max"))
+    translates(f"arg{_name}")(partial(_place_of_extreme, _name == "max"))
+    translates(f"{_name}.dim")(partial(_extreme_and_place, _name == "max"))
+
+
+def moments(x: X, axes: Any, correction: float = 0) -> tuple[X, X]:
+    """The variance and the mean, in the working type, with their axes kept."""
+    mean = reduce(ops.mean, x := wide(x), axes)
+    squares = reduce(ops.sum, pointwise(ops.sqr, sub(x, mean)), axes)
+    return div(squares, max(_count(x, axes) - correction, 0)), mean
+
+
+def _spread(root: bool, with_mean: bool, site: Site, x: X, axes: Any, correction: Any = 1, keepdim: bool = False) -> X:
+    variance, mean = moments(x, axes, 1 if correction is None else correction)
+    results = pointwise(ops.sqrt, variance) if root else variance, mean
+    results = tuple(to(y if keepdim else without_axes(y, _axes(x, axes)), site.dtype) for y in results)
+    return results if with_mean else results[0]
+
+
+for _name in ("var", "std", "var_mean", "std_mean"):
+    translates(f"{_name}.correction")(partial(_spread, "std" in _name, "mean" in _name))
+
+
+@translates("linalg_vector_norm")
+def vector_norm(site: Site, x: X, order: float, axes: Any, keep: bool) -> X:
+    expect(order in (1, 2, math.inf, -math.inf), "its order is not 1, 2 or infinite")
+    x = to(x, working(site.dtype))
+    if order == 2:
+        return to(pointwise(ops.sqrt, reduce(ops.sum, pointwise(ops.sqr, x), axes, keep)), site.dtype)
+    sizes = pointwise(ops.abs, x)
+    return to(
+        reduce(ops.sum, sizes, axes, keep) if order == 1 else _extreme(order > 0, site, sizes, axes, keep), site.dtype
+    )
+
+
+@translates("logsumexp")
+def _log_sum_exp(site: Site, x: X, axes: Any, keep: bool) -> X:
+    top = _extreme(True, site, x := to(x, working(site.dtype)), axes, True)
+    shift = where(eq(pointwise(ops.abs, top), math.inf), 0, top)
+    result = pointwise(ops.add, pointwise(ops.log, reduce(ops.sum, pointwise(ops.exp, sub(x, shift)), axes)), shift)
+    return to(result if keep else without_axes(result, _axes(x, axes)), site.dtype)
+
+
+@translates("cumsum")
+def _cumsum(site: Site, x: X, axis: int) -> X:
+    return reshaped(ops.cumsum(at_least_1d(to(x, site.dtype)), axis), x.shape)
+
+
+def _ranking(keys: X, count: int, largest: bool) -> X:
+    """The places of the best along the last axis. Ties keep their order, and NaN is the greatest."""
+    if keys.dtype == I64:
+        # A double holds each half exactly.
+        by_low = _ranking(to(ops.rem(keys, 1 << 32), F64), keys.shape[-1], largest)
+        high = ops.gather(to(ops.floor_div(keys, 1 << 32), F64), by_low, -1)
+        return ops.gather(by_low, _ranking(high, count, largest), -1)
+    keys = keys if is_float(keys.dtype) else to(keys, F64)
+    return ops.top_k(keys, count, "propagate")[1] if largest else ops.top_k(ops.neg(keys), count)[1]
+
+
+@translates("topk")
+def _top(site: Site, x: X, count: int, axis: int, largest: bool, ordered: bool = True) -> tuple[X, ...]:
+    expect(x.shape, "it has no axes")
+    places = _ranking(rows := moved(x, axis, -1), count, largest)
+    return moved(ops.gather(rows, places, -1), -1, axis), moved(to(places, I64), -1, axis)
+
+
+@translates("sort.,stable")
+def _sort(site: Site, x: X, dim: int = -1, descending: bool = False, stable: bool | None = None) -> tuple[X, ...]:
+    return _top(site, x, at_least_1d(x).shape[dim], dim, descending)
+
+
+@translates("histc")
+def _histogram(site: Site, x: X, bins: int, low: float, high: float) -> X:
+    expect(low < high and x.dtype in (F32, F64), "its range comes from the data, or it is on narrow floats")
+    x = reshaped(x, (-1,))
+    counted = both(ge(x, low), le(x, high))
+    places = ops.clamp(to(div(mul(sub(x, low), bins), high - low), I64), 0, bins - 1)
+    return to(ops.index_add(full((bins,), 0, F64), places, to(counted, F64), 0), site.dtype)

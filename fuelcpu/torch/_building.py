@@ -1,0 +1,244 @@
+"""Translates a surveyed graph for one set of sizes."""
+
+import operator
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import Node, map_arg
+
+from fuelcpu import PackedWeight
+from fuelcpu._core.dtypes import as_dtype
+from fuelcpu._core.errors import FuelError
+from fuelcpu._core.geometry import Shape
+from fuelcpu.graph._ir import Buffer, Form, Kind, Value, form_of
+from fuelcpu.graph._traced import Traced
+from fuelcpu.ops._tracing import tracing
+from fuelcpu.torch import _fused
+from fuelcpu.torch._assembly import Run, assemble
+from fuelcpu.torch._aten import Unsupported
+from fuelcpu.torch._aten.arrays import assign, scratch, to
+from fuelcpu.torch._nodes import aten, example, is_plain, name_of
+from fuelcpu.torch._recorder import Recorder, lasting
+from fuelcpu.torch._schedule import Schedule, Slot, TorchStep, Unsuitable, slots_in
+from fuelcpu.torch._survey import Call, Survey
+
+_CPU = torch.device("cpu")
+
+
+def _form(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Form:
+    return form_of((*shape,), as_dtype(dtype), tuple([stride * dtype.itemsize for stride in strides]))
+
+
+def _conformed(x: torch.Tensor, shape: Shape, strides: Shape, dtype: torch.dtype, may_copy: bool) -> torch.Tensor:
+    """Kernels do not always give the strides that PyTorch foresaw, and on which it chose the views that follow."""
+    if x.shape != shape or x.dtype != dtype or x.is_neg():
+        raise Unsuitable("an op gave another shape or type than PyTorch foresaw", False)
+    if x.stride() == strides or _same_strides(_form(shape, x.stride(), dtype), _form(shape, strides, dtype)):
+        return x
+    if not may_copy:
+        raise Unsuitable("a view has other strides than PyTorch foresaw", False)
+    return torch.empty_strided(shape, strides, dtype=dtype, device=_CPU).copy_(x)
+
+
+class Builder:
+    """A node is `traced` if our steps can read it, and `held` if PyTorch can. Views become either when first needed."""
+
+    def __init__(self, survey: Survey, inputs: list[Any]) -> None:
+        self.survey, self.inputs, self.recorder = survey, inputs, Recorder()
+        self.names = survey.symbols.values(inputs)
+        self.evaluated: dict[Any, tuple[Any, ...]] = {}
+        self.traced: dict[Node, Any] = {}
+        self.held: dict[Node, Any] = {node: Slot(at) for node, at in survey.inputs.items()}
+        self.slots: list[Any] = []
+        self.slot_of: dict[Buffer, int] = {}
+        self.steps: list[TorchStep | Run] = []
+        self.unfilled: set[int] = set()
+        """The slots that the recorded nodes have yet to write."""
+        self.earlier: set[Buffer] = set()
+        self.changing: set[Buffer] = set()
+
+    def build(self) -> Schedule:
+        with tracing(self.recorder):
+            self.changing = {self._traced(x)._value.buffer for x in self.survey.written if is_plain(x)}
+            for call in self.survey.work:
+                if why := self._translate(call):
+                    self._leave(call, why)
+            results = map_arg(self.survey.results, self._held)
+            self._end_run()
+        written = [self.survey.inputs[node] for node in self.survey.written]
+        return assemble(self.steps, self.slot_of, len(self.inputs), self.slots, results, written)
+
+    def _numbers(self, node: Node) -> tuple[Any, ...]:
+        if type(formulas := self.survey.formulas[node]) is tuple:
+            return formulas
+        if (numbers := self.evaluated.get(id(formulas))) is None:
+            numbers = self.evaluated[id(formulas)] = eval(formulas, self.names)
+        return numbers  # type: ignore[no-any-return]
+
+    def _layout(self, node: Node) -> tuple[Shape, Shape, torch.dtype]:
+        rank = len(numbers := self._numbers(node)) // 2
+        return numbers[:rank], numbers[rank:], example(node).dtype
+
+    def _traced(self, node: Node) -> Any:
+        if (known := self.traced.get(node)) is not None:
+            return known
+        if node in self.survey.numbers:
+            made = self._numbers(node)[0]
+        elif node in self.survey.recipes:
+            made = self._in_place(self._frozen(node))
+        elif node.op == "get_attr":
+            made = self._in_place(self._attribute(node))
+        elif (call := self.survey.calls.get(node)) and call.is_view and not self._translate(call):
+            return self.traced[node]
+        else:
+            made = self._adopted(node)
+        self.traced[node] = made
+        return made
+
+    def _frozen(self, node: Node) -> Any:
+        recipe = self.survey.recipes[node]
+        with tracing(None):
+            return recipe.result([self.inputs[self.survey.inputs[source]] for source in recipe.sources])
+
+    def _attribute(self, node: Node) -> Any:
+        return operator.attrgetter(node.target)(self.survey.module)
+
+    def _in_place(self, x: Any) -> Any:
+        if isinstance(x, PackedWeight):
+            return x
+        return Traced(self.recorder, lasting(x.data_ptr(), _form(x.shape, x.stride(), x.dtype), x))
+
+    def _adopted(self, node: Node) -> Any:
+        """Several results stay with PyTorch until one is picked."""
+        if not is_plain(node):
+            return None
+        slot = self._held(node)
+        if node.op == "placeholder":
+            given = self.inputs[slot.at]
+            layout = given.shape, given.stride(), given.dtype
+        else:
+            layout = self._layout(node)
+            if slot.at in self.unfilled:
+                self._end_run()
+            if self.survey.calls[node].is_view:
+                slot = self._step(_conformed, (slot, *layout, False))
+        value = Value.new(_form(*layout), Kind.ARGUMENT)
+        self.slot_of[value.buffer] = slot.at
+        if self.survey.calls.get(node) and self.survey.calls[node].is_view and self.survey.written:
+            self.changing.add(value.buffer)
+        return Traced(self.recorder, value)
+
+    def _translate(self, call: Call) -> str | None:
+        """Gives the reason if it cannot."""
+        if call.refusal:
+            return call.refusal
+        node = call.node
+        args = map_arg(call.args, self._traced)
+        kwargs = call.kwargs and map_arg(call.kwargs, self._traced)
+        if node.target is operator.getitem and args[0] is None:
+            return "PyTorch made it"
+        if not (call.rule and call.rule.takes_empty):
+            for source in node._input_nodes:
+                if type(x := self.traced[source]) is Traced and not x._value.form.size:
+                    return "it has an empty tensor"
+        count = len(nodes := self.recorder.nodes)
+        try:
+            made = call.rule.translate(call.site, *args, **kwargs) if call.rule else self._write(*args[:2])
+            if type(made) is Traced:
+                if made._value.form.dtype != call.site.dtype:
+                    raise Unsupported("its result is of another type")
+                if made._value.buffer in self.changing and call.rule and not call.is_view:
+                    made = made if call.site.in_place and len(nodes) > count else scratch(made)
+        except (Unsupported, FuelError, OverflowError) as refusal:
+            del nodes[count:]
+            return str(refusal)
+        self.traced[node] = made
+        if not call.rule:
+            self.held[node] = self.held[node.args[0]]
+        return None
+
+    def _write(self, dest: Traced, source: Traced) -> Traced:
+        if source._value != dest._value:
+            assign(dest, scratch(source) if source._value.buffer is dest._value.buffer else to(source, dest.dtype))
+        return dest
+
+    def _held(self, node: Node) -> Any:
+        if node in self.survey.numbers:
+            return self._numbers(node)[0]
+        if node not in self.held:
+            if node.target is _fused.packed:
+                self.held[node] = self._held(node.args[0])
+            elif node.op == "get_attr":
+                self.held[node] = self._new_slot(self._attribute(node))
+            elif node in self.survey.recipes:
+                self.held[node] = self._new_slot(self._frozen(node))
+            elif self.survey.calls[node].is_view or node not in self.traced:
+                self._leave(self.survey.calls[node], None)
+            else:
+                self.held[node] = self._materialised(node)
+        return self.held[node]
+
+    def _materialised(self, node: Node) -> Any:
+        shape, strides, dtype = self._layout(node)
+        slot = self._step(partial(torch.empty_strided, shape, strides, dtype=dtype, device=_CPU), ())
+        value, form = self.traced[node]._value, _form(shape, strides, dtype)
+        if value.form.shape != form.shape:
+            raise Unsupported(f"our {name_of(node)} has shape {value.form.shape}, expected {shape}")
+        buffer, fits = value.buffer, not value.offset and _same_strides(value.form, form)
+        if fits and buffer.kind is Kind.TEMPORARY and buffer.nbytes == form.nbytes and buffer not in self.earlier:
+            buffer.kind = Kind.RESULT
+        else:
+            self.recorder.copy(value, dest := Value.new(form, Kind.RESULT))
+            buffer = dest.buffer
+        self.slot_of[buffer] = slot.at
+        self.unfilled.add(slot.at)
+        return slot
+
+    def _new_slot(self, content: Any = None) -> Slot:
+        self.slots.append(content)
+        return Slot(len(self.inputs) + len(self.slots) - 1)
+
+    def _step(self, function: Any, args: Any, kwargs: Any = None, left: tuple[str, str] | None = None) -> Slot:
+        """It runs before the nodes that are being recorded."""
+        reads, slot = slots_in((args, kwargs)), self._new_slot()
+        self.steps.append(TorchStep(function, args, kwargs or {}, slot.at, reads, left))
+        return slot
+
+    def _leave(self, call: Call, why: str | None) -> None:
+        node = call.node
+        args, kwargs = map_arg((node.args, node.kwargs), self._held)
+        if node.target is _fused.dropout_mask:
+            args = (*args, *self._layout(node)[:2])
+        waits = not self.unfilled.isdisjoint(slots_in((args, kwargs)))
+        if not call.is_view and (waits or (self.survey.written and self._must_keep_order(node))):
+            self._end_run()
+        counts = why and not call.is_view and node.target is not operator.getitem
+        slot = self._step(node.target, args, kwargs, (name_of(node), why) if why and counts else None)
+        if call.is_view and waits:
+            self.unfilled.add(slot.at)
+        elif (
+            not call.is_view
+            and node in self.survey.formulas
+            and is_plain(node)
+            and node.target is not aten.copy_.default
+        ):
+            slot = self._step(_conformed, (slot, *self._layout(node), True))
+        self.held[node] = slot
+
+    def _must_keep_order(self, node: Node) -> bool:
+        recorded = self.recorder.nodes
+        return node.target is aten.copy_.default or any(
+            x.written and x.written.buffer in self.changing for x in recorded
+        )
+
+    def _end_run(self) -> None:
+        if nodes := self.recorder.nodes:
+            self.steps.append(Run(nodes))
+            self.earlier.update(x.buffer for node in nodes for x in (*node.results, *filter(None, [node.written])))
+        self.recorder.nodes, self.unfilled = [], set()
+
+
+def _same_strides(first: Form, second: Form) -> bool:
+    return all(size < 2 or a == b for size, a, b in zip(first.shape, first.strides, second.strides, strict=True))

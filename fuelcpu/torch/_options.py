@@ -1,0 +1,24 @@
+"""The backend's options."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from fuelcpu._core import scalars
+from fuelcpu._core.errors import blaming
+from fuelcpu._core.weight_formats import FORMATS, format_name
+
+
+class Options(NamedTuple):
+    freeze: bool
+    precision: str | None
+
+
+def parse(given: Mapping[str, Any] | None) -> Options:
+    given = given or {}
+    with blaming("fuelcpu"):
+        for name in given:
+            scalars.one_of("an option", name, Options._fields)
+        freeze, precision = scalars.flag("freeze", given.get("freeze", False)), given.get("precision")
+        if precision is not None:
+            precision = format_name("precision", precision, ("bf16", *FORMATS))
+    return Options(freeze or bool(precision), precision)

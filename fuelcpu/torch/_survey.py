@@ -1,0 +1,150 @@
+"""Rewrites a graph, and works out all that does not depend on its sizes."""
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch._prims_common import is_non_overlapping_and_dense_or_false
+from torch.fx import Graph, GraphModule, Node
+
+from fuelcpu._core.dtypes import as_dtype
+from fuelcpu.torch import _folding, _fused
+from fuelcpu.torch._aten import Site, Unsupported, rule_for
+from fuelcpu.torch._frozen import Recipe
+from fuelcpu.torch._nodes import (
+    DTYPES,
+    FLOATS,
+    arguments,
+    aten,
+    example,
+    is_plain,
+    is_view,
+    name_of,
+    oddity,
+    parts,
+    root_of,
+    same_sizes,
+    writes,
+)  # fmt: skip
+from fuelcpu.torch._options import Options
+from fuelcpu.torch._patterns import recognise
+from fuelcpu.torch._symbols import SYMBOLIC, Symbols
+from fuelcpu.torch._training import separate_draws
+
+_SEEN_IN_THE_RESULT = ("dtype", "device", "layout", "pin_memory", "memory_format", "non_blocking")
+_READING_DATA = (aten._local_scalar_dense.default, aten.item.default)
+_ONLY_CHECKING = (aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default)
+
+
+class Call:
+    """A node that has work to do."""
+
+    def __init__(self, node: Node, refusal: str | None, in_place: bool) -> None:
+        self.node, self.refusal, self.is_view = node, refusal, is_view(node)
+        self.rule, self.args = rule_for(node.target), arguments(node)
+        named = {x.name for x in node.target._schema.arguments if x.kwarg_only} if node.kwargs and not refusal else ()
+        self.kwargs = {name: x for name, x in node.kwargs.items() if name in named and name not in _SEEN_IN_THE_RESULT}
+        results = value if isinstance(value := example(node), list | tuple) else [value]
+        dtypes = [as_dtype(x.dtype) if getattr(x, "dtype", None) in DTYPES else None for x in results]
+        used = frozenset(user.args[1] for user in node.users if user.target is operator.getitem and user.users)
+        self.site = Site(next(iter(dtypes), None), dtypes, used, in_place, node)  # type: ignore[arg-type]
+
+
+class Survey:
+    def __init__(self, module: GraphModule, fixed: Collection[int], options: Options) -> None:
+        """`fixed` has the inputs whose sizes and strides Dynamo's guards hold still: parameters and buffers."""
+        self.module, graph = module, Graph()
+        graph.output(graph.graph_copy(module.graph, {}))
+        self.inputs = {node: at for at, node in enumerate(graph.find_nodes(op="placeholder"))}
+        self.symbols = Symbols([*map(example, self.inputs)])
+        self.written = {node.args[0] for node in graph.nodes if writes(node)}
+        _check_aliasing(graph)
+        steady = [
+            node
+            for node, at in self.inputs.items()
+            if at in fixed and is_plain(node) and isinstance(self.symbols.formulas(example(node)), tuple)
+        ]
+        self.varying = [
+            at for node, at in self.inputs.items() if is_plain(node) and at not in map(self.inputs.get, steady)
+        ]
+        self.numeric = [at for node, at in self.inputs.items() if isinstance(example(node), SYMBOLIC)]
+
+        separate_draws(graph)
+        recognise(graph)
+        weights = [x for x in steady if options.freeze and x not in self.written and example(x).dtype in FLOATS]
+        if weights:
+            _folding.fold(graph, weights)
+        constant = _folding.constants(graph, weights)
+        self.recipes = {node: Recipe(node, options.precision) for node in _outermost(graph, constant)}
+        self.frozen = sorted({self.inputs[source] for recipe in self.recipes.values() for source in recipe.sources})
+
+        self.formulas = {
+            node: self.symbols.formulas(value)
+            for node in graph.nodes
+            if (is_plain(node) or isinstance(example(node), (*SYMBOLIC, int, float)))
+            and node.target not in _READING_DATA
+            if self.symbols.decide(value := example(node))
+        }
+        self.numbers = {node for node in self.formulas if not is_plain(node) and _is_arithmetic(node)}
+        self.calls = {
+            node: Call(node, self._refusal(node), self._overwrites_input(node))
+            for node in graph.nodes
+            if node.op == "call_function" and node not in self.numbers and node.target not in _ONLY_CHECKING
+        }
+        self.work = [x for node, x in self.calls.items() if not x.is_view and node not in constant]
+        self.results = graph.output_node().args[0]
+
+    def _refusal(self, node: Node) -> str | None:
+        if not rule_for(node.target) and node.target is not aten.copy_.default:
+            is_random = node.target is _fused.dropout_mask or torch.Tag.nondeterministic_seeded in getattr(
+                node.target, "tags", ()
+            )
+            return "it draws PyTorch's random numbers" if is_random else "we have no kernel for it"
+        sources = [] if node.target is operator.getitem else node.all_input_nodes
+        for source in (node, *(source for source in sources if source not in self.numbers)):
+            for value in [*parts(example(source))] or [None]:
+                if not isinstance(value, torch.Tensor):
+                    return "it takes a value that is only known as it runs"
+                if why := oddity(value) or (None if self.symbols.decide(value) else "its sizes depend on data"):
+                    return why
+        return None
+
+    def _overwrites_input(self, node: Node) -> bool:
+        """Then a cache is updated where it lies."""
+        if not node.args or not isinstance(dest := node.args[0], Node) or dest not in self.written:
+            return False
+        others = [
+            user for user in dest.users if user is not node and not (writes(user) and user.args[:2] == (dest, node))
+        ]
+        alone = node.all_input_nodes.count(dest) == [*parts(node.args)].count(dest) == 1
+        return (
+            alone and len(others) + 2 == len(dest.users) and all(user < node and not is_view(user) for user in others)
+        )
+
+
+def _is_arithmetic(node: Node) -> bool:
+    """A plain number may be no more than what an op gave while it was traced."""
+    return isinstance(example(node), SYMBOLIC) or node.op == "placeholder" or not hasattr(node.target, "_schema")
+
+
+def _outermost(graph: Graph, constant: set[Node]) -> set[Node]:
+    """Those that the rest of the graph reads, through any views."""
+    read = {root_of(source) for node in graph.nodes if node not in constant for source in node.all_input_nodes}
+    return {node for node in read & constant if node.op != "placeholder"}
+
+
+def _check_aliasing(graph: Graph) -> None:
+    for node in graph.nodes:
+        if writes(node) and (node.target is not aten.copy_.default or node.args[0].op != "placeholder"):
+            raise Unsupported(f"{name_of(node)} changes a tensor in place")
+        if (
+            node.op == "call_function"
+            and "as_strided" in name_of(node)
+            and (root := root_of(node.args[0])).op != "placeholder"
+        ):
+            if not (
+                is_non_overlapping_and_dense_or_false(example(root))
+                and same_sizes([example(root).storage_offset()], [0])
+            ):
+                raise Unsupported(f"{name_of(node)} may read between the elements of a tensor")

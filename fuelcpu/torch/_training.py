@@ -1,0 +1,70 @@
+"""What differs when gradients are wanted: PyTorch's forward and backward graphs are still one here."""
+
+import operator
+from typing import Any
+
+import torch
+from torch._decomp import get_decompositions
+from torch._functorch.partitioners import default_partition
+from torch.fx import Graph, GraphModule, Node
+
+from fuelcpu.torch import _fused
+from fuelcpu.torch._nodes import arguments, aten, become, example, is_plain, oddity, parts, root_of
+
+_IN_PIECES = """
+    addr aminmax binary_cross_entropy_with_logits celu channel_shuffle count_nonzero diag_embed elu_backward frac glu
+    glu_backward hardshrink hardsigmoid_backward hardswish_backward hardtanh_backward huber_loss huber_loss_backward
+    index_fill isneginf isposinf leaky_relu_backward lerp linspace log_sigmoid_forward logit mse_loss mse_loss_backward
+    nan_to_num native_group_norm_backward pixel_shuffle pixel_unshuffle _prelu_kernel smooth_l1_loss
+    smooth_l1_loss_backward softplus_backward softshrink threshold _unsafe_masked_index xlogy
+"""
+
+
+def _if_ours(decompose: Any) -> Any:
+    def for_plain_tensors(*args: Any, **kwargs: Any) -> Any:
+        odd = any(oddity(x) for x in parts(args) if isinstance(x, torch.Tensor))
+        return NotImplemented if odd else decompose(*args, **kwargs)
+
+    return for_plain_tensors
+
+
+def decompositions() -> dict[Any, Any]:
+    """PyTorch's own, for ops whose pieces are all in the table."""
+    found = get_decompositions([getattr(aten, name) for name in _IN_PIECES.split()])
+    return {op: _if_ours(decompose) for op, decompose in found.items()}
+
+
+def _made_by(saved: Node, target: Any) -> Node | None:
+    saved = root_of(saved)
+    return saved.args[0] if saved.target is operator.getitem and saved.args[0].target is target else None
+
+
+def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """Our gradients need no saved statistics or indices, so the forward graph need not make them."""
+    for node in joint.graph.nodes:
+        if node.target is aten.native_layer_norm_backward.default and is_plain(node.args[1]):
+            grad, x, normalised, mean, _, weight, *_ = node.args
+            if forward := _made_by(mean, aten.native_layer_norm.default):
+                become(node, _fused.layer_norm_backward, grad, x, normalised, weight, forward.args[4])
+        elif node.target is aten.max_pool2d_with_indices_backward.default and is_plain(node):
+            if _made_by(node.args[-1], aten.max_pool2d_with_indices.default):
+                become(node, _fused.max_pool_backward, *node.args[:-1])
+    return default_partition(joint, *args, **kwargs)
+
+
+def separate_draws(graph: Graph) -> None:
+    """Leaves PyTorch only the random numbers of dropout."""
+    for node in graph.find_nodes(op="call_function", target=aten.native_dropout.default):
+        x, chance, training = arguments(node)
+        if not (is_plain(x) and training and type(chance) is float and 0 < chance < 1):
+            continue
+        with graph.inserting_before(node):
+            kept = graph.call_function(_fused.dropout_mask, (1 - chance,))
+        kept.meta["val"] = example(node)[1]
+        for item in [*node.users]:
+            if item.args[1]:
+                item.replace_all_uses_with(kept)
+                graph.erase_node(item)
+            else:
+                become(item, aten.native_dropout_backward.default, x, kept, 1 / (1 - chance))
+        graph.erase_node(node)
