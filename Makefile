@@ -16,7 +16,7 @@ $(VENV)/.ready: requirements-dev.txt
 $(VENV)/.peers: $(VENV)/.ready
 	$(PIP) torch==2.13.0
 	$(PIP) transformers huggingface_hub tokenizers safetensors jinja2 gguf bitsandbytes pillow onnx onnxruntime \
-		'dask[distributed]'
+		'dask[distributed]' expecttest
 	$(PIP) --no-deps mlxtend
 	touch $@
 

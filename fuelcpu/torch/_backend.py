@@ -28,17 +28,20 @@ def _compile(role: str, options: Options, ending: str, module: GraphModule, exam
     return CompiledGraph(module, frozenset(fixed), options, role, ending)
 
 
+def compilers(options: Options, ending: str = "") -> dict[str, Any]:
+    """The arguments of AOTAutograd."""
+    return {
+        "inference_compiler": partial(_compile, "inference", options, ending),
+        "fw_compiler": partial(_compile, "forward", parse(None), ending),
+        "bw_compiler": partial(_compile, "backward", parse(None), ""),
+        "partition_fn": partition,
+        "decompositions": decompositions(),
+        "keep_inference_input_mutations": True,
+    }
+
+
 def backend(
     module: GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
-    """What `torch.compile(backend="fuelcpu")` finds. The options are "freeze" and "precision", and `mode` is ignored."""
-    chosen, plain, ending = parse(options), parse(None), _ending(module)
-    compiler = aot_autograd(
-        inference_compiler=partial(_compile, "inference", chosen, ending),
-        fw_compiler=partial(_compile, "forward", plain, ending),
-        bw_compiler=partial(_compile, "backward", plain, ""),
-        partition_fn=partition,
-        decompositions=decompositions,
-        keep_inference_input_mutations=True,
-    )
-    return compiler(module, inputs)  # type: ignore[no-any-return]
+    """What `torch.compile(backend="fuelcpu")` finds. The options are "freeze" and "precision". `mode` is ignored."""
+    return aot_autograd(**compilers(parse(options), _ending(module)))(module, inputs)  # type: ignore[no-any-return]

@@ -28,10 +28,9 @@ def _reason(error: Exception) -> str:
 
 
 class CompiledGraph:
-    _boxed_call = True
-
     def __init__(self, module: GraphModule, fixed: Collection[int], options: Options, role: str, ending: str) -> None:
         self.module, self.role, self.ending = module, role, ending
+        self._boxed_call = True  # Dynamo's wrappers copy only an instance's attributes.
         self._schedules: dict[Any, Schedule | str] = {}
         self._by_weights = ByWeights()
         try:

@@ -1,6 +1,7 @@
 """What differs when gradients are wanted: PyTorch's forward and backward graphs are still one here."""
 
 import operator
+from functools import cache
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from fuelcpu.torch._nodes import arguments, aten, become, example, is_plain, odd
 _IN_PIECES = """
     addr aminmax binary_cross_entropy_with_logits celu channel_shuffle count_nonzero diag_embed elu_backward frac glu
     glu_backward hardshrink hardsigmoid_backward hardswish_backward hardtanh_backward huber_loss huber_loss_backward
-    index_fill isneginf isposinf leaky_relu_backward lerp linspace log_sigmoid_forward logit mse_loss mse_loss_backward
+    index_fill isneginf isposinf leaky_relu_backward lerp log_sigmoid_forward logit mish_backward mse_loss mse_loss_backward
     nan_to_num native_group_norm_backward pixel_shuffle pixel_unshuffle _prelu_kernel smooth_l1_loss
     smooth_l1_loss_backward softplus_backward softshrink threshold _unsafe_masked_index xlogy
 """
@@ -28,6 +29,7 @@ def _if_ours(decompose: Any) -> Any:
     return for_plain_tensors
 
 
+@cache
 def decompositions() -> dict[Any, Any]:
     """PyTorch's own, for ops whose pieces are all in the table."""
     found = get_decompositions([getattr(aten, name) for name in _IN_PIECES.split()])

@@ -102,4 +102,5 @@ for _op, _layout in PBP_LAYOUTS.items():
 def _max_pool(
     call: Operands, x_shape: Sizes, kernel: Geometry, stride: Geometry = None, padding: Geometry = 0
 ) -> Fields:
-    return {"dtype": call.dtype, **pool_fields(scalars.sequence("x_shape", x_shape, 4), kernel, stride, padding)}
+    fields = pool_fields(scalars.sequence("x_shape", x_shape, 4), kernel, stride, padding)
+    return {"dtype": call.dtype, "propagate_nan": False, **fields}

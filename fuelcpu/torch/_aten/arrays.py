@@ -134,7 +134,7 @@ def pointwise(op: Callable[..., Any], *operands: Any, **options: Any) -> X:
         return op(*operands, **options)
     shape = np.broadcast_shapes(*(form.shape for form in forms))
     small = [compact(expanded(x, shape)) if type(x) is Traced else x for x in operands]
-    lead = max((x._value.form for x in small if type(x) is Traced), key=lambda form: form.size)
+    lead = max((x._value.form for x in small if type(x) is Traced), key=lambda form: (form.size, form.is_dense))
     long = [axis for axis, size in enumerate(lead.shape) if size > 1]
     places = dict(zip(long, sorted(long, key=lambda axis: -lead.strides[axis]), strict=True))
     order = [places.get(axis, axis) for axis in range(len(shape))]

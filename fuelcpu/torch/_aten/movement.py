@@ -58,7 +58,7 @@ def _range(site: Site, *given: Any) -> X:
 
 @translates("eye.,m")
 def _eye(site: Site, rows: int, columns: int | None = None) -> X:
-    return to(eq(with_axis(positions(rows), 1), positions(columns or rows)), site.dtype)
+    return to(eq(with_axis(positions(rows), 1), positions(rows if columns is None else columns)), site.dtype)
 
 
 @translates("cat", takes_empty=True)
@@ -109,8 +109,13 @@ translates("triu")(lambda site, x, offset: ops.triu(x, offset))
 translates("tril")(lambda site, x, offset: ops.tril(x, offset))
 
 
+def _margins(x: X, amounts: list[int]) -> list[tuple[int, int]]:
+    """PyTorch lists the last axis first."""
+    return [(0, 0)] * (x.ndim - len(amounts) // 2) + [*zip(amounts[-2::-2], amounts[::-2], strict=True)]
+
+
 def _pad(mode: str, site: Site, x: X, amounts: list[int], value: Any = 0) -> X:
-    pairs = [(0, 0)] * (x.ndim - len(amounts) // 2) + [*zip(amounts[-2::-2], amounts[::-2], strict=True)]
+    pairs = _margins(x, amounts)
     for axis, (before, after) in enumerate(pairs):
         if min(before, after) < 0:
             expect(mode == "constant" and max(-before, 0) + max(-after, 0) < x.shape[axis], "it crops")
@@ -120,8 +125,15 @@ def _pad(mode: str, site: Site, x: X, amounts: list[int], value: Any = 0) -> X:
 
 
 translates("constant_pad_nd")(partial(_pad, "constant"))
-translates("reflection_pad1d reflection_pad2d reflection_pad3d")(partial(_pad, "reflect"))
-translates("replication_pad1d replication_pad2d replication_pad3d")(partial(_pad, "replicate"))
+
+
+def _pad_backward(mode: str, site: Site, grad: X, x: X, amounts: list[int]) -> X:
+    return ops.pad_backward(grad, _margins(x, amounts), mode)
+
+
+for _name, _mode in {"reflection": "reflect", "replication": "replicate"}.items():
+    translates(" ".join(f"{_name}_pad{rank}d" for rank in (1, 2, 3)))(partial(_pad, _mode))
+    translates(" ".join(f"{_name}_pad{rank}d_backward" for rank in (1, 2, 3)))(partial(_pad_backward, _mode))
 
 
 def writable(site: Site, x: X) -> X:

@@ -1,0 +1,151 @@
+"""`freeze`, `precision` and `explain`."""
+
+import copy
+import gc
+
+import pytest
+import torch
+from torch import nn
+
+import fuelcpu
+from fuelcpu.torch import _frozen, _precision
+from tests.peers.backend.harness import assert_agree, checked, kernels, llama, reported, text
+
+pytestmark = pytest.mark.peers
+
+FROZEN = {"freeze": True}
+
+
+@pytest.fixture(autouse=True)
+def _no_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def packs(monkeypatch):
+    """The format of each weight that has been packed."""
+    formats, pack = [], _precision.packed
+
+    def noted(*given):
+        formats.append((weight := pack(*given)).format or weight.dtype.name)
+        return weight
+
+    monkeypatch.setattr(_precision, "packed", noted)
+    return formats
+
+
+def network():
+    layers = nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Flatten(), nn.Linear(64, 20)
+    layers[1].running_var.uniform_(0.5, 2), layers[1].running_mean.normal_(), layers[1].weight.normal_()
+    return nn.Sequential(*layers).eval()
+
+
+def update_statistics(model):
+    model[1].train()(torch.randn(4, 16, 2, 2) + 3)
+    model.eval()
+
+
+CHANGES = [
+    lambda model: model[4].weight.mul_(2),
+    lambda model: model.load_state_dict(network().state_dict()),
+    lambda model: setattr(model[0], "weight", nn.Parameter(model[0].weight.data.mul_(-1))),
+    lambda model: setattr(model[4].weight, "data", torch.randn(20, 64)),
+    lambda model: model[4].bias.data.add_(1),
+    update_statistics,
+    torch.compile(lambda model: model[4].weight.add_(1), backend="fuelcpu"),
+]
+
+
+@pytest.mark.parametrize("options", [None, FROZEN])
+def test_changes_to_weights_are_seen(options):
+    model, x = network(), torch.randn(2, 3, 4, 4)
+    ours = torch.compile(model, backend="fuelcpu", options=options)
+    for change in [lambda _: None, *CHANGES, *[lambda model: model[0].weight.data.mul_(3)] * (not options)]:
+        change(model)
+        assert_agree(ours(x), model(x))
+
+
+def test_freezing_folds_batch_norm_and_merges_products():
+    assert kernels(checked(network(), torch.randn(2, 3, 4, 4), options=FROZEN)) == ["conv2d", "linear"]
+    model, tokens = llama().eval(), text()["input_ids"]
+    counts = [kernels(checked(lambda x: model(x).logits, tokens, options=o)).count("linear") for o in (None, FROZEN)]
+    assert counts == [15, 9]
+
+
+def test_packed_copies_are_shared_by_shapes_and_die_with_their_model(packs):
+    gc.collect()
+    before, models = len(_frozen._made), [network(), network()]
+    for batch in (1, 2, 3, 2):
+        for at in (0, 1):
+            checked(models[at], torch.randn(batch, 3, 4, 4), options=FROZEN)
+    assert len(packs) == 4
+    models.clear()
+    gc.collect()
+    assert len(_frozen._made) == before
+
+
+def test_a_model_made_in_inference_mode():
+    with torch.inference_mode():
+        checked(network(), torch.randn(2, 3, 4, 4), options=FROZEN)
+
+
+def test_weights_that_train_are_not_frozen(packs):
+    model = nn.Linear(256, 32)
+    with torch.enable_grad():
+        checked(model, torch.randn(4, 256), options={"precision": "q4_0"})
+    assert not packs
+
+
+@pytest.mark.parametrize(
+    ("precision", "formats", "error"),
+    [
+        ("bf16", ["bfloat16"] * 3, 1e-2),
+        ("int8", ["int8"] * 3, 3e-2),
+        ("Q4_K", ["q4_k", "q4_0", "bfloat16"], 0.2),
+        ("nf4", ["nf4", "q4_0", "bfloat16"], 0.2),
+    ],
+)
+def test_a_layer_that_does_not_suit_a_format_takes_a_wider_one(packs, precision, formats, error):
+    model, x = nn.Sequential(nn.Linear(256, 96), nn.Linear(96, 50), nn.Linear(50, 64)), torch.randn(8, 256)
+    weights = copy.deepcopy(model.state_dict())
+    got, wanted = torch.compile(model, backend="fuelcpu", options={"precision": precision})(x), model(x)
+    assert 1e-4 < (got - wanted).norm() / wanted.norm() < error
+    assert (packs, got.dtype) == (formats, torch.float32)
+    torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"frozen": True}, "freeze.*precision"),
+        ({"precision": "int4"}, "bf16.*q4_k.*int8"),
+        ({"freeze": "no"}, "freeze is"),
+    ],
+)
+def test_a_bad_option_lists_the_good_ones(options, message):
+    with pytest.raises(Exception, match=message):
+        torch.compile(torch.nn.ReLU(), backend="fuelcpu", options=options)(torch.ones(2))
+
+
+def test_mode_is_ignored():
+    checked(lambda x: x + 1, torch.ones(3), mode="max-autotune")
+
+
+def test_explain_names_breaks_fusions_and_what_is_left(tmp_path):
+    layer, calls = nn.Linear(8, 8), torch.zeros(())
+
+    def function(x, *, scale):
+        x = layer(x).relu()
+        torch._dynamo.graph_break()
+        calls.add_(1)
+        return x.cumprod(0) * scale
+
+    report = fuelcpu.torch.explain(function, torch.randn(4, 8), scale=2, options=FROZEN)
+    report.save(tmp_path / "report.html")
+    for shown in (str(report), (tmp_path / "report.html").read_text()):
+        assert all(words in shown for words in ("graph_break", "linear + relu", "aten.cumprod", "no kernel for it"))
+    assert (len(report.graphs), calls) == (2, 1)
+    assert all(step["seconds"] > 0 for step in report.steps)
+    assert "no graph" in str(fuelcpu.torch.explain(lambda: 3))
+    assert not reported(lambda: function(torch.randn(4, 8), scale=2))[1].graphs
