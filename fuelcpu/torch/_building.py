@@ -1,8 +1,7 @@
 """Translates a surveyed graph for one set of sizes."""
 
 import operator
-from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from fuelcpu import PackedWeight
 from fuelcpu._core.dtypes import as_dtype
 from fuelcpu._core.errors import FuelError
 from fuelcpu._core.geometry import Shape
+from fuelcpu.graph._collector import without_collections
 from fuelcpu.graph._ir import Buffer, Form, Kind, Value, form_of
 from fuelcpu.graph._traced import Traced
 from fuelcpu.ops._tracing import tracing
@@ -19,15 +19,18 @@ from fuelcpu.torch import _fused
 from fuelcpu.torch._assembly import Run, assemble
 from fuelcpu.torch._aten import Unsupported
 from fuelcpu.torch._aten.arrays import assign, scratch, to
-from fuelcpu.torch._nodes import aten, example, is_plain, name_of
+from fuelcpu.torch._aten.table import expect
+from fuelcpu.torch._nodes import aten, example, name_of
 from fuelcpu.torch._recorder import Recorder, lasting
 from fuelcpu.torch._schedule import Schedule, Slot, TorchStep, Unsuitable, slots_in
 from fuelcpu.torch._survey import Call, Survey
+from fuelcpu.torch._templates import Template, describe
 
 _CPU = torch.device("cpu")
 
 
-def _form(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Form:
+@lru_cache(1024)
+def _form(shape: Shape, strides: Shape, dtype: torch.dtype) -> Form:
     return form_of((*shape,), as_dtype(dtype), tuple([stride * dtype.itemsize for stride in strides]))
 
 
@@ -58,10 +61,12 @@ class Builder:
         """The slots that the recorded nodes have yet to write."""
         self.earlier: set[Buffer] = set()
         self.changing: set[Buffer] = set()
+        self.templates: dict[tuple[Any, ...], Template] = {}
 
+    @without_collections()
     def build(self) -> Schedule:
         with tracing(self.recorder):
-            self.changing = {self._traced(x)._value.buffer for x in self.survey.written if is_plain(x)}
+            self.changing = {self._traced(x)._value.buffer for x in self.survey.written & self.survey.plain}
             for call in self.survey.work:
                 if why := self._translate(call):
                     self._leave(call, why)
@@ -112,10 +117,10 @@ class Builder:
 
     def _adopted(self, node: Node) -> Any:
         """Several results stay with PyTorch until one is picked."""
-        if not is_plain(node):
+        if node not in self.survey.plain:
             return None
         slot = self._held(node)
-        if node.op == "placeholder":
+        if node in self.survey.inputs:
             given = self.inputs[slot.at]
             layout = given.shape, given.stride(), given.dtype
         else:
@@ -126,7 +131,7 @@ class Builder:
                 slot = self._step(_conformed, (slot, *layout, False))
         value = Value.new(_form(*layout), Kind.ARGUMENT)
         self.slot_of[value.buffer] = slot.at
-        if self.survey.calls.get(node) and self.survey.calls[node].is_view and self.survey.written:
+        if self.survey.written and node in self.survey.calls and self.survey.calls[node].is_view:
             self.changing.add(value.buffer)
         return Traced(self.recorder, value)
 
@@ -134,30 +139,41 @@ class Builder:
         """Gives the reason if it cannot."""
         if call.refusal:
             return call.refusal
-        node = call.node
-        args = map_arg(call.args, self._traced)
-        kwargs = call.kwargs and map_arg(call.kwargs, self._traced)
-        if node.target is operator.getitem and args[0] is None:
-            return "PyTorch made it"
-        if not (call.rule and call.rule.takes_empty):
-            for source in node._input_nodes:
-                if type(x := self.traced[source]) is Traced and not x._value.form.size:
-                    return "it has an empty tensor"
-        count = len(nodes := self.recorder.nodes)
-        try:
-            made = call.rule.translate(call.site, *args, **kwargs) if call.rule else self._write(*args[:2])
-            if type(made) is Traced:
-                if made._value.form.dtype != call.site.dtype:
-                    raise Unsupported("its result is of another type")
-                if made._value.buffer in self.changing and call.rule and not call.is_view:
-                    made = made if call.site.in_place and len(nodes) > count else scratch(made)
-        except (Unsupported, FuelError, OverflowError) as refusal:
-            del nodes[count:]
-            return str(refusal)
-        self.traced[node] = made
-        if not call.rule:
-            self.held[node] = self.held[node.args[0]]
+        traced, recorder, key = self.traced, self.recorder, [call.kind]
+        operands = [traced[x] if x in traced else self._traced(x) for x in call.sources]
+        values = describe(recorder, operands, key) if call.repeats else []
+        count = len(recorder.nodes)
+        if call.repeats and (template := self.templates.get((*key,))):
+            made = template.apply(recorder, values)
+        else:
+            try:
+                made = self._translated(call, operands)
+            except (Unsupported, FuelError, OverflowError) as refusal:
+                del recorder.nodes[count:]
+                return str(refusal)
+            if call.repeats and len({x.buffer for x in values}) == len(values):
+                self.templates[*key] = Template(values, recorder.nodes[count:], made)
+        if self.changing and call.rule and not call.is_view:
+            made = self._apart(made, call.site.in_place and len(recorder.nodes) > count)
+        traced[call.node] = made
         return None
+
+    def _translated(self, call: Call, operands: list[Any]) -> Any:
+        args, kwargs = map_arg((call.args, call.kwargs), self.traced.__getitem__)
+        expect(call.node.target is not operator.getitem or args[0] is not None, "PyTorch made it")
+        if not (call.rule and call.rule.takes_empty):
+            expect(all(x.size for x in operands if type(x) is Traced), "it has an empty tensor")
+        made = call.rule.translate(call.site, *args, **kwargs) if call.rule else self._write(*args[:2])
+        expect(type(made) is not Traced or made.dtype == call.site.dtype, "its result is of another type")
+        if not call.rule:
+            self.held[call.node] = self.held[call.args[0]]
+        return made
+
+    def _apart(self, made: Any, in_place: bool) -> Any:
+        """A copy that was left as a view of an input would change with it."""
+        if isinstance(made, list | tuple):
+            return [self._apart(x, False) for x in made]
+        return scratch(made) if made is not None and made._value.buffer in self.changing and not in_place else made
 
     def _write(self, dest: Traced, source: Traced) -> Traced:
         if source._value != dest._value:
@@ -221,7 +237,7 @@ class Builder:
         elif (
             not call.is_view
             and node in self.survey.formulas
-            and is_plain(node)
+            and node in self.survey.plain
             and node.target is not aten.copy_.default
         ):
             slot = self._step(_conformed, (slot, *self._layout(node), True))

@@ -1,6 +1,7 @@
 """Records our ops as nodes of a graph, while ATen's are translated."""
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from fuelcpu.ops._tracing import tracing
 
 # Each shape's plan keeps its own constants, so larger ones are computed on each call.
 _MOST_FOLDED_BYTES = 1 << 15
+
+_weights: WeakKeyDictionary[PackedWeight, Weight] = WeakKeyDictionary()
 
 
 def lasting(address: int, form: Form, owner: object) -> Value:
@@ -51,13 +54,18 @@ class Recorder:
             value = Value(value.buffer, form_of(array.shape, array.dtype, strides))
         return Traced(self, value)
 
+    def weight(self, x: PackedWeight) -> Weight:
+        if (known := _weights.get(x)) is None:
+            parts = [lasting(span_of(part)[0], form_of(part.shape, part.dtype), part) for part in x._parts]
+            known = _weights[x] = Weight(x._coding, tuple(parts))
+        return known
+
     def _converted(self, x: Any, name: str = "", role: str | None = None) -> Any:
         kind = type(x)
         if kind is Traced:
             return x._value
         if kind is PackedWeight:
-            parts = [lasting(span_of(part)[0], form_of(part.shape, part.dtype), part) for part in x._parts]
-            return Weight(x._coding, tuple(parts))
+            return self.weight(x)
         if kind is np.ndarray:
             return self.constant(x)._value
         return tuple(map(self._converted, x)) if isinstance(x, list | tuple) else x

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch._prims_common import is_non_overlapping_and_dense_or_false
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, map_arg
 
 from fuelcpu._core.dtypes import as_dtype
 from fuelcpu.torch import _folding, _fused
@@ -49,6 +49,14 @@ class Call:
         dtypes = [as_dtype(x.dtype) if getattr(x, "dtype", None) in DTYPES else None for x in results]
         used = frozenset(user.args[1] for user in node.users if user.target is operator.getitem and user.users)
         self.site = Site(next(iter(dtypes), None), dtypes, used, in_place, node)  # type: ignore[arg-type]
+        self.sources = node.all_input_nodes
+        self.kind: Any = (
+            node.target,
+            repr(map_arg((self.args, self.kwargs), lambda x: {self.sources.index(x)})),
+            *self.site[:4],
+        )
+        """Calls of one kind have one translation, if their operands have the same forms."""
+        self.repeats = False
 
 
 class Survey:
@@ -65,9 +73,7 @@ class Survey:
             for node, at in self.inputs.items()
             if at in fixed and is_plain(node) and isinstance(self.symbols.formulas(example(node)), tuple)
         ]
-        self.varying = [
-            at for node, at in self.inputs.items() if is_plain(node) and at not in map(self.inputs.get, steady)
-        ]
+        self.varying = sorted(self.inputs[node] for node in self.inputs.keys() - steady if is_plain(node))
         self.numeric = [at for node, at in self.inputs.items() if isinstance(example(node), SYMBOLIC)]
 
         separate_draws(graph)
@@ -79,19 +85,21 @@ class Survey:
         self.recipes = {node: Recipe(node, options.precision) for node in _outermost(graph, constant)}
         self.frozen = sorted({self.inputs[source] for recipe in self.recipes.values() for source in recipe.sources})
 
+        self.plain = {node for node in graph.nodes if is_plain(node)}
         self.formulas = {
             node: self.symbols.formulas(value)
             for node in graph.nodes
-            if (is_plain(node) or isinstance(example(node), (*SYMBOLIC, int, float)))
+            if (node in self.plain or isinstance(example(node), (*SYMBOLIC, int, float)))
             and node.target not in _READING_DATA
             if self.symbols.decide(value := example(node))
         }
-        self.numbers = {node for node in self.formulas if not is_plain(node) and _is_arithmetic(node)}
+        self.numbers = {node for node in self.formulas if node not in self.plain and _is_arithmetic(node)}
         self.calls = {
             node: Call(node, self._refusal(node), self._overwrites_input(node))
             for node in graph.nodes
             if node.op == "call_function" and node not in self.numbers and node.target not in _ONLY_CHECKING
         }
+        _number_kinds([x for x in self.calls.values() if x.rule and not x.refusal])
         self.work = [x for node, x in self.calls.items() if not x.is_view and node not in constant]
         self.results = graph.output_node().args[0]
 
@@ -121,6 +129,16 @@ class Survey:
         return (
             alone and len(others) + 2 == len(dest.users) and all(user < node and not is_view(user) for user in others)
         )
+
+
+def _number_kinds(calls: list[Call]) -> None:
+    kinds: dict[Any, list[Call]] = {}
+    for call in calls:
+        if call.node.target is not operator.getitem:
+            kinds.setdefault((*call.kind[:2], repr(call.kind[2:])), []).append(call)
+    for number, alike in enumerate(kinds.values()):
+        for call in alike:
+            call.kind, call.repeats = number, len(alike) > 2
 
 
 def _is_arithmetic(node: Node) -> bool:

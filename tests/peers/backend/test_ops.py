@@ -43,7 +43,9 @@ def run_samples(op, dtypes, most):
 @pytest.mark.peers
 @pytest.mark.parametrize("name", MAPPED)
 def test_a_few_samples(name):
-    assert run_samples(BY_NAME[name], [torch.float32, torch.bfloat16, torch.bool if "bitwise" in name else torch.int64], 3)
+    assert run_samples(
+        BY_NAME[name], [torch.float32, torch.bfloat16, torch.bool if "bitwise" in name else torch.int64], 3
+    )
 
 
 @pytest.mark.exhaustive
