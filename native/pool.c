@@ -48,6 +48,11 @@ static pthread_mutex_t park_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t park_signal = PTHREAD_COND_INITIALIZER;
 static _Atomic int thread_limit = 1, core_budget = 1;
 
+typedef void (*run_team)(void (*member)(void *), void *argument, unsigned threads, unsigned flags);
+static _Thread_local run_team borrowed_team;
+static bool is_forked; // GNU OpenMP would wait for threads that the child does not have.
+
+void fc_borrow_threads(uintptr_t gomp_parallel) { borrowed_team = is_forked ? NULL : (run_team)gomp_parallel; }
 int fc_get_num_threads(void) { return thread_limit; }
 void fc_set_num_threads(int count) { thread_limit = (int)clamp_i64(count, 1, FC_MAX_THREADS); }
 void fc_set_core_budget(int cores) { core_budget = cores; }
@@ -121,6 +126,33 @@ static bool enter(uint64_t gate) {
     return false;
 }
 
+// A worker that gets no memory leaves its share to the others.
+static void help(int self) {
+    void *scratch = fc_scratch(SCRATCH_TASK, pool.scratch_bytes);
+    fc_set_watch(pool.watch ? &(fc_watch){.leader = pool.watch} : NULL);
+    if (scratch && self < pool.threads) drain(self, scratch);
+    fc_set_watch(NULL);
+}
+
+typedef struct {
+    pthread_t caller;
+    void *callers_scratch;
+    _Atomic int joined;
+} team;
+
+static void work_in_team(void *argument) {
+    team *members = argument;
+    if (pthread_equal(pthread_self(), members->caller)) {
+        drain(0, members->callers_scratch);
+        return;
+    }
+    const uint64_t hosts_mode = read_fp_mode();
+    write_fp_mode(FP_DEFAULT_MODE);
+    help(++members->joined);
+    write_fp_mode(hosts_mode);
+    fc_trim_scratch();
+}
+
 static void *work(void *index) {
     int self = (int)(intptr_t)index;
     write_fp_mode(FP_DEFAULT_MODE);
@@ -130,10 +162,7 @@ static void *work(void *index) {
         if (self >= pool.threads) continue;
         leave_callers_core();
         if (!enter(gate)) continue;
-        // A worker that gets no memory leaves its share to the others.
-        void *scratch = fc_scratch(SCRATCH_TASK, pool.scratch_bytes);
-        fc_set_watch(pool.watch ? &(fc_watch){.leader = pool.watch} : NULL);
-        if (scratch && self < pool.threads) drain(self, scratch);
+        help(self);
         pool.gate--;
         fc_trim_scratch();
     }
@@ -146,6 +175,7 @@ static void forget_workers(void) {
     pool.gate = 0;
     pool.parked = pool.started = 0;
     pool.taken = false;
+    is_forked = true, borrowed_team = NULL;
 }
 
 __attribute__((constructor)) static void survive_fork(void) { pthread_atfork(NULL, NULL, forget_workers); }
@@ -160,12 +190,15 @@ static int start_workers(int threads) {
     return pool.started + 1;
 }
 
-static void open_job(int threads, int64_t items) {
+static void share_out(int threads, int64_t items) {
     for (int64_t thread = 0, begin = 0; thread < threads; thread++) {
         atomic_store_explicit(&pool.shares[thread].next, begin, memory_order_relaxed);
         pool.shares[thread].end = begin += items / threads + (thread < items % threads);
     }
     atomic_store_explicit(&pool.threads, threads, memory_order_relaxed);
+}
+
+static void open_job(void) {
     atomic_store_explicit(&pool.callers_core, current_core(), memory_order_relaxed);
     pool.gate += (UINT64_C(1) << GATE_JOB_SHIFT) + GATE_OPEN;
     if (pool.parked) {
@@ -205,16 +238,22 @@ fc_status fc_parallel(fc_task task, const void *job, int64_t items, double cycle
             task(job, begin, min_i64(begin + longest, items), scratch);
         return status_under(watch);
     }
-    threads = start_workers(threads);
+    if (!borrowed_team) threads = start_workers(threads);
     pool.task = task;
     pool.job = job;
     pool.watch = watch;
     pool.scratch_bytes = scratch_bytes;
     pool.chunk = max_i64(ceil_div(items, threads * CHUNKS_PER_THREAD), (int64_t)(CYCLES_PER_CHUNK / cycles_per_item));
     pool.chunk = min_i64(pool.chunk, longest);
-    open_job(threads, items);
-    drain(0, scratch);
-    close_job();
+    share_out(threads, items);
+    if (borrowed_team) {
+        // GNU OpenMP ends the threads that a smaller team leaves out, so the team is always whole.
+        borrowed_team(work_in_team, &(team){pthread_self(), scratch}, (unsigned)thread_limit, 0);
+    } else {
+        open_job();
+        drain(0, scratch);
+        close_job();
+    }
     atomic_store_explicit(&pool.taken, false, memory_order_release);
     return status_under(watch);
 }

@@ -1,5 +1,6 @@
 """What AOTAutograd calls in place of a graph."""
 
+import ctypes
 from collections.abc import Callable, Collection
 from contextvars import ContextVar
 from typing import Any
@@ -18,6 +19,9 @@ from fuelcpu.torch._survey import Survey
 
 _MOST_SCHEDULES = 256
 _ORDINARY = frozenset([torch.Tensor, torch.nn.Parameter])
+
+# PyTorch's own, which GNU's, LLVM's and Intel's runtimes all export.
+_OPENMP = ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None), ctypes.c_void_p).value or 0
 
 observer: ContextVar[Callable[..., Any] | None] = ContextVar("observer", default=None)
 """If there is one, it gets the graph, its schedule or the reason why there is none, and the inputs. It runs them."""
@@ -44,11 +48,13 @@ class CompiledGraph:
         ours, theirs = lib.fc_get_num_threads(), torch.get_num_threads()
         if ours != theirs:
             lib.fc_set_num_threads(theirs)
+        lib.fc_borrow_threads(_OPENMP)
         try:
             schedule = self._schedule_for(inputs)
             observe = observer.get()
             return observe(self, schedule, inputs) if observe else self.run(schedule, inputs)
         finally:
+            lib.fc_borrow_threads(0)
             if ours != theirs:
                 lib.fc_set_num_threads(ours)
 

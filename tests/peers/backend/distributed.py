@@ -11,12 +11,19 @@ from torch.nn.parallel import DistributedDataParallel
 from tests.peers.backend.harness import assert_agree, left, reported
 
 
+class Network(nn.Sequential):
+    """Dynamo does not start on the frames of torch.nn."""
+
+    def forward(self, x):
+        return super().forward(x)
+
+
 def main(meeting, rank):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     torch.distributed.init_process_group("gloo", init_method=f"file://{meeting}", rank=rank, world_size=2)
     torch.manual_seed(0)
     # More than one bucket of gradients, so that Dynamo cuts the graph.
-    alone = nn.Sequential(nn.Linear(600, 600), nn.GELU(), nn.Linear(600, 600), nn.LayerNorm(600), nn.Linear(600, 3))
+    alone = Network(nn.Linear(600, 600), nn.GELU(), nn.Linear(600, 600), nn.LayerNorm(600), nn.Linear(600, 3))
     shared = DistributedDataParallel(copy.deepcopy(alone), bucket_cap_mb=1)
     ours = torch.compile(shared, backend="fuelcpu")
     for x in torch.randn(3, 2, 5, 600):
