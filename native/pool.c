@@ -49,10 +49,15 @@ static pthread_cond_t park_signal = PTHREAD_COND_INITIALIZER;
 static _Atomic int thread_limit = 1, core_budget = 1;
 
 typedef void (*run_team)(void (*member)(void *), void *argument, unsigned threads, unsigned flags);
-static _Thread_local run_team borrowed_team;
+static _Atomic(run_team) lender;
+static _Atomic(pthread_t) borrower;
 static bool is_forked; // GNU OpenMP would wait for threads that the child does not have.
 
-void fc_borrow_threads(uintptr_t gomp_parallel) { borrowed_team = is_forked ? NULL : (run_team)gomp_parallel; }
+void fc_borrow_threads(uintptr_t gomp_parallel) {
+    borrower = pthread_self();
+    lender = is_forked ? NULL : (run_team)gomp_parallel;
+}
+
 int fc_get_num_threads(void) { return thread_limit; }
 void fc_set_num_threads(int count) { thread_limit = (int)clamp_i64(count, 1, FC_MAX_THREADS); }
 void fc_set_core_budget(int cores) { core_budget = cores; }
@@ -175,7 +180,7 @@ static void forget_workers(void) {
     pool.gate = 0;
     pool.parked = pool.started = 0;
     pool.taken = false;
-    is_forked = true, borrowed_team = NULL;
+    is_forked = true, lender = NULL;
 }
 
 __attribute__((constructor)) static void survive_fork(void) { pthread_atfork(NULL, NULL, forget_workers); }
@@ -238,6 +243,7 @@ fc_status fc_parallel(fc_task task, const void *job, int64_t items, double cycle
             task(job, begin, min_i64(begin + longest, items), scratch);
         return status_under(watch);
     }
+    const run_team borrowed_team = pthread_equal(borrower, pthread_self()) ? lender : NULL;
     if (!borrowed_team) threads = start_workers(threads);
     pool.task = task;
     pool.job = job;

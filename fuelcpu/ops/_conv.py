@@ -260,7 +260,7 @@ def max_pool2d(
 
 @Planner("x grad")
 def _max_pool_backward(x: Spec, grad: Spec, *options: Any) -> Call:
-    fields = _images(x, grad) | pool_fields(x.shape, *options) | {"propagate_nan": False}
+    fields: Fields = {"propagate_nan": False, **_images(x, grad), **pool_fields(x.shape, *options)}
     grad.expect_shape(x.shape[:2] + fields["pooled"])
     return Call(routines.MAX_POOL_BACKWARD, fields, x.shape, x.dtype)
 

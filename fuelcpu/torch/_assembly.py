@@ -56,12 +56,12 @@ def assemble(
     for at, step in enumerate(steps):
         if isinstance(step, TorchStep):
             schedule.append(step)
-            changes = step.left and step.left[0] == "aten.copy_"
+            changes = bool(step.left and step.left[0] == "aten.copy_")
         else:
             piece, used = next(pieces)
             schedule.append(Segment(*piece, [slot_of[x] for x in used if x not in adopted], [slot_of[x] for x in used]))
             adopted.update(used)
-            changes = written and any(_changes_input(node) for node in step.nodes)
+            changes = bool(written) and any(_changes_input(node) for node in step.nodes)
         first_write = min(first_write, at) if changes else first_write
     last_use = {slot: step for step in schedule for slot in step.reads if slot >= inputs}
     for slot in last_use.keys() - slots_in(results):

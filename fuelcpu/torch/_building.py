@@ -76,7 +76,7 @@ class Builder:
         return assemble(self.steps, self.slot_of, len(self.inputs), self.slots, results, written)
 
     def _numbers(self, node: Node) -> tuple[Any, ...]:
-        if type(formulas := self.survey.formulas[node]) is tuple:
+        if isinstance(formulas := self.survey.formulas[node], tuple):
             return formulas
         if (numbers := self.evaluated.get(id(formulas))) is None:
             numbers = self.evaluated[id(formulas)] = eval(formulas, self.names)

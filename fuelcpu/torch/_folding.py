@@ -35,9 +35,11 @@ def constants(graph: Graph, weights: Collection[Node]) -> set[Node]:
         sources = node.all_input_nodes
         if not sources or not found.issuperset(sources) or node in given_away or is_random(node):
             continue
-        if is_view(node) or node.target is _fused.packed:
-            found.add(node)
-        elif is_pure(node) and isinstance(size := _elements([node]), int) and size <= _elements(sources) + (1 << 16):
+        if (
+            is_view(node)
+            or node.target is _fused.packed
+            or (is_pure(node) and isinstance(size := _elements([node]), int) and size <= _elements(sources) + (1 << 16))
+        ):
             found.add(node)
     return found
 

@@ -110,5 +110,7 @@ class Recipe:
         for node in (node for node in self._spelled if node not in values):
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
             is_last = node is self._node and node.target is _fused.packed
-            values[node] = _precision.packed(*args, self._precision) if is_last else node.target(*args, **kwargs)
+            values[node] = (
+                _precision.packed(args[0], args[1], self._precision) if is_last else node.target(*args, **kwargs)
+            )
         return values[self._node]

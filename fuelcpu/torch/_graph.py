@@ -21,7 +21,7 @@ _MOST_SCHEDULES = 256
 _ORDINARY = frozenset([torch.Tensor, torch.nn.Parameter])
 
 # PyTorch's own, which GNU's, LLVM's and Intel's runtimes all export.
-_OPENMP = ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None), ctypes.c_void_p).value or 0
+_OPENMP = ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0), ctypes.c_void_p).value or 0
 
 observer: ContextVar[Callable[..., Any] | None] = ContextVar("observer", default=None)
 """If there is one, it gets the graph, its schedule or the reason why there is none, and the inputs. It runs them."""

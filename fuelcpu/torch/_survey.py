@@ -159,10 +159,14 @@ def _check_aliasing(graph: Graph) -> None:
         if (
             node.op == "call_function"
             and "as_strided" in name_of(node)
-            and (root := root_of(node.args[0])).op != "placeholder"
+            and not _fills_its_storage(root_of(node.args[0]))
         ):
-            if not (
-                is_non_overlapping_and_dense_or_false(example(root))
-                and same_sizes([example(root).storage_offset()], [0])
-            ):
-                raise Unsupported(f"{name_of(node)} may read between the elements of a tensor")
+            raise Unsupported(f"{name_of(node)} may read between the elements of a tensor")
+
+
+def _fills_its_storage(node: Node) -> bool:
+    """Or is an input, whose storage is the caller's."""
+    x = example(node)
+    return node.op == "placeholder" or (
+        is_non_overlapping_and_dense_or_false(x) and same_sizes([x.storage_offset()], [0])
+    )

@@ -15,9 +15,9 @@ from fuelcpu.torch._nodes import arguments, aten, become, example, is_plain, odd
 _IN_PIECES = """
     addr aminmax binary_cross_entropy_with_logits celu channel_shuffle count_nonzero diag_embed elu_backward frac glu
     glu_backward hardshrink hardsigmoid_backward hardswish_backward hardtanh_backward huber_loss huber_loss_backward
-    index_fill isneginf isposinf leaky_relu_backward lerp log_sigmoid_forward logit mish_backward mse_loss mse_loss_backward
-    nan_to_num native_group_norm_backward pixel_shuffle pixel_unshuffle _prelu_kernel smooth_l1_loss
-    smooth_l1_loss_backward softplus_backward softshrink threshold _unsafe_masked_index xlogy
+    index_fill isneginf isposinf leaky_relu_backward lerp log_sigmoid_forward logit mish_backward mse_loss
+    mse_loss_backward nan_to_num native_group_norm_backward pixel_shuffle pixel_unshuffle _prelu_kernel
+    smooth_l1_loss smooth_l1_loss_backward softplus_backward softshrink threshold _unsafe_masked_index xlogy
 """
 
 
@@ -48,9 +48,9 @@ def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
             grad, x, normalised, mean, _, weight, *_ = node.args
             if forward := _made_by(mean, aten.native_layer_norm.default):
                 become(node, _fused.layer_norm_backward, grad, x, normalised, weight, forward.args[4])
-        elif node.target is aten.max_pool2d_with_indices_backward.default and is_plain(node):
-            if _made_by(node.args[-1], aten.max_pool2d_with_indices.default):
-                become(node, _fused.max_pool_backward, *node.args[:-1])
+        is_pool = node.target is aten.max_pool2d_with_indices_backward.default and is_plain(node)
+        if is_pool and _made_by(node.args[-1], aten.max_pool2d_with_indices.default):
+            become(node, _fused.max_pool_backward, *node.args[:-1])
     return default_partition(joint, *args, **kwargs)
 
 

@@ -203,3 +203,12 @@ def test_packed_filters_pickle_and_suit_only_convolutions():
 def test_bad_calls_are_named(change, message):
     with pytest.raises(FuelError, match=f"conv2d: {message}"):
         ops.conv2d(**{"x": np.ones((1, 4, 5, 5)), "weight": np.ones((6, 4, 3, 3))} | change)
+
+
+@pytest.mark.parametrize("window", [(3, 2, 1), (2, 1, 0), ((9, 12), 5, 2)])
+def test_max_pooling_may_propagate_nan(isa, window):
+    x = np.random.default_rng(0).standard_normal((2, 3, 21, 37), np.float32)
+    x[0, 1, 0, 0] = x[1, 2, 20, 33] = x[1, 0, 7, 9] = np.nan
+    got = ops.max_pool2d(x, *window, nan="propagate")
+    assert 0 < np.isnan(got).mean() < 0.5
+    np.testing.assert_array_equal(got, reference.max_pool2d(x, *window, nan="propagate"))

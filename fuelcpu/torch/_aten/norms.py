@@ -90,11 +90,11 @@ translates(_fused.layer_norm)(lambda site, x, weight, eps: ops.layer_norm(x, wei
 def _rope(site: Site, x: X, cos: X, sin: X, interleaved: bool) -> X:
     cos, sin = compact(cos), compact(sin)
     shape = (*np.broadcast_shapes(cos.shape, sin.shape)[:-1], x.shape[-1])
-    tables = [reshaped(expanded(table, shape), (-1, x.shape[-1])) for table in (cos, sin)]
-    if x.ndim > 1 and tables[0].shape == shape[-2:] == x.shape[-2:]:
-        return ops.rope(x, *tables, interleaved)
-    places = reshaped(positions(tables[0].shape[0]), shape[:-1])
-    return reshaped(ops.rope(x if x.ndim > 1 else with_axis(x, 0), *tables, interleaved, places), x.shape)
+    cos, sin = (reshaped(expanded(table, shape), (-1, x.shape[-1])) for table in (cos, sin))
+    if x.ndim > 1 and cos.shape == shape[-2:] == x.shape[-2:]:
+        return ops.rope(x, cos, sin, interleaved)
+    places = reshaped(positions(cos.shape[0]), shape[:-1])
+    return reshaped(ops.rope(x if x.ndim > 1 else with_axis(x, 0), cos, sin, interleaved, places), x.shape)
 
 
 def _by_channel(vector: X, x: X) -> X:

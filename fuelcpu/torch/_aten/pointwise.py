@@ -1,6 +1,7 @@
 """Elementwise ops, with PyTorch's promotion and its rules for NaN."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch.fx import map_arg
 from fuelcpu import ops
 from fuelcpu._core.dtypes import Dtype, as_dtype
 from fuelcpu.torch._aten.arrays import BOOL, X, full, is_float, is_traced, pointwise, rounded, to, working
-from fuelcpu.torch._aten.table import Site, expect, translates
+from fuelcpu.torch._aten.table import Function, Site, expect, translates
 
 add, sub, mul, div, where = (partial(pointwise, op) for op in (ops.add, ops.sub, ops.mul, ops.div, ops.where))
 eq, ne, lt, le, gt, ge = (partial(pointwise, op) for op in (ops.eq, ops.ne, ops.lt, ops.le, ops.gt, ops.ge))
@@ -56,10 +57,10 @@ for _name, _op in {"floor": ops.floor, "ceil": ops.ceil, "round": ops.round, "tr
     translates(_name)(partial(_rounding, _op))
 
 
-def _composite(names: str) -> Any:
+def _composite(names: str) -> Callable[[Function], Function]:
     """For a function of floats in several steps. It takes its operands in the working type."""
 
-    def register(function: Any) -> Any:
+    def register(function: Function) -> Function:
         def translate(site: Site, *given: Any, **options: Any) -> X:
             expect(is_float(site.dtype), "it is not on floats")
             operands = [to(x, working(site.dtype)) if is_traced(x) else x for x in given]

@@ -1,6 +1,7 @@
 """Ops that need no step: views, and copies, which a functional graph cannot tell from their sources."""
 
 import operator
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -19,9 +20,7 @@ from fuelcpu.torch._aten.arrays import (
 )  # fmt: skip
 from fuelcpu.torch._aten.table import Site, expect, translates
 
-
-def _view(ops: Any) -> Any:
-    return translates(ops, takes_empty=True)
+_view = partial(translates, takes_empty=True)
 
 
 @_view("alias detach clone lift_fresh lift_fresh_copy")

@@ -4,6 +4,7 @@ import copy
 import subprocess
 import sys
 
+import embed
 import pytest
 import torch
 import transformers
@@ -105,3 +106,12 @@ def test_two_processes_train_together(tmp_path):
     finally:
         for worker in workers:
             worker.kill()
+
+
+def test_the_embedding_example(capsys):
+    embed.main([])
+    *similarities, timing, difference = capsys.readouterr().out.splitlines()
+    first, related, *others = (float(line.split()[0]) for line in similarities)
+    assert first == 1 > related > max(others) + 0.3
+    assert "eager" in timing
+    assert float(difference.split()[-1]) < 1e-5

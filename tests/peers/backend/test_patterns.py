@@ -36,7 +36,8 @@ def rope_of_pairs(x, table, first=1):
 CASES = [
     ("rms_norm", lambda x, t: rms(x) * t[0, 0, 0], lambda x, t: rms(x, power=4)),
     ("rms_norm", lambda x, t: F.rms_norm(x, [8], t[0, 0, 0]), lambda x, t: rms(x, axis=-2)),
-    ("rms_norm", lambda x, t: rms(x.bfloat16().float()).bfloat16(), lambda x, t: t * torch.rsqrt(x.pow(2).mean(-1, True) + 1.0)),
+    ("rms_norm", lambda x, t: rms(x.bfloat16().float()).bfloat16(),
+     lambda x, t: t * torch.rsqrt(x.pow(2).mean(-1, True) + 1.0)),
     ("layer_norm", lambda x, t: layer_norm(x), lambda x, t: layer_norm(x, centre=1)),
     ("gelu_tanh", lambda x, t: gelu(x), lambda x, t: gelu(x, 0.0447)),
     ("gelu_erf", lambda x, t: x * 0.5 * (1 + (x / 2**0.5).erf()), lambda x, t: x * 0.5 * (1 + (t / 2**0.5).erf())),
