@@ -17,7 +17,8 @@ $(VENV)/.peers: $(VENV)/.ready
 	$(PIP) torch==2.13.0
 	$(PIP) transformers huggingface_hub tokenizers safetensors jinja2 gguf bitsandbytes pillow onnx onnxruntime \
 		'dask[distributed]' expecttest
-	$(PIP) --no-deps mlxtend
+	$(PIP) pydantic loguru psutil
+	$(PIP) --no-deps mlxtend compressed-tensors
 	touch $@
 
 # Only the C that changed is compiled again.

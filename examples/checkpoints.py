@@ -1,35 +1,50 @@
-"""Reads a Llama-shaped model for generate.py, from Hugging Face's files or from a .gguf file."""
+"""Reads a model's settings, weights and tokenizer for generate.py, from Hugging Face's files or from a .gguf file."""
 
 import json
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ml_dtypes
-import numpy as np
+from chat import Settings, gguf_tokenizer, read_tokenizer, render
 from huggingface_hub import snapshot_download
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-from safetensors.numpy import load_file
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer
 
-from fuelcpu import QuantizedWeight
+import fuelcpu
 
+# What transformers takes for a setting that config.json lacks.
+DEFAULTS: dict[str, Settings] = {
+    "llama": {},
+    "mistral": {"num_key_value_heads": 8, "sliding_window": 4096},
+    "qwen2": {"num_key_value_heads": 32, "sliding_window": 4096},
+    "qwen3": {"num_key_value_heads": 32, "sliding_window": 4096, "head_dim": 128},
+    "qwen3_moe": {"num_key_value_heads": 4, "sliding_window": 4096, "num_experts_per_tok": 8, "norm_topk_prob": False},
+}
+GGUF_TYPES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3moe": "qwen3_moe"}
 GGUF_NAMES = {
     "token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head", "blk": "model.layers",
     "attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm", "attn_output": "self_attn.o_proj",
+    "ffn_gate_inp": "mlp.gate", "attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm",
     **{f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"},
     **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
+    **{f"ffn_{part}_exps": f"mlp.experts.{part}_proj" for part in ("gate", "up", "down")},
 }  # fmt: skip
-LLAMA3_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+GGUF_SETTINGS = {
+    "block_count": "num_hidden_layers", "embedding_length": "hidden_size", "attention.key_length": "head_dim",
+    "attention.head_count": "num_attention_heads", "attention.head_count_kv": "num_key_value_heads",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps", "expert_used_count": "num_experts_per_tok",
+    "rope.freq_base": "rope_theta", "rope.dimension_count": "rotary_dim", "tokenizer.chat_template": "chat_template",
+    "rope.scaling.attn_factor": "attention_factor", "add_bos_token": "add_bos_token", "add_eos_token": "add_eos_token",
+}  # fmt: skip
+GGUF_SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
+# llama.cpp stops at these, whatever the file says.
+END_TOKENS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>"}
 
 
 class Checkpoint(NamedTuple):
-    """Settings and weights go by Hugging Face's names."""
+    """Settings and weights go by Hugging Face's names. `config["generation"]` has those that choose tokens."""
 
-    config: dict[str, Any]
-    weights: dict[str, Any]
+    config: Settings
+    weights: Mapping[str, Any]
     tokenizer: Tokenizer | None
 
     def encode(self, question: str) -> list[int]:
@@ -38,18 +53,32 @@ class Checkpoint(NamedTuple):
             raise ValueError(
                 "the model has no tokenizer.json, or a vocabulary that is not byte-level BPE; pass --tokenizer"
             )
-        if not self.config.get("chat_template"):
-            return list(self.tokenizer.encode(question).ids)
-        special = {
-            name: v["content"] if isinstance(v, dict) else v
-            for name, v in self.config.items()
-            if name.endswith("_token")
-        }
-        chat = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True).from_string(
-            self.config["chat_template"]
-        )
-        text = chat.render(messages=[{"role": "user", "content": question}], add_generation_prompt=True, **special)
-        return list(self.tokenizer.encode(text, add_special_tokens=False).ids)
+        config, chats = self.config, bool(self.config.get("chat_template"))
+        text = render(config, question) if chats else question
+        ids = list(self.tokenizer.encode(text, add_special_tokens=not chats and "add_bos_token" not in config).ids)
+        if config.get("add_bos_token") and ids[:1] != [config["bos_token_id"]]:
+            ids.insert(0, config["bos_token_id"])
+        return [*ids, *config["end_ids"][:1]] if config.get("add_eos_token") and not chats else ids
+
+
+class Renamed(Mapping[str, Any]):
+    def __init__(self, weights: Mapping[str, Any]) -> None:
+        self.weights = weights
+        self.names = {".".join(GGUF_NAMES.get(part, part) for part in name.split(".")): name for name in weights}
+
+    def __getitem__(self, name: str) -> Any:
+        return self.weights[self.names[name]]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+
+def unknown(path: Path, kind: Any, known: Any) -> ValueError:
+    backend = 'For any other, load it with transformers and call model.compile(backend="fuelcpu")'
+    return ValueError(f"{path} holds a {kind} model, and this example runs {', '.join(known)}. {backend}")
 
 
 def find_model(name: str) -> Path:
@@ -58,81 +87,68 @@ def find_model(name: str) -> Path:
     return Path(snapshot_download(name, allow_patterns=["*.json", "*.jinja", "model*.safetensors"]))
 
 
-def read_folder(folder: Path) -> Checkpoint:
-    config = json.loads((folder / "config.json").read_bytes())
-    for file in (folder / "generation_config.json", folder / "tokenizer_config.json"):
-        config |= json.loads(file.read_bytes()) if file.exists() else {}
-    if (file := folder / "chat_template.jinja").exists():
-        config["chat_template"] = file.read_text(encoding="utf-8")
-    if config.get("model_type") not in ("llama", "mistral", "qwen2") or config["hidden_act"] != "silu":
-        raise ValueError(f"{folder} holds a {config.get('model_type')} model, expected a Llama-shaped one")
-    weights = {name: w for file in folder.glob("model*.safetensors") for name, w in load_file(file).items()}
-    if not weights:
-        raise ValueError(f"{folder} holds no model*.safetensors")
-    file = folder / "tokenizer.json"
-    return Checkpoint(config, weights, Tokenizer.from_buffer(file.read_bytes()) if file.exists() else None)
+def read_json(file: Path) -> Settings:
+    try:
+        return dict(json.loads(file.read_bytes())) if file.exists() else {}
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{file} is not a JSON object: {error}") from None
 
 
-def gguf_tokenizer(fields: dict[str, Any]) -> Tokenizer | None:
-    words = {
-        "gpt-2": [pre_tokenizers.ByteLevel(add_prefix_space=False)],
-        "smollm": [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)],
-        "llama-bpe": [
-            pre_tokenizers.Split(Regex(LLAMA3_WORDS), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ],
-    }
-    if fields.get("model") != "gpt2" or fields.get("pre") not in words:
-        return None
-    vocabulary, merges = (
-        {token: at for at, token in enumerate(fields["tokens"])},
-        [tuple(pair.split(" ")) for pair in fields["merges"]],
-    )
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=fields["pre"] == "llama-bpe"))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(words[fields["pre"]]), decoders.ByteLevel()
-    control = [token for token, kind in zip(fields["tokens"], fields["token_type"], strict=True) if kind == 3]
-    tokenizer.add_special_tokens([AddedToken(token, special=True) for token in control])
-    return tokenizer
+def read_folder(folder: Path, weights: Any) -> Checkpoint:
+    if (kind := weights.metadata.get("model_type")) not in DEFAULTS:
+        raise unknown(folder, kind, DEFAULTS) if kind else ValueError(f"{folder} has no config.json with a model_type")
+    if (folder / "adapter_config.json").exists():
+        raise ValueError(f"{folder} holds an adapter, which is not supported: merge it into the weights")
+    config = {"rms_norm_eps": 1e-6, **DEFAULTS[kind], **weights.metadata}
+    if not config.get("use_sliding_window", kind == "mistral") or kind == "llama":
+        config["sliding_window"] = None
+    config["generation"] = read_json(folder / "generation_config.json") or dict(weights.metadata)
+    words = read_json(folder / "tokenizer_config.json")
+    words |= {} if "added_tokens_decoder" in words else read_json(folder / "special_tokens_map.json")
+    special = {name: x["content"] if isinstance(x, dict) else x for name, x in words.items() if name.endswith("_token")}
+    config["special_tokens"] = special = {name: text for name, text in special.items() if isinstance(text, str)}
+    file = folder / "chat_template.jinja"
+    config["chat_template"] = file.read_text(encoding="utf-8-sig") if file.exists() else words.get("chat_template")
+    tokenizer = read_tokenizer(file, words) if (file := folder / "tokenizer.json").exists() else None
+    ends = config["generation"].get("eos_token_id", config.get("eos_token_id"))
+    named = tokenizer.token_to_id(special["eos_token"]) if tokenizer and "eos_token" in special else None
+    config["end_ids"] = [end for end in (*(ends if isinstance(ends, list) else [ends]), named) if end is not None]
+    return Checkpoint({name: x for name, x in config.items() if not name.startswith("add_")}, weights, tokenizer)
 
 
-def read_gguf(file: Path) -> Checkpoint:
-    import gguf
-
-    reader = gguf.GGUFReader(file)
-    fields = {
-        name.removeprefix("llama.").removeprefix("tokenizer.ggml."): f.contents() for name, f in reader.fields.items()
-    }
-    if fields["general.architecture"] != "llama" or fields.get("expert_count"):
-        raise ValueError(f"{file} holds a {fields['general.architecture']} model, expected a dense llama one")
-    weights: dict[str, Any] = {}
-    for tensor in reader.tensors:
-        name, kind = ".".join(GGUF_NAMES.get(part, part) for part in tensor.name.split(".")), tensor.tensor_type.name
-        plain = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}.get(kind)
-        weights[name] = np.asarray(tensor.data).view(plain) if plain else QuantizedWeight.from_gguf(tensor)
-    config = {
-        "num_hidden_layers": fields["block_count"],
-        "hidden_size": fields["embedding_length"],
-        "num_attention_heads": fields["attention.head_count"],
-        "num_key_value_heads": fields.get("attention.head_count_kv"),
-        "head_dim": fields.get("attention.key_length"),
-        "rms_norm_eps": fields["attention.layer_norm_rms_epsilon"],
-        "rope_theta": fields.get("rope.freq_base", 1e4),
-        "rope_type": fields.get("rope.scaling.type", "none").replace("none", "default"),
-        "factor": fields.get("rope.scaling.factor"),
-        "rope_divisors": weights.get("rope_freqs.weight", 1),
-        "rope_interleaved": True,  # GGUF reorders the rows of q and k for this
-        "eos_token_id": [fields[name] for name in ("eos_token_id", "eot_token_id") if name in fields],
-        "chat_template": fields.get("tokenizer.chat_template"),
-        **{
-            f"{end}_token": fields["tokens"][fields[f"{end}_token_id"]]
-            for end in ("bos", "eos")
-            if f"{end}_token_id" in fields
+def read_gguf(file: Path, stored: Any) -> Checkpoint:
+    kind = stored.metadata["general.architecture"]
+    fields = {name.removeprefix(f"{kind}.").removeprefix("tokenizer.ggml."): x for name, x in stored.metadata.items()}
+    if kind not in GGUF_TYPES or (kind == "llama" and fields.get("expert_count")):
+        raise unknown(file, "mixtral" if kind == "llama" else kind, GGUF_TYPES)
+    weights, tokens = Renamed(stored), fields.get("tokens", [])
+    config = {"add_bos_token": fields.get("model") == "llama" or fields.get("pre") == "llama-bpe"}
+    config |= {ours: fields[theirs] for theirs, ours in GGUF_SETTINGS.items() if theirs in fields}
+    factor = fields.get("rope.scaling.factor") or fields.get("rope.scale_linear") or 1
+    ids = {end: fields[f"{end}_token_id"] for end in ("bos", "eos", "eot", "eom") if f"{end}_token_id" in fields}
+    sampling = {name.split(".")[-1]: x for name, x in fields.items() if name.startswith("general.sampling.")}
+    settings = {
+        "model_type": GGUF_TYPES[kind],
+        "rope_scaling": {
+            "rope_type": fields.get("rope.scaling.type", "linear").replace("none", "default"),
+            "factor": factor,
         },
+        "rope_interleaved": kind == "llama",  # Its converter reorders the rows of q and k for this.
+        "tie_word_embeddings": True,
+        "norm_topk_prob": True,
+        "stores_its_biases": True,
+        "bos_token_id": ids.get("bos", 1),
+        "special_tokens": {f"{end}_token": tokens[at] for end, at in ids.items() if at < len(tokens)},
+        "end_ids": [at for end, at in ids.items() if end != "bos"]
+        + [at for at, x in enumerate(tokens) if x in END_TOKENS],
+        "generation": {"do_sample": "temp" in sampling, "top_k": 40}
+        | {GGUF_SAMPLING.get(k, k): x for k, x in sampling.items()},
     }
-    return Checkpoint(config, weights, gguf_tokenizer(fields))
+    return Checkpoint(config | settings, weights, gguf_tokenizer(fields))
 
 
 def load(name: str) -> Checkpoint:
-    """`name` is a model on Hugging Face, a folder or a .gguf file."""
+    """`name` is a model on Hugging Face, a folder, or a file of weights."""
     path = find_model(name)
-    return read_folder(path) if path.is_dir() else read_gguf(path)
+    weights = fuelcpu.load_weights(path := path.parent if path.suffix == ".safetensors" else path)
+    return (read_gguf if "general.architecture" in weights.metadata else read_folder)(path, weights)

@@ -13,7 +13,8 @@ from functools import partial
 
 import numpy as np
 from checkpoints import load
-from generate import DEFAULT_MODEL, Array, Llama
+from generate import DEFAULT_MODEL
+from llama import Array, Llama
 
 from fuelcpu import ops
 
@@ -93,7 +94,7 @@ def main() -> None:
         checkpoint = load(args.model)
         prompts = [checkpoint.encode(question) for question in args.questions]
         server = Server(Llama(checkpoint, max(map(len, prompts)) + args.max_tokens), args.blocks)
-        answers = server.answer(prompts, args.max_tokens, np.ravel(checkpoint.config.get("eos_token_id", [])).tolist())
+        answers = server.answer(prompts, args.max_tokens, checkpoint.config["end_ids"])
     except (OSError, ValueError) as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
     assert checkpoint.tokenizer

@@ -15,6 +15,7 @@ from fuelcpu.ops._packed import PackedWeight
 from fuelcpu.ops._quantized import QuantizedWeight
 
 if _TYPE_CHECKING:
+    from fuelcpu._loading import load_weights
     from fuelcpu.graph import compile
 
 __version__ = "0.1.0"
@@ -31,6 +32,7 @@ __all__ = [
     "compile",
     "get_num_threads",
     "isa",
+    "load_weights",
     "ops",
     "set_num_threads",
     "supported_isas",
@@ -49,6 +51,8 @@ def __getattr__(name: str) -> _Any:
     """The other modules load on first use, to keep the import short."""
     if name == "compile":
         return _import_module("fuelcpu.graph").compile
+    if name == "load_weights":
+        return _import_module("fuelcpu._loading").load_weights
     if name in ("check", "graph", "pool", "bench", "byte_kernels", "dispatch", "pbp", "reference", "torch"):
         return _import_module(f"fuelcpu.{name}")
     raise AttributeError(f"module 'fuelcpu' has no attribute {name!r}")

@@ -219,8 +219,18 @@ typedef enum {
     FC_Q3_K,
     FC_Q4_K,
     FC_Q5_K,
-    FC_Q6_K
+    FC_Q6_K,
+    FC_IQ4_NL,
+    FC_IQ4_XS,
+    FC_MXFP4,
+    FC_NVFP4,
+    FC_TQ1_0,
+    FC_TQ2_0
 } fc_block_format;
+
+// The `format` of NF4's routines. An element is its code's level times its block's f32 scale. In the affine formats
+// the level is the code less a zero point, which follows each scale. Except in NF4, a row's last block may be short.
+typedef enum { FC_NF4, FC_FP4, FC_E2M1, FC_AFFINE4, FC_AFFINE8, FC_F8E4M3_BLOCKS } fc_scaled_format;
 
 // x [m, k], blocks [n, k], bias? [n], out [m, n]. The routines below read only the fields that concern them.
 typedef struct {

@@ -10,8 +10,8 @@ void fc_set_num_threads(int count);
 
 // With more threads than this, idle ones give way instead of spinning.
 void fc_set_core_budget(int cores);
-// The last caller's jobs run on the threads of an OpenMP runtime, given the address of its `GOMP_parallel`, or with 0 on
-// our own. A host's threads spin for milliseconds after its last op, so ours would have to share their cores.
+// The last caller's jobs run on the threads of an OpenMP runtime, given the address of its `GOMP_parallel`, or with 0
+// on our own. A host's threads spin for milliseconds after its last op, so ours would have to share their cores.
 void fc_borrow_threads(uintptr_t gomp_parallel);
 
 // How many cores the process has, if OpenMP has bound this thread to some of them, or else 0.

@@ -11,6 +11,7 @@ from tests.harness import ROOT
 PYTHON_LAYERS = {
     "bench": 3,
     "torch": 3,
+    "_loading": 2,
     "graph": 2,
     "check": 2,
     "pool": 2,

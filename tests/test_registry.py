@@ -9,7 +9,7 @@ import pytest
 import fuelcpu
 from fuelcpu import FuelError, check, ops, reference
 from fuelcpu._core import routines
-from fuelcpu._core.weight_formats import FORMATS
+from fuelcpu._core.weight_formats import QUANTIZABLE
 from fuelcpu.dispatch import KernelTable, Layout, default_table
 from fuelcpu.dispatch._kernels import plain_kernel
 from fuelcpu.dispatch._kernels.call import call_kernel
@@ -57,7 +57,7 @@ def test_flops():
     assert (OPS["linear"].flops(x, w), OPS["exp"].flops(x)) == (120, 0)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", QUANTIZABLE)
 def test_a_format_has_the_geometry_of_its_weights(format):
     w = ops.quantize(Inputs("f32")(3, 256), format)
     assert w.data.shape == (3, w._coding.row_bytes())

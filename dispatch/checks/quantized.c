@@ -8,7 +8,7 @@ int64_t fc_block_bytes(fc_block_format format, int packed) {
 }
 
 static int64_t weight_bytes(checker *c, int64_t format, int64_t n, int64_t k, bool packed) {
-    if (!expect_range(c, "the format", format, FC_Q4_0, FC_Q6_K)) return 0;
+    if (!expect_range(c, "the format", format, FC_Q4_0, FC_TQ2_0)) return 0;
     int64_t size = fc_block_size(format), rows = PRODUCT(c, n);
     REQUIRE(c, k % size == 0, "k is %" PRId64 ", expected a multiple of the block's %" PRId64, k, size);
     return PRODUCT(c, packed ? round_up(rows, fc_vector_bytes() / 4) : rows, k / size, fc_block_bytes(format, packed));
@@ -35,6 +35,7 @@ void fc_check_qmatmul(checker *c, const fc_qmatmul_params *p) {
 void fc_check_quantize(checker *c, const fc_quantize_params *p) {
     expect_buffers(c, 2);
     expect_narrow_or_f32(c, p->dtype);
+    expect_range(c, "the format", p->format, FC_Q4_0, FC_MXFP4);
     expect_input(c, 0, PRODUCT(c, p->n, p->k, dtype_size(p->dtype)));
     expect_output(c, 1, weight_bytes(c, p->format, p->n, p->k, false), 0);
 }
@@ -59,19 +60,22 @@ void fc_check_packed_block_rows(checker *c, const fc_packed_block_rows_params *p
 }
 
 // The size of the codes, and in `scales` that of the scales.
-static int64_t nf4_bytes(checker *c, int64_t n, int64_t k, int64_t block_size, bool packed, int64_t *scales) {
+static int64_t nf4_bytes(checker *c, int64_t format, int64_t n, int64_t k, int64_t block_size, bool packed,
+                         int64_t *scales) {
     int64_t rows = round_up(PRODUCT(c, n), packed ? fc_vector_bytes() : 1);
     expect_range(c, "block_size", block_size, 1, INT64_MAX);
-    REQUIRE(c, k > 0 && k % 2 == 0 && k % block_size == 0,
+    if (!expect_range(c, "the format", format, FC_NF4, FC_F8E4M3_BLOCKS)) return *scales = 0;
+    const int together = codes_in_a_byte(format);
+    REQUIRE(c, k > 0 && k % together == 0 && (format == FC_NF4 ? k % block_size == 0 : block_size <= k),
             "k is %" PRId64 ", expected a positive even multiple of block_size, %" PRId64, k, block_size);
-    *scales = ok(c) ? PRODUCT(c, rows, k / block_size, 4) : 0;
-    return PRODUCT(c, rows, k / 2);
+    *scales = ok(c) ? PRODUCT(c, rows, (k - 1) / block_size + 1, floats_in_a_block(format), 4) : 0;
+    return PRODUCT(c, rows, k / together);
 }
 
 // Checks the scales in `slot`, and returns the size of the codes.
 static int64_t expect_absmax(checker *c, int64_t slot, const fc_qmatmul_params *p) {
     int64_t scales;
-    const int64_t codes = nf4_bytes(c, p->n, p->k, p->block_size, p->packed, &scales);
+    const int64_t codes = nf4_bytes(c, p->format, p->n, p->k, p->block_size, p->packed, &scales);
     expect_input(c, slot, scales);
     return codes;
 }
@@ -86,6 +90,7 @@ void fc_check_nf4_quantize(checker *c, const fc_nf4_quantize_params *p) {
     expect_buffers(c, 3);
     expect_narrow_or_f32(c, p->dtype);
     expect_input(c, 0, PRODUCT(c, p->n, p->k, dtype_size(p->dtype)));
+    expect_range(c, "the format", p->format, FC_NF4, FC_NF4);
     expect_output(c, 2, expect_absmax(c, 1, p), 0);
 }
 
@@ -144,7 +149,7 @@ static int64_t expert_bytes(checker *c, const fc_grouped_linear_params *p, int64
     }
     expect_narrow_or_f32(c, p->dtype);
     if (p->product == FC_BY_QMATMUL) return weight_bytes(c, p->format, p->n, p->k, p->packed);
-    if (p->product == FC_BY_NF4_MATMUL) return nf4_bytes(c, p->n, p->k, p->block_size, p->packed, extra);
+    if (p->product == FC_BY_NF4_MATMUL) return nf4_bytes(c, p->format, p->n, p->k, p->block_size, p->packed, extra);
     *extra = PRODUCT(c, p->n, 4);
     return int8_bytes(c, p->n, p->k, p->packed);
 }

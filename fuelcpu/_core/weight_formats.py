@@ -32,6 +32,10 @@ class WeightFormat(NamedTuple):
     """In its byte kernel's name, if it has one."""
     rows: Routine | None = None
     """Reads codes back from what its own `pack` made."""
+    only_read: bool = False
+    """`quantize` does not make it."""
+    has_zero_points: bool = False
+    """Each block's follows its scale in "absmax"."""
 
     @property
     def has_block_size(self) -> bool:
@@ -45,6 +49,15 @@ def _ggml(name: str, activation_block: int = 32, spelling: str = "") -> WeightFo
     )
 
 
+def _decoded_only(format: WeightFormat) -> WeightFormat:
+    return format._replace(only_read=True, spelling="")
+
+
+def _scaled(name: str, bits: int, has_zero_points: bool = False) -> WeightFormat:
+    used = routines.NF4_MATMUL, None, routines.NF4_QUANTIZE, routines.NF4_DEQUANTIZE
+    return WeightFormat(name, *used, "u8", bits, ("absmax",), only_read=name != "nf4", has_zero_points=has_zero_points)
+
+
 _ROWS = [
     *map(_ggml, ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q8_1"]),
     _ggml("q2_k", 256, "q2k"),
@@ -52,9 +65,11 @@ _ROWS = [
     _ggml("q4_k", 256, "q4_k_m"),
     _ggml("q5_k", 256, "q5k"),
     _ggml("q6_k", 256, "q6k"),
-    WeightFormat(
-        "nf4", routines.NF4_MATMUL, None, routines.NF4_QUANTIZE, routines.NF4_DEQUANTIZE, "u8", 4, ("absmax",)
-    ),
+    *(_ggml(name)._replace(spelling="") for name in ("iq4_nl", "iq4_xs", "mxfp4")),
+    *(_decoded_only(_ggml(name)) for name in ("nvfp4", "tq1_0", "tq2_0")),
+    *(_scaled(name, 4) for name in ("nf4", "fp4", "e2m1")),
+    *(_scaled(f"affine{bits}", bits, has_zero_points=True) for bits in (4, 8)),
+    _scaled("f8e4m3_blocks", 8),
     WeightFormat("f8e4m3", routines.MATMUL, routines.PACK, element="f8e4m3", code_bits=8),
     WeightFormat(
         "int8", routines.INT8_MATMUL, routines.INT8_PACK, routines.INT8_QUANTIZE, routines.INT8_DEQUANTIZE, "u8", 8,
@@ -63,12 +78,13 @@ _ROWS = [
 ]  # fmt: skip
 FORMATS = {format.name: format for format in _ROWS}
 GGML_FORMATS = {format.name: format for format in _ROWS if not format.code_bits}
+QUANTIZABLE = {format.name: format for format in _ROWS if not format.only_read}
 DENSE = WeightFormat("", routines.MATMUL, routines.PACK)
 
 
 def format_name(name: str, value: Any, choices: Collection[str] = GGML_FORMATS) -> str:
     """Checks a format in any letter case and either spelling."""
-    spelled = {format.spelling: format.name for format in GGML_FORMATS.values()}
+    spelled = {format.spelling: format.name for format in GGML_FORMATS.values() if format.spelling}
     return scalars.one_of(name, spelled.get(value.lower(), value.lower()) if isinstance(value, str) else value, choices)
 
 
@@ -82,6 +98,8 @@ class Coding(NamedTuple):
     packed: bool = False
     ordinary: bool = False
     """Packing found no value that needs a slower path: an fp8 NaN, or a bf16 below 2**-50."""
+    order: bytes = b""
+    """If its columns are stored out of order, the one that each stands for, as int32."""
 
     @property
     def kind(self) -> WeightFormat:
@@ -95,11 +113,13 @@ class Coding(NamedTuple):
     def fields(self) -> Fields:
         """For its format's own routines."""
         sizes = {"block_size": self.block_size, "packed": self.packed, "n": self.rows, "k": self.shape[-1]}
-        return sizes if self.kind.code_bits else {"format": self.format, **sizes}
+        return sizes if self.kind.code_bits and not self.kind.has_block_size else {"format": self.format, **sizes}
 
     def row_extras(self) -> int:
         """The values that a row has in each of the extras."""
-        return self.shape[-1] // self.block_size if self.kind.has_block_size else 1
+        if not self.kind.has_block_size:
+            return 1
+        return -(-self.shape[-1] // self.block_size) * (1 + self.kind.has_zero_points)
 
     def panels(self) -> Shape:
         """The shape in bytes of what the format's own `pack` makes."""
@@ -114,7 +134,7 @@ class Coding(NamedTuple):
         k, kind = self.shape[-1], self.kind
         if kind.code_bits:
             block_size = scalars.integer("block_size", self.block_size, 1) if kind.has_block_size else 1
-            size = math.lcm(8 // kind.code_bits, block_size)
+            size = math.lcm(8 // kind.code_bits, 1 if kind.only_read else block_size)
             width = size * kind.code_bits // 8
         else:
             code = getattr(lib, f"FC_{kind.name.upper()}")

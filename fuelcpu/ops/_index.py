@@ -9,9 +9,10 @@ import numpy as np
 
 from fuelcpu._core import routines, scalars
 from fuelcpu._core.dtypes import Array
-from fuelcpu._core.geometry import around_axis, indexed_along
+from fuelcpu._core.geometry import indexed_along
 from fuelcpu.ops._elementwise import cast, eq
 from fuelcpu.ops._fill import masked_fill, pad
+from fuelcpu.ops._move import select_along
 from fuelcpu.ops._packed import PackedWeight, Weight
 from fuelcpu.ops._quantize import decoded
 from fuelcpu.ops._quantized import QuantizedWeight
@@ -22,18 +23,6 @@ from fuelcpu.ops._spec import Spec
 from fuelcpu.ops._types import Destination, Indices, Operand, Out
 
 _op = family("movement", moves=True)
-
-
-@Planner("x indices")
-def _index_select(x: Spec, indices: Spec, axis: Any) -> Call:
-    axis = x.axis(axis)
-    fields = {
-        "item_bytes": x.item_bytes(),
-        "index_dtype": indices.index_tag(),
-        "indices": indices.size,
-        **around_axis(x.shape, axis),
-    }
-    return Call(routines.INDEX_SELECT, fields, x.shape[:axis] + indices.shape + x.shape[axis + 1 :], x.dtype)
 
 
 def _quantized_rows(w: PackedWeight | QuantizedWeight, indices: Any, axis: Any, out: Any) -> Array:
@@ -71,7 +60,7 @@ def index_select(x: Weight, indices: Indices, axis: int = 0, *, out: Out = None)
     if isinstance(x, PackedWeight):
         scalars.one_of("axis, for a packed weight,", axis, (0, -2))
         return x._dense_rows(indices, out)
-    return run(_index_select, (axis,), out, x, indices)
+    return select_along(x, indices, axis, out)
 
 
 @Planner("x indices")

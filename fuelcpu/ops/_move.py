@@ -24,6 +24,22 @@ def contiguize(x: Operand, *, out: Out = None) -> Array:
     return contiguous_copy(intake("x", x), out)
 
 
+@Planner("x indices")
+def _index_select(x: Spec, indices: Spec, axis: Any) -> Call:
+    axis = x.axis(axis)
+    fields = {
+        "item_bytes": x.item_bytes(),
+        "index_dtype": indices.index_tag(),
+        "indices": indices.size,
+        **around_axis(x.shape, axis),
+    }
+    return Call(routines.INDEX_SELECT, fields, x.shape[:axis] + indices.shape + x.shape[axis + 1 :], x.dtype)
+
+
+def select_along(x: Any, indices: Any, axis: Any, out: Any = None) -> Array:
+    return run(_index_select, (axis,), out, x, indices)
+
+
 def _box(source: Spec, dest: Spec, strides: Shape) -> Fields:
     dest.expect_rank(1, or_more=True)
     source.expect_rank(len(dest.shape))

@@ -11,7 +11,8 @@ from fuelcpu._core import routines, scalars
 from fuelcpu._core.dtypes import FLOATS, QUANTIZED_INPUTS, Array
 from fuelcpu._core.errors import FuelTypeError, FuelValueError
 from fuelcpu._core.geometry import Fields, Shape, activation_name, linear_fields, paired_batches
-from fuelcpu._core.weight_formats import FORMATS, GGML_FORMATS, Coding
+from fuelcpu._core.weight_formats import FORMATS, QUANTIZABLE, Coding
+from fuelcpu.ops._move import select_along
 from fuelcpu.ops._packed import PackedWeight, Weight
 from fuelcpu.ops._quantized import QuantizedWeight
 from fuelcpu.ops._registry import OpDef, family
@@ -136,6 +137,10 @@ def _apply(x: Any, w: PackedWeight | QuantizedWeight, bias: Any, activation: Any
     coding = w._coding
     if len(coding.shape) != 2:
         raise FuelValueError(f"w has shape {coding.shape}, expected 2 axes")
+    if coding.order:
+        x = intake("x", x)
+        _layer_fields(Spec("x", x.shape, x.dtype), coding.shape, None, activation)
+        x = select_along(x, np.frombuffer(coding.order, np.int32), -1)
     if plan := _PLANNERS.get(coding.format):
         return run(plan, (coding, activation), out, x, *w._parts, bias)
     x = intake("x", x)
@@ -204,7 +209,7 @@ def grouped_linear(x: Operand, w: Weight, ids: Indices, bias: Operand | None = N
 
 
 @_quantized_op(
-    *(_quantized_layer(format, "decode", 1) for format in (*GGML_FORMATS, "int8")),
+    *(_quantized_layer(format, "decode", 1) for format in QUANTIZABLE if FORMATS[format].activation_block),
     *(_quantized_layer(format, "prompt", 128) for format in ("q4_0", "q8_0", "q4_k", "int8")),
 )
 def qmatmul(x: Operand, w: Weight, *, out: Out = None) -> Array:

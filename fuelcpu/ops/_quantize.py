@@ -12,10 +12,10 @@ from fuelcpu._core import scalars
 from fuelcpu._core.dtypes import FLOATS, Array, as_dtype
 from fuelcpu._core.errors import FuelTypeError, FuelValueError
 from fuelcpu._core.geometry import Shape
-from fuelcpu._core.weight_formats import FORMATS, Coding, WeightFormat, format_name
+from fuelcpu._core.weight_formats import QUANTIZABLE, Coding, WeightFormat, format_name
 from fuelcpu.ops import _reduce
 from fuelcpu.ops._elementwise import abs, cast, div, maximum, mul, neg
-from fuelcpu.ops._move import concat
+from fuelcpu.ops._move import concat, select_along
 from fuelcpu.ops._packed import PackedWeight, Weight
 from fuelcpu.ops._quantized import QuantizedWeight, checked_scale
 from fuelcpu.ops._registry import family
@@ -78,7 +78,7 @@ def quantize(w: Operand, format: str, block_size: int = 64, scale: float | None 
     spec = Spec("w", w.shape, w.dtype)
     spec.expect_rank(2)
     w = cast(w, "f32") if spec.tag(FLOATS) == "f64" else w
-    kind = FORMATS[format_name("format", format, FORMATS)]
+    kind = QUANTIZABLE[format_name("format", format, QUANTIZABLE)]
     if not kind.encode:
         return _as_floats(w, kind, scale)
     if scale is not None:
@@ -97,7 +97,10 @@ def decoded(coding: Coding, parts: Sequence[Any], shape: Shape, out: Any) -> Arr
     """The values of codes and their extras, in any `shape` of the right size."""
     if not coding.kind.decode:
         return mul(cast(parts[0], "f32").reshape(shape), coding.scale, out=out)
-    return run(_decode, (coding, shape), out, *parts)
+    if not coding.order:
+        return run(_decode, (coding, shape), out, *parts)
+    stored = run(_decode, (coding, shape), None, *parts)
+    return select_along(stored, np.frombuffer(coding.order, np.int32).argsort(), -1, out)
 
 
 @_op(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from importlib import import_module
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +18,8 @@ from fuelcpu._core.weight_formats import Coding, format_name
 from fuelcpu.ops._spec import Spec, rounded
 
 _PICKLE_VERSION = 1
+_ORDERED_VERSION = 2
+"""Only for a weight whose columns are out of order, which it adds."""
 
 
 def matrix_shape(shape: Any) -> Shape:
@@ -47,8 +50,16 @@ def _bytes_of(data: Any) -> Array:
     return CpuStorageBytes.borrow(data).as_slice("u8")
 
 
+def _sources() -> Any:
+    """Loaded on first use, to keep the import short."""
+    return import_module("fuelcpu.ops._sources")
+
+
 class QuantizedWeight:
-    """An `[n, k]` weight in GGML blocks, int8, NF4 or fp8. `ops.quantize` and the class methods make one."""
+    """An `[n, k]` weight in GGML blocks, or as integers or small floats with scales.
+
+    `ops.quantize` and the class methods make one.
+    """
 
     __module__ = "fuelcpu"
     __slots__ = ("__weakref__", "_coding", "_parts")
@@ -107,23 +118,58 @@ class QuantizedWeight:
 
     @classmethod
     def from_bitsandbytes(cls, packed: Any, quant_state: Any) -> Self:
-        """The results of bitsandbytes' `quantize_4bit` with `quant_type="nf4"`, double quantisation included."""
+        """The results of bitsandbytes' `quantize_4bit`, NF4 or FP4, double quantisation included."""
         with blaming("from_bitsandbytes"):
-            scalars.one_of("quant_state.quant_type", getattr(quant_state, "quant_type", None), ["nf4"])
-            if getattr(quant_state, "packing_format_for_cpu", False):
-                raise FuelValueError("bitsandbytes has repacked this weight for its own kernel, expected it as loaded")
-            absmax = as_array("absmax", quant_state.absmax.cpu())
-            if quant_state.nested:
-                inner = quant_state.state2
-                table, scales = (as_array("state2", tensor.cpu()) for tensor in (inner.code, inner.absmax))
-                absmax = table[absmax] * scales.repeat(inner.blocksize)[: absmax.size] + np.float32(
-                    float(quant_state.offset)
-                )
-            shape, block_size = matrix_shape(quant_state.shape), quant_state.blocksize
-            # Its blocks run on across rows. Shorter ones that end with each row describe the same values.
-            size = math.gcd(block_size, shape[-1])
-            absmax = absmax.astype(np.float32).repeat(block_size // size)[: math.prod(shape) // size]
-            return cls.from_nf4(packed.cpu(), absmax, shape, size, "high")
+            return cls._of(*_sources().bitsandbytes(packed, quant_state))
+
+    @classmethod
+    def from_fp8(cls, weight: Any, scale: Any, block: Any = None) -> Self:
+        """An f8e4m3 weight times `scale`: one value, one for each row, or one for each `block` of (rows, columns).
+
+        A uint8 scale x stands for 2^(x - 127). A contiguous weight is not copied.
+        """
+        with blaming("from_fp8"):
+            return cls._of(*_sources().fp8(weight, scale, block))
+
+    @classmethod
+    def from_gptq(
+        cls, qweight: Any, qzeros: Any, scales: Any, g_idx: Any = None, bits: int = 4, version: int = 1
+    ) -> Self:
+        """A GPTQ layer's tensors. `version` is 2 for the checkpoint format "gptq_v2", and `qzeros` may be None."""
+        with blaming("from_gptq"):
+            return cls._of(*_sources().gptq(qweight, qzeros, scales, g_idx, bits, version))
+
+    @classmethod
+    def from_awq(cls, qweight: Any, qzeros: Any, scales: Any) -> Self:
+        """An AWQ layer's tensors, in the 4-bit layout "gemm". `qzeros` may be None."""
+        with blaming("from_awq"):
+            return cls._of(*_sources().awq(qweight, qzeros, scales))
+
+    @classmethod
+    def from_matmul_nbits(
+        cls, b: Any, scales: Any, zero_points: Any, shape: Any, bits: int = 4, block_size: int = 32
+    ) -> Self:
+        """The inputs of ONNX Runtime's MatMulNBits, for `shape` (N, K). `zero_points` may be packed, floats or None."""
+        with blaming("from_matmul_nbits"):
+            return cls._of(*_sources().matmul_nbits(b, scales, zero_points, shape, bits, block_size))
+
+    @classmethod
+    def from_mxfp4(cls, blocks: Any, scales: Any) -> Self:
+        """gpt-oss's uint8 `blocks` `[n, k / 32, 16]` and `scales` `[n, k / 32]`, with or without an axis of experts."""
+        with blaming("from_mxfp4"):
+            return cls._of(*_sources().mxfp4(blocks, scales))
+
+    @classmethod
+    def stack(cls, experts: Any) -> Self:
+        """Matrices of one format and shape as one weight `[experts, n, k]`, for `grouped_linear`."""
+        with blaming("stack"):
+            if not experts or not all(isinstance(w, QuantizedWeight) for w in experts):
+                raise FuelTypeError("experts is empty or holds something else, expected a list of QuantizedWeight")
+            coding = experts[0]._coding
+            if len(coding.shape) != 2 or coding.order or any(w._coding != coding for w in experts):
+                raise FuelValueError("expected matrices of one format, shape and scale, with their columns in order")
+            parts = map(np.concatenate, zip(*(w._parts for w in experts), strict=True))
+            return cls._of(coding._replace(shape=(len(experts), *coding.shape)), *parts)
 
     @property
     def format(self) -> str:
@@ -142,8 +188,19 @@ class QuantizedWeight:
 
     @property
     def absmax(self) -> Array | None:
-        """NF4's scales, `[n, k / block_size]`, and None for other formats."""
-        return self._parts[1] if self._coding.kind.has_block_size else None
+        """The f32 scale of each block, `[n, blocks]`, and None for a format with no `block_size`."""
+        kind = self._coding.kind
+        return self._parts[1][:, :: 1 + kind.has_zero_points] if kind.has_block_size else None
+
+    @property
+    def zero_points(self) -> Array | None:
+        """What is taken off the codes of each block, `[n, blocks]`, and None unless the format is affine."""
+        return self._parts[1][:, 1::2] if self._coding.kind.has_zero_points else None
+
+    @property
+    def columns(self) -> Array | None:
+        """The column that each one of `data` stands for, and None if they are in order."""
+        return np.frombuffer(self._coding.order, np.int32) if self._coding.order else None
 
     @property
     def scales(self) -> Array | None:
@@ -152,7 +209,7 @@ class QuantizedWeight:
 
     @property
     def block_size(self) -> int | None:
-        """NF4's, and None for other formats."""
+        """How many columns share an entry of `absmax`, and None for formats without one."""
         return self._coding.block_size or None
 
     @property
@@ -174,13 +231,18 @@ class QuantizedWeight:
 
     def __getstate__(self) -> tuple[Any, ...]:
         extra = CpuStorageBytes.borrow(self._parts[1]) if self._parts[1:] else None
-        return _PICKLE_VERSION, *self._coding[:4], CpuStorageBytes.borrow(self.data), extra
+        state = *self._coding[:4], CpuStorageBytes.borrow(self.data), extra
+        return (_ORDERED_VERSION, *state, self._coding.order) if self._coding.order else (_PICKLE_VERSION, *state)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         with blaming("QuantizedWeight"):
-            scalars.one_of("the pickle's format version", state[0], [_PICKLE_VERSION])
-            *coding, data, extra = state[1:]
-            self._hold(Coding(*coding), data, None if extra is None else extra.as_slice("f32"))
+            scalars.one_of("the pickle's format version", state[0], [_PICKLE_VERSION, _ORDERED_VERSION])
+            *coding, data, extra = state[1:7]
+            self._hold(
+                Coding(*coding)._replace(order=b"".join(state[7:])),
+                data,
+                None if extra is None else extra.as_slice("f32"),
+            )
 
     def __repr__(self) -> str:
         return f"<QuantizedWeight {self.format}{list(self.shape)}>"

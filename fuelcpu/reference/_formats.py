@@ -15,7 +15,12 @@ NF4_VALUES = np.array(
     ]
 )  # fmt: skip
 
-# Each block's fields in order, with their sizes in bytes. Those of two bytes are f16.
+_E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel() + 0.0
+_NON_LINEAR = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
+_FP4 = np.outer([1, -1], np.array([0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4], np.float32)).ravel() + 0.0
+_TABLES = {"nf4": NF4_VALUES, "fp4": _FP4, "e2m1": np.copysign(_E2M1, 7.5 - np.arange(16)), "affine4": np.arange(16.0)}
+
+# Each block's fields in order, with their sizes in bytes. Those named d, dmin and m are f16.
 _FIELDS = {
     "q4_0": {"d": 2, "qs": 16},
     "q4_1": {"d": 2, "m": 2, "qs": 16},
@@ -28,6 +33,12 @@ _FIELDS = {
     "q4_k": {"d": 2, "dmin": 2, "sc": 12, "qs": 128},
     "q5_k": {"d": 2, "dmin": 2, "sc": 12, "qh": 32, "qs": 128},
     "q6_k": {"ql": 128, "qh": 64, "sc": 16, "d": 2},
+    "iq4_nl": {"d": 2, "qs": 16},
+    "iq4_xs": {"d": 2, "sh": 2, "sl": 4, "qs": 128},
+    "mxfp4": {"x": 1, "qs": 16},
+    "nvfp4": {"s": 4, "qs": 32},
+    "tq1_0": {"qs": 52, "d": 2},
+    "tq2_0": {"qs": 64, "d": 2},
 }
 
 
@@ -63,6 +74,49 @@ def _large_block(format: str, b: dict[str, Array]) -> Any:
     return b["d"] * scale * code - b["dmin"] * minimum
 
 
+def _e4m3(codes: Array) -> Any:
+    exponent, fraction = codes >> 3 & 15, codes & 7
+    return np.where(exponent, (8 + fraction) * 2.0 ** (exponent - 10.0), fraction * 2.0**-9)
+
+
+def _signed_e4m3(codes: Array) -> Any:
+    return np.where(codes & 127 == 127, np.nan, _e4m3(codes)) * np.where(codes & 128, -1, 1)
+
+
+def _table_block(format: str, b: dict[str, Array]) -> Any:
+    e = np.arange(2 * b["qs"].shape[1])
+    if format == "nvfp4":
+        scale = np.where(b["s"] == 127, 0, _e4m3(b["s"]))[:, e // 16]
+        return scale * _E2M1[_bits(b["qs"], e // 16 * 8 + e % 8, e // 8 % 2 * 4, 4)]
+    code, run = _bits(b["qs"], e // 32 * 16 + e % 16, e // 16 % 2 * 4, 4), e // 32
+    if format == "mxfp4":
+        return 2.0 ** (b["x"] - 127.0) * _E2M1[code]
+    if format == "iq4_nl":
+        return b["d"] * _NON_LINEAR[code]
+    scale = _bits(b["sl"], run // 2, run % 2 * 4, 4) + 16 * _bits(b["sh"], run // 4, run % 4 * 2, 2)
+    return b["d"] * (scale - 32) * _NON_LINEAR[code]
+
+
+def _ternary_block(format: str, b: dict[str, Array]) -> Any:
+    e = np.arange(256)
+    if format == "tq2_0":
+        return b["d"] * (_bits(b["qs"], e // 128 * 32 + e % 32, e // 32 % 4 * 2, 2) - 1)
+    byte = np.select([e < 160, e < 240], [e % 32, 32 + e % 16], 48 + e % 4)
+    place = np.select([e < 160, e < 240], [e // 32, e // 16 - 10], (e - 240) // 4)
+    return b["d"] * (3 * (_bits(b["qs"], byte, 0, 8) * 3**place % 256) // 256 - 1)
+
+
+def _scaled_rows(w: Any) -> Any:
+    k = w.shape[-1]
+    if w.format in _TABLES:
+        levels = _TABLES[w.format][np.stack([w.data & 15, w.data >> 4], -1).reshape(-1, k)]
+    else:
+        levels = w.data.astype(np.float64) if w.format == "affine8" else _signed_e4m3(w.data)
+    block = np.arange(k) // w.block_size
+    values = (levels - w.zero_points[:, block] if "affine" in w.format else levels) * w.absmax[:, block]
+    return values if getattr(w, "columns", None) is None else values[:, w.columns.argsort()]
+
+
 def decode_nf4(packed: Array, absmax: Array, block_size: int) -> Array:
     codes = np.stack([packed & 15, packed >> 4], -1).reshape(len(packed), 2 * packed.shape[1])
     return np.asarray(NF4_VALUES[codes] * absmax.repeat(block_size).reshape(codes.shape))
@@ -74,18 +128,18 @@ def decode(w: Any) -> Array:
 
 
 def _decoded_rows(w: Any) -> Array:
-    if w.format == "nf4":
-        return decode_nf4(w.data, w.absmax, w.block_size)
+    if w.format in (*_TABLES, "affine8", "f8e4m3_blocks"):
+        return np.asarray(_scaled_rows(w))
     if w.format == "int8":
         return np.asarray(w.data.view(np.int8) * w.scales.astype(np.float64)[:, None])
     if w.format == "f8e4m3":
-        exponent, fraction = w.data >> 3 & 15, w.data & 7
-        size = np.where(exponent, (8 + fraction) * 2.0 ** (exponent - 10.0), fraction * 2.0**-9)
-        return np.asarray(np.where(w.data & 127 == 127, np.nan, size) * np.where(w.data & 128, -w.scale, w.scale))
+        return np.asarray(_signed_e4m3(w.data) * w.scale)
     sizes = _FIELDS[w.format]
     parts = np.split(w.data.reshape(-1, sum(sizes.values())), np.cumsum(list(sizes.values()))[:-1], 1)
     fields = {
-        name: part.copy().view("<f2").astype(np.float64) if sizes[name] == 2 else part.copy()
+        name: part.copy().view("<f2").astype(np.float64) if name in ("d", "dmin", "m") else part.copy()
         for name, part in zip(sizes, parts, strict=True)
     }
+    if not w.format.startswith("q"):
+        return np.asarray((_ternary_block if w.format.startswith("tq") else _table_block)(w.format, fields))
     return np.asarray((_large_block if w.format.endswith("k") else _small_block)(w.format, fields))

@@ -8,8 +8,14 @@
 #include "native/indices.h"
 #include "native/transpose.h"
 
+static void write_ternary(uint8_t *block, const uint8_t *codes) {
+    int numbers[52] = {0};
+    for (int at = 0; at < LARGEST_BLOCK; at++) numbers[ternary_byte(at)] += codes[at] * 81 / ternary_power(at);
+    for (int at = 0; at < 52; at++) block[at] = (uint8_t)ceil_div(numbers[at] * 256, 243);
+}
+
 FC_INLINE void write_plane(bit_plane p, int below, uint8_t *restrict block, const uint8_t *restrict codes, int size) {
-    const int run = p.width == 1 ? 1 : 16;
+    const int run = (int)min_i64(p.width, 16);
     for (int element = 0; element < size; element += run)
         for (int at = 0; at < run; at++)
             block[plane_byte(p, element) + at] |=
@@ -20,19 +26,25 @@ FC_INLINE void write_block_as(fc_block_format format, uint8_t *block, const plai
     const block_format f = BLOCK_FORMATS[format];
     uint8_t *s = block + max_i64(f.scales_at, 0);
     memset(block, 0, (size_t)f.bytes);
-    write_plane(f.low, 0, block, from->codes, f.size);
+    if (f.low.width)
+        write_plane(f.low, 0, block, from->codes, f.size);
+    else
+        write_ternary(block, from->codes);
     if (f.high.bits) write_plane(f.high, f.low.bits, block, from->codes, f.size);
-    memcpy(block + f.d_at, &from->d, 2);
+    if (has_d(f)) memcpy(block + f.d_at, &from->d, 2);
     if (has_mins(f)) memcpy(block + f.dmin_at, &from->dmin, 2);
     int sum = 0;
     for (int at = 0; f.low.bits == 8 && at < f.size; at++) sum += (int8_t)(block[f.low.at + at] ^= 0x80);
     if (format == FC_Q8_1) memcpy(block + 2, &(uint16_t){to_f16(from_f16(from->d) * (float)sum)}, 2);
     for (int g = 0; f.scales != NO_SCALES && g < groups_of(f); g++) {
-        uint8_t scale = (uint8_t)(from->scales[g] + (f.scales == SIX_BIT_SCALES ? 32 : 0)),
+        uint8_t scale = (uint8_t)(from->scales[g] + (f.scales == SIX_BIT_SCALES || f.scales == SPLIT_SCALES ? 32 : 0)),
                 min = has_mins(f) ? from->mins[g] : 0;
         if (f.scales == SIX_BIT_SCALES) {
             s[g % 8] |= (uint8_t)((scale & 15) << g / 8 * 4);
             s[8 + g % 4] |= (uint8_t)(scale >> 4 << g / 4 * 2);
+        } else if (f.scales == SPLIT_SCALES) {
+            s[2 + g / 2] |= (uint8_t)((scale & 15) << g % 2 * 4);
+            s[g / 4] |= (uint8_t)(scale >> 4 << g % 4 * 2);
         } else if (f.scales != SIX_BIT_PAIRS) {
             s[g] = (uint8_t)(scale | min << 4);
         } else if (g < 4) {
@@ -52,6 +64,7 @@ FC_INLINE void decode_blocks_as(fc_block_format format, const fc_frame *frame, i
         const uint8_t *block = (uint8_t *)operand(frame, 0) + index * f.bytes;
         plain_block b;
         read_codes(f, block, b.codes);
+        replace_by_levels(f, b.codes, f.size);
         read_scales(f, block, &b);
         for (int at = 0; at < f.size; at += LANES) {
             vreal value = to_floats((load_bytes_as_i32(b.codes + at) & 0xFF) - f.zero) * slope_of(f, &b, at / f.group);
@@ -86,7 +99,7 @@ FC_INLINE void interleave_as(fc_block_format format, uint8_t *panel, const uint8
             plain_block *b = &plain[lane];
             read_codes(f, block, b->codes);
             read_scales(f, block, b);
-            memcpy(panel + at.d * LANES + 2 * lane, &b->d, 2);
+            if (has_d(f)) memcpy(panel + at.d * LANES + 2 * lane, &b->d, 2);
             if (has_mins(f)) memcpy(panel + at.dmin * LANES + 2 * lane, &b->dmin, 2);
             for (int g = 0; f.scales != NO_SCALES && g < groups_of(f); g++) {
                 panel[(at.scales + g) * LANES + lane] =
@@ -116,7 +129,7 @@ FC_INLINE void extract_row_as(fc_block_format format, uint8_t *row, const uint8_
             for (int quad = 0; quad < SPAN / 4; quad++)
                 memcpy(b.codes + span * SPAN + 4 * quad, (char *)&quads[quad] + 4 * lane, 4);
         }
-        memcpy(&b.d, panel + at.d * LANES + 2 * lane, 2);
+        if (has_d(f)) memcpy(&b.d, panel + at.d * LANES + 2 * lane, 2);
         if (has_mins(f)) memcpy(&b.dmin, panel + at.dmin * LANES + 2 * lane, 2);
         for (int g = 0; f.scales != NO_SCALES && g < groups_of(f); g++) {
             uint8_t byte = panel[(at.scales + g) * LANES + lane];

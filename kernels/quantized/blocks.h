@@ -20,9 +20,39 @@ FC_INLINE int plane_byte(bit_plane p, int element) {
 }
 FC_INLINE int plane_shift(bit_plane p, int element) { return element / p.width % (8 / p.bits) * p.bits; }
 
+// A byte is a fraction whose digits in base 3 are codes. This is the byte of code `element`, and 3 to its digit's
+// place.
+FC_INLINE int ternary_byte(int element) {
+    return element < 160 ? element % 32 : element < 240 ? 32 + element % 16 : 48 + element % 4;
+}
+FC_INLINE int ternary_power(int element) {
+    static const uint8_t POWERS[] = {1, 3, 9, 27, 81};
+    return POWERS[element < 160 ? element / 32 : element < 240 ? element / 16 - 10 : (element - 240) / 4];
+}
+
+FC_INLINE run_of_codes read_ternary(const uint8_t *block, int element) {
+    run_of_codes run;
+    if (element < 240) {
+        memcpy(&run, block + ternary_byte(element), sizeof run);
+        run *= (uint8_t)ternary_power(element);
+    } else {
+        uint32_t last;
+        memcpy(&last, block + ternary_byte(element), sizeof last);
+        run = (run_of_codes)(last + (VECTOR(uint32_t, 16)){0}) *
+              (run_of_codes){1, 1, 1, 1, 3, 3, 3, 3, 9, 9, 9, 9, 27, 27, 27, 27};
+    }
+    return -(run_of_codes)((run > 85) + (run > 170));
+}
+
 // Part of 16 codes, from `element` on.
 FC_INLINE run_of_codes read_plane(bit_plane p, const uint8_t *block, int element) {
     run_of_codes run;
+    if (p.width == 0) return read_ternary(block, element);
+    if (p.width == 8) {
+        uint64_t both;
+        memcpy(&both, block + plane_byte(p, element), sizeof both);
+        return (run_of_codes)(VECTOR(uint64_t, 16)){both, both >> 4} & 15;
+    }
     if (p.width == 1) {
         const uint64_t each = 0x0101010101010101, diagonal = 0x8040201008040201;
         const uint8_t *bits = block + plane_byte(p, element);
@@ -44,9 +74,20 @@ FC_INLINE void read_codes(block_format f, const uint8_t *block, uint8_t *codes) 
     }
 }
 
+// Of a vector of codes.
+FC_INLINE vu32 levels_of(block_format f, vu32 codes) {
+    return f.table ? (vu32)look_up_bytes(load_blocks((const char *)LEVELS[f.table], 0), (vu8)codes) : codes;
+}
+
+// There must be room for whole vectors.
+FC_INLINE void replace_by_levels(block_format f, uint8_t *codes, int64_t count) {
+    for (int64_t at = 0; f.table && at < count; at += VECTOR_BYTES)
+        store_vector(codes + at, (vu8)levels_of(f, (vu32)load_vector(codes + at) & 0x0F0F0F0F));
+}
+
 FC_INLINE void read_scales(block_format f, const uint8_t *block, plain_block *to) {
     const uint8_t *s = block + max_i64(f.scales_at, 0);
-    memcpy(&to->d, block + f.d_at, 2);
+    if (has_d(f)) memcpy(&to->d, block + f.d_at, 2);
     if (has_mins(f)) memcpy(&to->dmin, block + f.dmin_at, 2);
     UNROLL
     for (int g = 0; g < groups_of(f); g++) {
@@ -58,7 +99,9 @@ FC_INLINE void read_scales(block_format f, const uint8_t *block, plain_block *to
         } else if (f.scales == SIX_BIT_PAIRS) {
             to->scales[g] = (int8_t)(g < 4 ? s[g] & 63 : (s[g + 4] & 15) | s[g - 4] >> 6 << 4);
             to->mins[g] = (uint8_t)(g < 4 ? s[g + 4] & 63 : s[g + 4] >> 4 | s[g] >> 6 << 4);
-        } else if (f.scales == BYTE_SCALES) {
+        } else if (f.scales == SPLIT_SCALES) {
+            to->scales[g] = (int8_t)(((s[2 + g / 2] >> g % 2 * 4 & 15) | (s[g / 4] >> g % 4 * 2 & 3) << 4) - 32);
+        } else if (f.scales != NO_SCALES) {
             to->scales[g] = (int8_t)s[g];
         }
     }
@@ -96,16 +139,26 @@ FC_INLINE vu32 read_quad(int bits, const uint8_t *span, int quad) {
 FC_INLINE float from_f16(uint16_t bits) { return widen_f16(bits + (vhalves){0})[0]; }
 FC_INLINE uint16_t to_f16(float value) { return narrow_f16(splat(value))[0]; }
 
-// An element is slope * (code - zero) - offset.
+FC_INLINE vf32 to_floats(vi32 x) { return __builtin_convertvector(x, vf32); }
+
+// The scales of a format with no d, from their bytes. Both codings end in subnormals.
+FC_INLINE vf32 lone_scales(block_format f, vi32 bytes) {
+    bytes &= 0xFF;
+    if (f.scales == POWER_SCALES) return choose(bytes < 2, (vf32)((bytes + 1) << 21), (vf32)((bytes - 1) << 23));
+    const vi32 size = bytes & 0x7F;
+    const vf32 scales = choose(size < 8, to_floats(size) * 0x1p-10f, (vf32)((size + (119 << 3)) << 20));
+    return choose(bytes == 0x7F, splat(0), scales);
+}
+
+// An element is slope * (level - zero) - offset.
 FC_INLINE float slope_of(block_format f, const plain_block *b, int group) {
+    if (!has_d(f)) return lone_scales(f, b->scales[group] + (vi32){0})[0];
     return f.scales == NO_SCALES ? from_f16(b->d) : from_f16(b->d) * b->scales[group];
 }
 
 FC_INLINE float offset_of(block_format f, const plain_block *b, int group) {
     return !has_mins(f) ? 0 : f.scales == NO_SCALES ? -from_f16(b->dmin) : from_f16(b->dmin) * b->mins[group];
 }
-
-FC_INLINE vf32 to_floats(vi32 x) { return __builtin_convertvector(x, vf32); }
 
 // For an x that is small, and not NaN.
 FC_INLINE vi32 nearest_integers(vf32 x) { return (vi32)(x + 0x1.8p23f) - (vi32)splat(0x1.8p23f); }

@@ -1,5 +1,6 @@
-// NF4's sixteen values, and their lookup.
+// The sixteen levels of NF4 and its kin, and their lookup.
 #pragma once
+#include "kernels/quantized/geometry.h"
 #include "kernels/routine.h"
 
 static const float NF4_VALUES[16] = {
@@ -21,6 +22,24 @@ static const float NF4_VALUES[16] = {
     1.0f,
 };
 
+static const float FP4_VALUES[16] = {0, 0.0625f / 12,  8.f / 12,  1,  4.f / 12,  0.5f,  2.f / 12,  0.25f,
+                                     0, -0.0625f / 12, -8.f / 12, -1, -4.f / 12, -0.5f, -2.f / 12, -0.25f};
+static const float E2M1_VALUES[16] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6, -0.f, -0.5f, -1, -1.5f, -2, -3, -4, -6};
+static const float CODE_VALUES[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+
+FC_INLINE bool has_table(fc_scaled_format format) { return format < FC_AFFINE4; }
+FC_INLINE const float *table_of(fc_scaled_format format) {
+    return format == FC_NF4    ? NF4_VALUES
+           : format == FC_FP4  ? FP4_VALUES
+           : format == FC_E2M1 ? E2M1_VALUES
+                               : CODE_VALUES;
+}
+
+FC_INLINE vreal byte_levels(fc_scaled_format format, const uint8_t *codes) {
+    if (format == FC_F8E4M3_BLOCKS) return load_as(FC_F8E4M3, codes);
+    return __builtin_convertvector(load_bytes_as_i32(codes) & 0xFF, vreal);
+}
+
 #if VECTOR_BYTES == 64
 // One vector holds all the values.
 typedef vf32 nf4_tables;
@@ -29,7 +48,7 @@ typedef struct {
     vi32 words[4];
 } nf4_codes;
 
-FC_INLINE nf4_tables make_nf4_tables(void) { return load(NF4_VALUES); }
+FC_INLINE nf4_tables make_nf4_tables(fc_scaled_format format) { return load(table_of(format)); }
 
 FC_INLINE nf4_codes load_codes_for_lookup(const uint8_t *address, bool as_they_lie) {
     return (nf4_codes){{load_bytes_as_i32(address), load_bytes_as_i32(address + LANES),
@@ -48,11 +67,11 @@ typedef struct {
     vu8 bytes[4];
 } nf4_tables;
 
-FC_INLINE nf4_tables make_nf4_tables(void) {
+FC_INLINE nf4_tables make_nf4_tables(fc_scaled_format format) {
     nf4_tables tables;
     for (int byte = 0; byte < 4; byte++)
         for (int at = 0; at < VECTOR_BYTES; at++)
-            tables.bytes[byte][at] = ((const uint8_t *)&NF4_VALUES[at % 16])[byte];
+            tables.bytes[byte][at] = ((const uint8_t *)&table_of(format)[at % 16])[byte];
     return tables;
 }
 

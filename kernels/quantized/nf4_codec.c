@@ -1,4 +1,4 @@
-// To and from NF4, a tile of one row at a time.
+// To NF4, and from it and its kin, a tile of one row at a time.
 #include <stdatomic.h>
 
 #include "kernels/convert.h"
@@ -12,13 +12,16 @@ typedef struct {
     atomic_bool *failed;
 } plan;
 
-// Multiplies or divides columns [first, first + count) by their blocks' absmax.
-FC_INLINE void rescale(real *to, const real *from, const real *absmax, int64_t block_size, int64_t first, int64_t count,
-                       bool divides) {
-    for (int64_t block = first / block_size, at = 0; at < count; block++) {
-        real factor = divides && absmax[block] == 0 ? 1 : absmax[block];
-        for (int64_t end = min_i64((block + 1) * block_size - first, count), some; at < end; at += some) {
-            vreal x = load_some(FC_F32, from, at, some = min_i64(LANES, end - at));
+// Multiplies or divides columns [first, first + count) by their blocks' scales, after taking off any zero points.
+FC_INLINE void rescale(const fc_qmatmul_params *p, real *to, const real *from, const real *scales, int64_t row,
+                       int64_t first, int64_t count, bool divides) {
+    const int floats = floats_in_a_block(p->format);
+    scales += row * ceil_div(p->k, p->block_size) * floats;
+    for (int64_t block = first / p->block_size, at = 0; at < count; block++) {
+        const real scale = scales[block * floats], zero = floats == 2 ? scales[2 * block + 1] : 0;
+        const real factor = divides && scale == 0 ? 1 : scale;
+        for (int64_t end = min_i64((block + 1) * p->block_size - first, count), some; at < end; at += some) {
+            vreal x = load_some(FC_F32, from, at, some = min_i64(LANES, end - at)) - zero;
             store_some(FC_F32, to, at, some, divides ? x / factor : x * factor);
         }
     }
@@ -27,19 +30,25 @@ FC_INLINE void rescale(real *to, const real *from, const real *absmax, int64_t b
 static void decode_rows(const void *job, int64_t begin, int64_t end, void *scratch) {
     const fc_frame *frame = job;
     const fc_nf4_dequantize_params *p = frame->params;
-    const nf4_tables tables = make_nf4_tables();
+    const nf4_tables tables = make_nf4_tables(p->format);
+    const int together = codes_in_a_byte(p->format);
     uint8_t codes[TILE] = {0};
     vreal values[TILE / LANES];
     for (int64_t row = begin; row < end; row++) {
         for (int64_t first = 0; first < p->k; first += TILE) {
             const int64_t count = min_i64(TILE, p->k - first);
-            const uint8_t *bytes = (uint8_t *)operand(frame, 0) + (row * p->k + first) / 2;
-            for (int64_t at = 0; at < count / 2; at++)
-                memcpy(codes + 2 * at, &(uint16_t){(uint16_t)(bytes[at] | bytes[at] >> 4 << 8)}, 2);
-            for (int64_t at = 0; at < count; at += VECTOR_BYTES)
-                look_up_nf4(&tables, load_codes_for_lookup(codes + at, false), false, values + at / LANES);
-            rescale((real *)operand(frame, 2) + row * p->k + first, (real *)values,
-                    (real *)operand(frame, 1) + row * (p->k / p->block_size), p->block_size, first, count, false);
+            const uint8_t *bytes = (uint8_t *)operand(frame, 0) + (row * p->k + first) / together;
+            if (together == 1) {
+                memcpy(codes, bytes, (size_t)count);
+                for (int64_t at = 0; at < count; at += LANES) values[at / LANES] = byte_levels(p->format, codes + at);
+            } else {
+                for (int64_t at = 0; at < count / 2; at++)
+                    memcpy(codes + 2 * at, &(uint16_t){(uint16_t)(bytes[at] | bytes[at] >> 4 << 8)}, 2);
+                for (int64_t at = 0; at < count; at += VECTOR_BYTES)
+                    look_up_nf4(&tables, load_codes_for_lookup(codes + at, false), false, values + at / LANES);
+            }
+            rescale(p, (real *)operand(frame, 2) + row * p->k + first, (real *)values, operand(frame, 1), row, first,
+                    count, false);
         }
     }
 }
@@ -59,8 +68,7 @@ static void encode_rows(const void *context, int64_t begin, int64_t end, void *s
             const int64_t count = min_i64(TILE, p->k - first);
             const real *x =
                 widened(p->dtype, element_at(p->dtype, operand(job->frame, 0), row * p->k + first), count, tile);
-            rescale(tile, x, (real *)operand(job->frame, 1) + row * (p->k / p->block_size), p->block_size, first, count,
-                    true);
+            rescale(p, tile, x, operand(job->frame, 1), row, first, count, true);
             for (int64_t at = 0; at < count; at += LANES) {
                 vi32 code = {0};
                 UNROLL

@@ -1,6 +1,7 @@
-// Products with NF4 weights, in f32 throughout and in the dense driver's order, so a row's bits do not depend on
-// its batch. A packed panel is VECTOR_BYTES rows of the weight, transposed: [k / 2] vectors of codes, and apart
-// from them [k / block_size][VECTOR_BYTES] scales. Raw weights are transposed on the way.
+// Products with NF4 weights and their kin, in f32 throughout. Those with a table keep the dense driver's order, so a
+// row's bits do not depend on its batch. A packed panel is VECTOR_BYTES rows of the weight, transposed: a vector of
+// codes for each byte of a row, and apart from them VECTOR_BYTES scales, and then any zero points, for each block.
+// Raw weights are transposed on the way.
 #include "kernels/convert.h"
 #include "kernels/matmul/block.h"
 #include "kernels/move/strided_copy.h"
@@ -18,8 +19,8 @@ typedef struct {
     _Alignas(CACHE_LINE) real staging[STAGING_ITEMS];
     const fc_frame *frame;
     int64_t column;
-    real bias[BLOCK_COLUMNS], scales[(DEPTH_BLOCK + 1) * WIDTH];
-    uint8_t codes[DEPTH_BLOCK / 2 * WIDTH];
+    real bias[BLOCK_COLUMNS], scales[2 * (DEPTH_BLOCK + 1) * WIDTH];
+    uint8_t codes[DEPTH_BLOCK * WIDTH];
     nf4_tables tables;
     _Alignas(CACHE_LINE) real sums[];
 } workspace;
@@ -33,19 +34,81 @@ typedef struct {
 
 static piece piece_at(const fc_frame *frame, workspace *w, int64_t column, int64_t step) {
     const fc_nf4_matmul_params *p = frame->params;
-    const int64_t blocks = p->k / p->block_size, first = step / p->block_size, lanes = p->packed ? WIDTH : 1;
-    piece part = {(uint8_t *)operand(frame, CODES) + (column * p->k + step * lanes) / 2,
-                  (real *)operand(frame, ABSMAX) + column * blocks + first * lanes, min_i64(DEPTH_BLOCK, p->k - step),
-                  p->block_size, (first + 1) * p->block_size - step};
+    const int64_t floats = floats_in_a_block(p->format), shift = codes_in_a_byte(p->format) - 1;
+    const int64_t blocks = ceil_div(p->k, p->block_size), first = step / p->block_size, lanes = p->packed ? WIDTH : 1;
+    piece part = {(uint8_t *)operand(frame, CODES) + ((column * p->k + step * lanes) >> shift),
+                  (real *)operand(frame, ABSMAX) + (column * blocks + first * lanes) * floats,
+                  min_i64(DEPTH_BLOCK, p->k - step), p->block_size, (first + 1) * p->block_size - step};
     if (p->packed) return part;
-    const int64_t rows = min_i64(WIDTH, p->n - column), touched = (step + part.depth - 1) / p->block_size - first + 1;
+    const int64_t rows = min_i64(WIDTH, p->n - column),
+                  touched = ((step + part.depth - 1) / p->block_size - first + 1) * floats;
     if (rows < WIDTH) memset(w->scales, 0, (size_t)touched * WIDTH * REAL_BYTES);
-    transpose(1, w->codes, WIDTH, part.codes, p->k / 2, rows, part.depth / 2);
-    transpose(REAL_BYTES, w->scales, WIDTH * REAL_BYTES, part.scales, blocks * REAL_BYTES, rows, touched);
+    transpose(1, w->codes, WIDTH, part.codes, p->k >> shift, rows, part.depth >> shift);
+    transpose(REAL_BYTES, w->scales, WIDTH * REAL_BYTES, part.scales, blocks * floats * REAL_BYTES, rows, touched);
     part.codes = w->codes;
     part.scales = w->scales;
     return part;
 }
+
+// Adds one row's products to `to`, for a format with no table. A block's scale and zero point go on its sum, since
+// on each weight they would leave the CPU, and not the memory, as the limit. Blocks are whole bytes.
+FC_INLINE void add_by_blocks(fc_scaled_format format, piece part, const real *a, real *to) {
+    const int together = codes_in_a_byte(format), floats = floats_in_a_block(format);
+    for (int64_t step = 0, end = part.left_in_block; step < part.depth; end += part.block_size) {
+        vreal sums[2][4] = {{{0}}}, totals[2] = {{0}};
+        for (const int64_t stop = min_i64(end, part.depth); step < stop; step += together, part.codes += WIDTH) {
+            fetch_lines(part.codes, 2048, 1);
+            UNROLL
+            for (int half = 0; half < together; half++) {
+                const vreal x = splat(a[step + half]);
+                totals[half] += x;
+                UNROLL
+                for (int v = 0; v < 4; v++) {
+                    const vi32 nibble = load_bytes_as_i32(part.codes + v * LANES) & 15 << 4 * half;
+                    const vreal level = together == 2 ? __builtin_convertvector(nibble, vreal)
+                                                      : byte_levels(format, part.codes + v * LANES);
+                    sums[half][v] = mul_add(x, level, sums[half][v]);
+                }
+            }
+        }
+        UNROLL
+        for (int v = 0; v < 4; v++) {
+            vreal sum = mul_add(sums[1][v], splat(1.f / 16), sums[0][v]);
+            if (floats == 2) sum = mul_add(-load(part.scales + WIDTH + v * LANES), totals[0] + totals[1], sum);
+            store(to + v * LANES, mul_add(sum, load(part.scales + v * LANES), load(to + v * LANES)));
+        }
+        part.scales += floats * WIDTH;
+    }
+}
+
+FC_INLINE void stage_by_blocks(fc_scaled_format format, piece part, real *to, int64_t stride) {
+    const int floats = floats_in_a_block(format);
+    for (int64_t step = 0, end = part.left_in_block; step < part.depth; end += part.block_size) {
+        vreal scales[4], zeros[4];
+        UNROLL
+        for (int v = 0; v < 4; v++)
+            scales[v] = load(part.scales + v * LANES),
+            zeros[v] = floats == 2 ? load(part.scales + WIDTH + v * LANES) : splat(0);
+        for (const int64_t stop = min_i64(end, part.depth); step < stop; step++) {
+            const uint8_t *codes = part.codes + (step >> (codes_in_a_byte(format) - 1)) * WIDTH;
+            fetch_lines(codes, 2048, 1);
+            UNROLL
+            for (int v = 0; v < 4; v++) {
+                const vi32 nibble = load_bytes_as_i32(codes + v * LANES) >> (int)(step & 1) * 4 & 15;
+                const vreal level = format == FC_AFFINE4 ? __builtin_convertvector(nibble, vreal)
+                                                         : byte_levels(format, codes + v * LANES);
+                store(to + v / PANEL_VECTORS * stride + step * PANEL + v % PANEL_VECTORS * LANES,
+                      (level - zeros[v]) * scales[v]);
+            }
+        }
+        part.scales += floats * WIDTH;
+    }
+}
+
+#define BY_FORMAT(function, format, ...)                                                                               \
+    (format == FC_AFFINE4   ? function(FC_AFFINE4, __VA_ARGS__)                                                        \
+     : format == FC_AFFINE8 ? function(FC_AFFINE8, __VA_ARGS__)                                                        \
+                            : function(FC_F8E4M3_BLOCKS, __VA_ARGS__))
 
 // Dealing out the codes would take a fifth of a row's time, so its scales and sums are dealt out instead: vector v has
 // block v of each half of the panel.
@@ -100,6 +163,7 @@ FC_INLINE void decode_piece(int rows, const nf4_tables *given, piece part, const
 
 static void compute_direct(const fc_frame *frame, workspace *w, const block *work, int64_t column) {
     enum { SLAB = STAGING_ITEMS / DIRECT_ROWS / DEPTH_BLOCK * DEPTH_BLOCK };
+    const fc_scaled_format format = ((const fc_nf4_matmul_params *)frame->params)->format;
     memset(work->sums, 0, (size_t)(work->rows * work->sums_row) * REAL_BYTES);
     for (int64_t first = 0; first < work->k; first += SLAB) {
         const int64_t last = min_i64(first + SLAB, work->k);
@@ -110,7 +174,11 @@ static void compute_direct(const fc_frame *frame, workspace *w, const block *wor
             for (int64_t step = first; step < last; step += DEPTH_BLOCK) {
                 piece part = piece_at(frame, w, column + at, step);
                 const real *a = w->staging + (step - first) * work->rows;
-                if (work->rows == 1)
+                if (!has_table(format))
+                    for (int64_t row = 0; row < work->rows; row++)
+                        BY_FORMAT(add_by_blocks, format, part, a + row * DEPTH_BLOCK,
+                                  work->sums + row * work->sums_row + at);
+                else if (work->rows == 1)
                     decode_piece(1, &w->tables, part, a, work->sums + at, work->sums_row);
                 else if (work->rows == 2)
                     decode_piece(2, &w->tables, part, a, work->sums + at, work->sums_row);
@@ -126,9 +194,14 @@ static void decode_panels(const block *work, real *panels, int64_t step, int64_t
                           int64_t columns) {
     workspace *w = (workspace *)work->staging;
     const int64_t stride = panel_stride(depth);
-    for (int64_t at = 0; at < columns; at += WIDTH)
-        decode_piece(0, &w->tables, piece_at(w->frame, w, w->column + column + at, step), NULL,
-                     panels + at / PANEL * stride, stride);
+    const fc_scaled_format format = ((const fc_nf4_matmul_params *)w->frame->params)->format;
+    for (int64_t at = 0; at < columns; at += WIDTH) {
+        const piece part = piece_at(w->frame, w, w->column + column + at, step);
+        if (has_table(format))
+            decode_piece(0, &w->tables, part, NULL, panels + at / PANEL * stride, stride);
+        else
+            BY_FORMAT(stage_by_blocks, format, part, panels + at / PANEL * stride, stride);
+    }
 }
 
 static void compute_blocks(const void *context, int64_t begin, int64_t end, void *scratch) {
@@ -137,7 +210,7 @@ static void compute_blocks(const void *context, int64_t begin, int64_t end, void
     const fc_nf4_matmul_params *p = frame->params;
     workspace *w = scratch;
     w->frame = frame;
-    w->tables = make_nf4_tables();
+    w->tables = make_nf4_tables(p->format);
     for (int64_t item = begin; item < end; item++) {
         const int64_t row = item / job->column_blocks * job->block_rows,
                       column = item % job->column_blocks * job->block_columns;
@@ -156,7 +229,7 @@ static void compute_blocks(const void *context, int64_t begin, int64_t end, void
             work.bias =
                 widened(p->bias_dtype, element_at(p->bias_dtype, operand(frame, BIAS), column), work.columns, w->bias);
         w->column = column;
-        if (work.rows <= DIRECT_ROWS)
+        if (work.rows <= DIRECT_ROWS && (p->format != FC_AFFINE4 || p->block_size % 2 == 0))
             compute_direct(frame, w, &work, column);
         else
             compute_by_panels(&work);

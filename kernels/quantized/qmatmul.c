@@ -23,6 +23,14 @@ typedef struct {
     vreal slope, offset;
 } decoded_group;
 
+FC_INLINE vreal slopes_of(block_format f, const uint8_t *block, int64_t group) {
+    const packed_fields at = packed_fields_of(f);
+    if (f.scales == NO_SCALES) return load_as(FC_F16, block + at.d * LANES);
+    const vi32 scales = load_bytes_as_i32(block + (at.scales + group) * LANES);
+    if (!has_d(f)) return lone_scales(f, scales);
+    return load_as(FC_F16, block + at.d * LANES) * to_floats(f.scales == NIBBLE_SCALES ? scales & 15 : scales);
+}
+
 // Group `part` of a span.
 FC_INLINE void decode_group(block_format f, bool wide, const uint8_t *block, int64_t span, int part,
                             decoded_group *to) {
@@ -30,17 +38,14 @@ FC_INLINE void decode_group(block_format f, bool wide, const uint8_t *block, int
     const int64_t group = span * (SPAN / f.group) + part;
     UNROLL
     for (int quad = 0; quad < f.group / 4; quad++) {
-        const vu32 codes =
-            read_quad(code_bits(f), block + span * code_bits(f) * VECTOR_BYTES, part * f.group / 4 + quad);
-        to->quads[quad] = f.low.bits == 8 && !centre_of(f, wide) ? codes ^ 0x80808080 : codes;
+        const vu32 codes = levels_of(
+            f, read_quad(code_bits(f), block + span * code_bits(f) * VECTOR_BYTES, part * f.group / 4 + quad));
+        to->quads[quad] = has_byte_levels(f) && !centre_of(f, wide) ? codes ^ 0x80808080 : codes;
     }
-    to->slope = load_as(FC_F16, block + at.d * LANES);
+    to->slope = slopes_of(f, block, group);
     to->offset = has_mins(f) ? load_as(FC_F16, block + at.dmin * LANES) : splat(0);
     const uint8_t *scales = block + (at.scales + group) * LANES;
-    if (f.scales == NO_SCALES)
-        to->offset = -to->offset;
-    else
-        to->slope *= to_floats(f.scales == NIBBLE_SCALES ? load_bytes_as_i32(scales) & 15 : load_bytes_as_i32(scales));
+    if (f.scales == NO_SCALES) to->offset = -to->offset;
     if (f.scales == NIBBLE_SCALES) to->offset *= to_floats(load_bytes_as_i32(scales) >> 4 & 15);
     if (f.scales == SIX_BIT_PAIRS) to->offset *= to_floats(load_bytes_as_i32(block + (at.mins + group) * LANES));
     if (has_mins(f) && centre_of(f, wide))
@@ -120,14 +125,14 @@ FC_INLINE void sweep_rows(block_format f, bool wide, bool is_one_row, sweep s) {
     }
 }
 
-// One block of 8-bit codes, as its even and its odd bytes.
-FC_INLINE vi32 halfwords_of(const uint8_t *block, int step) {
-    vu16 codes = (vu16)load_vector(block + step / 2 * VECTOR_BYTES);
+// One span of 8-bit levels, as its even and its odd bytes.
+FC_INLINE vi32 halfwords_of(block_format f, const uint8_t *span, int step) {
+    vu16 codes = (vu16)levels_of(f, read_quad(code_bits(f), span, step / 2));
     return (vi32)(step % 2 ? codes >> 8 : codes & 0xFF);
 }
 
 // Several rows read the weights as `decoded`, and one takes them straight from the blocks.
-FC_INLINE void apply_halfwords(int rows, const uint8_t *const blocks[2], const vi32 (*decoded)[2],
+FC_INLINE void apply_halfwords(block_format f, int rows, const uint8_t *const blocks[2], const vi32 (*decoded)[2],
                                const vreal slopes[2], const char *entries, vreal *sums) {
     vi32 dots[HALFWORD_ROWS][2];
     UNROLL
@@ -138,7 +143,7 @@ FC_INLINE void apply_halfwords(int rows, const uint8_t *const blocks[2], const v
         vi32 weights[2];
         UNROLL
         for (int panel = 0; panel < 2; panel++)
-            weights[panel] = blocks ? halfwords_of(blocks[panel], step) : decoded[step][panel];
+            weights[panel] = blocks ? halfwords_of(f, blocks[panel], step) : decoded[step][panel];
         UNROLL
         for (int row = 0; row < rows; row++) {
             vi32 pair =
@@ -154,37 +159,36 @@ FC_INLINE void apply_halfwords(int rows, const uint8_t *const blocks[2], const v
                            splat(((const group_head *)(entries + at / 2 * HALFWORD_ENTRY_BYTES))->scale), sums[at]);
 }
 
-// Both 8-bit formats pack alike.
-FC_NOINLINE void sweep_halfwords(const sweep *given) {
-    sweep s = *given;
-    const packed_fields at = packed_fields_of(BLOCK_FORMATS[FC_Q8_0]);
-    for (int64_t offset = 0; offset < s.blocks * at.bytes * LANES; offset += at.bytes * LANES) {
-        const uint8_t *const blocks[2] = {s.panels[0] + offset, s.panels[1] + offset};
+FC_INLINE void sweep_halfwords(block_format f, sweep s) {
+    const int spans = f.size / SPAN, block_bytes = packed_fields_of(f).bytes * LANES;
+    for (uint64_t span = 0; span < (uint64_t)(s.blocks * spans); span++) {
+        const uint64_t offset = span / spans * block_bytes, codes = offset + span % spans * code_bits(f) * VECTOR_BYTES;
+        const uint8_t *const blocks[2] = {s.panels[0] + codes, s.panels[1] + codes};
         vreal slopes[2];
         vi32 decoded[SPAN / 2][2];
         UNROLL
         for (int panel = 0; panel < 2; panel++) {
-            fetch_lines(blocks[panel], s.fetch_ahead, at.bytes * LANES);
-            slopes[panel] = load_as(FC_F16, blocks[panel] + at.d * LANES);
+            fetch_lines(s.panels[panel], (int64_t)span * (block_bytes / spans) + s.fetch_ahead, block_bytes / spans);
+            slopes[panel] = slopes_of(f, s.panels[panel] + offset, span % spans);
         }
         int64_t row = 0;
         if (s.rows >= HALFWORD_ROWS) {
             UNROLL
             for (int step = 0; step < SPAN; step++)
-                decoded[step / 2][step % 2] = halfwords_of(blocks[step % 2], step / 2);
+                decoded[step / 2][step % 2] = halfwords_of(f, blocks[step % 2], step / 2);
             for (; row + HALFWORD_ROWS <= s.rows; row += HALFWORD_ROWS)
-                apply_halfwords(HALFWORD_ROWS, NULL, decoded, slopes, s.activations + row * HALFWORD_ENTRY_BYTES,
+                apply_halfwords(f, HALFWORD_ROWS, NULL, decoded, slopes, s.activations + row * HALFWORD_ENTRY_BYTES,
                                 s.sums + 2 * row);
         }
         for (; row < s.rows; row++)
-            apply_halfwords(1, blocks, NULL, slopes, s.activations + row * HALFWORD_ENTRY_BYTES, s.sums + 2 * row);
+            apply_halfwords(f, 1, blocks, NULL, slopes, s.activations + row * HALFWORD_ENTRY_BYTES, s.sums + 2 * row);
         s.activations += s.rows * HALFWORD_ENTRY_BYTES;
     }
 }
 
 FC_INLINE void sweep_as(fc_block_format format, bool wide, sweep s) {
-    if (BLOCK_FORMATS[format].low.bits == 8 && !wide) {
-        sweep_halfwords(&s);
+    if (has_byte_levels(BLOCK_FORMATS[format]) && !wide) {
+        sweep_halfwords(BLOCK_FORMATS[format], s);
         return;
     }
     if (s.rows > 1) {
@@ -278,7 +282,7 @@ fc_status FC_NAME(qmatmul)(const fc_frame *frame) {
                                 p->m > 2 ? MANY_ROWS_COLUMNS : TASK_COLUMNS);
     job.column_blocks = ceil_div(p->n, job.block_columns);
     const bool raw = !p->packed && p->m <= RAW_ROWS;
-    job.halfwords = f.low.bits == 8 && !job.wide && !raw;
+    job.halfwords = has_byte_levels(f) && !job.wide && !raw;
     job.entry_bytes = job.halfwords ? HALFWORD_ENTRY_BYTES : entry_bytes(f);
     // The raw path reads whole vectors of groups, and so a little past the last.
     job.activations =

@@ -15,10 +15,10 @@ typedef struct {
 } group_head;
 
 // With byte dot instructions, sums are 32 bits wide. Without them, each lane holds two 16-bit sums, which may wrap
-// on the way but fit in the end, because the codes are centred. 8-bit codes would not fit. They meet
+// on the way but fit in the end, because the codes are centred. 8-bit levels would not fit. They meet
 // activations in halfwords, with each four in the order 0, 2, 1, 3.
 FC_INLINE int centre_of(block_format f, bool wide) {
-    if (code_bits(f) == 8) return HAS_BYTE_DOT && !HAS_MIXED_BYTE_DOT ? 0 : 128;
+    if (has_byte_levels(f)) return HAS_BYTE_DOT && !HAS_MIXED_BYTE_DOT ? 0 : 128;
     return f.zero ? f.zero : code_bits(f) == 5 && !wide ? 16 : 0;
 }
 

@@ -50,8 +50,48 @@ static line spanning_line(block_format f, bounds b, float stretch) {
     return (line){(b.high > -b.low ? b.high : b.low) / -((float)f.zero + stretch), 0};
 }
 
+// The codes whose levels are nearest, and in `levels` those, less the zero. The lowest code wins a tie.
+FC_INLINE vi32 nearest_in_table(block_format f, vreal steps, vreal *levels) {
+    vi32 codes = {0};
+    vreal least = splat(INFINITY);
+    *levels = splat(0);
+    for (int code = 0; code < 16; code++) {
+        const vreal level = splat((float)(LEVELS[f.table][code] - f.zero)), distance = absolute(steps - level);
+        codes = (vi32)choose(distance < least, (vreal)(code + (vi32){0}), (vreal)codes);
+        *levels = choose(distance < least, level, *levels);
+        least = lesser_of(distance, least);
+    }
+    return codes;
+}
+
+// The largest magnitude tries places near both ends of the table.
+static float slope_for_table(block_format f, const real *x, bounds b) {
+    const float extreme = b.high > -b.low ? b.high : b.low;
+    double best = 0, best_gain = 0;
+    for (int attempt = 0; attempt < 2 * TRIES; attempt++) {
+        const float end = attempt % 2 ? 113 : -127, stretch = 1 + (float)(attempt / 2 - 7) * 0.02f;
+        const float inverse = inverse_or_zero(extreme / (end * stretch));
+        vreal squares = splat(0), products = splat(0), levels;
+        for (int at = 0; at < f.group; at += LANES) {
+            nearest_in_table(f, load(x + at) * inverse, &levels);
+            squares = mul_add(levels, levels, squares);
+            products = mul_add(levels, load(x + at), products);
+        }
+        const double slope = sum_lanes(products) / sum_lanes(squares), gain = slope * sum_lanes(products);
+        if (gain > best_gain) best = slope, best_gain = gain;
+    }
+    return (float)best;
+}
+
+// As the MX standard has it: the largest magnitude gets E2M1's top exponent.
+static int8_t power_for(bounds b) {
+    const float largest = b.high > -b.low ? b.high : -b.low;
+    return (int8_t)(largest > 0 ? max_i64(ilogbf(largest) + 125, 0) : 0);
+}
+
 static line fitted_line(block_format f, const real *x) {
     bounds b = bounds_of(x, f.group);
+    if (f.table) return (line){slope_for_table(f, x, b)};
     if (f.scales == NO_SCALES) return spanning_line(f, b, 0);
     if (b.low > 0) b.low = 0; // a stored min cannot be negative
     line best = spanning_line(f, b, 0);
@@ -81,8 +121,8 @@ static line fitted_line(block_format f, const real *x) {
 }
 
 static void store_scales(block_format f, const line *lines, plain_block *b) {
-    static const float LARGEST[] = {
-        [NO_SCALES] = 1, [NIBBLE_SCALES] = 15, [SIX_BIT_SCALES] = -32, [SIX_BIT_PAIRS] = 63, [BYTE_SCALES] = -128};
+    static const float LARGEST[] = {[NO_SCALES] = 1,      [NIBBLE_SCALES] = 15, [SIX_BIT_SCALES] = -32,
+                                    [SIX_BIT_PAIRS] = 63, [BYTE_SCALES] = -128, [SPLIT_SCALES] = -32};
     const float largest = LARGEST[f.scales], low = largest < 0 ? largest : 0,
                 high = largest < 0 ? -largest - 1 : largest;
     line top = lines[0];
@@ -107,11 +147,19 @@ static bool encode_block(block_format f, const real *x, plain_block *b) {
     vint bad = {0};
     for (int at = 0; at < f.size; at += LANES) bad |= ~(absolute(load(x + at)) < 0x1p40f);
     if (any_set(bad)) return false;
-    for (int g = 0; g < groups_of(f); g++) lines[g] = fitted_line(f, x + g * f.group);
-    store_scales(f, lines, b);
+    for (int g = 0; has_d(f) && g < groups_of(f); g++) lines[g] = fitted_line(f, x + g * f.group);
+    b->d = b->dmin = 0;
+    if (has_d(f))
+        store_scales(f, lines, b);
+    else
+        b->scales[0] = power_for(bounds_of(x, f.size));
     for (int g = 0; g < groups_of(f); g++) {
         float offset = offset_of(f, b, g), inverse = inverse_or_zero(slope_of(f, b, g));
         for (int at = g * f.group; at < (g + 1) * f.group; at += LANES) {
+            if (f.table) {
+                store_u32_as_u8(b->codes + at, (vu32)nearest_in_table(f, load(x + at) * inverse, &(vreal){0}));
+                continue;
+            }
             vreal codes = nearest_codes(f, (load(x + at) + offset) * inverse);
             if (f.low.bits == 8) codes = greater_of(codes, splat(-127)); // ggml's kernels cannot negate -128
             store_u32_as_u8(b->codes + at, (vu32)(nearest_integers(codes) + f.zero));

@@ -18,11 +18,12 @@ FC_INLINE void read_chunk(block_format f, const uint8_t *blocks, int64_t groups,
         fetch_lines(blocks, 2048, f.bytes);
         read_codes(f, blocks, to->codes + first * f.group);
         read_scales(f, blocks, &b);
-        for (int g = 0; g < groups_of(f); g++) to->d[first + g] = b.d;
+        for (int g = 0; has_d(f) && g < groups_of(f); g++) to->d[first + g] = b.d;
         for (int g = 0; has_mins(f) && g < groups_of(f); g++) to->dmin[first + g] = b.dmin;
         if (f.scales != NO_SCALES) memcpy(to->scales + first, b.scales, (size_t)groups_of(f));
         if (f.scales != NO_SCALES && has_mins(f)) memcpy(to->mins + first, b.mins, (size_t)groups_of(f));
     }
+    replace_by_levels(f, to->codes, groups * f.group);
 }
 
 // The dots of LANES groups' unsigned codes. Each 16-byte block of a vector works on one group.
@@ -35,10 +36,10 @@ FC_INLINE vi32 dot_groups(block_format f, const uint8_t *codes, const char *entr
         for (int at = 0; at < f.group; at += 16) {
             vu32 weights = (vu32)load_blocks((const char *)codes + g * f.group + at, 4 * f.group);
             vi32 activations = (vi32)load_blocks(entries + g * stride + sizeof(group_head) + at, 4 * stride);
-            low = add_quad(false, low, f.low.bits == 8 ? weights & 0x0F0F0F0F : weights, activations);
-            if (f.low.bits == 8) high = add_quad(false, high, weights >> 4 & 0x0F0F0F0F, activations);
+            low = add_quad(false, low, has_byte_levels(f) ? weights & 0x0F0F0F0F : weights, activations);
+            if (has_byte_levels(f)) high = add_quad(false, high, weights >> 4 & 0x0F0F0F0F, activations);
         }
-        dots[g] = add_i16_pairs(low) + (f.low.bits == 8 ? add_i16_pairs(high) * 16 : high);
+        dots[g] = add_i16_pairs(low) + (has_byte_levels(f) ? add_i16_pairs(high) * 16 : high);
     }
     for (int g = 0; g < 2; g++)
         dots[g] = (vi32)zip_low(4, (vu8)dots[2 * g], (vu8)dots[2 * g + 1]) +
@@ -52,7 +53,10 @@ FC_INLINE vreal add_groups(block_format f, const chunk *c, int64_t first, int64_
     load_columns(4, entries, stride, head);
     vreal scale = (vreal)head[offsetof(group_head, scale) / 4], sum = (vreal)head[offsetof(group_head, sum) / 4];
     vreal slope = load_as(FC_F16, c->d + first), offset = load_as(FC_F16, c->dmin + first);
-    if (f.scales != NO_SCALES) slope *= to_floats(load_bytes_as_i32(c->scales + first));
+    if (!has_d(f))
+        slope = lone_scales(f, load_bytes_as_i32(c->scales + first));
+    else if (f.scales != NO_SCALES)
+        slope *= to_floats(load_bytes_as_i32(c->scales + first));
     offset = !has_mins(f)            ? slope * (float)f.zero
              : f.scales == NO_SCALES ? -offset
                                      : offset * to_floats(load_bytes_as_i32(c->mins + first));

@@ -87,4 +87,7 @@ FC_INLINE vi32 dot_byte_pairs(vi32 sums, vi32 a, vi32 b) {
 }
 FC_INLINE vi32 add_i16_pairs(vi32 x) { return (vi32)_mm512_madd_epi16((__m512i)x, _mm512_set1_epi16(1)); }
 FC_INLINE vi32 load_bytes_as_i32(const void *address) { return (vi32)_mm512_cvtepi8_epi32(_mm_loadu_si128(address)); }
+FC_INLINE vu8 look_up_bytes(vu8 table, vu8 indices) {
+    return (vu8)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
+}
 FC_INLINE vf32 look_up_words(vf32 table, vi32 indices) { return _mm512_permutexvar_ps((__m512i)indices, table); }

@@ -7,14 +7,14 @@ import pytest
 
 import fuelcpu
 from fuelcpu import FuelError, check, ops
-from fuelcpu._core.weight_formats import FORMATS
+from fuelcpu._core.weight_formats import QUANTIZABLE
 from tests.harness import Inputs, assert_same_bits
 
 new = Inputs("f32")
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize("format", [None, *FORMATS])
+@pytest.mark.parametrize("format", [None, *QUANTIZABLE])
 def test_each_row_has_the_bits_of_its_experts_own_product(format, isa):
     values, bias, x, ids = new(4, 20, 256), new(4, 20), new(7, 2, 256), new.indices(4, 7, 2, dtype=np.uint8)
     stored = (lambda w: ops.quantize(w, format)) if format else np.asarray

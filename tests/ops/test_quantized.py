@@ -5,11 +5,13 @@ import pytest
 
 import fuelcpu
 from fuelcpu import CpuStorageBytes, FuelError, QuantizedWeight, byte_kernels, ops, reference
+from fuelcpu._core.weight_formats import QUANTIZABLE
 from tests.harness import Inputs, assert_close, assert_same_bits, guarded, poisoned, wide
-from tests.weights import BLOCKS, random_weight
+from tests.weights import BLOCKS, SCALED, random_weight, scaled_weight
 
-FORMATS = [*BLOCKS, "int8", "nf4", "f8e4m3"]
+FORMATS = [*BLOCKS, *SCALED, "int8", "nf4", "f8e4m3"]
 each_format, each_block_format = pytest.mark.parametrize("format", FORMATS), pytest.mark.parametrize("format", BLOCKS)
+each_made_format = pytest.mark.parametrize("format", QUANTIZABLE)
 
 
 def relative_error(got, expected):
@@ -54,7 +56,7 @@ def test_products_of_every_shape(format, every_level):
             assert_close(got, reference.qmatmul(x, w), slack=128)
 
 
-@each_format
+@each_made_format
 @pytest.mark.parametrize("dtype", ["f32", "bf16", "f16"])
 def test_a_layer_is_within_a_percent_and_keeps_a_rows_bits(format, dtype, every_level):
     new = Inputs(dtype)
@@ -79,6 +81,8 @@ def test_extreme_codes_and_scales(format, byte, scale, every_level):
     blocks = np.full((3, width), byte, np.uint8)
     for at in scales:
         blocks[:, at : at + 2] = np.float16([scale]).view(np.uint8)
+    if format == "mxfp4":
+        blocks[:, 0] = 200 if scale > 0 else 1
     w = QuantizedWeight.from_ggml(blocks, format, (3, size))
     x = np.float32([[127] * size, [-127] * size, [127, 127, -127, -127] * (size // 4)])
     reach = np.abs(reference.dequantize(w)).max() + 16 * abs(scale)
@@ -183,6 +187,55 @@ def test_nf4_at_any_block_size(k, block_size, isa):
         assert_close(ops.linear(x, ops.pack(w)), expected, slack=32)
 
 
+@pytest.mark.emulated
+@pytest.mark.parametrize("format", SCALED)
+@pytest.mark.parametrize(("k", "block_size"), [(2, 1), (300, 1), (18, 7), (602, 128), (1542, 258), (5000, 5000)])
+def test_scaled_formats_at_any_block_size(format, k, block_size, isa):
+    w, new = fenced(scaled_weight(format, 70, k, block_size)), Inputs("f32")
+    assert_same_bits(ops.dequantize(w), reference.dequantize(w).astype(np.float32))
+    for x in (new(k), new(3, k), new(2, 4, k)):
+        fuelcpu.set_num_threads(3)
+        got = ops.linear(guarded(x), ops.pack(w))
+        assert relative_error(got, reference.linear(x, w)) < 2e-6
+        fuelcpu.set_num_threads(1)
+        assert_same_bits(ops.linear(x, w, out=guarded(poisoned(got), writable=True)), got)
+
+
+def test_every_power_of_two_scales_mxfp4(isa):
+    blocks = np.full((256, 17), 0x11, np.uint8)
+    blocks[:, 0] = np.arange(256)
+    w, halves = QuantizedWeight.from_ggml(blocks, "mxfp4", (256, 32)), 2.0 ** (np.arange(256) - 128)
+    assert_same_bits(ops.dequantize(w)[:, 0], halves.astype(np.float32))
+
+
+def shuffled_gptq(n=24, k=96):
+    rng = np.random.default_rng(0)
+    words, zeros = (rng.integers(0, 2**32, shape, np.uint32) for shape in [(k // 8, n), (3, n // 8)])
+    return QuantizedWeight.from_gptq(words, zeros, rng.random((3, n), np.float32), rng.permutation(k) // 32)
+
+
+@pytest.mark.parametrize("format", [*FORMATS[11:-3], "out of order"])
+def test_a_format_works_in_compile_experts_and_the_checker(format):
+    w = shuffled_gptq(24, 96) if format == "out of order" else random_weight(format, 24, 256)
+    x, rows, values = Inputs("f32")(5, w.shape[1]), np.array([23, 0, 5, 5, 1]), ops.dequantize(w)
+    assert_same_bits(ops.dequantize(pickle.loads(pickle.dumps(ops.pack(w)))), values)
+    assert_same_bits(values, reference.dequantize(w).astype(np.float32))
+    compiled = fuelcpu.compile(lambda x, rows: (ops.linear(x, w), ops.index_select(w, rows)))
+    for _ in range(3):
+        product, picked = compiled(x, rows)
+        assert relative_error(product, x @ wide(values).T) < 0.01
+        assert_same_bits(picked, values[rows])
+    assert fuelcpu.check.compare("linear", product, x, w).verdict == "pass"
+    assert fuelcpu.check.compare("linear", product[::-1], x, w).verdict == "fail"
+    if w.columns is None:
+        experts = QuantizedWeight.stack([w, w, w])
+        for weight in (experts, ops.pack(experts)):
+            assert relative_error(ops.grouped_linear(x, weight, rows[:, None] % 3)[:, 0], product) < 1e-5
+    else:
+        with pytest.raises(FuelError, match="columns in order"):
+            QuantizedWeight.stack([w, w])
+
+
 @each_format
 def test_memory_at_an_odd_address_is_used_in_place(format, tmp_path):
     w, x = random_weight(format, 9, 256), Inputs("f32")(2, 256)
@@ -200,17 +253,17 @@ def test_memory_at_an_odd_address_is_used_in_place(format, tmp_path):
 @each_format
 def test_packing_grows_a_weight_by_under_15_percent(format, isa):
     w = random_weight(format, 576, 512)
-    assert ops.pack(w).nbytes <= 1.15 * w.nbytes
+    assert ops.pack(w).nbytes <= (66 / 54 if format == "tq1_0" else 1.15) * w.nbytes  # Its digits take two bits each.
 
 
 # The RMS error on unit Gaussian weights. bench/quantizers.py compares it with ggml's own.
 ERRORS = {"q4_0": 0.088, "q4_1": 0.08, "q5_0": 0.044, "q5_1": 0.039, "q8_0": 0.0055, "q8_1": 0.0055, "q2_k": 0.3,
           "q3_k": 0.153, "q4_k": 0.073, "q5_k": 0.037, "q6_k": 0.018, "nf4": 0.094, "f8e4m3": 0.028,
-          "int8": 0.008}  # fmt: skip
+          "int8": 0.008, "iq4_nl": 0.078, "iq4_xs": 0.078, "mxfp4": 0.118}  # fmt: skip
 
 
 @pytest.mark.emulated
-@each_format
+@each_made_format
 def test_quantize(format, isa):
     values = Inputs("f32")(64, 512)
     fuelcpu.set_num_threads(3)
@@ -242,7 +295,7 @@ def test_the_high_nibble_first_and_the_other_spellings():
     [
         ("from_ggml: data holds 17 bytes, expected 18", lambda: QuantizedWeight.from_ggml(bytes(17), "q4_0", (1, 32))),
         ("from_ggml: k is 32, expected a multiple of 256", lambda: QuantizedWeight.from_ggml(b"", "q4_k", (1, 32))),
-        ("from_ggml: format is 'iq4_nl', expected one of", lambda: QuantizedWeight.from_ggml(b"", "IQ4_NL", (1, 32))),
+        ("from_ggml: format is 'iq2_xs', expected one of", lambda: QuantizedWeight.from_ggml(b"", "IQ2_XS", (1, 32))),
         (
             "from_nf4: absmax holds 2 scales, expected 1",
             lambda: QuantizedWeight.from_nf4(bytes(32), np.float32([1, 1]), (1, 64)),

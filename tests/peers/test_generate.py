@@ -87,7 +87,7 @@ def answer(*options):
     """)
 
 
-@pytest.mark.parametrize("format", [None, "q4_0", "q6_k", "nf4", "f8e4m3"])
+@pytest.mark.parametrize("format", [None, "q4_0", "q6_k", "nf4", "f8e4m3", "iq4_nl", "iq4_xs", "mxfp4"])
 def test_the_command_answers_without_torch(format):
     assert "Paris" in answer(*(["--quantize", format] if format else []))
 

@@ -30,7 +30,7 @@ def _qmatmul(
     return {"format": quant_type, "packed": packed, "m": batch_count * m, "n": n, "k": k, **dtypes}
 
 
-for _format in GGML_FORMATS.values():
+for _format in (format for format in GGML_FORMATS.values() if format.spelling):
     _block_product((), name=f"qmatmul_{_format.spelling}_f32")(partial(_qmatmul, quant_type=_format.name))
 
 

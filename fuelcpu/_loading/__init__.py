@@ -1,0 +1,54 @@
+"""`load_weights`: a checkpoint's tensors by name."""
+
+from collections.abc import Iterator, Mapping
+from os import PathLike
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from fuelcpu._core.errors import FuelTypeError, blaming
+from fuelcpu._loading import folders, gguf_files, safetensors_files, schemes
+from fuelcpu._loading.files import Contents, is_gguf
+
+
+class Weights(Mapping[str, Any]):
+    """Each is an array or a `QuantizedWeight`. One that must be rearranged is made anew at each access."""
+
+    def __init__(self, path: Path, contents: Contents) -> None:
+        self._path, self._makers = path, contents.makers
+        self.metadata: Mapping[str, Any] = MappingProxyType(contents.metadata)
+        """A GGUF file's fields, a safetensors file's, or a folder's config.json."""
+
+    def __getitem__(self, name: str) -> Any:
+        with blaming(f"load_weights: {self._path}: {name}"):
+            return self._makers[name]()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._makers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._makers)
+
+    def __len__(self) -> int:
+        return len(self._makers)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} weights of {self._path}>"
+
+
+def load_weights(path: str | PathLike[str]) -> Weights:
+    """A read-only mapping from names to the tensors of a GGUF file, a safetensors file or a checkpoint's folder.
+
+    They are memory-mapped where the layout allows. A quantised layer's tensors become one entry, `LAYER.weight`.
+    It needs the extra `fuelcpu[checkpoints]`.
+    """
+    with blaming("load_weights"):
+        if not isinstance(path, str | PathLike):
+            raise FuelTypeError(f"path is a {type(path).__name__}, expected the name of a file or a folder")
+        if (path := Path(path)).is_dir():
+            return Weights(path, folders.read(path))
+        if is_gguf(path):
+            return Weights(path, gguf_files.read(path))
+        tensors, metadata = safetensors_files.read(path)
+        with blaming(str(path)):
+            return Weights(path, Contents(schemes.joined(tensors, None), metadata))

@@ -1,0 +1,64 @@
+"""What the readers share."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fuelcpu._core.errors import FuelError, FuelValueError, blaming
+
+Makers = dict[str, Callable[[], Any]]
+
+_MISTAKES = {
+    b"version https://git-lfs": "it is a Git LFS pointer, expected the file itself: run `git lfs pull`",
+    b"PK\x03\x04": "it is a zip file, as PyTorch's .bin and .pt are, expected safetensors or GGUF",
+    b"<!doctype html": "it is a web page, expected the file itself",
+}
+
+
+class Contents(NamedTuple):
+    makers: Makers
+    metadata: dict[str, Any]
+
+
+def package(name: str) -> Any:
+    try:
+        return import_module(name)
+    except ImportError:
+        raise FuelError(f"it needs the package {name}: pip install 'fuelcpu[checkpoints]'") from None
+
+
+@contextmanager
+def reading(path: Path, kind: str) -> Iterator[None]:
+    """The packages raise errors of many classes for a bad file, and none names it."""
+    with blaming(str(path)):
+        try:
+            yield
+        except FuelError:
+            raise
+        except OSError as error:
+            raise FuelValueError(error.strerror or str(error)) from error
+        except Exception as error:
+            raise FuelValueError(f"it is cut short, damaged or not {kind}: {error}") from error
+
+
+def is_gguf(path: Path) -> bool:
+    """It refuses what is plainly no checkpoint."""
+    with reading(path, "a checkpoint"), path.open("rb") as file:
+        if not (start := file.read(32)):
+            raise FuelValueError("it is empty")
+        for mark, mistake in _MISTAKES.items():
+            if start.lower().startswith(mark.lower()):
+                raise FuelValueError(mistake)
+    return start.startswith(b"GGUF") or path.suffix.lower() == ".gguf"
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """They are empty if there is no such file."""
+    with reading(path, "JSON"):
+        settings = json.loads(path.read_bytes()) if path.exists() or path.is_symlink() else {}
+        if not isinstance(settings, dict):
+            raise FuelValueError(f"it holds a {type(settings).__name__}, expected an object")
+        return settings
