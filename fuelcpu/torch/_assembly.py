@@ -9,7 +9,7 @@ from fuelcpu.graph._fusions import fuse_pairs, own_table
 from fuelcpu.graph._ir import Buffer, Graph, Kind, Node, Value, form_of
 from fuelcpu.graph._passes import drop_dead, drop_repeated, write_in_place
 from fuelcpu.graph._program import Program
-from fuelcpu.torch._schedule import Schedule, Segment, TorchStep, slots_in
+from fuelcpu.torch._schedule import Schedule, Segment, TorchStep, Writes, slots_in
 
 _BYTE = form_of((), np.dtype(np.uint8))
 
@@ -38,7 +38,7 @@ def assemble(
     inputs: int,
     slots: list[Any],
     results: Any,
-    written: list[int],
+    writes: Writes | None,
 ) -> Schedule:
     runs, needed = [step for step in steps if isinstance(step, Run)], set(slot_of)
     for run in reversed(runs):
@@ -61,12 +61,12 @@ def assemble(
             piece, used = next(pieces)
             schedule.append(Segment(*piece, [slot_of[x] for x in used if x not in adopted], [slot_of[x] for x in used]))
             adopted.update(used)
-            changes = bool(written) and any(_changes_input(node) for node in step.nodes)
+            changes = bool(writes) and any(_changes_input(node) for node in step.nodes)
         first_write = min(first_write, at) if changes else first_write
     last_use = {slot: step for step in schedule for slot in step.reads if slot >= inputs}
     for slot in last_use.keys() - slots_in(results):
         last_use[slot].frees.append(slot)
-    return Schedule(program, schedule, slots, results, written, first_write)
+    return Schedule(program, schedule, slots, results, writes, first_write)
 
 
 def _changes_input(node: Node) -> bool:

@@ -22,7 +22,7 @@ from fuelcpu.torch._aten.arrays import assign, scratch, to
 from fuelcpu.torch._aten.table import expect
 from fuelcpu.torch._nodes import aten, example, name_of
 from fuelcpu.torch._recorder import Recorder, lasting
-from fuelcpu.torch._schedule import Schedule, Slot, TorchStep, Unsuitable, slots_in
+from fuelcpu.torch._schedule import Schedule, Slot, TorchStep, Unsuitable, Writes, slots_in
 from fuelcpu.torch._survey import Call, Survey
 from fuelcpu.torch._templates import Template, describe
 
@@ -72,8 +72,13 @@ class Builder:
                     self._leave(call, why)
             results = map_arg(self.survey.results, self._held)
             self._end_run()
-        written = [self.survey.inputs[node] for node in self.survey.written]
-        return assemble(self.steps, self.slot_of, len(self.inputs), self.slots, results, written)
+        writes = self._writes() if self.survey.written else None
+        return assemble(self.steps, self.slot_of, len(self.inputs), self.slots, results, writes)
+
+    def _writes(self) -> Writes:
+        given = {at: self.inputs[at] for node, at in self.survey.inputs.items() if node in self.survey.plain}
+        spans = {at: _form(x.shape, x.stride(), x.dtype).nbytes for at, x in given.items() if x is not None}
+        return Writes(spans, [self.survey.inputs[node] for node in self.survey.written])
 
     def _numbers(self, node: Node) -> tuple[Any, ...]:
         if isinstance(formulas := self.survey.formulas[node], tuple):

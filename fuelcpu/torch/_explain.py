@@ -122,7 +122,7 @@ def observed(call: Callable[[], Any]) -> tuple[Any, list[GraphReport]]:
         else:
             timing = Timing(np.zeros(schedule.program.step_count), {})
             # A first run pays for fresh memory. One that has effects cannot be repeated.
-            if not schedule.written and all(isinstance(step, Segment) or not step.left for step in schedule.steps):
+            if not schedule.writes and all(isinstance(step, Segment) or not step.left for step in schedule.steps):
                 graph.run(schedule, inputs)
             results, steps = graph.run(schedule, inputs, timing), [*_steps(schedule, timing)]
         reports.append(GraphReport(graph.role, graph.ending, steps))

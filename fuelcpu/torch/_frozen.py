@@ -40,7 +40,8 @@ class _Watch:
     def __init__(self, tensor: torch.Tensor) -> None:
         self.key, self.stamp = id(tensor), _Stamp([tensor])
         self.dependants: dict[Any, Callable[[], Any]] = {}
-        self._references = [weakref.ref(x, self.end) for x in (tensor, tensor.untyped_storage())]
+        # PyTorch refuses to swap a tensor to which there is a weak reference.
+        self._references = [weakref.ref(tensor.untyped_storage(), self.end)]
 
     def end(self, _: Any = None, watches: dict[int, "_Watch"] = _watches) -> None:
         self._references.clear()
@@ -53,6 +54,12 @@ def _watch(tensor: torch.Tensor) -> _Watch:
     if (watch := _watches.get(id(tensor))) and not watch.stamp.fits([tensor]):
         watch.end()
     return _watches.get(id(tensor)) or _watches.setdefault(id(tensor), _Watch(tensor))
+
+
+def forget(changed: Sequence[torch.Tensor]) -> None:
+    """A tensor that was made in inference mode has no version to tell that it changed."""
+    for watch in filter(None, map(_watches.get, map(id, changed))):
+        watch.end()
 
 
 class ByWeights:

@@ -12,6 +12,7 @@ aten = torch.ops.aten
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 DTYPES = (*FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
+_UNDECLARED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
 
 
 def example(node: Any) -> Any:
@@ -50,7 +51,7 @@ def name_of(node: Node) -> str:
 def is_view(node: Node) -> bool:
     if node.target is operator.getitem:
         return is_view(node.args[0])
-    return node.target is aten._unsafe_view.default or getattr(node.target, "is_view", False)
+    return node.target in _UNDECLARED_VIEWS or getattr(node.target, "is_view", False)
 
 
 def root_of(node: Node) -> Node:

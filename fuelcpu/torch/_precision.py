@@ -6,7 +6,15 @@ from fuelcpu import PackedWeight, ops
 from fuelcpu._core.errors import FuelValueError
 
 _BY_WIDTH = ("q2_k", "q3_k", "q4_k", "q4_0", "q4_1", "q5_k", "q5_0", "q5_1", "q6_k", "q8_0")
-_WIDER = {"nf4": "q4_0", "int8": "q8_0", "f8e4m3": "q8_0", "q8_1": "q8_0"}
+_WIDER = {
+    "nf4": "q4_0",
+    "mxfp4": "q4_0",
+    "iq4_nl": "q4_0",
+    "iq4_xs": "q4_0",
+    "int8": "q8_0",
+    "f8e4m3": "q8_0",
+    "q8_1": "q8_0",
+}
 
 
 def _choices(precision: str) -> tuple[str, ...]:

@@ -14,6 +14,7 @@ import torch
 from fuelcpu._core import native
 from fuelcpu._core.dtypes import Array
 from fuelcpu.graph._program import Program
+from fuelcpu.torch._frozen import forget
 
 _address = torch.Tensor.data_ptr
 
@@ -72,6 +73,25 @@ class Timing(NamedTuple):
     """By their place in the schedule."""
 
 
+class Writes:
+    """The inputs that a graph changes. PyTorch may later pass others that share their memory, and not say so."""
+
+    def __init__(self, spans: dict[int, int], written: list[int]) -> None:
+        """`spans` has the bytes that each input covers."""
+        self._inputs, self._bytes, self._written = [*spans], np.array([*spans.values()], np.int64), written
+        self._rows = [self._inputs.index(at) for at in written if spans.get(at)]
+
+    def check(self, inputs: list[Any]) -> None:
+        starts = np.array([*map(_address, map(inputs.__getitem__, self._inputs))], np.int64)
+        ends = starts + self._bytes
+        if np.count_nonzero((starts[self._rows, None] < ends) & (starts < ends[self._rows, None])) > len(self._rows):
+            raise Unsuitable("an input that it changes shares memory with another", False)
+
+    def note(self, inputs: list[Any]) -> None:
+        torch.autograd.graph.increment_version(changed := [inputs[at] for at in self._written])
+        forget(changed)
+
+
 @dataclass
 class Schedule:
     program: Program
@@ -79,11 +99,13 @@ class Schedule:
     slots: list[Any]
     """Those after the inputs, as they start."""
     results: Any
-    written: list[int]
+    writes: Writes | None
     first_write: int
     """The step from which inputs may have changed."""
 
     def run(self, inputs: list[Any], timing: Timing | None = None) -> Any:
+        if self.writes:
+            self.writes.check(inputs)
         slots, addresses, claim = inputs + self.slots, list[int](), self.program._claim
         arena = claim.take()
         try:
@@ -105,8 +127,8 @@ class Schedule:
                     slots[slot] = None
         finally:
             claim.give_back(arena)
-            if self.written:
-                torch.autograd.graph.increment_version([inputs[at] for at in self.written])
+            if self.writes:
+                self.writes.note(inputs)
         return filled(self.results, slots)
 
     def _replay(self, at: int, segment: Segment, arena: Any, addresses: Sequence[int], timing: Timing | None) -> None:

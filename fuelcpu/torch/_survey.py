@@ -73,7 +73,9 @@ class Survey:
             for node, at in self.inputs.items()
             if at in fixed and is_plain(node) and isinstance(self.symbols.formulas(example(node)), tuple)
         ]
-        self.varying = sorted(self.inputs[node] for node in self.inputs.keys() - steady if is_plain(node))
+        self.varying = sorted(
+            self.inputs[node] for node in self.inputs.keys() - steady if is_plain(node) and not _is_token(node)
+        )
         self.numeric = [at for node, at in self.inputs.items() if isinstance(example(node), SYMBOLIC)]
 
         separate_draws(graph)
@@ -139,6 +141,11 @@ def _number_kinds(calls: list[Call]) -> None:
     for number, alike in enumerate(kinds.values()):
         for call in alike:
             call.kind, call.repeats = number, len(alike) > 2
+
+
+def _is_token(node: Node) -> bool:
+    """It puts ops with effects in order, and arrives as None."""
+    return any(user.target is torch.ops.higher_order.with_effects and user.args[0] is node for user in node.users)
 
 
 def _is_arithmetic(node: Node) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from fuelcpu import ops
 from fuelcpu.torch import _fused
-from fuelcpu.torch._aten.arrays import X, is_float, is_traced, moved, reshaped, to, with_axis, without_axes
+from fuelcpu.torch._aten.arrays import X, is_float, is_traced, moved, reshaped, strided, to, with_axis, without_axes
 from fuelcpu.torch._aten.pointwise import ne, where
 from fuelcpu.torch._aten.reductions import reduce
 from fuelcpu.torch._aten.table import Site, expect, translates
@@ -27,9 +27,24 @@ def _image(x: Any) -> Any:
     return with_axis(x, 2) if is_traced(x) and x.ndim == 3 else x
 
 
+def _of_patches(x: X, weight: X, bias: X) -> X:
+    """Models of video cut it into boxes that do not overlap."""
+    counts = [size // taps for size, taps in zip(x.shape[2:], weight.shape[2:], strict=True)]
+    steps = [step * taps for step, taps in zip(x.strides[2:], weight.shape[2:], strict=True)]
+    boxes = strided(x, (len(x), *counts, *weight.shape[1:]), (x.strides[0], *steps, *x.strides[1:]))
+    return moved(ops.linear(reshaped(boxes, (len(x), *counts, -1)), reshaped(weight, (len(weight), -1)), bias), -1, 1)
+
+
 @translates("convolution")
 def _convolution(site: Site, x: X, weight: Any, bias: X, *options: Any) -> X:
     stride, padding, dilation, transposed, extra, groups = options
+    if (
+        x.ndim == 5
+        and (*stride,) == weight.shape[2:]
+        and {*dilation, groups} == {1}
+        and not (any(padding) or transposed)
+    ):
+        return _of_patches(x, weight, bias)
     stride, padding, dilation, extra = _sliding(x.ndim, stride, padding, dilation, extra)
     image, weight = _image(x), _image(weight)
     if transposed:

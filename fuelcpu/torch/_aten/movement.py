@@ -44,8 +44,12 @@ translates("zeros new_zeros zeros_like zero empty.memory_format new_empty empty_
 )
 
 
+translates("new_empty_strided")(lambda site, x, shape, strides: _full(site, shape, 0))
+
+
 @translates("arange.,start,start_step")
 def _range(site: Site, *given: Any) -> X:
+    given = tuple(int(x) if float(x).is_integer() and abs(x) < 2**53 else x for x in given)
     start, stop, step = (0, *given, 1) if len(given) == 1 else (*given, 1)[:3]
     whole = all(type(x) is int for x in given)
     expect(whole or is_float(site.dtype), "it makes integers from floats")

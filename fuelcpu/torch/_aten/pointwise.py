@@ -192,6 +192,7 @@ def _add_product(site: Site, x: X, a: X, b: X, value: float = 1, combine: Any = 
     return to(add(x, combine(scaled(a, value), b)), site.dtype)
 
 
+translates("prims::fma")(lambda site, a, b, x: _add_product(site, x, a, b))
 translates("addcdiv")(partial(_add_product, combine=div))
 
 

@@ -26,7 +26,7 @@ from fuelcpu.torch._aten.table import Site, expect, translates
 _general_product = PRODUCT.public()
 
 
-@translates("mm bmm mv dot")
+@translates("mm bmm mv dot vdot")
 def _product(site: Site, a: X, b: X, bias: X = None) -> X:
     expect(is_float(site.dtype), "it is on integers")
     return _general_product(a, b, bias)

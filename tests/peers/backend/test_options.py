@@ -53,6 +53,7 @@ CHANGES = [
     lambda model: setattr(model[4].weight, "data", torch.randn(20, 64)),
     lambda model: model[4].bias.data.add_(1),
     update_statistics,
+    lambda model: torch.utils.swap_tensors(model[4].weight, nn.Parameter(torch.randn(20, 64))),
     torch.compile(lambda model: model[4].weight.add_(1), backend="fuelcpu"),
 ]
 
@@ -87,7 +88,9 @@ def test_packed_copies_are_shared_by_shapes_and_die_with_their_model(packs):
 
 def test_a_model_made_in_inference_mode():
     with torch.inference_mode():
-        checked(network(), torch.randn(2, 3, 4, 4), options=FROZEN)
+        checked(model := network(), x := torch.randn(2, 3, 4, 4), options=FROZEN)
+        CHANGES[-1](model)
+        checked(model, x, options=FROZEN)
 
 
 def test_weights_that_train_are_not_frozen(packs):

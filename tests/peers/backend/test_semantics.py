@@ -236,3 +236,38 @@ def test_threads_may_share_a_function():
     ours(inputs[0])
     with ThreadPoolExecutor(4) as pool:
         assert_agree([*pool.map(ours, inputs)], [*map(function, inputs)])
+
+
+def read_then_write(a, b):
+    before = b.clone()
+    a.mul_(b.sigmoid())
+    return before
+
+
+def test_an_input_that_is_written_may_share_memory_with_another():
+    ours = compiled(read_then_write)
+    for views in (lambda x: (x[:4, :4], x[:4, :4] + 1), lambda x: (x[:4, :4], x[:4, :4]), lambda x: x[:4].chunk(2, 1)):
+        x = torch.randn(5, 8)
+        twin = x.clone()
+        assert_agree((ours(*views(x)), x), (read_then_write(*views(twin)), twin))
+
+
+def test_an_op_with_effects_leaves_the_rest_to_us():
+    x = torch.randn(4, 4) + 4 * torch.eye(4)
+    got, report = reported(lambda: compiled(lambda x: torch.linalg.inv(x).tanh())(x))
+    assert_agree(got, x.inverse().tanh())
+    assert "tanh" in kernels(report)
+
+
+def test_patches_of_video_and_steps_of_an_optimiser():
+    with torch.no_grad():
+        checked(torch.nn.Conv3d(3, 8, (2, 4, 4), (2, 4, 4)), torch.randn(2, 3, 5, 9, 12))
+    weights = [torch.ones(3, 5, requires_grad=True) for _ in range(2)]
+    ours, theirs = (torch.optim.AdamW([w], 0.1) for w in weights)
+    for step in [compiled(ours.step)] * 3:
+        weights[0].grad = weights[1].grad = torch.randn(3, 5)
+        _, report = reported(step)
+        theirs.step()
+    assert_agree(*weights)
+    assert report.graphs
+    assert not left(report)
