@@ -50,6 +50,22 @@ static piece piece_at(const fc_frame *frame, workspace *w, int64_t column, int64
     return part;
 }
 
+// Nibbles are converted where they lie in their halfwords, so `sums` [half][v] has every fourth column, times a power
+// of 16. This leaves the columns' sums in order in the first four.
+FC_INLINE void gather_nibbles(vreal sums[2][4]) {
+    vu8 dealt[4];
+    UNROLL
+    for (int v = 0; v < 4; v++)
+        dealt[v] = (vu8)(mul_add(sums[1][v], splat(1.f / 16), sums[0][v]) * (v % 2 ? 1.f / 256 : 1));
+    const vu8 low[] = {zip_low(4, dealt[0], dealt[1]), zip_low(4, dealt[2], dealt[3])};
+    const vu8 high[] = {zip_high(4, dealt[0], dealt[1]), zip_high(4, dealt[2], dealt[3])};
+    const vu8 blocks[] = {zip_low(8, low[0], low[1]), zip_high(8, low[0], low[1]), zip_low(8, high[0], high[1]),
+                          zip_high(8, high[0], high[1])};
+    UNROLL
+    for (int v = 0; v < 4; v++)
+        sums[0][v] = (vreal)load_blocks((const char *)&blocks[v * LANES / 4 % 4] + v * LANES / 16 * 16, VECTOR_BYTES);
+}
+
 // Adds one row's products to `to`, for a format with no table. A block's scale and zero point go on its sum, since
 // on each weight they would leave the CPU, and not the memory, as the limit. Blocks are whole bytes.
 FC_INLINE void add_by_blocks(fc_scaled_format format, piece part, const real *a, real *to) {
@@ -58,22 +74,24 @@ FC_INLINE void add_by_blocks(fc_scaled_format format, piece part, const real *a,
         vreal sums[2][4] = {{{0}}}, totals[2] = {{0}};
         for (const int64_t stop = min_i64(end, part.depth); step < stop; step += together, part.codes += WIDTH) {
             fetch_lines(part.codes, 2048, 1);
+            const vu32 words = (vu32)load_vector(part.codes);
             UNROLL
             for (int half = 0; half < together; half++) {
                 const vreal x = splat(a[step + half]);
                 totals[half] += x;
                 UNROLL
                 for (int v = 0; v < 4; v++) {
-                    const vi32 nibble = load_bytes_as_i32(part.codes + v * LANES) & 15 << 4 * half;
-                    const vreal level = together == 2 ? __builtin_convertvector(nibble, vreal)
+                    const vu32 nibble = words >> v / 2 * 16 & 15 << (v % 2 * 8 + half * 4);
+                    const vreal level = together == 2 ? __builtin_convertvector((vi32)nibble, vreal)
                                                       : byte_levels(format, part.codes + v * LANES);
                     sums[half][v] = mul_add(x, level, sums[half][v]);
                 }
             }
         }
+        if (together == 2) gather_nibbles(sums);
         UNROLL
         for (int v = 0; v < 4; v++) {
-            vreal sum = mul_add(sums[1][v], splat(1.f / 16), sums[0][v]);
+            vreal sum = sums[0][v];
             if (floats == 2) sum = mul_add(-load(part.scales + WIDTH + v * LANES), totals[0] + totals[1], sum);
             store(to + v * LANES, mul_add(sum, load(part.scales + v * LANES), load(to + v * LANES)));
         }
