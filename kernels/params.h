@@ -138,6 +138,11 @@ typedef struct {
     int64_t index_dtype, positions_broadcast;
 } fc_rope_params;
 
+// x [rows, width], scale? [width], out
+typedef struct {
+    int64_t dtype, rows, width, size;
+} fc_hadamard_params;
+
 // input, out
 typedef struct {
     int64_t item_bytes, rank, shape[FC_MAX_RANK], stride_bytes[FC_MAX_RANK], offset_bytes;

@@ -54,6 +54,16 @@ void fc_check_norm(checker *c, const fc_norm_params *p) {
     expect_output(c, 4, bytes, 3);
 }
 
+void fc_check_hadamard(checker *c, const fc_hadamard_params *p) {
+    expect_buffers(c, 3);
+    REQUIRE(c, (p->size == 32 || p->size == 64 || p->size == 128) && p->width % p->size == 0,
+            "size is %" PRId64 ", expected 32, 64 or 128, and a divisor of the rows' %" PRId64, p->size, p->width);
+    const int64_t bytes = rows_bytes(c, p->dtype, p->rows, p->width);
+    expect_input(c, 0, bytes);
+    expect_optional(c, 1, PRODUCT(c, p->width, dtype_size(p->dtype)));
+    expect_output(c, 2, bytes, 1);
+}
+
 void fc_check_rope(checker *c, const fc_rope_params *p) {
     if (!expect_buffers(c, 5) || !expect_float(c, p->dtype) || !expect_range(c, "the rank", p->rank, 1, FC_MAX_RANK))
         return;

@@ -135,6 +135,7 @@ CROSS_ENTROPY = Routine("cross_entropy", "logits targets", 5, dense_rows="logits
 CROSS_ENTROPY_BACKWARD = Routine("cross_entropy_backward", "logits targets", 5, dense_rows="logits out")
 NORM = Routine("norm", "input residual? weight? bias?", 7, in_place=True, dense_rows="input residual out")
 NORM_BACKWARD = Routine("norm_backward", "x grad", 7, "weight_dtype bias_dtype", in_place=True, dense_rows="x grad out")
+HADAMARD = Routine("hadamard", "x scale?", 7, in_place=True, key="T T T")
 ROPE = Routine(
     "rope", "x cos sin positions?", 4, "index_dtype positions_broadcast", in_place=True, dense_rows="x cos sin out"
 )

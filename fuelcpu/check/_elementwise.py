@@ -81,6 +81,14 @@ def _rope(given: Arguments) -> Expectation:
     return Expectation(given.exactly(), lambda b: (3 * b.u + 2 * b.h) * (straight + turned) + 2 * b.tiny * (b.h or b.u))
 
 
+@rule(ops.hadamard)
+def _hadamard(given: Arguments) -> Expectation:
+    """A run keeps its norm, which bounds every sum on the way."""
+    value, size = given.exactly(), given["size"]
+    norms = np.linalg.norm(value.reshape(-1, size), axis=1).repeat(size).reshape(value.shape)
+    return Expectation(value, lambda b: (10 * b.u + 2 * b.h) * norms + size * b.tiny * (b.h or b.u))
+
+
 @rule(ops.dequantize)
 def _dequantize(given: Arguments) -> Expectation:
     """A format with minimums subtracts, so the error follows the row's largest value."""

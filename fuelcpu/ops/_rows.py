@@ -178,3 +178,20 @@ def rope(
     tables for each token, and broadcasts to all of x's axes but the last.
     """
     return run(_rope, (interleaved,), out, x, cos, sin, positions)
+
+
+@Planner("x scale?")
+def _hadamard(x: Spec, scale: Spec | None, size: Any) -> Call:
+    fields = x.rows() | {"size": scalars.size("size", size)}
+    if scale:
+        scale.expect_like(x._replace(shape=x.shape[-1:]))
+    return Call(routines.HADAMARD, fields, x.shape, x.dtype)
+
+
+@_op(Sample("m:rows=1024 r:runs=12 n=64*r", axes="mn n"), axes="")
+def hadamard(x: Operand, scale: Operand | None = None, size: int = 64, *, out: Out = None) -> Array:
+    """The orthonormal Walsh-Hadamard transform of x * scale, in runs of `size` along the last axis: 32, 64 or 128.
+
+    Done to both factors, it leaves a product as it was and spreads their outliers, so that they quantise well.
+    """
+    return run(_hadamard, (size,), out, x, scale)

@@ -107,3 +107,10 @@ def rope(x: Any, cos: Any, sin: Any, interleaved: bool = False, positions: Any =
     turned = np.empty_like(x)
     turned[..., low], turned[..., high] = -x[..., high], x[..., low]
     return x * cos + turned * sin
+
+
+@op
+def hadamard(x: Any, scale: Any = None, size: int = 64) -> Any:
+    signs = (-1.0) ** np.bitwise_count(np.arange(size)[:, None] & np.arange(size))
+    runs = _weighted(wide(x), scale).reshape(-1, 1, size)
+    return ((runs * signs).sum(-1) / np.sqrt(size)).reshape(np.shape(x))

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from fuelcpu.torch import _fused
+from fuelcpu.torch import _fused, _precision
 from fuelcpu.torch._nodes import (
     FLOATS,
     arguments,
@@ -37,7 +37,7 @@ def constants(graph: Graph, weights: Collection[Node]) -> set[Node]:
             continue
         if (
             is_view(node)
-            or node.target is _fused.packed
+            or node.target in (_fused.packed, _fused.balance)
             or (is_pure(node) and isinstance(size := _elements([node]), int) and size <= _elements(sources) + (1 << 16))
         ):
             found.add(node)
@@ -92,11 +92,17 @@ def _hoist(node: Node, user: Node) -> None:
         user.prepend(node)
 
 
-def _mark_weight(node: Node, fixed: set[Node]) -> None:
+def _mark_weight(node: Node, fixed: set[Node], precision: str | None) -> None:
     weight = node.args[1]
     if weight not in fixed or not is_plain(weight) or example(weight).dtype not in FLOATS or not _elements([weight]):
         return
-    if node.target is _fused.linear:
+    if node.target is _fused.linear and precision == "int8" and _precision.suits_rotation(example(weight)):
+        rotated, balance = (
+            inserted(node, _fused.packed, weight, "rotated_linear"),
+            inserted(node, _fused.balance, weight),
+        )
+        become(node, _fused.rotated_linear, node.args[0], rotated, node.args[2], balance)
+    elif node.target is _fused.linear:
         node.update_arg(1, inserted(node, _fused.packed, weight, "linear"))
     elif node.target is aten.convolution.default:
         if not node.args[6] and example(weight).ndim <= 4:
@@ -106,7 +112,7 @@ def _mark_weight(node: Node, fixed: set[Node]) -> None:
         become(node, _fused.grouped_linear, node.args[0], experts, node.args[2])
 
 
-def fold(graph: Graph, weights: Collection[Node]) -> None:
+def fold(graph: Graph, weights: Collection[Node], precision: str | None) -> None:
     fixed = constants(graph, weights)
     for norm in graph.find_nodes(op="call_function", target=aten._native_batch_norm_legit_no_training.default):
         _fold_batch_norm(norm, fixed)
@@ -121,4 +127,4 @@ def fold(graph: Graph, weights: Collection[Node]) -> None:
     for node in [*graph.nodes]:
         is_grouped = hasattr(node.target, "_schema") and node.target.name() in _GROUPED
         if (is_grouped or node.target in (_fused.linear, aten.convolution.default)) and node not in fixed:
-            _mark_weight(node, fixed)
+            _mark_weight(node, fixed, precision)

@@ -1,5 +1,6 @@
 """The ops that the rewrites put in a graph, as PyTorch would compute them. They run only if we refuse a call."""
 
+import random
 from typing import Any
 
 import torch
@@ -13,6 +14,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
+def rotated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, balance: Tensor) -> Tensor:
+    """We rotate x as its packed weight has been."""
+    return F.linear(x, weight, bias)
+
+
 def grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     y, start = x.new_zeros(len(x), weights.shape[1]), 0
     for weight, end in zip(weights, ends.tolist(), strict=True):
@@ -21,7 +27,7 @@ def grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
 
 
 def packed(weight: Tensor, use: str) -> Tensor:
-    """Marks a frozen weight, which is for a "linear" or a "convolution"."""
+    """Marks a frozen weight, which is for a "linear", a "rotated_linear" or a "convolution"."""
     return weight
 
 
@@ -62,3 +68,14 @@ def dropout_mask(keep: float, shape: Any, strides: Any) -> Tensor:
 
 def converted(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype, copy=True)
+
+
+def balance(weight: Tensor) -> Tensor:
+    """What x is multiplied by, and the weight divided by, before both are rotated.
+
+    A channel with huge activations tends to have small weights, so the norms of the columns stand in for data. The
+    signs keep a constant row from becoming one outlier.
+    """
+    norms = F.normalize(weight.float()).norm(dim=0)
+    signs = weight.new_tensor(random.Random(0).choices([-1, 1], k=len(norms)))
+    return ((norms / norms.median()).nan_to_num(1).clamp(1 / 64, 64) ** (2 / 3) * signs).to(weight.dtype)

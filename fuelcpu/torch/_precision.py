@@ -4,6 +4,7 @@ import torch
 
 from fuelcpu import PackedWeight, ops
 from fuelcpu._core.errors import FuelValueError
+from fuelcpu.torch._fused import balance
 
 _BY_WIDTH = ("q2_k", "q3_k", "q4_k", "q4_0", "q4_1", "q5_k", "q5_0", "q5_1", "q6_k", "q8_0")
 _WIDER = {
@@ -17,8 +18,24 @@ _WIDER = {
 }
 
 
-def _choices(precision: str) -> tuple[str, ...]:
-    return precision, *_BY_WIDTH[_BY_WIDTH.index(_WIDER.get(precision, precision)) :]
+def _choices(precision: str, is_rotated: bool) -> tuple[str, ...]:
+    """Without a rotation, one scale for a whole row of real activations is too coarse."""
+    wider = _BY_WIDTH[_BY_WIDTH.index(_WIDER.get(precision, precision)) :]
+    return wider if precision == "int8" and not is_rotated else (precision, *wider)
+
+
+def run_length(k: int) -> int:
+    """Of the rotation for rows of k, or 0 if there is none."""
+    return next((size for size in (128, 64) if k % size == 0), 0)
+
+
+def suits_rotation(weight: torch.Tensor) -> bool:
+    """A small layer gains little time from the coarser scales. f16 has too little range for balanced activations."""
+    return (
+        bool(run_length(weight.shape[1]))
+        and weight.numel() >= 512 * 512
+        and weight.dtype in (torch.float32, torch.bfloat16)
+    )
 
 
 def packed(weight: torch.Tensor, use: str, precision: str | None) -> PackedWeight:
@@ -26,9 +43,13 @@ def packed(weight: torch.Tensor, use: str, precision: str | None) -> PackedWeigh
         return ops.pack(weight if weight.ndim == 4 else weight.unsqueeze(2))
     if precision is None or weight.dtype == torch.float64:
         return ops.pack(weight)
-    for format in _choices(precision) if precision != "bf16" else ():
+    dtype = weight.dtype
+    if is_rotated := use == "rotated_linear":
+        rotated = ops.hadamard(weight.float(), 1 / balance(weight).float(), run_length(weight.shape[1]))
+        weight = torch.from_numpy(rotated)
+    for format in _choices(precision, is_rotated) if precision != "bf16" else ():
         try:
             return ops.pack(ops.quantize(weight, format))
         except FuelValueError:
             continue  # Its rows are not whole blocks, or it is not finite.
-    return ops.pack(ops.cast(weight, "bf16") if weight.dtype == torch.float32 else weight)
+    return ops.pack(weight if dtype == torch.float16 else ops.cast(weight, "bf16"))

@@ -317,6 +317,8 @@ CASES = [
     Case("rms_norm", lambda new, n: (new(3, n),), ulps=8),
     Case("rms_norm", lambda new, n: (new(3, n), new(n)), ulps=8),
     *(Case("rms_norm", lambda new, n, w=w: (new(3, n), new(n, dtype=w)), ulps=8, dtypes=("f32",)) for w in NARROW),
+    *(Case("hadamard", lambda new, n, s=s: (new(3, n % 40 * s), new(n % 40 * s), s), slack=16) for s in (32, 64, 128)),
+    Case("hadamard", lambda new, n: (new(n, 64),), slack=16),
     Case("rope", lambda new, n: (new(2, 3, 2 * n), new(3, 2 * n), new(3, 2 * n)), slack=4, large=9001),
     Case(
         "rope",

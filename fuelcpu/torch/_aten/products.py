@@ -22,6 +22,7 @@ from fuelcpu.torch._aten.arrays import (
 from fuelcpu.torch._aten.indexing import group_of_each_row
 from fuelcpu.torch._aten.pointwise import add, div, eq, lt, scaled, sub, where, wide
 from fuelcpu.torch._aten.table import Site, expect, translates
+from fuelcpu.torch._precision import run_length
 
 _general_product = PRODUCT.public()
 
@@ -44,6 +45,11 @@ def _add_product(site: Site, x: X, a: X, b: X, beta: float = 1, alpha: float = 1
 @translates(_fused.linear)
 def _linear(site: Site, x: X, weight: Any, bias: X) -> X:
     return ops.linear(x, weight, bias)
+
+
+@translates(_fused.rotated_linear)
+def _rotated_linear(site: Site, x: X, weight: PackedWeight, bias: X, balance: X) -> X:
+    return ops.linear(ops.hadamard(x, balance, run_length(x.shape[-1])), weight, bias)
 
 
 @translates("transformers::grouped_mm_fallback _grouped_mm")

@@ -104,7 +104,7 @@ def test_weights_that_train_are_not_frozen(packs):
     ("precision", "formats", "error"),
     [
         ("bf16", ["bfloat16"] * 3, 1e-2),
-        ("int8", ["int8"] * 3, 3e-2),
+        ("int8", ["q8_0", "q8_0", "bfloat16"], 3e-2),
         ("Q4_K", ["q4_k", "q4_0", "bfloat16"], 0.2),
         ("nf4", ["nf4", "q4_0", "bfloat16"], 0.2),
     ],
@@ -129,6 +129,17 @@ def test_a_layer_that_does_not_suit_a_format_takes_a_wider_one(packs, precision,
 def test_a_bad_option_lists_the_good_ones(options, message):
     with pytest.raises(Exception, match=message):
         torch.compile(torch.nn.ReLU(), backend="fuelcpu", options=options)(torch.ones(2))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_int8_survives_outliers(dtype, packs):
+    model, x = nn.Linear(384, 700).to(dtype), torch.randn(32, 384, dtype=dtype)
+    x[:, [3, 200]] *= 50
+    model.weight[:, [3, 200]] /= 50
+    got, wanted = torch.compile(model, backend="fuelcpu", options={"precision": "int8"})(x), model(x)
+    plain = fuelcpu.to_torch(fuelcpu.ops.linear(x, fuelcpu.ops.quantize(model.weight, "int8"), model.bias))
+    assert (got - wanted).norm() < 0.02 * wanted.norm() < (plain - wanted).norm() / 4
+    assert packs == ["int8"]
 
 
 def test_mode_is_ignored():
