@@ -39,15 +39,16 @@ test-packaging: install
 	$(PIP) build auditwheel patchelf abi3audit
 	$(BIN)/python -m pytest -q -m packaging
 
-test-exhaustive: install
+test-exhaustive: install $(VENV)/.peers
 	$(BIN)/python -m pytest -q -m exhaustive
 
 # llama-cpp-python is compiled for this CPU, which takes several minutes the first time.
 bench: install $(VENV)/.peers
 	$(PIP) llama-cpp-python
+	$(PIP) --no-deps openvino
 	$(BIN)/python bench/all_peers.py --against all --html build/bench.html --json > build/bench.json
 	$(BIN)/python bench/figures.py build/bench.json
-	for name in cliffs scaling layers new_shapes llm so400m mnist; do $(BIN)/python bench/$$name.py || exit; done
+	for name in cliffs scaling layers new_shapes llm so400m mnist models training; do $(BIN)/python bench/$$name.py || exit; done
 
 # Needs Debian or Ubuntu on x86-64, and root the first time.
 test-emulated: install

@@ -1,4 +1,4 @@
-"""Times examples/generate.py beside llama.cpp, on the same .gguf files, and beside transformers."""
+"""Times examples/generate.py beside llama.cpp, on the same .gguf files, and beside transformers and our backend."""
 
 import tempfile
 import time
@@ -15,6 +15,8 @@ checkpoints, generate = example("checkpoints"), example("generate")
 NEW_TOKENS, CONTEXT, FORMATS = 32, 1024, ("q4_0", "q8_0")
 
 Greedy = Callable[[list[int], int], Iterator[int]]
+Timed = Callable[[list[int], int], list[float]]
+"""Gives the time at which each token was ready."""
 
 
 def with_llama_cpp(file: str, threads: int, flash: bool) -> Greedy:
@@ -53,20 +55,57 @@ def with_transformers(name: str, threads: int) -> Greedy:
     return greedy
 
 
+def with_backend(name: str, format: str, threads: int) -> Timed:
+    """transformers' own `generate`, on a static cache."""
+    import torch
+    from transformers import AutoModelForCausalLM
+    from transformers.generation import BaseStreamer
+
+    torch.set_num_threads(threads)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    model.compile(backend="fuelcpu", options={"precision": format})
+
+    class Clock(BaseStreamer):  # type: ignore[misc]
+        def put(self, tokens: Any) -> None:
+            times.append(time.perf_counter())
+
+        def end(self) -> None:
+            del times[0]  # The prompt is streamed too.
+
+    def timed(tokens: list[int], count: int) -> list[float]:
+        times.clear()
+        counts = {"min_new_tokens": count, "max_new_tokens": count}
+        model.generate(
+            torch.tensor([tokens]), **counts, do_sample=False, cache_implementation="static", streamer=Clock()
+        )
+        return times
+
+    times: list[float] = []
+    return timed
+
+
+def clocked(greedy: Greedy) -> Timed:
+    return lambda tokens, count: [time.perf_counter() for _ in greedy(tokens, count)]
+
+
 @cache
-def load(contender: str, model: str, folder: str, threads: int) -> Any:
+def load(contender: str, model: str, folder: str, threads: int) -> Timed:
     name, format, *flash = contender.split()
     source = f"{folder}/{format}.gguf" if format in FORMATS else model
+    if name == "backend":
+        return with_backend(model, format, threads)
     if name == "fuelcpu":
         generate.fuelcpu.set_num_threads(threads)
-        return generate.Llama(checkpoints.load(source), CONTEXT).greedy
-    return with_llama_cpp(source, threads, bool(flash)) if name == "llama.cpp" else with_transformers(source, threads)
+        return clocked(generate.Llama(checkpoints.load(source), CONTEXT).greedy)
+    return clocked(
+        with_llama_cpp(source, threads, bool(flash)) if name == "llama.cpp" else with_transformers(source, threads)
+    )
 
 
 def rates(contender: str, prompt_tokens: int, *source: Any) -> tuple[float, float]:
     """Tokens per second on the prompt, and in decoding."""
-    greedy, start = load(contender, *source), time.perf_counter()
-    times = [time.perf_counter() for _ in greedy(list(range(100, 100 + prompt_tokens)), NEW_TOKENS + 1)]
+    timed, start = load(contender, *source), time.perf_counter()
+    times = timed(list(range(100, 100 + prompt_tokens)), NEW_TOKENS + 1)
     return prompt_tokens / (times[0] - start), NEW_TOKENS / (times[-1] - times[0])
 
 
@@ -79,7 +118,7 @@ def main() -> None:
     contenders = [
         name.format(format) for format in FORMATS for name in ("fuelcpu {}", "llama.cpp {}", "llama.cpp {} flash")
     ]
-    contenders += [] if args.quantised_only else ["fuelcpu stored", "transformers f32"]
+    contenders += [] if args.quantised_only else ["backend q4_0", "fuelcpu stored", "transformers f32"]
     with tempfile.TemporaryDirectory() as folder:
         for format in FORMATS:
             write_gguf(checkpoints.load(args.model), f"{folder}/{format}.gguf", format)

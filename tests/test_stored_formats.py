@@ -32,6 +32,13 @@ def test_int8_weight_version_1(isa):
     assert ops.dequantize(pickle.loads(stored)).tolist() == [[-256, 126, 0, 128]]
 
 
+def test_quantized_weight_version_2(isa):
+    extras = b"cfuelcpu\nCpuStorageBytes\n)R(K\x01C\x08\x00\x00\x00@\x00\x00\x80?tb"
+    order = b"C\x10" + np.array([2, 0, 3, 1], "<i4").tobytes()
+    head = b"\x80\x03cfuelcpu\nQuantizedWeight\n)\x81(K\x02Vaffine8\nK\x01K\x04\x86K\x04K\x00"
+    assert ops.dequantize(pickle.loads(head + STORAGE + extras + order + b"tb.")).tolist() == [[124, 126, 254, -2]]
+
+
 def test_compiled_function_version_1():
     stored = b"\x80\x03cfuelcpu.graph\nCompiled\n)\x81(K\x01cfuelcpu.ops\nneg\n\x88NNtb."
     assert pickle.loads(stored)(np.ones(1)).tolist() == [-1]

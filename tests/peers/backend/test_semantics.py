@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import fuelcpu
+from tests.harness import run_python
 from tests.peers.backend.harness import assert_agree, checked, kernels, left, reported
 
 pytestmark = pytest.mark.peers
@@ -271,3 +272,17 @@ def test_patches_of_video_and_steps_of_an_optimiser():
     assert_agree(*weights)
     assert report.graphs
     assert not left(report)
+
+
+def test_a_forked_child_does_not_wait_for_its_parents_threads():
+    assert "same" in run_python("""
+        import os, signal, torch
+        torch.set_num_threads(2)
+        ours, x = torch.compile(lambda x: x @ x, backend="fuelcpu"), torch.randn(300, 300)
+        wanted = ours(x).numpy()
+        if os.fork() == 0:
+            signal.alarm(60)
+            print("same" * (ours(x).numpy().tobytes() == wanted.tobytes()), flush=True)
+            os._exit(0)
+        os.wait()
+    """)
