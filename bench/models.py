@@ -16,7 +16,7 @@ from contest import arguments, take_turns
 PEERS = ["eager", "inductor", "onnxruntime", "onnxruntime int8", "openvino"]
 OURS = ["fuelcpu", "fuelcpu bf16", "fuelcpu int8"]
 TIERS = {"exact": 1e-4, "fast": 4e-2}
-MODELS = {
+MODELS: dict[str, Any] = {
     "MiniLM 1x16": ("sentence-transformers/all-MiniLM-L6-v2", 1, 16),
     "MiniLM 8x128": ("sentence-transformers/all-MiniLM-L6-v2", 8, 128),
     "BERT 1x128": ("google-bert/bert-base-uncased", 1, 128),

@@ -3,13 +3,14 @@
 import timeit
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 import transformers
 from contest import arguments, take_turns
 
 SIZES = {"vocab_size": 4096, "hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4}
-MODELS = {
+MODELS: dict[str, Any] = {
     "BertForMaskedLM": SIZES | {"num_attention_heads": 4},
     "LlamaForCausalLM": SIZES | {"num_attention_heads": 4, "num_key_value_heads": 2, "use_cache": False},
     "ResNetForImageClassification": {"layer_type": "basic", "hidden_sizes": [64, 128, 256, 512], "depths": [1] * 4},
