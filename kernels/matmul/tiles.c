@@ -97,6 +97,6 @@ void multiply_panel(const panel_product *p) {
     case BF16_WORDS: pass_strips(p, p->offsets ? gathered_bf16_words : bf16_words, PANEL); break;
 #endif
 #endif
-    default: pass_strips(p, (p->offsets ? gathered : dense)[vectors - 1], vectors * LANES);
+    default: pass_strips(p, p->offsets ? gathered[vectors - 1] : dense[vectors - 1], vectors * LANES);
     }
 }
