@@ -1,20 +1,15 @@
 """Writes a Llama-shaped checkpoint as a .gguf file."""
 
 import json
-from collections.abc import Callable
 from typing import Any
 
 import gguf
 import numpy as np
 
 
-def write_gguf(checkpoint: Any, path: str, format: str, finish: Callable[[Any], object] = id, **options: Any) -> None:
-    """As llama.cpp's converter would, with the gguf package's own names and quantiser. `finish` may add fields."""
-    config, writer, kind = (
-        checkpoint.config,
-        gguf.GGUFWriter(path, "llama", **options),
-        gguf.GGMLQuantizationType[format.upper()],
-    )
+def write_gguf(checkpoint: Any, path: str, format: str) -> None:
+    """As llama.cpp's converter would, with the gguf package's own names and quantiser."""
+    config, writer, kind = checkpoint.config, gguf.GGUFWriter(path, "llama"), gguf.GGMLQuantizationType[format.upper()]
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_embedding_length(config["hidden_size"])
@@ -42,6 +37,5 @@ def write_gguf(checkpoint: Any, path: str, format: str, finish: Callable[[Any], 
             writer.add_tensor(stored_as, weight)
         else:
             writer.add_tensor(stored_as, gguf.quantize(weight, kind), raw_dtype=kind)
-    finish(writer)
     for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
         step()

@@ -19,6 +19,7 @@ from fuelcpu.torch._nodes import (
     aten,
     example,
     is_plain,
+    is_random,
     is_view,
     name_of,
     oddity,
@@ -107,10 +108,8 @@ class Survey:
 
     def _refusal(self, node: Node) -> str | None:
         if not rule_for(node.target) and node.target is not aten.copy_.default:
-            is_random = node.target is _fused.dropout_mask or torch.Tag.nondeterministic_seeded in getattr(
-                node.target, "tags", ()
-            )
-            return "it draws PyTorch's random numbers" if is_random else "we have no kernel for it"
+            draws = node.target is _fused.dropout_mask or is_random(node)
+            return "it draws PyTorch's random numbers" if draws else "we have no kernel for it"
         sources = [] if node.target is operator.getitem else node.all_input_nodes
         for source in (node, *(source for source in sources if source not in self.numbers)):
             for value in [*parts(example(source))] or [None]:
