@@ -42,6 +42,20 @@ static void attend(workspace *w, band *b, staged_tile *tile, real *result) {
         multiply_cached(&p);
 }
 
+// Rows that lie among other heads' are too far apart for the hardware to prefetch.
+static void fetch_cache(const kv_head *h, range keys) {
+    const int64_t size = dtype_size(h->call->p->kv_dtype);
+    for (const kv_cache *cache = &h->call->k; cache <= &h->call->v; cache++) {
+        for (int64_t key = keys.begin; cache->key != cache->width && key < keys.end; key++)
+            fetch_run(run_from(h, cache, key, keys.end).first, 0, cache->width * size);
+    }
+}
+
+// Part `at` of `parts`.
+FC_INLINE range part_of(range all, int64_t at, int64_t parts) {
+    return (range){all.begin + length_of(all) * at / parts, all.begin + length_of(all) * (at + 1) / parts};
+}
+
 int64_t bands_scratch(int64_t width) {
     int64_t rows = 2 * QUERY_TILE + 2 * KEY_TILE + TRANSPOSED_STRIDE;
     const int64_t words = HAS_BF16_DOT ? (QUERY_TILE + KEY_TILE) * word_row(width) : 0;
@@ -79,7 +93,10 @@ void attend_in_bands(const kv_head *h, range rows, range keys, partial state, ch
                       dv);
             tile.left = (matrix){transposed, REAL_DTYPE, false, TRANSPOSED_STRIDE, 1};
         }
-        for (int64_t at = 0; at < bands; at++) attend(w, &w->bands[at], &tile, results + at * PANEL * dv);
+        for (int64_t at = 0; at < bands; at++) {
+            fetch_cache(h, part_of(tile_from(some.end, keys), at, bands));
+            attend(w, &w->bands[at], &tile, results + at * PANEL * dv);
+        }
     }
     for (int64_t at = 0; at < bands; at++) {
         const band *b = &w->bands[at];

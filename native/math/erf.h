@@ -35,15 +35,18 @@ FC_INLINE vreal error_function(vreal x) {
     return flip_sign(choose(size < 1, erf_below_one(size), 1 - erfc_above_one(size)), sign_of(x));
 }
 
-// The normal distribution function. Taken from the tail, it does not cancel for negative x as 1 + erf does.
-FC_INLINE vreal normal_cdf(vreal x) {
-    vreal size = absolute(x);
+// The normal distribution function, in three steps. Taken from the tail, it does not cancel for negative x as 1 + erf
+// does.
 #if FC_WIDE
-    size *= 0.70710678118654752440;
-    vreal tail = choose(size < 1, 1 - erf_below_one(size), erfc_above_one(size)) / 2;
+FC_INLINE vreal normal_tail_argument(vreal x) { return absolute(x) * 0.70710678118654752440; }
+FC_INLINE vreal normal_tail(vreal size) { return choose(size < 1, 1 - erf_below_one(size), erfc_above_one(size)) / 2; }
 #else
-    vreal fitted = lesser_of(splat(6), size);
-    vreal tail = exp_nonpositive(mul_add(fitted, POLYNOMIAL(fitted, NORMAL_TAIL), -0.5f * size * size), -1);
-#endif
-    return choose(x < 0, tail, 1 - tail);
+FC_INLINE vreal normal_tail_argument(vreal x) {
+    const vreal size = absolute(x), fitted = lesser_of(splat(6), size);
+    return mul_add(fitted, POLYNOMIAL(fitted, NORMAL_TAIL), -0.5f * size * size);
 }
+FC_INLINE vreal normal_tail(vreal exponent) { return exp_nonpositive(exponent, -1); }
+#endif
+FC_INLINE vreal normal_cdf_of_tail(vreal x, vreal tail) { return choose(x < 0, tail, 1 - tail); }
+
+FC_INLINE vreal normal_cdf(vreal x) { return normal_cdf_of_tail(x, normal_tail(normal_tail_argument(x))); }
