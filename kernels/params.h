@@ -204,7 +204,8 @@ typedef struct {
     int64_t row, column, batch[FC_MAX_RANK];
 } fc_matrix_strides;
 
-// a [m, k], b [k, n], bias? [n], out [batch..., m, n]. A packed b is one matrix, and its strides are unused.
+// a [m, k], b [k, n], bias? [n], residual? [m, n], out [batch..., m, n]. A packed b is one matrix, and its strides are
+// unused. A residual is added before the activation, to one matrix of the working type.
 typedef struct {
     int64_t dtype, b_dtype, bias_dtype, activation, b_packed;
     int64_t b_ordinary; // as `pack` found it
@@ -251,7 +252,7 @@ typedef fc_qmatmul_params fc_packed_block_rows_params; // packed, indices, block
 typedef fc_qmatmul_params fc_nf4_matmul_params;        // x, codes, absmax, bias?, out
 typedef fc_qmatmul_params fc_nf4_quantize_params;      // w, absmax, codes
 typedef fc_qmatmul_params fc_nf4_dequantize_params;    // codes, absmax, out (f32)
-typedef fc_qmatmul_params fc_int8_matmul_params;       // x, codes, scales [n], bias?, out
+typedef fc_qmatmul_params fc_int8_matmul_params;       // x, codes, scales [n], bias?, residual?, out
 typedef fc_qmatmul_params fc_int8_quantize_params;     // w, scales, codes
 typedef fc_qmatmul_params fc_int8_dequantize_params;   // codes, scales, out (f32)
 typedef fc_qmatmul_params fc_int8_pack_params;         // codes, packed

@@ -22,7 +22,7 @@ static int64_t strided_bytes(checker *c, const fc_matmul_params *p, const fc_mat
 }
 
 void fc_check_matmul(checker *c, const fc_matmul_params *p) {
-    if (!expect_buffers(c, 4) || !expect_rank(c, p->rank)) return;
+    if (!expect_buffers(c, 5) || !expect_rank(c, p->rank)) return;
     if (p->dtype == FC_I8 || p->dtype == FC_U8)
         REQUIRE(c, !p->b_packed && !p->activation && !c->frame.buffers[2].data,
                 "integers take no packing, bias or activation");
@@ -38,7 +38,10 @@ void fc_check_matmul(checker *c, const fc_matmul_params *p) {
                  p->b_packed ? packed_bytes(c, p->b_dtype, p->n, p->k)
                              : strided_bytes(c, p, &p->b, p->b_dtype, p->k, p->n));
     expect_optional(c, 2, PRODUCT(c, p->n, dtype_size(p->bias_dtype)));
-    expect_output(c, 3, PRODUCT(c, checked_product(c, p->batch, p->rank), p->m, p->n, dtype_size(p->dtype)), 0);
+    REQUIRE(c, !c->frame.buffers[3].data || (p->rank == 0 && (p->dtype == FC_F32 || p->dtype == FC_F64)),
+            "a residual takes one matrix of f32 or f64");
+    expect_optional(c, 3, PRODUCT(c, p->m, p->n, dtype_size(p->dtype)));
+    expect_output(c, 4, PRODUCT(c, checked_product(c, p->batch, p->rank), p->m, p->n, dtype_size(p->dtype)), 0);
 }
 
 void fc_check_pack(checker *c, const fc_pack_params *p) {

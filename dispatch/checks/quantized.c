@@ -16,20 +16,20 @@ static int64_t weight_bytes(checker *c, int64_t format, int64_t n, int64_t k, bo
 
 static void expect_narrow_or_f32(checker *c, int64_t dtype) { expect_companion(c, "the float operand", dtype, FC_F32); }
 
-// The activations in slot 0, and the bias and output in the last two.
-static void expect_layer(checker *c, const fc_qmatmul_params *p) {
+// The activations in the first slot, the bias in its own, and the output in the last.
+static void expect_layer(checker *c, const fc_qmatmul_params *p, int64_t bias) {
     expect_narrow_or_f32(c, p->dtype);
     expect_companion(c, "bias", p->bias_dtype, p->dtype);
     expect_range(c, "the activation", p->activation, 0, FC_ACTIVATIONS - 1);
     expect_input(c, 0, PRODUCT(c, p->m, p->k, dtype_size(p->dtype)));
-    expect_optional(c, c->frame.count - 2, PRODUCT(c, p->n, dtype_size(p->bias_dtype)));
+    expect_optional(c, bias, PRODUCT(c, p->n, dtype_size(p->bias_dtype)));
     expect_output(c, c->frame.count - 1, PRODUCT(c, p->m, p->n, dtype_size(p->dtype)), 0);
 }
 
 void fc_check_qmatmul(checker *c, const fc_qmatmul_params *p) {
     expect_buffers(c, 4);
     expect_input(c, 1, weight_bytes(c, p->format, p->n, p->k, p->packed));
-    expect_layer(c, p);
+    expect_layer(c, p, 2);
 }
 
 void fc_check_quantize(checker *c, const fc_quantize_params *p) {
@@ -83,7 +83,7 @@ static int64_t expect_absmax(checker *c, int64_t slot, const fc_qmatmul_params *
 void fc_check_nf4_matmul(checker *c, const fc_nf4_matmul_params *p) {
     expect_buffers(c, 5);
     expect_input(c, 1, expect_absmax(c, 2, p));
-    expect_layer(c, p);
+    expect_layer(c, p, 3);
 }
 
 void fc_check_nf4_quantize(checker *c, const fc_nf4_quantize_params *p) {
@@ -106,10 +106,12 @@ static int64_t int8_bytes(checker *c, int64_t n, int64_t k, bool packed) {
 }
 
 void fc_check_int8_matmul(checker *c, const fc_int8_matmul_params *p) {
-    expect_buffers(c, 5);
+    if (!expect_buffers(c, 6)) return;
     expect_input(c, 1, int8_bytes(c, p->n, p->k, p->packed));
     expect_input(c, 2, PRODUCT(c, p->n, 4));
-    expect_layer(c, p);
+    REQUIRE(c, !c->frame.buffers[4].data || p->dtype == FC_F32, "a residual takes f32");
+    expect_optional(c, 4, PRODUCT(c, p->m, p->n, 4));
+    expect_layer(c, p, 3);
 }
 
 void fc_check_int8_quantize(checker *c, const fc_int8_quantize_params *p) {

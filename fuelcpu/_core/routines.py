@@ -170,7 +170,7 @@ PAD = _bytes("pad", "input fill_bytes?", optional="dtype")
 PAD_BACKWARD = Routine("pad_backward", flops=1, optional="item_bytes")
 
 _product = partial(Routine, flops=_product_flops, overhead_ns=100)
-MATMUL = _product("matmul", "a b bias?", optional="activation b_packed b_ordinary b_scale rank batch")
+MATMUL = _product("matmul", "a b bias? residual?", optional="activation b_packed b_ordinary b_scale rank batch")
 PACK = Routine("pack", optional="unpack row column", writes="out ordinary?")
 PACKED_ROWS = Routine("packed_rows", "packed indices")
 PANEL_ROWS = _bytes("panel_rows", "panels indices")
@@ -190,7 +190,9 @@ PACKED_BLOCK_ROWS = _bytes("packed_block_rows", "packed indices", optional=f"blo
 NF4_MATMUL = _product("nf4_matmul", "x w absmax bias?", optional=f"format packed activation {_LOOKUP}", works_in="f32")
 NF4_QUANTIZE = _bytes("nf4_quantize", "w absmax", optional=f"format packed {_LAYER} {_LOOKUP}")
 NF4_DEQUANTIZE = _bytes("nf4_dequantize", "w absmax", optional=f"{NF4_QUANTIZE.optional} dtype")
-INT8_MATMUL = _product("int8_matmul", "x w scales bias?", optional=f"{NF4_MATMUL.optional} block_size", works_in="f32")
+INT8_MATMUL = _product(
+    "int8_matmul", "x w scales bias? residual?", optional=f"{NF4_MATMUL.optional} block_size", works_in="f32"
+)
 INT8_QUANTIZE = _bytes("int8_quantize", "w scales", optional=f"format {QUANTIZE.optional}")
 INT8_DEQUANTIZE = _bytes("int8_dequantize", "w scales", optional=f"format {DEQUANTIZE.optional}")
 INT8_PACK = _bytes("int8_pack", optional=INT8_DEQUANTIZE.optional)

@@ -41,6 +41,10 @@ class WeightFormat(NamedTuple):
     def has_block_size(self) -> bool:
         return "absmax" in self.extras
 
+    @property
+    def takes_residual(self) -> bool:
+        return "residual?" in self.multiply.reads
+
 
 def _ggml(name: str, activation_block: int = 32, spelling: str = "") -> WeightFormat:
     used = routines.QMATMUL, routines.PACK_BLOCKS, routines.QUANTIZE, routines.DEQUANTIZE

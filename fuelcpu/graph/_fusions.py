@@ -14,7 +14,7 @@ from fuelcpu.dispatch import Entry, KernelTable, default_table
 from fuelcpu.graph._ir import Graph, Node, Value, Weight
 from fuelcpu.graph._lowering import Lowered, node_of
 from fuelcpu.ops._conv import TRANSPOSED
-from fuelcpu.ops._products import PRODUCT
+from fuelcpu.ops._products import PRODUCT, RESIDUAL_LAYER
 from fuelcpu.ops._registry import OPS, OpDef
 
 # A core's rough rates. Only their ratio matters, since costs are only compared.
@@ -71,7 +71,9 @@ def generalise(graph: Graph) -> None:
 
 
 def _is_open_product(first: Node, link: Value, second: Node) -> bool:
-    fits = first.call.op in (LINEAR, PRODUCT, CONV, TRANSPOSED) and short_name(link.form.dtype) in FLOATS
+    fits = (
+        first.call.op in (LINEAR, RESIDUAL_LAYER, PRODUCT, CONV, TRANSPOSED) and short_name(link.form.dtype) in FLOATS
+    )
     return fits and second.results[0].form.size == link.form.size and not first.arguments["activation"]
 
 
@@ -99,6 +101,19 @@ def _bias_into_product(first: Node, link: Value, second: Node) -> Node | None:
         return None
     vector = bias._replace(form=bias.form.viewed(lambda x: x.reshape(-1, copy=False))[0][0]) if len(sizes) > 1 else bias
     return in_place_of(second, first.call.op, arguments | {"bias": vector}, first)
+
+
+def _residual_into_layer(first: Node, link: Value, second: Node) -> Node | None:
+    """Only in the working types, where the sum is rounded no less than it was."""
+    if first.call.op is not LINEAR or link.form.dtype.itemsize < 4 or not _is_open_product(first, link, second):
+        return None
+    residual, arguments = _other_operand(link, second), first.arguments
+    shape = first.results[0].form.shape
+    if not residual or not residual.form.is_dense or residual.form.shape != link.form.shape:
+        return None
+    if type(weight := arguments["w"]) is Weight and not weight.coding.kind.takes_residual:
+        return None
+    return in_place_of(second, RESIDUAL_LAYER, arguments | {"residual": residual.reshaped(shape)}, first)
 
 
 def _activation_into_product(first: Node, link: Value, second: Node) -> Node | None:
@@ -140,10 +155,11 @@ def _add_layer_norm(first: Node, link: Value, second: Node) -> Node | None:
 # Each rule with the ops that may come second. A rule is tried on the whole graph before the next.
 _RULES = [
     (_bias_into_product, {OPS["add"]}),
+    (_add_layer_norm, {OPS["layer_norm"]}),
+    (_residual_into_layer, {OPS["add"]}),
     (_silu_mul, {OPS["mul"]}),
     (_activation_into_product, {OPS[name] for name in ACTIVATIONS if name}),
     (_bias_gelu, set(_GELUS)),
-    (_add_layer_norm, {OPS["layer_norm"]}),
 ]
 
 

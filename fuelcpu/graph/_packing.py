@@ -11,12 +11,12 @@ from fuelcpu.graph._constants import Constants
 from fuelcpu.graph._fusions import CONV, LINEAR, in_place_of
 from fuelcpu.graph._ir import Graph, Kind, Node, Value, Weight, form_of
 from fuelcpu.graph._memory import Memory
-from fuelcpu.ops._products import PRODUCT
+from fuelcpu.ops._products import PRODUCT, RESIDUAL_LAYER
 from fuelcpu.ops._registry import OPS, OpDef
 
 _WIDEST_VECTOR = 16
 _LOOKUP, _CONV1D = OPS["index_select"], OPS["conv1d"]
-_ON_WEIGHTS = {LINEAR, PRODUCT, CONV, _CONV1D, _LOOKUP, OPS["grouped_linear"]}
+_ON_WEIGHTS = {LINEAR, RESIDUAL_LAYER, PRODUCT, CONV, _CONV1D, _LOOKUP, OPS["grouped_linear"]}
 
 
 def _product_as_layer(a: Value, b: Value, reorders: bool, **rest: Any) -> dict[str, Any] | None:

@@ -26,8 +26,10 @@ _quantized_op = family("quantised", costly=True, axes="")
 _SQUARE = "m:m=768 k:k=768 n:n=768"
 
 
-@Planner("a b bias?")
-def _matmul(a: Spec, b: Spec, bias: Spec | None, a_strides: Shape, b_strides: Shape, activation: Any = None) -> Call:
+@Planner("a b bias? -?")
+def _matmul(
+    a: Spec, b: Spec, bias: Spec | None, _: None, a_strides: Shape, b_strides: Shape, activation: Any = None
+) -> Call:
     tag = a.tag((*FLOATS, "i8", "u8") if bias is None else FLOATS)
     b.expect_dtype_of(a)
     a.expect_rank(1, or_more=True)
@@ -46,7 +48,7 @@ def _matmul(a: Spec, b: Spec, bias: Spec | None, a_strides: Shape, b_strides: Sh
     fields |= {"dtype": tag, "b_dtype": tag, "bias_dtype": vector_tag(bias, tag, n), "m": m, "n": n, "k": k}
     fields["activation"] = activation_name(activation)
     shape = batch + (m,) * (len(a.shape) > 1) + (n,) * (len(b.shape) > 1)
-    return Call(routines.MATMUL, fields, shape, a.dtype, strided=a_in_place << 3 | b_in_place << 2)
+    return Call(routines.MATMUL, fields, shape, a.dtype, strided=a_in_place << 4 | b_in_place << 3)
 
 
 @_op(
@@ -62,19 +64,19 @@ def matmul(a: Operand, b: Operand, *, out: Out = None) -> Array:
     of b. An integer product is exact, and is clamped to its type once, at the end.
     """
     a, b = intake("a", a), intake("b", b)
-    return run(_matmul, (a.strides, b.strides), out, a, b, None)
+    return run(_matmul, (a.strides, b.strides), out, a, b, None, None)
 
 
 @_op(Sample("m:m=16 k:k=2048 n:n=2048"), axes="*mk kn n")
 def fused_linear(a: Operand, b: Operand, bias: Operand, *, out: Out = None) -> Array:
     """matmul(a, b) + bias, for b `[..., k, n]` and bias `[n]`, with no rounding to a narrow type in between."""
     a, b = intake("a", a), intake("b", b)
-    return run(_matmul, (a.strides, b.strides), out, a, b, intake("bias", bias))
+    return run(_matmul, (a.strides, b.strides), out, a, b, intake("bias", bias), None)
 
 
 def _general_product(a: Operand, b: Operand, bias: Operand | None = None, activation: str | None = None) -> Array:
     a, b = intake("a", a), intake("b", b)
-    return run(_matmul, (a.strides, b.strides, activation), None, a, b, bias)
+    return run(_matmul, (a.strides, b.strides, activation), None, a, b, bias, None)
 
 
 PRODUCT = OpDef(_general_product, "products", name="matmul", key="linear")
@@ -93,11 +95,12 @@ def _layer_fields(x: Spec, shape: Shape, bias: Spec | None, activation: Any) -> 
     }
 
 
-@Planner("x w bias?")
+@Planner("x w bias? residual?")
 def _dense(
     x: Spec,
     w: Spec,
     bias: Spec | None,
+    _residual: Spec | None,
     coding: Coding | None,
     activation: Any,
     x_strides: Shape,
@@ -116,24 +119,27 @@ def _dense(
         fields["b"] = {"row": steps[1], "column": steps[0]}
     if row := row_stride(x, x_strides):
         fields["a"] = {"row": row, "column": 1}
-    return Call(routines.MATMUL, fields, (*x.shape[:-1], w.shape[0]), x.dtype, strided=bool(row) << 3 | in_place << 2)
+    return Call(routines.MATMUL, fields, (*x.shape[:-1], w.shape[0]), x.dtype, strided=bool(row) << 4 | in_place << 3)
 
 
 def _plan_coded(x: Spec, *rest: Any) -> Call:
-    *_, bias, coding, activation = rest
+    coding, activation = rest[-2:]
+    bias = rest[1 + len(coding.kind.extras)]
     x.tag(QUANTIZED_INPUTS)
     fields = {**coding.fields(), **_layer_fields(x, coding.shape, bias, activation), "m": math.prod(x.shape[:-1])}
     return Call(coding.kind.multiply, fields, (*x.shape[:-1], coding.shape[0]), x.dtype)
 
 
 _PLANNERS: dict[str | None, Planner] = {
-    name: Planner(" ".join(["x w", *format.extras, "bias?"]))(_plan_coded)
+    name: Planner(" ".join(["x w", *format.extras, "bias?", *["residual?"] * format.takes_residual]))(_plan_coded)
     for name, format in FORMATS.items()
     if format.multiply is not routines.MATMUL
 }
 
 
-def _apply(x: Any, w: PackedWeight | QuantizedWeight, bias: Any, activation: Any, out: Any) -> Array:
+def _apply(
+    x: Any, w: PackedWeight | QuantizedWeight, bias: Any, activation: Any, out: Any, residual: Any = None
+) -> Array:
     coding = w._coding
     if len(coding.shape) != 2:
         raise FuelValueError(f"w has shape {coding.shape}, expected 2 axes")
@@ -142,9 +148,9 @@ def _apply(x: Any, w: PackedWeight | QuantizedWeight, bias: Any, activation: Any
         _layer_fields(Spec("x", x.shape, x.dtype), coding.shape, None, activation)
         x = select_along(x, np.frombuffer(coding.order, np.int32), -1)
     if plan := _PLANNERS.get(coding.format):
-        return run(plan, (coding, activation), out, x, *w._parts, bias)
+        return run(plan, (coding, activation), out, x, *w._parts, bias, *[residual] * coding.kind.takes_residual)
     x = intake("x", x)
-    return run(_dense, (coding, activation, x.strides), out, x, w._parts[0], bias)
+    return run(_dense, (coding, activation, x.strides), out, x, w._parts[0], bias, residual)
 
 
 def _layer(variant: str, m: int, k: int, n: int, **more: Any) -> Sample:
@@ -164,10 +170,20 @@ def linear(
 
     With f32 x, w and bias may be any narrower float. Sums are in f32, or f64 for f64.
     """
+    return _residual_layer(x, w, bias, None, activation, out=out)
+
+
+def _residual_layer(
+    x: Operand, w: Weight, bias: Operand | None, residual: Operand | None, activation: str | None, *, out: Out = None
+) -> Array:
     if isinstance(w, (PackedWeight, QuantizedWeight)):
-        return _apply(x, w, bias, activation, out)
+        return _apply(x, w, bias, activation, out, residual)
     x, w = intake("x", x), intake("w", w)
-    return run(_dense, (None, activation, x.strides, w.strides), out, x, w, bias)
+    return run(_dense, (None, activation, x.strides, w.strides), out, x, w, bias, residual)
+
+
+RESIDUAL_LAYER = OpDef(_residual_layer, "products", name="linear")
+"""What the graph makes of `linear` and an `add` of the result's size. Its weight's format must take a residual."""
 
 
 @Planner("x w scales? bias? ids")

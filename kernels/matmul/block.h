@@ -45,6 +45,7 @@ struct block {
     // The last pass, which a block with no `out` leaves to its caller, though compute_by_panels adds the bias.
     real scale; // 0 for none
     const real *bias, *row_bias;
+    const real *residual; // laid out as `out` is
     fc_activation activation;
     void *out;
     int64_t out_row;
@@ -65,7 +66,7 @@ typedef void block_method(const block *);
 #define compute_narrow FC_NAME(compute_narrow)
 #define compute_integers FC_NAME(compute_integers)
 
-// Scales, adds the bias, applies the activation and narrows.
+// Scales, adds the bias and the residual, applies the activation and narrows.
 void finish_rows(const block *work, int64_t begin, int64_t end);
 
 // These all sum in the same order.

@@ -131,6 +131,7 @@ static void finish_columns(const block *work, int64_t begin, int64_t end) {
     part.columns = end - begin;
     part.sums += begin;
     part.out = element_at(work->a.dtype, work->out, begin);
+    if (work->residual) part.residual += begin;
     part.bias = work->bias && work->scale ? work->bias + begin : NULL;
     finish_rows(&part, 0, work->rows);
 }

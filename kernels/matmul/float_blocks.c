@@ -19,11 +19,23 @@ FC_INLINE void add_to_row(real *sums, int64_t count, real term) {
     for (; at < count; at++) sums[at] += term;
 }
 
+// It prefetches the row that lies `ahead` bytes on.
+FC_INLINE void add_row(real *sums, const real *terms, int64_t count, int64_t ahead) {
+    int64_t at = 0;
+    UNROLL_BY_4
+    for (; at + LANES <= count; at += LANES) {
+        fetch_lines(terms + at, ahead, 1);
+        store(sums + at, load(sums + at) + load(terms + at));
+    }
+    for (; at < count; at++) sums[at] += terms[at];
+}
+
 void finish_rows(const block *work, int64_t begin, int64_t end) {
     const real *bias = work->bias, scale = work->scale;
     const int64_t columns = work->columns;
     const fc_dtype dtype = work->a.dtype;
-    if (!work->out || (work->out == work->sums && !scale && !bias && !work->row_bias && !work->activation)) return;
+    const bool changes = scale || bias || work->row_bias || work->residual || work->activation;
+    if (!work->out || (work->out == work->sums && !changes)) return;
     for (int64_t row = begin; row < end; row++) {
         real *sums = work->sums + row * work->sums_row;
         void *out = element_at(dtype, work->out, row * work->out_row);
@@ -35,6 +47,8 @@ void finish_rows(const block *work, int64_t begin, int64_t end) {
             store_some(REAL_DTYPE, sums, at, count, x);
         }
         if (work->row_bias) add_to_row(sums, columns, work->row_bias[row]);
+        if (work->residual)
+            add_row(sums, work->residual + row * work->out_row, columns, 4 * work->out_row * REAL_BYTES);
         activate_into(work->activation, dtype, out, sums, columns);
     }
 }

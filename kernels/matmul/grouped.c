@@ -33,19 +33,21 @@ static fc_status multiply_rows(const fc_frame *frame, int64_t expert, void *x, v
     const int64_t size = dtype_size(p->dtype);
     const fc_buffer input = {x, rows * p->k * size}, result = {out, rows * p->n * size};
     const fc_buffer weight = share_of(frame, WEIGHT, expert), bias = share_of(frame, BIAS, expert);
-    const fc_buffer plain[] = {input, weight, bias, result};
 #if !FC_WIDE
-    const fc_buffer scaled[] = {input, weight, share_of(frame, EXTRA, expert), bias, result};
+    const fc_buffer extra = share_of(frame, EXTRA, expert), blocks[] = {input, weight, bias, result};
+    const fc_buffer scaled[] = {input, weight, extra, bias, result},
+                    bytes[] = {input, weight, extra, bias, {0}, result};
     const fc_qmatmul_params coded = {p->format, p->block_size, p->packed,     p->n,
                                      p->k,      p->dtype,      p->bias_dtype, .m = rows};
-    if (p->product == FC_BY_QMATMUL) return FC_NAME(qmatmul)(&(fc_frame){plain, 4, &coded, frame->error});
+    if (p->product == FC_BY_QMATMUL) return FC_NAME(qmatmul)(&(fc_frame){blocks, 4, &coded, frame->error});
     if (p->product == FC_BY_NF4_MATMUL) return FC_NAME(nf4_matmul)(&(fc_frame){scaled, 5, &coded, frame->error});
-    if (p->product == FC_BY_INT8_MATMUL) return FC_NAME(int8_matmul)(&(fc_frame){scaled, 5, &coded, frame->error});
+    if (p->product == FC_BY_INT8_MATMUL) return FC_NAME(int8_matmul)(&(fc_frame){bytes, 6, &coded, frame->error});
 #endif
+    const fc_buffer plain[] = {input, weight, bias, {0}, result};
     const fc_matmul_params dense = {
         p->dtype,  p->weight_dtype, p->bias_dtype,  .b_packed = p->packed, .b_ordinary = p->ordinary, .m = rows,
         .n = p->n, .k = p->k,       .a = {p->k, 1}, .b = {1, p->k},        .b_scale = p->scale};
-    return FC_NAME(matmul)(&(fc_frame){plain, 4, &dense, frame->error});
+    return FC_NAME(matmul)(&(fc_frame){plain, 5, &dense, frame->error});
 }
 
 // A counting sort, which leaves in `ends` where each expert's pairs end.

@@ -49,6 +49,8 @@ static block block_at(const plan *job, int64_t item, real *bias) {
     work.a.data = element_at(p->dtype, work.a.data, at.offset[A]);
     work.b.data = element_at(p->b_dtype, work.b.data, at.offset[B]);
     work.out = element_at(p->dtype, operand(job->all.frame, OUT), (batch * job->all.m + row) * p->n + column);
+    if (operand(job->all.frame, RESIDUAL))
+        work.residual = (real *)operand(job->all.frame, RESIDUAL) + row * p->n + column;
     if (operand(job->all.frame, BIAS))
         work.bias = widened(p->bias_dtype, element_at(p->bias_dtype, operand(job->all.frame, BIAS), column),
                             work.columns, bias);
@@ -194,7 +196,8 @@ fc_status FC_NAME(matmul)(const fc_frame *frame) {
     fold_batches(&job);
     job.method = choose_method(&job, p->n, p->k);
     fc_status status;
-    if (job.method != compute_narrow && !is_integer(p->dtype) && multiply_in_lanes(&job.all, &status)) return status;
+    const bool may_take_lanes = job.method != compute_narrow && !is_integer(p->dtype) && !operand(frame, RESIDUAL);
+    if (may_take_lanes && multiply_in_lanes(&job.all, &status)) return status;
     if ((status = pack_if_reused(&job, p->n, p->k))) return status;
 
     const bool deep = p->k > DEEP && !is_integer(p->dtype);

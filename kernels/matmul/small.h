@@ -3,7 +3,7 @@
 #include "kernels/matmul/panels.h"
 #include "native/walk.h"
 
-enum { A, B, BIAS, OUT };
+enum { A, B, BIAS, RESIDUAL, OUT };
 
 // The operands of a call. Its batches that share b have become more rows.
 typedef struct {

@@ -10,7 +10,7 @@
 #include "kernels/quantized/int8.h"
 #include "native/cpu.h"
 
-enum { X, CODES, SCALES, BIAS, OUT };
+enum { X, CODES, SCALES, BIAS, RESIDUAL, OUT };
 enum {
     BLOCK_COLUMNS = 2048,
     STREAMED_BLOCK_COLUMNS = 512,
@@ -211,6 +211,7 @@ static void compute_columns(const plan *job, const slab *s, int64_t row, int64_t
     _Alignas(CACHE_LINE) real scales[FINISHED_COLUMNS] = {0}, bias[FINISHED_COLUMNS];
     block work = {.a.dtype = p->dtype, .rows = s->rows, .columns = columns, .k = p->k, .activation = p->activation};
     work.out = element_at(p->dtype, operand(job->frame, OUT), row * p->n + column), work.out_row = p->n;
+    if (operand(job->frame, RESIDUAL)) work.residual = (real *)operand(job->frame, RESIDUAL) + row * p->n + column;
     const bool direct = p->dtype == FC_F32 && columns % LANES == 0;
     work.sums = direct ? work.out : s->sums, work.sums_row = direct ? p->n : SUMS_ROW;
     memcpy(scales, (real *)operand(job->frame, SCALES) + column, (size_t)columns * REAL_BYTES);

@@ -26,6 +26,8 @@ QUANTIZED, NF4 = ops.quantize(new(16, 32), "q8_0"), ops.quantize(W, "nf4", 16)
         (lambda x, y: ops.gelu_erf(x + BIAS), ["bias_gelu"]),
         (lambda x, y: ops.layer_norm(x + y, BIAS, eps=0.1), ["add_layer_norm"]),
         (lambda x, y: y * ops.silu(x), ["silu_mul"]),
+        (lambda x, y: ops.relu(y + ops.linear(x, W, BIAS)), ["linear"]),
+        (lambda x, y: ops.relu(ops.linear(x, W)) + y, ["linear", "add"]),
         # A bias along the wrong axis, a sum that is needed elsewhere, and a fusion that would repeat work.
         (lambda x, y: ops.linear(x, W) + BIAS[:, None], ["linear", "add"]),
         (lambda x, y: ops.relu(ops.linear(x, W, None, "silu")), ["linear", "relu"]),
@@ -54,6 +56,16 @@ def test_fusions(function, expected):
     compiled = fuelcpu.compile(function)
     assert [step.op for step in compiled.plan(x, y).steps] == expected
     np.testing.assert_allclose(compiled(x.copy(), y), function(x.copy(), y), atol=1e-5)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("weight", [np.asarray, ops.pack, lambda w: ops.pack(ops.quantize(w, "int8"))])
+def test_a_residual_rides_on_a_layer(weight, isa):
+    for m, k, n in [(1, 64, 37), (3, 8, 2), (7, 700, 100), (70, 64, 530)]:
+        w, bias = weight(new(n, k)), new(n)
+        compiled, given = fuelcpu.compile(lambda x, y, w=w, b=bias: y + ops.linear(x, w, b)), (new(m, k), new(m, n))
+        assert len(compiled.plan(*given).steps) == 1
+        np.testing.assert_allclose(compiled(*given), given[1] + ops.linear(given[0], w, bias), atol=2e-6 * k**0.5)
 
 
 @pytest.mark.parametrize(("cost", "steps"), [(1, 1), (3, 2), (None, 2)])
