@@ -12,7 +12,7 @@ from gguf_writer import write_gguf
 
 checkpoints, generate = example("checkpoints"), example("generate")
 
-NEW_TOKENS, CONTEXT, FORMATS = 32, 1024, ("q4_0", "q8_0")
+NEW_TOKENS, CONTEXT, FORMATS = 32, 1024, ("q4_0", "q4_k", "q8_0")
 
 Greedy = Callable[[list[int], int], Iterator[int]]
 Timed = Callable[[list[int], int], list[float]]
@@ -35,6 +35,16 @@ def with_llama_cpp(file: str, threads: int, flash: bool) -> Greedy:
             yield tokens[0]
 
     return greedy
+
+
+def requantise_to_q4_k(source: str, target: str) -> None:
+    """llama.cpp's Q4_K_M, which gives a wider format to some layers and to rows that are not whole blocks."""
+    import llama_cpp
+
+    options = llama_cpp.llama_model_quantize_default_params()
+    options.ftype, options.allow_requantize = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_K_M, True
+    if llama_cpp.llama_model_quantize(source.encode(), target.encode(), options):
+        raise RuntimeError(f"llama.cpp could not quantise {source}")
 
 
 def with_transformers(name: str, threads: int) -> Greedy:
@@ -120,8 +130,9 @@ def main() -> None:
     ]
     contenders += [] if args.quantised_only else ["backend q4_0", "fuelcpu stored", "transformers f32"]
     with tempfile.TemporaryDirectory() as folder:
-        for format in FORMATS:
+        for format in ("q4_0", "q8_0"):
             write_gguf(checkpoints.load(args.model), f"{folder}/{format}.gguf", format)
+        requantise_to_q4_k(f"{folder}/q8_0.gguf", f"{folder}/q4_k.gguf")
         results = take_turns(rates, contenders, args.prompt_tokens, args.model, folder, args.threads)
     print(f"{args.prompt_tokens}-token prompt, {args.threads} threads, tokens/s, best of {ROUNDS}")
     for name, runs in results.items():

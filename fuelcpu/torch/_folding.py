@@ -6,6 +6,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from fuelcpu.torch import _fused, _precision
+from fuelcpu.torch._layouts import prefer_pixels
 from fuelcpu.torch._nodes import (
     FLOATS,
     arguments,
@@ -18,10 +19,12 @@ from fuelcpu.torch._nodes import (
     is_random,
     is_view,
     parts,
-)  # fmt: skip
+)
 from fuelcpu.torch._patterns import drop_unused, is_pure
 
 _GROUPED = ("transformers::grouped_mm_fallback", "aten::_grouped_mm")
+_CONVOLUTIONS = (aten.convolution.default, _fused.convolution_to_pixels)
+_DEEP = 8
 
 
 def _elements(nodes: Any) -> Any:
@@ -92,24 +95,48 @@ def _hoist(node: Node, user: Node) -> None:
         user.prepend(node)
 
 
-def _mark_weight(node: Node, fixed: set[Node], precision: str | None) -> None:
-    weight = node.args[1]
-    if weight not in fixed or not is_plain(weight) or example(weight).dtype not in FLOATS or not _elements([weight]):
-        return
-    if node.target is _fused.linear and precision == "int8" and _precision.suits_rotation(example(weight)):
-        rotated, balance = (
-            inserted(node, _fused.packed, weight, "rotated_linear"),
-            inserted(node, _fused.balance, weight),
-        )
-        become(node, _fused.rotated_linear, node.args[0], rotated, node.args[2], balance)
-    elif node.target is _fused.linear:
-        node.update_arg(1, inserted(node, _fused.packed, weight, "linear"))
-    elif node.target is aten.convolution.default:
-        if not node.args[6] and example(weight).ndim <= 4:
-            node.update_arg(1, inserted(node, _fused.packed, weight, "convolution"))
-    elif example(node.args[0]).ndim + 1 == example(weight).ndim == 3 and not any(arguments(node)[3:]):
-        experts = inserted(node, _fused.packed, inserted(node, aten.transpose.int, weight, 1, 2), "linear")
-        become(node, _fused.grouped_linear, node.args[0], experts, node.args[2])
+def _outer_layers(graph: Graph) -> set[Node]:
+    """Of a deep model: the first, whose errors every other layer takes in, and those whose results the caller gets."""
+    depth: dict[Node, int] = {}
+    for node in graph.nodes:
+        depth[node] = max(map(depth.__getitem__, node.all_input_nodes), default=0) + (node.target is _fused.linear)
+    layers, given_away = graph.find_nodes(op="call_function", target=_fused.linear), escaping(graph)
+    return {x for x in layers if depth[x] == 1 or x in given_away} if depth[graph.output_node()] >= _DEEP else set()
+
+
+def _mark_layer(node: Node, precision: str | None, is_outer: bool) -> None:
+    x, weight, bias = node.args
+    rotates = precision == "int8" and _precision.suits_rotation(example(weight))
+    if rotates and not is_outer:
+        balance = inserted(node, _fused.balance, weight)
+        become(node, _fused.rotated_linear, x, inserted(node, _fused.packed, weight, "narrow", balance), bias, balance)
+    else:
+        use = "exact" if "is_convolution" in node.meta else "wide" if rotates else "narrow"
+        node.update_arg(1, inserted(node, _fused.packed, weight, use))
+
+
+def _mark_weights(graph: Graph, fixed: set[Node], precision: str | None) -> None:
+    outer = _outer_layers(graph)
+    for node in [*graph.nodes]:
+        is_grouped = hasattr(node.target, "_schema") and node.target.name() in _GROUPED
+        if node in fixed or not (is_grouped or node.target in (_fused.linear, *_CONVOLUTIONS)):
+            continue
+        weight = node.args[1]
+        if (
+            weight not in fixed
+            or not is_plain(weight)
+            or example(weight).dtype not in FLOATS
+            or not _elements([weight])
+        ):
+            continue
+        if node.target is _fused.linear:
+            _mark_layer(node, precision, node in outer)
+        elif not is_grouped:
+            if not node.args[6] and example(weight).ndim <= 4:
+                node.update_arg(1, inserted(node, _fused.packed, weight, "convolution"))
+        elif example(node.args[0]).ndim + 1 == example(weight).ndim == 3 and not any(arguments(node)[3:]):
+            experts = inserted(node, _fused.packed, inserted(node, aten.transpose.int, weight, 1, 2), "narrow")
+            become(node, _fused.grouped_linear, node.args[0], experts, node.args[2])
 
 
 def fold(graph: Graph, weights: Collection[Node], precision: str | None) -> None:
@@ -123,8 +150,5 @@ def fold(graph: Graph, weights: Collection[Node], precision: str | None) -> None
     for layers in (layers for layers in sharing.values() if len(layers) > 1):
         _merge_layers(layers)
     drop_unused(graph)
-    fixed = constants(graph, weights)
-    for node in [*graph.nodes]:
-        is_grouped = hasattr(node.target, "_schema") and node.target.name() in _GROUPED
-        if (is_grouped or node.target in (_fused.linear, aten.convolution.default)) and node not in fixed:
-            _mark_weight(node, fixed, precision)
+    prefer_pixels(graph, constants(graph, weights))
+    _mark_weights(graph, constants(graph, weights), precision)

@@ -41,10 +41,10 @@ class _Watch:
         self.key, self.stamp = id(tensor), _Stamp([tensor])
         self.dependants: dict[Any, Callable[[], Any]] = {}
         # PyTorch refuses to swap a tensor to which there is a weak reference.
-        self._references = [weakref.ref(tensor.untyped_storage(), self.end)]
+        self._reference: Any = weakref.ref(tensor.untyped_storage(), self.end)
 
     def end(self, _: Any = None, watches: dict[int, "_Watch"] = _watches) -> None:
-        self._references.clear()
+        self._reference = None
         watches.pop(self.key, None)
         while self.dependants:
             self.dependants.popitem()[1]()
@@ -117,7 +117,5 @@ class Recipe:
         for node in (node for node in self._spelled if node not in values):
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
             is_last = node is self._node and node.target is _fused.packed
-            values[node] = (
-                _precision.packed(args[0], args[1], self._precision) if is_last else node.target(*args, **kwargs)
-            )
+            values[node] = _precision.packed(self._precision, *args) if is_last else node.target(*args, **kwargs)
         return values[self._node]

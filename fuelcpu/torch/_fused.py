@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-aten = torch.ops.aten
+from fuelcpu.torch._nodes import aten
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -26,8 +26,13 @@ def grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     return y
 
 
-def packed(weight: Tensor, use: str) -> Tensor:
-    """Marks a frozen weight, which is for a "linear", a "rotated_linear" or a "convolution"."""
+def convolution_to_pixels(*args: Any) -> Tensor:
+    """Our result has each pixel's channels together."""
+    return aten.convolution(*args)
+
+
+def packed(weight: Tensor, use: str, balance: Tensor | None = None) -> Tensor:
+    """Marks a frozen weight: a "convolution"'s, or a layer's that is kept "exact", "wide" or "narrow"."""
     return weight
 
 

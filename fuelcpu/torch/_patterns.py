@@ -22,7 +22,7 @@ from fuelcpu.torch._nodes import (
     is_plain,
     is_view,
     same_sizes,
-)  # fmt: skip
+)
 
 Found = dict[str, Any]
 

@@ -4,7 +4,6 @@ import torch
 
 from fuelcpu import PackedWeight, ops
 from fuelcpu._core.errors import FuelValueError
-from fuelcpu.torch._fused import balance
 
 _BY_WIDTH = ("q2_k", "q3_k", "q4_k", "q4_0", "q4_1", "q5_k", "q5_0", "q5_1", "q6_k", "q8_0")
 _WIDER = {
@@ -30,24 +29,20 @@ def run_length(k: int) -> int:
 
 
 def suits_rotation(weight: torch.Tensor) -> bool:
-    """A small layer gains little time from the coarser scales. f16 has too little range for balanced activations."""
-    return (
-        bool(run_length(weight.shape[1]))
-        and weight.numel() >= 512 * 512
-        and weight.dtype in (torch.float32, torch.bfloat16)
-    )
+    """A small layer would not repay rotating its input. f16 has too little range for balanced activations."""
+    n, k = weight.shape
+    return bool(run_length(k)) and min(n, k) >= 128 and weight.dtype in (torch.float32, torch.bfloat16)
 
 
-def packed(weight: torch.Tensor, use: str, precision: str | None) -> PackedWeight:
+def packed(precision: str | None, weight: torch.Tensor, use: str, balance: torch.Tensor | None = None) -> PackedWeight:
     if use == "convolution":
         return ops.pack(weight if weight.ndim == 4 else weight.unsqueeze(2))
-    if precision is None or weight.dtype == torch.float64:
+    if precision is None or use == "exact" or weight.dtype == torch.float64:
         return ops.pack(weight)
     dtype = weight.dtype
-    if is_rotated := use == "rotated_linear":
-        rotated = ops.hadamard(weight.float(), 1 / balance(weight).float(), run_length(weight.shape[1]))
-        weight = torch.from_numpy(rotated)
-    for format in _choices(precision, is_rotated) if precision != "bf16" else ():
+    if balance is not None:
+        weight = torch.from_numpy(ops.hadamard(weight.float(), 1 / balance.float(), run_length(weight.shape[1])))
+    for format in () if precision == "bf16" or use == "wide" else _choices(precision, balance is not None):
         try:
             return ops.pack(ops.quantize(weight, format))
         except FuelValueError:

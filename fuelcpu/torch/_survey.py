@@ -27,7 +27,7 @@ from fuelcpu.torch._nodes import (
     root_of,
     same_sizes,
     writes,
-)  # fmt: skip
+)
 from fuelcpu.torch._options import Options
 from fuelcpu.torch._patterns import recognise
 from fuelcpu.torch._symbols import SYMBOLIC, Symbols

@@ -36,7 +36,7 @@ def _of_patches(x: X, weight: X, bias: X) -> X:
 
 
 @translates("convolution")
-def _convolution(site: Site, x: X, weight: Any, bias: X, *options: Any) -> X:
+def _convolution(site: Site, x: X, weight: Any, bias: X, *options: Any, to_pixels: bool = False) -> X:
     stride, padding, dilation, transposed, extra, groups = options
     if (
         x.ndim == 5
@@ -51,9 +51,14 @@ def _convolution(site: Site, x: X, weight: Any, bias: X, *options: Any) -> X:
         y = ops.conv_transpose2d(image, weight, bias, stride, padding, extra, dilation, groups)
     elif not image._value.form.is_dense and (pixels := moved(image, 1, -1))._value.form.is_dense:
         y = moved(ops.conv2d(pixels, weight, bias, stride, padding, dilation, groups, layout="b01f_oi01_b01f"), -1, 1)
+    elif to_pixels:
+        y = moved(ops.conv2d(image, weight, bias, stride, padding, dilation, groups, layout="bf01_oi01_b01f"), -1, 1)
     else:
         y = ops.conv2d(image, weight, bias, stride, padding, dilation, groups)
     return without_axes(y, [2]) if x.ndim == 3 else y
+
+
+translates(_fused.convolution_to_pixels)(partial(_convolution, to_pixels=True))
 
 
 @translates("convolution_backward")

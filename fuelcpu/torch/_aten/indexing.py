@@ -22,7 +22,7 @@ from fuelcpu.torch._aten.arrays import (
     to,
     with_axis,
     without_axes,
-)  # fmt: skip
+)
 from fuelcpu.torch._aten.movement import writable
 from fuelcpu.torch._aten.pointwise import add, both, div, fill_value, ge, lt, mul, ne, scaled, where, wide
 from fuelcpu.torch._aten.table import Site, expect, translates

@@ -25,7 +25,7 @@ from fuelcpu.torch._aten.arrays import (
     strided,
     to,
     with_axis,
-)  # fmt: skip
+)
 from fuelcpu.torch._aten.pointwise import eq, fill_value
 from fuelcpu.torch._aten.table import Site, expect, translates
 from fuelcpu.torch._aten.views import diagonal, select

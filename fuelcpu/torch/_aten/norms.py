@@ -20,7 +20,7 @@ from fuelcpu.torch._aten.arrays import (
     to,
     with_axis,
     working,
-)  # fmt: skip
+)
 from fuelcpu.torch._aten.pointwise import add, div, eq, mul, scaled, sub, where, wide
 from fuelcpu.torch._aten.reductions import moments, reduce
 from fuelcpu.torch._aten.table import Site, expect, translates

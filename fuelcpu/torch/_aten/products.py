@@ -18,7 +18,7 @@ from fuelcpu.torch._aten.arrays import (
     to,
     with_axis,
     without_axes,
-)  # fmt: skip
+)
 from fuelcpu.torch._aten.indexing import group_of_each_row
 from fuelcpu.torch._aten.pointwise import add, div, eq, lt, scaled, sub, where, wide
 from fuelcpu.torch._aten.table import Site, expect, translates

@@ -23,7 +23,7 @@ from fuelcpu.torch._aten.arrays import (
     with_axis,
     without_axes,
     working,
-)  # fmt: skip
+)
 from fuelcpu.torch._aten.pointwise import both, div, eq, ge, le, mul, sub, where, wide
 from fuelcpu.torch._aten.table import Site, expect, translates
 

@@ -17,7 +17,7 @@ from fuelcpu.torch._aten.arrays import (
     to,
     with_axis,
     without_axes,
-)  # fmt: skip
+)
 from fuelcpu.torch._aten.table import Site, expect, translates
 
 _view = partial(translates, takes_empty=True)

@@ -8,7 +8,7 @@ from fuelcpu.torch import Explanation
 from fuelcpu.torch._explain import observed
 
 # Relative to the result's largest magnitude, since sums cancel.
-TOLERANCES = {torch.float64: 1e-11, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
 def assert_agree(got, wanted):

@@ -142,6 +142,39 @@ def test_int8_survives_outliers(dtype, packs):
     assert packs == ["int8"]
 
 
+def test_int8_keeps_the_first_and_last_layers_of_a_deep_model_wide(packs):
+    model = nn.Sequential(*[layer for _ in range(8) for layer in (nn.Linear(128, 128), nn.Tanh())][:-1])
+    got = torch.compile(model, backend="fuelcpu", options={"precision": "int8"})(x := torch.randn(4, 128))
+    assert (got - model(x)).norm() < 0.02 * got.norm()
+    assert packs == ["bfloat16", *["int8"] * 6, "bfloat16"]
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, stride):
+        super().__init__()
+        self.stem, self.shortcut = nn.Conv2d(3, 128, 3), nn.Conv2d(128, 136, 1, stride)
+        self.path = nn.Sequential(
+            nn.Conv2d(128, 128, 1), nn.ReLU(), nn.Conv2d(128, 24, 3, stride, 1), nn.ReLU(), nn.Conv2d(24, 136, 1)
+        )
+
+    def forward(self, x):
+        x = self.stem(x).relu()
+        return (self.path(x) + self.shortcut(x)).relu()
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_pointwise_convolutions_become_layers_that_take_the_shortcut(stride, layout, packs):
+    model, x = Bottleneck(stride), torch.randn(2, 3, 9, 12).to(memory_format=layout)
+    checked(model, x, options=FROZEN)
+    steps = kernels(checked(pooled := lambda x: model(x).mean((2, 3)), x, options=FROZEN))
+    assert (steps.count("linear"), "add" in steps, "relu" in steps) == (3, False, False)
+    packs.clear()
+    got = torch.compile(pooled, backend="fuelcpu", options={"precision": "int8"})(x)
+    assert (got - pooled(x)).norm() < 0.02 * got.norm()
+    assert packs.count("int8") == 2
+
+
 def test_mode_is_ignored():
     checked(lambda x: x + 1, torch.ones(3), mode="max-autotune")
 
