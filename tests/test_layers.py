@@ -13,7 +13,7 @@ PYTHON_LAYERS = {
     "torch": 3,
     "_loading": 2,
     "graph": 2,
-    "check": 2,
+    "check": 3,
     "pool": 2,
     "pbp": 2,
     "ops": 1,

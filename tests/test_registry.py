@@ -36,10 +36,13 @@ def test_an_ops_parameters_have_types_and_roles(name):
     assert op.writes == ("dest" if name.startswith("write_") else None)
 
 
+def small_sizes(sample):
+    return [size if name in ("k", "heads", "kv_heads") else min(size, 18) for name, size in sample.sizes.items()]
+
+
 @pytest.mark.parametrize(("op", "sample"), SAMPLES)
 def test_each_sample_traces_and_passes_the_checker(op, sample):
-    sizes = [size if name in ("k", "heads", "kv_heads") else min(size, 18) for name, size in sample.sizes.items()]
-    operands, options = sample.arguments(Draw("f32"), sizes)
+    operands, options = sample.arguments(Draw("f32"), small_sizes(sample))
     function = getattr(ops, op.name)
 
     def fresh():

@@ -62,7 +62,7 @@ def parse_versioned(text: str | bytes, version: int, writer: str, schema: dict[s
         raise FuelValueError(f"it is not JSON, expected the output of {writer}: {error}") from None
     if not isinstance(fields, dict) or "format_version" not in fields:
         raise FuelValueError(f"it has no format_version, expected the output of {writer}")
-    scalars.one_of("format_version", fields.pop("format_version"), [version])
+    scalars.one_of("format_version", fields.pop("format_version"), range(1, version + 1))
     return _fields("", fields, schema)
 
 

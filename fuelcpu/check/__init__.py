@@ -5,6 +5,7 @@ from fuelcpu.check._audit import Audit, audit_torch
 from fuelcpu.check._command import main
 from fuelcpu.check._compare import Mismatch, assert_matches, compare
 from fuelcpu.check._explore import explore, replay
+from fuelcpu.check._function import assert_function, function
 from fuelcpu.check._report import Report
 
 __all__ = [
@@ -12,10 +13,12 @@ __all__ = [
     "Mismatch",
     "Profile",
     "Report",
+    "assert_function",
     "assert_matches",
     "audit_torch",
     "compare",
     "explore",
+    "function",
     "main",
     "replay",
 ]

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fuelcpu import ops, reference
+from fuelcpu import PackedWeight, QuantizedWeight, ops, reference
 from fuelcpu._core import scalars
 from fuelcpu._core.dtypes import Array, Dtype
 from fuelcpu._core.errors import FuelTypeError
@@ -45,6 +45,14 @@ def is_float(value: Any) -> bool:
     return isinstance(value, np.ndarray) and "float" in value.dtype.name
 
 
+def is_weight(value: Any) -> bool:
+    return isinstance(value, PackedWeight | QuantizedWeight)
+
+
+def several(results: Any) -> list[Any]:
+    return list(results) if isinstance(results, tuple) else [results]
+
+
 def wide(value: Any) -> Array:
     if hasattr(value, "unpack"):
         value = value.unpack()
@@ -60,6 +68,11 @@ def finite(value: Any) -> Array:
 class Arguments(dict[str, Any]):
     """All of an op's parameters, by name."""
 
+    declared: Dtype | None = None
+    """The type of the data, where the arrays have been widened."""
+    whole: "Arguments | None" = None
+    """The call that this is a piece of."""
+
     def __init__(self, op: str, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> None:
         self.op = scalars.one_of("op", op, sorted(OPS))
         self.definition = OPS[self.op]
@@ -74,12 +87,34 @@ class Arguments(dict[str, Any]):
     @property
     def dtype(self) -> Dtype:
         """That of the first float operand."""
+        if self.declared:
+            return self.declared
         arrays = (x for value in self.values() for x in (value if isinstance(value, list) else [value]))
-        quantized = any(hasattr(value, "format") and hasattr(value, "shape") for value in self.values())
+        quantized = any(map(is_weight, self.values()))
         return next((x.dtype for x in arrays if is_float(x)), np.dtype(np.float32 if quantized else np.float64))
 
     def changed(self, op: str | None = None, /, **changes: Any) -> "Arguments":
-        return Arguments(op or self.op, (), self | changes)
+        other = Arguments(op or self.op, (), self | changes)
+        other.declared, other.whole = self.declared, self.whole
+        return other
+
+    def general(self) -> "Arguments":
+        """With `linear` in place of the products that are special cases of it."""
+        if self.op == "nf4_matmul":
+            rows, half = np.shape(self["packed"])
+            weight = QuantizedWeight.from_nf4(self["packed"], self["absmax"], (rows, 2 * half), self["block_size"])
+            return Arguments("linear", (self["x"], weight), {})
+        return self.changed("linear") if self.op == "qmatmul" else self
+
+    def widened(self) -> "Arguments":
+        """In f64, with a product's weights decoded."""
+        costly = self.definition.costly
+        changes = {name: wide(x) for name, x in self.items() if is_float(x) or (costly and is_weight(x))}
+        if "arrays" in self:
+            changes["arrays"] = [wide(x) if is_float(x) else x for x in self["arrays"]]  # type: ignore[assignment]
+        other = self.changed(**changes)
+        other.declared, other.whole = self.dtype, self.whole or self
+        return other
 
     def mapped(self, function: Callable[[Array], Array]) -> "Arguments":
         """With a function applied to each float array."""

@@ -24,12 +24,20 @@ class Profile:
     """Scores, probabilities and normalised values may be rounded to the inputs' type."""
     tf32: bool = False
     """The f32 operands of products may be cut to 10 fraction bits."""
+    winograd: bool = False
+    """A 3x3 convolution may use F(4x4), with the other liberties taken on its transforms. F(2x2) needs no leave."""
 
     def __str__(self) -> str:
         return next((name for name, known in PROFILES.items() if known == self), repr(self))
 
 
-PROFILES = {"ieee": Profile(), "tensor_core": Profile(True, True, True), "tf32": Profile(True, True, True, True)}
+PROFILES = {
+    "ieee": Profile(),
+    "tensor_core": Profile(True, True, True),
+    "tf32": Profile(True, True, True, True),
+    "winograd": Profile(winograd=True),
+}
+_LANES, _REPLAYED_AT_ONCE = 16, 1 << 15
 
 
 def as_profile(profile: Any) -> Profile:
@@ -61,14 +69,27 @@ class Sum(NamedTuple):
     @classmethod
     def replayed(cls, terms: Array, working: Any) -> "Sum":
         """Along the last axis, which is kept with a size of 1. Terms that are not finite are left out."""
-        terms = np.where(np.isfinite(terms), terms, 0)
-        prefixes, rounded = terms.cumsum(-1), terms.astype(working)
-        exact = rounded.cumsum(-1, np.longdouble if working == np.float64 else np.float64)
-        drift, prefix = (np.abs(x).max(-1, keepdims=True, initial=0) for x in (rounded.cumsum(-1) - exact, prefixes))
-        spread = np.abs(terms.sum(-1, keepdims=True)) + np.sqrt((terms * terms).sum(-1, keepdims=True))
-        return cls(
-            terms.shape[-1], np.abs(terms).sum(-1, keepdims=True), np.maximum(spread, prefix), 2 * drift.astype(float)
-        )
+        *rows, count = terms.shape
+        magnitude, squares, prefix, drift = np.zeros((4, *rows, 1))
+        serial, lanes = np.zeros((*rows, 1), working), np.zeros((*rows, _LANES))
+        exact = np.zeros((*rows, 1), np.longdouble if working == np.float64 else np.float64)
+        step = _LANES * max(_REPLAYED_AT_ONCE // (_LANES * magnitude.size or 1), 16)
+        for at in range(0, count, step):
+            some = np.nan_to_num(terms[..., at : at + step].astype(np.float64), copy=False, posinf=0, neginf=0)
+            rounded = some.astype(working)
+            serial, exact = (np.concatenate([x[..., -1:], rounded], -1).cumsum(-1) for x in (serial, exact))
+            prefix = np.maximum(prefix, np.abs(exact).max(-1, keepdims=True), dtype=float, casting="same_kind")
+            drift = np.maximum(drift, np.abs(serial - exact).max(-1, keepdims=True), dtype=float, casting="same_kind")
+            magnitude += np.abs(some).sum(-1, keepdims=True)
+            squares += (some * some).sum(-1, keepdims=True)
+            whole = some.shape[-1] // _LANES
+            lanes += some[..., : whole * _LANES].reshape(*rows, whole, _LANES).sum(-2)
+            lanes[..., : some.shape[-1] % _LANES] += some[..., whole * _LANES :]
+        # A vector's lanes gather terms of like sign, if the signs have a short period.
+        for sums in (lanes, lanes.reshape(*rows, 4, 4).sum(-2)):
+            prefix = np.maximum(prefix, np.sqrt((sums * sums).mean(-1, keepdims=True)))
+        spread = np.abs(lanes.sum(-1, keepdims=True)) + np.sqrt(squares)
+        return cls(count, magnitude, np.maximum(spread, prefix), 2 * drift)
 
 
 class Budget(NamedTuple):
@@ -76,7 +97,8 @@ class Budget(NamedTuple):
 
     profile: Profile
     dtype: Dtype
-    any_order: bool = False
+    lenient: bool = False
+    """For what is honest but unlikely, such as an order of summation that groups like signs."""
     accumulator: Any = None
     """A narrower type than the working one, to test that as a cause."""
 
@@ -98,8 +120,13 @@ class Budget(NamedTuple):
 
     @property
     def tiny(self) -> float:
-        """What underflow can cost an intermediate."""
-        return float(limits(self.dtype if self.h else self.working).tiny)
+        """What underflow can cost an intermediate. f16's subnormals are normal in the working type, and so are kept."""
+        return max(float(limits(self.working).tiny), 2 * self.gap)
+
+    @property
+    def gap(self) -> float:
+        """The same where nothing is flushed: half the spacing of subnormals."""
+        return float(limits(self.dtype if self.h else self.working).tiny) * (self.h or self.u)
 
     @property
     def cut(self) -> float:
@@ -108,9 +135,9 @@ class Budget(NamedTuple):
 
     def error(self, total: Sum) -> Any:
         u = float(limits(self.accumulator).epsneg) if self.accumulator else self.u
-        error = (
-            2 * u * np.sqrt(total.count) * (np.maximum(total.magnitude, total.reach) if self.any_order else total.reach)
-        )
+        # No partial sum can pass the sum of the terms of one sign.
+        reach = (np.maximum(total.magnitude, total.reach) + total.reach) / 2 if self.lenient else total.reach
+        error = 2 * u * np.sqrt(total.count) * reach
         if self.profile.truncating_accumulators:
             error = error + u * total.count * total.reach
         # Where a partial sum may overflow, anything goes.
@@ -138,6 +165,10 @@ class Expectation(NamedTuple):
     coarse: bool = False
     """The op is meant to be inexact, so allowances as large as its values are no cause for doubt."""
     doubt: Callable[[Budget], str | None] = lambda budget: None
-    """Why the allowance cannot be trusted, if it cannot."""
+    """What to advise if the verdict is "inconclusive", where the op knows better than the judge."""
     accepts: Callable[[Array, Budget], Any] | None = None
     """Of an exact result, the elements that are as good as the value."""
+    typical: float = 0.4
+    """The most that the RMS of many errors may be of their allowances."""
+    lean: float = 0.0
+    """How far, in ulps, narrow intermediates that the elements share may move their mean."""

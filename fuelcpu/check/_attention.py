@@ -14,6 +14,7 @@ from fuelcpu import ops
 from fuelcpu._core.dtypes import Array
 from fuelcpu.check._arguments import Arguments, finite, is_float, rule, wide
 from fuelcpu.check._arithmetic import Budget, Expectation, Sum
+from fuelcpu.check._scores import LARGE_SCORES, Scores, swing
 from fuelcpu.ops._types import is_several
 
 _SCORE_OPTIONS = ("scale", "causal", "align", "window", "softcap", "alibi_slopes", "mask", "k_len", "sinks")
@@ -21,17 +22,15 @@ _SCORE_OPTIONS = ("scale", "causal", "align", "window", "softcap", "alibi_slopes
 
 class _Attention:
     def __init__(self, given: Arguments) -> None:
-        q, k, v = (wide(given[name]) for name in "qkv")
+        self.given, (q, k, v) = given, (wide(given[name]) for name in "qkv")
         self.options: dict[str, Any] = {
             name: wide(x) if is_float(x) else x for name in _SCORE_OPTIONS if (x := given.get(name)) is not None
         }
         self.scale = self.options.setdefault("scale", float(np.float32(max(q.shape[-1], 1) ** -0.5)))
         self.out, self.lse = ops.attention(q, k, v, **self.options, return_lse=True)
         # The bounds need little precision, so they take f32 wherever its range and its scores' errors allow.
-        largest = max(float(np.abs(finite(x)).max(initial=0)) for x in (q, k, v))
-        self.dtype = (
-            np.float32 if 1e-6 < largest < 100 and np.abs(finite(self.lse)).max(initial=0) < 1e3 else np.float64
-        )
+        largest, top = (max(float(np.abs(finite(x)).max(initial=0)) for x in xs) for xs in ((q, k, v), [self.lse]))
+        self.dtype = np.float32 if 1e-6 < largest < 100 and top < 1e3 else np.float64
         self.q, self.k, self.v = (finite(x).astype(self.dtype, copy=False) for x in (q, k, v))
         self.keys, self.group = k.shape[2] if given.get("k_len") is None else given["k_len"], q.shape[1] // k.shape[1]
         self.doubled: dict[str, Any] = {
@@ -43,13 +42,12 @@ class _Attention:
         log_focus = np.minimum(finite(lse - 2 * self.lse), 0)[..., None]
         self.focus = np.exp(log_focus) * np.isfinite(self.lse)[..., None]
         """The sum of p^2."""
-        self.key_squares = self.focus * mean_square_key
         self.spread = abs(self.scale) * np.sqrt((self.q**2 * mean_square_key).sum(-1, keepdims=True, dtype=float))
         """The root of the sum of a weighty score's squared terms."""
-        self.score = np.abs(finite(self.lse)[..., None] + log_focus) + self.spread
+        self.distance, self.count = 1 - log_focus, self._visible_counts()
+        self.score = np.abs(finite(self.lse)[..., None] + log_focus) + np.minimum(self.spread, 1 + self.distance)
         if self.options.keys() & {"softcap", "alibi_slopes"} or is_float(given["mask"]):
             self.score = self.score + 2 * self.spread  # The dot product may be larger than the score shows.
-        self.distance, self.count = 1 - log_focus, self._visible_counts()
 
     def _visible_counts(self) -> Any:
         queries, (left, right) = self.q.shape[2], self.options.get("window", (None, None))
@@ -69,35 +67,26 @@ class _Attention:
 
     def score_error(self, b: Budget) -> Any:
         d = self.q.shape[-1]
-        dot = b.product_error(Sum(d, np.sqrt(d) * self.spread, self.score + self.spread))
-        return dot + 2 * b.u * self.score + 3 * b.h * np.hypot(self.score, self.spread) + b.u * (8 + 3 * self.distance)
+        dot = b.product_error(Sum(d, np.sqrt(d) * self.spread, self.score + 2 * self.spread))
+        # The few roundings of a peaked row are bounded, where many add up to a normal distribution's tail.
+        narrow = np.minimum(1.4 * np.sqrt(1 + 1 / self.focus), 3) * b.h * np.hypot(self.score, self.spread)
+        return dot + narrow + b.u * (8 + 2 * self.score + 3 * self.distance)
 
     def sum_error(self, b: Budget) -> Any:
         return b.error(Sum(self.count, 1.0, 1 + np.sqrt(self.focus))) + b.u * (8 + 3 * self.distance)
 
     def doubt(self, b: Budget) -> str | None:
-        large = self.score_error(b._replace(any_order=False)).max(initial=0) > 0.5
-        return (
-            "the scores are so large that rounding them may change a probability by half; scale q down"
-            if large
-            else None
-        )
+        large = self.score_error(b._replace(lenient=False)).max(initial=0) > 0.5
+        return LARGE_SCORES if large else None
 
     def terms(self, at: tuple[int, ...]) -> list[Array]:
-        """The row's probabilities are the gradient of one of its elements for v."""
         example, head, row, channel = at
-        options: dict[str, Any] = {name: x for name, x in self.options.items() if name != "k_len"}
-        if "mask" in options:
-            scores = (*self.q.shape[:3], self.k.shape[2])
-            options["mask"] = np.broadcast_to(options["mask"], scores)[example, head, :, : self.keys]
-        if "alibi_slopes" in options:
-            options["alibi_slopes"] = options["alibi_slopes"][head : head + 1]
-        q, grad = wide(self.q[example, head])[None, None], np.zeros((1, 1, *self.q.shape[2:]))
-        k, v = (wide(x[example, head // self.group, : self.keys])[None, None] for x in (self.k, self.v))
-        grad[0, 0, row, channel] = 1
-        p = ops.attention_backward(q, k, v, grad, **options)[2][0, 0, :, channel]
-        weights, total = p / (p.max(initial=0) or 1), p.sum() / (p.max(initial=0) or 1) or 1
-        return [p * v[0, 0, :, channel], weights * v[0, 0, :, channel] / total, weights * self.out[at] / total]
+        keys, values = (wide(x[example, head // self.group]) for x in (self.k, self.v[..., channel]))
+        scores = Scores(self.given, example, head, np.array([row]))
+        p = finite(np.exp(scores.of(wide(self.q[example, head, [row]]), keys)[1][0] - self.lse[at[:3]]))[: self.keys]
+        weights, values = p / (p.max(initial=0) or 1), values[: self.keys]
+        total = weights.sum() or 1
+        return [p * values, weights * values / total, weights * self.out[at] / total]
 
 
 @rule(ops.attention)
@@ -118,17 +107,23 @@ def _forward(given: Arguments) -> list[Expectation]:
     )
     size, spread = np.abs(out), np.sqrt(squares)
     largest = np.abs(a.v[:, :, : a.keys]).max(2, keepdims=True, initial=0).repeat(a.group, 1)
+    length = np.linalg.norm(a.v[:, :, : a.keys], axis=2, keepdims=True).repeat(a.group, 1)
 
     def allowance(b: Budget) -> Any:
         total = Sum(
-            a.count, np.minimum(largest, np.sqrt(a.count) * spread) if b.any_order or b.cut else largest, size + spread
+            a.count, np.minimum(largest, np.sqrt(a.count) * spread) if b.lenient or b.cut else largest, size + spread
         )
-        error = b.product_error(total) + 1.5 * a.score_error(b) * scatter + size * (a.sum_error(b) + b.h)
-        return error + 3 * b.h * spread + b.tiny * b.h * a.count * largest if b.h else error
+        # However wrong its probabilities, a row stays among the values.
+        swayed = np.minimum(swing(b, 1.5 * a.score_error(b)) * scatter, 2 * largest)
+        error = b.product_error(total) + swayed + size * (a.sum_error(b) + b.h)
+        if not b.h:
+            return error
+        # Subnormal probabilities err independently, except that equal ones round alike.
+        underflow = 5 * np.minimum(length, np.sqrt(a.count) * largest) + a.count * np.abs(mean)
+        return error + 3 * b.h * spread + b.gap * underflow
 
     rows = a.lse.size
-    has_gradient = given["sinks"] is None and a.v.shape == a.k.shape
-    results = [Expectation(a.out, allowance, rows, a.terms if has_gradient else None, 4 * has_gradient, doubt=a.doubt)]
+    results = [Expectation(a.out, allowance, rows, a.terms, 8, doubt=a.doubt)]
     if given.get("return_lse"):
         results.append(
             Expectation(
@@ -162,41 +157,6 @@ def _padded_batch(given: Arguments) -> list[Expectation]:
         for at, length in enumerate(np.broadcast_to(given["k_len"], shape[0]).tolist())
     ]
     return [_joined(parts, np.concatenate, rows) for parts in zip(*examples, strict=True)]
-
-
-@rule(ops.attention_backward)
-def _backward(given: Arguments) -> list[Expectation]:
-    a, grad = _Attention(given), finite(given["grad"])
-    # How large E = grad . v, and its mean over the row, are likely to be.
-    mean_square_value = a.squared(a.v**2) / np.where(a.focus, a.focus, 1)
-    e = np.sqrt((grad**2 * mean_square_value).sum(-1, keepdims=True)) + np.abs(
-        (grad * finite(a.out)).sum(-1, keepdims=True)
-    )
-    in_f64: dict[str, Any] = {name: wide(x) if is_float(x) else x for name, x in a.doubled.items()}
-    count = max(a.keys, a.q.shape[2] * a.group, 1)
-
-    def over_rows(squares: Any) -> Any:
-        return np.sqrt(ops.attention_backward(wide(a.q), wide(a.k), wide(a.v), wide(squares * a.focus), **in_f64)[2])
-
-    def expectation(which: int, value: Array) -> Expectation:
-        def allowance(b: Budget) -> Any:
-            d = a.q.shape[-1]
-            rows = 1.5 * a.score_error(b) + a.sum_error(b) + b.product_error(Sum(d, np.sqrt(d), 2.0)) + 3 * b.h
-            rows = rows + b.product_error(Sum(count, np.sqrt(count), 2.0))
-            if which == 0:
-                own = (
-                    abs(a.scale)
-                    * rows
-                    * e
-                    * (np.sqrt(a.key_squares) + np.sqrt(a.key_squares / np.where(a.focus, a.focus, 1)) / 4)
-                )
-            else:
-                own = over_rows((rows * (grad if which == 2 else a.scale * e * a.q)) ** 2)
-            return own + (a.sum_error(b).max(initial=0) + 2 * b.h) * np.abs(finite(value)) + b.tiny * (1 + count * b.h)
-
-        return Expectation(value, allowance, value.size // max(value.shape[-1], 1), doubt=a.doubt)
-
-    return [expectation(which, value) for which, value in enumerate(given.mapped(wide).run())]
 
 
 @rule(ops.paged_attention)

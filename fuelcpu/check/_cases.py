@@ -2,51 +2,79 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, fields, is_dataclass
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from fuelcpu import QuantizedWeight
 from fuelcpu._core import scalars
 from fuelcpu._core.array_files import from_raw, open_arrays
 from fuelcpu._core.dtypes import Array, short_name
 from fuelcpu._core.errors import FuelValueError
 from fuelcpu._core.versioned import parse_versioned
+from fuelcpu._core.weight_formats import FORMATS, Coding
 from fuelcpu.check._arithmetic import Profile
+from fuelcpu.ops._quantized import matrix_shape
 
-_CASE_VERSION = 1
+_CASE_VERSION = 2
 _SCHEMA = {
     "op": str,
     "options": {"profile": {f"{item.name}?": bool for item in fields(Profile)}, "*": object},
     "arrays": {"*": [object]},
+    "groups?": {"*": {"format?": str, "shape?": [int], "block_size?": int, "scale?": float}},
 }
 
 
-def save_case(path: Path, op: str, inputs: Sequence[Array], options: Mapping[str, Any]) -> None:
-    """The arrays go as bytes, and `case` is JSON that says what they are."""
-    arrays = {str(at): x for at, x in enumerate(inputs)} | {
-        name: x for name, x in options.items() if isinstance(x, np.ndarray)
-    }
-    plain = {name: x for name, x in options.items() if name not in arrays}
+def save_case(path: Path, op: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> None:
+    """The arrays go as bytes, and `case` is JSON that says what they are.
+
+    Version 2 adds `groups`, for an input that is a list or a quantised weight, and the profile's `winograd`. A case
+    that needs neither is written as version 1.
+    """
+    arrays, groups = dict[str, Array](), dict[str, Any]()
+    for at, x in enumerate(inputs):
+        if isinstance(x, np.ndarray):
+            arrays[str(at)] = x
+        else:
+            arrays |= {f"{at}.{place}": part for place, part in enumerate(getattr(x, "_parts", x))}
+            groups[str(at)] = (
+                {} if isinstance(x, list | tuple) else dict(zip(Coding._fields[:4], x._coding, strict=False))
+            )
+    arrays |= {name: x for name, x in options.items() if isinstance(x, np.ndarray)}
+    plain, profile = {name: x for name, x in options.items() if name not in arrays}, asdict(options["profile"])
+    if not profile["winograd"]:
+        del profile["winograd"]
+    head = {"format_version": 2, "groups": groups} if groups or "winograd" in profile else {"format_version": 1}
     kinds = {name: [short_name(x.dtype), x.shape] for name, x in arrays.items()}
     text = json.dumps(
-        {"format_version": _CASE_VERSION, "op": op, "options": plain, "arrays": kinds},
-        default=lambda x: asdict(x) if is_dataclass(x) else x.item() if isinstance(x, np.generic) else np.dtype(x).name,  # type: ignore[arg-type]
+        head | {"op": op, "options": plain | {"profile": profile}, "arrays": kinds},
+        default=lambda x: x.item() if isinstance(x, np.generic) else np.dtype(x).name,
     )
     stored: dict[str, Any] = {name: np.frombuffer(x.tobytes(), np.uint8) for name, x in arrays.items()}
     with path.open("wb") as file:
         np.savez_compressed(file, case=np.array(text), **stored)
 
 
-def load_case(path: Path) -> tuple[str, list[Array], dict[str, Any]]:
+def _weight(coding: dict[str, Any], parts: list[Array]) -> QuantizedWeight:
+    format, shape = scalars.one_of("a weight's format", coding.get("format"), FORMATS), coding.setdefault("shape", ())
+    parts = [*scalars.sequence(f"a {format} weight's arrays", parts, 1 + len(FORMATS[format].extras))]
+    return QuantizedWeight._of(Coding(**coding)._replace(shape=matrix_shape(shape)), *parts)
+
+
+def load_case(path: Path) -> tuple[str, list[Any], dict[str, Any]]:
     with open_arrays(path) as (_, stored):
         if "case" not in stored:
             raise FuelValueError("it holds no case, expected a .npz from Report.save")
-        case, arrays = parse_versioned(str(stored.pop("case")()), _CASE_VERSION, "Report.save", _SCHEMA), {}
+        case = parse_versioned(str(stored.pop("case")()), _CASE_VERSION, "Report.save", _SCHEMA)
+        arrays: dict[str, Any] = {}
         for name, kind in case["arrays"].items():
             dtype, shape = scalars.sequence(f"arrays.{name}", kind, 2)
             data = stored[scalars.one_of("an array's name", name, stored)]()
             arrays[name] = from_raw(data, dtype, scalars.sizes(f"the shape of {name}", shape))
-    inputs = [arrays.pop(name) for name in list(arrays) if name.isdigit()]
+        for at, coding in case.get("groups", {}).items():
+            parts = [arrays.pop(name) for name in list(arrays) if name.startswith(f"{at}.")]
+            arrays[at] = _weight(coding, parts) if coding else parts
+    inputs = [arrays.pop(name) for name in sorted(filter(str.isdigit, arrays), key=int)]
     return case["op"], inputs, case["options"] | arrays

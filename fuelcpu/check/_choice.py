@@ -56,6 +56,6 @@ def _route(given: Arguments) -> list[Expectation]:
 
     def accepts(got: Array, b: Budget) -> Any:
         best = _at(scores, ids)
-        return (np.abs(_at(scores, got) - best) <= error(b) * (_at(p, ids) + np.abs(best))) | np.isnan(weights)
+        return (np.abs(_at(scores, got) - best) <= error(b) * (_at(p, ids) + np.abs(best)) + b.tiny) | np.isnan(weights)
 
     return [Expectation(ids, accepts=accepts), Expectation(weights, lambda b: error(b) * np.abs(weights) + 2.0**-126)]

@@ -1,19 +1,23 @@
 """Where a wrong result's failures cluster, and which known fault would explain them."""
 
+import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from fuelcpu import reference
 from fuelcpu._core.dtypes import Array, as_dtype
 from fuelcpu.check._arguments import Arguments, finite, is_float, wide
-from fuelcpu.check._arithmetic import PROFILES, Budget, Expectation, ulp
-from fuelcpu.check._judge import Judgement, score
+from fuelcpu.check._arithmetic import PROFILES, Budget, Expectation, Profile, ulp
+from fuelcpu.check._expectations import values_of
+from fuelcpu.check._judge import score
+from fuelcpu.check._scores import for_rows
+from fuelcpu.check._variants import rescaled, variants
 from fuelcpu.ops._registry import OPS
 
-_OTHER_GELU = {"gelu_tanh": "gelu_erf", "gelu_erf": "gelu_tanh"}
+_ROWS_TRIED = 16
 _TILES = (128, 64, 32, 16, 8, 4)
 
 
@@ -47,43 +51,6 @@ def clusters(op: str, failing: Array) -> list[str]:
     return found
 
 
-def _variants(given: Arguments) -> Iterator[tuple[str, Arguments]]:
-    """Calls that are easily taken for this one."""
-    if given.op in _OTHER_GELU:
-        yield f"the other GELU: it matches {_OTHER_GELU[given.op]}", given.changed(_OTHER_GELU[given.op])
-    if other := _OTHER_GELU.get(given.get("activation") or ""):
-        yield f"the other GELU: it matches {other}", given.changed(activation=other)
-    if "approximate" in given:
-        yield "the other GELU", given.changed(approximate="none" if given["approximate"] == "tanh" else "tanh")
-    if "interleaved" in given:
-        yield "the other RoPE convention", given.changed(interleaved=not given["interleaved"])
-    if given.get("bias") is not None and given.op not in ("bias_gelu", "fused_linear"):
-        yield "a missing bias", given.changed(bias=None)
-    for eps in {0, 1e-5, 1e-6} - {given["eps"]} if "eps" in given else ():
-        yield f"another eps: it matches {eps}", given.changed(eps=eps)
-    if given.op != "attention":
-        return
-    if given["sinks"] is not None:
-        yield "missing sinks", given.changed(sinks=None)
-    (queries, keys), (left, right) = (np.shape(given[name])[2] for name in "qk"), given["window"] or (None, None)
-    live = keys if given["k_len"] is None else given["k_len"]
-    if np.ndim(live):
-        yield "ignored lengths: the padding was attended to", given.changed(k_len=None)
-        return
-    if queries != live:
-        other = "top_left" if given["align"] == "bottom_right" else "bottom_right"
-        yield f"a shifted mask: it matches align={other!r}", given.changed(align=other)
-    if given["causal"]:
-        yield "a shifted mask: each query sees one future key", given.changed(causal=False, window=(left, 1))
-        if given["mask"] is None:
-            earlier = np.tri(queries, keys, (live - queries) * (given["align"] != "top_left") - 1, bool)
-            yield "a shifted mask: no query sees its own key", given.changed(mask=earlier)
-    for width in (left + 1, left - 1) if left else ():
-        yield f"a shifted mask: it matches a left window of {width}", given.changed(window=(width, right))
-    for tail in sorted({live % tile for tile in (16, 64)} - {0, live}) if not given["causal"] else ():
-        yield f"a dropped tail: the last {tail} keys are missing", given.changed(k_len=live - tail)
-
-
 def _dropped_tail(got: Array, expected: Expectation, failing: Array) -> str | None:
     """Looks for the one prefix of their terms that some failing elements all match."""
     assert expected.terms
@@ -101,63 +68,105 @@ def _dropped_tail(got: Array, expected: Expectation, failing: Array) -> str | No
     )
 
 
-def likely_cause(
-    given: Arguments,
-    got: Array,
-    expected: Expectation,
-    budget: Budget,
-    found: Judgement,
-    value_of: Callable[[Arguments], Array],
-) -> str | None:
-    value, failing = expected.value, found.scores.ratios > 1
-    # A sample is enough to tell the explanations apart.
-    some = slice(None, None, max(got.size >> 18, 1) | 1)
-    ours, right = (finite(x.ravel()[some]) for x in (got, value))
-    rounding = ulp(ours, got.dtype) if is_float(got) else 0
+class Evidence:
+    """A wrong result, or a piece of one. A sample of it is enough to tell the explanations apart."""
 
-    def distance(candidate: Array) -> float:
-        return float(np.maximum(np.abs(ours - finite(candidate.ravel()[some])) - rounding / 2, 0).sum())
+    def __init__(self, whole: Array, place: tuple[Any, ...], value: Array, failing: Array) -> None:
+        self.got, self.value, self.failing = whole[place], value, failing
+        self.mirrored = whole.swapaxes(-1, -2)[place] if whole.ndim > 1 and whole.shape[-1] == whole.shape[-2] else None
+        self.some = slice(None, None, max(value.size >> 16, 1) | 1)
+        self.ours, self.right = self.sample(self.got), self.sample(value)
 
-    def explained_by(candidate: Array) -> bool:
-        return distance(candidate) < 0.2 * distance(value)
+    def sample(self, x: Any) -> Array:
+        return finite(np.ravel(x)[self.some])
+
+    def distance(self, ours: Array, candidate: Array) -> float:
+        rounding = ulp(ours, self.got.dtype) if is_float(self.got) else 0
+        return float(np.maximum(np.abs(ours - candidate) - rounding / 2, 0).sum())
+
+    def favours(self, ours: Array, candidate: Array, right: Array) -> bool:
+        return self.distance(ours, candidate) < 0.2 * self.distance(ours, right)
+
+    def cause_in_storing(self, unrounded: Any = None) -> str | None:
+        """Faults that any op may have at its end."""
+        ours, right, wrong = self.ours, self.right, self.got[self.failing][:4096]
+        if self.mirrored is not None and (
+            self.distance(self.sample(self.mirrored), right) < 0.2 * self.distance(ours, right)
+        ):
+            return "a transposed result"
+        if len(stuck := np.unique(wide(wrong))) == 1 and len(np.unique(self.value[self.failing][:4096])) > 3:
+            return f"elements that were never written: every wrong one is {stuck[0]}"
+        if not is_float(self.got):
+            return None
+        unrounded = right if unrounded is None else self.sample(unrounded)
+        shortfall = (np.sign(unrounded) * (unrounded - ours) / ulp(ours, self.got.dtype))[unrounded != ours]
+        if len(shortfall) > 15 and 0.3 < np.median(shortfall) < 0.7 and np.mean(np.abs(shortfall - 0.5) < 1) > 0.75:
+            return "truncation: the last rounding goes toward zero"
+        return None
+
+    def narrower_type(self) -> str | None:
+        for narrow in ("bf16", "f16") if self.got.itemsize > 2 else ():
+            if np.array_equal(self.ours, reference.cast(self.ours, narrow)):
+                return f"a narrower type: every value is a {narrow}. If that is the result's type, pass it uncast"
+        return None
+
+
+def other_profiles(profile: Profile) -> dict[str, Profile]:
+    """Looser ones, by the cause that passing under each would show."""
+    causes = {
+        'narrow intermediates or a truncating accumulator: it passes under profile="tensor_core"': "tensor_core",
+        'TF32: it passes under profile="tf32"': "tf32",
+    }
+    return {cause: PROFILES[name] for cause, name in causes.items() if not profile.tf32 and PROFILES[name] != profile}
+
+
+def matching_variant(given: Arguments, index: int, seen: Evidence) -> str | None:
+    """Attention is costly, so it is tried on some failing rows and some others."""
+    ours, right, rows = seen.ours, seen.right, None
+    if given.op == "attention" and (count := seen.got.shape[2]) > 4 * _ROWS_TRIED:
+        failing = np.flatnonzero(seen.failing.any(tuple(axis for axis in range(seen.got.ndim) if axis != 2)))
+        rows = np.union1d(failing[:: len(failing) // _ROWS_TRIED + 1], np.arange(0, count, count // _ROWS_TRIED))
+        ours, right = (finite(x[:, :, rows]) for x in (seen.got, seen.value))
+
+    def sampled(variant: Arguments) -> Array:
+        value = values_of(variant if rows is None else for_rows(variant, rows))[index]
+        return seen.sample(value) if rows is None else finite(value)
+
+    for cause, variant in variants(given):
+        if seen.favours(ours, sampled(variant), right):
+            return cause
+    if given.op == "attention" and math.prod(seen.got.shape[:3]) >= 4:
+        slope = (sampled(rescaled(given, 1.02)) - right) / 0.02
+        factor = 1 + float(np.vdot(ours - right, slope) / (np.vdot(slope, slope) or 1))
+        if 0.02 < abs(factor - 1) < 1 and seen.favours(ours, sampled(rescaled(given, factor)), right):
+            return f"a wrong scale of the scores: about {factor:.2f} times the expected one"
+    return None
+
+
+def likely_cause(given: Arguments, index: int, seen: Evidence, expected: Expectation, budget: Budget) -> str | None:
+    got, ours, right = seen.got, seen.ours, seen.right
 
     def allowed_by(other: Budget) -> bool:
         assert expected.allowance
-        sampled = np.broadcast_to(expected.allowance(other), got.shape).ravel()[some]
-        return score(
-            got.ravel()[some], expected._replace(value=value.ravel()[some]), sampled, other.profile.flush_subnormals
-        ).holds
+        sampled = np.broadcast_to(expected.allowance(other), got.shape).ravel()[seen.some]
+        some = expected._replace(value=expected.value.ravel()[seen.some])
+        return score(got.ravel()[seen.some], some, sampled, other.profile.flush_subnormals).holds
 
-    if got.ndim > 1 and explained_by(value.swapaxes(-1, -2)):
-        return "a transposed result"
-    if (
-        failing.any()
-        and len(stuck := np.unique(wide(got[failing][:4096]))) == 1
-        and len(np.unique(value[failing][:4096])) > 3
-    ):
-        return f"elements that were never written: every wrong one is {stuck[0]}"
-    if not is_float(got):
-        return None
-    unrounded = finite(np.ravel(given["x"])[some]) if given.op == "cast" else right
-    shortfall = (np.sign(unrounded) * (unrounded - ours) / rounding)[right != 0]
-    if len(shortfall) > 15 and 0.3 < np.median(shortfall) < 0.7 and np.mean(np.abs(shortfall - 0.5) < 1) > 0.75:
-        return "truncation: the last rounding goes toward zero"
-    for cause, variant in _variants(given):
-        if explained_by(value_of(variant)):
-            return cause
-    if expected.terms and failing.any() and (tail := _dropped_tail(got, expected, failing)):
+    if (cause := seen.cause_in_storing(given["x"] if given.op == "cast" else None)) or not is_float(got):
+        return cause
+    if cause := matching_variant(given, index, seen):
+        return cause
+    if expected.terms and seen.failing.any() and (tail := _dropped_tail(got, expected, seen.failing)):
         return tail
-    if abs((factor := ours @ right / (right @ right or 1)) - 1) > 1e-3 and explained_by(factor * value):
+    if abs((factor := ours @ right / (right @ right or 1)) - 1) > 1e-3 and seen.favours(ours, factor * right, right):
         return f"a wrong scale: it is {factor:.5g} times the expected result"
-    for narrow in ("bf16", "f16") if got.itemsize > 2 and expected.allowance else ():
-        if np.array_equal(ours, reference.cast(ours, narrow)):
-            return f"a narrower type: every value is a {narrow}. If that is the result's type, pass it uncast"
     if not expected.allowance:
         return None
-    if allowed_by(budget._replace(profile=PROFILES["tensor_core"])):
-        return 'narrow intermediates or a truncating accumulator: it passes under profile="tensor_core"'
-    if allowed_by(budget._replace(profile=replace(budget.profile, tf32=True))):
-        return 'TF32: it passes under profile="tf32"'
+    if cause := seen.narrower_type():
+        return cause
+    for cause, profile in other_profiles(budget.profile).items():
+        if allowed_by(budget._replace(profile=profile)):
+            return cause
     if any(allowed_by(budget._replace(accumulator=as_dtype(narrow))) for narrow in ("f16", "bf16")):
         return "perhaps a narrow accumulator: the errors are no larger than those of sums kept in 16 bits"
     return None

@@ -78,7 +78,7 @@ def _rope(given: Arguments) -> Expectation:
     straight, turned = (
         np.abs(given.changed(**{table: np.zeros_like(given[table])}).exactly()) for table in ("sin", "cos")
     )
-    return Expectation(given.exactly(), lambda b: (3 * b.u + 2 * b.h) * (straight + turned) + 2 * b.tiny * (b.h or b.u))
+    return Expectation(given.exactly(), lambda b: (3 * b.u + 2 * b.h) * (straight + turned) + 2 * b.gap)
 
 
 @rule(ops.hadamard)
@@ -86,7 +86,7 @@ def _hadamard(given: Arguments) -> Expectation:
     """A run keeps its norm, which bounds every sum on the way."""
     value, size = given.exactly(), given["size"]
     norms = np.linalg.norm(value.reshape(-1, size), axis=1).repeat(size).reshape(value.shape)
-    return Expectation(value, lambda b: (10 * b.u + 2 * b.h) * norms + size * b.tiny * (b.h or b.u))
+    return Expectation(value, lambda b: (10 * b.u + 2 * b.h) * norms + size * b.gap)
 
 
 @rule(ops.dequantize)

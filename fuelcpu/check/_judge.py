@@ -10,7 +10,9 @@ from fuelcpu._core.dtypes import Array, short_name
 from fuelcpu.check._arguments import is_float
 from fuelcpu.check._arithmetic import Budget, Expectation, Sum, limits, ulp
 
-_CHUNK = 1 << 15
+_CHUNK, _CELLS = 1 << 15, 1 << 13
+VAGUE = "rounding may be as large as the result, so a wrong one could pass; use inputs that cancel less"
+UNLUCKY = "only an unlucky order of summation would err this much; try a shorter reduction, which has less room"
 
 
 class Scores(NamedTuple):
@@ -24,7 +26,9 @@ class Scores(NamedTuple):
     bias_limit: float
     misplaced: int
     vague: bool
-    """The allowances are as large as the values."""
+    """Most allowances are as large as the values, and the errors are not small either."""
+    rough: bool = False
+    """The errors are over a hundredth of the values, however that is allowed."""
 
     @property
     def within(self) -> bool:
@@ -48,7 +52,7 @@ def score(got: Array, expected: Expectation, allowance: Any, flushes: bool = Fal
     tiny, largest = float(info.tiny), float(info.max)
     flat = got.ravel(), expected.value.ravel(), np.broadcast_to(allowance, got.shape).ravel()
     squares = misplaced = 0.0
-    signed, norms = np.zeros(3), np.zeros(2)
+    counts, leans, norms = np.zeros(_CELLS), np.zeros(_CELLS), np.zeros(4)
     for some in (slice(at, at + _CHUNK) for at in range(0, got.size, _CHUNK)):
         ours, value, allowed = (x[some].astype(np.float64, copy=False) for x in flat)
         value = value.clip(-largest, largest) if short_name(got.dtype) == "f8e4m3" else value
@@ -65,19 +69,25 @@ def score(got: Array, expected: Expectation, allowance: Any, flushes: bool = Fal
                 np.where(odd & np.isfinite(value) & np.isinf(allowed), np.inf, np.where(odd, 0, allowed)),
             )
         ratios[some], squares = ratio, squares + np.square(ratio).sum()
-        norms += np.abs(value).sum(), np.fmax(allowed, 0).sum()
+        size = np.abs(value)
+        norms += size.sum(), size[allowed > size / 2].sum(), np.fmax(excess, 0).sum(), np.isinf(allowed).sum()
         if got.itemsize < 4:
             telling = (np.abs(value) >= tiny) & (allowed < 4 * spacing) & ~odd & (ratio < 4)
             away = (np.sign(value) * errors / spacing)[telling]
-            signed += len(away), away.sum(), np.square(away).sum()
-    count, bias, bias_limit = signed[0], 0.0, math.inf
-    if count >= 256:
-        bias = signed[1] / count
-        bias_limit = 0.25 + 6 * math.sqrt(max(signed[2] / count - bias**2, 0) / count)
+            # Nearly equal values round alike, so all that lie between two neighbours in the type count as one.
+            cells = value[telling].view(np.int64) >> 52 - int(info.nmant) & _CELLS - 1
+            counts += np.bincount(cells, minlength=_CELLS)
+            leans += np.bincount(cells, away, _CELLS)
+    bias, bias_limit, means = 0.0, math.inf, leans[counts > 0] / counts[counts > 0]
+    if counts.sum() >= 256 and len(means) >= 16:
+        bias, bias_limit = means.mean(), 0.25 + expected.lean + 6 * means.std() / math.sqrt(len(means))
     independent = max(expected.independent or got.size, 1)
+    total, hidden, error, unbounded = norms
+    rough = bool(error > 0.01 * total)
+    vague = bool(hidden > 0.75 * total and (rough or unbounded))
     return Scores(
         ratios.reshape(got.shape), float(ratios.max(initial=0)), math.sqrt(squares / max(got.size, 1)),
-        0.4 + 0.6 / math.sqrt(independent), float(bias), bias_limit, int(misplaced), bool(norms[1] > norms[0] / 2 > 0),
+        expected.typical + 0.6 / math.sqrt(independent), float(bias), bias_limit, int(misplaced), vague, rough,
     )  # fmt: skip
 
 
@@ -99,16 +109,21 @@ def worst_places(ratios: Array, count: int) -> list[tuple[int, ...]]:
     return [tuple(map(int, np.unravel_index(at, ratios.shape))) for at in top]
 
 
+def serial_extra(expected: Expectation, budget: Budget, at: tuple[int, ...], allowance: float) -> float:
+    """What replaying one element's sums adds to its allowance."""
+    assert expected.terms
+    main, *others = (Sum.replayed(terms, budget.working) for terms in expected.terms(at))
+    return float(max(budget.error(main).item() - allowance, 0) + sum(other.drift.item() for other in others))
+
+
 def _with_replays(expected: Expectation, budget: Budget, scores: Scores, allowance: Any) -> tuple[Any, Any]:
     """The least and the most that serial sums add to the allowances, as far as the worst elements show."""
-    places = worst_places(scores.ratios, expected.replays)
-    assert expected.terms
-    extras = []
-    for at in places:
-        sums = [Sum.replayed(terms, budget.working) for terms in expected.terms(at)]
-        extras.append(
-            max(budget.error(sums[0]).item() - allowance[at], 0) + sum(other.drift.item() for other in sums[1:])
-        )
+    places, extras = list[tuple[int, ...]](), list[float]()
+    for at in worst_places(scores.ratios, expected.replays):
+        places.append(at)
+        extras.append(serial_extra(expected, budget, at, allowance[at]))
+        if len(places) >= 8 and scores.ratios[at] * allowance[at] > 4 * (allowance[at] + extras[-1]):
+            break  # The rest cannot save it.
     growths = np.nan_to_num([extra / allowance[at] for at, extra in zip(places, extras, strict=True)], nan=0, posinf=0)
     bounds = np.asarray(allowance * growths.min()), np.asarray(allowance * growths.max())
     for at, extra in zip(places, extras, strict=True):
@@ -129,21 +144,19 @@ def judge(got: Array, expected: Expectation, budget: Budget, signed_zeros: bool)
         value = np.where(expected.accepts(got, budget), got, expected.value) if expected.accepts else expected.value
         scores = score_exactly(got, value, signed_zeros, flushes and not signed_zeros)
         return Judgement("pass" if scores.holds else "fail", scores)
-    allowance, most = np.broadcast_to(expected.allowance(budget), got.shape), 0.0
+    allowed, expected = expected.allowance, expected if budget.h else expected._replace(lean=0.0)
+    allowance, most = np.broadcast_to(allowed(budget), got.shape), 0.0
     scores = score(got, expected, allowance, flushes)
     if not scores.within and not scores.misplaced and expected.replays:
         least, most = _with_replays(expected, budget, scores, allowance)
         allowance = allowance + least
         scores = score(got, expected, allowance, flushes)
-    advice = expected.doubt(budget)
-    if scores.misplaced or (not advice and abs(scores.bias) > scores.bias_limit):
+    if scores.holds and (expected.coarse or not scores.vague):
+        return Judgement("pass", scores, allowance)
+    if scores.misplaced or abs(scores.bias) > scores.bias_limit:
         return Judgement("fail", scores, allowance)
-    if scores.holds and scores.vague and not expected.coarse:
-        advice = (
-            advice or "rounding may be as large as the result, so a wrong one could pass; use inputs that cancel less"
-        )
-    if not scores.holds and not advice:
-        if not score(got, expected, expected.allowance(budget._replace(any_order=True)) + most, flushes).within:
+    if not scores.within:
+        lenient = np.maximum(allowed(budget._replace(lenient=True)) + most, allowance)
+        if not score(got, expected, lenient, flushes).within:
             return Judgement("fail", scores, allowance)
-        advice = "only an unlucky order of summation would err this much; try a shorter reduction, which has less room"
-    return Judgement("inconclusive" if advice else "pass", scores, allowance, advice)
+    return Judgement("inconclusive", scores, allowance, expected.doubt(budget) or (VAGUE if scores.holds else UNLUCKY))

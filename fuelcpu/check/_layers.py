@@ -18,7 +18,7 @@ def _average(given: Arguments) -> Expectation:
     areas = math.prod(np.shape(given[name])[2:]) / max(math.prod(value.shape[2:]), 1)
     count = math.prod(np.broadcast_to(given["kernel"], 2)) if "kernel" in given else 4 * max(areas, 1)
     total = Sum(count + 4, magnitude, magnitude)
-    return Expectation(value, lambda b: b.error(total) + 2 * b.h * magnitude + b.tiny * (b.h or b.u))
+    return Expectation(value, lambda b: b.error(total) + 2 * b.h * magnitude + b.gap)
 
 
 @rule(ops.resize)
@@ -32,7 +32,7 @@ def _resize(given: Arguments) -> Expectation:
         if not given["align_corners"]
         else x.max((2, 3), keepdims=True)
     )
-    return Expectation(value, lambda b: (b.u * (16 + 4 * sum(x.shape[2:])) + 4 * b.h) * nearby + b.tiny * (b.h or b.u))
+    return Expectation(value, lambda b: (b.u * (16 + 4 * sum(x.shape[2:])) + 4 * b.h) * nearby + b.gap)
 
 
 def _per_channel(x: Array, vector: Any, usual: float) -> Any:
@@ -63,7 +63,7 @@ def _batch_norm(given: Arguments) -> Expectation:
     x, mean = np.abs(finite(given["x"])), -np.abs(finite(given["mean"]))
     sizes = {name: None if given[name] is None else np.abs(finite(given[name])) for name in ("weight", "bias")}
     terms = given.changed(x=x, mean=mean, **sizes).exactly()
-    return Expectation(given.exactly(), lambda b: (8 * b.u + 3 * b.h) * terms + b.tiny * (b.h or b.u))
+    return Expectation(given.exactly(), lambda b: (8 * b.u + 3 * b.h) * terms + b.gap)
 
 
 @rule(ops.group_norm, ops.batch_norm_training)
@@ -79,7 +79,7 @@ def _measuring_norm(given: Arguments) -> list[Expectation]:
     weight, bias = np.abs(_per_channel(x, given["weight"], 1)), np.abs(_per_channel(x, given["bias"], 0))
     spread, size = np.sqrt(normal.var).ravel(), np.abs(normal.mean).ravel()
     allowances = [
-        lambda b: normal.error(b).reshape(x.shape) * weight + (4 * b.u + 2 * b.h) * bias + b.tiny * (b.h or b.u),
+        lambda b: normal.error(b).reshape(x.shape) * weight + (4 * b.u + 2 * b.h) * bias + b.gap,
         lambda b: normal.sum_error(b) * (size + spread),
         lambda b: 4 * normal.sum_error(b) * spread * (size + spread) + (normal.sum_error(b) * size) ** 2,
     ]
@@ -108,9 +108,7 @@ def _batch_norm_backward(given: Arguments) -> list[Expectation]:
     def for_x(b: Budget) -> Any:
         own, sums = 12 * b.u + 3 * b.h, [for_weight(b), b.error(gradients) + (12 * b.u + 3 * b.h) * gradients.reach]
         shared = (size * _per_channel(grad, sums[0] + own * products.reach, 0) + _per_channel(grad, sums[1], 0)) / count
-        return (own * np.abs(grad) + shared) * inverse * np.abs(_per_channel(grad, given["weight"], 1)) + b.tiny * (
-            b.h or b.u
-        )
+        return (own * np.abs(grad) + shared) * inverse * np.abs(_per_channel(grad, given["weight"], 1)) + b.gap
 
     allowances = for_x, for_weight, lambda b: b.error(gradients)
     return [Expectation(*pair, grad.shape[1]) for pair in zip(given.exactly(), allowances, strict=True)]
@@ -170,7 +168,7 @@ def _delta_rule(given: Arguments) -> list[Expectation]:
         largest = np.expand_dims(np.where(diverges, np.inf, np.maximum(_largest(value, axes), terms)), axes)
 
         def allowance(b: Budget) -> Any:
-            factor = b.u * (roundoffs + (4 * memory if b.any_order else 8 * np.sqrt(memory))) + (4 * b.h + b.cut)
+            factor = b.u * (roundoffs + (4 * memory if b.lenient else 8 * np.sqrt(memory))) + (4 * b.h + b.cut)
             return largest * np.nan_to_num(factor).reshape(largest.shape) + b.tiny
 
         return Expectation(value, allowance, largest.size, doubt=lambda b: doubt if diverges.any() else None)

@@ -6,11 +6,12 @@ magnitudes and squares gives each sum's bounds.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from fuelcpu import QuantizedWeight, ops
+from fuelcpu import ops
 from fuelcpu._core.conv_geometry import parse_layout
 from fuelcpu._core.dtypes import Array
 from fuelcpu._core.weight_formats import FORMATS, WHOLE_ROW
@@ -21,6 +22,10 @@ from fuelcpu.check._elementwise import activation_error
 Terms = Callable[[tuple[int, ...]], Array]
 
 _MOST_TERMS, _CONVOLUTION_REPLAYS = 1 << 22, 8
+_WINOGRAD_ADVICE = (
+    "only Winograd's F(4x4) or an unlucky order of summation would err this much; "
+    'if the device may use the first, pass profile="winograd" or a Profile with winograd=True'
+)
 
 
 def magnitudes(x: Any) -> Array:
@@ -34,7 +39,7 @@ def magnitudes(x: Any) -> Array:
 
 def _bilinear(
     given: Arguments, product: Callable[[Array, Array], Array], pair: Sequence[Any], count: int, terms: Terms,
-    replays: int, bias_axis: int = -1, extra: Any = 0.0,
+    replays: int, bias_axis: int = -1, extra: Callable[[Budget], Any] = lambda budget: 0.0,
 ) -> Expectation:  # fmt: skip
     sums = product(*map(wide, pair))
     sizes = [magnitudes(x) for x in pair]
@@ -51,7 +56,7 @@ def _bilinear(
     value, total = getattr(ops, activation)(sums) if activation else sums, Sum(max(count, 2), magnitude, reach)
 
     def allowance(b: Budget) -> Any:
-        error = b.product_error(total) + extra
+        error = b.product_error(total) + extra(b)
         if b.h and (activation or bias is not None):
             error = error + 2 * b.h * (np.abs(sums) + (0 if bias is None else np.abs(bias)))
         return 1.13 * error + activation_error(b, activation, sums, value) if activation else error
@@ -83,13 +88,10 @@ def _matmul(given: Arguments) -> Expectation:
     return _bilinear(given, ops.matmul, (a, b), a.shape[-1], terms, _replays(a.shape[-1]))
 
 
-@rule(ops.linear, ops.qmatmul, ops.nf4_matmul, ops.grouped_linear)
+@rule(ops.linear, ops.grouped_linear)
 def _linear(given: Arguments) -> Expectation:
-    x, w = np.asarray(given["x"]), given.get("w")
-    if w is None:
-        rows, half = np.shape(given["packed"])
-        w = QuantizedWeight.from_nf4(given["packed"], given["absmax"], (rows, 2 * half), given["block_size"])
-    format, w, noise, ids = getattr(w, "format", None), wide(w), np.zeros(()), given.get("ids")
+    x, w, ids = np.asarray(given["x"]), wide(given["w"]), given.get("ids")
+    format, noise, spread = getattr((given.whole or given)["w"], "format", None), np.zeros(()), np.zeros(())
 
     def product(a: Array, b: Array) -> Array:
         return ops.linear(a, b) if ids is None else ops.grouped_linear(a, b, ids)
@@ -103,12 +105,12 @@ def _linear(given: Arguments) -> Expectation:
         # Activations may be quantised to 8 bits, in the format's own blocks. This is 8 standard deviations.
         steps = np.abs(finite(x)).reshape(*x.shape[:-1], -1, size).max(-1).repeat(size, -1) / 127
         noise = 8 * np.sqrt(product(steps**2, finite(w) ** 2) / 12)
-    expectation = _bilinear(given, product, (x, w), x.shape[-1], terms, _replays(x.shape[-1]), extra=noise)
-    if not format or not (inner := expectation.allowance):
-        return expectation
-    # Decoded weights may be rounded to the activations' type.
-    spread = np.sqrt(product(finite(x) ** 2, finite(w) ** 2))
-    return expectation._replace(allowance=lambda b: inner(b) + (6 * b.h + 4 * b.u) * spread)
+    if format:  # Decoded weights may be rounded to the activations' type.
+        spread = np.sqrt(product(finite(x) ** 2, finite(w) ** 2))
+    count = x.shape[-1]
+    return _bilinear(
+        given, product, (x, w), count, terms, _replays(count), extra=lambda b: noise + (6 * b.h + 4 * b.u) * spread
+    )
 
 
 @rule(ops.conv1d)
@@ -129,6 +131,24 @@ def _one_hot(shape: Sequence[int], at: tuple[int, ...]) -> Array:
     hot = np.zeros(shape)
     hot[at] = 1
     return hot
+
+
+def _winograd_error(
+    product: Callable[[Array, Array], Array], images: Array, filters: Array, channels: int
+) -> Callable[[Budget], Any]:
+    """The transforms mix every pixel of a tile with every tap, and the terms that do not belong cancel only nearly."""
+
+    @cache
+    def spread(margin: int) -> Any:
+        nearby = ops.max_pool2d(finite(images) ** 2, 2 * margin + 1, 1, margin)
+        energy = np.broadcast_to((finite(filters) ** 2).sum((2, 3), keepdims=True), filters.shape)
+        return np.sqrt(product(nearby, energy))
+
+    def error(b: Budget) -> Any:
+        reach = 10 * spread(3) if b.profile.winograd or b.lenient else 0.375 * spread(1)
+        return b.error(Sum(channels + 16, reach, reach)) + b.profile.winograd * (2 * b.h + b.cut) * reach
+
+    return error
 
 
 @rule(ops.conv2d, ops.conv_transpose2d, ops.conv2d_backward_input, ops.conv2d_backward_weight)
@@ -163,7 +183,12 @@ def _convolution(given: Arguments) -> Expectation:
         op, len(second) // given["groups"]
     )
     count = channels * math.prod(second.shape[2:])
-    return _bilinear(given, product, (first, second), count, terms, _CONVOLUTION_REPLAYS, orders.out_order.index(1) - 4)
+    usual = given, product, (first, second), count, terms, _CONVOLUTION_REPLAYS, orders.out_order.index(1) - 4
+    steps = {*np.ravel(given["stride"]), *np.ravel(given["dilation"])}
+    if not (given.get("winograd") and second.shape[2:] == (3, 3) and steps == {1} and first.size):
+        return _bilinear(*usual)
+    expectation = _bilinear(*usual, _winograd_error(product, first, second, channels))
+    return expectation._replace(doubt=lambda budget: None if budget.profile.winograd else _WINOGRAD_ADVICE)
 
 
 @rule(ops.causal_conv1d)

@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from fuelcpu._core.dtypes import Array
-from fuelcpu._core.errors import FuelValueError
 from fuelcpu.ops._registry import OPS
-from fuelcpu.ops._samples import Recipe, parse_recipe
 
 Rng = np.random.Generator
+Fill = Callable[[Rng, tuple[int, ...]], Array]
 
 SIZES = {
     **dict.fromkeys("*bh", (1, 2, 3)),
@@ -19,35 +18,34 @@ SIZES = {
     **dict.fromkeys("yx", (4, 9, 17, 32)),
     **dict.fromkeys("mqs", (1, 2, 7, 16, 33, 65, 130)),
     **dict.fromkeys("nk", (1, 2, 3, 5, 8, 15, 17, 31, 33, 64, 65, 100, 127, 129, 257, 1000, 1025)),
+    **dict.fromkeys("er", (1, 2, 5)),
     "d": (2, 8, 16, 24, 64, 72),
 }
 TILED = "mnkqsd"
-
-
-def axes_of(op: str) -> Recipe:
-    if not (recipe := OPS[op].recipe):
-        raise FuelValueError(f"there is no recipe for the inputs of {op}, expected you to make them and call compare")
-    return parse_recipe(recipe)
 
 
 def _cancelling(rng: Rng, shape: tuple[int, ...]) -> Any:
     return rng.standard_normal(shape) + 30 * (-1.0) ** np.arange(shape[-1])
 
 
-def _sprinkled(values: list[float], share: float) -> Callable[[Rng, tuple[int, ...]], Any]:
+def _sprinkled(values: list[float], share: float) -> Fill:
     return lambda rng, shape: np.where(rng.random(shape) < share, rng.choice(values, shape), rng.standard_normal(shape))
 
 
-def styles(op: str) -> dict[str, Callable[[Rng, tuple[int, ...]], Array]]:
-    """Ways to fill the first operand. The others are normal."""
-    definition = OPS[op]
-    found = {
-        "normal": lambda rng, shape: rng.standard_normal(shape),
-        "small": lambda rng, shape: rng.standard_normal(shape) * 3e-3,
-        "large": lambda rng, shape: rng.standard_normal(shape) * (4 if definition.family == "attention" else 50),
-        "positive": lambda rng, shape: rng.uniform(0.5, 1, shape),
-        "negative": lambda rng, shape: rng.uniform(-12, -4, shape),
-    }
+STYLES: dict[str, Fill] = {
+    "normal": lambda rng, shape: rng.standard_normal(shape),
+    "small": lambda rng, shape: rng.standard_normal(shape) * 3e-3,
+    "large": lambda rng, shape: rng.standard_normal(shape) * 4,
+    "positive": lambda rng, shape: rng.uniform(0.5, 1, shape),
+    "negative": lambda rng, shape: rng.uniform(-12, -4, shape),
+}
+"""Ways to fill the first operand. The others are normal."""
+
+
+def styles(op: str) -> dict[str, Fill]:
+    definition, found = OPS[op], STYLES.copy()
+    if definition.family != "attention":
+        found["large"] = lambda rng, shape: rng.standard_normal(shape) * 50
     if definition.family == "attention" or definition.samples[0].arithmetic == "f64":
         return found
     found |= {"large-mean": lambda rng, shape: rng.standard_normal(shape) + 300, "cancelling": _cancelling}

@@ -76,7 +76,7 @@ class Report:
     error_map: list[list[float]] = field(default_factory=list)
     source: str | None = None
     """The PyTorch op, or the trial of `explore`."""
-    inputs: tuple[Array, ...] = field(default=(), compare=False)
+    inputs: tuple[Any, ...] = field(default=(), compare=False)
     """From `explore`: the case, which goes with the keywords in `options`."""
     options: dict[str, Any] = field(default_factory=dict, compare=False)
 

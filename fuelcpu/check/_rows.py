@@ -12,6 +12,8 @@ from fuelcpu.check._arguments import Arguments, finite, rule, wide
 from fuelcpu.check._arithmetic import Budget, Expectation, Sum
 from fuelcpu.check._sums import working_type
 
+_MOST_LOGITS = 1 << 15
+
 
 def _total(x: Array) -> Any:
     return x.sum(-1, keepdims=True)
@@ -23,8 +25,8 @@ def _by_rows(given: Arguments, allowance: Callable[[Budget], Any], **rest: Any) 
 
 
 class _Exponentials:
-    def __init__(self, given: Arguments, name: str) -> None:
-        x = wide(given[name])
+    def __init__(self, given: Arguments, x: Any) -> None:
+        x = wide(x)
         below = x - x.max(-1, keepdims=True, initial=-np.inf)
         self.p, self.distance = finite(reference.softmax(x)), np.abs(finite(below))
         self.sum = Sum.replayed(np.exp(below), working_type(given))
@@ -47,40 +49,57 @@ def _softmax(given: Arguments) -> Expectation:
         rows = _softmax(given.changed(x=np.swapaxes(given["x"], axis, -1), axis=-1))
         allowance: Any = rows.allowance
         return rows._replace(value=given.exactly(), allowance=lambda b: allowance(b).swapaxes(axis, -1))
-    e = _Exponentials(given, "x")
+    e = _Exponentials(given, given["x"])
     if given.op == "softmax":
         return _by_rows(given, e.probability)
     log_sum = np.log(e.sum.magnitude)
-    return _by_rows(given, lambda b: e.together(b) + 4 * b.u * (e.distance + log_sum) + 2 * b.h * (1 + log_sum))
+    return _by_rows(
+        given, lambda b: e.together(b) + 4 * b.u * (e.distance + log_sum) + 2 * b.h * (1 + log_sum), lean=1.0
+    )
 
 
-@rule(ops.cross_entropy, ops.cross_entropy_backward)
-def _cross_entropy(given: Arguments) -> Expectation:
-    e, losses = _Exponentials(given, "logits"), finite(given.changed("cross_entropy", reduction="none").exactly())
-    counted = np.asarray(given["targets"]).astype(np.int64) != given["ignore_index"]
-    factor = 1 / max(counted.sum(), 1) if given["reduction"] == "mean" else 1
-    value = given.exactly()
-    if given.op == "cross_entropy_backward":
-        # A device may go by way of a rounded log-softmax.
-        logs = e.distance + np.log(e.sum.magnitude)
-        return _by_rows(
-            given,
-            lambda b: (
-                factor * counted[..., None] * (e.probability(b) + e.p * (4 * b.u + 2 * b.h) * logs)
-                + (4 * b.u + 2 * b.h) * np.abs(value)
-            ),
-        )
-    # The loss may be taken as the log-sum-exp minus a logit, both of which can be large.
-    logits = _total(e.p * np.abs(finite(given["logits"])))[..., 0]
-    total = Sum.replayed(losses.ravel(), np.float32)
+def _counted(given: Arguments) -> Any:
+    return np.asarray(given["targets"]).astype(np.int64) != given["ignore_index"]
+
+
+def _share(given: Arguments) -> float:
+    """Of each row in the loss."""
+    return 1 / max(int(_counted(given.whole or given).sum()), 1) if given["reduction"] == "mean" else 1
+
+
+@rule(ops.cross_entropy_backward)
+def _cross_entropy_backward(given: Arguments) -> Expectation:
+    e, share = _Exponentials(given, given["logits"]), _share(given)
+    value, rows = given.changed(reduction="sum").exactly() * share, share * _counted(given)[..., None]
+    logs = e.distance + np.log(e.sum.magnitude)  # A device may go by way of a rounded log-softmax.
 
     def allowance(b: Budget) -> Any:
-        rows = np.where(counted, e.together(b)[..., 0] + 4 * b.u * (losses + logits) + 2 * b.h * (losses + 1), 0)
-        return (
-            rows
-            if given["reduction"] == "none"
-            else factor * (rows.sum() + b.error(total)[0]) + 2 * b.u * np.abs(value)
-        )
+        return rows * e.probability(b) + (4 * b.u + 2 * b.h) * (rows * e.p * logs + np.abs(value))
+
+    return Expectation(value, allowance, rows.size)
+
+
+@rule(ops.cross_entropy)
+def _cross_entropy(given: Arguments) -> Expectation:
+    """A few rows at a time, of which only sums are kept."""
+    counted, share, classes = _counted(given), _share(given), np.shape(given["logits"])[-1]
+    logits, targets = np.reshape(given["logits"], (counted.size, classes)), np.ravel(given["targets"])
+    losses, distances, sizes, *sums = np.zeros((6, counted.size))
+    step = max(_MOST_LOGITS // max(classes, 1), 1)
+    for some in (slice(at, at + step) for at in range(0, counted.size, step)):
+        e = _Exponentials(given, logits[some])
+        losses[some] = reference.cross_entropy(logits[some], targets[some], "none", given["ignore_index"])
+        distances[some], sizes[some] = ((e.p * x).sum(-1) for x in (e.distance, np.abs(finite(logits[some]))))
+        for kept, part in zip(sums, e.sum[1:], strict=True):
+            kept[some] = part[:, 0]
+    exponentials, total, apart = Sum(classes, *sums), Sum.replayed(losses, np.float32), given["reduction"] == "none"
+    value, losses = np.asarray(losses.reshape(counted.shape) if apart else losses.sum() * share), finite(losses)
+
+    def allowance(b: Budget) -> Any:
+        # The loss may be taken as the log-sum-exp minus a logit, both of which can be large.
+        rows = b.error(exponentials) / exponentials.magnitude + b.u * (8 + 3 * distances + 4 * (losses + sizes))
+        rows = np.where(counted, (rows + 2 * b.h * (losses + 1)).reshape(counted.shape), 0)
+        return rows if apart else share * (rows.sum() + b.error(total)[0]) + 2 * b.u * np.abs(value)
 
     return Expectation(value, allowance)
 

@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from fuelcpu import ops
+from fuelcpu import ops, reference
 from fuelcpu.check._arguments import Arguments, finite, rule, wide
 from fuelcpu.check._arithmetic import Budget, Expectation, Profile, Sum
+
+_MOST_WIDENED = 1 << 16
 
 
 def working_type(given: Arguments) -> Any:
@@ -17,18 +19,20 @@ def working_type(given: Arguments) -> Any:
 
 @rule(ops.sum, ops.mean, ops.sum_to)
 def _reduction(given: Arguments) -> Expectation:
-    value, x = given.exactly(), finite(given["x"])
+    x, shape = np.asarray(given["x"]), given.run().shape
     if given.op == "sum_to":
-        axes = tuple(axis for axis, size in enumerate((1,) * (x.ndim - value.ndim) + value.shape) if size == 1)
+        axes = tuple(axis for axis, size in enumerate((1,) * (x.ndim - len(shape)) + shape) if size == 1)
     else:
         axes = normalize_axis_tuple(range(x.ndim) if given["axis"] is None else given["axis"], x.ndim)
     count = math.prod(x.shape[axis] for axis in axes)
-    terms = np.moveaxis(x, axes, range(-len(axes), 0)).reshape(*value.shape, count)
-    total, factor = Sum.replayed(terms, working_type(given)), 1 / count if given.op == "mean" else 1
+    terms = np.moveaxis(x, axes, range(-len(axes), 0)).reshape(*shape, count)
+    total, factor = Sum.replayed(terms, working_type(given)), np.float64(1) / count if given.op == "mean" else 1
+    parts = [reference.sum(wide(part), -1) for part in np.array_split(terms, 1 + terms.size // _MOST_WIDENED, -1)]
+    value = np.asarray(reference.sum(parts, 0) * factor)
     return Expectation(
         value,
         lambda b: factor * b.error(total)[..., 0] + 3 * b.u * np.abs(value) * (factor != 1),
-        terms=lambda at: [terms[at] * factor],
+        terms=lambda at: [finite(terms[at]) * factor],
     )
 
 
@@ -75,7 +79,7 @@ def _scan(given: Arguments) -> list[Expectation]:
             factor = (
                 24
                 + 2 * np.sqrt(np.shape(given["b"])[-1])
-                + (4 * memory if b.any_order else 8 * np.sqrt(memory))
+                + (4 * memory if b.lenient else 8 * np.sqrt(memory))
                 + 4 * exponent
             )
             factor = factor.reshape(

@@ -55,6 +55,8 @@ class Tracer:
         self.checksums: dict[Memory, Any] | None = None
         """If wanted, that of each large closed-over array at its first use."""
         self.used_operators = False
+        self.folds = True
+        """It runs an op on constants at once."""
         self._arrays: dict[int, tuple[Any, Memory, Form, int]] = {}
         self._memories: dict[int, Memory] = {}
         self.wrote_memory = False
@@ -198,6 +200,7 @@ class Tracer:
                 return self._weight(op, arguments)
             if (
                 out is None
+                and self.folds
                 and not op.writes
                 and op.family != "host"
                 and all(map(self._is_constant, arguments, op.roles.values()))

@@ -75,6 +75,19 @@ class Builder:
         writes = self._writes() if self.survey.written else None
         return assemble(self.steps, self.slot_of, len(self.inputs), self.slots, results, writes)
 
+    def read(self) -> tuple[list[Any], list[Any]]:
+        """Only records, with nothing folded or left to PyTorch. Gives the traced inputs and results."""
+        self.recorder.folds = False
+        with tracing(self.recorder):
+            self.changing = {self._traced(x)._value.buffer for x in self.survey.written}
+            for call in self.survey.work:
+                if why := self._translate(call):
+                    raise Unsupported(f"{name_of(call.node)} has no place among our ops: {why}")
+            found = [*map(self._traced, self.survey.inputs)], [*map_arg(self.survey.results, self._traced)]
+        for step in self.steps:
+            raise Unsupported(f"{getattr(step, 'function', 'a view')} has no place among our ops")
+        return found
+
     def _writes(self) -> Writes:
         given = {at: self.inputs[at] for node, at in self.survey.inputs.items() if node in self.survey.plain}
         spans = {at: _form(x.shape, x.stride(), x.dtype).nbytes for at, x in given.items() if x is not None}

@@ -39,6 +39,7 @@ def _without_repeats(flags: Array) -> Array:
 
 class Recorder:
     def __init__(self) -> None:
+        self.folds = True
         self.nodes: list[Node] = []
         self.scalars: dict[Buffer, list[Traced]] = {}
         self._constants: dict[Any, Value] = {}
@@ -78,7 +79,7 @@ class Recorder:
             if x.buffer.kind is not Kind.CONSTANT:
                 break
         else:
-            if node.results and node.results[0].form.nbytes <= _MOST_FOLDED_BYTES:
+            if self.folds and node.results and node.results[0].form.nbytes <= _MOST_FOLDED_BYTES:
                 return self._folded(node)
         if out is not None and not out._value.form.is_dense and (call := writing_to(node.call, out._value.form)):
             node = Node(call, node.reads)

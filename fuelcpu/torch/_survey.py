@@ -61,7 +61,7 @@ class Call:
 
 
 class Survey:
-    def __init__(self, module: GraphModule, fixed: Collection[int], options: Options) -> None:
+    def __init__(self, module: GraphModule, fixed: Collection[int], options: Options, rewrites: bool = True) -> None:
         """`fixed` has the inputs whose sizes and strides Dynamo's guards hold still: parameters and buffers."""
         self.module, graph = module, Graph()
         graph.output(graph.graph_copy(module.graph, {}))
@@ -79,8 +79,9 @@ class Survey:
         )
         self.numeric = [at for node, at in self.inputs.items() if isinstance(example(node), SYMBOLIC)]
 
-        separate_draws(graph)
-        recognise(graph)
+        if rewrites:
+            separate_draws(graph)
+            recognise(graph)
         weights = [x for x in steady if options.freeze and x not in self.written and example(x).dtype in FLOATS]
         if weights:
             _folding.fold(graph, weights, options.precision)

@@ -41,6 +41,20 @@ def flash(q, k, v, causal=False, narrow=False, rescale=True, shift=0):
     return (out / np.maximum(total, F32(1e-30))).astype(q.dtype)
 
 
+def winograd(x, w, tile):
+    """F(tile x tile, 3x3) in f32, from the Toom-Cook matrices of the usual points. It takes no padding."""
+    points, size = np.array([0, 1, -1, 2, -2][: tile + 1], float), tile + 2
+
+    def powers(count):
+        return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
+
+    scales = np.append([np.prod([p - q for q in points if q != p]) for p in points], 1)[:, None]
+    a, g, b = f32(powers(tile).T), f32(powers(3) / scales), f32(np.linalg.inv(powers(size)).T * scales)
+    tiles = np.lib.stride_tricks.sliding_window_view(f32(x), (size, size), (2, 3))[:, :, ::tile, ::tile]
+    y = a @ np.einsum("bcyxij,ocij->boyxij", b @ tiles @ b.T, g @ f32(w) @ g.T) @ a.T
+    return y.swapaxes(3, 4).reshape(len(x), len(w), x.shape[2] - 2, x.shape[3] - 2).astype(x.dtype)
+
+
 def norm(x, eps=1e-5, ddof=0, outside=False, one_pass=False):
     z, mean = f32(x), f32(x).mean(-1, keepdims=True)
     variance = (z * z).mean(-1, keepdims=True) - mean * mean if one_pass else z.var(-1, keepdims=True, ddof=ddof)

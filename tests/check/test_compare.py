@@ -5,7 +5,7 @@ import pytest
 
 from fuelcpu import FuelError, check, ops, reference
 from tests.check import emulations
-from tests.harness import FLOATS, ROOT, Inputs, to_dtype, wide
+from tests.harness import FLOATS, ROOT, Inputs, wide
 from tests.ops.cases import CASES
 from tests.ops.test_against_reference import call, options_of
 
@@ -79,10 +79,11 @@ def test_clusters(where, words):
 
 def test_inputs_that_cannot_tell_are_inconclusive():
     x = np.tile(np.float32([1e8, -1e8, 1]), 100)
-    q = to_dtype(wide(new(1, 1, 8, 16)) * 30, "bf16")
+    q, k, v = Inputs("bf16")(3, 1, 1, 64, 16, scale=30)
+    with_rounded_scores = ops.matmul(ops.softmax(ops.div(ops.matmul(q, k.swapaxes(2, 3)), 4)), v)
     for report in (
         check.compare("sum", np.float32(0), x),
-        check.compare("attention", ops.attention(q, q, q), q, q, q, profile="tensor_core"),
+        check.compare("attention", with_rounded_scores, q, k, v, profile="tensor_core"),
     ):
         assert report.verdict == "inconclusive"
         assert "advice" in str(report)

@@ -1,0 +1,140 @@
+"""Which op of a function best explains a wrong result: each is made wrong in turn, in ways that kernels are."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fuelcpu import ops
+from fuelcpu._core.dtypes import Array
+from fuelcpu._core.errors import FuelError
+from fuelcpu.check._arguments import Arguments, finite, is_float, wide
+from fuelcpu.check._arithmetic import ulp
+from fuelcpu.check._diagnosis import Evidence
+from fuelcpu.check._machine import Machine, is_conversion, results_of
+from fuelcpu.check._reading import Function
+from fuelcpu.check._variants import rescaled, variants
+from fuelcpu.graph._ir import Node
+
+_NUDGE, _PLAIN, _CERTAIN = 0.02, 0.8, 0.97
+_SUMMED_AXIS = {"linear": ("x", -1), "matmul": ("a", -1), "fused_linear": ("a", -1), "conv2d": ("x", 1)}
+_TF32_BITS = np.uint32(0xFFFFE000)
+
+
+class _Fault(NamedTuple):
+    cause: str
+    results: Callable[[], list[Array]]
+    any_size: bool = False
+    """Only the direction in which it moves the result is known."""
+
+
+def _label(function: Function, at: int) -> str:
+    steps = [x for x in function.nodes if not x.call.op.moves or x is function.nodes[at]]
+    return f"{function.nodes[at].name}, op {steps.index(function.nodes[at]) + 1} of {len(steps)}"
+
+
+def last_op(function: Function, index: int) -> str:
+    """The one that does a result's last arithmetic."""
+    buffers = {(function.results + function.written)[index].buffer}
+    for at, node in reversed([*enumerate(function.nodes)]):
+        if any(x.buffer in buffers for x in results_of(node)):
+            if not (node.call.op.moves or node.name == "cast") or not at:
+                return _label(function, at)
+            buffers |= {x.buffer for x in node.reads}
+    return function.name
+
+
+class _Errors:
+    """Those of the failing rows and columns, in allowances."""
+
+    def __init__(self, seen: Evidence, allowance: Array) -> None:
+        self._columns = seen.value.shape[-1] if seen.value.ndim else 1
+        failing, self._value = (x.reshape(-1, self._columns) for x in (seen.failing, finite(seen.value)))
+        # Where few elements fail outright, all the others may still be off.
+        rows, columns = (x if x.any() and x.mean() < 0.5 else x | True for x in (failing.any(1), failing.any(0)))
+        self._where = np.ix_(rows, columns if failing.sum() > 2 * columns.sum() else columns | True)
+        scale = (allowance + ulp(wide(seen.value), seen.got.dtype)).reshape(failing.shape)[self._where]
+        self._scale = np.maximum(scale, np.median(scale) / 4)
+        self._errors = self._moved(seen.got)
+        self._total = float((self._errors**2).sum()) or 1.0
+
+    def _moved(self, other: Array) -> Array:
+        return finite((finite(other).reshape(-1, self._columns) - self._value)[self._where] / self._scale)
+
+    def fit(self, other: Array, any_size: bool) -> tuple[float, float]:
+        """The share of the errors that moving toward `other` explains, and how far to move."""
+        moved = self._moved(other)
+        along, lengths = (moved * self._errors).sum(1), (moved * moved).sum(1)
+        size = float(along.sum() / (lengths.sum() or 1))
+        if not any_size:
+            return float(2 * along.sum() - lengths.sum()) / self._total, size
+        by_rows = float(finite(along**2 / lengths).sum()) / self._total - 2 / moved.shape[1]
+        return 0.98 * max(size * float(along.sum()) / self._total, 0.95 * by_rows), size
+
+
+def _as_tf32(x: Array, nearest: bool) -> Array:
+    return ((x.astype(np.float32).view(np.uint32) + np.uint32(nearest << 12)) & _TF32_BITS).view(np.float32)
+
+
+def _without_tail(given: Arguments, count: int) -> Arguments:
+    name, axis = _SUMMED_AXIS.get(given.op) or ("x", np.ravel(given["axis"] if given["axis"] is not None else -1)[-1])
+    np.moveaxis(x := np.array(given[name]), axis, -1)[..., -count:] = 0
+    return given.changed(**{name: x})
+
+
+def _faults(machine: Machine, node: Node, given: Arguments, right: list[Array]) -> Iterator[_Fault]:
+    def instead(cause: str, other: Arguments, any_size: bool = False) -> _Fault:
+        return _Fault(cause, partial(machine.computed, node, other), any_size)
+
+    def altered(cause: str, change: Callable[[Array], Any], any_size: bool = False) -> _Fault:
+        return _Fault(cause, lambda: [np.array(change(right[0]), np.float64), *right[1:]], any_size)
+
+    yield from (instead(*variant) for variant in variants(given))
+    if not (is_float(right[0]) and right[0].size) or is_conversion(given):
+        return
+    for name, x in given.items() if not given.definition.costly else ():
+        if is_float(x) and x.shape == right[0].shape:
+            yield altered(f"it is left out: its {name} goes on unchanged", lambda _, x=x: x)  # type: ignore[misc]
+    if given.op == "attention":
+        yield instead("a wrong scale of the scores", rescaled(given, 1 + _NUDGE), True)
+    if given.op in _SUMMED_AXIS or given.op in ("sum", "mean"):
+        yield instead("a dropped tail", _without_tail(given, 1))
+    if not given.definition.exact:
+        yield altered("a wrong scale", lambda y: y * (1 + _NUDGE), True)
+    if given.dtype.itemsize > 2 and not given.definition.exact:
+        yield from (altered(f"its result is rounded to {x}", partial(ops.cast, dtype=x)) for x in ("bf16", "f16"))
+        for nearest in (False, True) if given.definition.costly else ():
+            yield instead("TF32 operands", given.mapped(partial(_as_tf32, nearest=nearest)))
+
+
+def blame(function: Function, index: int, seen: Evidence, allowance: Array) -> tuple[str, bool]:
+    """The best explanation, and whether it accounts for nearly all of the errors."""
+    errors, machine = _Errors(seen, allowance), Machine(function)
+    best = (0.05, f"{last_op(function, index)}, or one before it: no known fault of one op fits")
+
+    def tried(at: int, fault: _Fault) -> float:
+        nonlocal best
+        try:
+            (rest := machine.fork()).store(fault.results())
+            share, size = errors.fit(rest.finish()[index], fault.any_size)
+        except FuelError:  # The fault made a later op refuse its operands.
+            return 0
+        if share > best[0] + 0.005:
+            hedge = f", which explains {share:.0%} of the errors" * (share < _PLAIN)
+            best = share, f"{_label(function, at)}: {fault.cause}{hedge}"
+        return size if share > 0 else 0
+
+    for at, node in enumerate(function.nodes):
+        right = machine.computed(node, given := machine.call(node))
+        for fault in _faults(machine, node, given, right) if isinstance(given, Arguments) else ():
+            if 0.5 < tried(at, fault) < 1.5 and fault.cause == "a dropped tail" and isinstance(given, Arguments):
+                for count in (2, 3, 4, 6, 8, 12, 16, 24, 32, 64):
+                    before, cause = best[0], f"a dropped tail, of about {count} terms"
+                    tried(at, _Fault(cause, partial(machine.computed, node, _without_tail(given, count))))
+                    if best[0] <= before:
+                        break
+            if best[0] > _CERTAIN:
+                return best[1], True
+        machine.store(right)
+    return best[1], best[0] > _PLAIN and "TF32" not in best[1]

@@ -1,0 +1,40 @@
+"""From a call to what each of its results should be, by the op's rule."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fuelcpu._core.dtypes import Array, short_name
+from fuelcpu.check import _attention, _attention_gradients, _choice, _elementwise, _layers, _products, _rows, _sums  # noqa: F401  # for their rules
+from fuelcpu.check._arguments import RULES, Arguments, is_float, several
+from fuelcpu.check._arithmetic import Expectation, Profile
+
+
+def values_of(given: Arguments) -> list[Array]:
+    """The references alone."""
+    return several(given.widened().run() if given.definition.costly else given.exactly())
+
+
+def _allow_flushed_inputs(given: Arguments, expected: list[Expectation]) -> list[Expectation]:
+    def subnormal(x: Array) -> Any:
+        return (np.abs(x) < np.float32(2.0**-126)) & (x != 0) & (short_name(x.dtype) in ("f32", "bf16"))
+
+    if given.definition.moves or not any(is_float(x) and subnormal(x).any() for x in given.values()):
+        return expected
+
+    def widened(one: Expectation, flushed: Array) -> Expectation:
+        change, inner = np.nan_to_num(np.abs(flushed - one.value), nan=np.inf), one.allowance
+        return one._replace(allowance=lambda b: inner(b) + 3 * change * np.isfinite(one.value)) if inner else one
+
+    return list(map(widened, expected, values_of(given.mapped(lambda x: np.where(subnormal(x), x.dtype.type(0), x)))))
+
+
+def expectations(given: Arguments, profile: Profile) -> list[Expectation]:
+    arrays = [x for x in given.values() if hasattr(x, "shape")]
+    if arrays and all(isinstance(x, np.ndarray) and x.dtype.kind in "iub" for x in arrays):
+        return [_elementwise.exact(given)]
+    usual: Callable[[Arguments], Any] = _elementwise.exact if given.definition.exact else _elementwise.single
+    found = RULES.get(given.op, usual)(given)
+    expected = found if isinstance(found, list) else [found]
+    return _allow_flushed_inputs(given, expected) if profile.flush_subnormals else expected

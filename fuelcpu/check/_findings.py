@@ -1,0 +1,92 @@
+"""From the judgements of a result's pieces to its report."""
+
+from typing import Any
+
+import numpy as np
+
+from fuelcpu._core.dtypes import Array, short_name
+from fuelcpu._core.errors import FuelTypeError
+from fuelcpu._core.interop import as_array
+from fuelcpu.check._arguments import is_float, on_host, wide
+from fuelcpu.check._arithmetic import Profile
+from fuelcpu.check._diagnosis import clusters
+from fuelcpu.check._judge import Judgement, worst_places
+from fuelcpu.check._report import VERDICTS, Report, error_map
+
+_WORST = 5
+
+
+def as_result(got: Any) -> Array:
+    got = got.unpack() if hasattr(got, "unpack") else got
+    return as_array("got", wide(got) if hasattr(got, "absmax") else on_host("got", got))
+
+
+def severity(report: Report) -> tuple[int, float]:
+    return VERDICTS.index(report.verdict), report.max_ratio
+
+
+def _severity(found: Judgement) -> tuple[int, float]:
+    return VERDICTS.index(found.verdict), max(found.scores.largest, found.scores.rms / found.scores.rms_limit)
+
+
+class Findings:
+    """About one result. Its report says why, if it cannot be judged."""
+
+    def __init__(self, op: str, profile: Profile, index: int, got: Array, shape: tuple[int, ...], floats: bool) -> None:
+        self.got, self.report = got, Report(op, "fail", str(profile), list(got.shape), short_name(got.dtype), index)
+        self.decisive: Judgement | None = None
+        self._ratios, self._misplaced = np.zeros(got.shape, np.float32), 0
+        if got.shape != shape:
+            self.report.findings = [f"the shape is {got.shape}, expected {shape}"]
+            self.report.cause = "a transposed result" if got.shape == shape[:-2] + shape[:-3:-1] else None
+        elif floats and not is_float(got):
+            raise FuelTypeError(
+                f"got has dtype {short_name(got.dtype)}, expected a float. View raw bits as their type first"
+            )
+        elif is_float(got) and got.itemsize > 8:
+            raise FuelTypeError(f"got has dtype {got.dtype}, expected a float of at most 64 bits")
+
+    def add(self, found: Judgement, value: Array, place: tuple[Any, ...] = (...,)) -> bool:
+        """True if this piece is the worst so far."""
+        ratios, got = found.scores.ratios, self.got[place]
+        self._ratios[place], self._misplaced = ratios, self._misplaced + found.scores.misplaced
+        origin, allowance = [part.start for part in place[:-1]] or 0, np.broadcast_to(found.allowance, got.shape)
+        for at in worst_places(ratios, _WORST) if found.verdict != "pass" else ():
+            numbers = {"got": got, "expected": value, "allowance": allowance, "ratio": ratios}
+            entry = {"index": np.add(at, origin).tolist()} | {name: float(x[at]) for name, x in numbers.items()}
+            self.report.worst += [entry] * bool(ratios[at] > 0)
+        if is_worst := not self.decisive or _severity(found) > _severity(self.decisive):
+            self.decisive = found
+        return is_worst
+
+    def _lines(self, found: Judgement, exact: bool) -> list[str]:
+        scores, size, wrong = found.scores, self._ratios.size, int((self._ratios > 1).sum())
+        if exact:
+            return [
+                f"{wrong} of {size} elements differ, and must be exact" if wrong else f"all {size} elements are exact"
+            ]
+        lines = [f"{self._misplaced} NaNs or infinities are missing or out of place"]
+        if not self._misplaced:
+            lines = [
+                f"{wrong} of {size} elements exceed their allowance; "
+                f"the worst uses {self.report.max_ratio:.3g} times its own",
+                f"the errors' RMS is {scores.rms:.3g} of their allowances, against a limit of {scores.rms_limit:.2f}",
+            ]
+        if abs(scores.bias) > scores.bias_limit:
+            lines.append(
+                f"the errors average {scores.bias:+.2f} ulp away from zero, against a limit of {scores.bias_limit:.2f}"
+            )
+        return lines
+
+    def finished(self, exact: bool, axes_of: str = "") -> Report:
+        """The op `axes_of` gives the axes their names."""
+        report, found = self.report, self.decisive
+        assert found
+        report.verdict, report.advice, report.error_map = found.verdict, found.advice, error_map(self._ratios)
+        report.max_ratio, report.rms_ratio = float(self._ratios.max(initial=0)), found.scores.rms
+        report.findings = self._lines(found, exact)
+        if found.verdict == "fail" and found.scores.holds:
+            report.findings.append("but it is five times as close to another call's result as to this one's")
+        report.worst = sorted(report.worst, key=lambda entry: -entry["ratio"])[:_WORST]
+        report.clusters = [] if found.scores.holds else clusters(axes_of, self._ratios > 1)
+        return report

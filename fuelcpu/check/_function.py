@@ -1,0 +1,196 @@
+"""`function` and `assert_function`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fuelcpu._core.dtypes import Array, Dtype
+from fuelcpu._core.errors import FuelValueError, blaming
+from fuelcpu.check._arguments import finite, is_float
+from fuelcpu.check._arithmetic import Expectation, Profile, as_profile, limits, ulp
+from fuelcpu.check._blame import blame, last_op
+from fuelcpu.check._compare import demand_pass
+from fuelcpu.check._diagnosis import Evidence, other_profiles
+from fuelcpu.check._findings import Findings, as_result, severity
+from fuelcpu.check._judge import UNLUCKY, VAGUE, Judgement, score, score_exactly
+from fuelcpu.check._machine import has_floats, results_of
+from fuelcpu.check._reading import Function, arrays_in, read
+from fuelcpu.check._report import Report
+from fuelcpu.check._simulation import Simulation
+
+_FEW_RUNS, _RUNS = 6, 16
+_DEVIATIONS, _TYPICAL, _LOUD = 10, 0.2, 8
+_JUMPS = {"step", "sign", "floor", "ceil", "round", "floor_div", "rem", "relu_backward", "max_to_backward"}
+_TIPPING = "rounding may overflow or tip a choice, which moves much of the result; use inputs further from that"
+
+
+class _Spread:
+    """How far the runs move one result, and so whether the device's is among the honest ones."""
+
+    def __init__(self, got: Array, value: Array, declared: Dtype, flushes: bool) -> None:
+        self.got, self.value, self._declared, self._flushes = got, value, declared, flushes
+        self._squares, self._farthest = np.zeros((2, *value.shape))
+        self._seen = np.zeros(value.shape, bool)
+        """Of integers, those that some run gave too."""
+        self._energies, self._leans = list[float](), list[float]()
+        self._unit = float(np.abs(finite(value)).max(initial=0)) or 1.0
+
+    def _moved(self, other: Array) -> Any:
+        """Infinite where a run lost a finite value."""
+        if not is_float(self.value):
+            self._seen |= other == self.got
+            return np.zeros(self.value.shape)
+        return np.where(
+            np.isfinite(self.value), np.nan_to_num(other - self.value, nan=np.inf, posinf=np.inf, neginf=-np.inf), 0
+        )
+
+    def add(self, other: Array) -> None:
+        moved = self._moved(other)
+        self._squares += (squares := (moved / self._unit) ** 2)
+        self._energies.append(float(finite(squares).sum()))
+        if is_float(self.got) and self.got.itemsize < 4 and moved.size:
+            self._leans.append(
+                float((np.sign(finite(self.value)) * moved / ulp(self.value, self.got.dtype)).clip(-2, 2).mean())
+            )
+
+    def add_outlier(self, other: Array, may_overflow: bool) -> None:
+        moved = np.abs(self._moved(other))
+        self._farthest = np.maximum(self._farthest, 1.5 * moved if may_overflow else finite(moved))
+
+    def judged(self) -> Judgement:
+        if not is_float(self.value):
+            scores = score_exactly(self.got, np.where(self._seen, self.got, self.value), False, False)
+            return Judgement("pass" if scores.holds else "fail", scores)
+        deviation = np.sqrt(self._squares / len(self._energies)) * self._unit
+        if limits(self.got.dtype).eps < limits(self._declared).eps:  # It may have been widened since it was rounded.
+            deviation = np.hypot(deviation, ulp(self.value, self._declared) / np.sqrt(12))
+        # Errors that the elements share make the runs differ in their total.
+        variation = np.std(self._energies) / (np.mean(self._energies) or 1)
+        independent = int(min(self.value.size, 2 / (variation**2 + 1e-12)))
+        lean = 4 * float(np.sqrt(np.mean(np.square(self._leans or [0]))))
+        expected = Expectation(self.value, independent=max(independent, 1), typical=_TYPICAL, lean=lean)
+        allowance = _DEVIATIONS * deviation
+        scores, excused = score(self.got, expected, allowance, self._flushes), np.zeros((), bool)
+        if self._farthest.any() and not scores.holds:
+            excused = (scores.ratios > 1) & (self._farthest > allowance)
+            allowance = np.where(excused, 2 * self._farthest, allowance)
+            scores = score(self.got, expected, allowance, self._flushes)
+        advice = VAGUE if scores.vague else _TIPPING if excused.size > 64 and excused.mean() > 0.1 else None
+        verdict = "fail" if not scores.holds else "inconclusive" if advice else "pass"
+        return Judgement(verdict, scores, allowance, advice if scores.holds else None)
+
+
+class _Trial:
+    def __init__(self, function: Function, gots: list[Array], profile: Profile, lenient: bool = False) -> None:
+        self.simulation, declared = Simulation(function, profile, lenient), function.results + function.written
+        self.spreads = [
+            _Spread(got, value, like.form.dtype, profile.flush_subnormals)
+            for got, value, like in zip(gots, self.simulation.values, declared, strict=False)
+        ]
+        self.found = self.after(range(_FEW_RUNS))
+
+    def after(self, seeds: range, gain: float = 1) -> list[Judgement]:
+        for seed in seeds:
+            for spread, other in zip(self.spreads, self.simulation.run(seed, gain), strict=False):
+                spread.add(other) if gain == 1 else spread.add_outlier(other, may_overflow=not gain)
+        self.found = [spread.judged() for spread in self.spreads]
+        return self.found
+
+    @property
+    def holds(self) -> bool:
+        return all(found.scores.holds for found in self.found)
+
+    @property
+    def excess(self) -> float:
+        """How many times too large the bulk of the errors are."""
+        clipped = (np.minimum(x.scores.ratios, 1e4) for x in self.found if x.scores.ratios.size)
+        return max((float(np.quantile(ratios, 0.75)) for ratios in clipped), default=0) / _TYPICAL
+
+    def is_close(self) -> bool:
+        """Few runs give each element a rough allowance, but their RMS is sound."""
+        return all(x.scores.rms <= x.scores.rms_limit and x.scores.largest < 5 for x in self.found)
+
+
+def _can_jump(function: Function) -> bool:
+    made = (x.form.dtype for node in function.nodes for x in results_of(node) if not node.call.op.moves)
+    return not all(map(has_floats, made)) or any(node.name in _JUMPS for node in function.nodes)
+
+
+def _tried(function: Function, gots: list[Array], profile: Profile) -> _Trial:
+    """Each stage runs only if the one before left the result unexplained."""
+    trial = _Trial(function, gots, profile)
+    if not trial.holds:
+        trial.after(range(1), gain=0)
+    if not trial.holds and (trial.excess < 3 or _can_jump(function)):
+        trial.after(range(_FEW_RUNS, _RUNS))
+        # A rare error may cross a kink or tip a choice that no run did, so these runs have larger ones.
+        if not trial.holds and (_can_jump(function) or max(x.scores.largest for x in trial.found) > 1):
+            trial.after(range(_RUNS, 2 * _RUNS), gain=_LOUD)
+    sums_in_f32 = any(x.form.dtype.itemsize >= 4 for x in function.results + function.written)
+    if not trial.holds and sums_in_f32 and trial.excess < 100 and _Trial(function, gots, profile, True).is_close():
+        for at, (found, spread) in enumerate(zip(trial.found, trial.spreads, strict=True)):
+            if is_float(spread.value) and not found.scores.within:
+                trial.found[at] = found._replace(verdict="inconclusive", advice=_lenient_advice(function))
+    return trial
+
+
+def _lenient_advice(function: Function) -> str:
+    has_convolution = any("winograd" in node.call.op.roles for node in function.nodes)
+    return UNLUCKY + has_convolution * '; or if the device uses Winograd\'s F(4x4), pass profile="winograd"'
+
+
+def _cause(function: Function, trial: _Trial, index: int, profile: Profile) -> str | None:
+    spread, found = trial.spreads[index], trial.found[index]
+    seen = Evidence(spread.got, (...,), spread.value, found.scores.ratios > 1)
+    if (cause := seen.cause_in_storing()) or not is_float(spread.got):
+        return f"{last_op(function, index)}: {cause or 'its choices differ'}"
+    cause, is_plain = blame(function, index, seen, np.broadcast_to(found.allowance, spread.got.shape))
+    if is_plain:
+        return cause
+    if narrower := seen.narrower_type():
+        return f"{last_op(function, index)}: {narrower}"
+    for liberty, other in other_profiles(profile).items() if trial.excess < 1e4 else ():
+        if _Trial(function, [x.got for x in trial.spreads], other).is_close():
+            return f"{liberty}. Most at fault is {cause}"
+    return cause
+
+
+def judge_function(function: Function, got: Any, profile: Profile, explains: bool = True) -> Report:
+    declared = [x.form for x in function.results + function.written]
+    gots = [as_result(x) for x in arrays_in(got) or [got]]
+    if not len(function.results) <= len(gots) <= len(declared):
+        more = f", and then any of the {len(function.written)} arguments that fn writes" * bool(function.written)
+        raise FuelValueError(f"got has {len(gots)} arrays, expected fn's {len(function.results)} results{more}")
+    results = [
+        Findings(function.name, profile, index, array, form.shape, has_floats(form.dtype))
+        for index, (array, form) in enumerate(zip(gots, declared, strict=False))
+    ]
+    if misshapen := [result.report for result in results if result.report.findings]:
+        return misshapen[0]
+    with np.errstate(all="ignore"):
+        trial = _tried(function, gots, profile)
+        for result, found, spread in zip(results, trial.found, trial.spreads, strict=True):
+            result.add(found, spread.value)
+        report = max((x.finished(not has_floats(declared[x.report.output].dtype)) for x in results), key=severity)
+        if report.verdict == "fail" and explains:
+            report.cause = _cause(function, trial, report.output, profile)
+    if unjudged := len(declared) - len(gots):
+        report.findings.append(f"fn writes {unjudged} more of its arguments: put them after the results to judge them")
+    return report
+
+
+def function(fn: Callable[..., Any], args: Sequence[Any], got: Any, profile: str | Profile = "ieee") -> Report:
+    """Judges `got` as the result of `fn(*args)`, where the device may round each intermediate or not.
+
+    `fn` is written with `fuelcpu.ops`, or with PyTorch and given tensors. It is traced, so `args` are not changed.
+    `got` has its results, and then the new values of any arguments that it writes.
+    """
+    with blaming("function"):
+        return judge_function(read(fn, args), got, as_profile(profile))
+
+
+def assert_function(fn: Callable[..., Any], args: Sequence[Any], got: Any, profile: str | Profile = "ieee") -> Report:
+    """`function`, which raises `Mismatch` unless the verdict is "pass"."""
+    __tracebackhide__ = True
+    return demand_pass(function(fn, args, got, profile))

@@ -1,0 +1,170 @@
+"""Runs a function's ops one by one, with every float in f64, so that a caller can alter each result on its way."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fuelcpu import PackedWeight, QuantizedWeight
+from fuelcpu._core.dtypes import Array, Dtype, as_dtype
+from fuelcpu._core.errors import FuelValueError
+from fuelcpu._core.native import span_of
+from fuelcpu.check._arguments import Arguments, is_float, several, wide
+from fuelcpu.check._arithmetic import limits
+from fuelcpu.check._pieces import Piece, data_bytes, pieces
+from fuelcpu.check._reading import Function
+from fuelcpu.graph._ir import Buffer, Node, Position, Value, Weight, form_of
+from fuelcpu.graph._lowering import COPY
+from fuelcpu.ops._products import PRODUCT
+from fuelcpu.ops._registry import OPS
+
+
+def has_floats(dtype: Dtype) -> bool:
+    return "float" in dtype.name
+
+
+def _held(dtype: Dtype) -> Dtype:
+    return np.dtype(np.float64) if has_floats(dtype) else dtype
+
+
+def results_of(node: Node) -> list[Value]:
+    return [node.written] if node.written else node.results[: node.call.result_count]
+
+
+def is_conversion(given: Arguments) -> bool:
+    return given.op == "cast" and has_floats(as_dtype(given["dtype"]))
+
+
+def _unrounded(given: Arguments) -> list[Array]:
+    if not is_conversion(given):
+        return several((given if given.op == "index_select" else given.widened()).run())
+    x, largest = np.array(given["x"], np.float64), float(limits(as_dtype(given["dtype"])).max)
+    return [x.clip(-largest, largest) if given["saturate"] else x]
+
+
+class Machine:
+    """The memory of one run. What the function was given is never written: it is copied first."""
+
+    def __init__(self, function: Function) -> None:
+        self.function, self.position = function, 0
+        self._given = {x.buffer: (span_of(array)[0], x.form.low) for x, array in function.arguments.items()}
+        self._own: dict[Buffer, tuple[Array, int, Dtype]] = {}
+        """A buffer's elements, how many bytes of it lie before offset 0, and its declared type."""
+        self._last_use = {x.buffer: at for at, node in enumerate(function.nodes) for x in node.reads}
+        self._last_use |= {x.buffer: len(function.nodes) for x in function.results + function.written}
+        sources = {x.buffer for node in function.nodes for x in node.reads if x.buffer.address}
+        given = data_bytes(function.arguments.values()) + sum(buffer.nbytes for buffer in sources)
+        self.most_bytes = given + sum(x.form.nbytes for x in function.results)
+
+    def fork(self) -> "Machine":
+        other, changing = copy.copy(self), {x.written.buffer for x in self.function.nodes if x.written}
+        other._own = {key: (x.copy() if key in changing else x, *rest) for key, (x, *rest) in self._own.items()}  # type: ignore[misc]
+        return other
+
+    def _address(self, buffer: Buffer) -> tuple[int, int]:
+        return self._given.get(buffer, (buffer.address, 0))
+
+    def read(self, value: Value) -> Array:
+        buffer, form, offset = value
+        if not form.size:
+            return np.zeros(form.shape, form.dtype)
+        if buffer not in self._own:
+            if address := self._address(buffer)[0]:
+                return form.at(address + offset, (self.function, buffer), writable=False)
+            self._make_own(value)
+        flat, before, declared = self._own[buffer]
+        if declared != form.dtype and (has_floats(declared) or has_floats(form.dtype)):
+            raise FuelValueError(f"fn views the bits of a computed {declared} as {form.dtype}, expected a cast")
+        growth = flat.itemsize // declared.itemsize
+        strides = [stride * growth for stride in form.strides]
+        return np.ndarray(form.shape, _held(form.dtype), flat, (before + offset) * growth, strides)
+
+    def _make_own(self, value: Value) -> None:
+        dtype, (address, low) = value.form.dtype, self._address(value.buffer)
+        whole = form_of((value.buffer.nbytes // dtype.itemsize,), dtype)
+        flat = whole.at(address + low).astype(_held(dtype)) if address else np.zeros(whole.shape, _held(dtype))
+        self._own[value.buffer] = flat, -low, dtype
+
+    def _write(self, value: Value, array: Array, is_new: bool) -> None:
+        if is_new and value.is_whole:
+            self._own[value.buffer] = np.ascontiguousarray(array).reshape(-1), 0, value.form.dtype
+        elif value.form.size:
+            if value.buffer not in self._own:
+                self._make_own(value)
+            self.read(value)[...] = array
+
+    def _argument(self, item: Any) -> Any:
+        if type(item) is Position:
+            return int(self.read(item.value)) + item.addend
+        if type(item) is Weight:
+            weight: Any = object.__new__(PackedWeight if item.coding.packed else QuantizedWeight)
+            weight._coding, weight._parts = item.coding, self._argument(item.parts)
+            return weight
+        if type(item) is tuple:
+            return tuple(map(self._argument, item))
+        return self.read(item) if type(item) is Value else item
+
+    def call(self, node: Node) -> Arguments | Callable[[], list[Array]]:
+        """One of our ops, or else what computes the results of a copy or of one of NumPy's operators."""
+        op, arguments = node.call.op, {name: self._argument(item) for name, item in node.arguments.items()}
+        if op is COPY:
+            return lambda: [np.array(arguments["source"], _held(arguments["source"].dtype))]
+        if op.family == "host" and op.name.startswith("numpy."):
+            return partial(_through_numpy, node, **arguments)
+        name = op.name
+        if op is PRODUCT:
+            arguments = {name: x for name, x in arguments.items() if x is not None}
+            name = "fused_linear" if "bias" in arguments else "matmul"
+        elif OPS.get(name) is not op:
+            raise FuelValueError(f"fn calls {name}, expected only the functions of fuelcpu.ops or PyTorch")
+        given = Arguments(name, (), arguments).general()
+        floats = (x.form.dtype for x in node.reads if has_floats(x.form.dtype))
+        given.declared = np.dtype(np.float32) if name in ("index_select", "dequantize") else next(floats, None)
+        return given
+
+    def in_pieces(self, node: Node, given: Arguments, thrift: int = 1) -> Iterator[Piece]:
+        return pieces(given, sum(x.form.size for x in results_of(node)), self.most_bytes * thrift)
+
+    def computed(self, node: Node, given: Arguments | Callable[[], list[Array]]) -> list[Array]:
+        if not isinstance(given, Arguments):
+            return given()
+        return assembled(node, ((piece, _unrounded(piece.given)) for piece in self.in_pieces(node, given, 4)))
+
+    def store(self, arrays: Sequence[Array]) -> None:
+        """The results of the next node."""
+        node = self.function.nodes[self.position]
+        for value, array in zip(results_of(node), arrays, strict=True):
+            self._write(value, array, not node.written)
+        for x in (x for x in node.reads if self._last_use[x.buffer] == self.position):
+            self._own.pop(x.buffer, None)
+        self.position += 1
+
+    def finish(self) -> list[Array]:
+        """Runs the remaining nodes as they are, and gives the results and the written arguments."""
+        for node in self.function.nodes[self.position :]:
+            self.store(self.computed(node, self.call(node)))
+        arrays = map(self.read, self.function.results + self.function.written)
+        return [wide(x) if is_float(x) else x for x in arrays]
+
+
+def _through_numpy(node: Node, inputs: Sequence[Array], step: Any) -> list[Array]:
+    out = np.zeros(node.results[0].form.shape, _held(node.results[0].form.dtype))
+    if node.name == "numpy.astype" and is_float(out):
+        out[...] = inputs[0]
+    else:
+        step.function(*(wide(x) if is_float(x) else x for x in inputs), out)
+    return [out]
+
+
+def assembled(node: Node, parts: Iterable[tuple[Piece, Sequence[Array]]]) -> list[Array]:
+    """A node's results, from those of its pieces."""
+    forms, whole = [x.form for x in results_of(node)], list[Array]()
+    for piece, arrays in parts:
+        if not piece.spans:
+            return [np.require(x, _held(form.dtype), ["C", "W"]) for x, form in zip(arrays, forms, strict=True)]
+        whole = whole or [np.empty(form.shape, _held(form.dtype)) for form in forms]
+        for result, array in zip(whole, arrays, strict=True):
+            result[piece.place(result.shape)] = array
+    return whole

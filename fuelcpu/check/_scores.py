@@ -1,0 +1,51 @@
+"""Attention's scores for a few rows, where the whole matrix would be too large."""
+
+from typing import Any
+
+import numpy as np
+
+from fuelcpu._core.dtypes import Array
+from fuelcpu.check._arguments import Arguments, finite, is_float, wide
+from fuelcpu.check._arithmetic import Budget
+
+LARGE_SCORES = "the scores are so large that rounding them may change a probability by half; scale q down"
+
+
+def swing(budget: Budget, score_error: Any) -> Any:
+    """The relative error of a probability, beyond the first order too."""
+    return np.expm1(np.minimum(score_error * (1 + budget.lenient * np.minimum(2 * score_error, 1)), 40))
+
+
+class Scores:
+    """Of some rows of one head."""
+
+    def __init__(self, given: Arguments, example: int, head: int, rows: Array) -> None:
+        (batch, heads, queries, width), allocated = np.shape(given["q"]), np.shape(given["k"])[2]
+        lengths = given.get("k_len")
+        live = allocated if lengths is None else int(np.broadcast_to(lengths, batch)[example])
+        self.scale = float(np.float32(max(width, 1) ** -0.5 if given["scale"] is None else given["scale"]))
+        self.cap, (left, right) = given["softcap"], given["window"] or (None, None)
+        ahead = np.arange(allocated) - rows[:, None] - (live - queries) * (given["align"] != "top_left")
+        self.visible = ahead <= (0 if given["causal"] else np.inf if right is None else right)
+        self.visible[:, live:] = False
+        if left is not None:
+            self.visible &= ahead >= -left
+        self.bias: Any = 0.0 if given["alibi_slopes"] is None else wide(given["alibi_slopes"])[head] * ahead
+        if given["mask"] is not None:
+            mask = np.broadcast_to(given["mask"], (batch, heads, queries, allocated))[example, head, rows]
+            self.visible &= wide(mask) != (-np.inf if is_float(mask) else 0)
+            self.bias = self.bias + finite(mask) if is_float(mask) else self.bias
+
+    def of(self, q: Array, k: Array) -> tuple[Any, Any]:
+        """The scaled dot products, and the scores."""
+        dots = self.scale * (q @ k.T)
+        capped = self.cap * np.tanh(dots / self.cap) if self.cap else dots
+        return dots, np.where(self.visible, capped + self.bias, -np.inf)
+
+
+def for_rows(given: Arguments, rows: Array) -> Arguments:
+    """The attention of those queries alone, with all that depends on their positions in the mask."""
+    q = np.asarray(given["q"])
+    scores = [[Scores(given, example, head, rows) for head in range(q.shape[1])] for example in range(len(q))]
+    mask = np.array([[np.where(x.visible, x.bias, -np.inf) for x in heads] for heads in scores])
+    return given.changed(q=q[:, :, rows], mask=mask, causal=False, window=(None, None), alibi_slopes=None, k_len=None)

@@ -1,0 +1,134 @@
+"""Carries each op's allowance through those that follow, by running the function with errors of that size.
+
+A formula for each op would have to take errors as independent, which they stop being after one product or norm.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fuelcpu import ops
+from fuelcpu._core.dtypes import Array
+from fuelcpu.check._arguments import Arguments, finite, is_float
+from fuelcpu.check._arithmetic import Budget, Expectation, Profile
+from fuelcpu.check._expectations import expectations
+from fuelcpu.check._judge import serial_extra
+from fuelcpu.check._machine import Machine, assembled, has_floats, is_conversion, results_of
+from fuelcpu.check._noise import Wobble, compact, round_somehow
+from fuelcpu.check._pieces import Piece
+from fuelcpu.check._reading import Function
+from fuelcpu.graph._ir import Buffer, Node
+
+_DEVIATION, _SHARED = 0.3, 0.15  # of an op's allowance
+_SAMPLE = 1024
+
+
+def _only_moves(node: Node) -> bool:
+    op, floats = node.call.op, {x.form.dtype for x in node.reads + results_of(node) if has_floats(x.form.dtype)}
+    return op.moves and len(floats) < 2
+
+
+def _is_exact(node: Node) -> bool:
+    """It needs no rounding, if its operands have had theirs."""
+    if node.name in ("cast", "numpy.astype"):
+        return bool(np.can_cast(node.reads[0].form.dtype, node.results[0].form.dtype))
+    return node.call.op.exact and (node.name != "index_select" or len(node.reads) == 2)
+
+
+def _computed_with(nodes: list[Node]) -> set[Buffer]:
+    """The buffers that some op does arithmetic on. The others' rounding is the last, which the judge takes out."""
+    used = set[Buffer]()
+    for node in reversed(nodes):
+        if not _only_moves(node) or any(x.buffer in used for x in results_of(node)):
+            used.update(x.buffer for x in node.reads)
+    return used
+
+
+def _with_drift(expected: Expectation, budget: Budget) -> Array:
+    """Equal terms round alike. If they do in two elements, it is taken that they may in all."""
+    assert expected.allowance
+    allowance = np.broadcast_to(expected.allowance(budget), expected.value.shape)
+    if not (expected.replays and allowance.size):
+        return allowance
+    places = [
+        tuple(map(int, np.unravel_index(at, allowance.shape))) for at in (allowance.size // 2, allowance.size - 1)
+    ]
+    growth = min(serial_extra(expected, budget, at, allowance[at]) / allowance[at] for at in places)
+    return allowance * (1 + growth) if 0.5 < growth < np.inf else allowance
+
+
+def _shared_error(expected: Expectation, budget: Budget, allowance: Array) -> float:
+    """Rounding to nearest has no bias, so narrow intermediates do not count."""
+    assert expected.allowance
+    if budget.h:
+        unbiased = budget._replace(profile=replace(budget.profile, narrow_intermediates=False))
+        allowance = np.broadcast_to(expected.allowance(unbiased), allowance.shape)
+    some = slice(None, None, allowance.size // _SAMPLE | 1)
+    ratios = allowance.flat[some] / np.abs(expected.value.flat[some])
+    typical = np.median(ratios[np.isfinite(ratios)]) if np.isfinite(ratios).any() else 0
+    return min(_SHARED * float(typical), 0.01) + 2 * budget.u
+
+
+class Simulation:
+    """`values` has the function's results with nothing rounded, and then the arguments that it writes."""
+
+    def __init__(self, function: Function, profile: Profile, lenient: bool = False) -> None:
+        self.function, self._profile, self._lenient = function, profile, lenient
+        self._used, self._wobbles = _computed_with(function.nodes), dict[tuple[int, int], Wobble]()
+        machine = Machine(function)
+        for at, node in enumerate(function.nodes):
+            given = machine.call(node)
+            if isinstance(given, Arguments) and not (_is_exact(node) or is_conversion(given)):
+                machine.store(assembled(node, self._measured(at, machine.in_pieces(node, given))))
+            else:
+                machine.store(machine.computed(node, given))
+        self.values = machine.finish()
+
+    def _measured(self, at: int, parts: Iterator[Piece]) -> Iterator[tuple[Piece, list[Array]]]:
+        forms = [x.form for x in results_of(self.function.nodes[at])]
+        for piece in parts:
+            budget = Budget(self._profile, piece.given.dtype, self._lenient)
+            found = expectations(piece.given.widened(), self._profile)
+            for index, (expected, form) in enumerate(zip(found, forms, strict=True)):
+                if expected.allowance:
+                    allowance = _with_drift(expected, budget)
+                    if (at, index) not in self._wobbles:
+                        shared = _shared_error(expected, budget, allowance)
+                        self._wobbles[at, index] = Wobble(np.zeros(form.shape, np.uint16), shared)
+                    own = np.where(np.isfinite(expected.value), _DEVIATION * allowance, 0)
+                    if form.dtype.itemsize == 8:  # Its rounding is too fine to be shown on a grid.
+                        own = own + budget.u * np.abs(finite(expected.value))
+                    self._wobbles[at, index].deviations[piece.place(form.shape)] = compact(own)
+            yield piece, [expected.value for expected in found]
+
+    def _with_rounded_numbers(self, given: Any, share: float) -> Any:
+        """A library may round a plain number to the arrays' type, or keep it in the working type."""
+        if not isinstance(given, Arguments) or not given.definition.elementwise or given.definition.exact:
+            return given
+        numbers = {name: x for name, x in given.items() if isinstance(x, float) and given.definition.roles[name]}
+        errors = {name: float(finite(ops.cast(np.array(x), given.dtype)) or x) - x for name, x in numbers.items()}
+        return given.changed(**{name: numbers[name] + share * np.nan_to_num(x).item() for name, x in errors.items()})
+
+    def run(self, seed: int, gain: float = 1) -> list[Array]:
+        """With errors of `gain` times their likely size. With 0, every intermediate is simply rounded to its type."""
+        machine, rng, last = Machine(self.function), np.random.default_rng(seed), dict[int, Array]()
+        changed = {node.written.buffer for node in self.function.nodes if node.written}
+        for at, node in enumerate(self.function.nodes):
+            given = self._with_rounded_numbers(machine.call(node), rng.choice([-1, 1]) if gain else 1)
+            arrays = machine.computed(node, given)
+            for index, (array, value) in enumerate(zip(arrays, results_of(node), strict=True)):
+                if gain and (wobble := self._wobbles.get((at, index))):
+                    wobble.disturb(array, gain, rng)
+                dtype = value.form.dtype
+                if not is_float(array) or dtype.itemsize == 8 or _is_exact(node) or value.buffer not in self._used:
+                    continue
+                if value.buffer not in changed:
+                    last |= {place: array.copy() for place, x in enumerate(self.function.results) if x == value}
+                if gain:
+                    round_somehow(array, dtype, gain, rng)
+                else:
+                    array[...] = ops.cast(array, dtype)
+            machine.store(arrays)
+        return [last.get(place, array) for place, array in enumerate(machine.finish())]
