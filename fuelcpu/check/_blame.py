@@ -17,7 +17,8 @@ from fuelcpu.check._reading import Function
 from fuelcpu.check._variants import rescaled, variants
 from fuelcpu.graph._ir import Node
 
-_NUDGE, _PLAIN, _CERTAIN = 0.02, 0.8, 0.97
+_NUDGE = 0.02
+_WEAK, _PLAIN, _CERTAIN = 0.25, 0.8, 0.985  # shares of the errors. A fault of any size is never certain
 _SUMMED_AXIS = {"linear": ("x", -1), "matmul": ("a", -1), "fused_linear": ("a", -1), "conv2d": ("x", 1)}
 _TF32_BITS = np.uint32(0xFFFFE000)
 
@@ -30,8 +31,8 @@ class _Fault(NamedTuple):
 
 
 def _label(function: Function, at: int) -> str:
-    steps = [x for x in function.nodes if not x.call.op.moves or x is function.nodes[at]]
-    return f"{function.nodes[at].name}, op {steps.index(function.nodes[at]) + 1} of {len(steps)}"
+    node, steps = function.nodes[at], [x for x in function.nodes if not x.call.op.moves]
+    return f"{node.name}, op {steps.index(node) + 1} of {len(steps)}" if node in steps else node.name
 
 
 def last_op(function: Function, index: int) -> str:
@@ -111,30 +112,38 @@ def _faults(machine: Machine, node: Node, given: Arguments, right: list[Array]) 
 def blame(function: Function, index: int, seen: Evidence, allowance: Array) -> tuple[str, bool]:
     """The best explanation, and whether it accounts for nearly all of the errors."""
     errors, machine = _Errors(seen, allowance), Machine(function)
-    best = (0.05, f"{last_op(function, index)}, or one before it: no known fault of one op fits")
+    best = (_WEAK, f"{last_op(function, index)}, or one before it: no known fault of one op fits")
 
-    def tried(at: int, fault: _Fault) -> float:
+    shares: dict[int, float] = {}
+
+    def tried(at: int, fault: _Fault) -> tuple[float, float]:
         nonlocal best
         try:
             (rest := machine.fork()).store(fault.results())
             share, size = errors.fit(rest.finish()[index], fault.any_size)
         except FuelError:  # The fault made a later op refuse its operands.
-            return 0
+            return 0, 0
+        shares[at] = max(shares.get(at, 0), share)
         if share > best[0] + 0.005:
             hedge = f", which explains {share:.0%} of the errors" * (share < _PLAIN)
             best = share, f"{_label(function, at)}: {fault.cause}{hedge}"
-        return size if share > 0 else 0
+        return share, size
 
     for at, node in enumerate(function.nodes):
         right = machine.computed(node, given := machine.call(node))
         for fault in _faults(machine, node, given, right) if isinstance(given, Arguments) else ():
-            if 0.5 < tried(at, fault) < 1.5 and fault.cause == "a dropped tail" and isinstance(given, Arguments):
+            share, size = tried(at, fault)
+            if fault.cause == "a dropped tail" and share > 0 and 0.5 < size < 1.5 and isinstance(given, Arguments):
                 for count in (2, 3, 4, 6, 8, 12, 16, 24, 32, 64):
-                    before, cause = best[0], f"a dropped tail, of about {count} terms"
-                    tried(at, _Fault(cause, partial(machine.computed, node, _without_tail(given, count))))
-                    if best[0] <= before:
+                    longer = partial(machine.computed, node, _without_tail(given, count))
+                    before, (share, _) = share, tried(at, _Fault(f"a dropped tail, of about {count} terms", longer))
+                    if share <= before:
                         break
             if best[0] > _CERTAIN:
                 return best[1], True
         machine.store(right)
-    return best[1], best[0] > _PLAIN and "TF32" not in best[1]
+    rivals = [_label(function, at) for at, share in shares.items() if share > max(best[0] - 0.005, _WEAK)]
+    rivals = [label for label in rivals if not best[1].startswith(label)]
+    return best[1] + f". As good a fit: {'; '.join(rivals[-3:])}" * bool(rivals), best[
+        0
+    ] > _PLAIN and "TF32" not in best[1]

@@ -11,7 +11,7 @@ from fuelcpu.check._arithmetic import Budget, Expectation
 from fuelcpu.reference._choice import distribution, routing_scores
 
 
-def _at(values: Array, indices: Array) -> Array:
+def chosen(values: Array, indices: Array) -> Array:
     """NaN for an index that is out of range, or that its row has had before."""
     indices = indices.astype(np.int64)
     order = indices.argsort(-1, kind="stable")
@@ -24,7 +24,7 @@ def _at(values: Array, indices: Array) -> Array:
 def _top_k(given: Arguments) -> list[Expectation]:
     """PyTorch breaks ties in no fixed way."""
     values, indices = given.exactly()
-    return [Expectation(values), Expectation(indices, accepts=lambda got, b: _at(wide(given["x"]), got) == values)]
+    return [Expectation(values), Expectation(indices, accepts=lambda got, b: chosen(wide(given["x"]), got) == values)]
 
 
 @rule(ops.sample)
@@ -33,12 +33,12 @@ def _sample(given: Arguments) -> Expectation:
 
     def accepts(got: Array, b: Budget) -> Any:
         if not given["temperature"]:
-            return _at(logits, got[..., None])[..., 0] == np.fmax.reduce(logits, -1)
+            return chosen(logits, got[..., None])[..., 0] == np.fmax.reduce(logits, -1)
         slack, passes = 4 * b.u * np.sqrt(logits.shape[-1] + 256) + 2 * b.h, False
         for factor in (1 - slack, 1, 1 + slack):
             cuts = top_p and top_p * factor if top_p != 1 else 1, min_p and min(min_p / factor, 1)
             p = distribution(logits, given["temperature"], given["top_k"], *cuts)
-            own, running = (_at(x, got[..., None])[..., 0] for x in (p, p.cumsum(-1)))
+            own, running = (chosen(x, got[..., None])[..., 0] for x in (p, p.cumsum(-1)))
             passes |= (own > 0) & (running - own - slack <= uniform) & (uniform < running + slack)
         return passes
 
@@ -55,7 +55,9 @@ def _route(given: Arguments) -> list[Expectation]:
         return roundoffs * max(b.u, 2.0**-24) + 3 * b.h
 
     def accepts(got: Array, b: Budget) -> Any:
-        best = _at(scores, ids)
-        return (np.abs(_at(scores, got) - best) <= error(b) * (_at(p, ids) + np.abs(best)) + b.tiny) | np.isnan(weights)
+        best = chosen(scores, ids)
+        return (np.abs(chosen(scores, got) - best) <= error(b) * (chosen(p, ids) + np.abs(best)) + b.tiny) | np.isnan(
+            weights
+        )
 
     return [Expectation(ids, accepts=accepts), Expectation(weights, lambda b: error(b) * np.abs(weights) + 2.0**-126)]

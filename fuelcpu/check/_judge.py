@@ -26,7 +26,7 @@ class Scores(NamedTuple):
     bias_limit: float
     misplaced: int
     vague: bool
-    """Most allowances are as large as the values, and the errors are not small either."""
+    """The errors are a tenth of the values. Or they are not small, and most allowances are as large as the values."""
     rough: bool = False
     """The errors are over a hundredth of the values, however that is allowed."""
 
@@ -70,7 +70,7 @@ def score(got: Array, expected: Expectation, allowance: Any, flushes: bool = Fal
             )
         ratios[some], squares = ratio, squares + np.square(ratio).sum()
         size = np.abs(value)
-        norms += size.sum(), size[allowed > size / 2].sum(), np.fmax(excess, 0).sum(), np.isinf(allowed).sum()
+        norms += size.sum(), size[allowed > size / 2].sum(), excess[~odd].clip(0).sum(), np.isinf(allowed).sum()
         if got.itemsize < 4:
             telling = (np.abs(value) >= tiny) & (allowed < 4 * spacing) & ~odd & (ratio < 4)
             away = (np.sign(value) * errors / spacing)[telling]
@@ -84,7 +84,7 @@ def score(got: Array, expected: Expectation, allowance: Any, flushes: bool = Fal
     independent = max(expected.independent or got.size, 1)
     total, hidden, error, unbounded = norms
     rough = bool(error > 0.01 * total)
-    vague = bool(hidden > 0.75 * total and (rough or unbounded))
+    vague = bool((hidden > 0.75 * total and (rough or unbounded)) or error > 0.1 * total > 0)
     return Scores(
         ratios.reshape(got.shape), float(ratios.max(initial=0)), math.sqrt(squares / max(got.size, 1)),
         expected.typical + 0.6 / math.sqrt(independent), float(bias), bias_limit, int(misplaced), vague, rough,

@@ -13,6 +13,7 @@ from fuelcpu._core.errors import FuelValueError
 from fuelcpu._core.native import span_of
 from fuelcpu.check._arguments import Arguments, is_float, several, wide
 from fuelcpu.check._arithmetic import limits
+from fuelcpu.check._choice import chosen
 from fuelcpu.check._pieces import Piece, data_bytes, pieces
 from fuelcpu.check._reading import Function
 from fuelcpu.graph._ir import Buffer, Node, Position, Value, Weight, form_of
@@ -41,14 +42,15 @@ def _unrounded(given: Arguments) -> list[Array]:
     if not is_conversion(given):
         return several((given if given.op == "index_select" else given.widened()).run())
     x, largest = np.array(given["x"], np.float64), float(limits(as_dtype(given["dtype"])).max)
-    return [x.clip(-largest, largest) if given["saturate"] else x]
+    return [x.clip(-largest, largest) if given["saturate"] and as_dtype(given["dtype"]).itemsize == 1 else x]
 
 
 class Machine:
     """The memory of one run. What the function was given is never written: it is copied first."""
 
-    def __init__(self, function: Function) -> None:
-        self.function, self.position = function, 0
+    def __init__(self, function: Function, rng: np.random.Generator | None = None) -> None:
+        """`rng` breaks the ties that the device's results say nothing of."""
+        self.function, self.position, self._rng = function, 0, rng
         self._given = {x.buffer: (span_of(array)[0], x.form.low) for x, array in function.arguments.items()}
         self._own: dict[Buffer, tuple[Array, int, Dtype]] = {}
         """A buffer's elements, how many bytes of it lie before offset 0, and its declared type."""
@@ -130,7 +132,19 @@ class Machine:
     def computed(self, node: Node, given: Arguments | Callable[[], list[Array]]) -> list[Array]:
         if not isinstance(given, Arguments):
             return given()
+        if given.op == "top_k":
+            return self._top_k(given.widened())
         return assembled(node, ((piece, _unrounded(piece.given)) for piece in self.in_pieces(node, given, 4)))
+
+    def _top_k(self, given: Arguments) -> list[Array]:
+        x = given["x"]
+        order = self._rng.permutation(x.shape[-1]) if self._rng else np.arange(x.shape[-1])
+        values, places = given.changed(x=x[..., order]).run()
+        indices = order[places].astype(places.dtype)
+        for theirs in (other.reshape(indices.shape) for other in self.function.choices if other.size == indices.size):
+            is_as_good = (chosen(x, theirs) == values).all(-1, keepdims=True)
+            indices = np.where(is_as_good, theirs.astype(indices.dtype), indices)
+        return [values, indices]
 
     def store(self, arrays: Sequence[Array]) -> None:
         """The results of the next node."""

@@ -26,7 +26,8 @@ class Function(NamedTuple):
     results: list[Value]
     written: list[Value]
     """The arguments that it changes and does not return."""
-    is_torch: bool
+    choices: Sequence[Array] = ()
+    """The device's integer results, which show how it breaks ties."""
 
 
 def name_of(fn: Any) -> str:
@@ -95,11 +96,11 @@ def read(fn: Callable[..., Any], args: Sequence[Any]) -> Function:
     except (TypeError, AttributeError):
         if is_torch or not has_tensors:
             raise
-        is_torch, (nodes, arguments, results) = True, _with_pytorch(fn, args)
+        nodes, arguments, results = _with_pytorch(fn, args)
     changed = {node.written.buffer for node in nodes if node.written}
     written = [x for x in arguments if x.buffer in changed and x not in results]
     if not (results or written):
         raise FuelValueError("fn returns no array and writes to no argument, expected something to judge")
     drop_dead(graph := Graph(nodes, [], changed, results + written))
     arrays = {value: as_array("an argument", x) for value, x in arguments.items()}
-    return Function(name_of(fn), graph.nodes, arrays, results, written, is_torch)
+    return Function(name_of(fn), graph.nodes, arrays, results, written)

@@ -113,7 +113,7 @@ class Simulation:
 
     def run(self, seed: int, gain: float = 1) -> list[Array]:
         """With errors of `gain` times their likely size. With 0, every intermediate is simply rounded to its type."""
-        machine, rng, last = Machine(self.function), np.random.default_rng(seed), dict[int, Array]()
+        machine, last = Machine(self.function, rng := np.random.default_rng(seed)), dict[int, Array]()
         changed = {node.written.buffer for node in self.function.nodes if node.written}
         for at, node in enumerate(self.function.nodes):
             given = self._with_rounded_numbers(machine.call(node), rng.choice([-1, 1]) if gain else 1)

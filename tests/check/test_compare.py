@@ -126,7 +126,7 @@ def test_reports_save(tmp_path):
         report.save(tmp_path / name)
     assert str(check.Report.load(tmp_path / "a.json")) == str(report)
     assert "NaN," not in (tmp_path / "a.json").read_text()
-    assert (tmp_path / "a.html").read_text().count('fill="#cb181d"') == 1
+    assert (tmp_path / "a.html").read_text("utf-8").count('fill="#cb181d"') == 1
 
 
 @pytest.mark.parametrize("dtype", FLOATS[:3])

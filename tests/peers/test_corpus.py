@@ -110,3 +110,29 @@ def test_explore_gives_tensors_to_a_pytorch_function(torch):
 
     assert check.explore(norm, norm, "bf16", shapes="mn n", trials=3)
     assert not check.explore(norm, lambda x, w: norm(x, w, 1e-4), shapes=[(2, 8), (8,)])
+
+
+@pytest.mark.peers
+def test_ties_norms_and_epilogues_in_pytorch(torch):
+    from torch import nn
+
+    def routed(x):
+        weights, experts = x.round().topk(2)
+        return (x.gather(1, experts) * weights).sum(1), experts
+
+    def norm_gradient(x):
+        return torch.autograd.grad(nn.functional.layer_norm(x, (8,)).sin().sum(), x)
+
+    torch.manual_seed(0)
+    x, unit = torch.randn(64, 8), nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU())
+    for fn, given in [
+        (routed, x),
+        (norm_gradient, x.clone().requires_grad_()),
+        (lambda x: (x.tanh() * 100).to(torch.float8_e4m3fn), x),
+        (torch.expm1, torch.tensor([12.0, 1.0]).half()),
+        (unit, x.view(4, 2, 8, 8)),
+        (lambda x: unit.eval()(x), x.view(4, 2, 8, 8)),
+    ]:
+        assert check.assert_function(fn, (given,), fn(given))
+    assert check.function(lambda x: routed(x)[0], (x,), routed(x)[0]).verdict != "fail"
+    assert check.function(routed, (x,), (routed(x)[0], x.topk(2, largest=False)[1])).verdict == "fail"
