@@ -1,5 +1,14 @@
-project('fuelcpu', 'c', meson_version: '>=1.3',
+project('fuelcpu', meson_version: '>=1.3',
         default_options: ['c_std=gnu11', 'buildtype=release', 'optimization=2', 'warning_level=2'])
+
+system = host_machine.system()
+has_compiler = add_languages('c', native: false, required: system != 'windows')
+# MSVC lacks the vector extensions, and gcc misaligns AVX registers on Windows' stack.
+if system == 'windows' and not (has_compiler and meson.get_compiler('c').get_id() == 'clang'
+                                and meson.get_compiler('c').get_define('__MINGW32__') != '')
+    error('On Windows, fuelcpu needs clang for MinGW. Install LLVM-MinGW, as with ',
+          '"winget install MartinStorsjo.LLVM-MinGW.UCRT", and set CC=clang. Or install the wheel.')
+endif
 
 py = import('python').find_installation(pure: false)
 cc = meson.get_compiler('c')
@@ -52,7 +61,8 @@ foreach wide, excluded : {'0': f64_only, '1': f32_only}
 endforeach
 
 # The rest is compiled once, with no flags that an old CPU could lack.
-baseline_sources = []
+baseline_sources = ['native/system/@0@.c'.format(system in ['linux', 'darwin', 'windows'] ? system : 'other')]
+baseline_sources += system == 'windows' ? [] : 'native/system/posix.c'
 foreach path : found['baseline']
     baseline_sources += path == 'dispatch/routines.c' ? [] : path
 endforeach
@@ -68,7 +78,7 @@ if host_machine.cpu_family() == 'x86_64'
     endif
     isas += {'avx2': avx2, 'avx512': avx512}
 elif host_machine.cpu_family() == 'aarch64'
-    isas += {'neon': ['-march=armv8.2-a+dotprod']}
+    isas += {'neon': system == 'darwin' ? [] : ['-march=armv8.2-a+dotprod']}  # Every Arm Mac has SDOT.
 endif
 
 only_isa = get_option('only_isa')
@@ -89,18 +99,27 @@ foreach isa, flags : isas
     endforeach
 endforeach
 
-numpy_headers = run_command(py, '-c', 'import numpy; print(numpy.get_include())', check: true).stdout().strip()
-
 # The module lies beside the package, so that `import fuelcpu` also works from the checkout's root.
-py.extension_module(
-    '_fuelcpu_native', baseline_sources, generated[0], generated[1],
-    c_args: ['-isystem', numpy_headers],
-    link_with: libraries,
-    dependencies: [dependency('threads'), cc.find_library('m', required: false),
-                   cc.find_library('dl', required: false)],
-    limited_api: '3.11',
-    install: true,
-)
+module_sources = [baseline_sources, generated[0], generated[1]]
+needs = [dependency('threads'), cc.find_library('m', required: false), cc.find_library('dl', required: false)]
+if system == 'windows'
+    needs = [declare_dependency(link_args: ['-Wl,-Bstatic', '-lpthread', '-Wl,-Bdynamic'])]
+endif
+target = get_option('target_python')
+if target == ''
+    numpy_headers = run_command(py, '-c', 'import numpy; print(numpy.get_include())', check: true).stdout().strip()
+    py.extension_module('_fuelcpu_native', module_sources, c_args: ['-isystem', numpy_headers], link_with: libraries,
+                        dependencies: needs, limited_api: '3.11', install: true)
+else
+    shared_library(
+        '_fuelcpu_native', module_sources, name_prefix: '', name_suffix: system == 'windows' ? 'pyd' : 'abi3.so',
+        c_args: ['-DPy_LIMITED_API=0x030B0000', '-isystem', target / 'include', '-isystem', target / 'include/python3.11',
+                 '-isystem', target / 'site/numpy/_core/include'],
+        link_args: {'windows': target / 'libs/python3.lib', 'darwin': '-Wl,-undefined,dynamic_lookup'}.get(system, []),
+        link_with: libraries, dependencies: needs, gnu_symbol_visibility: 'hidden', override_options: ['b_lundef=false'],
+        install: true, install_dir: py.get_install_dir(), install_tag: 'python-runtime',
+    )
+endif
 
 install_subdir('fuelcpu', install_dir: py.get_install_dir(), install_tag: 'python-runtime',
                exclude_directories: ['__pycache__', '_core/__pycache__', 'bench/__pycache__',

@@ -4,8 +4,8 @@
 #include "dispatch/isa.h"
 #include "native/fp_mode.h"
 #include "native/scratch.h"
-#include "native/spawn.h"
 #include "native/stack.h"
+#include "native/system.h"
 
 #define DEFINE_ENTRY(name)                                                                                             \
     static void check_##name(checker *c) { fc_check_##name(c, c->frame.params); }

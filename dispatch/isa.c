@@ -10,11 +10,16 @@
 #define EACH_ISA(X)                                                                                                    \
     X(generic, generic, 0)                                                                                             \
     X(avx2, avx2, FC_HAS_AVX2)                                                                                         \
+    X(avxvnni, avx2, FC_HAS_AVX2 | FC_HAS_AVX_VNNI)                                                                    \
     X(avx512, avx512, FC_HAS_AVX512)                                                                                   \
     X(avx512vnni, avx512, FC_HAS_AVX512 | FC_HAS_VNNI)                                                                 \
     X(avx512bf16, avx512, FC_HAS_AVX512 | FC_HAS_VNNI | FC_HAS_BF16_DOT)
 #elif defined(__aarch64__)
-#define EACH_ISA(X) X(generic, generic, 0) X(neon, neon, FC_HAS_NEON)
+#define EACH_ISA(X)                                                                                                    \
+    X(generic, generic, 0)                                                                                             \
+    X(neon, neon, FC_HAS_NEON)                                                                                         \
+    X(neoni8mm, neon, FC_HAS_NEON | FC_HAS_BYTE_MATRICES)                                                              \
+    X(neonbf16, neon, FC_HAS_NEON | FC_HAS_BYTE_MATRICES | FC_HAS_BF16_DOT)
 #else
 #define EACH_ISA(X) X(generic, generic, 0)
 #endif

@@ -7,9 +7,8 @@
 #define NPY_TARGET_VERSION NPY_2_0_API_VERSION
 #include <numpy/arrayobject.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 
-#include "native/base.h"
+#include "native/system.h"
 
 enum { KEPT_BLOCKS = 16, KEPT_BYTES = 64 << 20, PAGE = 4096, HUGE_PAGES_FROM = 4 << 20 };
 
@@ -33,12 +32,10 @@ static block *take(size_t at) {
 }
 
 static void *new_block(size_t bytes) {
-    block *fresh;
-    if (bytes > PTRDIFF_MAX - PAGE || posix_memalign((void **)&fresh, CACHE_LINE, sizeof *fresh + bytes)) return NULL;
+    block *fresh = bytes > PTRDIFF_MAX - PAGE ? NULL : fc_allocate_aligned(CACHE_LINE, sizeof *fresh + bytes);
+    if (!fresh) return NULL;
     fresh->capacity = bytes;
-#ifdef MADV_HUGEPAGE
-    if (bytes >= HUGE_PAGES_FROM) madvise((char *)fresh + -(uintptr_t)fresh % PAGE, bytes - PAGE, MADV_HUGEPAGE);
-#endif
+    if (bytes >= HUGE_PAGES_FROM) fc_prefer_huge_pages((char *)fresh + -(uintptr_t)fresh % PAGE, bytes - PAGE);
     return fresh->data;
 }
 
@@ -47,7 +44,7 @@ static void *allocate(void *context, size_t bytes) {
         if (kept[at]->capacity >= bytes && kept[at]->capacity - bytes <= bytes / 4) return take(at)->data;
     void *data = new_block(bytes);
     if (data) return data;
-    while (kept_count) free(take(0));
+    while (kept_count) fc_free_aligned(take(0));
     return new_block(bytes);
 }
 
@@ -55,10 +52,10 @@ static void release(void *context, void *data, size_t bytes) {
     if (!data) return;
     block *freed = block_of(data);
     if (freed->capacity > KEPT_BYTES) {
-        free(freed);
+        fc_free_aligned(freed);
         return;
     }
-    while (kept_count == KEPT_BLOCKS || kept_bytes + freed->capacity > KEPT_BYTES) free(take(0));
+    while (kept_count == KEPT_BLOCKS || kept_bytes + freed->capacity > KEPT_BYTES) fc_free_aligned(take(0));
     kept[kept_count++] = freed;
     kept_bytes += freed->capacity;
 }
@@ -74,7 +71,7 @@ static void *resize(void *context, void *data, size_t bytes) {
     void *moved = new_block(bytes);
     if (moved && data) {
         memcpy(moved, data, bytes < block_of(data)->capacity ? bytes : block_of(data)->capacity);
-        free(block_of(data));
+        fc_free_aligned(block_of(data));
     }
     return moved;
 }

@@ -1,10 +1,10 @@
 #include "dispatch/signals.h"
 
-#include <pthread.h>
 #include <unistd.h>
 
 #include "native/fp_mode.h"
 #include "native/interrupt.h"
+#include "native/system.h"
 
 typedef struct {
     fc_watch watch;
@@ -26,14 +26,14 @@ int fc_find_main_thread(void) {
     Py_XDECREF(threading);
     Py_XDECREF(thread);
     Py_XDECREF(ident);
-    pthread_atfork(NULL, NULL, become_main_thread);
+    fc_after_fork(become_main_thread);
     return PyErr_Occurred() ? -1 : 0;
 }
 
 static bool handler_raises(fc_watch *watch) {
     absence *away = (absence *)watch;
     const uint64_t mode = read_fp_mode();
-    const pid_t process = getpid();
+    const int64_t process = getpid();
     write_fp_mode(away->host_mode);
     PyEval_RestoreThread(away->thread);
     // The child has lost the workers, and the items that they held.

@@ -2,6 +2,7 @@
 // A routine runs only after its check has passed, and only when it has something to write.
 #pragma once
 #include "kernels/params.h"
+#include "native/cpu.h"
 #include "native/formats.h"
 #include "native/pool.h"
 #include "native/scratch.h"
@@ -34,3 +35,9 @@ FC_INLINE void fetch_run(const void *address, int64_t ahead, int64_t bytes) {
         __asm__ volatile(""); // or gcc deletes a function that does nothing else
     }
 }
+
+// Whether the instruction set in use has these extensions.
+FC_INLINE bool has_byte_dot(void) {
+    return HAS_BYTE_DOT && (!HAS_MIXED_BYTE_DOT || fc_enabled_features() & (FC_HAS_VNNI | FC_HAS_AVX_VNNI));
+}
+FC_INLINE bool has_byte_matrices(void) { return HAS_BYTE_MATRICES && fc_enabled_features() & FC_HAS_BYTE_MATRICES; }

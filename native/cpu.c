@@ -1,14 +1,11 @@
 #include "native/cpu.h"
 
 #include <stdatomic.h>
-#include <unistd.h>
 
-#include "native/base.h"
+#include "native/system.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
-#elif defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
 #endif
 
 #define BIT(n) (1u << (n))
@@ -25,8 +22,9 @@ uint32_t fc_x86_features(const fc_x86_report *report) {
     if (!has_all(report->leaf1_ecx, fma_osxsave_avx_f16c) || !has_all(report->leaf7_ebx, BIT(5)) ||
         !has_all(report->xcr0, ymm_state))
         return 0;
-    if (!has_all(report->leaf7_ebx, avx512_f_dq_bw_vl) || !has_all(report->xcr0, zmm_state)) return FC_HAS_AVX2;
-    return FC_HAS_AVX2 | FC_HAS_AVX512 | (report->leaf7_ecx & BIT(11) ? FC_HAS_VNNI : 0) |
+    const uint32_t narrow = FC_HAS_AVX2 | (report->leaf7_1_eax & BIT(4) ? FC_HAS_AVX_VNNI : 0);
+    if (!has_all(report->leaf7_ebx, avx512_f_dq_bw_vl) || !has_all(report->xcr0, zmm_state)) return narrow;
+    return narrow | FC_HAS_AVX512 | (report->leaf7_ecx & BIT(11) ? FC_HAS_VNNI : 0) |
            (report->leaf7_1_eax & BIT(5) && report->leaf0_ebx == amd ? FC_HAS_BF16_DOT : 0);
 }
 
@@ -41,13 +39,11 @@ uint32_t fc_cpu_features(void) {
     if (report.leaf1_ecx & BIT(27)) __asm__ volatile("xgetbv" : "=a"(report.xcr0), "=d"(unused) : "c"(0));
     uint32_t features = fc_x86_features(&report);
 #ifdef FC_EMULATE_AVX512
-    if (features & FC_HAS_AVX2) features |= FC_HAS_AVX512 | FC_HAS_VNNI | FC_HAS_BF16_DOT;
+    if (features & FC_HAS_AVX2) features |= FC_HAS_AVX_VNNI | FC_HAS_AVX512 | FC_HAS_VNNI | FC_HAS_BF16_DOT;
 #endif
     return features;
-#elif defined(__aarch64__) && defined(__linux__)
-    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? FC_HAS_NEON : 0;
-#elif defined(__aarch64__) && defined(__APPLE__)
-    return FC_HAS_NEON;
+#elif defined(__aarch64__)
+    return fc_arm_features();
 #else
     return 0;
 #endif
@@ -60,13 +56,7 @@ void fc_enable_features(uint32_t features) { enabled_features = features; }
 
 int64_t fc_streaming_bytes(void) {
     static _Atomic int64_t threshold;
-    if (!threshold) {
-        int64_t last_level = 0;
-#ifdef _SC_LEVEL3_CACHE_SIZE
-        last_level = sysconf(_SC_LEVEL3_CACHE_SIZE);
-#endif
-        // Servers report the whole socket's cache, of which a few cores can hold only a part.
-        threshold = clamp_i64(last_level, 16 << 20, 32 << 20) * 3 / 8;
-    }
+    // Servers report the whole socket's cache, of which a few cores can hold only a part.
+    if (!threshold) threshold = clamp_i64(fc_last_cache_bytes(), 16 << 20, 32 << 20) * 3 / 8;
     return threshold;
 }

@@ -3,11 +3,13 @@
 #include <stdint.h>
 
 enum {
-    FC_HAS_AVX2 = 1,   // with FMA and F16C
-    FC_HAS_AVX512 = 2, // F, DQ, BW and VL
-    FC_HAS_VNNI = 4,
-    FC_HAS_BF16_DOT = 8, // only on AMD: Intel's is slower than widening and FMA
+    FC_HAS_AVX2 = 1,     // with FMA and F16C
+    FC_HAS_AVX512 = 2,   // F, DQ, BW and VL
+    FC_HAS_VNNI = 4,     // that of AVX-512
+    FC_HAS_BF16_DOT = 8, // not on Intel, where it is slower than widening and FMA
     FC_HAS_NEON = 16,    // with SDOT
+    FC_HAS_AVX_VNNI = 32,
+    FC_HAS_BYTE_MATRICES = 64, // Arm's i8mm
 };
 
 // The CPUID and XGETBV words that decide the features.

@@ -2,7 +2,7 @@
 #pragma once
 #include "native/simd.h"
 
-typedef float single __attribute__((aligned(1), may_alias));
+typedef float single __attribute__((aligned(1)));
 typedef VECTOR(float, VECTOR_BYTES / 2) vsingles; // as many lanes as vf64
 enum { WIDE_LANES = VECTOR_BYTES / 8 };
 

@@ -10,7 +10,7 @@
 
 #include "native/fp_mode.h"
 #include "native/scratch.h"
-#include "native/spawn.h"
+#include "native/system.h"
 
 enum {
     SPIN_NANOSECONDS = 200000, // outlasts the Python between two ops; waking costs about 50 us in a VM
@@ -78,23 +78,10 @@ static void relax(unsigned spins) {
 #endif
 }
 
-#ifdef __linux__
-static int current_core(void) { return sched_getcpu(); }
-
-// Linux often wakes a worker on its waker's core, and takes many milliseconds to move it to an idle one.
 static void leave_callers_core(void) {
-    const int core = current_core();
-    cpu_set_t allowed, others;
-    if (core < 0 || core != pool.callers_core || thread_limit > core_budget) return;
-    if (sched_getaffinity(0, sizeof allowed, &allowed)) return;
-    others = allowed;
-    CPU_CLR(core, &others);
-    if (!sched_setaffinity(0, sizeof others, &others)) sched_setaffinity(0, sizeof allowed, &allowed);
+    const int core = fc_current_core();
+    if (core >= 0 && core == pool.callers_core && thread_limit <= core_budget) fc_leave_core(core);
 }
-#else
-static int current_core(void) { return 0; }
-static void leave_callers_core(void) {}
-#endif
 
 static void drain(int self, void *scratch) {
     int threads = pool.threads;
@@ -183,7 +170,7 @@ static void forget_workers(void) {
     is_forked = true, lender = NULL;
 }
 
-__attribute__((constructor)) static void survive_fork(void) { pthread_atfork(NULL, NULL, forget_workers); }
+__attribute__((constructor)) static void survive_fork(void) { fc_after_fork(forget_workers); }
 
 // Returns how many threads there are to use, which is fewer if the system refuses more.
 static int start_workers(int threads) {
@@ -204,7 +191,7 @@ static void share_out(int threads, int64_t items) {
 }
 
 static void open_job(void) {
-    atomic_store_explicit(&pool.callers_core, current_core(), memory_order_relaxed);
+    atomic_store_explicit(&pool.callers_core, fc_current_core(), memory_order_relaxed);
     pool.gate += (UINT64_C(1) << GATE_JOB_SHIFT) + GATE_OPEN;
     if (pool.parked) {
         pthread_mutex_lock(&park_lock);

@@ -1,7 +1,8 @@
 #include "native/scratch.h"
 
-#include <pthread.h>
 #include <stdlib.h>
+
+#include "native/system.h"
 
 #if __has_include(<sanitizer/asan_interface.h>)
 #include <sanitizer/asan_interface.h>
@@ -22,7 +23,7 @@ static pthread_key_t blocks_key;
 static bool has_key;
 
 static void release(block *held) {
-    free(held->data);
+    fc_free_aligned(held->data);
     *held = (block){0};
 }
 
@@ -45,7 +46,7 @@ static block *new_blocks(void) {
 static void replace(block *held, int64_t bytes) {
     release(held);
     bytes = round_up(max_i64(bytes, 1), PAGE);
-    held->data = aligned_alloc(PAGE, (size_t)bytes);
+    held->data = fc_allocate_aligned(PAGE, (size_t)bytes);
     held->bytes = held->data ? bytes : 0;
 }
 

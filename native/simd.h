@@ -23,6 +23,8 @@
 //   add_i16_pairs, load_bytes_as_i32 (signed), look_up_bytes(table, indices) within each 16-byte block
 //   look_up_words(table, indices) in its place with 64-byte vectors, by the low four bits of each word
 //   dot_bf16                      the same for two bf16, where HAS_BF16_DOT
+//   multiply_byte_matrices        adds a 2 x 2 block, of two rows of eight bytes by two columns, where
+//   HAS_BYTE_MATRICES load_two_rows(first, second)  eight bytes of each, for that
 #pragma once
 #include <math.h>
 
@@ -48,9 +50,10 @@ typedef VECTOR(uint32_t, VECTOR_BYTES) vu32;
 typedef VECTOR(uint64_t, VECTOR_BYTES) vu64;
 typedef VECTOR(uint16_t, VECTOR_BYTES / 2) vhalves; // as many lanes as vf32
 
-// Callers' buffers may start at any byte, so `real` promises no alignment.
+// Callers' buffers may start at any byte, so `real` promises no alignment. With `may_alias` too, gcc 14 for Arm
+// crashes.
 #if FC_WIDE
-typedef double real __attribute__((aligned(1), may_alias));
+typedef double real __attribute__((aligned(1)));
 typedef int64_t real_int;
 typedef vf64 vreal;
 typedef vi64 vint;
@@ -59,7 +62,7 @@ typedef vu64 vbits;
 #define REAL_NAME f64
 #define BY_TYPE(single, wide) wide
 #else
-typedef float real __attribute__((aligned(1), may_alias));
+typedef float real __attribute__((aligned(1)));
 typedef int32_t real_int;
 typedef vf32 vreal;
 typedef vi32 vint;

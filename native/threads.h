@@ -14,5 +14,6 @@ void fc_set_core_budget(int cores);
 // on our own. A host's threads spin for milliseconds after its last op, so ours would have to share their cores.
 void fc_borrow_threads(uintptr_t gomp_parallel);
 
-// How many cores the process has, if OpenMP has bound this thread to some of them, or else 0.
-int fc_count_unbound_cores(void);
+// How many cores to use, or 0 if Python's count is right. It is not where OpenMP has bound this thread to some of
+// them, where Windows limits the process, or where some of a Mac's are slow.
+int fc_count_own_cores(void);

@@ -7,16 +7,22 @@ from fuelcpu._core import runtime
 def pytest_addoption(parser):
     parser.addoption("--isa", action="append", help="test only this instruction set; all supported ones by default")
     parser.addoption("--few-lengths", action="store_true", help="try only a sample of the tail lengths, as under qemu")
+    parser.addoption("--only-levels", action="store_true", help="run only the tests that ask for `every_level`")
     parser.addoption("--fuzz-trials", type=int, default=12, help="how many changed calls each byte kernel gets")
     parser.addoption("--fuzz-seed", type=int, default=0)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("only_levels"):
+        items[:] = [item for item in items if "every_level" in item.fixturenames]
 
 
 def pytest_generate_tests(metafunc):
     if "isa" in metafunc.fixturenames:
         isas = metafunc.config.getoption("isa") or fuelcpu.supported_isas()
-        # The finer levels of AVX-512 differ only in the products, whose tests ask for `every_level`.
+        # The finer levels of one build differ only in the products, whose tests ask for `every_level`.
         if "every_level" not in metafunc.fixturenames:
-            isas = [name for name in isas if name == isas[-1] or not name.startswith("avx512")]
+            isas = [*{name.replace("avxvnni", "avx2")[:4]: name for name in isas}.values()]
         metafunc.parametrize("isa", isas, indirect=True)
 
 

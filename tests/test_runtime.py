@@ -19,6 +19,7 @@ from fuelcpu._core import runtime
 from fuelcpu._core.native import ffi, lib
 from tests.harness import ROOT, run_python
 
+linux = pytest.mark.skipif(sys.platform != "linux", reason="Linux only")
 x86_linux = pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="x86-64 Linux only")
 
 
@@ -49,6 +50,7 @@ def test_kernels_ignore_and_restore_the_hosts_flush_to_zero():
     assert after[7] & 0x8040 == 0x8040
 
 
+@linux
 def test_a_forked_child_gets_its_own_pool():
     program = """
         import os, numpy as np, fuelcpu
@@ -98,6 +100,7 @@ def mounted(group, top, folder, system, quotas):
 V1, V2 = "cgroup cgroup rw,cpuacct,cpu", "cgroup2 none rw"
 
 
+@linux
 @pytest.mark.parametrize(
     ("files", "expected"),
     [
@@ -125,6 +128,7 @@ def test_the_default_respects_a_containers_quota(files, expected, tmp_path, monk
     assert runtime.core_budget(str(tmp_path)) == expected
 
 
+@linux
 def test_the_default_respects_the_affinity_mask():
     program = """
         import os
@@ -182,7 +186,7 @@ def test_threadpoolctl_limits_the_pool(imports):
 
 
 @x86_linux
-@pytest.mark.parametrize(("xcr0", "expected"), [(0xE7, "avx512vnni"), (0x07, "avx2"), (0x03, "generic")])
+@pytest.mark.parametrize(("xcr0", "expected"), [(0xE7, "avx512vnni"), (0x07, "avxvnni"), (0x03, "generic")])
 def test_an_extension_needs_its_registers_enabled(xcr0, expected):
     report = ffi.new("fc_x86_report *", [0xFFFFFFFF] * 4 + [xcr0])
     assert list(runtime._isas_with(lib.fc_x86_features(report)))[-1] == expected
@@ -214,7 +218,7 @@ def test_the_version_is_the_packages():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", sorted({"fork", "spawn"} & {*multiprocessing.get_all_start_methods()}))
 def test_a_packed_weight_works_in_another_process(method):
     x = np.random.default_rng(0).standard_normal((256, 256), np.float32)
     w = ops.pack(ops.quantize(x, "q4_0"))

@@ -47,7 +47,7 @@ def use_isa(name: str) -> None:
 
 def core_budget(root: str = "") -> int:
     visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([lib.fc_count_unbound_cores() or visible, *cgroups.quotas(root)])
+    return min([lib.fc_count_own_cores() or visible, *cgroups.quotas(root)])
 
 
 def default_threads(environment: Mapping[str, str], cores: int) -> int:

@@ -15,7 +15,7 @@
     X(FC_I64, int64_t, uint64_t, uint64_t, INT64_MIN, INT64_MAX)
 
 // Callers' buffers may start at any byte.
-#define LOOSE __attribute__((aligned(1), may_alias))
+#define LOOSE __attribute__((aligned(1)))
 
 // An output may be the very same elements as an input, which does not stop a loop from taking vectors.
 #ifdef __clang__

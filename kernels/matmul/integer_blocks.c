@@ -1,7 +1,6 @@
 // Products of bytes, on instructions that multiply two or four neighbouring steps of k at once. Both operands are
 // staged as 32-bit words that hold those steps.
 #include "kernels/matmul/block.h"
-#include "native/cpu.h"
 
 enum { GATHERED_ROWS = 48, WORD_STRIDE = DEPTH_BLOCK + ROW_PADDING };
 
@@ -88,7 +87,7 @@ FC_NOINLINE void sum_pairs(const block *work, int64_t first, int64_t last) {
 }
 
 static void sum_any_integers(const block *work, int64_t first, int64_t last) {
-    if (!HAS_BYTE_DOT || (HAS_MIXED_BYTE_DOT && !(fc_enabled_features() & FC_HAS_VNNI)))
+    if (!has_byte_dot())
         sum_pairs(work, first, last);
     else if (work->a.dtype == FC_I8)
         sum_integers(I8_WORDS, FC_I8, work, first, last);

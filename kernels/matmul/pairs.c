@@ -1,9 +1,7 @@
 #include "kernels/matmul/pairs.h"
 
-#include "native/cpu.h"
-
-typedef uint16_t loose_u16 __attribute__((aligned(1), may_alias));
-typedef uint32_t loose_u32 __attribute__((aligned(1), may_alias));
+typedef uint16_t loose_u16 __attribute__((aligned(1)));
+typedef uint32_t loose_u32 __attribute__((aligned(1)));
 
 FC_INLINE void join_steps(int64_t size, void *restrict to, const void *restrict even, const void *restrict odd) {
     for (int at = 0; size == 1 && at < PANEL; at++)

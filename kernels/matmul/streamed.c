@@ -12,19 +12,37 @@
 #define LIST_KIND(kind)                                                                                                \
     [kind] = {{kind##_2, kind##_2, kind##_3, kind##_4, kind##_5, kind##_6}, {kind##_wide_1, kind##_wide_2}},
 
+#if HAS_BF16_DOT
+#define EACH_BF16_KIND(X) X(BF16_STEPS) X(BF16_WORDS)
+#else
+#define EACH_BF16_KIND(X) X(BF16_STEPS)
+#endif
+
+#if HAS_MIXED_BYTE_DOT
+#define EACH_BYTE_KIND(X) X(U8_WORDS) X(SMALL_U8_WORDS)
+#elif HAS_BYTE_DOT
+#define EACH_BYTE_KIND(X) X(I8_WORDS)
+#else
+#define EACH_BYTE_KIND(X) X(SMALL_U8_WORDS)
+#endif
+
 #if FC_WIDE
 #define EACH_KIND(X) X(REAL_STEPS)
-#elif HAS_BF16_DOT
-#define EACH_KIND(X) X(REAL_STEPS) X(F16_STEPS) X(BF16_STEPS) X(F8_STEPS) X(BF16_WORDS) X(U8_WORDS) X(SMALL_U8_WORDS)
-#elif HAS_BYTE_DOT
-#define EACH_KIND(X) X(REAL_STEPS) X(F16_STEPS) X(BF16_STEPS) X(F8_STEPS) X(I8_WORDS)
 #else
-#define EACH_KIND(X) X(REAL_STEPS) X(F16_STEPS) X(BF16_STEPS) X(F8_STEPS) X(SMALL_U8_WORDS)
+#define EACH_KIND(X) X(REAL_STEPS) X(F16_STEPS) X(F8_STEPS) EACH_BF16_KIND(X) EACH_BYTE_KIND(X)
 #endif
 
 EACH_KIND(DEFINE_KIND)
 static tile_function *const tiles[STEP_KINDS][2][TILE_ROWS] = {EACH_KIND(LIST_KIND)};
 
+#if HAS_BYTE_MATRICES && !FC_WIDE
+DEFINE_MATRIX_TILES(i8_matrices, I8_WORDS, true)
+#endif
+
 void stream_panels(const panel_product *p) {
-    pass_strips(p, tiles[p->kind][p->columns > PANEL], max_i64(p->columns, PANEL));
+    tile_function *const *by_height = tiles[p->kind][p->columns > PANEL];
+#if HAS_BYTE_MATRICES && !FC_WIDE
+    if (p->kind == I8_WORDS && p->rows > 3 && has_byte_matrices()) by_height = i8_matrices;
+#endif
+    pass_strips(p, by_height, max_i64(p->columns, PANEL));
 }

@@ -7,7 +7,7 @@ enum { MOST_VECTORS = STREAMED_VECTORS, LONE = -1 };
 typedef struct {
     step_kind kind;
     int height, vectors;
-    bool gathers, streams;
+    bool gathers, streams, by_matrices;
 } tile_shape;
 
 FC_INLINE void multiply_step(tile_shape shape, const real *const *rows, int64_t at, const char *b, int64_t b_panel,
@@ -32,6 +32,31 @@ FC_INLINE void multiply_step(tile_shape shape, const real *const *rows, int64_t 
         for (int v = 0; v < shape.vectors; v++)
             sums[row][v] = add_step_product(shape.kind, sums[row][v], down, across[v]);
     }
+}
+
+// Two steps of words, for an even height. Each pair of rows of sums holds 2 x 2 blocks, until they are untangled.
+FC_INLINE void multiply_two_steps(tile_shape shape, const real *const *rows, int64_t at, const char *b, int step,
+                                  vreal sums[][MOST_VECTORS]) {
+#if HAS_BYTE_MATRICES && !FC_WIDE
+    vi32 pairs[TILE_ROWS / 2];
+    UNROLL
+    for (int row = 0; row < shape.height; row += 2) pairs[row / 2] = load_two_rows(rows[row] + at, rows[row + 1] + at);
+    UNROLL
+    for (int v = 0; v < shape.vectors; v++) {
+        const vu8 early = (vu8)load_step(shape.kind, b, step, v), late = (vu8)load_step(shape.kind, b, step + 1, v);
+        const vu8 columns[2] = {zip_low(4, early, late), zip_high(4, early, late)};
+        UNROLL
+        for (int row = 0; row < shape.height; row++)
+            sums[row][v] =
+                multiply_byte_matrices(shape.kind == I8_WORDS, sums[row][v], pairs[row / 2], (vi32)columns[row % 2]);
+        __asm__ volatile("" ::: "memory"); // or gcc does all the loads first, and spills them
+    }
+#endif
+}
+
+FC_INLINE void untangle(vreal *upper, vreal *lower) {
+    const vu8 left = (vu8)*upper, right = (vu8)*lower;
+    *upper = (vreal)zip_low(8, left, right), *lower = (vreal)zip_high(8, left, right);
 }
 
 // Rows [first, first + live), to whole vectors of c. A taller tile repeats the last row.
@@ -64,11 +89,20 @@ FC_INLINE void multiply_tile(tile_shape shape, const panel_product *p, int64_t f
                                    0, 2);
         }
         UNROLL
-        for (int step = 0; step < UNROLLED_STEPS; step++)
-            multiply_step(shape, rows, shape.gathers ? offsets[at + step] : at + step, b, b_panel, step, sums);
+        for (int step = 0; step < UNROLLED_STEPS; step++) {
+            if (!shape.by_matrices)
+                multiply_step(shape, rows, shape.gathers ? offsets[at + step] : at + step, b, b_panel, step, sums);
+            else if (step % 2 == 0)
+                multiply_two_steps(shape, rows, at + step, b, step, sums);
+        }
         at += UNROLLED_STEPS, b += UNROLLED_STEPS * bytes;
         fetch = (const char *)((uintptr_t)fetch + (uintptr_t)fetch_step);
         __asm__("" : "+r"(at));
+    }
+    UNROLL
+    for (int block = 0; block < shape.by_matrices * shape.height / 2 * shape.vectors; block++) {
+        const int row = block / shape.vectors * 2, v = block % shape.vectors;
+        untangle(&sums[row][v], &sums[row + 1][v]);
     }
     if ((shape.kind == BF16_STEPS || shape.kind == F8_STEPS) && p->depth - at >= 2) {
         multiply_step(shape, rows, at, b, b_panel, 0, sums);
@@ -101,6 +135,11 @@ typedef void tile_function(const panel_product *p, int64_t first, int64_t live, 
         const tile_shape shape = {__VA_ARGS__};                                                                        \
         multiply_tile(shape, p, first, snug ? shape.height : live, c, c_row, fetch, fetch_step);                       \
     }
+
+#define DEFINE_MATRIX_TILES(name, kind, streams)                                                                       \
+    DEFINE_TILE(name##_4, false, kind, 4, PANEL_VECTORS, false, streams, true)                                         \
+    DEFINE_TILE(name##_6, false, kind, 6, PANEL_VECTORS, false, streams, true)                                         \
+    static tile_function *const name[] = {name##_4, name##_4, name##_4, name##_4, name##_6, name##_6};
 
 #define pass_strips FC_NAME(pass_strips)
 

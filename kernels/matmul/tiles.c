@@ -75,6 +75,10 @@ DEFINE_WHOLE(small_u8_words, SMALL_U8_WORDS, false)
 DEFINE_WHOLE(i8_words, I8_WORDS, false)
 DEFINE_WHOLE(u8_words, U8_WORDS, false)
 #endif
+#if HAS_BYTE_MATRICES
+DEFINE_MATRIX_TILES(i8_matrices, I8_WORDS, false)
+DEFINE_MATRIX_TILES(u8_matrices, U8_WORDS, false)
+#endif
 #if HAS_BF16_DOT
 DEFINE_WHOLE(bf16_words, BF16_WORDS, false)
 DEFINE_WHOLE(gathered_bf16_words, BF16_WORDS, true)
@@ -83,6 +87,12 @@ DEFINE_WHOLE(gathered_bf16_words, BF16_WORDS, true)
 
 void multiply_panel(const panel_product *p) {
     const int64_t vectors = (p->columns + LANES - 1) / LANES;
+#if HAS_BYTE_MATRICES && !FC_WIDE
+    if ((p->kind == I8_WORDS || p->kind == U8_WORDS) && p->rows > 3 && has_byte_matrices()) {
+        pass_strips(p, p->kind == I8_WORDS ? i8_matrices : u8_matrices, PANEL);
+        return;
+    }
+#endif
     switch (p->kind) {
 #if !FC_WIDE
     case I16_WORDS: pass_strips(p, i16_words, PANEL); break;

@@ -1,6 +1,5 @@
 // Loops that do one thing as fast as the CPU can, for the limits that fuelcpu-bench holds kernels against.
 #include "kernels/routine.h"
-#include "native/cpu.h"
 
 enum { DATA, OUT };
 enum { CHAINS = 12 }; // enough to hide the latency of an FMA, and few enough for 16 registers
@@ -67,7 +66,7 @@ static outcome read_bytes(const char *data, int64_t bytes, int64_t rounds) {
 static void probe_parts(const void *job, int64_t begin, int64_t end, void *scratch) {
     const fc_frame *frame = job;
     const fc_probe_params *p = frame->params;
-    const bool has_vnni = HAS_MIXED_BYTE_DOT && fc_enabled_features() & FC_HAS_VNNI;
+    const bool has_vnni = HAS_MIXED_BYTE_DOT && has_byte_dot();
     for (int64_t part = begin; part < end; part++) {
         const char *data = operand(frame, DATA);
         outcome done = p->part_bytes  ? read_bytes(data + part * p->part_bytes, p->part_bytes, p->rounds)

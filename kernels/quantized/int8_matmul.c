@@ -8,7 +8,6 @@
 #include "kernels/matmul/block.h"
 #include "kernels/quantized/blocks.h"
 #include "kernels/quantized/int8.h"
-#include "native/cpu.h"
 
 enum { X, CODES, SCALES, BIAS, RESIDUAL, OUT };
 enum {
@@ -248,8 +247,7 @@ static void compute_blocks(const void *context, int64_t begin, int64_t end, void
 
 fc_status FC_NAME(int8_matmul)(const fc_frame *frame) {
     const fc_int8_matmul_params *p = frame->params;
-    const bool has_vnni = HAS_MIXED_BYTE_DOT && fc_enabled_features() & FC_HAS_VNNI;
-    plan job = {frame, CODE_OFFSET == 0 ? I8_WORDS : has_vnni ? U8_WORDS : SMALL_U8_WORDS};
+    plan job = {frame, CODE_OFFSET == 0 ? I8_WORDS : has_byte_dot() ? U8_WORDS : SMALL_U8_WORDS};
     job.word_row = padded_stride(ceil_div(p->k, 4));
     job.width = p->packed ? streamed_columns(p->m) : PANEL;
     const int64_t most_rows = clamp_i64(SLAB_ITEMS / 2 / job.word_row, FEWEST_SLAB_ROWS, PACKED_SLAB_ROWS);

@@ -3,8 +3,6 @@
 // So a row's bits do not depend on its batch. Raw blocks are packed on the way, a few at a time.
 #include "kernels/quantized/qmatmul.h"
 
-#include "native/cpu.h"
-
 enum { STREAM_AHEAD = 3072 }; // bytes
 
 // A chunk of a block of rows' activations stays in the cache while a task's panels pass over it.
@@ -60,6 +58,11 @@ typedef struct {
     int64_t rows, blocks, fetch_ahead;
 } sweep;
 
+FC_INLINE void add_scaled(block_format f, const decoded_group *weights, const group_head *head, vi32 dot, vreal *sum) {
+    *sum = mul_add(to_floats(dot) * weights->slope, splat(head->scale),
+                   has_mins(f) ? mul_add(-weights->offset, splat(head->sum), *sum) : *sum);
+}
+
 // Several rows go together, since the chain of one is too long for the CPU to overlap it with the next.
 FC_INLINE void apply_group(block_format f, bool wide, int panels, int rows, const decoded_group *weights,
                            const char *entries, vreal *sums) {
@@ -87,14 +90,45 @@ FC_INLINE void apply_group(block_format f, bool wide, int panels, int rows, cons
         UNROLL
         for (int panel = 0; panel < panels; panel++) {
             const vi32 dot = wide ? dots[row][panel] : add_i16_pairs(dots[row][panel]);
-            vreal *sum = sums + 2 * row + panel;
-            *sum = mul_add(to_floats(dot) * weights[panel].slope, splat(head->scale),
-                           has_mins(f) ? mul_add(-weights[panel].offset, splat(head->sum), *sum) : *sum);
+            add_scaled(f, &weights[panel], head, dot, sums + 2 * row + panel);
         }
     }
 }
 
-FC_INLINE void sweep_rows(block_format f, bool wide, bool is_one_row, sweep s) {
+// All the rows, two at a time, with the same bits. Each quad of the weights becomes eight steps of two columns.
+FC_INLINE void apply_by_matrices(block_format f, decoded_group weights[2], const char *entries, int64_t rows,
+                                 vreal *sums) {
+#if HAS_BYTE_MATRICES
+    UNROLL
+    for (int at = 0; at < f.group / 4; at++) {
+        vu32 *quads = weights[at % 2].quads + at / 2 * 2;
+        const vu8 early = (vu8)quads[0], late = (vu8)quads[1];
+        quads[0] = (vu32)zip_low(4, early, late), quads[1] = (vu32)zip_high(4, early, late);
+    }
+    for (; rows > 0; rows -= 2, entries += 2 * entry_bytes(f), sums += 4) {
+        const group_head *upper = (const group_head *)entries;
+        const group_head *lower = (const group_head *)(entries + (rows > 1) * entry_bytes(f));
+        const vi32 start =
+            centre_of(f, true) ? (vi32){upper->start, upper->start, lower->start, lower->start} : (vi32){0};
+        vf32 blocks[4] = {(vf32)start, (vf32)start, (vf32)start, (vf32)start};
+        UNROLL
+        for (int quad = 0; quad < f.group / 4; quad += 2) {
+            const vi32 pair = load_two_rows((const int32_t *)(upper + 1) + quad, (const int32_t *)(lower + 1) + quad);
+            UNROLL
+            for (int at = 0; at < 4; at++)
+                blocks[at] = multiply_byte_matrices(true, blocks[at], pair, (vi32)weights[at / 2].quads[quad + at % 2]);
+        }
+        UNROLL
+        for (int panel = 0; panel < 2; panel++) {
+            const vu8 left = (vu8)blocks[2 * panel], right = (vu8)blocks[2 * panel + 1];
+            add_scaled(f, &weights[panel], upper, (vi32)zip_low(8, left, right), sums + panel);
+            if (rows > 1) add_scaled(f, &weights[panel], lower, (vi32)zip_high(8, left, right), sums + 2 + panel);
+        }
+    }
+#endif
+}
+
+FC_INLINE void sweep_rows(block_format f, bool wide, bool is_one_row, bool by_matrices, sweep s) {
     const int block_bytes = packed_fields_of(f).bytes * LANES, span_bytes = block_bytes * SPAN / f.size;
     // Many rows take as many panels at once as leave half the registers free.
     const int together = is_one_row || f.group > VECTOR_REGISTERS ? 1 : 2;
@@ -113,6 +147,10 @@ FC_INLINE void sweep_rows(block_format f, bool wide, bool is_one_row, sweep s) {
                         decode_group(f, wide, s.panels[first + panel] + offset, span, part, &weights[panel]);
                     const char *entry = s.activations, *end = entry + s.rows * entry_bytes(f);
                     vreal *sums = s.sums + first;
+                    if (by_matrices) {
+                        apply_by_matrices(f, weights, entry, s.rows, sums);
+                        continue;
+                    }
                     for (; !is_one_row && entry + tall * entry_bytes(f) <= end;
                          entry += tall * entry_bytes(f), sums += 2 * tall)
                         apply_group(f, wide, together, tall, weights, entry, sums);
@@ -191,28 +229,29 @@ FC_INLINE void sweep_as(fc_block_format format, bool wide, sweep s) {
         sweep_halfwords(BLOCK_FORMATS[format], s);
         return;
     }
+    if (s.rows > 3 && has_byte_matrices()) {
+        sweep_rows(BLOCK_FORMATS[format], wide, false, true, s);
+        return;
+    }
     if (s.rows > 1) {
-        sweep_rows(BLOCK_FORMATS[format], wide, false, s);
+        sweep_rows(BLOCK_FORMATS[format], wide, false, false, s);
         return;
     }
     vreal sums[2] = {s.sums[0], s.sums[1]};
-    sweep_rows(BLOCK_FORMATS[format], wide, true,
+    sweep_rows(BLOCK_FORMATS[format], wide, true, false,
                (sweep){{s.panels[0], s.panels[1]}, s.activations, sums, 1, s.blocks, s.fetch_ahead});
     s.sums[0] = sums[0];
     s.sums[1] = sums[1];
 }
 
+// A function for each, where the choice is made at run time.
 #define DEFINE_SWEEP(format)                                                                                           \
-    FC_NOINLINE void sweep_##format(bool wide, const sweep *s) {                                                       \
-        if (HAS_BYTE_DOT && (wide || !HAS_MIXED_BYTE_DOT))                                                             \
-            sweep_as(format, true, *s);                                                                                \
-        else                                                                                                           \
-            sweep_as(format, false, *s);                                                                               \
-    }
-#define LIST_SWEEP(format) [format] = sweep_##format,
+    FC_NOINLINE void sweep_##format(const sweep *s) { sweep_as(format, HAS_BYTE_DOT && !HAS_MIXED_BYTE_DOT, *s); }     \
+    FC_NOINLINE void sweep_mixed_##format(const sweep *s) { sweep_as(format, true, *s); }
+#define LIST_SWEEP(format) [format] = {sweep_##format, HAS_MIXED_BYTE_DOT ? sweep_mixed_##format : sweep_##format},
 
 EACH_BLOCK_FORMAT(DEFINE_SWEEP)
-static void (*const sweeps[])(bool, const sweep *) = {EACH_BLOCK_FORMAT(LIST_SWEEP)};
+static void (*const sweeps[][2])(const sweep *) = {EACH_BLOCK_FORMAT(LIST_SWEEP)};
 
 typedef struct {
     vreal sums[MANY_ROWS_COLUMNS / LANES * BLOCK_ROWS]; // [pair of panels][row][2]
@@ -262,7 +301,7 @@ static void multiply_blocks(const void *context, int64_t begin, int64_t end, voi
                     s.panels[side] = w->packed[side];
                 }
                 s.sums = w->sums + 2 * pair * rows;
-                sweeps[p->format](job->wide, &s);
+                sweeps[p->format][job->wide](&s);
             }
         }
         for (int64_t at = 0; at < rows; at++) {
@@ -277,7 +316,7 @@ static void multiply_blocks(const void *context, int64_t begin, int64_t end, voi
 fc_status FC_NAME(qmatmul)(const fc_frame *frame) {
     const fc_qmatmul_params *p = frame->params;
     const block_format f = BLOCK_FORMATS[p->format];
-    plan job = {frame, HAS_BYTE_DOT && (!HAS_MIXED_BYTE_DOT || fc_enabled_features() & FC_HAS_VNNI)};
+    plan job = {frame, has_byte_dot()};
     job.block_columns = min_i64(round_up(ceil_div(p->n, 4 * fc_get_num_threads()), 2 * LANES),
                                 p->m > 2 ? MANY_ROWS_COLUMNS : TASK_COLUMNS);
     job.column_blocks = ceil_div(p->n, job.block_columns);

@@ -3,8 +3,9 @@
 #include <immintrin.h>
 
 #define HAS_FMA 1
-#define HAS_BYTE_DOT 0
-#define HAS_MIXED_BYTE_DOT 0
+#define HAS_BYTE_DOT 1
+#define HAS_MIXED_BYTE_DOT 1
+#define HAS_BYTE_MATRICES 0
 #define HAS_BF16_DOT 0
 #define VECTOR_REGISTERS 16
 #define TYPED(name) BY_TYPE(_mm256_##name##_ps, _mm256_##name##_pd)
@@ -77,6 +78,19 @@ FC_INLINE vi32 dot_i16(vi32 sums, vi32 a, vi32 b) {
     vi32 products;
     __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(a), "x"(b));
     return sums;
+}
+
+// AVX-VNNI, which callers must ask has_byte_dot() for. As assembly it needs no compiler flag, so the compiler can never
+// use it on its own. A test build has a model in its place.
+FC_INLINE vi32 dot_u8_i8(vi32 sums, vi32 a, vi32 b) {
+#ifdef FC_EMULATE_AVX512
+    typedef VECTOR(int16_t, 32) vi16;
+    sums = dot_i16(sums, (vi32)((vu16)a & 0xFF), (vi32)((vi16)((vu16)b << 8) >> 8));
+    return dot_i16(sums, (vi32)((vu16)a >> 8), (vi32)((vi16)b >> 8));
+#else
+    __asm__ volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+    return sums;
+#endif
 }
 
 FC_INLINE vi32 dot_byte_pairs(vi32 sums, vi32 a, vi32 b) {

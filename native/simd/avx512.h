@@ -7,6 +7,7 @@
 #define HAS_FMA 1
 #define HAS_BYTE_DOT 1
 #define HAS_MIXED_BYTE_DOT 1
+#define HAS_BYTE_MATRICES 0
 #define HAS_BF16_DOT 1
 #define VECTOR_REGISTERS 32
 #define TYPED(name) BY_TYPE(_mm512_##name##_ps, _mm512_##name##_pd)

@@ -5,6 +5,7 @@
 #define HAS_FMA 0
 #define HAS_BYTE_DOT 0
 #define HAS_MIXED_BYTE_DOT 0
+#define HAS_BYTE_MATRICES 0
 #define HAS_BF16_DOT 0
 #define VECTOR_REGISTERS 16
 

@@ -1,29 +1,15 @@
-#include "native/spawn.h"
-
-#include <signal.h>
-
-#include "native/threads.h"
-
-enum { STACK_BYTES = 1 << 20 }; // kernels keep tiles on the stack, and musl's default is 128 KiB
-
-static bool start(pthread_t *thread, void *(*body)(void *), void *argument) {
-    sigset_t all, previous;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous); // signals belong to the host's threads
-    pthread_attr_t attributes;
-    pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, STACK_BYTES);
-    const bool started = !pthread_create(thread, &attributes, body, argument);
-    pthread_attr_destroy(&attributes);
-    pthread_sigmask(SIG_SETMASK, &previous, NULL);
-    return started;
-}
-
-#ifdef __linux__
 #include <dlfcn.h>
 #include <link.h>
 #include <sched.h>
 #include <stdlib.h>
+#include <sys/auxv.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "native/cpu.h"
+#include "native/system.h"
+#include "native/threads.h"
 
 enum { MOST_RUNTIMES = 8 };
 
@@ -74,7 +60,7 @@ static bool is_bound(cpu_set_t *own, cpu_set_t *all) {
     return !CPU_EQUAL(own, all);
 }
 
-int fc_count_unbound_cores(void) {
+int fc_count_own_cores(void) {
     cpu_set_t own, all;
     return is_bound(&own, &all) ? CPU_COUNT(&all) : 0;
 }
@@ -83,11 +69,50 @@ int fc_count_unbound_cores(void) {
 bool fc_spawn(pthread_t *thread, void *(*body)(void *), void *argument) {
     cpu_set_t own, all;
     const bool widened = is_bound(&own, &all) && !sched_setaffinity(0, sizeof all, &all);
-    const bool started = start(thread, body, argument);
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    const bool started = fc_spawn_with(&attributes, thread, body, argument);
     if (widened) sched_setaffinity(0, sizeof own, &own);
     return started;
 }
-#else
-int fc_count_unbound_cores(void) { return 0; }
-bool fc_spawn(pthread_t *thread, void *(*body)(void *), void *argument) { return start(thread, body, argument); }
+
+uintptr_t fc_stack_floor(void) {
+#ifndef __GLIBC__
+    if (syscall(SYS_gettid) == getpid()) return 0; // musl reports only what the main thread has used so far
 #endif
+    pthread_attr_t attributes;
+    void *lowest;
+    size_t bytes;
+    if (pthread_getattr_np(pthread_self(), &attributes)) return 0;
+    const bool found = !pthread_attr_getstack(&attributes, &lowest, &bytes);
+    pthread_attr_destroy(&attributes);
+    return found ? (uintptr_t)lowest : 0;
+}
+
+int fc_current_core(void) { return sched_getcpu(); }
+
+// Linux often wakes a worker on its waker's core, and takes many milliseconds to move it to an idle one.
+void fc_leave_core(int core) {
+    cpu_set_t allowed, others;
+    if (sched_getaffinity(0, sizeof allowed, &allowed)) return;
+    others = allowed;
+    CPU_CLR(core, &others);
+    if (!sched_setaffinity(0, sizeof others, &others)) sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
+void fc_prefer_huge_pages(void *first_page, size_t bytes) { madvise(first_page, bytes, MADV_HUGEPAGE); }
+
+// The headers of an old C library lack these bits' names.
+uint32_t fc_arm_features(void) {
+    const unsigned long asimddp = 1 << 20, i8mm = 1 << 13, bf16 = 1 << 14, more = getauxval(AT_HWCAP2);
+    if (!(getauxval(AT_HWCAP) & asimddp)) return 0;
+    return FC_HAS_NEON | (more & i8mm ? FC_HAS_BYTE_MATRICES : 0) | (more & bf16 ? FC_HAS_BF16_DOT : 0);
+}
+
+int64_t fc_last_cache_bytes(void) {
+#ifdef _SC_LEVEL3_CACHE_SIZE
+    return sysconf(_SC_LEVEL3_CACHE_SIZE);
+#else
+    return 0;
+#endif
+}
