@@ -9,6 +9,7 @@ import numpy as np
 
 from fuelcpu._core import scalars
 from fuelcpu._core.dtypes import Array, Dtype
+from fuelcpu.reference._common import rounding_errors
 
 
 @dataclass(frozen=True)
@@ -72,14 +73,14 @@ class Sum(NamedTuple):
         *rows, count = terms.shape
         magnitude, squares, prefix, drift = np.zeros((4, *rows, 1))
         serial, lanes = np.zeros((*rows, 1), working), np.zeros((*rows, _LANES))
-        exact = np.zeros((*rows, 1), np.longdouble if working == np.float64 else np.float64)
+        lost = np.zeros((*rows, 1))
         step = _LANES * max(_REPLAYED_AT_ONCE // (_LANES * magnitude.size or 1), 16)
         for at in range(0, count, step):
             some = np.nan_to_num(terms[..., at : at + step].astype(np.float64), copy=False, posinf=0, neginf=0)
-            rounded = some.astype(working)
-            serial, exact = (np.concatenate([x[..., -1:], rounded], -1).cumsum(-1) for x in (serial, exact))
-            prefix = np.maximum(prefix, np.abs(exact).max(-1, keepdims=True), dtype=float, casting="same_kind")
-            drift = np.maximum(drift, np.abs(serial - exact).max(-1, keepdims=True), dtype=float, casting="same_kind")
+            serial = (rounded := np.concatenate([serial[..., -1:], some.astype(working)], -1)).cumsum(-1)
+            lost = lost[..., -1:] + rounding_errors(rounded, serial).cumsum(-1, np.float64)
+            prefix = np.maximum(prefix, np.abs(serial + lost).max(-1, keepdims=True))
+            drift = np.maximum(drift, np.abs(lost).max(-1, keepdims=True))
             magnitude += np.abs(some).sum(-1, keepdims=True)
             squares += (some * some).sum(-1, keepdims=True)
             whole = some.shape[-1] // _LANES

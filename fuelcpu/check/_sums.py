@@ -10,7 +10,7 @@ from fuelcpu import ops, reference
 from fuelcpu.check._arguments import Arguments, finite, rule, wide
 from fuelcpu.check._arithmetic import Budget, Expectation, Profile, Sum
 
-_MOST_WIDENED = 1 << 16
+_MOST_WIDENED = 1 << 15
 
 
 def working_type(given: Arguments) -> Any:
@@ -39,8 +39,8 @@ def _reduction(given: Arguments) -> Expectation:
 @rule(ops.cumsum)
 def _cumsum(given: Arguments) -> Expectation:
     value, x, axis = given.exactly(), finite(given["x"]), given["axis"]
-    exact, rounded = x.cumsum(axis, np.longdouble), x.astype(working_type(given)).cumsum(axis)
-    drift, prefix = (np.maximum.accumulate(np.abs(z).astype(float), axis) for z in (rounded - exact, exact))
+    exact, rounded = reference.cumsum(x, axis), x.astype(working_type(given)).cumsum(axis)
+    drift, prefix = (np.maximum.accumulate(np.abs(z), axis) for z in (rounded - exact, exact))
     total = Sum(np.ones_like(x).cumsum(axis), np.abs(x).cumsum(axis), prefix + np.sqrt((x * x).cumsum(axis)), 2 * drift)
     return Expectation(value, lambda b: b.error(total), value.size // max(value.shape[axis], 1))
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fuelcpu.reference._common import Array, op, op_with_several_results, wide
+from fuelcpu.reference._common import Array, op, op_with_several_results, total, wide
 
 
 def _along(x: Array, vector: Any, usual: float = 0) -> Any:
@@ -14,7 +14,7 @@ def _along(x: Array, vector: Any, usual: float = 0) -> Any:
 
 def _totals(x: Array) -> Array:
     """For each channel."""
-    return np.asarray(x.sum((0, *range(2, x.ndim)), np.longdouble), np.float64)
+    return total(x, (0, *range(2, x.ndim)))
 
 
 def _count(x: Array) -> int:
@@ -56,7 +56,7 @@ def batch_norm_backward(x: Any, grad: Any, mean: Any, var: Any, weight: Any = No
 
 
 def _over_rows(x: Array) -> Array:
-    return np.asarray(x.sum(tuple(range(x.ndim - 1)), np.longdouble), np.float64)
+    return total(x, range(x.ndim - 1))
 
 
 @op_with_several_results

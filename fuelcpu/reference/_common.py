@@ -2,10 +2,12 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import NDArray
 
 from fuelcpu.reference._formats import decode
@@ -27,6 +29,30 @@ def plain(value: Any) -> Array:
 
 def wide(value: Any) -> Array:
     return plain(value).astype(np.float64)
+
+
+def rounding_errors(terms: Array, sums: Array) -> Array:
+    """What each step of `sums`, which is `terms.cumsum(-1)`, lost. It is exact, by Knuth's two-sum."""
+    before, lost = sums[..., :-1], np.zeros_like(sums)
+    added = sums[..., 1:] - before
+    lost[..., 1:] = (before - (sums[..., 1:] - added)) + (terms[..., 1:] - added)
+    return np.where(np.isfinite(lost), lost, 0)
+
+
+def running_sums(x: Array, axis: int) -> Array:
+    """As if in twice the precision. Windows and Arm Macs have no long double for that."""
+    sums = (terms := np.moveaxis(x, axis, -1)).cumsum(-1)
+    lost = rounding_errors(terms, sums).cumsum(-1)
+    return np.moveaxis(np.where(lost, sums + lost, sums), -1, axis)
+
+
+def total(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
+    """NumPy's own sum keeps one running total along an outer axis."""
+    axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
+    kept = [size for at, size in enumerate(x.shape) if at not in axes]
+    terms = np.moveaxis(x, axes, range(-len(axes), 0)).reshape(*kept, math.prod(x.shape[at] for at in axes))
+    sums = running_sums(terms, -1)[..., -1:].sum(-1)
+    return np.expand_dims(sums, axes) if keepdims else np.asarray(sums)
 
 
 def is_integral(value: Any) -> bool:

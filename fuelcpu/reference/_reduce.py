@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fuelcpu.reference._common import Array, is_integral, op, plain, wide
+from fuelcpu.reference._common import Array, is_integral, op, plain, running_sums, total, wide
 
 Axes = int | tuple[int, ...] | None
 
@@ -13,8 +13,7 @@ Axes = int | tuple[int, ...] | None
 def sum(x: Any, axis: Axes = None, keepdims: bool = False) -> Any:
     if is_integral(x):
         return plain(x).sum(axis, plain(x).dtype, keepdims=keepdims)
-    # Along an outer axis NumPy keeps one running total, so it gets the widest type there is.
-    return wide(x).sum(axis, np.longdouble, keepdims=keepdims).astype(np.float64)
+    return total(wide(x), axis, keepdims)
 
 
 @op
@@ -70,7 +69,7 @@ def max_to_backward(x: Any, grad: Any) -> Any:
 def cumsum(x: Any, axis: int = -1) -> Any:
     if is_integral(x):
         return plain(x).cumsum(axis, plain(x).dtype)
-    return wide(x).cumsum(axis, np.longdouble).astype(np.float64)
+    return running_sums(wide(x), axis)
 
 
 def _first_maximum(x: Array, axis: int, nan: str) -> Any:
