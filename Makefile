@@ -6,7 +6,7 @@ export PATH := $(BIN):$(PATH)
 PIP := $(BIN)/python -m pip install --quiet
 C_FILES = $(shell find native kernels dispatch tests -name '*.[ch]')
 
-.PHONY: install demo test lint format test-peers test-packaging test-emulated test-sanitized test-release test-exhaustive bench clean
+.PHONY: install demo test lint format test-peers test-packaging test-emulated test-sanitized test-release test-exhaustive wheels bench clean
 
 $(VENV)/.ready: requirements-dev.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -30,22 +30,30 @@ demo: install
 	$(BIN)/python examples/find_the_bug.py
 
 test: install
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -n 2
 
 test-peers: install $(VENV)/.peers
-	$(BIN)/python -m pytest -q -m peers
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 --dist loadfile -m peers
 
 test-packaging: install
 	$(PIP) build auditwheel patchelf abi3audit
 	$(BIN)/python -m pytest -q -m packaging
 
-test-exhaustive: install $(VENV)/.peers
+# llama-cpp-python is compiled for this CPU, which takes several minutes the first time.
+$(VENV)/.rivals: $(VENV)/.peers
+	$(PIP) llama-cpp-python jax
+	$(PIP) --no-deps openvino
+	touch $@
+
+test-exhaustive: install $(VENV)/.rivals
 	$(BIN)/python -m pytest -q -m exhaustive
 
-# llama-cpp-python is compiled for this CPU, which takes several minutes the first time.
-bench: install $(VENV)/.peers
-	$(PIP) llama-cpp-python
-	$(PIP) --no-deps openvino
+# Needs Linux on x86-64, and micromamba.
+wheels: $(VENV)/.ready
+	$(PIP) ziglang==0.17.1 wheel auditwheel patchelf
+	$(BIN)/python tools/build_wheels.py
+
+bench: install $(VENV)/.rivals
 	$(BIN)/python bench/all_peers.py --against all --html build/bench.html --json > build/bench.json
 	$(BIN)/python bench/figures.py build/bench.json
 	for name in cliffs scaling layers new_shapes llm so400m mnist models training; do $(BIN)/python bench/$$name.py || exit; done
@@ -57,9 +65,11 @@ test-emulated: install
 test-sanitized: install
 	bash tests/release/sanitizers.sh quick
 
-test-release: install
-	bash tests/release/sanitizers.sh address
-	bash tests/release/sanitizers.sh thread
+test-release: install wheels
+	test -x build/actionlint/bin/actionlint || micromamba create -qy -p build/actionlint -c conda-forge actionlint
+	build/actionlint/bin/actionlint
+	for system in linux arm windows macos; do bash tests/release/wheels.sh $$system || exit; done
+	for mode in address avx512 neon thread; do bash tests/release/sanitizers.sh $$mode || exit; done
 	bash tests/release/portability.sh oldest
 	bash tests/release/portability.sh newest
 
@@ -67,12 +77,12 @@ lint: $(VENV)/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+	@$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 
 format: $(VENV)/.ready
 	$(BIN)/ruff check --fix --select I,RUF022 .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(C_FILES)
+	@$(BIN)/clang-format -i $(C_FILES)
 
 clean:
 	rm -rf build $(VENV)

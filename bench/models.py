@@ -45,7 +45,7 @@ def inputs_for(name: str, *shape: int) -> tuple[Any, ...]:
     if len(shape) > 2:
         noise = torch.randn(shape, generator=torch.Generator().manual_seed(0)).cumsum(-1)
         return (noise / noise.std(),)
-    (batch, length), manual = shape, (Path(__file__).parent.parent / "docs/compile.md").read_text()
+    (batch, length), manual = shape, (Path(__file__).parent.parent / "docs/compile.md").read_text("utf-8")
     ids = transformers.AutoTokenizer.from_pretrained(name)(manual, return_tensors="pt", verbose=False)["input_ids"][0]
     lengths = length - length * torch.arange(batch) // (2 * batch)
     return ids[: batch * length].reshape(shape), (torch.arange(length) < lengths[:, None]).long()

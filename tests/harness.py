@@ -9,6 +9,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 ROOT = Path(__file__).parent.parent
 
@@ -23,8 +24,19 @@ FLOATS = tuple(DTYPES)
 NARROW = ("bf16", "f16", "f8e4m3")
 DTYPES["f8e5m2"] = np.dtype(ml_dtypes.float8_e5m2)
 
-_mprotect = ctypes.CDLL(None).mprotect
-_mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+posix = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork, /proc or /dev")
+NO_ACCESS, READ, WRITE = range(3)
+
+
+def protect(address, size, access):
+    span = ctypes.c_void_p(address), ctypes.c_size_t(size)
+    if sys.platform == "win32":
+        assert ctypes.windll.kernel32.VirtualProtect(*span, 1 << access, ctypes.byref(ctypes.c_ulong()))
+    else:
+        assert _libc.mprotect(*span, (1 << access) - 1) == 0
+
+
+_libc = None if sys.platform == "win32" else ctypes.CDLL(None)
 
 
 def guarded(array, writable=False, at_start=False):
@@ -35,8 +47,9 @@ def guarded(array, writable=False, at_start=False):
     offset = page if at_start else page + body - array.nbytes
     copy = region[offset:][: array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array
-    assert _mprotect(region.ctypes.data, region.size, 0) == 0
-    assert not body or _mprotect(region.ctypes.data + page, body, mmap.PROT_READ | mmap.PROT_WRITE * writable) == 0
+    protect(region.ctypes.data, region.size, NO_ACCESS)
+    if body:
+        protect(region.ctypes.data + page, body, WRITE if writable else READ)
     return copy
 
 

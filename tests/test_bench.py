@@ -67,7 +67,7 @@ def test_we_and_numpy_are_right_in_each_case(case):
 
 def test_the_whole_command_with_real_limits(capsys, tmp_path):
     assert bench.main(["linear", "relu", "--seconds", "0", "--json", "--html", str(tmp_path / "a.html")]) == 0
-    report, page = json.loads(capsys.readouterr().out), (tmp_path / "a.html").read_text()
+    report, page = json.loads(capsys.readouterr().out), (tmp_path / "a.html").read_text("utf-8")
     assert report["format_version"] == 1
     assert [_report.title(x) for x in report["results"]] == ["relu", "relu in place", "linear decode", "linear prompt"]
     assert min(report["limits"]["arithmetic"].values()) > 0

@@ -1,5 +1,6 @@
 import ast
 import inspect
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from fuelcpu import CpuStorageBytes, FuelError, byte_kernels
 from fuelcpu.dispatch import Layout
 from fuelcpu.dispatch._kernels import KERNELS, named_kernels
-from tests.harness import Inputs, assert_close, guarded, poisoned, run_python
+from tests.harness import ROOT, Inputs, assert_close, guarded, poisoned, run_python
 from tests.kernel_samples import SAMPLES, data_dtype, result_like
 
 NAMES = sorted(set(byte_kernels.__all__) - {"contiguize_cpu"})
@@ -152,7 +153,12 @@ def test_contiguize_follows_signed_strides_and_stays_inside():
 
 
 def test_the_stub_declares_every_kernel():
-    stub = run_python("import runpy; print(runpy.run_path('tools/generate_sources.py')['stub']())")
+    package = Path(byte_kernels.__file__).parent
+    stub = (
+        run_python("import runpy; print(runpy.run_path('tools/generate_sources.py')['stub']())")
+        if package.parent == ROOT
+        else (package / "byte_kernels.pyi").read_text()
+    )
     declared = {
         node.name: [a.arg for a in node.args.args] for node in ast.parse(stub).body if isinstance(node, ast.FunctionDef)
     }

@@ -9,7 +9,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = [
     pytest.param(code, id=f"{page.name}-{at}", marks=[pytest.mark.peers] * ("import torch" in code))
     for page in PAGES
-    for at, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    for at, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
 ]
 
 
@@ -20,4 +20,4 @@ def test_each_example_runs_and_checks_itself(code):
 
 
 def test_every_op_is_in_the_manual():
-    assert set(ops.__all__) <= set(re.findall(r"\w+", (ROOT / "docs/ops.md").read_text()))
+    assert set(ops.__all__) <= set(re.findall(r"\w+", (ROOT / "docs/ops.md").read_text("utf-8")))

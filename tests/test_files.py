@@ -14,6 +14,7 @@ import pytest
 from fuelcpu import FuelError, check, graph, ops
 from fuelcpu._core.array_files import open_arrays
 from fuelcpu.bench import _report as bench_report
+from tests.harness import posix
 from tests.test_stored_formats import RELEASED
 
 X = np.float32([[1, 2, 3], [4, 5, 6]])
@@ -58,6 +59,7 @@ def test_a_npz_that_an_archiver_made():
     assert arrays_in("a.zip") == {"x": X.tolist()}
 
 
+@posix
 def test_a_pipe():
     np.save("x.npy", X)
     reader, writer = os.pipe()

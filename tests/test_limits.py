@@ -81,7 +81,7 @@ def test_every_op_works_on_a_small_stack(kibibytes, isa):
         from tests.harness import Inputs
         from tests.ops.test_against_reference import CASES, call
         fuelcpu.set_num_threads(1)
-        threading.stack_size(max({kibibytes} << 10, os.sysconf("SC_THREAD_STACK_MIN")))
+        threading.stack_size(max({kibibytes} << 10, os.sysconf("SC_THREAD_STACK_MIN") if hasattr(os, "sysconf") else 0))
         with ThreadPoolExecutor(1) as small:
             for case in CASES:
                 for dtype, length in itertools.product(case.dtypes, (9, 129)):

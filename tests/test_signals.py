@@ -1,7 +1,6 @@
 """Ctrl-C, and other signals, in the middle of a long call. Progress is judged by what was written, not by the clock."""
 
 import contextlib
-import os
 import signal
 import threading
 import time
@@ -11,7 +10,7 @@ import pytest
 
 import fuelcpu
 from fuelcpu import ops
-from tests.harness import run_python
+from tests.harness import posix, run_python
 
 pytestmark = pytest.mark.parametrize("threads", [1, 3], indirect=True)
 
@@ -25,13 +24,22 @@ def threads(request):
 @contextlib.contextmanager
 def signalled(handler, when=lambda: True):
     """Another thread signals every few milliseconds, and `handler` gets the first signal for which `when()` holds."""
-    pending, done = [handler], threading.Event()
+    pending, done, busy = [handler], threading.Event(), threading.Lock()
 
     def send():
         while not done.wait(0.003):
-            os.kill(os.getpid(), signal.SIGUSR1)
+            signal.raise_signal(signal.SIGINT)
 
-    previous = signal.signal(signal.SIGUSR1, lambda *given: when() and pending and pending.pop()(*given))
+    def receive(*given):
+        if busy.acquire(blocking=False):  # On a slow machine, the next signal comes while `when` runs.
+            try:
+                is_due = when() and pending
+            finally:
+                busy.release()
+            if is_due and pending:
+                pending.pop()(*given)
+
+    previous = signal.signal(signal.SIGINT, receive)
     (sender := threading.Thread(target=send)).start()
     try:
         yield
@@ -39,7 +47,7 @@ def signalled(handler, when=lambda: True):
         pending.clear()
         done.set()
         sender.join()
-        signal.signal(signal.SIGUSR1, previous)
+        signal.signal(signal.SIGINT, previous)
 
 
 def ctrl_c(when):
@@ -134,6 +142,7 @@ def test_ctrl_c_leaves_another_threads_call_alone(threads):
     assert np.allclose(results[0], 1)
 
 
+@posix
 def test_a_child_that_a_handler_forks_gives_up_the_call(threads):
     program = f"""
         import os, signal, fuelcpu

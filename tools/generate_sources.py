@@ -46,7 +46,7 @@ def kernel_list_header() -> str:
 
 
 def binding(kernel_list: str) -> str:
-    lines = "".join([kernel_list, *((ROOT / header).read_text() for header in HEADERS)]).splitlines()
+    lines = "".join([kernel_list, *((ROOT / header).read_text("utf-8") for header in HEADERS)]).splitlines()
     ffi, source = cffi.FFI(), io.StringIO()
     ffi.cdef("\n".join(line for line in lines if not line.startswith("#")))
     ffi.set_source("_fuelcpu_native", "".join(f'#include "{header}"\n' for header in HEADERS))
@@ -77,7 +77,7 @@ def main() -> None:
     header = kernel_list_header()
     for name, text in {"kernel_list.h": header, "binding.c": binding(header), "byte_kernels.pyi": stub()}.items():
         # An untouched file spares recompiling every kernel.
-        if not (folder / name).exists() or (folder / name).read_text() != text:
+        if not (folder / name).exists() or (folder / name).read_text("utf-8") != text:
             (folder / name).write_text(text)
     inputs = [*(ROOT / header for header in HEADERS), *(ROOT / "fuelcpu").rglob("*.py")]
     depfile.write_text("kernel_list.h: " + " ".join(str(path).replace(" ", "\\ ") for path in inputs) + "\n")

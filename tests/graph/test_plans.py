@@ -179,7 +179,7 @@ def test_profiles(tmp_path):
     profile.save(tmp_path / "a.json")
     assert graph.Profile.load(tmp_path / "a.json") == profile
     profile.save(tmp_path / "a.html")
-    page = (tmp_path / "a.html").read_text()
+    page = (tmp_path / "a.html").read_text("utf-8")
     assert "<script" not in page
     assert "http" not in page
     assert all(text in page for text in ("&lt;script&gt;", "Timeline", "linear + relu", "1.0 KiB"))

@@ -23,7 +23,7 @@ import fuelcpu
 from fuelcpu import ops
 from fuelcpu.dispatch import default_table
 from fuelcpu.graph import TracingError
-from tests.harness import DTYPES, Inputs, assert_same_bits, run_python
+from tests.harness import DTYPES, Inputs, assert_same_bits, posix, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:fuelcpu.compile")
 
@@ -510,6 +510,7 @@ def test_a_compiled_function_can_be_copied(copier):
     assert [step.op for step in copier(decorated).plan(ONE).steps] == ["linear", "relu", "mul"]
 
 
+@posix
 def test_a_child_forked_during_a_trace_works():
     program = """
         import os, threading, numpy as np, fuelcpu
@@ -536,6 +537,7 @@ def test_a_child_forked_during_a_trace_works():
     assert run_python(program) == "0"
 
 
+@posix
 @pytest.mark.measures_memory
 def test_memory_follows_the_largest_plan():
     program = """

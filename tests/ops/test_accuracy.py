@@ -1,5 +1,6 @@
 """The error bounds that the dispatch table states. Run with -s to see the worst errors."""
 
+import math
 from functools import cache
 
 import mpmath as mp
@@ -115,10 +116,15 @@ def test_every_f32_input(op):
             found[at] = not (near or (same and worst >= 0.5) or (np.isnan(got[at]) and np.isnan(expected[at])))
         return found
 
+    @numba.vectorize
+    def gelu_erf(x):
+        """The reference's formula, which there costs a call of Python for each element."""
+        return np.float64(x) / 2 * math.erfc(-np.float64(x) / math.sqrt(2))
+
     worst, block = dict.fromkeys(fuelcpu.supported_isas(), (0.0, 0.0)), np.arange(1 << 18, dtype=np.uint32)
     for start in range(0, 1 << 32, block.size):
         x = (block + np.uint32(start)).view(np.float32)
-        expected = getattr(reference, op)(x)
+        expected = gelu_erf(x) if op == "gelu_erf" else getattr(reference, op)(x)
         for isa in worst:
             runtime.use_isa(isa)
             got = getattr(ops, op)(x)

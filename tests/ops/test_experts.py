@@ -1,4 +1,3 @@
-import ctypes
 import mmap
 import pickle
 
@@ -8,7 +7,7 @@ import pytest
 import fuelcpu
 from fuelcpu import FuelError, check, ops
 from fuelcpu._core.weight_formats import QUANTIZABLE
-from tests.harness import Inputs, assert_same_bits
+from tests.harness import NO_ACCESS, Inputs, assert_same_bits, protect
 
 new = Inputs("f32")
 
@@ -36,7 +35,7 @@ def test_an_expert_that_nobody_chose_is_not_read(tokens, isa):
     w = np.frombuffer(mmap.mmap(-1, 3 * size), np.float32).reshape(3, 64, 256)
     w[...], x, ids = new(3, 64, 256), new(tokens, 256), np.tile([2, 0], (tokens, 1))
     expected = ops.grouped_linear(x, w, ids)
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(w[1].ctypes.data), ctypes.c_size_t(size), 0) == 0
+    protect(w[1].ctypes.data, size, NO_ACCESS)
     assert_same_bits(ops.grouped_linear(x, w, ids), expected)
 
 

@@ -89,6 +89,7 @@ def test_masked_elements_are_refused():
     assert ops.sum(np.ma.array([1.0, 2])) == 3
 
 
+@pytest.mark.skipif(np.dtype(np.longdouble).itemsize == 8, reason="there is no wider type")
 def test_the_checker_refuses_a_result_wider_than_f64():
     with pytest.raises(FuelTypeError, match="at most 64 bits"):
         check.compare("neg", -np.ones(3, np.longdouble), np.ones(3))

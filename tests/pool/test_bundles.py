@@ -118,10 +118,9 @@ def test_each_rule_by_itself(rule, opcode, change):
         pool.validate(dataclasses.replace(VALID[opcode], **change))
     assert (raised.value.rule, raised.value.field in change) == (rule, True)
     assert pickle.loads(pickle.dumps(raised.value)).rule == rule
-    assert (
-        re.sub(r"bnga2|tensor\dd_valid", lambda m: {"bnga2": "bnga"}.get(m[0], "tensor1d_valid"), rule)
-        in (ROOT / "docs/pool.md").read_text()
-    )
+    assert re.sub(r"bnga2|tensor\dd_valid", lambda m: {"bnga2": "bnga"}.get(m[0], "tensor1d_valid"), rule) in (
+        ROOT / "docs/pool.md"
+    ).read_text("utf-8")
 
 
 @pytest.mark.parametrize(
