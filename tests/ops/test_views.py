@@ -50,7 +50,7 @@ class Scattered:
     [
         pytest.param(case, dtype, id=f"{case.op}-{at}-{dtype}")
         for at, case in enumerate(CASES)
-        for dtype in {case.dtypes[at % len(case.dtypes)], case.dtypes[0]}
+        for dtype in sorted({case.dtypes[at % len(case.dtypes)], case.dtypes[0]})
     ],
 )
 def test_random_views_between_guard_pages(case, dtype, isa, pytestconfig):
