@@ -124,7 +124,8 @@ def test_every_f32_input(op):
     worst, block = dict.fromkeys(fuelcpu.supported_isas(), (0.0, 0.0)), np.arange(1 << 18, dtype=np.uint32)
     for start in range(0, 1 << 32, block.size):
         x = (block + np.uint32(start)).view(np.float32)
-        expected = gelu_erf(x) if op == "gelu_erf" else getattr(reference, op)(x)
+        with np.errstate(all="ignore"):
+            expected = gelu_erf(x) if op == "gelu_erf" else getattr(reference, op)(x)
         for isa in worst:
             runtime.use_isa(isa)
             got = getattr(ops, op)(x)

@@ -24,7 +24,8 @@ quick)
 address) tests=(-m 'not (peers or packaging or exhaustive or measures_memory)') ;;
 avx512)
     install_packages libsimde-dev clang libclang-rt-dev
-    compiler=clang flags='-mllvm -asan-instrumentation-with-call-threshold=0'
+    # Unrolled as well as emulated, one file would take minutes.
+    compiler=clang flags='-mllvm -asan-instrumentation-with-call-threshold=0 -D_Pragma(text)='
     runtime=$(clang -print-file-name=libclang_rt.asan-x86_64.so)
     options+=(-Donly_isa=avx512 -Demulate_avx512=true)
     tests=(-m emulated --isa avx512 --isa avx512bf16 --few-lengths)
