@@ -15,8 +15,9 @@ run_avx512() {
 
 run_neon() {
     build "$arm/out" -Dwerror=true --cross-file tests/emulation/aarch64.ini -Donly_isa=neon
+    arm_python "$newest_arm" "$arm/out" "${marked[@]}" --isa neonbf16 --few-lengths --only-levels &
     arm_python neoverse-n1 "$arm/out" "${marked[@]}" --isa neon --few-lengths
-    arm_python "$newest_arm" "$arm/out" "${marked[@]}" --isa neonbf16 --few-lengths --only-levels
+    wait $!
     # A core without an extension must fall back.
     arm_python neoverse-n1 "$arm/out" -c 'import fuelcpu; assert fuelcpu.supported_isas() == ["generic", "neon"]'
     arm_python cortex-a72 "$arm/out" -c 'import fuelcpu; assert fuelcpu.supported_isas() == ["generic"]'
