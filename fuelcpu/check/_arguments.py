@@ -41,8 +41,12 @@ def on_host(name: str, value: Any) -> Any:
     return [on_host(name, item) for item in value] if name == "arrays" and isinstance(value, list | tuple) else value
 
 
+def has_floats(dtype: Dtype) -> bool:
+    return "float" in dtype.name
+
+
 def is_float(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and "float" in value.dtype.name
+    return isinstance(value, np.ndarray) and has_floats(value.dtype)
 
 
 def is_weight(value: Any) -> bool:

@@ -142,8 +142,8 @@ def blame(function: Function, index: int, seen: Evidence, allowance: Array) -> t
             if best[0] > _CERTAIN:
                 return best[1], True
         machine.store(right)
-    rivals = [_label(function, at) for at, share in shares.items() if share > max(best[0] - 0.005, _WEAK)]
-    rivals = [label for label in rivals if not best[1].startswith(label)]
-    return best[1] + f". As good a fit: {'; '.join(rivals[-3:])}" * bool(rivals), best[
-        0
-    ] > _PLAIN and "TF32" not in best[1]
+    share, cause = best
+    rivals = [_label(function, at) for at, other in shares.items() if other > max(share - 0.005, _WEAK)]
+    if rivals := [label for label in rivals if not cause.startswith(label)]:
+        cause += f". As good a fit: {'; '.join(rivals[-3:])}"
+    return cause, share > _PLAIN and "TF32" not in cause

@@ -43,11 +43,11 @@ def _findings(given: Arguments, got: Any, profile: Profile) -> list[Findings]:
     ]
 
 
-def _judge_piece(piece: Piece, results: list[Findings], budget: Budget, exact: dict[int, bool]) -> dict[int, Any]:
+def _judge_piece(piece: Piece, results: list[Findings], budget: Budget) -> dict[int, Any]:
     """Gives it, with its expectation, for each result of which it is the worst piece so far."""
     worst = {}
     for index, (result, expected) in enumerate(zip(results, expectations(piece.given, budget.profile), strict=False)):
-        place, exact[index] = piece.place(result.got.shape), not expected.allowance
+        place = piece.place(result.got.shape)
         found = judge(result.got[place], expected, budget, piece.given.definition.moves)
         if found.verdict != "fail" and found.scores.rough and piece.given.op == "attention":
             # Rounding large scores may err as much as a mistake does, but it does not imitate one.
@@ -66,11 +66,11 @@ def compare_given(given: Arguments, got: Any, profile: str | Profile) -> Report:
         if misshapen := [result.report for result in results if result.report.findings]:
             return misshapen[0]
         given, arrays = given.general(), [result.got for result in results]
-        exact, suspects = dict[int, bool](), dict[int, Any]()
+        suspects: dict[int, Any] = {}
         for piece in pieces(given, sum(x.size for x in arrays), 2 * data_bytes([*given.values(), *arrays])):
-            suspects |= _judge_piece(piece, results, budget, exact)
+            suspects |= _judge_piece(piece, results, budget)
         axes_of = given.op if given.get("layout") is None else ""
-        report = max((result.finished(exact[at], axes_of) for at, result in enumerate(results)), key=severity)
+        report = max((result.finished(axes_of) for result in results), key=severity)
         if report.output in suspects and (found := results[report.output].decisive) and not found.scores.holds:
             (piece, expected), whole = suspects[report.output], arrays[report.output]
             evidence = Evidence(whole, piece.place(whole.shape), expected.value, found.scores.ratios > 1)

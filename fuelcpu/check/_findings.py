@@ -59,9 +59,9 @@ class Findings:
             self.decisive = found
         return is_worst
 
-    def _lines(self, found: Judgement, exact: bool) -> list[str]:
+    def _lines(self, found: Judgement) -> list[str]:
         scores, size, wrong = found.scores, self._ratios.size, int((self._ratios > 1).sum())
-        if exact:
+        if scores.exact:
             return [
                 f"{wrong} of {size} elements differ, and must be exact" if wrong else f"all {size} elements are exact"
             ]
@@ -78,13 +78,13 @@ class Findings:
             )
         return lines
 
-    def finished(self, exact: bool, axes_of: str = "") -> Report:
+    def finished(self, axes_of: str = "") -> Report:
         """The op `axes_of` gives the axes their names."""
         report, found = self.report, self.decisive
         assert found
         report.verdict, report.advice, report.error_map = found.verdict, found.advice, error_map(self._ratios)
         report.max_ratio, report.rms_ratio = float(self._ratios.max(initial=0)), found.scores.rms
-        report.findings = self._lines(found, exact)
+        report.findings = self._lines(found)
         if found.verdict == "fail" and found.scores.holds:
             report.findings.append("but it is five times as close to another call's result as to this one's")
         report.worst = sorted(report.worst, key=lambda entry: -entry["ratio"])[:_WORST]

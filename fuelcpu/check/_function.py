@@ -7,14 +7,14 @@ import numpy as np
 
 from fuelcpu._core.dtypes import Array, Dtype
 from fuelcpu._core.errors import FuelValueError, blaming
-from fuelcpu.check._arguments import finite, is_float
+from fuelcpu.check._arguments import finite, has_floats, is_float
 from fuelcpu.check._arithmetic import Expectation, Profile, as_profile, limits, ulp
 from fuelcpu.check._blame import blame, last_op
 from fuelcpu.check._compare import demand_pass
 from fuelcpu.check._diagnosis import Evidence, other_profiles
 from fuelcpu.check._findings import Findings, as_result, severity
 from fuelcpu.check._judge import UNLUCKY, VAGUE, Judgement, score, score_exactly
-from fuelcpu.check._machine import has_floats, results_of
+from fuelcpu.check._machine import results_of
 from fuelcpu.check._reading import Function, arrays_in, read
 from fuelcpu.check._report import Report
 from fuelcpu.check._simulation import Simulation
@@ -173,7 +173,7 @@ def judge_function(function: Function, got: Any, profile: Profile, explains: boo
         trial = _tried(function, gots, profile)
         for result, found, spread in zip(results, trial.found, trial.spreads, strict=True):
             result.add(found, spread.value)
-        report = max((x.finished(not has_floats(declared[x.report.output].dtype)) for x in results), key=severity)
+        report = max((x.finished() for x in results), key=severity)
         if report.verdict == "fail" and explains:
             report.cause = _cause(function, trial, report.output, profile)
     if unjudged := len(declared) - len(gots):

@@ -29,6 +29,8 @@ class Scores(NamedTuple):
     """The errors are a tenth of the values. Or they are not small, and most allowances are as large as the values."""
     rough: bool = False
     """The errors are over a hundredth of the values, however that is allowed."""
+    exact: bool = False
+    """No error was allowed."""
 
     @property
     def within(self) -> bool:
@@ -99,7 +101,7 @@ def score_exactly(got: Array, value: Array, signed_zeros: bool, flushes: bool) -
     else:
         same = got == value
     ratios = np.where(same, np.float32(0), np.float32(np.inf))
-    return Scores(ratios, float(ratios.max(initial=0)), 0, 1, 0, math.inf, 0, False)
+    return Scores(ratios, float(ratios.max(initial=0)), 0, 1, 0, math.inf, 0, False, exact=True)
 
 
 def worst_places(ratios: Array, count: int) -> list[tuple[int, ...]]:

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from fuelcpu import PackedWeight, QuantizedWeight
 from fuelcpu._core.dtypes import Array, Dtype, as_dtype
 from fuelcpu._core.errors import FuelValueError
 from fuelcpu._core.native import span_of
-from fuelcpu.check._arguments import Arguments, is_float, several, wide
+from fuelcpu.check._arguments import Arguments, has_floats, is_float, several, wide
 from fuelcpu.check._arithmetic import limits
 from fuelcpu.check._choice import chosen
 from fuelcpu.check._pieces import Piece, data_bytes, pieces
@@ -20,10 +19,6 @@ from fuelcpu.graph._ir import Buffer, Node, Position, Value, Weight, form_of
 from fuelcpu.graph._lowering import COPY
 from fuelcpu.ops._products import PRODUCT
 from fuelcpu.ops._registry import OPS
-
-
-def has_floats(dtype: Dtype) -> bool:
-    return "float" in dtype.name
 
 
 def _held(dtype: Dtype) -> Dtype:
@@ -101,9 +96,7 @@ class Machine:
         if type(item) is Position:
             return int(self.read(item.value)) + item.addend
         if type(item) is Weight:
-            weight: Any = object.__new__(PackedWeight if item.coding.packed else QuantizedWeight)
-            weight._coding, weight._parts = item.coding, self._argument(item.parts)
-            return weight
+            return item.with_arrays(self._argument(item.parts))
         if type(item) is tuple:
             return tuple(map(self._argument, item))
         return self.read(item) if type(item) is Value else item

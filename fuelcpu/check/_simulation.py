@@ -11,11 +11,11 @@ import numpy as np
 
 from fuelcpu import ops
 from fuelcpu._core.dtypes import Array
-from fuelcpu.check._arguments import Arguments, finite, is_float
+from fuelcpu.check._arguments import Arguments, finite, has_floats, is_float
 from fuelcpu.check._arithmetic import Budget, Expectation, Profile
 from fuelcpu.check._expectations import expectations
 from fuelcpu.check._judge import serial_extra
-from fuelcpu.check._machine import Machine, assembled, has_floats, is_conversion, results_of
+from fuelcpu.check._machine import Machine, assembled, is_conversion, results_of
 from fuelcpu.check._noise import Wobble, compact, round_somehow
 from fuelcpu.check._pieces import Piece
 from fuelcpu.check._reading import Function

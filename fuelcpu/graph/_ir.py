@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fuelcpu import PackedWeight, QuantizedWeight
 from fuelcpu._core.dtypes import Array, Dtype, short_name
 from fuelcpu._core.geometry import Shape, dense_strides
 from fuelcpu._core.native import span_of
@@ -143,6 +144,12 @@ class Weight(NamedTuple):
 
     coding: Coding
     parts: tuple[Any, ...]
+
+    def with_arrays(self, arrays: tuple[Any, ...]) -> Any:
+        """The object that ops take. Its parts were checked when it was first made."""
+        weight: Any = object.__new__(PackedWeight if self.coding.packed else QuantizedWeight)
+        weight._coding, weight._parts = self.coding, arrays
+        return weight
 
 
 class Node:

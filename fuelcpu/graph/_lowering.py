@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fuelcpu import PackedWeight, QuantizedWeight, ops
+from fuelcpu import ops
 from fuelcpu._core.dtypes import short_name
 from fuelcpu._core.native import exact_key, ffi, lib, span_of
 from fuelcpu._core.routines import PACKET_HEAD
@@ -107,9 +107,7 @@ class Lowered:
             self._waits = True
             return RunTime(len(self._reads) - 1, item.addend)
         if type(item) is Weight:
-            weight: Any = object.__new__(PackedWeight if item.coding.packed else QuantizedWeight)
-            weight._coding, weight._parts = item.coding, self._stand_in(item.parts)
-            return weight
+            return item.with_arrays(self._stand_in(item.parts))
         return tuple(map(self._stand_in, item)) if type(item) is tuple else item
 
     def apply(self, op: OpDef, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

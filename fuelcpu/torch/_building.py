@@ -84,8 +84,8 @@ class Builder:
                 if why := self._translate(call):
                     raise Unsupported(f"{name_of(call.node)} has no place among our ops: {why}")
             found = [*map(self._traced, self.survey.inputs)], [*map_arg(self.survey.results, self._traced)]
-        for step in self.steps:
-            raise Unsupported(f"{getattr(step, 'function', 'a view')} has no place among our ops")
+        if self.steps:
+            raise Unsupported(f"{getattr(self.steps[0], 'function', 'a view')} has no place among our ops")
         return found
 
     def _writes(self) -> Writes:
