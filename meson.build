@@ -71,7 +71,7 @@ isas = {'generic': []}
 if host_machine.cpu_family() == 'x86_64'
     # Generic tuning would split every unaligned 32-byte access in two.
     avx2 = ['-mavx2', '-mfma', '-mf16c', '-mtune=skylake']
-    avx512 = avx2 + ['-mavx512f', '-mavx512dq', '-mavx512bw', '-mavx512vl']
+    avx512 = avx2 + ['-mavx512f', '-mavx512dq', '-mavx512bw', '-mavx512vl', '-mprfchw']
     if get_option('emulate_avx512')
         add_project_arguments('-DFC_EMULATE_AVX512', language: 'c')
         avx512 = avx2 + ['-include', meson.current_source_dir() / 'tests/emulation/avx512.h']

@@ -20,6 +20,10 @@ FC_INLINE vreal plain_gelu_erf(vreal x) { return with_plain_nan(gelu_erf(x)); }
 
 // Each step has a loop of its own. In one, the chain is too long for the CPU to overlap enough vectors.
 static void apply_gelu_erf(real *to, const real *from, int64_t count) {
+    if (LANES == 16) { // whose tables make it short
+        apply(plain_gelu_erf, to, from, count);
+        return;
+    }
     vreal steps[16];
     for (int64_t vectors; (vectors = min_i64(count / LANES, 16)) > 0; count -= vectors * LANES) {
         for (int64_t v = 0; v < vectors; v++) steps[v] = normal_tail_argument(load(from + v * LANES));

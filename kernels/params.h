@@ -209,6 +209,7 @@ typedef struct {
 typedef struct {
     int64_t dtype, b_dtype, bias_dtype, activation, b_packed;
     int64_t b_ordinary; // as `pack` found it
+    int64_t rounds;     // an f32 a may be rounded to a packed b's bf16, where that is faster
     int64_t m, n, k, rank, batch[FC_MAX_RANK];
     fc_matrix_strides a, b;
     double b_scale; // 0 for none
@@ -252,11 +253,14 @@ typedef fc_qmatmul_params fc_packed_block_rows_params; // packed, indices, block
 typedef fc_qmatmul_params fc_nf4_matmul_params;        // x, codes, absmax, bias?, out
 typedef fc_qmatmul_params fc_nf4_quantize_params;      // w, absmax, codes
 typedef fc_qmatmul_params fc_nf4_dequantize_params;    // codes, absmax, out (f32)
-typedef fc_qmatmul_params fc_int8_matmul_params;       // x, codes, scales [n], bias?, residual?, out
 typedef fc_qmatmul_params fc_int8_quantize_params;     // w, scales, codes
 typedef fc_qmatmul_params fc_int8_dequantize_params;   // codes, scales, out (f32)
 typedef fc_qmatmul_params fc_int8_pack_params;         // codes, packed
 typedef fc_qmatmul_params fc_int8_rows_params;         // packed, indices, codes
+
+// x, codes, scales [n], balance? [k], bias?, residual?, out. With a balance, x is first multiplied by it and rotated as
+// `hadamard` does, in runs of `block_size`.
+typedef fc_qmatmul_params fc_int8_matmul_params;
 
 // weight [n, k], packed, and if wanted one u8: whether it holds only values that the fast paths take. With `unpack`,
 // the first two change places.
@@ -296,6 +300,7 @@ typedef struct {
     int64_t alignment, window_left, window_right, mask_dtype, mask_broadcast, sinks_dtype, lengths_dtype, lengths_step;
     double scale, softcap; // 0 for no cap
     int64_t gradients;     // a bit each for q, k and v
+    int64_t rounds;        // the factors of both products may be rounded to bf16, where that is faster
     // For a paged cache, which has a block size. If it is `ragged`, `queries` counts the whole batch's.
     int64_t block_size, blocks, table_width, table_dtype, ragged, query_lengths_dtype;
 } fc_attention_params;
@@ -330,6 +335,10 @@ typedef struct {
 // partition tiles.
 typedef struct {
     int64_t dtype, activation, transposed, winograd, tile_rows, groups;
+    int64_t ordinary; // as `pack` found the panels
+    // The panels and the transformed weight are bf16, the latter in pairs of channels, and f32 x may be rounded to
+    // that.
+    int64_t rounds;
     int64_t x_shape[4], w_shape[4], out_shape[4], x_order[4], w_order[4], out_order[4];
     int64_t stride[2], before[2], after[2], dilation[2];
 } fc_conv_params;
@@ -344,6 +353,7 @@ typedef struct {
 // x, out
 typedef struct {
     int64_t dtype, planes, size[2], pooled[2], kernel[2], stride[2], padding[2], propagate_nan;
+    int64_t channels; // unless 0, this many planes are interleaved, and NaN is propagated. Not for the gradient
 } fc_max_pool_params;
 
 typedef fc_max_pool_params fc_max_pool_backward_params; // x, grad, out

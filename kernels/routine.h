@@ -28,7 +28,14 @@ FC_INLINE void fetch_lines(const void *address, int64_t ahead, int64_t bytes) {
         __builtin_prefetch((const void *)((uintptr_t)address + (uintptr_t)(ahead + line)));
 }
 
-// The same for a length that is not a constant.
+// The same for lines that will be written, which another core may hold.
+FC_INLINE void claim_lines(const void *address, int64_t ahead, int64_t bytes) {
+    UNROLL
+    for (int64_t line = 0; line < bytes; line += CACHE_LINE)
+        __builtin_prefetch((const void *)((uintptr_t)address + (uintptr_t)(ahead + line)), 1);
+}
+
+// fetch_lines for a length that is not a constant.
 FC_INLINE void fetch_run(const void *address, int64_t ahead, int64_t bytes) {
     for (int64_t line = 0; line < bytes; line += CACHE_LINE) {
         fetch_lines(address, ahead + line, CACHE_LINE);

@@ -22,7 +22,10 @@
 //   store_nearest_bytes(address, x[4])   rounds four vectors of f32 that fit a signed byte
 //   add_i16_pairs, load_bytes_as_i32 (signed), look_up_bytes(table, indices) within each 16-byte block
 //   look_up_words(table, indices) in its place with 64-byte vectors, by the low four bits of each word
-//   dot_bf16                      the same for two bf16, where HAS_BF16_DOT
+//   look_up_in_two(table, indices) the same in 32 words, by the low five bits
+//   times_power_of_two(x, n)      with 64-byte vectors, rounded once for any n
+//   dot_bf16                      as dot_i16 for two bf16, where HAS_BF16_DOT
+//   round_to_halves(low, high)    the bf16 of both vectors, end to end, where that dot is twice as fast as FMAs
 //   multiply_byte_matrices        adds a 2 x 2 block, of two rows of eight bytes by two columns, where
 //   HAS_BYTE_MATRICES load_two_rows(first, second)  eight bytes of each, for that
 #pragma once
@@ -113,7 +116,9 @@ FC_INLINE vi32 multiply_byte_pairs(vi32 a, vi32 b) { return dot_byte_pairs((vi32
 FC_INLINE vi32 dot_small_bytes(vi32 sums, vi32 a, vi32 b) {
     return (vi32)((vu32)sums + (vu32)add_i16_pairs(multiply_byte_pairs(a, b)));
 }
+#endif
 
+#if VECTOR_BYTES == 16
 FC_INLINE void store_nearest_bytes(void *address, const vf32 x[4]) {
     UNROLL
     for (int v = 0; v < 4; v++)

@@ -17,7 +17,7 @@ import numpy as np
 mp.mp.dps = 60
 NODES, ITERATIONS = 240, 60
 
-Function = Callable[[mp.mpf], mp.mpf]
+Function = Callable[..., mp.mpf]
 
 
 class Fit(NamedTuple):
@@ -122,6 +122,21 @@ def solve(fit: Fit, dtype: str) -> tuple[list[float], float]:
     return coefficients, float(max(map(abs, wanted)))
 
 
+def normal_tail_pieces(terms: int = 5, pieces: int = 32) -> list[list[float]]:
+    """For each power of r, its coefficient in the tail beyond n / 4 + r. The last piece is zero."""
+    columns = []
+    for middle in (mp.mpf(n) / 4 for n in range(pieces - 1)):
+        fit = Fit(
+            lambda r, x=middle: mp.ncdf(-x - r),
+            lambda r, x=middle: 1 / mp.ncdf(-x - r),
+            -1 / 8 if middle else 0,
+            1 / 8,
+            {"f32": terms},
+        )
+        columns.append(solve(fit, "f32")[0])
+    return [[*row, 0.0] for row in zip(*columns, strict=True)]
+
+
 def literal(value: float, dtype: str) -> str:
     digits, exponent = value.hex().split("p")
     return f"{digits.rstrip('0').rstrip('.')}p{int(exponent)}{'f' if dtype == 'f32' else ''}"
@@ -129,8 +144,13 @@ def literal(value: float, dtype: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(FITS)}; all by default")
-    for name in parser.parse_args().names or FITS:
+    names = [*FITS, "TAIL_PIECES"]
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(names)}; all by default")
+    for name in parser.parse_args().names or names:
+        if name not in FITS:
+            rows = (", ".join(literal(c, "f32") for c in row) for row in normal_tail_pieces())
+            print(f"static const float {name}[][32] = {{{{{'}, {'.join(rows)}}}}};")
+            continue
         for dtype in FITS[name].terms:
             coefficients, error = solve(FITS[name], dtype)
             print(f"// {dtype}: error {error / (2.0**-24 if dtype == 'f32' else 2.0**-53):.2f} unit roundoffs")

@@ -34,6 +34,7 @@ bool expect_item_bytes(checker *c, int64_t item_bytes);
 bool expect_float(checker *c, int64_t dtype);
 // `dtype` itself, or any narrower float if that is f32.
 bool expect_companion(checker *c, const char *name, int64_t companion, int64_t dtype);
+void expect_rotation(checker *c, int64_t size, int64_t width);
 bool expect_integer(checker *c, int64_t dtype);
 FC_INLINE bool expect_number(checker *c, int64_t dtype) { return is_integer(dtype) ? ok(c) : expect_float(c, dtype); }
 

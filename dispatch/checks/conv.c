@@ -67,8 +67,11 @@ void fc_check_conv(checker *c, const fc_conv_params *p) {
     expect_input(c, 1, operand_bytes(c, p, p->w_shape, p->w_order));
     expect_optional(c, 2, PRODUCT(c, p->out_shape[1], dtype_size(p->dtype)));
     const int64_t padded = round_up(PRODUCT(c, p->w_shape[0]), ok(c) ? fc_panel_width(p->dtype) : 1);
-    expect_optional(c, 3, PRODUCT(c, 16, padded, p->w_shape[1], c->wide ? 8 : 4));
-    expect_optional(c, 4, PRODUCT(c, padded, p->w_shape[1], p->w_shape[2], p->w_shape[3], dtype_size(p->dtype)));
+    REQUIRE(c, !p->rounds || (p->dtype == FC_F32 && p->w_shape[1] % 2 == 0 && p->w_shape[1] >= 16),
+            "rounding takes f32, and an even number of input channels from 16");
+    expect_optional(c, 3, PRODUCT(c, 16, padded, p->w_shape[1], p->rounds ? 2 : c->wide ? 8 : 4));
+    expect_optional(
+        c, 4, PRODUCT(c, padded, p->w_shape[1], p->w_shape[2], p->w_shape[3], p->rounds ? 2 : dtype_size(p->dtype)));
     expect_output(c, 5, operand_bytes(c, p, p->out_shape, p->out_order), 0);
 }
 
@@ -102,6 +105,8 @@ static int64_t check_pool(checker *c, const fc_max_pool_params *p) {
 }
 
 void fc_check_max_pool(checker *c, const fc_max_pool_params *p) {
+    REQUIRE(c, !p->channels || (p->channels > 0 && p->planes % p->channels == 0 && p->propagate_nan),
+            "interleaved channels must divide the planes, and propagate NaN");
     if (expect_buffers(c, 2)) expect_output(c, 1, check_pool(c, p), 0);
 }
 

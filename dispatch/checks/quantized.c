@@ -106,12 +106,14 @@ static int64_t int8_bytes(checker *c, int64_t n, int64_t k, bool packed) {
 }
 
 void fc_check_int8_matmul(checker *c, const fc_int8_matmul_params *p) {
-    if (!expect_buffers(c, 6)) return;
+    if (!expect_buffers(c, 7)) return;
     expect_input(c, 1, int8_bytes(c, p->n, p->k, p->packed));
     expect_input(c, 2, PRODUCT(c, p->n, 4));
-    REQUIRE(c, !c->frame.buffers[4].data || p->dtype == FC_F32, "a residual takes f32");
-    expect_optional(c, 4, PRODUCT(c, p->m, p->n, 4));
-    expect_layer(c, p, 3);
+    if (c->frame.buffers[3].data) expect_rotation(c, p->block_size, p->k);
+    expect_optional(c, 3, PRODUCT(c, p->k, 4));
+    REQUIRE(c, !c->frame.buffers[5].data || p->dtype == FC_F32, "a residual takes f32");
+    expect_optional(c, 5, PRODUCT(c, p->m, p->n, 4));
+    expect_layer(c, p, 4);
 }
 
 void fc_check_int8_quantize(checker *c, const fc_int8_quantize_params *p) {

@@ -54,10 +54,14 @@ void fc_check_norm(checker *c, const fc_norm_params *p) {
     expect_output(c, 4, bytes, 3);
 }
 
+void expect_rotation(checker *c, int64_t size, int64_t width) {
+    REQUIRE(c, (size == 32 || size == 64 || size == 128) && width % size == 0,
+            "size is %" PRId64 ", expected 32, 64 or 128, and a divisor of the rows' %" PRId64, size, width);
+}
+
 void fc_check_hadamard(checker *c, const fc_hadamard_params *p) {
     expect_buffers(c, 3);
-    REQUIRE(c, (p->size == 32 || p->size == 64 || p->size == 128) && p->width % p->size == 0,
-            "size is %" PRId64 ", expected 32, 64 or 128, and a divisor of the rows' %" PRId64, p->size, p->width);
+    expect_rotation(c, p->size, p->width);
     const int64_t bytes = rows_bytes(c, p->dtype, p->rows, p->width);
     expect_input(c, 0, bytes);
     expect_optional(c, 1, PRODUCT(c, p->width, dtype_size(p->dtype)));

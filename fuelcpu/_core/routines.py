@@ -170,7 +170,7 @@ PAD = _bytes("pad", "input fill_bytes?", optional="dtype")
 PAD_BACKWARD = Routine("pad_backward", flops=1, optional="item_bytes")
 
 _product = partial(Routine, flops=_product_flops, overhead_ns=100)
-MATMUL = _product("matmul", "a b bias? residual?", optional="activation b_packed b_ordinary b_scale rank batch")
+MATMUL = _product("matmul", "a b bias? residual?", optional="activation b_packed b_ordinary rounds b_scale rank batch")
 PACK = Routine("pack", optional="unpack row column", writes="out ordinary?")
 PACKED_ROWS = Routine("packed_rows", "packed indices")
 PANEL_ROWS = _bytes("panel_rows", "panels indices")
@@ -191,14 +191,14 @@ NF4_MATMUL = _product("nf4_matmul", "x w absmax bias?", optional=f"format packed
 NF4_QUANTIZE = _bytes("nf4_quantize", "w absmax", optional=f"format packed {_LAYER} {_LOOKUP}")
 NF4_DEQUANTIZE = _bytes("nf4_dequantize", "w absmax", optional=f"{NF4_QUANTIZE.optional} dtype")
 INT8_MATMUL = _product(
-    "int8_matmul", "x w scales bias? residual?", optional=f"{NF4_MATMUL.optional} block_size", works_in="f32"
+    "int8_matmul", "x w scales balance? bias? residual?", optional=f"{NF4_MATMUL.optional} block_size", works_in="f32"
 )
 INT8_QUANTIZE = _bytes("int8_quantize", "w scales", optional=f"format {QUANTIZE.optional}")
 INT8_DEQUANTIZE = _bytes("int8_dequantize", "w scales", optional=f"format {DEQUANTIZE.optional}")
 INT8_PACK = _bytes("int8_pack", optional=INT8_DEQUANTIZE.optional)
 INT8_ROWS = _bytes("int8_rows", "packed indices", optional=f"format {PACKED_BLOCK_ROWS.optional}")
 
-_MASK, _RAGGED = "mask_dtype mask_broadcast sinks_dtype", "ragged query_lengths_dtype"
+_MASK, _RAGGED = "mask_dtype mask_broadcast sinks_dtype rounds", "ragged query_lengths_dtype"
 _PAGES = f"block_size blocks table_width table_dtype lengths_dtype lengths_step {_RAGGED}"
 _attention = partial(Routine, flops=_attention_flops, overhead_ns=200, dense_rows="q k v mask grad out")
 ATTENTION = _attention(
@@ -224,13 +224,15 @@ DELTA_RULE = Routine(
 )
 CAUSAL_CONV = Routine("causal_conv", "x weight bias? state?", _times(2, "batch channels length taps"), "padded")
 
-_conv = partial(Routine, flops=_conv_flops, optional="activation transposed winograd tile_rows", overhead_ns=100)
+_conv = partial(
+    Routine, flops=_conv_flops, optional="activation transposed winograd tile_rows ordinary rounds", overhead_ns=100
+)
 CONV = _conv("conv", "x weight bias? transformed? panels?")
 CONV_WEIGHT_GRADIENT = _conv("conv_weight_gradient", "x grad")
 WINOGRAD_FILTERS = Routine("winograd_filters", optional="packed")
 RESAMPLE = Routine("resample", flops=4, optional="transposed align_corners kernel stride padding counts_padding")
-MAX_POOL = Routine("max_pool", flops=1)
-MAX_POOL_BACKWARD = Routine("max_pool_backward", "x grad", 2)
+MAX_POOL = Routine("max_pool", flops=1, optional="channels")
+MAX_POOL_BACKWARD = Routine("max_pool_backward", "x grad", 2, "channels")
 
 _one_walk = partial(_bytes, optional="transposed dy counts")
 BUNDLE_LOAD = _one_walk("bundle_load")

@@ -39,6 +39,12 @@ def isa() -> str:
     return _isa_name(lib.fc_get_isa())
 
 
+def rounding_pays() -> bool:
+    """Whether products of bf16 are faster than those of f32."""
+    both = lib.FC_HAS_AVX512 | lib.FC_HAS_BF16_DOT
+    return bool(lib.fc_enabled_features() & both == both)
+
+
 def use_isa(name: str) -> None:
     """Not public, since weights that were packed before the switch are useless after it."""
     supported = _isas_with(lib.fc_cpu_features())

@@ -45,6 +45,10 @@ class WeightFormat(NamedTuple):
     def takes_residual(self) -> bool:
         return "residual?" in self.multiply.reads
 
+    @property
+    def takes_balance(self) -> bool:
+        return "balance?" in self.multiply.reads
+
 
 def _ggml(name: str, activation_block: int = 32, spelling: str = "") -> WeightFormat:
     used = routines.QMATMUL, routines.PACK_BLOCKS, routines.QUANTIZE, routines.DEQUANTIZE
@@ -104,6 +108,8 @@ class Coding(NamedTuple):
     """Packing found no value that needs a slower path: an fp8 NaN, or a bf16 below 2**-50."""
     order: bytes = b""
     """If its columns are stored out of order, the one that each stands for, as int32."""
+    rounds: bool = False
+    """It is packed in bf16, and its products may round an f32 input to that too."""
 
     @property
     def kind(self) -> WeightFormat:

@@ -10,7 +10,7 @@ from fuelcpu._core import routines, scalars
 from fuelcpu._core.dtypes import Array
 from fuelcpu._core.errors import FuelValueError
 from fuelcpu._core.geometry import Fields, Shape, broadcasts, score_fields
-from fuelcpu.ops._registry import family
+from fuelcpu.ops._registry import OpDef, family
 from fuelcpu.ops._runner import Call, Planner, intake, run, run_for_all
 from fuelcpu.ops._samples import Sample
 from fuelcpu.ops._spec import Spec
@@ -70,8 +70,8 @@ def _compact(mask: Any) -> tuple[Any, Shape | None]:
 
 @Planner("q k v alibi_slopes? mask? sinks? k_len?")
 def _attention(q: Spec, k: Spec, v: Spec, slopes: Any, mask: Any, sinks: Any, lengths: Spec | None, *rest: Any) -> Call:
-    *options, k_len, return_lse = rest
-    fields = _dense_fields(q, k, v, slopes, mask, *options) | _sink_fields(q, sinks)
+    *options, k_len, return_lse, rounds = rest
+    fields = _dense_fields(q, k, v, slopes, mask, *options) | _sink_fields(q, sinks) | {"rounds": rounds}
     if lengths:
         lengths.expect_shape((1,) if lengths.shape == (1,) else q.shape[:1])
         fields |= {"lengths_dtype": lengths.index_tag(), "lengths_step": lengths.shape != (1,)}
@@ -136,8 +136,28 @@ def attention(
     """
     mask, mask_shape = _compact(mask)
     one, several = (None, k_len) if k_len is not None and is_several(k_len) else (k_len, None)
-    options = (scale, causal, align, window, softcap, mask_shape, one, return_lse)
+    options = (scale, causal, align, window, softcap, mask_shape, one, return_lse, False)
     return run(_attention, options, out, q, k, v, alibi_slopes, mask, sinks, several)
+
+
+def _rounding_attention(
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    scale: float | None,
+    causal: bool,
+    align: str,
+    mask: Mask | None,
+    *,
+    out: Out = None,
+) -> Array:
+    mask, mask_shape = _compact(mask)
+    options = (scale, causal, align, None, None, mask_shape, None, False, True)
+    return run(_attention, options, out, q, k, v, None, mask, None, None)
+
+
+ROUNDING_ATTENTION = OpDef(_rounding_attention, "attention", name="attention", key="flash_attn")
+"""It rounds the factors of both its products to bf16, where that is faster."""
 
 
 @Planner("q k v alibi_slopes? mask? grad")

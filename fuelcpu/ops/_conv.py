@@ -59,7 +59,8 @@ def _conv2d_fields(x: Spec, weight: Spec, *options: Any) -> Fields:
 
 @Planner("x weight bias? transformed? panels?")
 def _conv2d(x: Spec, weight: Spec, bias: Spec | None, _transformed: Any, _panels: Any, *options: Any) -> Call:
-    return _conv(x, bias, _conv2d_fields(x, weight, *options[:-1]), options[-1])
+    *rest, winograd, ordinary, rounds = options
+    return _conv(x, bias, _conv2d_fields(x, weight, *rest) | {"ordinary": ordinary, "rounds": rounds}, winograd)
 
 
 @_op(
@@ -89,7 +90,8 @@ def conv2d(
     """
     usual = layout is None or (isinstance(layout, str) and "_oi01_" in layout)
     panels, transformed, *_ = *(weight._parts[1:] if usual and isinstance(weight, PackedWeight) else ()), None, None
-    options = (stride, padding, dilation, groups, activation, layout, winograd)
+    found = (weight._coding.ordinary, weight._coding.rounds) if isinstance(weight, PackedWeight) else (False, False)
+    options = (stride, padding, dilation, groups, activation, layout, winograd, *found)
     return run(_conv2d, options, out, x, _unpacked(weight), bias, transformed, panels)
 
 
@@ -256,6 +258,21 @@ def max_pool2d(
     NaN is skipped, unless `nan="propagate"`.
     """
     return run(_max_pool, (nan, kernel, stride, padding), out, x)
+
+
+@Planner("x")
+def _max_pool_pixels(x: Spec, *options: Any) -> Call:
+    images, height, width, channels = x.shape
+    fields = {"dtype": x.tag(), "channels": channels, **pool_fields((images, channels, height, width), *options)}
+    return Call(routines.MAX_POOL, fields | {"propagate_nan": True}, (images, *fields["pooled"], channels), x.dtype)
+
+
+def _channels_last_max_pool(x: Operand, kernel: Pair, stride: Pair, padding: Pair) -> Array:
+    return run(_max_pool_pixels, (kernel, stride, padding), None, x)
+
+
+PIXELS_MAX_POOL = OpDef(_channels_last_max_pool, "convolution", name="max_pool2d", exact=True)
+"""For x `[n, h, w, c]`. It propagates NaN."""
 
 
 @Planner("x grad")

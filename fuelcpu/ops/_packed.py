@@ -15,6 +15,7 @@ from fuelcpu._core.geometry import Shape
 from fuelcpu._core.native import lib
 from fuelcpu._core.storage import CpuStorageBytes
 from fuelcpu._core.weight_formats import Coding
+from fuelcpu.ops._elementwise import cast
 from fuelcpu.ops._move import write_slice
 from fuelcpu.ops._quantized import QuantizedWeight
 from fuelcpu.ops._registry import family
@@ -99,6 +100,11 @@ def _transposed_panels(rows: Array) -> Array:
     return panels
 
 
+def _pairs_channels(inputs: int) -> bool:
+    """As its namesake in C."""
+    return inputs % 2 == 0 and inputs >= 16
+
+
 class PackedWeight:
     """A layer's weight in its own storage type or format, laid out for this CPU. `ops.pack` makes one.
 
@@ -110,18 +116,18 @@ class PackedWeight:
     _coding: Coding
     _parts: tuple[Array, ...]
     """The panels, and then those of the format's extras. For a convolution, the filters, and any
-    panels and Winograd form."""
+    panels and Winograd form. An int8 weight that rotates its input ends with the balance."""
 
     def __init__(self, w: Operand | QuantizedWeight) -> None:
         with making_weight("pack", w), blaming("pack"):
             self._lay_out(w)
 
-    def _lay_out(self, source: Any) -> None:
+    def _lay_out(self, source: Any, rounds: bool = False) -> None:
         if isinstance(source, QuantizedWeight):
             self._coding, parts = source._coding._replace(packed=True), source._typed_parts()
         else:
             parts = [intake("w", source)]
-            self._coding = Coding(None, parts[0].shape, packed=True)
+            self._coding = Coding(None, parts[0].shape, packed=True, rounds=rounds)
         w, routine = parts[0], self._coding.kind.pack
         spec = Spec("w", w.shape, w.dtype)
         if len(self.shape) == 3 and not self._is_filters:
@@ -179,13 +185,18 @@ class PackedWeight:
         outputs, inputs, *taps = w.shape
         if inputs < 2 or not w.size:
             return (w,)
-        # The steps' order in `pairs_channels`.
-        together = 2 if short_name(w.dtype) == "bf16" and inputs % 2 == 0 and inputs >= 16 else 1
-        panels = self._dense_panels(w.reshape(outputs, inputs // together, together, -1).mT.reshape(outputs, -1))
+        rounds = self._coding.rounds
+        together = 2 if (rounds or short_name(w.dtype) == "bf16") and _pairs_channels(inputs) else 1
+        steps = w.reshape(outputs, inputs // together, together, -1).mT.reshape(outputs, -1)
+        panels = self._dense_panels(cast(steps, "bf16") if rounds else steps)
         if taps != [3, 3] or min(outputs, inputs) < 16:
             return w, panels
         points = _zeroed_panels(outputs, panels.shape[2], 16 * inputs, Spec("w", w.shape, w.dtype).working_dtype())
-        return w, panels, run(_winograd_filters, (points.shape,), points, w)
+        run(_winograd_filters, (points.shape,), points, w)
+        if rounds:
+            pairs = points.reshape(len(points), -1, 2, points.shape[2]).mT
+            points = cast(pairs, "bf16", out=_aligned_zeros(pairs.shape, panels.dtype))
+        return w, panels, points
 
     def _dense_panels(self, w: Array) -> Array:
         tag = Spec("w", w.shape, w.dtype).tag()
@@ -257,6 +268,21 @@ class PackedWeight:
 
     def __repr__(self) -> str:
         return f"<PackedWeight {self.format or short_name(self.dtype)}{list(self.shape)}>"
+
+
+def pack_for_rounding(w: Operand) -> PackedWeight:
+    """A layer's weight in bf16, or f32 filters, whose products also round an f32 input where that is faster."""
+    w, packed = intake("w", w), object.__new__(PackedWeight)
+    packed._lay_out(w, w.ndim == 2 or (w.ndim == 4 and _pairs_channels(w.shape[1])))
+    return packed
+
+
+def pack_for_rotation(w: QuantizedWeight, balance: Operand, size: int) -> PackedWeight:
+    """An int8 weight whose products first take `hadamard(x, balance, size)`, which they never store."""
+    packed = PackedWeight(w)
+    packed._coding = packed._coding._replace(block_size=size)
+    packed._parts += (contiguous_copy(intake("balance", balance)),)
+    return packed
 
 
 Weight: TypeAlias = Annotated[Operand | PackedWeight | QuantizedWeight, "weight"]

@@ -113,7 +113,7 @@ def _dense(
         fields |= {"dtype": x.tag(QUANTIZED_INPUTS), "b_dtype": coding.kind.element, "b_scale": coding.scale}
     else:
         fields["b_dtype"] = w.companion_tag(x.tag())
-    fields |= {"b_packed": coding.packed, "b_ordinary": coding.ordinary} if coding else {}
+    fields |= {"b_packed": coding.packed, "b_ordinary": coding.ordinary, "rounds": coding.rounds} if coding else {}
     steps, in_place = readable_strides(w, strides)
     if in_place:
         fields["b"] = {"row": steps[1], "column": steps[0]}
@@ -124,14 +124,14 @@ def _dense(
 
 def _plan_coded(x: Spec, *rest: Any) -> Call:
     coding, activation = rest[-2:]
-    bias = rest[1 + len(coding.kind.extras)]
+    bias = rest[1 + len(coding.kind.extras) + coding.kind.takes_balance]
     x.tag(QUANTIZED_INPUTS)
     fields = {**coding.fields(), **_layer_fields(x, coding.shape, bias, activation), "m": math.prod(x.shape[:-1])}
     return Call(coding.kind.multiply, fields, (*x.shape[:-1], coding.shape[0]), x.dtype)
 
 
 _PLANNERS: dict[str | None, Planner] = {
-    name: Planner(" ".join(["x w", *format.extras, "bias?", *["residual?"] * format.takes_residual]))(_plan_coded)
+    name: Planner(" ".join(["x w", *format.multiply.reads.split()[2:]]))(_plan_coded)
     for name, format in FORMATS.items()
     if format.multiply is not routines.MATMUL
 }
@@ -148,7 +148,8 @@ def _apply(
         _layer_fields(Spec("x", x.shape, x.dtype), coding.shape, None, activation)
         x = select_along(x, np.frombuffer(coding.order, np.int32), -1)
     if plan := _PLANNERS.get(coding.format):
-        return run(plan, (coding, activation), out, x, *w._parts, bias, *[residual] * coding.kind.takes_residual)
+        parts = (*w._parts, None)[:3] if coding.kind.takes_balance else w._parts
+        return run(plan, (coding, activation), out, x, *parts, bias, *[residual] * coding.kind.takes_residual)
     x = intake("x", x)
     return run(_dense, (coding, activation, x.strides), out, x, w._parts[0], bias, residual)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from fuelcpu.torch import _fused, _precision
+from fuelcpu.torch import _fused
 from fuelcpu.torch._layouts import prefer_pixels
 from fuelcpu.torch._nodes import (
     FLOATS,
@@ -40,7 +40,7 @@ def constants(graph: Graph, weights: Collection[Node]) -> set[Node]:
             continue
         if (
             is_view(node)
-            or node.target in (_fused.packed, _fused.balance)
+            or node.target is _fused.packed
             or (is_pure(node) and isinstance(size := _elements([node]), int) and size <= _elements(sources) + (1 << 16))
         ):
             found.add(node)
@@ -104,18 +104,7 @@ def _outer_layers(graph: Graph) -> set[Node]:
     return {x for x in layers if depth[x] == 1 or x in given_away} if depth[graph.output_node()] >= _DEEP else set()
 
 
-def _mark_layer(node: Node, precision: str | None, is_outer: bool) -> None:
-    x, weight, bias = node.args
-    rotates = precision == "int8" and _precision.suits_rotation(example(weight))
-    if rotates and not is_outer:
-        balance = inserted(node, _fused.balance, weight)
-        become(node, _fused.rotated_linear, x, inserted(node, _fused.packed, weight, "narrow", balance), bias, balance)
-    else:
-        use = "exact" if "is_convolution" in node.meta else "wide" if rotates else "narrow"
-        node.update_arg(1, inserted(node, _fused.packed, weight, use))
-
-
-def _mark_weights(graph: Graph, fixed: set[Node], precision: str | None) -> None:
+def _mark_weights(graph: Graph, fixed: set[Node]) -> None:
     outer = _outer_layers(graph)
     for node in [*graph.nodes]:
         is_grouped = hasattr(node.target, "_schema") and node.target.name() in _GROUPED
@@ -130,16 +119,17 @@ def _mark_weights(graph: Graph, fixed: set[Node], precision: str | None) -> None
         ):
             continue
         if node.target is _fused.linear:
-            _mark_layer(node, precision, node in outer)
+            use = "pointwise" if "is_convolution" in node.meta else "layer"
+            node.update_arg(1, inserted(node, _fused.packed, weight, use, node in outer))
         elif not is_grouped:
             if not node.args[6] and example(weight).ndim <= 4:
-                node.update_arg(1, inserted(node, _fused.packed, weight, "convolution"))
+                node.update_arg(1, inserted(node, _fused.packed, weight, "filters"))
         elif example(node.args[0]).ndim + 1 == example(weight).ndim == 3 and not any(arguments(node)[3:]):
-            experts = inserted(node, _fused.packed, inserted(node, aten.transpose.int, weight, 1, 2), "narrow")
+            experts = inserted(node, _fused.packed, inserted(node, aten.transpose.int, weight, 1, 2), "experts")
             become(node, _fused.grouped_linear, node.args[0], experts, node.args[2])
 
 
-def fold(graph: Graph, weights: Collection[Node], precision: str | None) -> None:
+def fold(graph: Graph, weights: Collection[Node]) -> None:
     fixed = constants(graph, weights)
     for norm in graph.find_nodes(op="call_function", target=aten._native_batch_norm_legit_no_training.default):
         _fold_batch_norm(norm, fixed)
@@ -151,4 +141,9 @@ def fold(graph: Graph, weights: Collection[Node], precision: str | None) -> None
         _merge_layers(layers)
     drop_unused(graph)
     prefer_pixels(graph, constants(graph, weights))
-    _mark_weights(graph, constants(graph, weights), precision)
+    _mark_weights(graph, constants(graph, weights))
+
+
+def round_attention(graph: Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=_fused.attention):
+        node.args = (*node.args[:6], True)

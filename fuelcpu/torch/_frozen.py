@@ -26,14 +26,14 @@ class _Stamp:
         # Batch norm changes its running statistics and not their version.
         vectors = (x for x in tensors if x.ndim == 1 and x.is_contiguous())
         self._vectors = [ffi.buffer(ffi.cast("char *", x.data_ptr()), x.nbytes) for x in vectors]
-        self._contents = b"".join(self._vectors)
+        self._contents = [*map(bytes, self._vectors)]
 
     def _places_of(self, tensors: Sequence[torch.Tensor]) -> list[int]:
         counted = tensors if self._versioned else (x for x in tensors if not x.is_inference())
         return [*map(_address, tensors), *map(_version, counted)]
 
     def fits(self, tensors: Sequence[torch.Tensor]) -> bool:
-        return self._places_of(tensors) == self._places and b"".join(self._vectors) == self._contents
+        return self._places_of(tensors) == self._places and self._vectors == self._contents
 
 
 class _Watch:

@@ -1,6 +1,5 @@
 """The ops that the rewrites put in a graph, as PyTorch would compute them. They run only if we refuse a call."""
 
-import random
 from typing import Any
 
 import torch
@@ -11,11 +10,6 @@ from fuelcpu.torch._nodes import aten
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return F.linear(x, weight, bias)
-
-
-def rotated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, balance: Tensor) -> Tensor:
-    """We rotate x as its packed weight has been."""
     return F.linear(x, weight, bias)
 
 
@@ -31,8 +25,8 @@ def convolution_to_pixels(*args: Any) -> Tensor:
     return aten.convolution(*args)
 
 
-def packed(weight: Tensor, use: str, balance: Tensor | None = None) -> Tensor:
-    """Marks a frozen weight: a "convolution"'s, or a layer's that is kept "exact", "wide" or "narrow"."""
+def packed(weight: Tensor, use: str, is_outer: bool = False) -> Tensor:
+    """Marks a frozen weight: of "filters", "experts", a "layer", or a "pointwise" convolution."""
     return weight
 
 
@@ -49,7 +43,9 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     return x * cos + torch.stack([-second, first], -1 if interleaved else -2).flatten(-2) * sin
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None) -> Tensor:
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None, rounds: bool = False
+) -> Tensor:
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.where(mask, 0, -torch.inf).to(q.dtype)
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
@@ -73,14 +69,3 @@ def dropout_mask(keep: float, shape: Any, strides: Any) -> Tensor:
 
 def converted(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype, copy=True)
-
-
-def balance(weight: Tensor) -> Tensor:
-    """What x is multiplied by, and the weight divided by, before both are rotated.
-
-    A channel with huge activations tends to have small weights, so the norms of the columns stand in for data. The
-    signs keep a constant row from becoming one outlier.
-    """
-    norms = F.normalize(weight.float()).norm(dim=0)
-    signs = weight.new_tensor(random.Random(0).choices([-1, 1], k=len(norms)))
-    return ((norms / norms.median()).nan_to_num(1).clamp(1 / 64, 64) ** (2 / 3) * signs).to(weight.dtype)

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fuelcpu.torch import _fused
-from fuelcpu.torch._nodes import aten, become, example, inserted, is_plain
+from fuelcpu.torch._nodes import arguments, aten, become, example, inserted, is_plain
 
 _INDIFFERENT = (aten._native_batch_norm_legit_no_training.default, aten._to_copy.default, operator.getitem)
 _WELCOMING = (aten.permute.default, aten.mean.dim)
@@ -20,6 +20,8 @@ def _is_image(node: Node) -> bool:
 
 
 def _keeps_layout(node: Node) -> bool:
+    if node.target is aten.max_pool2d_with_indices.default:
+        return not arguments(node)[5]  # Rounding its size up may take padding.
     return node.target in _INDIFFERENT or torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 

@@ -42,6 +42,7 @@ _mul, _add = _op(aten.mul.Tensor, aten.mul.Scalar), _op(aten.add.Tensor, aten.ad
 _sub, _div, _pow = _op(aten.sub.Tensor), _op(aten.div.Tensor), _op(aten.pow.Tensor_Scalar)
 _rsqrt, _sqrt, _mean = _op(aten.rsqrt.default), _op(aten.sqrt.default), _op(aten.mean.dim)
 _reshape = _op(aten.view.default, aten._unsafe_view.default)
+_REARRANGING = (aten.view.default, aten._unsafe_view.default, aten.transpose.int, aten.clone.default)
 _COMMUTING = (aten.mul.Tensor, aten.add.Tensor)
 
 
@@ -218,6 +219,18 @@ def _as_flags(mask: Node | None) -> Node | None:
     return mask
 
 
+def _with_queries_factor(q: Node, scale: float | None) -> float | None:
+    """Some models scale their queries first. This takes that product out of the graph."""
+    while len(q.users) == 1 and q.target in _REARRANGING:
+        q = q.args[0]
+    if type(scale) is not float or len(q.users) > 1 or not (found := _whole(_mul("x", "factor"), q)):
+        return scale
+    if type(found["factor"]) is not float or not 1e-3 < found["factor"] <= 1:
+        return scale
+    become(q, aten.clone.default, found["x"])
+    return scale * found["factor"]
+
+
 def _attention(node: Node) -> None:
     call = node.args[0]
     if call.target is not aten._scaled_dot_product_flash_attention_for_cpu.default:
@@ -226,9 +239,8 @@ def _attention(node: Node) -> None:
     if not dropout and node.args[1] == 0 and all(user is node or not user.users for user in call.users):
         few = _before_repeating(k), _before_repeating(v)
         k, v = few if same_sizes(*(example(x).shape for x in few)) else (k, v)
-        become(
-            node, _fused.attention, q, k, v, _as_flags(call.kwargs.get("attn_mask")), causal, call.kwargs.get("scale")
-        )
+        scale = _with_queries_factor(q, call.kwargs.get("scale"))
+        become(node, _fused.attention, q, k, v, _as_flags(call.kwargs.get("attn_mask")), causal, scale)
 
 
 def _transposed(node: Node, user: Node) -> Node:

@@ -20,7 +20,7 @@ typedef struct {
     const fc_buffer *out;
     real *lse;
     sequence *sequences; // one for all, unless each has its own length
-    int64_t count, state_items;
+    int64_t count, items, state_items;
     real *states;
 } plan;
 
@@ -49,6 +49,7 @@ FC_INLINE void store_row(fc_dtype dtype, void *out, const real *result, int64_t 
 
 static void finish(const plan *job, const kv_head *h, range rows, partial state) {
     const fc_attention_params *p = job->call.p;
+    const row_places places = places_of(h, job->out, p->value_dim);
     for (int64_t row = 0; row < length_of(rows); row++) {
         const query q = query_at(h, rows.begin + row);
         const real sink = job->call.sinks ? load_one(p->sinks_dtype, job->call.sinks, q.head) : -INFINITY;
@@ -61,7 +62,7 @@ static void finish(const plan *job, const kv_head *h, range rows, partial state)
             if (divisor != 0) divisor = leads ? sum / smaller : sum;
             top = leads ? sink : top;
         }
-        void *out = viewed_at(job->out, q.index * p->value_dim * dtype_size(p->dtype));
+        void *out = place_of(h, places, &q);
         WITH_DTYPE(p->dtype, store_row, out, state.results + row * p->value_dim, p->value_dim, divisor);
         if (job->lse) job->lse[q.index] = top + BY_TYPE(logf, log)(sum);
     }
@@ -95,34 +96,73 @@ static real *piece_state(const plan *job, const sequence *s, int64_t piece) {
     return job->states + s->first_state + piece * state_items(s->head.rows, job->call.p->value_dim);
 }
 
+typedef struct {
+    const sequence *s;
+    kv_head h;
+    range rows, keys;
+    real *states; // if it is a piece
+} task;
+
+static task task_at(const plan *job, int64_t item) {
+    const sequence *s = owner_of(job, item);
+    const int64_t number = item - s->first_item, parts = s->tiles * s->pieces, part = number % parts;
+    const int64_t index = number / parts * s->side_by_side;
+    // Later queries see more keys, so they go first.
+    task t = {s, head_of(job, s, index), {s->pieces > 1 ? 0 : (parts - 1 - part) * s->tile_rows}};
+    t.rows.end = min_i64(t.rows.begin + s->tile_rows, t.h.rows);
+    t.keys = keys_of(&t.h, t.rows);
+    if (s->pieces > 1) {
+        const int64_t first = t.keys.begin / KEY_TILE * KEY_TILE + part * s->piece_keys;
+        t.keys = overlap(t.keys, (range){first, first + s->piece_keys});
+        t.states = piece_state(job, s, index * s->pieces + part);
+    }
+    return t;
+}
+
+// Only where each query's heads lie side by side.
+static spaced_rows rows_to_fetch(const task *t, const fc_buffer *rows, int64_t width, bool for_writing) {
+    const int64_t group = t->h.call->group, bytes = width * dtype_size(t->h.call->p->dtype);
+    const row_places places = places_of(&t->h, rows, width);
+    if (group > 1 && places.head != bytes) return (spaced_rows){0};
+    const query first = query_at(&t->h, t->rows.begin / group * group);
+    return (spaced_rows){place_of(&t->h, places, &first), places.query, group * bytes,
+                         ceil_div(length_of(t->rows), group), for_writing};
+}
+
+// Meanwhile it prefetches its own results, and what the next item starts with.
+static void attend_many_rows(const plan *job, task t, int64_t next_item, partial state, char *scratch) {
+    const attention *call = &job->call;
+    fetch_queue queue = {.runs[2] = rows_to_fetch(&t, job->out, call->p->value_dim, true)};
+    if (next_item < job->items) {
+        const task next = task_at(job, next_item);
+        queue.runs[3] = rows_to_fetch(&next, call->q, call->p->head_dim, false);
+        queue.runs[4] = keys_to_fetch(&next.h, &call->k, tile_from(next.keys.begin, next.keys));
+        queue.runs[5] = keys_to_fetch(&next.h, &call->v, tile_from(next.keys.begin, next.keys));
+    }
+    attention unmasked = *call;
+    unmasked.mask = NULL;
+    range visible[QUERY_TILE];
+    if (call->mask && trim_padding(&t.h, &t.keys))
+        t.h.call = &unmasked;
+    else if (call->mask && mask_as_ranges(&t.h, t.rows, &t.keys, visible))
+        t.h.call = &unmasked, t.h.visible = visible, t.h.first_row = t.rows.begin;
+    attend_in_bands(&t.h, t.rows, t.keys, state, &queue, scratch);
+}
+
 static void attend_items(const void *context, int64_t begin, int64_t end, void *scratch) {
     const plan *job = context;
     const int64_t d = job->call.p->value_dim;
     char *rest = (char *)((real *)scratch + job->state_items);
-    attention unmasked = job->call;
-    unmasked.mask = NULL;
     for (int64_t item = begin; item < end; item++) {
-        const sequence *s = owner_of(job, item);
-        const int64_t number = item - s->first_item, parts = s->tiles * s->pieces, part = number % parts;
-        const int64_t index = number / parts * s->side_by_side;
-        kv_head h = head_of(job, s, index);
-        // Later queries see more keys, so they go first.
-        range rows = {s->pieces > 1 ? 0 : (parts - 1 - part) * s->tile_rows};
-        rows.end = min_i64(rows.begin + s->tile_rows, h.rows);
-        range keys = keys_of(&h, rows);
-        if (s->pieces > 1) {
-            int64_t first = keys.begin / KEY_TILE * KEY_TILE + part * s->piece_keys;
-            keys = overlap(keys, (range){first, first + s->piece_keys});
-        }
-        real *states = s->pieces > 1 ? piece_state(job, s, index * s->pieces + part) : scratch;
-        const int64_t stride = s->pieces * state_items(length_of(rows), d);
-        if (h.rows > FEW_QUERY_ROWS && job->call.mask && trim_padding(&h, &keys)) h.call = &unmasked;
-        if (h.rows <= FEW_QUERY_ROWS)
-            attend_few_rows(&h, s->side_by_side, keys, states, stride, rest);
+        task t = task_at(job, item);
+        real *states = t.states ? t.states : scratch;
+        const int64_t rows = length_of(t.rows), stride = t.s->pieces * state_items(rows, d);
+        if (t.h.rows <= FEW_QUERY_ROWS)
+            attend_few_rows(&t.h, t.s->side_by_side, t.keys, states, stride, rest);
         else
-            attend_in_bands(&h, rows, keys, state_at(states, length_of(rows), d), rest);
-        for (int64_t at = 0; s->pieces == 1 && at < s->side_by_side; at++, h.index++)
-            finish(job, &h, rows, state_at(states + at * stride, length_of(rows), d));
+            attend_many_rows(job, t, item + 1, state_at(states, rows, d), rest);
+        for (int64_t at = 0; !t.states && at < t.s->side_by_side; at++, t.h.index++)
+            finish(job, &t.h, t.rows, state_at(states + at * stride, rows, d));
     }
 }
 
@@ -183,7 +223,7 @@ static fc_status attend_sequences(plan *job) {
         cycles +=
             (double)heads * (double)(s->head.rows + 2) * (double)(length_of(s->keys) + 16) * (double)(widest + 16);
     }
-    if (items == 0) return FC_OK;
+    if ((job->items = items) == 0) return FC_OK;
     if (states && !(job->states = fc_scratch(SCRATCH_SHARED, states * REAL_BYTES))) return FC_NO_MEMORY;
     fc_status status =
         fc_parallel(attend_items, job, items, cycles / LANES / (double)items, job->state_items * REAL_BYTES + bytes);

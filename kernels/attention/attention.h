@@ -16,6 +16,10 @@ enum {
     QUERY_TILE = 192,
 };
 
+typedef struct {
+    int64_t begin, end;
+} range;
+
 // Strides count elements. `outer` is that of a sequence, or of a block.
 typedef struct {
     const void *data;
@@ -36,15 +40,13 @@ typedef struct {
     const attention *call;
     int64_t example, index, rows, live_keys, first_position;
     int64_t first_query, head_step, query_step; // where its queries lie among all the call's
+    const range *visible; // if given, the keys that the mask leaves to each row from `first_row` on
+    int64_t first_row;
 } kv_head;
 
 typedef struct {
-    int64_t begin, end;
-} range;
-
-typedef struct {
     int64_t index, head, position; // `index` is among all the call's queries
-    range keys;                    // that its windows let it see
+    range keys;                    // that it may see
 } query;
 
 // The running softmax of some rows: their sums of weighted values [rows][value_dim], maxima, and sums of weights.
@@ -114,11 +116,29 @@ FC_INLINE query query_at(const kv_head *h, int64_t row) {
     const fc_attention_params *p = h->call->p;
     const int64_t group = h->call->group, number = group == 1 ? row : row / group;
     const int64_t head = h->index * group + row - number * group, position = h->first_position + number;
-    return (query){h->first_query + head * h->head_step + number * h->query_step,
-                   head,
-                   position,
-                   {p->window_left < 0 ? 0 : clamp_i64(position - p->window_left, 0, h->live_keys),
-                    p->window_right < 0 ? h->live_keys : clamp_i64(position + p->window_right + 1, 0, h->live_keys)}};
+    const range windows = {p->window_left < 0 ? 0 : clamp_i64(position - p->window_left, 0, h->live_keys),
+                           p->window_right < 0 ? h->live_keys
+                                               : clamp_i64(position + p->window_right + 1, 0, h->live_keys)};
+    return (query){h->first_query + head * h->head_step + number * h->query_step, head, position,
+                   h->visible ? h->visible[row - h->first_row] : windows};
+}
+
+// Where a sequence's rows lie in q or in the result, which spares each row the divisions of viewed_at.
+typedef struct {
+    char *first;
+    int64_t head, query; // in bytes
+} row_places;
+
+FC_INLINE row_places places_of(const kv_head *h, const fc_buffer *rows, int64_t width) {
+    const int64_t bytes = width * dtype_size(h->call->p->dtype);
+    char *first = viewed_at(rows, h->first_query * bytes);
+    return (row_places){
+        first, h->call->p->heads > 1 ? viewed_at(rows, (h->first_query + h->head_step) * bytes) - first : 0,
+        h->rows > h->call->group ? viewed_at(rows, (h->first_query + h->query_step) * bytes) - first : 0};
+}
+
+FC_INLINE char *place_of(const kv_head *h, row_places at, const query *q) {
+    return at.first + q->head * at.head + (q->position - h->first_position) * at.query;
 }
 
 // All that any of these rows may see.
@@ -145,6 +165,14 @@ FC_INLINE key_run run_from(const kv_head *h, const kv_cache *cache, int64_t firs
         cache->key, count};
 }
 
+// Nothing, if the hardware will follow them. Of a paged cache, the first block's.
+FC_INLINE spaced_rows keys_to_fetch(const kv_head *h, const kv_cache *cache, range keys) {
+    if (length_of(keys) <= 0 || cache->key == cache->width) return (spaced_rows){0};
+    const int64_t size = dtype_size(h->call->p->kv_dtype);
+    const key_run run = run_from(h, cache, keys.begin, keys.end);
+    return (spaced_rows){run.first, run.stride * size, cache->width * size, run.count};
+}
+
 FC_INLINE real slope_of(const attention *call, int64_t head) {
     return call->slopes ? load_one(call->p->dtype, call->slopes, head) : 0;
 }
@@ -153,18 +181,24 @@ FC_INLINE vreal with_mask(vreal score, vreal bias) { return choose(bias == -INFI
 
 // e^x for x <= 0, and 0 where that is not normal. One step of reduction errs by 2e-9 |x| in f32, far less than the
 // rounding of the score that x comes from.
-FC_INLINE vreal exp_weight(vreal x) {
+FC_INLINE vreal exp_by_terms(int terms, vreal x) {
 #if FC_WIDE || !HAS_FMA
     return exp_nonpositive(x, 0);
 #else
     const vreal shift = splat(INTEGER_SHIFT + EXPONENT_BIAS);
     x = greater_of(splat(-EXPONENT_BIAS * LN2), x);
-    vreal shifted = mul_add(x, splat(LOG2_E), shift), r = mul_add(shifted - shift, splat(-LN2), x), sum = splat(EXP[4]);
+    vreal shifted = mul_add(x, splat(LOG2_E), shift), r = mul_add(shifted - shift, splat(-LN2), x),
+          sum = splat(EXP[terms - 1]);
     UNROLL
-    for (int term = 3; term >= -2; term--) sum = mul_add(sum, r, splat(term < 0 ? 1 : EXP[term]));
+    for (int term = terms - 2; term >= -2; term--) sum = mul_add(sum, r, splat(term < 0 ? 1 : EXP[term]));
     return sum * (vreal)((vbits)shifted << FRACTION_BITS);
 #endif
 }
+
+FC_INLINE vreal exp_weight(vreal x) { return exp_by_terms(5, x); }
+
+// It errs by 6e-5, a thirtieth of the rounding to bf16 that follows.
+FC_INLINE vreal rough_exp_weight(vreal x) { return exp_by_terms(3, x); }
 
 // While a row has seen nothing its maximum is -inf, and -inf minus itself would be NaN.
 FC_INLINE vreal softmax_shift(vreal maximum) { return choose(maximum == -INFINITY, splat(0), maximum); }
@@ -174,23 +208,29 @@ typedef enum { HIDES_NONE, HIDES_SOME, HIDES_ALL } hiding;
 #define stage_query FC_NAME(stage_query)
 #define stage_cache FC_NAME(stage_cache)
 #define pair_keys FC_NAME(pair_keys)
+#define pair_values FC_NAME(pair_values)
 #define stage_mask FC_NAME(stage_mask)
 #define trim_padding FC_NAME(trim_padding)
+#define mask_as_ranges FC_NAME(mask_as_ranges)
 #define multiply_visible FC_NAME(multiply_visible)
 #define attend_few_rows FC_NAME(attend_few_rows)
 #define attend_in_bands FC_NAME(attend_in_bands)
 #define few_rows_scratch FC_NAME(few_rows_scratch)
 #define bands_scratch FC_NAME(bands_scratch)
 
-// Widens row `index` of q, times `scale`.
-void stage_query(const attention *call, int64_t index, real scale, real *to);
+// Widens a row of q, times `scale`.
+void stage_query(const attention *call, const void *row, real scale, real *to);
 
 // These keys of `cache` as dense rows of the working type: where they lie if they are so already, or else in `tile`.
 const real *stage_cache(const kv_head *h, const kv_cache *cache, range keys, real *tile);
 
-// bf16 keys as rows of words for the dot instruction, word_row() apart. It says whether they are ordinary.
+// Keys as rows of bf16 words for the dot instruction, word_row() apart. It says whether they are ordinary.
 bool pair_keys(const kv_head *h, range keys, real *words);
 FC_INLINE int64_t word_row(int64_t head_dim) { return round_up(head_dim / 2, LANES); }
+
+// Values of f32 or bf16 as [key / 2][value_dim] words of bf16, where rounding pays. An odd last key is paired with
+// zeros.
+void pair_values(const kv_head *h, range keys, real *words);
 
 // The mask of each query over a tile, as terms to add, in rows of KEY_TILE.
 hiding stage_mask(const kv_head *h, const query *queries, int64_t count, range tile, real *biases);
@@ -198,6 +238,10 @@ hiding stage_mask(const kv_head *h, const query *queries, int64_t count, range t
 // If all a head's rows share one row of the mask, this takes the hidden keys off both ends of `keys`. It says whether
 // the mask then does nothing to them.
 bool trim_padding(const kv_head *h, range *keys);
+
+// If a mask of flags leaves each of these rows one run of keys, as causal and windowed ones do, this finds the runs and
+// narrows `keys` to them.
+bool mask_as_ranges(const kv_head *h, range rows, range *keys, range visible[QUERY_TILE]);
 
 // `multiply`, with the same bits, but leaving out hidden keys, where 0 * NaN would leak. `scores` is laid out like
 // the operand that holds the weights.
@@ -208,6 +252,6 @@ void multiply_visible(const product *p, const real *scores, bool weights_are_a);
 void attend_few_rows(const kv_head *first, int64_t count, range keys, real *states, int64_t stride, char *scratch);
 int64_t few_rows_scratch(int64_t width, int64_t heads);
 
-// The same for up to QUERY_TILE rows of one head.
-void attend_in_bands(const kv_head *h, range rows, range keys, partial state, char *scratch);
+// The same for up to QUERY_TILE rows of one head. It fills the queue's first two runs itself.
+void attend_in_bands(const kv_head *h, range rows, range keys, partial state, fetch_queue *queue, char *scratch);
 int64_t bands_scratch(int64_t width);

@@ -1,7 +1,6 @@
 #include "kernels/attention/band.h"
 
 #include "kernels/matmul/pairs.h"
-#include "kernels/matmul/tiles.h"
 #include "kernels/move/strided_copy.h"
 
 void to_panels(const band *b, real *panels, const real *dense) {
@@ -26,36 +25,57 @@ void open_band(band *b, const kv_head *h, range rows, bool scales_after, real *d
     b->h = h;
     b->rows = length_of(rows);
     b->columns = round_up(b->rows, LANES);
+    b->keys = (range){h->live_keys, 0}, b->common = (range){0, h->live_keys};
+    const row_places places = places_of(h, h->call->q, h->call->p->head_dim);
     for (int64_t row = 0; row < b->columns; row++) {
         b->queries[row] = query_at(h, min_i64(rows.begin + row, rows.end - 1));
         b->slopes[row] = slope_of(h->call, b->queries[row].head);
         b->maxima[row] = -INFINITY;
         b->sums[row] = 0;
-        stage_query(h->call, b->queries[row].index, early, dense + row * h->call->p->head_dim);
+        stage_query(h->call, place_of(h, places, &b->queries[row]), early, dense + row * h->call->p->head_dim);
+        const range seen = b->queries[row].keys;
+        b->keys = (range){min_i64(b->keys.begin, seen.begin), max_i64(b->keys.end, seen.end)};
+        b->common = overlap(b->common, seen);
     }
-    b->keys = (range){b->queries[0].keys.begin, b->queries[b->rows - 1].keys.end};
     to_panels(b, b->q, dense);
 }
 
-void pair_queries(band *b, real *dense, real *rows) {
+void pair_queries(band *b, bool rounds, real *dense, real *rows) {
     const attention *call = b->h->call;
     const int64_t d = call->p->head_dim;
     bool ordinary = HAS_BF16_DOT;
-    for (int64_t row = 0; ordinary && row < b->rows; row++)
+    for (int64_t row = 0; ordinary && !rounds && row < b->rows; row++)
         ordinary = are_ordinary(FC_BF16, query_row(call->p, call->q, b->queries[row].index), d);
-    narrow(FC_BF16, dense, dense, b->columns * d);
+    if (!rounds) narrow(FC_BF16, dense, dense, b->columns * d);
     memset(rows, 0, (size_t)(PANEL * word_row(d)) * REAL_BYTES);
-    if (!ordinary || !pair_rows(rows, word_row(d), (matrix){dense, FC_BF16, false, d, 1}, b->columns, d))
+    if (!ordinary ||
+        !pair_rows(rows, word_row(d), (matrix){dense, rounds ? FC_F32 : FC_BF16, false, d, 1}, b->columns, d))
         b->words = NULL;
     if (!b->words) return;
     transpose(REAL_BYTES, b->words, PANEL * REAL_BYTES, rows, word_row(d) * REAL_BYTES, PANEL, d / 2);
 }
 
-void multiply_band(const band *b, const real *panels, const real *keys, int64_t count, real *to, int64_t stride) {
+FC_INLINE product band_product(const band *b, const real *panels, const real *keys, int64_t count, real *to,
+                               int64_t stride) {
     const int64_t d = b->h->call->p->head_dim;
-    multiply_cached(&(product){keys, panels, to, REAL_DTYPE, SUM_STORE, .rows = count, .columns = b->columns,
-                               .depth = d, .a_row = d, .a_step = 1, .b_step = PANEL, .b_panel = d * PANEL,
-                               .c_row = stride});
+    return (product){keys,
+                     panels,
+                     to,
+                     REAL_DTYPE,
+                     SUM_STORE,
+                     .rows = count,
+                     .columns = b->columns,
+                     .depth = d,
+                     .a_row = d,
+                     .a_step = 1,
+                     .b_step = PANEL,
+                     .b_panel = d * PANEL,
+                     .c_row = stride};
+}
+
+void multiply_band(const band *b, const real *panels, const real *keys, int64_t count, real *to, int64_t stride) {
+    const product p = band_product(b, panels, keys, count, to, stride);
+    multiply_cached(&p);
 }
 
 static void apply_scale(const band *b, int64_t count, score_tile out) {
@@ -114,22 +134,25 @@ hiding score_band(const band *b, const real *keys, range tile, score_tile out) {
     const attention *call = b->h->call;
     hiding hides = call->mask ? stage_mask(b->h, b->queries, b->columns, tile, out.mask) : HIDES_NONE;
     if (hides == HIDES_ALL) return hides;
-    if (HAS_BF16_DOT && out.key_words)
-        multiply_panel(&(panel_product){BF16_WORDS, out.key_words, b->words, out.scores, NULL, length_of(tile), PANEL,
-                                        call->p->head_dim / 2, word_row(call->p->head_dim), out.stride});
-    else
-        multiply_band(b, b->q, keys, length_of(tile), out.scores, out.stride);
+    product p = band_product(b, b->q, keys, length_of(tile), out.scores, out.stride);
+    if (out.key_row) p.a_row = out.key_row;
+    if (HAS_BF16_DOT && out.key_words) {
+        p.a = out.key_words, p.a_row = word_row(p.depth), p.b = b->words;
+        p.columns = PANEL, p.depth /= 2, p.in_words = true;
+    }
+    p.queue = out.queue;
+    multiply_cached(&p);
     if (HAS_BF16_DOT && b->late_scale != 1) apply_scale(b, length_of(tile), out);
     if (call->p->softcap) apply_cap(b, length_of(tile), out);
     if (call->slopes) add_slopes(b, tile, out);
     if (call->mask && (hides || call->p->mask_dtype != FC_U8)) add_mask(b, length_of(tile), out);
-    if (tile.begin >= b->queries[b->rows - 1].keys.begin && tile.end <= b->queries[0].keys.end) return hides;
+    if (tile.begin >= b->common.begin && tile.end <= b->common.end) return hides;
     hide_outside_windows(b, tile, out);
     return HIDES_SOME;
 }
 
-FC_INLINE void weigh_columns(int vectors, band *b, int64_t column, const real *scores, real *weights, int64_t stride,
-                             int64_t count, real *decay) {
+FC_INLINE void weigh_columns(int vectors, bool in_words, band *b, int64_t column, const real *scores, real *weights,
+                             int64_t stride, int64_t count, real *decay) {
     vreal tops[2][2], shifts[2], sums[2];
     UNROLL
     for (int v = 0; v < vectors; v++)
@@ -148,7 +171,17 @@ FC_INLINE void weigh_columns(int vectors, band *b, int64_t column, const real *s
         shifts[v] = softmax_shift(tops[v][0]);
         sums[v] = splat(0);
     }
-    for (int64_t at = column; at < count * stride; at += stride) {
+    for (int64_t key = 0; in_words && key < count; key += 2) {
+        UNROLL
+        for (int v = 0; v < vectors; v++) {
+            const real *both = scores + key * stride + column + v * LANES;
+            const vreal earlier = rough_exp_weight(load(both) - shifts[v]);
+            const vreal later = key + 1 < count ? rough_exp_weight(load(both + stride) - shifts[v]) : splat(0);
+            store(weights + key / 2 * stride + column + v * LANES, rounded_steps(earlier, later));
+            sums[v] = sums[v] + earlier + later;
+        }
+    }
+    for (int64_t at = column; !in_words && at < count * stride; at += stride) {
         UNROLL
         for (int v = 0; v < vectors; v++) {
             vreal weight = exp_weight(load(scores + at + v * LANES) - shifts[v]);
@@ -168,6 +201,17 @@ FC_INLINE void weigh_columns(int vectors, band *b, int64_t column, const real *s
 void weigh_band(band *b, const real *scores, real *weights, int64_t stride, int64_t count, real *decay) {
     int64_t column = 0;
     for (; column + 2 * LANES <= b->columns; column += 2 * LANES)
-        weigh_columns(2, b, column, scores, weights, stride, count, decay);
-    if (column < b->columns) weigh_columns(1, b, column, scores, weights, stride, count, decay);
+        weigh_columns(2, false, b, column, scores, weights, stride, count, decay);
+    if (column < b->columns) weigh_columns(1, false, b, column, scores, weights, stride, count, decay);
+}
+
+void weigh_band_in_words(band *b, const real *scores, real *words, int64_t count, real *decay) {
+    int64_t column = 0;
+    for (; CAN_ROUND && column + 2 * LANES <= b->columns; column += 2 * LANES)
+        weigh_columns(2, true, b, column, scores, words, PANEL, count, decay);
+    if (CAN_ROUND && column < b->columns) weigh_columns(1, true, b, column, scores, words, PANEL, count, decay);
+    for (column = b->columns; column < PANEL; column += LANES) {
+        store(decay + column, splat(0));
+        for (int64_t pair = 0; 2 * pair < count; pair++) store(words + pair * PANEL + column, splat(0));
+    }
 }

@@ -8,7 +8,7 @@ enum { WIDEST_BAND = 64, MASK_ITEMS = 2 * KEY_TILE * WIDEST_BAND };
 typedef struct {
     const kv_head *h;
     int64_t rows, columns; // `columns` is `rows` rounded up to whole vectors; the spare lanes repeat the last row
-    range keys;            // that any row may see
+    range keys, common;    // that any row may see, and that all may
     real *q;               // in panels of [head_dim][PANEL]
     real *words;           // if given, q's panel for the bf16 dot instruction
     real late_scale;       // the part of the scale that the scores take, and q does not
@@ -22,6 +22,8 @@ typedef struct {
     int64_t stride;
     real *mask;            // MASK_ITEMS to work in
     const real *key_words; // if given, they take the place of the keys
+    fetch_queue *queue;
+    int64_t key_row; // if the keys are not dense
 } score_tile;
 
 #define open_band FC_NAME(open_band)
@@ -31,13 +33,14 @@ typedef struct {
 #define multiply_band FC_NAME(multiply_band)
 #define score_band FC_NAME(score_band)
 #define weigh_band FC_NAME(weigh_band)
+#define weigh_band_in_words FC_NAME(weigh_band_in_words)
 
 // Fills all but the two addresses, and leaves the queries in `dense`, as [columns][head_dim], too.
 void open_band(band *b, const kv_head *h, range rows, bool scales_after, real *dense);
 
 // Fills `words` for a band of one panel, or drops them if its queries are not ordinary. `dense` is as open_band left
 // it, and `rows` is room for as many keys.
-void pair_queries(band *b, real *dense, real *rows);
+void pair_queries(band *b, bool rounds, real *dense, real *rows);
 
 // Between [columns][head_dim] and panels of [head_dim][PANEL]. Results, on the way back, are as wide as values.
 void to_panels(const band *b, real *panels, const real *dense);
@@ -51,3 +54,6 @@ hiding score_band(const band *b, const real *keys, range tile, score_tile out);
 
 // Folds the scores into the maxima and sums, and gives their weights. `decay` is what earlier sums must shrink by.
 void weigh_band(band *b, const real *scores, real *weights, int64_t stride, int64_t count, real *decay);
+
+// The same for rows of one panel, where rounding pays. Each two keys' weights make a row of bf16 words.
+void weigh_band_in_words(band *b, const real *scores, real *words, int64_t count, real *decay);

@@ -135,6 +135,7 @@ void attend_few_rows(const kv_head *first, int64_t count, range keys, real *stat
     const int64_t d = first->call->p->head_dim, dv = first->call->p->value_dim, rows = first->rows;
     workspace *heads = carve(&scratch, count * (int64_t)sizeof *heads);
     real *staged = carve(&scratch, KEY_TILE * max_i64(d, dv) * REAL_BYTES);
+    const row_places places = places_of(first, first->call->q, d);
     for (workspace *w = heads; w < heads + count; w++, states += stride) {
         w->h = *first;
         w->h.index += w - heads;
@@ -146,7 +147,8 @@ void attend_few_rows(const kv_head *first, int64_t count, range keys, real *stat
             w->queries[row] = query_at(&w->h, row);
             w->state.maxima[row] = -INFINITY;
             w->state.sums[row] = 0;
-            stage_query(first->call, w->queries[row].index, (real)first->call->p->scale, w->q + row * d);
+            stage_query(first->call, place_of(first, places, &w->queries[row]), (real)first->call->p->scale,
+                        w->q + row * d);
         }
     }
     EACH_TILE (tile, keys) {

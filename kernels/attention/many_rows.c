@@ -1,7 +1,7 @@
 // Online-softmax attention for prompts: each tile of keys meets bands of one panel, which stay in the L1 cache.
 //
 // Scores of bf16 take the dot instruction, whose products are exact, and get their scale afterwards. The weights are
-// f32, so their product with the values cannot.
+// f32, so their product with the values cannot, unless the call lets all four factors be rounded.
 #include "kernels/attention/band.h"
 #include "kernels/matmul/pairs.h"
 #include "kernels/move/strided_copy.h"
@@ -18,42 +18,50 @@ typedef struct {
     range keys;
     const real *k, *v, *key_words; // the first or the last
     matrix left;
+    const real *value_words; // if given, the weights are rounded to meet them
+    int64_t k_row;
+    real *room; // for `v`, which then waits until it is wanted
     enum { UNCHECKED, FINITE, NOT_FINITE } values;
 } staged_tile;
 
-static void attend(workspace *w, band *b, staged_tile *tile, real *result) {
+static void attend(workspace *w, band *b, staged_tile *tile, real *result, fetch_queue *queue) {
     const int64_t d = b->h->call->p->head_dim, dv = b->h->call->p->value_dim;
-    const range seen = overlap(tile->keys, b->keys);
+    range seen = overlap(tile->keys, b->keys);
+    if (length_of(seen) <= 0) return;
+    if (tile->value_words) {
+        seen.begin -= (seen.begin - tile->keys.begin) % 2;
+        seen.end = min_i64(seen.end + length_of(seen) % 2, tile->keys.end);
+    }
     const int64_t skipped = seen.begin - tile->keys.begin, count = length_of(seen);
-    if (count <= 0) return;
-    const score_tile out = {w->scores, NULL, PANEL, w->mask, tile->k ? NULL : tile->key_words + skipped * word_row(d)};
-    hiding hides = score_band(b, tile->k ? tile->k + skipped * d : NULL, seen, out);
+    const score_tile out = {
+        w->scores, NULL, PANEL, w->mask, tile->k ? NULL : tile->key_words + skipped * word_row(d), queue, tile->k_row};
+    hiding hides = score_band(b, tile->k ? tile->k + skipped * tile->k_row : NULL, seen, out);
     if (hides == HIDES_ALL) return;
-    real decay[PANEL];
-    weigh_band(b, w->scores, w->weights, PANEL, count, decay);
-
-    product p = {corner(tile->left, 0, skipped).data, w->weights, result, REAL_DTYPE, SUM_ADD, dv, b->columns, count};
-    p.a_row = tile->left.row, p.a_step = tile->left.column, p.b_step = p.c_row = PANEL, p.decay = decay;
-    if (hides && tile->values == UNCHECKED)
+    if (hides && tile->values == UNCHECKED) {
+        if (!tile->v) tile->v = stage_cache(b->h, &b->h->call->v, tile->keys, tile->room);
         tile->values = all_finite(tile->v, length_of(tile->keys) * dv) ? FINITE : NOT_FINITE;
-    if (hides && tile->values == NOT_FINITE)
+    }
+    real decay[PANEL];
+    // The weights take the scores' place in the L1 cache, unless those must say which keys are hidden.
+    const bool may_leak = hides && tile->values == NOT_FINITE;
+    real *weights = may_leak ? w->weights : w->scores;
+    if (CAN_ROUND && tile->value_words && !may_leak) {
+        weigh_band_in_words(b, w->scores, weights, count, decay);
+        multiply_cached(&(product){tile->value_words + skipped / 2 * dv, weights, result, REAL_DTYPE, SUM_ADD, dv,
+                                   PANEL, ceil_div(count, 2), 1, dv, PANEL, .c_row = PANEL, .decay = decay,
+                                   .in_words = true, .queue = queue});
+        return;
+    }
+    if (!tile->left.data) tile->left = (matrix){tile->v, REAL_DTYPE, false, 1, dv};
+    weigh_band(b, w->scores, weights, PANEL, count, decay);
+
+    product p = {corner(tile->left, 0, skipped).data, weights, result, REAL_DTYPE, SUM_ADD, dv, b->columns, count};
+    p.a_row = tile->left.row, p.a_step = tile->left.column, p.b_step = p.c_row = PANEL, p.decay = decay,
+    p.queue = queue;
+    if (may_leak)
         multiply_visible(&p, w->scores, false);
     else
         multiply_cached(&p);
-}
-
-// Rows that lie among other heads' are too far apart for the hardware to prefetch.
-static void fetch_cache(const kv_head *h, range keys) {
-    const int64_t size = dtype_size(h->call->p->kv_dtype);
-    for (const kv_cache *cache = &h->call->k; cache <= &h->call->v; cache++) {
-        for (int64_t key = keys.begin; cache->key != cache->width && key < keys.end; key++)
-            fetch_run(run_from(h, cache, key, keys.end).first, 0, cache->width * size);
-    }
-}
-
-// Part `at` of `parts`.
-FC_INLINE range part_of(range all, int64_t at, int64_t parts) {
-    return (range){all.begin + length_of(all) * at / parts, all.begin + length_of(all) * (at + 1) / parts};
 }
 
 int64_t bands_scratch(int64_t width) {
@@ -62,7 +70,7 @@ int64_t bands_scratch(int64_t width) {
     return (int64_t)sizeof(workspace) + (rows * width + words) * REAL_BYTES + 6 * CACHE_LINE;
 }
 
-void attend_in_bands(const kv_head *h, range rows, range keys, partial state, char *scratch) {
+void attend_in_bands(const kv_head *h, range rows, range keys, partial state, fetch_queue *queue, char *scratch) {
     const int64_t d = h->call->p->head_dim, dv = h->call->p->value_dim, row_bytes = max_i64(d, dv) * REAL_BYTES;
     const int64_t bands = ceil_div(length_of(rows), PANEL);
     workspace *w = carve(&scratch, sizeof *w);
@@ -72,7 +80,10 @@ void attend_in_bands(const kv_head *h, range rows, range keys, partial state, ch
     const fc_attention_params *p = h->call->p;
     const bool takes_dots =
         HAS_BF16_DOT && p->dtype == FC_BF16 && p->kv_dtype == FC_BF16 && d % 2 == 0 && has_bf16_dot();
-    bool are_paired = takes_dots;
+    // A band of under half a panel would waste what the dot gains.
+    const bool rounds = p->rounds && (p->kv_dtype == FC_F32 || p->kv_dtype == FC_BF16) && d % 2 == 0 &&
+                        h->rows > PANEL / 2 && rounding_pays();
+    bool are_paired = takes_dots || rounds;
 
     memset(results, 0, (size_t)(bands * PANEL * row_bytes));
     for (int64_t at = 0; at < bands; at++) {
@@ -81,22 +92,27 @@ void attend_in_bands(const kv_head *h, range rows, range keys, partial state, ch
         open_band(&w->bands[at], h, (range){first, min_i64(first + PANEL, rows.end)}, takes_dots, k);
         if (!are_paired) continue;
         w->bands[at].words = words + (KEY_TILE + at * PANEL) * word_row(d);
-        pair_queries(&w->bands[at], k, words);
+        pair_queries(&w->bands[at], rounds, k, words);
         are_paired = w->bands[at].words;
     }
     EACH_TILE (some, keys) {
-        staged_tile tile = {some, NULL, stage_cache(h, &h->call->v, some, v), words};
-        if (!are_paired || !pair_keys(h, some, words)) tile.k = stage_cache(h, &h->call->k, some, k);
-        tile.left = (matrix){tile.v, REAL_DTYPE, false, 1, dv};
-        if (bands > 2) {
+        staged_tile tile = {some, NULL, rounds ? NULL : stage_cache(h, &h->call->v, some, v), words, .room = v};
+        const key_run run = run_from(h, &h->call->k, some.begin, some.end);
+        const bool in_place = p->kv_dtype == REAL_DTYPE && run.count == length_of(some);
+        tile.k_row = in_place ? run.stride : d;
+        if (!are_paired || !pair_keys(h, some, words))
+            tile.k = in_place ? run.first : stage_cache(h, &h->call->k, some, k);
+        if (rounds) {
+            pair_values(h, some, transposed);
+            tile.value_words = transposed;
+        } else if (bands > 2 && VECTOR_BYTES < 64) {
             transpose(REAL_BYTES, transposed, TRANSPOSED_STRIDE * REAL_BYTES, tile.v, dv * REAL_BYTES, length_of(some),
                       dv);
             tile.left = (matrix){transposed, REAL_DTYPE, false, TRANSPOSED_STRIDE, 1};
         }
-        for (int64_t at = 0; at < bands; at++) {
-            fetch_cache(h, part_of(tile_from(some.end, keys), at, bands));
-            attend(w, &w->bands[at], &tile, results + at * PANEL * dv);
-        }
+        queue->runs[0] = keys_to_fetch(h, &h->call->k, tile_from(some.end, keys));
+        queue->runs[1] = keys_to_fetch(h, &h->call->v, tile_from(some.end, keys));
+        for (int64_t at = 0; at < bands; at++) attend(w, &w->bands[at], &tile, results + at * PANEL * dv, queue);
     }
     for (int64_t at = 0; at < bands; at++) {
         const band *b = &w->bands[at];

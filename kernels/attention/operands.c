@@ -9,9 +9,9 @@ FC_INLINE void scale_row(fc_dtype dtype, real *to, const void *from, int64_t cou
     if (at < count) store_some(REAL_DTYPE, to, at, count % LANES, load_some(dtype, from, at, count % LANES) * scale);
 }
 
-void stage_query(const attention *call, int64_t index, real scale, real *to) {
+void stage_query(const attention *call, const void *row, real scale, real *to) {
     const fc_attention_params *p = call->p;
-    WITH_DTYPE(p->dtype, scale_row, to, query_row(p, call->q, index), p->head_dim, scale);
+    WITH_DTYPE(p->dtype, scale_row, to, row, p->head_dim, scale);
 }
 
 const real *stage_cache(const kv_head *h, const kv_cache *cache, range keys, real *tile) {
@@ -33,10 +33,31 @@ bool pair_keys(const kv_head *h, range keys, real *words) {
     for (int64_t key = keys.begin; ordinary && key < keys.end;) {
         const key_run run = run_from(h, &h->call->k, key, keys.end);
         ordinary = pair_rows(words + (key - keys.begin) * word_row(d), word_row(d),
-                             (matrix){run.first, FC_BF16, false, run.stride, 1}, run.count, d);
+                             (matrix){run.first, h->call->p->kv_dtype, false, run.stride, 1}, run.count, d);
         key += run.count;
     }
     return ordinary;
+}
+
+FC_INLINE void pair_values_of(fc_dtype dtype, const kv_head *h, range keys, real *words) {
+    const int64_t d = h->call->v.width;
+    for (int64_t key = keys.begin; key < keys.end; key += 2, words += d) {
+        const void *earlier = run_from(h, &h->call->v, key, keys.end).first;
+        const void *later = key + 1 < keys.end ? run_from(h, &h->call->v, key + 1, keys.end).first : NULL;
+        for (int64_t at = 0; at < d; at += LANES) {
+            const int64_t lanes = min_i64(LANES, d - at);
+            store_some(REAL_DTYPE, words, at, lanes,
+                       rounded_steps(load_some(dtype, earlier, at, lanes),
+                                     later ? load_some(dtype, later, at, lanes) : splat(0)));
+        }
+    }
+}
+
+void pair_values(const kv_head *h, range keys, real *words) {
+    if (CAN_ROUND && h->call->p->kv_dtype == FC_BF16)
+        pair_values_of(FC_BF16, h, keys, words);
+    else if (CAN_ROUND)
+        pair_values_of(FC_F32, h, keys, words);
 }
 
 static void widen_flags(real *to, const uint8_t *flags, int64_t count) {
@@ -49,16 +70,22 @@ static void widen_flags(real *to, const uint8_t *flags, int64_t count) {
     for (; at < count; at++) to[at] = biases[flags[at] != 0];
 }
 
+FC_INLINE const void *mask_at(const kv_head *h, const query *q, int64_t key) {
+    const fc_attention_params *p = h->call->p;
+    const int64_t shared = p->mask_broadcast;
+    int64_t at = shared & 1 ? 0 : h->example;
+    if (!(shared & 2)) at = at * p->heads + q->head;
+    if (!(shared & 4)) at = at * p->queries + q->position - h->first_position;
+    if (!(shared & 8)) at = at * p->keys + key;
+    return viewed_at(h->call->mask, at * dtype_size(p->mask_dtype));
+}
+
 hiding stage_mask(const kv_head *h, const query *queries, int64_t count, range tile, real *biases) {
     const fc_attention_params *p = h->call->p;
-    const int64_t shared = p->mask_broadcast, keys = length_of(tile), stored = shared & 8 ? 1 : keys;
+    const int64_t keys = length_of(tile), stored = p->mask_broadcast & 8 ? 1 : keys;
     vint hidden = {0}, visible = {0};
     for (const query *q = queries; q < queries + count; q++, biases += KEY_TILE) {
-        int64_t at = shared & 1 ? 0 : h->example;
-        if (!(shared & 2)) at = at * p->heads + q->head;
-        if (!(shared & 4)) at = at * p->queries + q->position - h->first_position;
-        if (!(shared & 8)) at = at * p->keys + tile.begin;
-        const void *from = viewed_at(h->call->mask, at * dtype_size(p->mask_dtype));
+        const void *from = mask_at(h, q, tile.begin);
         if (p->mask_dtype == FC_U8)
             widen_flags(biases, from, stored);
         else
@@ -89,6 +116,40 @@ bool trim_padding(const kv_head *h, range *keys) {
     }
     *keys = visible;
     return untouched == length_of(visible);
+}
+
+// The first flag from `at` on that is set, or clear, or else `count`.
+FC_INLINE int64_t next_flag(const uint8_t *flags, int64_t at, int64_t count, bool is_set) {
+    for (; at + VECTOR_BYTES <= count; at += VECTOR_BYTES) {
+        const vi32 found = (vi32)(is_set ? load_vector(flags + at) != 0 : load_vector(flags + at) == 0);
+        const uint32_t words = lane_bits(found != 0);
+        if (!words) continue;
+        at += 4 * __builtin_ctz(words);
+        break;
+    }
+    while (at < count && (flags[at] != 0) != is_set) at++;
+    return at;
+}
+
+bool mask_as_ranges(const kv_head *h, range rows, range *keys, range visible[QUERY_TILE]) {
+    const fc_attention_params *p = h->call->p;
+    if (p->mask_dtype != FC_U8 || p->mask_broadcast & 8) return false;
+    range all = {keys->end, keys->begin};
+    for (int64_t row = rows.begin; row < rows.end; row++, visible++) {
+        if (row > rows.begin && p->mask_broadcast & 2 && row % h->call->group) {
+            *visible = visible[-1];
+            continue;
+        }
+        const query q = query_at(h, row);
+        const range allowed = overlap(q.keys, *keys);
+        const uint8_t *flags = mask_at(h, &q, 0);
+        visible->begin = next_flag(flags, allowed.begin, allowed.end, true);
+        visible->end = next_flag(flags, visible->begin, allowed.end, false);
+        if (next_flag(flags, visible->end, allowed.end, true) < allowed.end) return false;
+        if (length_of(*visible) > 0) all = (range){min_i64(all.begin, visible->begin), max_i64(all.end, visible->end)};
+    }
+    *keys = all;
+    return true;
 }
 
 void multiply_visible(const product *p, const real *scores, bool weights_are_a) {

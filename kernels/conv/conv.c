@@ -3,6 +3,7 @@
 #include "kernels/conv/conv.h"
 
 #include "kernels/convert.h"
+#include "kernels/matmul/pairs.h"
 
 enum { X, WEIGHT, BIAS, TRANSFORMED, PANELS, OUT };
 
@@ -60,12 +61,14 @@ void join_rows(convolution *conv) {
 fc_status convolve_directly(convolution conv, int64_t tile_rows) {
     join_rows(&conv);
     if (suits_panels(&conv))
-        return suits_pointwise(&conv) && !tile_rows ? convolve_pointwise(&conv) : convolve_by_panels(&conv, tile_rows);
+        return suits_pointwise(&conv) && !tile_rows && !conv.rounds ? convolve_pointwise(&conv)
+                                                                    : convolve_by_panels(&conv, tile_rows);
     return suits_depthwise(&conv) && !tile_rows ? convolve_depthwise(&conv) : convolve_by_taps(conv, tile_rows);
 }
 
 static fc_status convolve(const fc_conv_params *p, const convolution *conv, const real *transformed) {
-    if (p->winograd && suits_winograd(conv)) return convolve_by_winograd(conv, transformed);
+    if (p->winograd && suits_winograd(conv) && (transformed || !conv->rounds))
+        return convolve_by_winograd(conv, transformed);
     return convolve_directly(*conv, p->tile_rows);
 }
 
@@ -89,13 +92,17 @@ static fc_status convolve_transposed(const fc_conv_params *p, convolution conv) 
 fc_status FC_NAME(conv)(const fc_frame *frame) {
     const fc_conv_params *p = frame->params;
     convolution conv = ordinary_convolution(p, operand(frame, X), operand(frame, WEIGHT), operand(frame, OUT));
+    const real *transformed = operand(frame, TRANSFORMED);
     conv.panels = p->transposed ? NULL : operand(frame, PANELS);
+    conv.ordinary = p->ordinary && conv.panels;
+    conv.rounds = p->rounds && conv.panels && !p->tile_rows && fills_panels(&conv) && rounding_pays();
+    if (p->rounds && !conv.rounds) conv.panels = transformed = NULL;
     real *bias = NULL;
     if (operand(frame, BIAS)) {
         if (p->dtype != REAL_DTYPE && !(bias = malloc((size_t)p->out_shape[1] * REAL_BYTES))) return FC_NO_MEMORY;
         conv.bias = widened(p->dtype, operand(frame, BIAS), p->out_shape[1], bias);
     }
-    fc_status status = p->transposed ? convolve_transposed(p, conv) : convolve(p, &conv, operand(frame, TRANSFORMED));
+    fc_status status = p->transposed ? convolve_transposed(p, conv) : convolve(p, &conv, transformed);
     free(bias);
     return status;
 }

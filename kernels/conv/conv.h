@@ -21,6 +21,7 @@ typedef struct {
     images weight;                   // with filters for images
     int64_t group_stride;            // of the weight
     const void *panels;              // if given, the filters packed as a matrix, in the order of their steps
+    bool ordinary, rounds;           // as in fc_conv_params
     const real *bias;
     fc_activation activation;
 } convolution;
@@ -94,7 +95,7 @@ typedef struct {
 
 // `PackedWeight` follows the same rule.
 FC_INLINE bool pairs_channels(const convolution *conv) {
-    return conv->weight.dtype == FC_BF16 && conv->inputs % 2 == 0 && conv->inputs >= 16;
+    return (conv->weight.dtype == FC_BF16 || conv->rounds) && conv->inputs % 2 == 0 && conv->inputs >= 16;
 }
 
 // `strides` are those of a channel, a row of taps and a tap. With none, the input is staged as windows.h has it.

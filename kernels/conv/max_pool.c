@@ -1,5 +1,6 @@
 // Max pooling and its gradient. Each channel of each image is an image by itself. The padding is NaN, and so is
 // skipped, unless NaN is to be propagated.
+#include "kernels/conv/max_pool_pixels.h"
 #include "kernels/conv/windows.h"
 #include "kernels/convert.h"
 
@@ -183,5 +184,8 @@ static fc_status pool(const fc_frame *frame, void *input_gradient) {
                        (items + w->pitch + (p->dtype == REAL_DTYPE ? 0 : w->patch_images * area)) * REAL_BYTES);
 }
 
-fc_status FC_NAME(max_pool)(const fc_frame *frame) { return pool(frame, NULL); }
+fc_status FC_NAME(max_pool)(const fc_frame *frame) {
+    return ((const fc_max_pool_params *)frame->params)->channels ? max_pool_pixels(frame) : pool(frame, NULL);
+}
+
 fc_status FC_NAME(max_pool_backward)(const fc_frame *frame) { return pool(frame, operand(frame, 2)); }

@@ -19,7 +19,7 @@ typedef struct {
     convolution conv;
     steps steps;
     box box;
-    bool in_place, dots;
+    bool in_place, dots, ordinary;
     gathering gathers;
     matrix filters;
     int64_t group_stride; // of the filters
@@ -84,15 +84,16 @@ static void convolve_patches(const void *context, int64_t begin, int64_t end, vo
         gathering g = job->gathers;
         g.starts = starts, g.reals = staged;
         list_starts(&job->box, &p, starts);
-        if (job->in_place)
-            g.reals = tap_at(w, p.image, group * conv->inputs, p.first[HEIGHT], p.first[WIDTH], 0, 0);
-        else
-            stage_box(w, &job->box, &p, group * conv->inputs, conv->inputs, false, staged);
+        block work = {.a.dtype = w->x.dtype, .rows = pixels_of(&p), .k = job->steps.count, .staging = scratch};
+        work.gathers = &g, work.ordinary = job->ordinary;
         if (job->dots && stage_box(w, &job->box, &p, group * conv->inputs, conv->inputs, true, staged + job->box.items))
             g.words = staged + job->box.items;
+        work.rounds = g.words && (conv->rounds || job->ordinary);
+        if (job->in_place)
+            g.reals = tap_at(w, p.image, group * conv->inputs, p.first[HEIGHT], p.first[WIDTH], 0, 0);
+        else if (!work.rounds)
+            stage_box(w, &job->box, &p, group * conv->inputs, conv->inputs, false, staged);
 
-        block work = {.a.dtype = w->x.dtype, .rows = pixels_of(&p), .k = job->steps.count, .staging = scratch};
-        work.gathers = &g;
         const int64_t width = COLUMNS * min_i64(MOST_PIXELS / work.rows, 4);
         const int64_t last = part_start(conv->outputs, job->parts, PANEL, part + 1);
         for (int64_t output = part_start(conv->outputs, job->parts, PANEL, part); output < last; output += width) {
@@ -123,7 +124,7 @@ static void choose_box(plan *job) {
     const images *x = &w->x;
     const int64_t inputs = job->conv.inputs, taps = step_count(&job->conv) / inputs;
     const patch all = {.count = {w->axes[HEIGHT].count, w->axes[WIDTH].count}};
-    job->in_place = x->dtype == REAL_DTYPE && x->channel == 1 && taps == 1 && !touches_padding(w, &all);
+    job->in_place = x->dtype == REAL_DTYPE && !job->dots && x->channel == 1 && taps == 1 && !touches_padding(w, &all);
     if (job->in_place) {
         job->box = (box){.image = x->image, .channel = 1};
         for (int axis = HEIGHT; axis <= WIDTH; axis++)
@@ -155,6 +156,7 @@ static void list_gathering(plan *job, int64_t tile_rows, char **memory) {
 
 static fc_status convolve_part(const convolution *conv, int64_t tile_rows, const void *panels) {
     plan job = {*conv, .dots = HAS_BF16_DOT && pairs_channels(conv) && !tile_rows && has_bf16_dot()};
+    job.ordinary = panels && conv->ordinary;
     const int64_t pixel_bytes = conv->inputs * spread_of(&conv->w) * REAL_BYTES;
     job.parts =
         cut_for_panels(conv, &job.conv.w, clamp_i64(BOX_BYTES / pixel_bytes, FEWEST_PIXELS, MOST_PIXELS - LANES));
@@ -165,7 +167,11 @@ static fc_status convolve_part(const convolution *conv, int64_t tile_rows, const
                                                   (panels ? 0 : all_panels * PANEL * depth * REAL_BYTES));
     if (!memory) return FC_NO_MEMORY;
     list_gathering(&job, tile_rows, &memory);
-    job.filters = packed_matrix(panels ? panels : memory, panels || job.dots ? conv->weight.dtype : REAL_DTYPE, depth);
+    job.filters = packed_matrix(panels ? panels : memory,
+                                job.dots ? FC_BF16
+                                : panels ? conv->weight.dtype
+                                         : REAL_DTYPE,
+                                depth);
     job.group_stride = round_up(conv->outputs, PANEL) * depth;
     fc_status status = FC_OK;
     if (!panels && job.steps.in_order && patches <= 2) {

@@ -46,8 +46,8 @@ static void multiply_blocks(const void *context, int64_t begin, int64_t end, voi
 
 fc_status convolve_pointwise(const convolution *conv) {
     const int64_t pixels = conv->w.axes[WIDTH].count, products = conv->w.batch * conv->groups;
-    const block_cut cut =
-        cut_product(conv->outputs, pixels, SLAB_ROWS, BLOCK_COLUMNS, PANEL, ceil_div(fc_get_num_threads(), products));
+    const block_cut cut = cut_product(conv->outputs, pixels, SLAB_ROWS, BLOCK_COLUMNS, PANEL,
+                                      ceil_div(fc_get_num_threads(), products), 1);
     const plan job = {conv, ceil_div(conv->outputs, cut.rows), ceil_div(pixels, cut.columns),
                       padded_stride(cut.columns)};
     const int64_t sums_items = conv->out.dtype == REAL_DTYPE ? 0 : cut.rows * job.sums_row;

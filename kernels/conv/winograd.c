@@ -5,6 +5,7 @@
 #include "kernels/activate.h"
 #include "kernels/conv/box.h"
 #include "kernels/matmul/block.h"
+#include "kernels/matmul/pairs.h"
 
 enum { FEWEST_CHANNELS = 16, FEWEST_TILES = 16, MOST_TILES = 56 };
 
@@ -30,6 +31,9 @@ typedef struct {
     real *staged, *pixels, *filters;
 } workspace;
 
+// Of each point's product. Rounded channels go in pairs.
+FC_INLINE int64_t depth_of(const convolution *conv) { return conv->inputs >> conv->rounds; }
+
 static transformed place_points(const plan *job, int64_t channels, char *memory, int64_t *used) {
     const int64_t tile = channels <= 4 * ROW_PADDING ? round_up(channels, ROW_PADDING) : padded_stride(channels);
     const int64_t point = padded_stride(job->most_tiles * tile);
@@ -39,7 +43,7 @@ static transformed place_points(const plan *job, int64_t channels, char *memory,
 // With no memory, it only measures.
 static workspace lay_out_workspace(const plan *job, char *memory) {
     workspace w = {0};
-    w.inputs = place_points(job, job->conv->inputs, memory, &w.bytes);
+    w.inputs = place_points(job, depth_of(job->conv), memory, &w.bytes);
     w.sums = place_points(job, job->width, memory, &w.bytes);
     w.staged = w.pixels =
         place(memory, &w.bytes, max_i64(job->box.items, 4 * job->most_tiles * job->width) * REAL_BYTES);
@@ -54,7 +58,7 @@ bool suits_winograd(const convolution *conv) {
     return conv->inputs >= FEWEST_CHANNELS && conv->outputs >= FEWEST_CHANNELS && tiles >= FEWEST_TILES;
 }
 
-FC_INLINE void transform_tile(const real *from, int64_t down, int64_t across, real *to, int64_t point) {
+FC_INLINE void transform_tile(bool rounds, const real *from, int64_t down, int64_t across, real *to, int64_t point) {
     vreal wide[4][4];
     UNROLL
     for (int i = 0; i < 4; i++, from += down) {
@@ -64,18 +68,27 @@ FC_INLINE void transform_tile(const real *from, int64_t down, int64_t across, re
     }
     UNROLL
     for (int i = 0; i < 4; i++) {
+        vreal row[4];
+        UNROLL
+        for (int j = 0; j < 4; j++)
+            row[j] = i == 0   ? wide[0][j] - wide[2][j]
+                     : i == 1 ? wide[1][j] + wide[2][j]
+                     : i == 2 ? wide[2][j] - wide[1][j]
+                              : wide[1][j] - wide[3][j];
+        vu16 both = {0};
         UNROLL
         for (int j = 0; j < 4; j++, to += point) {
-            store(to, i == 0   ? wide[0][j] - wide[2][j]
-                      : i == 1 ? wide[1][j] + wide[2][j]
-                      : i == 2 ? wide[2][j] - wide[1][j]
-                               : wide[1][j] - wide[3][j]);
+            if (rounds && j % 2 == 0) both = (vu16)rounded_end_to_end(row[j], row[j + 1]);
+            if (rounds)
+                memcpy(to, (vhalves[]){half_of(both, j % 2)}, sizeof(vhalves));
+            else
+                store(to, row[j]);
             __asm__("" : "+r"(to)); // or gcc keeps sixteen offsets, on the stack
         }
     }
 }
 
-FC_NOINLINE void transform_inputs(const plan *job, const workspace *w, const patch *p, int64_t group) {
+FC_INLINE void transform_inputs_as(bool rounds, const plan *job, const workspace *w, const patch *p, int64_t group) {
     const box *b = &job->box;
     const int64_t inputs = job->conv->inputs, down = b->axes[HEIGHT].tap, across = b->axes[WIDTH].tap;
     const int64_t point = w->inputs.point, tile = w->inputs.tile;
@@ -83,21 +96,29 @@ FC_NOINLINE void transform_inputs(const plan *job, const workspace *w, const pat
         const int64_t some = min_i64(job->chunk, inputs - input);
         if (some % LANES) memset(w->staged, 0, (size_t)b->items * REAL_BYTES);
         stage_box(&job->tiles, b, p, group * inputs + input, some, false, w->staged);
-        real *to = w->inputs.items + input;
+        real *to = w->inputs.items + (input >> rounds);
         for (int64_t image = 0; image < p->images; image++) {
             for (int64_t row = 0; row < p->count[HEIGHT]; row++) {
                 const real *from = w->staged + image * b->image + 2 * row * down;
                 for (int64_t left = p->count[WIDTH]; left > 0; left--, from += 2 * across, to += tile)
                     for (int64_t at = 0; at < some; at += LANES)
-                        transform_tile(from + at, down, across, to + at, point);
+                        transform_tile(rounds, from + at, down, across, to + (at >> rounds), point);
             }
         }
     }
 }
 
+FC_NOINLINE void transform_inputs(const plan *job, const workspace *w, const patch *p, int64_t group) {
+    if (CAN_ROUND && job->conv->rounds)
+        transform_inputs_as(true, job, w, p, group);
+    else
+        transform_inputs_as(false, job, w, p, group);
+}
+
 static void multiply_points(const plan *job, const workspace *w, int64_t tiles, const real *filters, int64_t columns) {
-    const int64_t inputs = job->conv->inputs, stride = panel_items(job->conv);
-    panel_product p = {REAL_STEPS, .rows = tiles, .a_row = w->inputs.tile, .c_row = w->sums.tile};
+    const int64_t inputs = depth_of(job->conv), stride = POINTS * inputs * PANEL;
+    panel_product p = {job->conv->rounds ? BF16_WORDS : REAL_STEPS, .rows = tiles, .a_row = w->inputs.tile,
+                       .c_row = w->sums.tile};
     for (int point = 0; point < POINTS; point++, filters += inputs * PANEL) {
         for (int64_t column = 0; column < columns; column += PANEL) {
             const real *panel = filters + column / PANEL * stride;
@@ -180,9 +201,11 @@ static void convolve_patches(const void *context, int64_t begin, int64_t end, vo
             if (fc_interrupted()) return;
             const int64_t channel = group * conv->outputs + output, count = min_i64(job->width, last - output);
             if (!job->filters) transform_panel(conv, channel, count, w.filters);
-            multiply_points(
-                job, &w, pixels_of(&p),
-                job->filters ? job->filters + (group * panels + output / PANEL) * panel_items(conv) : w.filters, count);
+            multiply_points(job, &w, pixels_of(&p),
+                            job->filters
+                                ? job->filters + (group * panels + output / PANEL) * POINTS * depth_of(conv) * PANEL
+                                : w.filters,
+                            count);
             write_outputs(job, &w, &p, channel, count);
         }
     }

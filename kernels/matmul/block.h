@@ -51,6 +51,7 @@ struct block {
     int64_t out_row;
     // For compute_by_panels.
     bool ordinary; // b is packed, and known to be so as pairs.h means it
+    bool rounds;   // it takes the bf16 dot whatever b's values, and rounds an f32 a for that
     const gathering *gathers;
     decoder *decode;
 };
@@ -68,6 +69,12 @@ typedef void block_method(const block *);
 
 // Scales, adds the bias and the residual, applies the activation and narrows.
 void finish_rows(const block *work, int64_t begin, int64_t end);
+
+// Takes from that pass what a panel_product's tiles can do.
+FC_INLINE void leave_to_tiles(block *work) {
+    work->residual = NULL;
+    if (work->activation == FC_RELU) work->activation = FC_IDENTITY;
+}
 
 // These all sum in the same order.
 block_method compute_empty;
@@ -88,10 +95,14 @@ typedef struct {
     int64_t rows, columns;
 } block_cut;
 
-// The largest block, for `ways` threads. They share the larger operand out, and each reads all of the other.
+// A layer's rows are best left with the thread that made them, since a packed weight is prefetched and they are not.
+FC_INLINE int64_t row_weight_against(int64_t packed_item_bytes) { return 16 / packed_item_bytes; }
+
+// The largest block, for `ways` threads. They share the larger operand out, and each reads all of the other. A row of a
+// counts for `row_weight` columns of b.
 FC_INLINE block_cut cut_product(int64_t m, int64_t n, int64_t most_rows, int64_t most_columns, int64_t width,
-                                int64_t ways) {
-    const bool by_rows = (m > n && m >= 8 * TILE_ROWS * ways) || n < ways * PANEL;
+                                int64_t ways, int64_t row_weight) {
+    const bool by_rows = (row_weight * m > n && m >= 8 * TILE_ROWS * ways) || n < ways * PANEL;
     return (block_cut){min_i64(shared_part(m, most_rows, TILE_ROWS, by_rows ? ways : 1), m),
                        shared_part(n, most_columns, width, by_rows ? 1 : ways)};
 }

@@ -39,12 +39,20 @@ static slab slab_at(const block *work, int64_t first, int64_t last, bool dots) {
     return s;
 }
 
+FC_INLINE bool finishes_in_tiles(const block *work) {
+    return work->out == work->sums && work->columns % PANEL == 0 && !work->scale && !work->row_bias;
+}
+
 // All of a panel's product but its b.
 static panel_product product_of(const block *work, slab *s, piece part, step_kind kind) {
     const gathering *g = work->gathers;
     panel_product p = {kind, .c = work->sums + part.column, .rows = work->rows, .columns = part.columns};
     p.c_row = work->sums_row, p.adds = part.step > 0;
     if (work->bias && !work->scale && part.step + part.depth == work->k) p.bias = work->bias + part.column;
+    if (finishes_in_tiles(work) && part.step + part.depth == work->k) {
+        p.residual = work->residual ? work->residual + part.column : NULL;
+        p.rectifies = work->activation == FC_RELU;
+    }
     if (g) p.starts = g->starts;
     if (kind == BF16_WORDS) {
         p.a = g ? s->words : s->words + (part.step - s->first) / 2, p.a_row = s->word_row, p.depth = part.depth / 2;
@@ -68,9 +76,9 @@ static void stream_packed(const block *work, slab *s, piece part, step_kind kind
 
 static void multiply_packed(const block *work, slab *s, piece part, piece next) {
     const matrix b = corner(work->b, part.step, part.column);
-    const bool dots =
-        s->words && part.depth % 2 == 0 &&
-        (work->ordinary || (work->rows > STREAMED_ROWS && are_ordinary(FC_BF16, b.data, part.depth * PANEL)));
+    const bool dots = s->words && part.depth % 2 == 0 &&
+                      (work->ordinary || work->rounds ||
+                       (work->rows > STREAMED_ROWS && are_ordinary(FC_BF16, b.data, part.depth * PANEL)));
     if (work->rows <= STREAMED_ROWS && !work->gathers && (b.dtype != FC_F8E4M3 || work->ordinary)) {
         stream_packed(work, s, part, dots ? BF16_WORDS : widened_kind(b.dtype));
         return;
@@ -92,8 +100,9 @@ static fetching fetch_unpacked(const block *work, piece next, int64_t at, int64_
     const matrix b = corner(work->b, next.step, next.column + at);
     if (b.column == 1) // A row that starts within a cache line shares that with the panel before.
         return (fetching){(const char *)b.data + CACHE_LINE - 1, b.row * size, rounds * b.row * size,
-                          ceil_div(next.depth, rounds)};
-    return (fetching){b.data, ceil_div(next.depth * size, rounds), b.column * size, b.row == 1 ? PANEL : 0};
+                          ceil_div(next.depth, rounds), PANEL * size};
+    return (fetching){b.data, ceil_div(next.depth * size, rounds), b.column * size, b.row == 1 ? PANEL : 0,
+                      ceil_div(next.depth * size, rounds)};
 }
 
 static void multiply_unpacked(const block *work, slab *s, piece part, piece next) {
@@ -133,6 +142,7 @@ static void finish_columns(const block *work, int64_t begin, int64_t end) {
     part.out = element_at(work->a.dtype, work->out, begin);
     if (work->residual) part.residual += begin;
     part.bias = work->bias && work->scale ? work->bias + begin : NULL;
+    if (finishes_in_tiles(work)) leave_to_tiles(&part);
     finish_rows(&part, 0, work->rows);
 }
 
@@ -142,8 +152,8 @@ static int64_t piece_width(const block *work) {
 }
 
 void compute_by_panels(const block *work) {
-    const bool dots = HAS_BF16_DOT && work->a.dtype == FC_BF16 && work->b.dtype == FC_BF16 && !work->decode &&
-                      work->rows > 2 && has_bf16_dot();
+    const bool dots = work->rounds || (HAS_BF16_DOT && work->a.dtype == FC_BF16 && work->b.dtype == FC_BF16 &&
+                                       !work->decode && work->rows > 2 && has_bf16_dot());
     const int64_t width = piece_width(work),
                   deepest = work->gathers ? work->gathers->slab_depth : slab_depth(work->rows);
     for (int64_t first = 0, done = 0, finished = 0; first < work->k; first += deepest) {

@@ -1,27 +1,30 @@
 // The outer-product micro-kernel for short products whose operands are in the cache already, as attention's are.
 // There the general one's prefetches and set-up would be a tenth of all instructions.
-#include "kernels/matmul/micro.h"
+#include "kernels/matmul/pairs.h"
 
 enum { UNROLLED = 4 };
 
-FC_INLINE void add_step(int height, const real *const *rows, int64_t at, const real *b, vreal sums[][PANEL_VECTORS]) {
+FC_INLINE void add_step(step_kind kind, int height, const real *const *rows, int64_t at, const real *b,
+                        vreal sums[][PANEL_VECTORS]) {
     vreal across[PANEL_VECTORS];
     UNROLL
     for (int v = 0; v < PANEL_VECTORS; v++) across[v] = load(b + v * LANES);
     UNROLL
     for (int row = 0; row < height; row++) {
-        vreal down = splat(rows[row][at]);
+        vreal down = splat_step(kind, rows[row] + at);
         UNROLL
-        for (int v = 0; v < PANEL_VECTORS; v++) sums[row][v] = add_product(sums[row][v], down, across[v]);
+        for (int v = 0; v < PANEL_VECTORS; v++) sums[row][v] = add_step_product(kind, sums[row][v], down, across[v]);
     }
 }
 
-FC_INLINE void multiply_strips(int height, bool transposed, const product *p, int64_t strips, int64_t panel) {
+FC_INLINE void multiply_strips(step_kind kind, int height, bool transposed, const product *p, int64_t strips,
+                               int64_t panel) {
     const int64_t a_row = transposed ? 1 : p->a_row, a_step = transposed ? p->a_step : 1, c_row = p->c_row;
     const int64_t b_step = transposed ? p->b_step : PANEL;
     const real *a = p->a, *first = (const real *)p->b + panel * p->b_panel, *end = first + p->depth * b_step;
     const real *unrolled_end = end - p->depth % UNROLLED * b_step;
     for (real *c = p->c + panel * PANEL; strips > 0; strips--, a += height * a_row) {
+        if (p->queue) fetch_queued(p->queue);
         vreal sums[TILE_ROWS][PANEL_VECTORS] = {0};
         const real *rows[TILE_ROWS], *b = first;
         UNROLL
@@ -30,9 +33,9 @@ FC_INLINE void multiply_strips(int height, bool transposed, const product *p, in
         for (; b < unrolled_end; b += UNROLLED * b_step, at += UNROLLED * a_step) {
             UNROLL
             for (int step = 0; step < UNROLLED; step++)
-                add_step(height, rows, at + step * a_step, b + step * b_step, sums);
+                add_step(kind, height, rows, at + step * a_step, b + step * b_step, sums);
         }
-        for (; b < end; b += b_step, at += a_step) add_step(height, rows, at, b, sums);
+        for (; b < end; b += b_step, at += a_step) add_step(kind, height, rows, at, b, sums);
         if (p->mode == SUM_ADD) {
             UNROLL
             for (int v = 0; v < PANEL_VECTORS; v++) {
@@ -51,25 +54,39 @@ FC_INLINE void multiply_strips(int height, bool transposed, const product *p, in
 }
 
 // Takes that many strips off the top of the product.
-FC_INLINE void take_strips(int height, product *p, int64_t strips) {
+FC_INLINE void take_strips(step_kind kind, int height, product *p, int64_t strips) {
     for (int64_t panel = 0; strips && panel < p->columns / PANEL; panel++) {
         if (p->a_step == 1 && p->b_step == PANEL)
-            multiply_strips(height, false, p, strips, panel);
+            multiply_strips(kind, height, false, p, strips, panel);
         else
-            multiply_strips(height, true, p, strips, panel);
+            multiply_strips(kind, height, true, p, strips, panel);
     }
     p->a += strips * height * p->a_row;
     p->c += strips * height * p->c_row;
     p->rows -= strips * height;
 }
 
+// A last strip of under four rows cannot keep the FMA units busy, so it takes the one before it along.
+FC_INLINE int64_t tall_strips(int64_t rows) {
+    const int64_t left = rows % TILE_ROWS;
+    return max_i64(rows / TILE_ROWS - (left && left < 4), 0);
+}
+
+FC_NOINLINE void multiply_words(product p) {
+    take_strips(BF16_WORDS, TILE_ROWS, &p, tall_strips(p.rows));
+    take_strips(BF16_WORDS, 4, &p, p.rows / 4);
+    take_strips(BF16_WORDS, 1, &p, p.rows);
+}
+
 void multiply_cached(const product *given) {
     product p = *given;
+    if (HAS_BF16_DOT && !FC_WIDE && p.in_words) {
+        multiply_words(p);
+        return;
+    }
     if (p.columns % PANEL == 0) {
-        // A last strip of under four rows cannot keep the FMA units busy, so it takes the one before it along.
-        int64_t left = p.rows % TILE_ROWS;
-        take_strips(TILE_ROWS, &p, max_i64(p.rows / TILE_ROWS - (left && left < 4), 0));
-        if (p.rows % 4 == 0) take_strips(4, &p, p.rows / 4);
+        take_strips(REAL_STEPS, TILE_ROWS, &p, tall_strips(p.rows));
+        if (p.rows % 4 == 0) take_strips(REAL_STEPS, 4, &p, p.rows / 4);
     }
     if (p.rows) multiply(&p);
 }

@@ -36,12 +36,12 @@ static fc_status multiply_rows(const fc_frame *frame, int64_t expert, void *x, v
 #if !FC_WIDE
     const fc_buffer extra = share_of(frame, EXTRA, expert), blocks[] = {input, weight, bias, result};
     const fc_buffer scaled[] = {input, weight, extra, bias, result},
-                    bytes[] = {input, weight, extra, bias, {0}, result};
+                    bytes[] = {input, weight, extra, {0}, bias, {0}, result};
     const fc_qmatmul_params coded = {p->format, p->block_size, p->packed,     p->n,
                                      p->k,      p->dtype,      p->bias_dtype, .m = rows};
     if (p->product == FC_BY_QMATMUL) return FC_NAME(qmatmul)(&(fc_frame){blocks, 4, &coded, frame->error});
     if (p->product == FC_BY_NF4_MATMUL) return FC_NAME(nf4_matmul)(&(fc_frame){scaled, 5, &coded, frame->error});
-    if (p->product == FC_BY_INT8_MATMUL) return FC_NAME(int8_matmul)(&(fc_frame){bytes, 6, &coded, frame->error});
+    if (p->product == FC_BY_INT8_MATMUL) return FC_NAME(int8_matmul)(&(fc_frame){bytes, 7, &coded, frame->error});
 #endif
     const fc_buffer plain[] = {input, weight, bias, {0}, result};
     const fc_matmul_params dense = {

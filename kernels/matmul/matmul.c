@@ -2,6 +2,7 @@
 // A sum's order depends on b's layout, n and k alone, so a row has the same bits in any batch.
 #include "kernels/convert.h"
 #include "kernels/matmul/block.h"
+#include "kernels/matmul/pairs.h"
 #include "kernels/matmul/small.h"
 
 enum {
@@ -20,7 +21,7 @@ enum {
 typedef struct {
     products all;
     block_method *method;
-    bool ordinary;
+    bool ordinary, rounds;
     int64_t block_rows, block_columns, row_blocks, column_blocks, column_unit;
     int64_t sums_row, sums_items;
     // For a deep product: the block in hand, and its pieces' sums.
@@ -45,7 +46,8 @@ static block block_at(const plan *job, int64_t item, real *bias) {
                   .scale = (real)p->b_scale,
                   .activation = p->activation,
                   .out_row = p->n,
-                  .ordinary = job->ordinary};
+                  .ordinary = job->ordinary,
+                  .rounds = job->rounds};
     work.a.data = element_at(p->dtype, work.a.data, at.offset[A]);
     work.b.data = element_at(p->b_dtype, work.b.data, at.offset[B]);
     work.out = element_at(p->dtype, operand(job->all.frame, OUT), (batch * job->all.m + row) * p->n + column);
@@ -172,7 +174,8 @@ static void cut_blocks(plan *job, int64_t n, bool deep, int64_t ways) {
         const bool light = job->method == compute_in_place || job->method == compute_narrow;
         const int64_t slab_rows = job->all.b.packed ? PACKED_SLAB_ROWS : SLAB_ROWS;
         const int64_t most_rows = deep ? DEEP_BLOCK_ROWS : light ? LIGHT_BLOCK_ROWS : slab_rows;
-        const block_cut cut = cut_product(m, n, most_rows, deep ? DEEP_BLOCK_COLUMNS : BLOCK_COLUMNS, PANEL, ways);
+        const block_cut cut = cut_product(m, n, most_rows, deep ? DEEP_BLOCK_COLUMNS : BLOCK_COLUMNS, PANEL, ways,
+                                          job->all.b.packed ? row_weight_against(dtype_size(job->all.b.dtype)) : 1);
         job->block_rows = cut.rows, job->block_columns = cut.columns;
     }
     job->row_blocks = ceil_div(job->all.m, job->block_rows);
@@ -187,6 +190,8 @@ fc_status FC_NAME(matmul)(const fc_frame *frame) {
     job.all.frame = frame;
     job.all.m = p->m;
     job.ordinary = p->b_ordinary;
+    job.rounds =
+        p->rounds && p->dtype == FC_F32 && p->a.column == 1 && p->b_packed && p->b_dtype == FC_BF16 && rounding_pays();
     job.all.a = (matrix){operand(frame, A), p->dtype, false, p->a.row, p->a.column};
     job.all.b = p->b_packed ? packed_matrix(operand(frame, B), p->b_dtype, p->k)
                             : (matrix){operand(frame, B), p->b_dtype, false, p->b.row, p->b.column};

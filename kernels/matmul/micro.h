@@ -1,6 +1,6 @@
 // The register-tiled products that matmul and attention are built from. They run on the calling thread.
 #pragma once
-#include "kernels/routine.h"
+#include "kernels/fetch_queue.h"
 
 // A tile is TILE_ROWS by PANEL sums: 12 registers out of 16, or 24 out of 32.
 enum { TILE_ROWS = 6, PANEL_VECTORS = VECTOR_REGISTERS / 8, PANEL = PANEL_VECTORS * LANES };
@@ -26,6 +26,9 @@ typedef struct {
     const char *fetch;
     int64_t fetch_panel;
     const int64_t *b_rows; // for multiply_dots: where each row of b starts, if they are not evenly spaced
+    // For multiply_cached.
+    bool in_words; // a step is a word of two bf16, and the panels are whole
+    fetch_queue *queue;
 } product;
 
 // mul_add that keeps the sum in its register. Without that, gcc 12 spills in an unrolled loop with 16 registers.

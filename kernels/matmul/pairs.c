@@ -58,11 +58,32 @@ void unpair_steps(fc_dtype dtype, void *to, const void *panel, int64_t depth) {
     if (depth) memcpy(step, pair, (size_t)bytes);
 }
 
+FC_INLINE vu8 swap_halves(vu32 words) { return (vu8)(words << 16 | words >> 16); }
+
+static void round_rows(real *to, int64_t stride, const real *from, int64_t from_stride, int64_t rows, int64_t depth) {
+    for (; rows > 0; rows--, to += stride, from += from_stride) {
+        int64_t at = 0;
+        for (; at + 2 * LANES <= depth; at += 2 * LANES) {
+            fetch_lines(from + at, 2 * from_stride * REAL_BYTES, 2 * VECTOR_BYTES);
+            store_vector(to + at / 2, swap_halves(rounded_end_to_end(load(from + at), load(from + at + LANES))));
+        }
+        if (at == depth) continue;
+        const vreal low = load_some(FC_F32, from, at, min_i64(depth - at, LANES));
+        const vreal high = depth - at > LANES ? load_some(FC_F32, from, at + LANES, depth - at - LANES) : splat(0);
+        store_vector(to + at / 2, swap_halves(rounded_end_to_end(low, high)));
+    }
+}
+
 bool pair_rows(real *to, int64_t stride, matrix a, int64_t rows, int64_t depth) {
     const int64_t bytes = 2 * depth;
     if (a.column != 1) {
-        gather_block((char *)to, 2 * stride, a, rows, depth);
-        a.data = to, a.row = 2 * stride;
+        const int64_t row = stride * REAL_BYTES / dtype_size(a.dtype);
+        gather_block((char *)to, row, a, rows, depth);
+        a.data = to, a.row = row;
+    }
+    if (CAN_ROUND && a.dtype == FC_F32) {
+        round_rows(to, stride, a.data, a.row, rows, depth);
+        return true;
     }
     vi32 unusual = {0};
     for (int64_t row = 0; row < rows; row++, to += stride) {
@@ -70,7 +91,7 @@ bool pair_rows(real *to, int64_t stride, matrix a, int64_t rows, int64_t depth) 
         for (int64_t at = 0; at < bytes; at += VECTOR_BYTES) {
             const vu8 raw = bytes - at >= VECTOR_BYTES ? load_vector(from + at) : load_bytes(from + at, bytes - at);
             unusual |= unusual_codes(FC_BF16, raw);
-            store_vector((char *)to + at, (vu8)((vu32)raw << 16 | (vu32)raw >> 16));
+            store_vector((char *)to + at, swap_halves((vu32)raw));
         }
     }
     return !any_set(unusual != 0);

@@ -23,9 +23,35 @@ void pair_steps(void *panel, matrix b, int64_t depth, int64_t columns);
 void unpair_steps(fc_dtype dtype, void *to, const void *panel, int64_t depth);
 
 // Rows of bf16 as rows of words, `stride` words apart, each with room for whole vectors. It says if they are ordinary.
+// Where rounding pays it also takes f32, which counts as ordinary, and needs room for itself unless its rows are dense.
 bool pair_rows(real *to, int64_t stride, matrix a, int64_t rows, int64_t depth);
 
 bool are_ordinary(fc_dtype dtype, const void *codes, int64_t count);
 
 // Whether the instruction is there, and gives the bits of FMAs.
 bool has_bf16_dot(void);
+
+// Whether a product of f32 gains from rounding its factors to bf16. Arm's instructions are no faster than FMAs.
+#define CAN_ROUND (VECTOR_BYTES == 64 && !FC_WIDE)
+FC_INLINE bool rounding_pays(void) { return CAN_ROUND && has_bf16_dot(); }
+
+// These two are only for where it does.
+FC_INLINE vu32 rounded_end_to_end(vreal low, vreal high) {
+#if CAN_ROUND
+    return round_to_halves(low, high);
+#else
+    __builtin_trap();
+#endif
+}
+
+#define WORD_OF_BOTH(lane) lane + LANES, lane
+
+// Each word holds a lane of two steps.
+FC_INLINE vreal rounded_steps(vreal earlier, vreal later) {
+    const vu16 halves = (vu16)rounded_end_to_end(earlier, later);
+#if CAN_ROUND
+    return (vreal)__builtin_shufflevector(halves, halves, LANE_LIST(WORD_OF_BOTH));
+#else
+    return (vreal)halves;
+#endif
+}

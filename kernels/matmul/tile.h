@@ -59,11 +59,55 @@ FC_INLINE void untangle(vreal *upper, vreal *lower) {
     *upper = (vreal)zip_low(8, left, right), *lower = (vreal)zip_high(8, left, right);
 }
 
+FC_INLINE void fetch_to_l2(const char *address, int64_t ahead) {
+    __builtin_prefetch((const void *)((uintptr_t)address + (uintptr_t)ahead), 0, 2);
+}
+
+// With 64-byte vectors, one row reads memory faster on the hardware's prefetching alone.
+FC_INLINE void fetch_round(tile_shape shape, const char *fetch, int64_t bytes, int64_t b_panel) {
+    if (VECTOR_BYTES == 64) {
+        for (int64_t line = 0; shape.height > 1 && line < bytes; line += CACHE_LINE) fetch_to_l2(fetch, line);
+        return;
+    }
+    UNROLL
+    for (int v = 0; v < shape.vectors; v += PANEL_VECTORS) {
+        UNROLL
+        for (int line = 0; line < bytes; line += CACHE_LINE) fetch_to_l2(fetch, v / PANEL_VECTORS * b_panel + line);
+    }
+}
+
+#define EACH_SUM(statement)                                                                                            \
+    UNROLL                                                                                                             \
+    for (int row = 0; row < shape.height; row++) {                                                                     \
+        if (row >= live) continue;                                                                                     \
+        UNROLL                                                                                                         \
+        for (int v = 0, at = 0; v < shape.vectors; v++, at += LANES) statement;                                        \
+    }
+
+FC_INLINE void finish_tile(tile_shape shape, const panel_product *p, int64_t first, int64_t live, real *c,
+                           int64_t c_row, vreal sums[][MOST_VECTORS]) {
+    if (p->adds) EACH_SUM(sums[row][v] = add_sums(shape.kind, load(c + row * c_row + at), sums[row][v]));
+    if (shape.kind < I16_WORDS || (shape.kind <= U8_WORDS && shape.kind != I16_WORDS && p->row_scales)) {
+#if !FC_WIDE
+        const row_scaling *rows = shape.kind < I16_WORDS ? NULL : p->row_scales + first;
+        if (shape.kind >= I16_WORDS)
+            EACH_SUM(sums[row][v] =
+                         scale_sum(sum_as_floats(sums[row][v], rows + row), rows + row, load(p->scales + at)));
+#endif
+        if (p->bias) EACH_SUM(sums[row][v] += load(p->bias + at));
+        if (p->residual) EACH_SUM(sums[row][v] += load(p->residual + (first + row) * c_row + at));
+        if (p->rectifies) EACH_SUM(sums[row][v] = greater_of(splat(0), sums[row][v]));
+    }
+    EACH_SUM(store(c + row * c_row + at, sums[row][v]));
+}
+
 // Rows [first, first + live), to whole vectors of c. A taller tile repeats the last row.
 FC_INLINE void multiply_tile(tile_shape shape, const panel_product *p, int64_t first, int64_t live, real *c,
                              int64_t c_row, const char *fetch, int64_t fetch_step) {
     const int64_t bytes = step_bytes(shape.kind), b_panel = p->b_panel, *offsets = p->offsets;
-    const int64_t fetched = shape.streams ? UNROLLED_STEPS * bytes : bytes;
+    const int64_t fetched = VECTOR_BYTES == 64 ? (fetch_step ? p->fetch.bytes : 0)
+                            : shape.streams    ? UNROLLED_STEPS * bytes
+                                               : bytes;
     const real *rows[TILE_ROWS];
     vreal sums[TILE_ROWS][MOST_VECTORS];
     UNROLL
@@ -74,20 +118,15 @@ FC_INLINE void multiply_tile(tile_shape shape, const panel_product *p, int64_t f
         UNROLL
         for (int v = 0; v < shape.vectors; v++) sums[row][v] = splat(0);
         if (shape.streams) continue;
-        fetch_lines(c, row * c_row * REAL_BYTES, shape.vectors * VECTOR_BYTES);
-        fetch_lines(c, row * c_row * REAL_BYTES + shape.vectors * VECTOR_BYTES - 1, 1);
+        claim_lines(c, row * c_row * REAL_BYTES, shape.vectors * VECTOR_BYTES);
+        claim_lines(c, row * c_row * REAL_BYTES + shape.vectors * VECTOR_BYTES - 1, 1);
+        if (p->residual) fetch_lines(p->residual, index * c_row * REAL_BYTES, shape.vectors * VECTOR_BYTES);
     }
 
     const char *b = p->b;
     int64_t at = 0;
     for (const int64_t end = p->depth & -UNROLLED_STEPS; at < end;) {
-        UNROLL
-        for (int v = 0; v < shape.vectors; v += PANEL_VECTORS) {
-            UNROLL
-            for (int line = 0; line < fetched; line += CACHE_LINE)
-                __builtin_prefetch((const void *)((uintptr_t)fetch + (uintptr_t)(v / PANEL_VECTORS * b_panel + line)),
-                                   0, 2);
-        }
+        fetch_round(shape, fetch, fetched, b_panel);
         UNROLL
         for (int step = 0; step < UNROLLED_STEPS; step++) {
             if (!shape.by_matrices)
@@ -112,17 +151,7 @@ FC_INLINE void multiply_tile(tile_shape shape, const panel_product *p, int64_t f
     for (; at < p->depth; at++, b += bytes)
         multiply_step(shape, rows, shape.gathers ? offsets[at] : at, b, b_panel, LONE, sums);
 
-    const real *bias = p->bias;
-    const bool adds = p->adds;
-    UNROLL
-    for (int row = 0; row < shape.height; row++, c += c_row) {
-        if (row >= live) continue;
-        UNROLL
-        for (int v = 0; v < shape.vectors; v++) {
-            vreal sum = adds ? add_sums(shape.kind, load(c + v * LANES), sums[row][v]) : sums[row][v];
-            store(c + v * LANES, shape.kind < I16_WORDS && bias ? sum + load(bias + v * LANES) : sum);
-        }
-    }
+    finish_tile(shape, p, first, live, c, c_row, sums);
 }
 
 typedef void tile_function(const panel_product *p, int64_t first, int64_t live, real *c, int64_t c_row,

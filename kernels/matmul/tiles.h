@@ -10,11 +10,29 @@ enum {
 };
 
 // Each of the first `strips` strips starts `strip` bytes after the one before, and moves on by `step` bytes for each
-// UNROLLED_STEPS. There it prefetches one step of a panel, or all UNROLLED_STEPS if the product is streamed.
+// UNROLLED_STEPS. There it prefetches one step of a panel, or all UNROLLED_STEPS if the product is streamed. With
+// 64-byte vectors there is time for a loop, which prefetches exactly `bytes`.
 typedef struct {
     const char *from;
-    int64_t step, strip, strips;
+    int64_t step, strip, strips, bytes;
 } fetching;
+
+// What turns a row's sums of bytes into floats. A small scale goes first and a large one last, so that nothing
+// overflows on the way.
+typedef struct {
+    uint32_t excess; // what the codes' offset adds to a sum
+    float early, late;
+} row_scaling;
+
+#if !FC_WIDE
+FC_INLINE vreal sum_as_floats(vreal sums, const row_scaling *row) {
+    return __builtin_convertvector((vi32)((vu32)sums - row->excess), vreal);
+}
+
+FC_INLINE vreal scale_sum(vreal sum, const row_scaling *row, vreal scales) {
+    return sum * row->early * scales * row->late;
+}
+#endif
 
 // c[i][j] = (c[i][j] if it `adds`) + (the sum over p of a[i * a_row + p] * b[p][j], in the order of p) + bias[j].
 typedef struct {
@@ -28,6 +46,11 @@ typedef struct {
     fetching fetch;
     const int64_t *starts, *offsets; // if given, a's element is at starts[i] + offsets[p]
     int64_t b_panel;                 // in bytes
+    // These finish the sums while they are in registers. They need whole panels.
+    const row_scaling *row_scales; // with these, sums of bytes become floats before the bias
+    const real *scales;
+    const real *residual; // laid out as c is, and added after the bias
+    bool rectifies;
 } panel_product;
 
 // One or two rows stream several panels side by side.
@@ -49,7 +72,8 @@ void stream_panels(const panel_product *p);
 FC_INLINE fetching fetch_evenly(const void *from, int64_t bytes, int64_t rows, int64_t depth) {
     const uint32_t strips = (uint32_t)(rows + TILE_ROWS - 1) / TILE_ROWS, rounds = (uint32_t)depth / UNROLLED_STEPS;
     const uint32_t strip = ((uint32_t)bytes + strips - 1) / strips;
-    return (fetching){from, rounds ? (strip + rounds - 1) / rounds : 0, strip, strips};
+    const uint32_t step = rounds ? (strip + rounds - 1) / rounds : 0;
+    return (fetching){from, step, strip, strips, step};
 }
 
 // One strip prefetches a little way ahead of itself, and several share the piece that follows theirs.

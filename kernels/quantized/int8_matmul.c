@@ -8,8 +8,9 @@
 #include "kernels/matmul/block.h"
 #include "kernels/quantized/blocks.h"
 #include "kernels/quantized/int8.h"
+#include "kernels/rows/hadamard.h"
 
-enum { X, CODES, SCALES, BIAS, RESIDUAL, OUT };
+enum { X, CODES, SCALES, BALANCE, BIAS, RESIDUAL, OUT };
 enum {
     BLOCK_COLUMNS = 2048,
     STREAMED_BLOCK_COLUMNS = 512,
@@ -31,8 +32,8 @@ typedef struct {
 // A block's rows of x, and the room that its product needs.
 typedef struct {
     int64_t bytes, rows;
-    real *words, *scales;
-    int32_t *excess;       // [run][row]: what the codes' offset adds to a sum
+    real *words, *rotated;
+    row_scaling *scales;   // [run][row]
     spill *spills;         // in the order of the pieces
     int64_t *spill_starts; // [piece][row], and one more
     real *panel, *sums, *earlier_runs;
@@ -47,8 +48,8 @@ static slab lay_out_slab(const plan *job, int64_t k, char *memory) {
     s.panel = place(memory, &s.bytes, INT8_PIECE * PANEL);
     s.sums = place(memory, &s.bytes, rows * SUMS_ROW * REAL_BYTES);
     s.words = place(memory, &s.bytes, rows * job->word_row * REAL_BYTES);
-    s.scales = place(memory, &s.bytes, rows * REAL_BYTES);
-    s.excess = place(memory, &s.bytes, (k / RUN + 1) * rows * 4);
+    s.rotated = place(memory, &s.bytes, operand(job->frame, BALANCE) ? k * REAL_BYTES : 0);
+    s.scales = place(memory, &s.bytes, (k / RUN + 1) * rows * (int64_t)sizeof(row_scaling));
     s.spill_starts = place(memory, &s.bytes, ((k / INT8_PIECE + 1) * rows + 1) * 8);
     s.spills = place(memory, &s.bytes, spills * (int64_t)sizeof(spill));
     s.earlier_runs = place(memory, &s.bytes, k > RUN ? rows * SUMS_ROW * REAL_BYTES : 0);
@@ -56,7 +57,7 @@ static slab lay_out_slab(const plan *job, int64_t k, char *memory) {
 }
 
 // It pads the codes with zeros to a whole vector. A NaN scale makes the whole output row NaN.
-FC_INLINE real quantize_row(fc_dtype dtype, int8_t *codes, const void *x, int64_t k) {
+FC_INLINE real quantize_row(fc_dtype dtype, int8_t *codes, const void *x, int64_t k, const void *next) {
     vreal largest[4] = {{0}}, poison[4] = {{0}}, last[4] = {{0}};
     const int64_t whole = k & -VECTOR_BYTES;
     for (int64_t at = whole; at < k; at += LANES)
@@ -80,7 +81,7 @@ FC_INLINE real quantize_row(fc_dtype dtype, int8_t *codes, const void *x, int64_
     }
     for (int64_t at = 0; at < whole; at += VECTOR_BYTES) {
         vreal values[4];
-        fetch_lines(element_at(dtype, x, at), k * dtype_size(dtype), VECTOR_BYTES * dtype_size(dtype));
+        fetch_lines(next, at * dtype_size(dtype), VECTOR_BYTES * dtype_size(dtype));
         UNROLL
         for (int v = 0; v < 4; v++) values[v] = load_some(dtype, x, at + v * LANES, LANES) * inverse;
         store_nearest_bytes(codes + at, values);
@@ -88,6 +89,19 @@ FC_INLINE real quantize_row(fc_dtype dtype, int8_t *codes, const void *x, int64_
     for (int v = 0; v < 4; v++) last[v] *= inverse;
     if (whole < k) store_nearest_bytes(codes + whole, last);
     return scale;
+}
+
+FC_INLINE int32_t sum_words(vi32 words) {
+    UNROLL
+    for (int bytes = VECTOR_BYTES / 2; bytes >= 4; bytes /= 2) words += (vi32)swap_blocks((vu8)words, bytes);
+    return words[0];
+}
+
+FC_INLINE int32_t sum_codes(const real *words, int64_t count) {
+    vi32 total = {0};
+    for (int64_t at = 0; at < count; at += LANES)
+        total += add_i16_pairs(multiply_byte_pairs(0x01010101 + (vi32){0}, (vi32)load_vector(words + at)));
+    return sum_words(total);
 }
 
 // Sums some words of a row, and spills from those that need it.
@@ -100,7 +114,7 @@ FC_INLINE int32_t scan_words(real *words, int64_t count, spill **spills) {
             total += add_i16_pairs(pairs);
             large |= (uint64_t)lane_bits((vi32)((vu16)pairs + 128 > 256) != 0) << at;
         }
-        for (; spills && large; large &= large - 1, ++*spills) {
+        for (; large; large &= large - 1, ++*spills) {
             const int64_t at = first + __builtin_ctzll(large);
             uint32_t word;
             memcpy(&word, words + at, 4);
@@ -109,26 +123,37 @@ FC_INLINE int32_t scan_words(real *words, int64_t count, spill **spills) {
             (*spills)->step = (uint32_t)at * PANEL * REAL_BYTES;
         }
     }
-    int32_t sum = 0;
-    for (int lane = 0; lane < LANES; lane++) sum += total[lane];
-    return sum;
+    return sum_words(total);
+}
+
+static real quantize_input(const fc_frame *frame, const slab *s, int64_t row, int8_t *codes) {
+    const fc_int8_matmul_params *p = frame->params;
+    const void *x = element_at(p->dtype, operand(frame, X), row * p->k), *next = element_at(p->dtype, x, p->k);
+    if (!operand(frame, BALANCE)) return WITH_DTYPE(p->dtype, quantize_row, codes, x, p->k, next);
+    rotate_runs(p->block_size, widened(p->dtype, x, p->k, s->rotated), operand(frame, BALANCE), s->rotated, p->k);
+    return quantize_row(FC_F32, codes, s->rotated, p->k, next);
 }
 
 static void quantize_slab(const plan *job, slab *s, int64_t first) {
-    const fc_int8_matmul_params *p = job->frame->params;
-    for (int64_t row = 0; row < s->rows; row++)
-        s->scales[row] = WITH_DTYPE(p->dtype, quantize_row, (int8_t *)(s->words + row * job->word_row),
-                                    element_at(p->dtype, operand(job->frame, X), (first + row) * p->k), p->k);
-    memset(s->excess, 0, (size_t)((p->k / RUN + 1) * s->rows) * 4);
+    const int64_t k = ((const fc_int8_matmul_params *)job->frame->params)->k;
+    for (int64_t row = 0; row < s->rows; row++) {
+        real *words = s->words + row * job->word_row;
+        const real scale = quantize_input(job->frame, s, first + row, (int8_t *)words);
+        for (int64_t step = 0; step == 0 || step < k; step += RUN) {
+            const int64_t count = job->kind == U8_WORDS ? ceil_div(min_i64(RUN, k - step), 4) : 0;
+            s->scales[step / RUN * s->rows + row] =
+                (row_scaling){CODE_OFFSET * (uint32_t)sum_codes(words + step / 4, count), scale < 1 ? scale : 1,
+                              scale < 1 ? 1 : scale};
+        }
+    }
     spill *spills = s->spills;
     int64_t *starts = s->spill_starts;
     *starts = 0;
-    for (int64_t step = 0; CODE_OFFSET > 0 && step < p->k; step += INT8_PIECE) {
-        const int64_t count = ceil_div(min_i64(INT8_PIECE, p->k - step), 4);
+    for (int64_t step = 0; job->kind == SMALL_U8_WORDS && step < k; step += INT8_PIECE) {
+        const int64_t count = ceil_div(min_i64(INT8_PIECE, k - step), 4);
         for (int64_t row = 0; row < s->rows; row++) {
-            s->excess[step / RUN * s->rows + row] +=
-                CODE_OFFSET * scan_words(s->words + row * job->word_row + step / 4, count,
-                                         job->kind == SMALL_U8_WORDS ? &spills : NULL);
+            s->scales[step / RUN * s->rows + row].excess +=
+                CODE_OFFSET * (uint32_t)scan_words(s->words + row * job->word_row + step / 4, count, &spills);
             *++starts = spills - s->spills;
         }
     }
@@ -157,17 +182,19 @@ FC_NOINLINE void add_spills(const panel_product *p, const spill *spills, const i
     }
 }
 
-// Steps [first, last) of `columns` columns, which are up to a panel or else as many as stream together.
+// Steps [first, last) of `columns` columns, which are up to a panel or else as many as stream together. `ending` says
+// where their sums go, and how the last piece finishes them.
 static void sum_run(const plan *job, const slab *s, int64_t column, int64_t columns, int64_t first, int64_t last,
-                    real *sums) {
+                    const panel_product *ending) {
     const fc_int8_matmul_params *params = job->frame->params;
     const int64_t row_bytes = params->packed ? round_up(params->k, 4) : params->k;
     const uint8_t *codes = (uint8_t *)operand(job->frame, CODES) + column * row_bytes;
-    panel_product p = {job->kind, .c = sums, .rows = s->rows, .columns = round_up(columns, PANEL)};
-    p.a_row = job->word_row, p.c_row = SUMS_ROW, p.b_panel = PANEL * row_bytes;
     const bool streams = params->packed && s->rows <= STREAMED_ROWS;
     for (int64_t step = first; step < last; step += INT8_PIECE) {
         const int64_t depth = min_i64(INT8_PIECE, last - step);
+        panel_product p = step + depth == last ? *ending : (panel_product){.c = ending->c, .c_row = ending->c_row};
+        p.kind = job->kind, p.rows = s->rows, p.columns = round_up(columns, PANEL);
+        p.a_row = job->word_row, p.b_panel = PANEL * row_bytes;
         p.a = s->words + step / 4, p.depth = ceil_div(depth, 4), p.adds = step > first;
         p.b = params->packed ? (const void *)(codes + step * PANEL) : s->panel;
         if (!params->packed)
@@ -187,20 +214,18 @@ FC_NOINLINE void settle_run(const slab *s, const block *work, int64_t run, const
     const int64_t columns = work->columns;
     for (int64_t row = 0; row < work->rows; row++) {
         const real *dots = s->sums + row * SUMS_ROW;
-        // A small scale goes first and a large one last, so that nothing overflows on the way.
-        const real scale = s->scales[row], early = scale < 1 ? scale : 1, late = scale < 1 ? 1 : scale;
-        const uint32_t excess = (uint32_t)s->excess[run * s->rows + row];
+        const row_scaling scaling = s->scales[run * s->rows + row];
         real *to = work->sums + row * work->sums_row;
         fetch_lines(to, 4 * work->sums_row * REAL_BYTES, FINISHED_COLUMNS * REAL_BYTES + 1);
         UNROLL_BY_4
         for (int64_t at = 0; at < columns; at += LANES) {
-            vreal sum = to_floats((vi32)((vu32)load(dots + at) - excess));
+            vreal sum = sum_as_floats(load(dots + at), &scaling);
             if (FC_UNLIKELY(!is_only)) {
                 real *earlier = s->earlier_runs + row * SUMS_ROW + at;
                 store(earlier, sum += run ? load(earlier) : splat(0));
                 if (!is_last) continue;
             }
-            store(to + at, sum * early * load(scales + at) * late + load(bias + at));
+            store(to + at, scale_sum(sum, &scaling, load(scales + at)) + load(bias + at));
         }
     }
 }
@@ -218,14 +243,22 @@ static void compute_columns(const plan *job, const slab *s, int64_t row, int64_t
     if (operand(job->frame, BIAS))
         widen(p->bias_dtype, bias, element_at(p->bias_dtype, operand(job->frame, BIAS), column), columns);
     if (p->k == 0) memset(s->sums, 0, (size_t)s->rows * SUMS_ROW * REAL_BYTES);
+    const bool in_tiles = direct && columns % PANEL == 0 && p->k > 0 && p->k <= RUN && job->kind != SMALL_U8_WORDS;
     for (int64_t first = 0; first == 0 || first < p->k; first += RUN) {
         for (int64_t at = 0, width; at < columns; at += width) {
             if (p->k > RUN / 8 && fc_interrupted()) return;
             width = columns - at >= job->width ? job->width : min_i64(PANEL, columns - at);
-            sum_run(job, s, column + at, width, first, min_i64(first + RUN, p->k), s->sums + at);
+            panel_product ending = {.c = s->sums + at, .c_row = SUMS_ROW};
+            if (in_tiles) {
+                ending = (panel_product){.c = work.sums + at, .c_row = p->n, .bias = bias + at};
+                ending.row_scales = s->scales, ending.scales = scales + at, ending.rectifies = p->activation == FC_RELU;
+                ending.residual = work.residual ? work.residual + at : NULL;
+            }
+            sum_run(job, s, column + at, width, first, min_i64(first + RUN, p->k), &ending);
         }
-        settle_run(s, &work, first / RUN, scales, bias);
+        if (!in_tiles) settle_run(s, &work, first / RUN, scales, bias);
     }
+    if (in_tiles) leave_to_tiles(&work);
     finish_rows(&work, 0, s->rows);
 }
 
@@ -251,9 +284,9 @@ fc_status FC_NAME(int8_matmul)(const fc_frame *frame) {
     job.word_row = padded_stride(ceil_div(p->k, 4));
     job.width = p->packed ? streamed_columns(p->m) : PANEL;
     const int64_t most_rows = clamp_i64(SLAB_ITEMS / 2 / job.word_row, FEWEST_SLAB_ROWS, PACKED_SLAB_ROWS);
-    const block_cut cut =
-        cut_product(p->m, p->n, most_rows / TILE_ROWS * TILE_ROWS,
-                    p->m <= STREAMED_ROWS ? STREAMED_BLOCK_COLUMNS : BLOCK_COLUMNS, job.width, fc_get_num_threads());
+    const block_cut cut = cut_product(p->m, p->n, most_rows / TILE_ROWS * TILE_ROWS,
+                                      p->m <= STREAMED_ROWS ? STREAMED_BLOCK_COLUMNS : BLOCK_COLUMNS, job.width,
+                                      fc_get_num_threads(), p->packed ? row_weight_against(1) : 1);
     job.block_rows = cut.rows;
     job.row_blocks = ceil_div(p->m, cut.rows), job.column_blocks = ceil_div(p->n, cut.columns);
     const double cycles = 100 + (double)(cut.rows + 2) * (double)cut.columns * (double)(p->k + 16) / (4 * LANES);

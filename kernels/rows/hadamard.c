@@ -1,6 +1,7 @@
 // The Walsh-Hadamard transform of each run of a row, in registers.
+#include "kernels/rows/hadamard.h"
+
 #include "kernels/convert.h"
-#include "kernels/routine.h"
 
 enum { X, SCALE, OUT, LONGEST_RUN = 128, TILE = 1024 };
 
@@ -8,6 +9,7 @@ FC_INLINE void transform(int size, const real *x, const real *scale, real *y, in
     const real unit = (real)(1 / sqrt(size));
     for (int64_t at = 0; at < count; at += size) {
         vreal run[LONGEST_RUN / LANES];
+        fetch_lines(x + at, 2048, size * REAL_BYTES);
         UNROLL
         for (int v = 0; v < size / LANES; v++) {
             run[v] = load(x + at + v * LANES) * (scale ? load(scale + at + v * LANES) * unit : splat(unit));
@@ -30,6 +32,15 @@ FC_INLINE void transform(int size, const real *x, const real *scale, real *y, in
     }
 }
 
+void rotate_runs(int64_t size, const real *x, const real *scale, real *y, int64_t count) {
+    if (size == 32)
+        transform(32, x, scale, y, count);
+    else if (size == 64)
+        transform(64, x, scale, y, count);
+    else
+        transform(LONGEST_RUN, x, scale, y, count);
+}
+
 static void transform_rows(const void *context, int64_t begin, int64_t end, void *scratch) {
     const fc_frame *frame = context;
     const fc_hadamard_params *p = frame->params;
@@ -43,12 +54,7 @@ static void transform_rows(const void *context, int64_t begin, int64_t end, void
                 widened(p->dtype, element_at(p->dtype, operand(frame, X), row * p->width + first), count, tile);
             void *out = element_at(p->dtype, operand(frame, OUT), row * p->width + first);
             real *y = p->dtype == REAL_DTYPE ? out : tile;
-            if (p->size == 32)
-                transform(32, x, scale, y, count);
-            else if (p->size == 64)
-                transform(64, x, scale, y, count);
-            else
-                transform(LONGEST_RUN, x, scale, y, count);
+            rotate_runs(p->size, x, scale, y, count);
             if (y == tile) narrow(p->dtype, out, tile, count);
         }
     }

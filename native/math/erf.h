@@ -40,6 +40,57 @@ FC_INLINE vreal error_function(vreal x) {
 #if FC_WIDE
 FC_INLINE vreal normal_tail_argument(vreal x) { return absolute(x) * 0.70710678118654752440; }
 FC_INLINE vreal normal_tail(vreal size) { return choose(size < 1, 1 - erf_below_one(size), erfc_above_one(size)) / 2; }
+#elif VECTOR_BYTES == 64
+static const float TAIL_PIECES[][32] = {{0x1p-1f,         0x1.9aecbap-2f,  0x1.3bf144p-2f,  0x1.d022p-3f,
+                                         0x1.44ed0cp-3f,  0x1.b0bdd2p-4f,  0x1.11a46ep-4f,  0x1.482a26p-5f,
+                                         0x1.74bcfap-6f,  0x1.90925p-7f,   0x1.96f4e4p-8f,  0x1.86903cp-9f,
+                                         0x1.61de12p-10f, 0x1.2e86e6p-11f, 0x1.e7db8ap-13f, 0x1.72d908p-14f,
+                                         0x1.09ad24p-15f, 0x1.66a51p-17f,  0x1.c805eap-19f, 0x1.11046p-20f,
+                                         0x1.33c88cp-22f, 0x1.469f12p-24f, 0x1.4639d8p-26f, 0x1.329f8p-28f,
+                                         0x1.0f2c8p-30f,  0x1.c342bap-33f, 0x1.6136f4p-35f, 0x1.040eecp-37f,
+                                         0x1.682d68p-40f, 0x1.d52684p-43f, 0x1.1f5738p-45f, 0},
+                                        {-0x1.988448p-2f,  -0x1.8bf296p-2f,  -0x1.6883bep-2f,  -0x1.345d5ep-2f,
+                                         -0x1.ef8e82p-3f,  -0x1.7610f4p-3f,  -0x1.0940cp-3f,   -0x1.6164a4p-4f,
+                                         -0x1.ba4b98p-5f,  -0x1.0402fp-5f,   -0x1.1f2ed4p-6f,  -0x1.29f9a6p-7f,
+                                         -0x1.2270bcp-8f,  -0x1.09f176p-9f,  -0x1.c983e6p-11f, -0x1.71b29ep-12f,
+                                         -0x1.18a2ap-13f,  -0x1.903dbp-15f,  -0x1.0c1df8p-16f, -0x1.517372p-18f,
+                                         -0x1.8efa92p-20f, -0x1.bb2404p-22f, -0x1.ce5dacp-24f, -0x1.c53116p-26f,
+                                         -0x1.a14842p-28f, -0x1.68ef7p-30f,  -0x1.254742p-32f, -0x1.bfb9a8p-35f,
+                                         -0x1.410b24p-37f, -0x1.b082b6p-40f, -0x1.11af34p-42f, 0},
+                                        {-0x1.b81d24p-17f, 0x1.8bf6e8p-5f,  0x1.68831ep-4f,  0x1.ce8c96p-4f,
+                                         0x1.ef8d0cp-4f,   0x1.d3935ep-4f,  0x1.8ddfacp-4f,  0x1.353688p-4f,
+                                         0x1.ba4a2ap-5f,   0x1.24833p-5f,   0x1.66fc04p-6f,  0x1.99bbeep-7f,
+                                         0x1.b3b212p-8f,   0x1.b0370ep-9f,  0x1.906782p-10f, 0x1.5ab042p-11f,
+                                         0x1.18bdf6p-12f,  0x1.a978b6p-14f, 0x1.2dd496p-15f, 0x1.910f36p-17f,
+                                         0x1.f33f68p-19f,  0x1.23304cp-20f, 0x1.3e6156p-22f, 0x1.465ab2p-24f,
+                                         0x1.39ad44p-26f,  0x1.1abe66p-28f, 0x1.de17bap-31f, 0x1.7b2b6ap-33f,
+                                         0x1.1a1eeap-35f,  0x1.89e75ep-38f, 0x1.0208d2p-40f, 0},
+                                        {0x1.11a54cp-4f,   0x1.eda636p-5f,   0x1.67d4f2p-5f,   0x1.67c254p-6f,
+                                         0x1.49783ap-14f,  -0x1.16a91p-6f,   -0x1.b839dep-6f,  -0x1.e4924ap-6f,
+                                         -0x1.b9977ep-6f,  -0x1.5ff4d4p-6f,  -0x1.f6fbb8p-7f,  -0x1.469e7p-7f,
+                                         -0x1.84a74p-8f,   -0x1.aa08fap-9f,  -0x1.afd92ep-10f, -0x1.95e3f2p-11f,
+                                         -0x1.62782p-12f,  -0x1.20189cp-13f, -0x1.b460f2p-15f, -0x1.3446bp-16f,
+                                         -0x1.969f0ap-18f, -0x1.f50db2p-20f, -0x1.2090dap-21f, -0x1.36d9p-23f,
+                                         -0x1.394a04p-25f, -0x1.2786b2p-27f, -0x1.04ff92p-29f, -0x1.afbd42p-32f,
+                                         -0x1.4e7f48p-34f, -0x1.e5a12ep-37f, -0x1.4a5b18p-39f, 0},
+                                        {-0x1.8d0c1ep-9f, -0x1.85fbb4p-7f, -0x1.49600ap-6f, -0x1.777414p-6f,
+                                         -0x1.489848p-6f, -0x1.bcce98p-7f, -0x1.89dd64p-8f, 0x1.d2203p-12f,
+                                         0x1.279844p-8f,  0x1.914524p-8f,  0x1.831932p-8f,  0x1.35937ep-8f,
+                                         0x1.b05d4p-9f,   0x1.0de4e6p-9f,  0x1.31751p-10f,  0x1.3bd8bap-11f,
+                                         0x1.2c269ap-12f, 0x1.071e5ap-13f, 0x1.aad4cp-15f,  0x1.410a6p-16f,
+                                         0x1.c0a2a2p-18f, 0x1.23979ep-19f, 0x1.60fe16p-21f, 0x1.8e56c6p-23f,
+                                         0x1.a356aep-25f, 0x1.9c1a4p-27f,  0x1.7a4742p-29f, 0x1.447d2ep-31f,
+                                         0x1.043afcp-33f, 0x1.865f1p-36f,  0x1.11ee94p-38f, 0}};
+
+// Permutes pick a polynomial for each quarter, which needs no exponential. From 7.625 on the tail is 0.
+FC_INLINE vreal normal_tail_argument(vreal x) { return lesser_of(absolute(x), splat(7.75f)); }
+FC_INLINE vreal normal_tail(vreal size) {
+    const vreal shift = splat(INTEGER_SHIFT / 4), piece = size + shift, r = size - (piece - shift);
+    vreal sum = look_up_in_two(TAIL_PIECES[4], (vi32)piece);
+    UNROLL
+    for (int power = 3; power >= 0; power--) sum = mul_add(sum, r, look_up_in_two(TAIL_PIECES[power], (vi32)piece));
+    return sum;
+}
 #else
 FC_INLINE vreal normal_tail_argument(vreal x) {
     const vreal size = absolute(x), fitted = lesser_of(splat(6), size);

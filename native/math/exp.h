@@ -60,6 +60,11 @@ FC_NOINLINE vreal exp_anywhere(vreal x, vreal tail) {
 }
 
 FC_INLINE vreal exponential(vreal x) {
+#if VECTOR_BYTES == 64
+    x = lesser_of(splat(EXP_FLAT_LIMIT), greater_of(splat(-EXP_FLAT_LIMIT), x));
+    const vreal n = mul_add(x, splat(LOG2_E), splat(INTEGER_SHIFT)) - INTEGER_SHIFT;
+    return times_power_of_two(1 + expm1_near_zero(mul_add(n, splat(-LN2_LOW), mul_add(n, splat(-LN2_HIGH), x))), n);
+#else
     const vint beyond = beyond_normal_exp(x);
     if (FC_UNLIKELY(any_set(beyond))) {
         // Masks make -inf and the like common, and those need no scaling.
@@ -68,4 +73,5 @@ FC_INLINE vreal exponential(vreal x) {
                       join_exp(split_exp(keep_where(~beyond, x), splat(0))));
     }
     return join_exp(split_exp(x, splat(0)));
+#endif
 }

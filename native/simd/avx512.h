@@ -18,6 +18,7 @@ FC_INLINE vreal lesser_of(vreal a, vreal b) { return TYPED(min)(a, b); }
 FC_INLINE vreal square_root(vreal x) { return TYPED(sqrt)(x); }
 FC_INLINE vreal round_even(vreal x) { return TYPED(roundscale)(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
 FC_INLINE vreal round_down(vreal x) { return TYPED(roundscale)(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC); }
+FC_INLINE vreal times_power_of_two(vreal x, vreal n) { return TYPED(scalef)(x, n); }
 FC_INLINE bool any_set(vint mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask); }
 FC_INLINE uint32_t lane_bits(vi32 mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask); }
 FC_INLINE vreal choose(vint mask, vreal a, vreal b) { return (vreal)((mask & (vint)a) | (~mask & (vint)b)); }
@@ -83,12 +84,34 @@ FC_INLINE vf32 dot_bf16(vf32 sums, vi32 a, vi32 b) {
     return sums;
 }
 
+// It belongs to dot_bf16's extension, rounds to nearest even, and flushes subnormals.
+FC_INLINE vu32 round_to_halves(vf32 low, vf32 high) {
+#ifdef FC_EMULATE_AVX512
+    return emulated_vcvtne2ps2bf16(high, low);
+#else
+    vu32 halves;
+    __asm__ volatile("vcvtne2ps2bf16 %2, %1, %0" : "=v"(halves) : "v"(high), "v"(low));
+    return halves;
+#endif
+}
+
 FC_INLINE vi32 dot_byte_pairs(vi32 sums, vi32 a, vi32 b) {
     return (vi32)((vu16)sums + (vu16)_mm512_maddubs_epi16((__m512i)a, (__m512i)b));
 }
+
+FC_INLINE void store_nearest_bytes(void *address, const vf32 x[4]) {
+    const __m512i low = _mm512_packs_epi32(_mm512_cvtps_epi32(x[0]), _mm512_cvtps_epi32(x[1]));
+    const __m512i high = _mm512_packs_epi32(_mm512_cvtps_epi32(x[2]), _mm512_cvtps_epi32(x[3]));
+    const vi32 order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+    _mm512_storeu_si512(address, _mm512_permutexvar_epi32((__m512i)order, _mm512_packs_epi16(low, high)));
+}
+
 FC_INLINE vi32 add_i16_pairs(vi32 x) { return (vi32)_mm512_madd_epi16((__m512i)x, _mm512_set1_epi16(1)); }
 FC_INLINE vi32 load_bytes_as_i32(const void *address) { return (vi32)_mm512_cvtepi8_epi32(_mm_loadu_si128(address)); }
 FC_INLINE vu8 look_up_bytes(vu8 table, vu8 indices) {
     return (vu8)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
 }
 FC_INLINE vf32 look_up_words(vf32 table, vi32 indices) { return _mm512_permutexvar_ps((__m512i)indices, table); }
+FC_INLINE vf32 look_up_in_two(const float table[32], vi32 indices) {
+    return _mm512_permutex2var_ps(_mm512_loadu_ps(table), (__m512i)indices, _mm512_loadu_ps(table + 16));
+}

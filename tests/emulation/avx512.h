@@ -11,6 +11,7 @@
 
 #define EMULATED static inline __attribute__((unused))
 typedef uint32_t words16 __attribute__((vector_size(64)));
+typedef int32_t signed_words16 __attribute__((vector_size(64)));
 typedef uint16_t halves16 __attribute__((vector_size(32)));
 typedef uint8_t bytes16 __attribute__((vector_size(16)));
 
@@ -65,6 +66,29 @@ EMULATED __m512 emulated_vdpbf16ps(__m512i sums, __m512i a, __m512i b) {
     return without_subnormals((words16)sums);
 }
 
+EMULATED words16 emulated_vcvtne2ps2bf16(__m512 high, __m512 low) {
+    union {
+        words16 all;
+        halves16 halves[2];
+    } both;
+    for (int half = 0; half < 2; half++) {
+        const words16 bits = (words16)without_subnormals((words16)(half ? high : low));
+        const words16 nan = (words16)((bits & 0x7FFFFFFF) > 0x7F800000), rounded = bits + 0x7FFF + (bits >> 16 & 1);
+        both.halves[half] = __builtin_convertvector(((nan & (bits | 0x400000)) | (~nan & rounded)) >> 16, halves16);
+    }
+    return both.all;
+}
+
+// SIMDe's overflows with the power, even where the product would not.
+#define SCALED(type, scale)                                                                                            \
+    static __attribute__((noinline, unused)) type emulated_##scale(type x, type n) {                                   \
+        for (size_t lane = 0; lane < sizeof x / sizeof x[0]; lane++)                                                   \
+            x[lane] = n[lane] == n[lane] ? __builtin_##scale(x[lane], (int)n[lane]) : n[lane];                         \
+        return x;                                                                                                      \
+    }
+SCALED(__m512, ldexpf)
+SCALED(__m512d, ldexp)
+
 #define BY_HALVES(field, function, x, mode)                                                                            \
     ({                                                                                                                 \
         emulated_vector v_ = {.field = x};                                                                             \
@@ -82,6 +106,9 @@ EMULATED __m512 emulated_vdpbf16ps(__m512i sums, __m512i a, __m512i b) {
 #undef _mm512_cvtepi32_epi8
 #undef _mm512_cvtepi8_epi32
 #undef _mm512_madd_epi16
+#undef _mm512_scalef_ps
+#undef _mm512_scalef_pd
+#undef _mm512_cvtps_epi32
 #undef _mm512_roundscale_ps
 #undef _mm512_roundscale_pd
 #define _mm512_maskz_loadu_epi8 emulated_masked_load
@@ -97,6 +124,9 @@ EMULATED __m512 emulated_vdpbf16ps(__m512i sums, __m512i a, __m512i b) {
 #define _mm512_cvtepi32_epi16(x) ((__m256i) __builtin_convertvector((words16)(x), halves16))
 #define _mm512_cvtepi32_epi8(x) ((__m128i) __builtin_convertvector((words16)(x), bytes16))
 #define _mm512_cvtepi8_epi32(x) ((__m512i) __builtin_convertvector((signed_bytes16)(x), words16))
+#define _mm512_scalef_ps emulated_ldexpf
+#define _mm512_scalef_pd emulated_ldexp
+#define _mm512_cvtps_epi32(x) ((__m512i) __builtin_convertvector(_mm512_roundscale_ps(x, 8), signed_words16))
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm512_roundscale_ps(x, mode) BY_HALVES(f32, _mm256_round_ps, x, mode)
 #define _mm512_roundscale_pd(x, mode) BY_HALVES(f64, _mm256_round_pd, x, mode)

@@ -5,11 +5,14 @@ from functools import partial
 from typing import Any
 
 from fuelcpu import ops
+from fuelcpu.ops._conv import PIXELS_MAX_POOL
 from fuelcpu.torch import _fused
 from fuelcpu.torch._aten.arrays import X, is_float, is_traced, moved, reshaped, strided, to, with_axis, without_axes
 from fuelcpu.torch._aten.pointwise import ne, where
 from fuelcpu.torch._aten.reductions import reduce
 from fuelcpu.torch._aten.table import Site, expect, translates
+
+_max_pool_of_pixels = PIXELS_MAX_POOL.public()
 
 
 def _pair(given: Any) -> Any:
@@ -104,6 +107,8 @@ def _for_maxima(x: X, kernel: Any, stride: Any, padding: Any, dilation: Any, cei
 def _max_pool(site: Site, x: X, *options: Any) -> list[X]:
     expect(1 not in site.used, "its indices are read")
     x, window = _for_maxima(x, *options)
+    if x.ndim == 4 and not x._value.form.is_dense and (pixels := moved(x, 1, -1))._value.form.is_dense:
+        return [moved(_max_pool_of_pixels(pixels, *window), -1, 1), None]
     return [_batched(ops.max_pool2d, x, *window, nan="propagate"), None]
 
 

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from fuelcpu import PackedWeight, ops
+from fuelcpu.ops._attention import ROUNDING_ATTENTION
 from fuelcpu.ops._products import PRODUCT
 from fuelcpu.torch import _fused
 from fuelcpu.torch._aten.arrays import (
@@ -22,9 +23,8 @@ from fuelcpu.torch._aten.arrays import (
 from fuelcpu.torch._aten.indexing import group_of_each_row
 from fuelcpu.torch._aten.pointwise import add, div, eq, lt, scaled, sub, where, wide
 from fuelcpu.torch._aten.table import Site, expect, translates
-from fuelcpu.torch._precision import run_length
 
-_general_product = PRODUCT.public()
+_general_product, _rounding_attention = PRODUCT.public(), ROUNDING_ATTENTION.public()
 
 
 @translates("mm bmm mv dot vdot")
@@ -45,11 +45,6 @@ def _add_product(site: Site, x: X, a: X, b: X, beta: float = 1, alpha: float = 1
 @translates(_fused.linear)
 def _linear(site: Site, x: X, weight: Any, bias: X) -> X:
     return ops.linear(x, weight, bias)
-
-
-@translates(_fused.rotated_linear)
-def _rotated_linear(site: Site, x: X, weight: PackedWeight, bias: X, balance: X) -> X:
-    return ops.linear(ops.hadamard(x, balance, run_length(x.shape[-1])), weight, bias)
 
 
 @translates("transformers::grouped_mm_fallback _grouped_mm")
@@ -91,10 +86,10 @@ def _scores(q: X, mask: X, causal: bool, scale: float | None) -> dict[str, Any]:
 
 
 @translates(_fused.attention)
-def _attention(site: Site, q: X, k: X, v: X, mask: X, causal: bool, scale: float | None) -> X:
+def _attention(site: Site, q: X, k: X, v: X, mask: X, causal: bool, scale: float | None, rounds: bool = False) -> X:
     # The next layer wants each token's heads side by side.
     out = blank((q.shape[0], q.shape[2], q.shape[1], v.shape[3]), q.dtype).swapaxes(1, 2)
-    return ops.attention(q, k, v, **_scores(q, mask, causal, scale), out=out)
+    return (_rounding_attention if rounds else ops.attention)(q, k, v, **_scores(q, mask, causal, scale), out=out)
 
 
 @translates("_scaled_dot_product_flash_attention_for_cpu")

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import fuelcpu
+from fuelcpu._core.runtime import rounding_pays
 from fuelcpu.torch import _frozen, _precision
 from tests.peers.backend.harness import assert_agree, checked, kernels, llama, reported, text
 
@@ -173,6 +174,27 @@ def test_pointwise_convolutions_become_layers_that_take_the_shortcut(stride, lay
     got = torch.compile(pooled, backend="fuelcpu", options={"precision": "int8"})(x)
     assert (got - pooled(x)).norm() < 0.02 * got.norm()
     assert packs.count("int8") == 2
+
+
+@pytest.mark.parametrize("ceil", [False, True])
+def test_images_stay_channels_last_through_a_max_pool(ceil):
+    unit = nn.Sequential(nn.Conv2d(3, 32, 3), nn.ReLU(), nn.MaxPool2d(3, 2, ceil_mode=ceil), nn.Conv2d(32, 32, 1))
+    report = checked(lambda x: unit(x).mean((2, 3)), torch.randn(2, 3, 12, 15), options=FROZEN)
+    assert kernels(report) == ["conv2d", "max_pool2d", "linear", "mean"] or ceil
+
+
+@pytest.mark.parametrize("precision", ["bf16", "int8"])
+def test_what_else_a_precision_narrows(precision):
+    """Convolutions, and for bf16 attention too, where the CPU gains from it."""
+
+    def error(function, x):
+        got, wanted = torch.compile(function, backend="fuelcpu", options={"precision": precision})(x), function(x)
+        return (got - wanted).norm() / wanted.norm()
+
+    x, attention = torch.randn(1, 32, 40, 16), nn.functional.scaled_dot_product_attention
+    for function, narrows in [(nn.Conv2d(32, 64, 3), True), (lambda x: attention(x, x / 4, x), precision == "bf16")]:
+        least, most = (1e-4, 1e-2) if narrows and rounding_pays() else (0, 1e-5)
+        assert least <= error(function, x) < most
 
 
 def test_mode_is_ignored():

@@ -67,3 +67,12 @@ def test_grouped_heads_and_masks(axis, hidden):
     report = checked(attend, torch.randn(2, 4, 5, 8), *torch.randn(2, 2, 2, 9, 8).unbind(), visible)
     (call,) = (step["call"] for step in report.steps if step["op"] == "attention")
     assert ("f32[2,2,9,8]" in call, "bool" in call) == (axis == 2, hidden == -math.inf)
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_factor_on_the_queries_joins_attentions_scale(is_shared):
+    def attend(x, k):
+        q = (scaled := x * 0.3).view(2, 20, 4, 8).transpose(1, 2).contiguous()
+        return F.scaled_dot_product_attention(q, k, k, scale=1.0), scaled.sum() if is_shared else None
+
+    assert ("mul" in kernels(checked(attend, torch.randn(2, 20, 32), torch.randn(2, 4, 9, 8)))) == is_shared
