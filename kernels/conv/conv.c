@@ -63,7 +63,8 @@ fc_status convolve_directly(convolution conv, int64_t tile_rows) {
     if (suits_panels(&conv))
         return suits_pointwise(&conv) && !tile_rows && !conv.rounds ? convolve_pointwise(&conv)
                                                                     : convolve_by_panels(&conv, tile_rows);
-    return suits_depthwise(&conv) && !tile_rows ? convolve_depthwise(&conv) : convolve_by_taps(conv, tile_rows);
+    if (!suits_depthwise(&conv) || tile_rows) return convolve_by_taps(conv, tile_rows);
+    return suits_depthwise_planes(&conv) ? convolve_depthwise_planes(&conv) : convolve_depthwise(&conv);
 }
 
 static fc_status convolve(const fc_conv_params *p, const convolution *conv, const real *transformed) {

@@ -76,6 +76,8 @@ enum { FILTER_PANEL_BYTES = 12 << 20 };
 #define convolve_pointwise FC_NAME(convolve_pointwise)
 #define suits_depthwise FC_NAME(suits_depthwise)
 #define convolve_depthwise FC_NAME(convolve_depthwise)
+#define suits_depthwise_planes FC_NAME(suits_depthwise_planes)
+#define convolve_depthwise_planes FC_NAME(convolve_depthwise_planes)
 #define mend_borders FC_NAME(mend_borders)
 #define suits_winograd FC_NAME(suits_winograd)
 #define convolve_by_winograd FC_NAME(convolve_by_winograd)
@@ -118,6 +120,8 @@ bool suits_pointwise(const convolution *conv); // among those that suit panels
 fc_status convolve_pointwise(const convolution *conv);
 bool suits_depthwise(const convolution *conv);
 fc_status convolve_depthwise(const convolution *conv);
+bool suits_depthwise_planes(const convolution *conv); // among those
+fc_status convolve_depthwise_planes(const convolution *conv);
 fc_status convolve_by_taps(convolution conv, int64_t tile_rows);
 
 // Cuts `w` into patches of about that many pixels, and says into how many parts the threads should cut the filters.

@@ -17,6 +17,25 @@ FC_INLINE vu32 load_codes(const void *from, int64_t count) {
     return widen_u16(load_i8_as_i16(from));
 }
 
+#define DEALT_TO_BLOCKS(lane) lane % 4 * (LANES / 4) + lane / 4
+
+// Four steps of a vector's worth of columns, as four vectors of words.
+FC_INLINE void zip_steps(const char *from, int64_t stride, real *panels, int64_t panel_items) {
+    vu8 steps[4];
+    UNROLL
+    for (int step = 0; step < 4; step++) {
+        const vu32 raw = (vu32)load_vector(from + step * stride);
+        fetch_lines(from + step * stride, 2 * STAGED_COLUMNS - 1, 1);
+        steps[step] = (vu8)__builtin_shufflevector(raw, raw, LANE_LIST(DEALT_TO_BLOCKS));
+    }
+    const vu8 early[] = {zip_low(1, steps[0], steps[1]), zip_high(1, steps[0], steps[1])};
+    const vu8 late[] = {zip_low(1, steps[2], steps[3]), zip_high(1, steps[2], steps[3])};
+    UNROLL
+    for (int v = 0; v < 4; v++)
+        store_vector(panels + v / PANEL_VECTORS * panel_items + v % PANEL_VECTORS * LANES,
+                     v % 2 ? zip_high(2, early[v / 2], late[v / 2]) : zip_low(2, early[v / 2], late[v / 2]));
+}
+
 FC_INLINE void stage_word_panels(step_kind kind, fc_dtype dtype, real *panels, matrix b, int64_t depth,
                                  int64_t columns) {
     const int steps = steps_in(kind), bits = 32 / steps;
@@ -28,7 +47,11 @@ FC_INLINE void stage_word_panels(step_kind kind, fc_dtype dtype, real *panels, m
         b = (matrix){gathered, dtype, false, STAGED_COLUMNS, 1};
     }
     for (int64_t word = 0; word < words; word++) {
-        for (int64_t column = 0; column < padded; column += LANES) {
+        int64_t column = 0;
+        for (; steps == 4 && 4 * word + 4 <= depth && column + VECTOR_BYTES <= columns; column += VECTOR_BYTES)
+            zip_steps((const char *)b.data + 4 * word * b.row + column, b.row,
+                      panels + column / PANEL * panel_stride(words) + word * PANEL, panel_stride(words));
+        for (; column < padded; column += LANES) {
             vu32 joined = {0};
             UNROLL
             for (int step = 0; step < steps; step++) {

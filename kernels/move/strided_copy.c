@@ -133,7 +133,9 @@ fc_status copy_strided(char *to, const char *from, const walk *space, int64_t it
 
     int dense_axis = p.outer.rank - 1;
     while (dense_axis >= 0 && p.outer.axes[dense_axis].stride[FROM] != p.item_bytes) dense_axis--;
-    bool crosses = dense_axis >= 0 && p.columns.stride[TO] == p.item_bytes && p.columns.stride[FROM] != 0;
+    // Items of a few cache lines gain nothing from tiles, and are written in order.
+    bool crosses = p.item_bytes < 2 * CACHE_LINE && dense_axis >= 0 && p.columns.stride[TO] == p.item_bytes &&
+                   p.columns.stride[FROM] != 0;
     const bool transposes = crosses && p.item_bytes <= 8;
     p.rows = crosses ? walk_remove(&p.outer, dense_axis) : walk_pop(&p.outer);
     p.streaming = transposes && total_bytes > fc_streaming_bytes();

@@ -38,7 +38,11 @@ FC_INLINE void copy_run(char *to, const char *from, int64_t bytes) {
             __asm__(""); // or the compiler turns the loop back into a call
         }
         if (at + VECTOR_BYTES < bytes) store_vector(to + at, load_vector(from + at));
-        store_vector(to + bytes - VECTOR_BYTES, load_vector(from + bytes - VECTOR_BYTES));
+        // A whole vector of 64 bytes would nearly always straddle two cache lines.
+        if (VECTOR_BYTES == 64 && (bytes - 1) % 64 < 32)
+            memcpy(to + bytes - 32, from + bytes - 32, 32);
+        else
+            store_vector(to + bytes - VECTOR_BYTES, load_vector(from + bytes - VECTOR_BYTES));
     } else {
         copy_few(to, from, bytes);
     }
