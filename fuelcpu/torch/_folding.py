@@ -84,7 +84,7 @@ def _merge_layers(layers: list[Node]) -> None:
     merged, start = inserted(first, _fused.linear, x, inserted(first, aten.cat.default, weights), bias), 0
     for layer, weight in zip(layers, weights, strict=True):
         end = start + example(weight).shape[0]
-        become(layer, aten.clone.default, inserted(layer, aten.slice.Tensor, merged, 1, start, end))
+        become(layer, aten.clone.default, inserted(layer, aten.slice.Tensor, merged, -1, start, end))
         start = end
 
 

@@ -88,12 +88,12 @@ def same_sizes(first: Any, second: Any) -> bool:
     return len(first) == len(second) and all(statically_known_true(a == b) for a, b in zip(first, second, strict=True))
 
 
-def inserted(before: Node, target: Any, *args: Any) -> Node:
+def inserted(before: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
     with before.graph.inserting_before(before):
-        node = before.graph.call_function(target, args)
+        node = before.graph.call_function(target, args, kwargs)
     examples = map_arg(args, example)
     with next(x for x in parts(examples) if isinstance(x, torch.Tensor)).fake_mode, torch.no_grad():
-        node.meta["val"] = target(*examples)
+        node.meta["val"] = target(*examples, **kwargs)
     return node
 
 

@@ -32,6 +32,7 @@ from fuelcpu.torch._options import Options
 from fuelcpu.torch._patterns import recognise
 from fuelcpu.torch._symbols import SYMBOLIC, Symbols
 from fuelcpu.torch._training import separate_draws
+from fuelcpu.torch._wanted_rows import keep_wanted_rows
 
 _SEEN_IN_THE_RESULT = ("dtype", "device", "layout", "pin_memory", "memory_format", "non_blocking")
 _READING_DATA = (aten._local_scalar_dense.default, aten.item.default)
@@ -82,6 +83,7 @@ class Survey:
         if rewrites:
             separate_draws(graph)
             recognise(graph)
+            keep_wanted_rows(graph)
         weights = [x for x in steady if options.freeze and x not in self.written and example(x).dtype in FLOATS]
         if weights:
             _folding.fold(graph, weights)

@@ -93,6 +93,7 @@ FC_INLINE int64_t slab_depth(int64_t rows) {
 
 typedef struct {
     int64_t rows, columns;
+    bool by_rows;
 } block_cut;
 
 // A layer's rows are best left with the thread that made them, since a packed weight is prefetched and they are not.
@@ -104,7 +105,7 @@ FC_INLINE block_cut cut_product(int64_t m, int64_t n, int64_t most_rows, int64_t
                                 int64_t ways, int64_t row_weight) {
     const bool by_rows = (row_weight * m > n && m >= 8 * TILE_ROWS * ways) || n < ways * PANEL;
     return (block_cut){min_i64(shared_part(m, most_rows, TILE_ROWS, by_rows ? ways : 1), m),
-                       shared_part(n, most_columns, width, by_rows ? 1 : ways)};
+                       shared_part(n, most_columns, width, by_rows ? 1 : ways), by_rows};
 }
 
 FC_INLINE real *staged_b(const block *work) { return work->staging + STAGING_ITEMS - STAGED_PANELS_ITEMS; }

@@ -21,7 +21,7 @@ enum {
 typedef struct {
     products all;
     block_method *method;
-    bool ordinary, rounds;
+    bool ordinary, rounds, by_rows;
     int64_t block_rows, block_columns, row_blocks, column_blocks, column_unit;
     int64_t sums_row, sums_items;
     // For a deep product: the block in hand, and its pieces' sums.
@@ -32,8 +32,11 @@ typedef struct {
 // `bias` has room for a block's widened bias.
 static block block_at(const plan *job, int64_t item, real *bias) {
     const fc_matmul_params *p = job->all.frame->params;
-    const int64_t down = item % job->row_blocks, rest = item / job->row_blocks;
-    const int64_t across = rest % job->column_blocks, batch = rest / job->column_blocks;
+    // A thread's items are neighbours, and share their rows or their columns.
+    const int64_t batch = item / (job->row_blocks * job->column_blocks),
+                  within = item - batch * job->row_blocks * job->column_blocks;
+    const int64_t down = job->by_rows ? within / job->column_blocks : within % job->row_blocks;
+    const int64_t across = job->by_rows ? within % job->column_blocks : within / job->row_blocks;
     const int64_t row = part_start(job->all.m, job->row_blocks, TILE_ROWS, down);
     const int64_t column = part_start(p->n, job->column_blocks, job->column_unit, across);
     walk_cursor at;
@@ -164,7 +167,7 @@ static fc_status pack_if_reused(plan *job, int64_t n, int64_t k) {
 
 static void cut_blocks(plan *job, int64_t n, bool deep, int64_t ways) {
     const int64_t m = job->block_rows = job->all.m;
-    job->column_unit = PANEL;
+    job->column_unit = PANEL, job->by_rows = false;
     if (job->method == compute_row_major) {
         job->block_columns = shared_part(n, m <= TILE_ROWS ? 16384 / REAL_BYTES : 32 * PANEL, PANEL, ways);
     } else if (job->method == compute_dots || (job->all.b.packed && m <= STREAMED_ROWS)) {
@@ -176,7 +179,7 @@ static void cut_blocks(plan *job, int64_t n, bool deep, int64_t ways) {
         const int64_t most_rows = deep ? DEEP_BLOCK_ROWS : light ? LIGHT_BLOCK_ROWS : slab_rows;
         const block_cut cut = cut_product(m, n, most_rows, deep ? DEEP_BLOCK_COLUMNS : BLOCK_COLUMNS, PANEL, ways,
                                           job->all.b.packed ? row_weight_against(dtype_size(job->all.b.dtype)) : 1);
-        job->block_rows = cut.rows, job->block_columns = cut.columns;
+        job->block_rows = cut.rows, job->block_columns = cut.columns, job->by_rows = cut.by_rows && job->all.b.packed;
     }
     job->row_blocks = ceil_div(job->all.m, job->block_rows);
     job->column_blocks = ceil_div(n, job->block_columns);

@@ -76,3 +76,36 @@ def test_a_factor_on_the_queries_joins_attentions_scale(is_shared):
         return F.scaled_dot_product_attention(q, k, k, scale=1.0), scaled.sum() if is_shared else None
 
     assert ("mul" in kernels(checked(attend, torch.randn(2, 20, 32), torch.randn(2, 4, 9, 8)))) == is_shared
+
+
+def linear_rows(report):
+    return [step["flops"] // (2 * 8 * 8) for step in report.steps if step["op"] == "linear"]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("ending", "rows"),
+    [
+        (lambda y, _: y[:, 0], 2),
+        (lambda y, _: y[:, -1].view(2, 2, 4), 2),
+        (lambda y, _: y[:, -2:, :], 4),
+        (lambda y, _: y[:, 1:3] + 1, 4),
+        (lambda y, _: y[:, ::2], 10),
+        (lambda y, _: y[0], 10),
+        (lambda y, _: y.softmax(1)[:, 0], 10),
+        (lambda y, _: y.view(5, 2, 8)[:, 0], 10),
+        (lambda y, _: (y[:, 0], y), 10),
+        (lambda y, hidden: (y[:, 0], hidden), 10),
+        (lambda y, _: y[:, 0].as_strided((2, 2), (8, 1)), 10),
+    ],
+)
+def test_only_the_wanted_tokens_take_the_last_layers(ending, rows, dynamic):
+    layer, norm = torch.nn.Linear(8, 8), torch.nn.LayerNorm(8)
+
+    def block(x, table):
+        hidden = F.gelu(layer(x + table), approximate="tanh")
+        return ending(norm(rms(hidden) * table[0] + x), hidden)
+
+    with torch.no_grad():
+        report = checked(block, torch.randn(2, 5, 8), torch.randn(5, 8), dynamic=dynamic)
+    assert linear_rows(report) == [rows] or (dynamic and rows == 4)  # A symbolic length may cut a range short.
