@@ -274,7 +274,7 @@ typedef enum { FC_BY_MATMUL, FC_BY_QMATMUL, FC_BY_NF4_MATMUL, FC_BY_INT8_MATMUL 
 // x [tokens, k], or with `own_rows` [tokens, slots, k]; each expert's weight, end to end; their scales?; bias?
 // [experts, n]; ids [tokens, slots]; out [tokens, slots, n]
 typedef struct {
-    int64_t product, format, block_size, packed, ordinary, dtype, weight_dtype, bias_dtype, index_dtype;
+    int64_t product, format, block_size, packed, ordinary, rounds, dtype, weight_dtype, bias_dtype, index_dtype;
     int64_t experts, tokens, slots, own_rows, n, k;
     double scale; // 0 for none
 } fc_grouped_linear_params;

@@ -39,6 +39,8 @@ FITS = {
     ),
     # 2^f = 1 + f P(f), for the scans' decays, where it is the error relative to 2^f - 1 that builds up
     "DECAY": Fit(lambda f: (2**f - 1) / f, lambda f: f / (2**f - 1), -0.5, 0.5, {"f64": 7}),
+    # 2^f, for weights that are then rounded to bf16
+    "ROUGH_EXP2": Fit(lambda f: 2**f, lambda f: 2**-f, 0, 1, {"f32": 4}),
     # log(1 + w) = s P(s^2) with s = w / (2 + w), for w up to 1 in the scans' softplus
     "SOFTPLUS": Fit(lambda z: 2 * mp.atanh(mp.sqrt(z)) / mp.sqrt(z), lambda z: 0.5, 0, 1 / 9, {"f64": 6}),
     # log(1 + f) = f + f^2 P(f)

@@ -177,7 +177,7 @@ PANEL_ROWS = _bytes("panel_rows", "panels indices")
 
 GROUPED_LINEAR = Routine(
     "grouped_linear", "x w scales? bias? ids", _times(2, "tokens slots n k"),
-    "product format block_size packed ordinary scale", key="T T i64 T",
+    "product format block_size packed ordinary rounds scale", key="T T i64 T",
 )  # fmt: skip
 
 # These share one struct.

@@ -185,7 +185,7 @@ class PackedWeight:
         outputs, inputs, *taps = w.shape
         if inputs < 2 or not w.size:
             return (w,)
-        rounds = self._coding.rounds
+        rounds = self._coding.rounds and w.ndim == 4
         together = 2 if (rounds or short_name(w.dtype) == "bf16") and _pairs_channels(inputs) else 1
         steps = w.reshape(outputs, inputs // together, together, -1).mT.reshape(outputs, -1)
         panels = self._dense_panels(cast(steps, "bf16") if rounds else steps)
@@ -271,9 +271,9 @@ class PackedWeight:
 
 
 def pack_for_rounding(w: Operand) -> PackedWeight:
-    """A layer's weight in bf16, or f32 filters, whose products also round an f32 input where that is faster."""
+    """A layer's or experts' weights in bf16, or f32 filters, whose products also round an f32 input where that is faster."""
     w, packed = intake("w", w), object.__new__(PackedWeight)
-    packed._lay_out(w, w.ndim == 2 or (w.ndim == 4 and _pairs_channels(w.shape[1])))
+    packed._lay_out(w, w.ndim < 4 or _pairs_channels(w.shape[1]))
     return packed
 
 

@@ -202,7 +202,7 @@ def _grouped(x: Spec, w: Spec, _scales: Any, bias: Spec | None, ids: Spec, codin
         fields["weight_dtype"] = w.companion_tag(x.tag())
     if bias:
         bias.expect_shape((experts, n))
-    fields |= {"packed": coding.packed, "ordinary": coding.ordinary} if coding else {}
+    fields |= {"packed": coding.packed, "ordinary": coding.ordinary, "rounds": coding.rounds} if coding else {}
     fields |= {"experts": experts, "tokens": math.prod(ids.shape[:-1]), "slots": ids.shape[-1], "n": n, "k": k}
     fields["bias_dtype"] = bias.companion_tag(x.tag()) if bias else x.tag()
     return Call(routines.GROUPED_LINEAR, fields, (*ids.shape, n), x.dtype)

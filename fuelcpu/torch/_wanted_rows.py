@@ -84,7 +84,6 @@ def keep_wanted_rows(graph: Graph) -> None:
             continue
         if cut.target is aten.select.int:
             _narrow(cut, bounds[0], bounds[0] + 1 or None)
-        elif bounds[2] == 1 and type(count := example(cut).shape[1]) is int and count > 0:
-            if not same_sizes([count], example(x).shape[1:2]):
-                _narrow(cut, *bounds[:2])
+        elif bounds[2] == 1 and type(count := example(cut).shape[1]) is int and count > 0 and not _is_reshape(cut):
+            _narrow(cut, *bounds[:2])
     drop_unused(graph)

@@ -13,7 +13,7 @@ enum {
     // Up to this many rows, the head dimension fills the lanes. Beyond it the rows do.
     FEW_QUERY_ROWS = PANEL < 32 ? 8 : 16,
     KEY_TILE = 16 * TILE_ROWS,
-    QUERY_TILE = 192,
+    QUERY_TILE = PANEL == 64 ? 384 : 192,
 };
 
 typedef struct {
@@ -181,24 +181,32 @@ FC_INLINE vreal with_mask(vreal score, vreal bias) { return choose(bias == -INFI
 
 // e^x for x <= 0, and 0 where that is not normal. One step of reduction errs by 2e-9 |x| in f32, far less than the
 // rounding of the score that x comes from.
-FC_INLINE vreal exp_by_terms(int terms, vreal x) {
+FC_INLINE vreal exp_weight(vreal x) {
 #if FC_WIDE || !HAS_FMA
     return exp_nonpositive(x, 0);
 #else
     const vreal shift = splat(INTEGER_SHIFT + EXPONENT_BIAS);
     x = greater_of(splat(-EXPONENT_BIAS * LN2), x);
-    vreal shifted = mul_add(x, splat(LOG2_E), shift), r = mul_add(shifted - shift, splat(-LN2), x),
-          sum = splat(EXP[terms - 1]);
+    vreal shifted = mul_add(x, splat(LOG2_E), shift), r = mul_add(shifted - shift, splat(-LN2), x), sum = splat(EXP[4]);
     UNROLL
-    for (int term = terms - 2; term >= -2; term--) sum = mul_add(sum, r, splat(term < 0 ? 1 : EXP[term]));
+    for (int term = 3; term >= -2; term--) sum = mul_add(sum, r, splat(term < 0 ? 1 : EXP[term]));
     return sum * (vreal)((vbits)shifted << FRACTION_BITS);
 #endif
 }
 
-FC_INLINE vreal exp_weight(vreal x) { return exp_by_terms(5, x); }
-
-// It errs by 6e-5, a thirtieth of the rounding to bf16 that follows.
-FC_INLINE vreal rough_exp_weight(vreal x) { return exp_by_terms(3, x); }
+// It errs by 8e-5, far less than the rounding to bf16 that follows.
+FC_INLINE vreal rough_exp_weight(vreal x) {
+#if VECTOR_BYTES == 64 && !FC_WIDE
+    static const real ROUGH_EXP2[] = {0x1.fff632p-1f, 0x1.644452p-1f, 0x1.cefc12p-3f, 0x1.3f9674p-4f};
+    const vreal power = greater_of(splat(-200), x * LOG2_E), whole = round_down(power), f = power - whole;
+    vreal sum = splat(ROUGH_EXP2[3]);
+    UNROLL
+    for (int term = 2; term >= 0; term--) sum = mul_add(sum, f, splat(ROUGH_EXP2[term]));
+    return times_power_of_two(sum, whole);
+#else
+    return exp_weight(x);
+#endif
+}
 
 // While a row has seen nothing its maximum is -inf, and -inf minus itself would be NaN.
 FC_INLINE vreal softmax_shift(vreal maximum) { return choose(maximum == -INFINITY, splat(0), maximum); }

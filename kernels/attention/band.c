@@ -171,15 +171,22 @@ FC_INLINE void weigh_columns(int vectors, bool in_words, band *b, int64_t column
         shifts[v] = softmax_shift(tops[v][0]);
         sums[v] = splat(0);
     }
-    for (int64_t key = 0; in_words && key < count; key += 2) {
+    for (int64_t pair = 0; in_words && pair < count / 2; pair++) {
         UNROLL
         for (int v = 0; v < vectors; v++) {
-            const real *both = scores + key * stride + column + v * LANES;
-            const vreal earlier = rough_exp_weight(load(both) - shifts[v]);
-            const vreal later = key + 1 < count ? rough_exp_weight(load(both + stride) - shifts[v]) : splat(0);
-            store(weights + key / 2 * stride + column + v * LANES, rounded_steps(earlier, later));
+            const int64_t at = pair * stride + column + v * LANES;
+            const vreal earlier = rough_exp_weight(load(scores + at + pair * stride) - shifts[v]);
+            const vreal later = rough_exp_weight(load(scores + at + (pair + 1) * stride) - shifts[v]);
+            store(weights + at, rounded_steps(earlier, later));
             sums[v] = sums[v] + earlier + later;
         }
+    }
+    UNROLL
+    for (int v = 0; v < vectors; v++) {
+        if (!in_words || count % 2 == 0) break;
+        const vreal last = rough_exp_weight(load(scores + (count - 1) * stride + column + v * LANES) - shifts[v]);
+        store(weights + count / 2 * stride + column + v * LANES, rounded_steps(last, splat(0)));
+        sums[v] += last;
     }
     for (int64_t at = column; !in_words && at < count * stride; at += stride) {
         UNROLL

@@ -44,9 +44,18 @@ static fc_status multiply_rows(const fc_frame *frame, int64_t expert, void *x, v
     if (p->product == FC_BY_INT8_MATMUL) return FC_NAME(int8_matmul)(&(fc_frame){bytes, 7, &coded, frame->error});
 #endif
     const fc_buffer plain[] = {input, weight, bias, {0}, result};
-    const fc_matmul_params dense = {
-        p->dtype,  p->weight_dtype, p->bias_dtype,  .b_packed = p->packed, .b_ordinary = p->ordinary, .m = rows,
-        .n = p->n, .k = p->k,       .a = {p->k, 1}, .b = {1, p->k},        .b_scale = p->scale};
+    const fc_matmul_params dense = {p->dtype,
+                                    p->weight_dtype,
+                                    p->bias_dtype,
+                                    .b_packed = p->packed,
+                                    .b_ordinary = p->ordinary,
+                                    .m = rows,
+                                    .n = p->n,
+                                    .k = p->k,
+                                    .a = {p->k, 1},
+                                    .b = {1, p->k},
+                                    .b_scale = p->scale,
+                                    .rounds = p->rounds};
     return FC_NAME(matmul)(&(fc_frame){plain, 5, &dense, frame->error});
 }
 

@@ -46,6 +46,13 @@ def test_a_layer_rounds_its_input_where_that_pays(m, n, k, activation, every_lev
     assert_same_bits(RESIDUAL_LAYER.body(x[-1:], packed, bias, residual[-1:], activation), got[-1:])
 
 
+def test_experts_round_as_layers_do(every_level):
+    new = Inputs("f32")
+    x, w, ids = new(30, 64), new(3, 70, 64, dtype="bf16"), new.indices(3, 30, 2)
+    expected = reference.grouped_linear(rounded(x) if rounding_pays() else x, w.astype(np.float32), ids)
+    assert_close(ops.grouped_linear(x, pack_for_rounding(w), ids), expected, slack=32)
+
+
 def test_rounding_keeps_odd_depths_and_special_values(every_level):
     new = Inputs("f32")
     x, w = rounded(new(30, 259)), new(64, 259, dtype="bf16")
