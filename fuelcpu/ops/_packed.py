@@ -271,7 +271,7 @@ class PackedWeight:
 
 
 def pack_for_rounding(w: Operand) -> PackedWeight:
-    """A layer's or experts' weights in bf16, or f32 filters, whose products also round an f32 input where that is faster."""
+    """Weights in bf16, or f32 filters, whose products also round an f32 input where that is faster."""
     w, packed = intake("w", w), object.__new__(PackedWeight)
     packed._lay_out(w, w.ndim < 4 or _pairs_channels(w.shape[1]))
     return packed

@@ -8,9 +8,11 @@
     DEFINE_TILE(kind##_5, true, kind, 5, PANEL_VECTORS, false, true)                                                   \
     DEFINE_TILE(kind##_6, true, kind, 6, PANEL_VECTORS, false, true)                                                   \
     DEFINE_TILE(kind##_wide_1, true, kind, 1, STREAMED_VECTORS, false, true)                                           \
-    DEFINE_TILE(kind##_wide_2, true, kind, 2, STREAMED_VECTORS / 2, false, true)
+    DEFINE_TILE(kind##_wide_2, true, kind, 2, WIDE_VECTORS(2), false, true)                                            \
+    DEFINE_TILE(kind##_wide_3, true, kind, WIDE_ROWS, WIDE_VECTORS(WIDE_ROWS), false, true)
 #define LIST_KIND(kind)                                                                                                \
-    [kind] = {{kind##_2, kind##_2, kind##_3, kind##_4, kind##_5, kind##_6}, {kind##_wide_1, kind##_wide_2}},
+    [kind] = {{kind##_2, kind##_2, kind##_3, kind##_4, kind##_5, kind##_6},                                            \
+              {kind##_wide_1, kind##_wide_2, WIDE_ROWS > 2 ? kind##_wide_3 : NULL}},
 
 #if HAS_BF16_DOT
 #define EACH_BF16_KIND(X) X(BF16_STEPS) X(BF16_WORDS)

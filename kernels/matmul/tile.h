@@ -63,10 +63,11 @@ FC_INLINE void fetch_to_l2(const char *address, int64_t ahead) {
     __builtin_prefetch((const void *)((uintptr_t)address + (uintptr_t)ahead), 0, 2);
 }
 
-// With 64-byte vectors, one row reads memory faster on the hardware's prefetching alone.
+// With 64-byte vectors, panels side by side are read faster on the hardware's prefetching alone.
 FC_INLINE void fetch_round(tile_shape shape, const char *fetch, int64_t bytes, int64_t b_panel) {
     if (VECTOR_BYTES == 64) {
-        for (int64_t line = 0; shape.height > 1 && line < bytes; line += CACHE_LINE) fetch_to_l2(fetch, line);
+        for (int64_t line = 0; shape.vectors <= PANEL_VECTORS && line < bytes; line += CACHE_LINE)
+            fetch_to_l2(fetch, line);
         return;
     }
     UNROLL

@@ -53,9 +53,12 @@ typedef struct {
     bool rectifies;
 } panel_product;
 
-// One or two rows stream several panels side by side.
+// A few rows stream several panels side by side.
+enum { WIDE_ROWS = VECTOR_BYTES == 64 ? 3 : 2 };
+#define WIDE_VECTORS(rows) (VECTOR_BYTES == 64 ? STREAMED_VECTORS : STREAMED_VECTORS / (rows))
+
 FC_INLINE int64_t streamed_columns(int64_t rows) {
-    return rows <= 2 ? max_i64(STREAMED_VECTORS / rows * LANES, PANEL) : PANEL;
+    return rows <= WIDE_ROWS ? max_i64(WIDE_VECTORS(rows) * LANES, PANEL) : PANEL;
 }
 
 #define multiply_panel FC_NAME(multiply_panel)
