@@ -1,6 +1,7 @@
 // The micro-kernel of large products and convolutions. Strips of a pass over one piece of b, which stays in the cache,
 // and between them they prefetch the next.
 #pragma once
+#include "kernels/matmul/panels.h"
 #include "kernels/matmul/steps.h"
 
 enum {
@@ -79,9 +80,10 @@ FC_INLINE fetching fetch_evenly(const void *from, int64_t bytes, int64_t rows, i
     return (fetching){from, step, strip, strips, step};
 }
 
-// One strip prefetches a little way ahead of itself, and several share the piece that follows theirs.
+// One strip prefetches a little way ahead of itself, and several share what lies a whole piece on.
 FC_INLINE fetching fetch_streamed(const panel_product *p) {
     const int64_t bytes = p->depth * step_bytes(p->kind);
-    const int64_t ahead = p->rows > TILE_ROWS ? bytes : PANEL * REAL_BYTES * (p->rows > 2 ? 32 : UNROLLED_STEPS);
+    const int64_t ahead = p->rows > TILE_ROWS ? DEPTH_BLOCK * step_bytes(p->kind)
+                                              : PANEL * REAL_BYTES * (p->rows > 2 ? 32 : UNROLLED_STEPS);
     return fetch_evenly((const void *)((uintptr_t)p->b + (uintptr_t)ahead), bytes, p->rows, p->depth);
 }
