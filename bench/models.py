@@ -13,7 +13,7 @@ import torch
 import transformers
 from contest import arguments, take_turns
 
-PEERS = ["eager", "inductor", "onnxruntime", "onnxruntime int8", "openvino"]
+PEERS = ["eager", "inductor", "onnxruntime", "onnxruntime int8", "openvino", "openvino bf16"]
 OURS = ["fuelcpu", "fuelcpu bf16", "fuelcpu int8"]
 TIERS = {"exact": 1e-4, "fast": 4e-2}
 MODELS: dict[str, Any] = {
@@ -66,11 +66,12 @@ def with_onnxruntime(model: Any, inputs: Any, precision: str, threads: int) -> C
     return lambda: session.run(None, named)[0]
 
 
-def with_openvino(model: Any, inputs: Any, threads: int) -> Callable[[], Any]:
+def with_openvino(model: Any, inputs: Any, precision: str, threads: int) -> Callable[[], Any]:
     import openvino
 
     graph = openvino.convert_model(model, example_input=inputs, input=[[*x.shape] for x in inputs])
-    ready = openvino.compile_model(graph, "CPU", {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"})
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": precision or "f32"}
+    ready = openvino.compile_model(graph, "CPU", settings)
     return lambda: ready([x.numpy() for x in inputs], share_inputs=True, share_outputs=True)[0]
 
 
@@ -86,7 +87,7 @@ def prepared(contender: str, case: str, threads: int) -> Callable[[], Any]:
     if name == "onnxruntime":
         return with_onnxruntime(model, inputs, precision, threads)
     if name == "openvino":
-        return with_openvino(model, inputs, threads)
+        return with_openvino(model, inputs, precision, threads)
     if name == "fuelcpu":
         model.compile(backend="fuelcpu", options={"freeze": True, "precision": precision or None})
     else:
@@ -114,16 +115,19 @@ def main() -> None:
     peers, ours = ([name for name in side if name not in args.without] for side in (PEERS, OURS))
     columns = [f"{tier}: {what}" for tier in TIERS for what in ("best peer", "ours", "ratio")]
     print("| model | eager |", " | ".join(columns), "|\n|" + " --- |" * (2 + len(columns)))
+    ratios: dict[str, list[float]] = {tier: [] for tier in TIERS}
     for case in (case for case in MODELS if args.k in case):
         rounds = take_turns(measure, peers + ours, case, args.threads)
         wanted, times = rounds["eager"][0][1], {name: 1e3 * min(x[0] for x in runs) for name, runs in rounds.items()}
         errors = {name: np.linalg.norm(runs[0][1] - wanted) / np.linalg.norm(wanted) for name, runs in rounds.items()}
         row = [case, f"{times['eager']:.3g} ms"]
-        for limit in TIERS.values():
+        for tier, limit in TIERS.items():
             best = [min((x for x in side if errors[x] <= limit), key=times.__getitem__) for side in (peers, ours)]
             row += [f"{x} {times[x]:.3g} ms, error {errors[x]:.0e}" for x in best]
-            row.append(f"{times[best[0]] / times[best[1]]:.2f}")
+            ratios[tier].append(times[best[0]] / times[best[1]])
+            row.append(f"{ratios[tier][-1]:.2f}")
         print("|", " | ".join(row), "|", flush=True)
+    print(*(f"{tier}: {statistics.geometric_mean(found):.2f}" for tier, found in ratios.items() if found), sep=", ")
 
 
 if __name__ == "__main__":

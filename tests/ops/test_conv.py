@@ -212,3 +212,19 @@ def test_max_pooling_may_propagate_nan(isa, window):
     got = ops.max_pool2d(x, *window, nan="propagate")
     assert 0 < np.isnan(got).mean() < 0.5
     np.testing.assert_array_equal(got, reference.max_pool2d(x, *window, nan="propagate"))
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f64", "bf16"])
+@pytest.mark.parametrize(
+    ("size", "taps", "padding"),
+    [((8, 26), 3, 1), ((13, 37), 5, ((0, 3), (4, 1))), ((21, 530), 3, 0), ((3, 2), 3, ((4, 5), (20, 9)))],
+)
+def test_wide_depthwise_planes_have_the_bits_of_pixels(size, taps, padding, dtype, isa):
+    new = Inputs(dtype)
+    x, w, bias = guarded(new(2, 17, *size)), new(17, 1, taps, taps), new(17)
+    w[3, 0, 0, 0] = np.inf
+    options = {"padding": padding, "groups": 17, "activation": "relu"}
+    expected = reference.conv2d(x, w, bias, **options)
+    got = ops.conv2d(x, w, bias, **options, out=guarded(poisoned(expected.astype(x.dtype, "C")), writable=True))
+    assert_close(got, expected, slack=32)
+    assert_same_bits(got, ops.conv2d(np.moveaxis(x, 1, -1), w, bias, **options, layout="b01f_oi01_bf01"))

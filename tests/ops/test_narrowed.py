@@ -72,6 +72,16 @@ def test_a_rotating_layer_is_its_two_ops(m, n, k, size, dtype, every_level):
     assert_same_bits(got, apart)
 
 
+@pytest.mark.parametrize("format", [None, "int8"])
+@pytest.mark.parametrize(("m", "n", "k"), [(3, 256, 1100), (17, 192, 40), (50, 128, 1100), (50, 200, 64)])
+def test_a_layer_takes_a_residual_with_the_bits_of_an_add(m, n, k, format, every_level):
+    new = Inputs("f32")
+    x, w, bias, residual = new(m, k), new(n, k), new(n), guarded(new(m, n))
+    w = ops.pack(ops.quantize(w, format) if format else w)
+    got = on_any_threads(RESIDUAL_LAYER.body, x, w, bias, residual, "relu", like=residual)
+    assert_same_bits(got, ops.relu(ops.add(ops.linear(x, w, bias), residual)))
+
+
 def test_a_rotation_must_fit_its_rows():
     new = Inputs("f32")
     with pytest.raises(FuelError, match="divisor"):
