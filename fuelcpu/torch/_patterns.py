@@ -21,6 +21,7 @@ from fuelcpu.torch._nodes import (
     inserted,
     is_plain,
     is_view,
+    parts,
     same_sizes,
 )
 
@@ -239,7 +240,8 @@ def _attention(node: Node) -> None:
     if not dropout and node.args[1] == 0 and all(user is node or not user.users for user in call.users):
         few = _before_repeating(k), _before_repeating(v)
         k, v = few if same_sizes(*(example(x).shape for x in few)) else (k, v)
-        scale = _with_queries_factor(q, call.kwargs.get("scale"))
+        is_only_query = [*parts([call.args, [*call.kwargs.values()]])].count(q) == 1
+        scale = _with_queries_factor(q, call.kwargs.get("scale")) if is_only_query else call.kwargs.get("scale")
         become(node, _fused.attention, q, k, v, _as_flags(call.kwargs.get("attn_mask")), causal, scale)
 
 

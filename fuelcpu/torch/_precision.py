@@ -11,6 +11,7 @@ from fuelcpu._core.errors import FuelValueError
 from fuelcpu._core.runtime import rounding_pays
 from fuelcpu.ops._packed import pack_for_rotation, pack_for_rounding
 
+_LEAST_WEIGHT = 1e-3  # Below it, the f16 scales of blocks underflow.
 _BY_WIDTH = ("q2_k", "q3_k", "q4_k", "q4_0", "q4_1", "q5_k", "q5_0", "q5_1", "q6_k", "q8_0")
 _WIDER = {
     "nf4": "q4_0",
@@ -66,7 +67,10 @@ def packed(precision: str | None, weight: torch.Tensor, use: str, is_outer: bool
     if precision == "int8" and use in ("layer", "pointwise") and _suits_rotation(weight):
         with suppress(FuelValueError):  # It is not finite.
             return _in_bf16(weight, use) if is_outer else _rotated(weight)
-    for format in _choices(precision) if precision != "bf16" and use in ("layer", "experts") else ():
+    takes_blocks = (
+        precision != "bf16" and use in ("layer", "experts") and max(map(abs, weight.aminmax())) >= _LEAST_WEIGHT
+    )
+    for format in _choices(precision) if takes_blocks else ():
         with suppress(FuelValueError):  # Its rows are not whole blocks, or it is not finite.
             return ops.pack(ops.quantize(weight, format))
     return _in_bf16(weight, use)

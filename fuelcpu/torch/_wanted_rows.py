@@ -6,7 +6,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from fuelcpu.torch import _fused
-from fuelcpu.torch._nodes import arguments, aten, become, example, inserted, is_plain, is_random, same_sizes
+from fuelcpu.torch._nodes import arguments, aten, become, example, inserted, is_plain, is_random, is_view, same_sizes
 from fuelcpu.torch._patterns import drop_unused, is_pure
 
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.alias.default)
@@ -61,9 +61,14 @@ def _feeding(cut: Node) -> dict[Node, list[Node]]:
     return found
 
 
+def _is_returned(view: Node) -> bool:
+    """Then the caller sees its place in the whole."""
+    return any(user.op == "output" or (is_view(user) and _is_returned(user)) for user in view.users)
+
+
 def _narrow(cut: Node, start: int | None, end: int | None) -> None:
     nodes = _feeding(cut)
-    if not any(node.target is _fused.linear for node in nodes):
+    if _is_returned(cut) or not any(node.target is _fused.linear for node in nodes):
         return
     narrowed: dict[Node, Node] = {}
     for node, sources in reversed(nodes.items()):

@@ -20,9 +20,33 @@ typedef struct {
     matrix left;
     const real *value_words; // if given, the weights are rounded to meet them
     int64_t k_row;
-    real *room; // for `v`, which then waits until it is wanted
     enum { UNCHECKED, FINITE, NOT_FINITE } values;
 } staged_tile;
+
+static bool are_finite_words(const real *words, int64_t count) {
+    vi32 found = {0};
+    for (int64_t at = 0; at < count; at += LANES)
+        found |= (vi32)(((vu16)load_some(REAL_DTYPE, words, at, min_i64(LANES, count - at)) & 0x7F80) == 0x7F80);
+    return !any_set((vint)found);
+}
+
+// As multiply_visible, for the weights of `keys` keys in words.
+static void multiply_visible_words(const product *p, const real *scores, int64_t keys) {
+    for (int64_t row = 0; row < p->rows; row++) {
+        for (int64_t column = 0; column < PANEL; column += LANES) {
+            vreal sum = splat(0);
+            for (int64_t key = 0; key < keys; key += 2) {
+                vbits kept = (vbits)(load(scores + key * PANEL + column) != -INFINITY) & 0xFFFF0000;
+                if (key + 1 < keys) kept |= (vbits)(load(scores + (key + 1) * PANEL + column) != -INFINITY) & 0xFFFF;
+                const vbits values = (vbits)splat_step(BF16_WORDS, p->a + row + key / 2 * p->a_step) & kept;
+                sum = add_step_product(BF16_WORDS, sum, (vreal)values,
+                                       load((const real *)p->b + key / 2 * PANEL + column));
+            }
+            real *c = p->c + row * PANEL + column;
+            store(c, mul_add(load(c), load(p->decay + column), sum));
+        }
+    }
+}
 
 static void attend(workspace *w, band *b, staged_tile *tile, real *result, fetch_queue *queue) {
     const int64_t d = b->h->call->p->head_dim, dv = b->h->call->p->value_dim;
@@ -38,23 +62,26 @@ static void attend(workspace *w, band *b, staged_tile *tile, real *result, fetch
     hiding hides = score_band(b, tile->k ? tile->k + skipped * tile->k_row : NULL, seen, out);
     if (hides == HIDES_ALL) return;
     if (hides && tile->values == UNCHECKED) {
-        if (!tile->v) tile->v = stage_cache(b->h, &b->h->call->v, tile->keys, tile->room);
-        tile->values = all_finite(tile->v, length_of(tile->keys) * dv) ? FINITE : NOT_FINITE;
+        const int64_t keys = length_of(tile->keys);
+        const bool is_finite =
+            tile->v ? all_finite(tile->v, keys * dv) : are_finite_words(tile->value_words, ceil_div(keys, 2) * dv);
+        tile->values = is_finite ? FINITE : NOT_FINITE;
     }
-    real decay[PANEL];
     // The weights take the scores' place in the L1 cache, unless those must say which keys are hidden.
     const bool may_leak = hides && tile->values == NOT_FINITE;
-    real *weights = may_leak ? w->weights : w->scores;
-    if (CAN_ROUND && tile->value_words && !may_leak) {
+    real decay[PANEL], *weights = may_leak ? w->weights : w->scores;
+    if (CAN_ROUND && tile->value_words) {
         weigh_band_in_words(b, w->scores, weights, count, decay);
-        multiply_cached(&(product){tile->value_words + skipped / 2 * dv, weights, result, REAL_DTYPE, SUM_ADD, dv,
-                                   PANEL, ceil_div(count, 2), 1, dv, PANEL, .c_row = PANEL, .decay = decay,
-                                   .in_words = true, .queue = queue});
+        product p = {
+            tile->value_words + skipped / 2 * dv, weights, result, REAL_DTYPE, SUM_ADD, dv, PANEL, ceil_div(count, 2)};
+        p.a_row = 1, p.a_step = dv, p.b_step = p.c_row = PANEL, p.decay = decay, p.in_words = true, p.queue = queue;
+        if (may_leak)
+            multiply_visible_words(&p, w->scores, count);
+        else
+            multiply_cached(&p);
         return;
     }
-    if (!tile->left.data) tile->left = (matrix){tile->v, REAL_DTYPE, false, 1, dv};
     weigh_band(b, w->scores, weights, PANEL, count, decay);
-
     product p = {corner(tile->left, 0, skipped).data, weights, result, REAL_DTYPE, SUM_ADD, dv, b->columns, count};
     p.a_row = tile->left.row, p.a_step = tile->left.column, p.b_step = p.c_row = PANEL, p.decay = decay,
     p.queue = queue;
@@ -96,12 +123,13 @@ void attend_in_bands(const kv_head *h, range rows, range keys, partial state, fe
         are_paired = w->bands[at].words;
     }
     EACH_TILE (some, keys) {
-        staged_tile tile = {some, NULL, rounds ? NULL : stage_cache(h, &h->call->v, some, v), words, .room = v};
+        staged_tile tile = {some, NULL, rounds ? NULL : stage_cache(h, &h->call->v, some, v), words};
         const key_run run = run_from(h, &h->call->k, some.begin, some.end);
         const bool in_place = p->kv_dtype == REAL_DTYPE && run.count == length_of(some);
         tile.k_row = in_place ? run.stride : d;
         if (!are_paired || !pair_keys(h, some, words))
             tile.k = in_place ? run.first : stage_cache(h, &h->call->k, some, k);
+        tile.left = (matrix){tile.v, REAL_DTYPE, false, 1, dv};
         if (rounds) {
             pair_values(h, some, transposed);
             tile.value_words = transposed;

@@ -156,10 +156,12 @@ def test_rounding_leaks_no_hidden_nan(spoiled, hidden, every_level):
     new = Inputs("f32")
     operands, mask = [new(1, 1, 140, 16) for _ in range(3)], np.ones((140, 140), bool)
     mask[:70, hidden] = False
-    expected = reference.attention(*operands, mask=mask)
+    options = (None, False, "top_left", mask)
+    clean = ROUNDING_ATTENTION.body(*operands, *options)
+    assert distance(clean, reference.attention(*operands, mask=mask)) < 5e-3
     operands[spoiled][:, :, hidden] = np.nan
-    got = ROUNDING_ATTENTION.body(*operands, None, False, "top_left", mask)
-    assert distance(got[:, :, :70], expected[:, :, :70]) < 5e-3
+    got = ROUNDING_ATTENTION.body(*operands, *options)
+    assert_same_bits(got[:, :, :70], clean[:, :, :70])
     assert np.isnan(got[:, :, 70:]).all()
 
 

@@ -143,6 +143,14 @@ def test_int8_survives_outliers(dtype, packs):
     assert packs == ["int8"]
 
 
+def test_tiny_weights_do_not_suit_blocks(packs):
+    layer, x = nn.Linear(128, 64, bias=False), torch.randn(4, 128)
+    layer.weight *= 1e-6
+    got = torch.compile(layer, backend="fuelcpu", options={"precision": "q4_0"})(x)
+    assert (got - layer(x)).norm() < 0.01 * got.norm()
+    assert packs == ["bfloat16"]
+
+
 def test_int8_keeps_the_first_and_last_layers_of_a_deep_model_wide(packs):
     model = nn.Sequential(*[layer for _ in range(8) for layer in (nn.Linear(128, 128), nn.Tanh())][:-1])
     got = torch.compile(model, backend="fuelcpu", options={"precision": "int8"})(x := torch.randn(4, 128))

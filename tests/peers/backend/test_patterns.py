@@ -78,6 +78,14 @@ def test_a_factor_on_the_queries_joins_attentions_scale(is_shared):
     assert ("mul" in kernels(checked(attend, torch.randn(2, 20, 32), torch.randn(2, 4, 9, 8)))) == is_shared
 
 
+@pytest.mark.parametrize("place", ["key", "value", "attn_mask"])
+def test_scaled_queries_may_be_another_operand_too(place):
+    def attend(x, y):
+        return F.scaled_dot_product_attention(x * 0.5, **{"key": y, "value": y, place: x * 0.5}, scale=1.0)
+
+    checked(attend, torch.randn(1, 2, 8, 8), torch.randn(1, 2, 8, 8))
+
+
 def linear_rows(report):
     return [step["flops"] // (2 * 8 * 8) for step in report.steps if step["op"] == "linear"]
 
@@ -86,17 +94,18 @@ def linear_rows(report):
 @pytest.mark.parametrize(
     ("ending", "rows"),
     [
-        (lambda y, _: y[:, 0], 2),
-        (lambda y, _: y[:, -1].view(2, 2, 4), 2),
-        (lambda y, _: y[:, -2:, :], 4),
+        (lambda y, _: y[:, 0].tanh(), 2),
+        (lambda y, _: y[:, 0].view(2, 2, 4), 10),
+        (lambda y, _: y[:, -1].view(2, 2, 4).sum(1), 2),
+        (lambda y, _: -y[:, -2:, :], 4),
         (lambda y, _: y[:, 1:3] + 1, 4),
-        (lambda y, _: y[:, ::2], 10),
-        (lambda y, _: y[0], 10),
-        (lambda y, _: y.softmax(1)[:, 0], 10),
-        (lambda y, _: y.view(5, 2, 8)[:, 0], 10),
-        (lambda y, _: (y[:, 0], y), 10),
-        (lambda y, hidden: (y[:, 0], hidden), 10),
-        (lambda y, _: y[:, 0].as_strided((2, 2), (8, 1)), 10),
+        (lambda y, _: -y[:, ::2], 10),
+        (lambda y, _: -y[0], 10),
+        (lambda y, _: -y.softmax(1)[:, 0], 10),
+        (lambda y, _: -y.view(5, 2, 8)[:, 0], 10),
+        (lambda y, _: (-y[:, 0], y), 10),
+        (lambda y, hidden: (-y[:, 0], hidden), 10),
+        (lambda y, _: -y[:, 0].as_strided((2, 2), (8, 1)), 10),
     ],
 )
 def test_only_the_wanted_tokens_take_the_last_layers(ending, rows, dynamic):
