@@ -23,9 +23,9 @@ FC_INLINE void fetch_queued(fetch_queue *queue) {
     for (int64_t lines = 0; lines < LINES_AT_ONCE && run->rows > 0; run->rows--) {
         for (int64_t at = 0; at < run->bytes; at += CACHE_LINE, lines++) {
             if (run->for_writing)
-                __builtin_prefetch(run->next + at, 1);
+                claim_lines(run->next, at, 1);
             else
-                __builtin_prefetch(run->next + at, 0, 2);
+                fetch_to_l2(run->next, at);
         }
         run->next = (const char *)((uintptr_t)run->next + (uintptr_t)run->stride);
     }

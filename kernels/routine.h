@@ -35,6 +35,10 @@ FC_INLINE void claim_lines(const void *address, int64_t ahead, int64_t bytes) {
         __builtin_prefetch((const void *)((uintptr_t)address + (uintptr_t)(ahead + line)), 1);
 }
 
+FC_INLINE void fetch_to_l2(const char *address, int64_t ahead) {
+    __builtin_prefetch((const void *)((uintptr_t)address + (uintptr_t)ahead), 0, 2);
+}
+
 // fetch_lines for a length that is not a constant.
 FC_INLINE void fetch_run(const void *address, int64_t ahead, int64_t bytes) {
     for (int64_t line = 0; line < bytes; line += CACHE_LINE) {

@@ -6,7 +6,18 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from fuelcpu.torch import _fused
-from fuelcpu.torch._nodes import arguments, aten, become, example, inserted, is_plain, is_random, is_view, same_sizes
+from fuelcpu.torch._nodes import (
+    arguments,
+    aten,
+    become,
+    escaping,
+    example,
+    inserted,
+    is_plain,
+    is_random,
+    root_of,
+    same_sizes,
+)
 from fuelcpu.torch._patterns import drop_unused, is_pure
 
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.alias.default)
@@ -61,14 +72,9 @@ def _feeding(cut: Node) -> dict[Node, list[Node]]:
     return found
 
 
-def _is_returned(view: Node) -> bool:
-    """Then the caller sees its place in the whole."""
-    return any(user.op == "output" or (is_view(user) and _is_returned(user)) for user in view.users)
-
-
 def _narrow(cut: Node, start: int | None, end: int | None) -> None:
     nodes = _feeding(cut)
-    if _is_returned(cut) or not any(node.target is _fused.linear for node in nodes):
+    if not any(node.target is _fused.linear for node in nodes):
         return
     narrowed: dict[Node, Node] = {}
     for node, sources in reversed(nodes.items()):
@@ -83,7 +89,9 @@ def _narrow(cut: Node, start: int | None, end: int | None) -> None:
 def keep_wanted_rows(graph: Graph) -> None:
     if graph.find_nodes(op="call_function", target=aten.as_strided.default):
         return  # It may reach beyond a slice.
-    for cut in [node for node in graph.nodes if node.target in (aten.slice.Tensor, aten.select.int)]:
+    given_away = escaping(graph)  # The caller would see a slice's place in the whole.
+    cuts = [node for node in graph.nodes if node.target in (aten.slice.Tensor, aten.select.int)]
+    for cut in (cut for cut in cuts if root_of(cut) not in given_away):
         x, axis, *bounds = arguments(cut)
         if not is_plain(x) or example(x).ndim != 3 or axis not in (1, -2) or any(isinstance(b, Node) for b in bounds):
             continue

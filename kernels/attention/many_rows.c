@@ -70,25 +70,22 @@ static void attend(workspace *w, band *b, staged_tile *tile, real *result, fetch
     // The weights take the scores' place in the L1 cache, unless those must say which keys are hidden.
     const bool may_leak = hides && tile->values == NOT_FINITE;
     real decay[PANEL], *weights = may_leak ? w->weights : w->scores;
-    if (CAN_ROUND && tile->value_words) {
+    product p = {NULL, weights, result, REAL_DTYPE, SUM_ADD, dv, b->columns, count};
+    p.a_row = tile->left.row, p.a_step = tile->left.column, p.b_step = p.c_row = PANEL;
+    p.decay = decay, p.queue = queue, p.in_words = CAN_ROUND && tile->value_words;
+    if (p.in_words) {
         weigh_band_in_words(b, w->scores, weights, count, decay);
-        product p = {
-            tile->value_words + skipped / 2 * dv, weights, result, REAL_DTYPE, SUM_ADD, dv, PANEL, ceil_div(count, 2)};
-        p.a_row = 1, p.a_step = dv, p.b_step = p.c_row = PANEL, p.decay = decay, p.in_words = true, p.queue = queue;
-        if (may_leak)
-            multiply_visible_words(&p, w->scores, count);
-        else
-            multiply_cached(&p);
-        return;
+        p.a = tile->value_words + skipped / 2 * dv, p.columns = PANEL, p.depth = ceil_div(count, 2);
+    } else {
+        weigh_band(b, w->scores, weights, PANEL, count, decay);
+        p.a = corner(tile->left, 0, skipped).data;
     }
-    weigh_band(b, w->scores, weights, PANEL, count, decay);
-    product p = {corner(tile->left, 0, skipped).data, weights, result, REAL_DTYPE, SUM_ADD, dv, b->columns, count};
-    p.a_row = tile->left.row, p.a_step = tile->left.column, p.b_step = p.c_row = PANEL, p.decay = decay,
-    p.queue = queue;
-    if (may_leak)
-        multiply_visible(&p, w->scores, false);
-    else
+    if (!may_leak)
         multiply_cached(&p);
+    else if (p.in_words)
+        multiply_visible_words(&p, w->scores, count);
+    else
+        multiply_visible(&p, w->scores, false);
 }
 
 int64_t bands_scratch(int64_t width) {

@@ -95,7 +95,7 @@ fc_status FC_NAME(conv)(const fc_frame *frame) {
     convolution conv = ordinary_convolution(p, operand(frame, X), operand(frame, WEIGHT), operand(frame, OUT));
     const real *transformed = operand(frame, TRANSFORMED);
     conv.panels = p->transposed ? NULL : operand(frame, PANELS);
-    conv.ordinary = p->ordinary && conv.panels;
+    conv.ordinary = p->ordinary;
     conv.rounds = p->rounds && conv.panels && !p->tile_rows && fills_panels(&conv) && rounding_pays();
     if (p->rounds && !conv.rounds) conv.panels = transformed = NULL;
     real *bias = NULL;

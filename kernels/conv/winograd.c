@@ -31,9 +31,6 @@ typedef struct {
     real *staged, *pixels, *filters;
 } workspace;
 
-// Of each point's product. Rounded channels go in pairs.
-FC_INLINE int64_t depth_of(const convolution *conv) { return conv->inputs >> conv->rounds; }
-
 static transformed place_points(const plan *job, int64_t channels, char *memory, int64_t *used) {
     const int64_t tile = channels <= 4 * ROW_PADDING ? round_up(channels, ROW_PADDING) : padded_stride(channels);
     const int64_t point = padded_stride(job->most_tiles * tile);
@@ -116,7 +113,7 @@ FC_NOINLINE void transform_inputs(const plan *job, const workspace *w, const pat
 }
 
 static void multiply_points(const plan *job, const workspace *w, int64_t tiles, const real *filters, int64_t columns) {
-    const int64_t inputs = depth_of(job->conv), stride = POINTS * inputs * PANEL;
+    const int64_t inputs = depth_of(job->conv), stride = panel_items(job->conv);
     panel_product p = {job->conv->rounds ? BF16_WORDS : REAL_STEPS, .rows = tiles, .a_row = w->inputs.tile,
                        .c_row = w->sums.tile};
     for (int point = 0; point < POINTS; point++, filters += inputs * PANEL) {
@@ -201,11 +198,9 @@ static void convolve_patches(const void *context, int64_t begin, int64_t end, vo
             if (fc_interrupted()) return;
             const int64_t channel = group * conv->outputs + output, count = min_i64(job->width, last - output);
             if (!job->filters) transform_panel(conv, channel, count, w.filters);
-            multiply_points(job, &w, pixels_of(&p),
-                            job->filters
-                                ? job->filters + (group * panels + output / PANEL) * POINTS * depth_of(conv) * PANEL
-                                : w.filters,
-                            count);
+            multiply_points(
+                job, &w, pixels_of(&p),
+                job->filters ? job->filters + (group * panels + output / PANEL) * panel_items(conv) : w.filters, count);
             write_outputs(job, &w, &p, channel, count);
         }
     }

@@ -8,8 +8,11 @@ enum { POINTS = 16 };
 #define transform_panel FC_NAME(transform_panel)
 #define transform_filters FC_NAME(transform_filters)
 
+// Of each point's product. Rounded channels go in pairs.
+FC_INLINE int64_t depth_of(const convolution *conv) { return conv->inputs >> conv->rounds; }
+
 // A panel of transformed filters is [point][input channel][PANEL].
-FC_INLINE int64_t panel_items(const convolution *conv) { return POINTS * conv->inputs * PANEL; }
+FC_INLINE int64_t panel_items(const convolution *conv) { return POINTS * depth_of(conv) * PANEL; }
 
 // The panel of `count` filters, from an output channel on.
 void transform_panel(const convolution *conv, int64_t channel, int64_t count, real *to);

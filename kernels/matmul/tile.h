@@ -59,10 +59,6 @@ FC_INLINE void untangle(vreal *upper, vreal *lower) {
     *upper = (vreal)zip_low(8, left, right), *lower = (vreal)zip_high(8, left, right);
 }
 
-FC_INLINE void fetch_to_l2(const char *address, int64_t ahead) {
-    __builtin_prefetch((const void *)((uintptr_t)address + (uintptr_t)ahead), 0, 2);
-}
-
 // With 64-byte vectors, panels side by side are read faster on the hardware's prefetching alone.
 FC_INLINE void fetch_round(tile_shape shape, const char *fetch, int64_t bytes, int64_t b_panel) {
     if (VECTOR_BYTES == 64) {
@@ -88,10 +84,11 @@ FC_INLINE void fetch_round(tile_shape shape, const char *fetch, int64_t bytes, i
 FC_INLINE void finish_tile(tile_shape shape, const panel_product *p, int64_t first, int64_t live, real *c,
                            int64_t c_row, vreal sums[][MOST_VECTORS]) {
     if (p->adds) EACH_SUM(sums[row][v] = add_sums(shape.kind, load(c + row * c_row + at), sums[row][v]));
-    if (shape.kind < I16_WORDS || (shape.kind <= U8_WORDS && shape.kind != I16_WORDS && p->row_scales)) {
+    const bool is_scaled = (shape.kind == I8_WORDS || shape.kind == U8_WORDS) && p->row_scales;
+    if (shape.kind < I16_WORDS || is_scaled) {
 #if !FC_WIDE
-        const row_scaling *rows = shape.kind < I16_WORDS ? NULL : p->row_scales + first;
-        if (shape.kind >= I16_WORDS)
+        const row_scaling *rows = is_scaled ? p->row_scales + first : NULL;
+        if (is_scaled)
             EACH_SUM(sums[row][v] =
                          scale_sum(sum_as_floats(sums[row][v], rows + row), rows + row, load(p->scales + at)));
 #endif

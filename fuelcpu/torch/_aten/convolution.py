@@ -30,6 +30,11 @@ def _image(x: Any) -> Any:
     return with_axis(x, 2) if is_traced(x) and x.ndim == 3 else x
 
 
+def _as_pixels(image: X) -> X | None:
+    """With its channels for the last axis, if that is how it lies."""
+    return pixels if not image._value.form.is_dense and (pixels := moved(image, 1, -1))._value.form.is_dense else None
+
+
 def _of_patches(x: X, weight: X, bias: X) -> X:
     """Models of video cut it into boxes that do not overlap."""
     counts = [size // taps for size, taps in zip(x.shape[2:], weight.shape[2:], strict=True)]
@@ -52,7 +57,7 @@ def _convolution(site: Site, x: X, weight: Any, bias: X, *options: Any, to_pixel
     image, weight = _image(x), _image(weight)
     if transposed:
         y = ops.conv_transpose2d(image, weight, bias, stride, padding, extra, dilation, groups)
-    elif not image._value.form.is_dense and (pixels := moved(image, 1, -1))._value.form.is_dense:
+    elif (pixels := _as_pixels(image)) is not None:
         y = moved(ops.conv2d(pixels, weight, bias, stride, padding, dilation, groups, layout="b01f_oi01_b01f"), -1, 1)
     elif to_pixels:
         y = moved(ops.conv2d(image, weight, bias, stride, padding, dilation, groups, layout="bf01_oi01_b01f"), -1, 1)
@@ -107,7 +112,7 @@ def _for_maxima(x: X, kernel: Any, stride: Any, padding: Any, dilation: Any, cei
 def _max_pool(site: Site, x: X, *options: Any) -> list[X]:
     expect(1 not in site.used, "its indices are read")
     x, window = _for_maxima(x, *options)
-    if x.ndim == 4 and not x._value.form.is_dense and (pixels := moved(x, 1, -1))._value.form.is_dense:
+    if x.ndim == 4 and (pixels := _as_pixels(x)) is not None:
         return [moved(_max_pool_of_pixels(pixels, *window), -1, 1), None]
     return [_batched(ops.max_pool2d, x, *window, nan="propagate"), None]
 
