@@ -11,7 +11,8 @@
 // Below this a call keeps the GIL, since handing that over would take longer than the work.
 enum { SMALL_CALL_BYTES = 8192 };
 enum { KEY_WORDS = 256, MOST_DEPTH = 8 };
-enum { OF_INT, OF_FLOAT, OF_TEXT, OF_TUPLE, OF_LIST, OF_DTYPE, OF_ARRAY, OF_SINGLETON, KIND_BITS = 3 };
+enum { OF_INT, OF_FLOAT, OF_TEXT, OF_BYTES, OF_TUPLE, OF_LIST, OF_DTYPE, OF_ARRAY, OF_SCALAR, OF_SINGLETON };
+enum { KIND_BITS = 4 };
 
 typedef struct {
     bool takes_arrays;
@@ -34,6 +35,17 @@ static bool is_plain_dtype(const PyArray_Descr *dtype) {
            PyArray_ISNBO(dtype->byteorder);
 }
 
+static bool put_scalar(key *k, PyObject *x) {
+    PyArray_Descr *dtype = PyArray_DescrFromScalar(x);
+    if (!dtype) return PyErr_Clear(), false;
+    const int type = dtype->type_num;
+    const bool fits = PyTypeNum_ISNUMBER(type) && PyDataType_ELSIZE(dtype) <= 8;
+    Py_DECREF(dtype);
+    int64_t value = 0;
+    if (fits) PyArray_ScalarAsCtype(x, &value);
+    return fits && put(k, OF_SCALAR, type, &value, 8);
+}
+
 static bool put_value(key *k, PyObject *x, int depth) {
     if (k->takes_arrays && PyArray_CheckExact(x)) {
         PyArrayObject *array = (PyArrayObject *)x;
@@ -54,6 +66,7 @@ static bool put_value(key *k, PyObject *x, int depth) {
         if (!text) PyErr_Clear();
         return text && put(k, OF_TEXT, length, text, length);
     }
+    if (PyBytes_CheckExact(x)) return put(k, OF_BYTES, PyBytes_Size(x), PyBytes_AsString(x), PyBytes_Size(x));
     bool is_list = PyList_CheckExact(x);
     if (is_list || PyTuple_Check(x)) {
         Py_ssize_t length = is_list ? PyList_Size(x) : PyTuple_Size(x);
@@ -62,6 +75,7 @@ static bool put_value(key *k, PyObject *x, int depth) {
             fits = put_value(k, is_list ? PyList_GetItem(x, at) : PyTuple_GetItem(x, at), depth + 1);
         return fits;
     }
+    if (PyArray_CheckAnyScalarExact(x)) return put_scalar(k, x);
     // NumPy's scalar classes, such as np.float32, last as long as the process.
     if (PyType_Check(x) && !(PyType_GetFlags((PyTypeObject *)x) & Py_TPFLAGS_HEAPTYPE))
         return put(k, OF_SINGLETON, 3, &x, sizeof x);

@@ -147,6 +147,7 @@ def _apply(
         x = intake("x", x)
         _layer_fields(Spec("x", x.shape, x.dtype), coding.shape, None, activation)
         x = select_along(x, np.frombuffer(coding.order, np.int32), -1)
+        coding = coding._replace(order=b"")  # It is too long for the key of a known call.
     if plan := _PLANNERS.get(coding.format):
         parts = (*w._parts, None)[:3] if coding.kind.takes_balance else w._parts
         return run(plan, (coding, activation), out, x, *parts, bias, *[residual] * coding.kind.takes_residual)
