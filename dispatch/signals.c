@@ -19,14 +19,15 @@ static unsigned long main_thread;
 static void become_main_thread(void) { main_thread = PyThread_get_thread_ident(); }
 
 int fc_find_main_thread(void) {
-    PyObject *threading = PyImport_ImportModule("threading");
+    fc_after_fork(become_main_thread);
+    become_main_thread();
+    // Until it is imported, `threading` would take this thread for the main one too.
+    PyObject *threading = PyDict_GetItemString(PyImport_GetModuleDict(), "threading");
     PyObject *thread = threading ? PyObject_CallMethod(threading, "main_thread", NULL) : NULL;
     PyObject *ident = thread ? PyObject_GetAttrString(thread, "ident") : NULL;
     if (ident) main_thread = PyLong_AsUnsignedLong(ident);
-    Py_XDECREF(threading);
     Py_XDECREF(thread);
     Py_XDECREF(ident);
-    fc_after_fork(become_main_thread);
     return PyErr_Occurred() ? -1 : 0;
 }
 

@@ -13,7 +13,8 @@ from fuelcpu._core.weight_formats import QUANTIZABLE
 from fuelcpu.dispatch import KernelTable, Layout, default_table
 from fuelcpu.dispatch._kernels import plain_kernel
 from fuelcpu.dispatch._kernels.call import call_kernel
-from fuelcpu.ops._registry import OPS
+from fuelcpu.ops._catalogue import OPS
+from fuelcpu.ops._runner import Planner
 from fuelcpu.ops._samples import Draw
 from tests.harness import Inputs, assert_close, assert_same_bits
 from tests.test_dispatch import stored
@@ -53,6 +54,19 @@ def test_each_sample_traces_and_passes_the_checker(op, sample):
         got, expected = (f(*fresh(), **options) for f in (fuelcpu.compile(function), function))
         for ours, theirs in zip(*([x] if isinstance(x, np.ndarray) else x for x in (got, expected)), strict=True):
             np.testing.assert_allclose(ours, theirs, atol=1e-5 * np.abs(theirs).max() * bool(sample.weight))
+
+
+@pytest.mark.parametrize(("op", "sample"), [x for x in SAMPLES if not x.values[0].makes_weight])
+def test_a_repeated_call_is_not_planned_again(op, sample, monkeypatch):
+    operands, options = sample.arguments(Draw("f32"), small_sizes(sample))
+    if (at := sample.packed_operand) is not None:
+        operands[at] = ops.pack(operands[at])
+    options = {name: np.int64(x) if type(x) is int else x for name, x in options.items()}
+    getattr(ops, op.name)(*operands, **options)
+    planned, prepare = [], Planner.prepare
+    monkeypatch.setattr(Planner, "prepare", lambda *args: planned.append(args[1]) or prepare(*args))
+    getattr(ops, op.name)(*operands, **options)
+    assert planned == []
 
 
 def test_flops():
@@ -98,5 +112,7 @@ def test_options_that_are_equal_but_not_the_same():
     for _ in range(2):
         assert [np.signbit(ops.affine(x, -1, zero)[0, 0]) for zero in (0.0, -0.0)] == [False, True]
         assert ops.sum(x, (1,)).shape == (2,)
-        with pytest.raises(FuelError, match="expected an integer"):
-            ops.sum(x, (1.0,))
+        assert [ops.sum(x[:1], np.int8(axis)).shape for axis in (0, 1, -1)] == [(2,), (1,), (1,)]
+        for axis in (1.0, np.float32(1), np.int32(1).view(np.float32), b"\1"):
+            with pytest.raises(FuelError, match="expected an integer"):
+                ops.sum(x, (axis,))

@@ -1,7 +1,6 @@
 """The CPU quotas of Linux's control groups, in version 1 or 2."""
 
 import os
-import re
 from collections.abc import Iterator
 
 
@@ -18,6 +17,12 @@ def _parts(path: bytes) -> list[bytes]:
     return [part for part in path.split(b"/") if part]
 
 
+def _unescaped(path: bytes) -> bytes:
+    """The kernel writes a space, a tab, a newline or a backslash as a backslash and three octal digits."""
+    first, *rest = path.split(b"\\")
+    return first + b"".join(bytes([int(part[:3], 8)]) + part[3:] for part in rest)
+
+
 def _mounts(root: bytes, controllers: bytes) -> Iterator[tuple[bytes, bytes]]:
     """Each mount of a hierarchy, as the group at its top and its folder. Version 2 names no controllers."""
     if not (table := _read(root + b"/proc/self/mountinfo")):
@@ -27,7 +32,7 @@ def _mounts(root: bytes, controllers: bytes) -> Iterator[tuple[bytes, bytes]]:
         if system[0] == (b"cgroup" if controllers else b"cgroup2") and (
             not controllers or b"cpu" in system[-1].split(b",")
         ):
-            top, folder = (re.sub(rb"\\([0-3][0-7]{2})", lambda code: bytes([int(code[1], 8)]), x) for x in mount[3:5])
+            top, folder = map(_unescaped, mount[3:5])
             yield top, folder
 
 

@@ -102,8 +102,8 @@ class Planner:
     `x?` may be None, and `*x` stands for any number of inputs.
     """
 
-    __slots__ = ("known", "memo", "names", "optional")
-    memo: Callable[..., Call]
+    __slots__ = ("known", "names", "optional", "plan")
+    plan: Callable[..., Call]
 
     def __init__(self, names: str) -> None:
         self.known: dict[bytes, tuple[Any, ...]] = {}
@@ -115,27 +115,28 @@ class Planner:
         return f"{self.names[0][1:]}[{slot}]" if self.names[0].startswith("*") else self.names[slot]
 
     def __call__(self, plan: Callable[..., Call]) -> Planner:
-        @lru_cache(_MOST_KNOWN)
-        def memo(kinds: tuple[Any, ...], options: tuple[Any, ...], spelling: str) -> Call:
-            """The options' spelling tells 1 from 1.0, and 0.0 from -0.0."""
-            specs = []
-            for slot, kind in enumerate(kinds):
-                if kind is None and self.name_of(slot) not in self.optional:
-                    raise FuelTypeError(f"{self.name_of(slot)} is None, expected an array")
-                specs.append(kind and Spec(self.name_of(slot), *kind))
-            return plan(*specs, *options)
-
-        self.memo = memo
+        self.plan = plan
         return self
 
     def prepare(self, options: tuple[Any, ...], operands: Sequence[Any]) -> tuple[Call, list[Any]]:
         """The call for operands and options in any form, and the operands as arrays."""
         arrays, options = self.intake(operands), plain(options)
         kinds = tuple([None if x is None else (x.shape, x.dtype) for x in arrays])
-        return self.memo(kinds, options, repr(options)), arrays
+        return _planned(self, kinds, options, exact_key(options) or repr(options)), arrays
 
     def intake(self, operands: Sequence[Any]) -> list[Any]:
         return [None if x is None else intake(self.name_of(slot), x) for slot, x in enumerate(operands)]
+
+
+@lru_cache(4 * _MOST_KNOWN)
+def _planned(planner: Planner, kinds: tuple[Any, ...], options: tuple[Any, ...], spelling: bytes | str) -> Call:
+    """The options' spelling tells 1 from 1.0, and 0.0 from -0.0."""
+    specs = []
+    for slot, kind in enumerate(kinds):
+        if kind is None and planner.name_of(slot) not in planner.optional:
+            raise FuelTypeError(f"{planner.name_of(slot)} is None, expected an array")
+        specs.append(kind and Spec(planner.name_of(slot), *kind))
+    return planner.plan(*specs, *options)
 
 
 class _Run(Protocol):
