@@ -12,7 +12,7 @@ from fuelcpu.graph._capture import Capture, Unrepeatable
 from fuelcpu.graph._chains import CHAIN, fuse_chains
 from fuelcpu.graph._effects import Effects
 from fuelcpu.graph._examination import examine, integers_that_may_vary
-from fuelcpu.graph._fusions import fuse_pairs, generalise, own_table
+from fuelcpu.graph._fusions import fuse_pairs, generalise, keeps_bits, own_table
 from fuelcpu.graph._ir import Kind
 from fuelcpu.graph._lowering import COPY
 from fuelcpu.graph._memory import memory_of
@@ -189,6 +189,7 @@ class Build:
         if compiled._fuse:
             drop_repeated(graph)
             fuse_pairs(graph, compiled._table or own_table())
+            written.update(node for node in graph.nodes if node.fused and keeps_bits(node))
             fuse_chains(graph, compiled._table)
         packed = pack_weights(graph, compiled._constants, around.memories, reorders=compiled._fuse)
         copy_constants(graph, compiled._constants)

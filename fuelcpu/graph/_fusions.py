@@ -164,6 +164,11 @@ _RULES = [
 ]
 
 
+def keeps_bits(fused: Node) -> bool:
+    """Not if it saves a rounding to a narrow type, or may start a convolution's sum from the bias."""
+    return fused.results[0].form.dtype.itemsize >= 4 and fused.call.op not in (CONV, TRANSPOSED)
+
+
 def entry_of(table: KernelTable, call: Lowered) -> Entry | None:
     forms = [x.form for x in call.steps[-1].values if x]
     keys = ([short_name(forms[0].dtype)] * count for count in (len(forms), 2, 3, 4, 5))

@@ -8,6 +8,7 @@ import pytest
 import fuelcpu
 from fuelcpu import FuelMemoryError, graph, ops
 from fuelcpu._core import native
+from fuelcpu._core.geometry import ACTIVATIONS
 from fuelcpu.dispatch import Cost, KernelTable, default_table
 from tests.harness import ROOT, Inputs, assert_same_bits
 
@@ -188,17 +189,67 @@ def test_profiles(tmp_path):
     fuelcpu.compile(lambda: None).plan().profile().save(tmp_path / "empty.html")
 
 
-@pytest.mark.parametrize(("w", "skips"), [(ops.pack(W), True), (W, False)], ids=["as written", "rewritten"])
-def test_a_first_sight_is_eager_only_if_the_bits_are_the_same(w, skips, monkeypatch):
+PACKED, DEPTHWISE = ops.pack(W), ops.pack(new(16, 1, 3, 3))
+
+
+@pytest.mark.parametrize(
+    ("layer", "dtype", "skips"),
+    [
+        (lambda x: ops.linear(x, PACKED), "f32", True),
+        (lambda x: ops.add(x, ops.linear(x, PACKED)), "f32", True),
+        (lambda x: ops.linear(x, W), "f32", False),
+        (lambda x: ops.mul(x, ops.silu(x)), "bf16", False),
+        (lambda x: ops.add(ops.conv2d(x, DEPTHWISE, padding=1, groups=16), BIAS[:, None, None]), "f32", False),
+    ],
+    ids=["as written", "fused", "packed", "rounded less", "summed in another order"],
+)
+def test_a_first_sight_is_eager_only_if_the_bits_are_the_same(layer, dtype, skips, monkeypatch):
     @fuelcpu.compile
     def deep(x):
         for _ in range(40):
-            x = ops.rms_norm(ops.linear(x, w))
+            x = ops.rms_norm(layer(x))
         return x
 
-    deep(W)
+    x = new(4, 16, 2, 16, dtype=dtype)
+    deep(x)
     replays, replay = [], native.replay
     monkeypatch.setattr(native, "replay", lambda *args: replays.append(1) or replay(*args))
-    first, second = deep(W[:3]), deep(W[:3])
+    first, second = deep(x[:3]), deep(x[:3])
     assert_same_bits(first, second)
     assert len(replays) == 2 - skips
+
+
+def assert_fused_with_eager_bits(function, *arguments):
+    compiled = fuelcpu.compile(function)
+    assert len(compiled.plan(*arguments).steps) == 1
+    got, expected = compiled(*arguments), function(*arguments)
+    assert_same_bits(*(np.where(np.isnan(x), np.nan, x) for x in (got, expected)))
+
+
+@pytest.mark.parametrize("format", ["f32", "f64", "bf16", "f8e4m3", "int8", "q4_0", "nf4"])
+@pytest.mark.parametrize("activation", ACTIVATIONS[1:])
+def test_a_layers_epilogue_gives_the_eager_bits(format, activation, isa):
+    new, activate = Inputs("f64" if format == "f64" else "f32"), getattr(ops, activation)
+    for m, k, n in [(1, 1024, 100), (3, 64, 1), (7, 576, 33), (70, 320, 130), (200, 64, 3)]:
+        w = ops.pack(
+            ops.cast(new(n, k), format) if format in ("f32", "f64", "bf16") else ops.quantize(new(n, k), format)
+        )
+        x, bias, residual = new(m, k), new.special(n), new.special(m, n)
+        assert_fused_with_eager_bits(lambda x, b, w=w: activate(ops.add(ops.linear(x, w), b)), x, bias)
+        if w._coding.kind.takes_residual and m > 1:
+            assert_fused_with_eager_bits(lambda x, b, r, w=w: activate(r + ops.linear(x, w, b)), x, bias, residual)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f64"])
+@pytest.mark.parametrize(
+    ("m", "k", "n"), [(2, 3, 2), (40, 4, 4), (5, 300, 2), (3, 70, 50), (50, 70, 50), (2, 40000, 17)]
+)
+def test_other_fusions_give_the_eager_bits(m, k, n, dtype, isa):
+    new = Inputs(dtype)
+    x, w, bias, y = new(20, m, k), new(n, k), new.special(n), new.special(20, m, n)
+    assert_fused_with_eager_bits(lambda a, b, bias: ops.silu(ops.matmul(a, b) + bias), x, new(20, k, n), bias)
+    assert_fused_with_eager_bits(lambda x, w, y: y + ops.linear(x, w), x, w, y)
+    assert_fused_with_eager_bits(lambda a, b: ops.silu(a) * b, y, new.special(20, m, n))
+    assert_fused_with_eager_bits(lambda a, b: ops.gelu_erf(a + b), y, bias)
+    assert_fused_with_eager_bits(lambda a, b: ops.gelu_tanh(a + b), y, bias)
+    assert_fused_with_eager_bits(lambda a, b: ops.layer_norm(a + b), x, new(20, m, k) + 100)
