@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterable, Sequence
 from ctypes import c_float
+from itertools import accumulate
+from operator import mul
 from typing import Any
 
 from fuelcpu._core import scalars
@@ -16,7 +18,8 @@ ACTIVATIONS = (None, "relu", "silu", "gelu_tanh", "gelu_erf")
 
 def dense_strides(shape: Sequence[int], item: int = 1) -> Shape:
     """Row-major strides. Those of an empty shape are never used, and are 0 so that they cannot overflow."""
-    return tuple(item * math.prod(shape[axis + 1 :]) * all(shape) for axis in range(len(shape)))
+    strides = accumulate(shape[:0:-1], mul, initial=item * all(shape))
+    return tuple(strides)[::-1] if shape else ()
 
 
 def around_axis(shape: Sequence[int], axis: int) -> Fields:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from fuelcpu._core.conv_geometry import parse_layout, window
@@ -31,7 +31,7 @@ own_table = cache(default_table)
 def in_place_of(node: Node, op: OpDef, arguments: dict[str, Any], named: Node | None = None) -> Node:
     """A node whose result has the bytes of the old one's, though maybe another shape."""
     new = node_of(op, op.bind((), arguments)[0] if len(arguments) < len(op.roles) else [arguments[x] for x in op.roles])
-    new.results[0] = node.results[0]._replace(form=new.results[0].form)
+    new.results[0] = node.results[0].seen_as(new.results[0].form)
     if named:
         new.name, new.fused = named.name, named.fused
     return new
@@ -100,7 +100,7 @@ def _bias_into_product(first: Node, link: Value, second: Node) -> Node | None:
         or not bias.form.size == sizes[axis] == shape[axis]
     ):
         return None
-    vector = bias._replace(form=bias.form.viewed(lambda x: x.reshape(-1, copy=False))[0][0]) if len(sizes) > 1 else bias
+    vector = bias.seen_as(bias.form.viewed(lambda x: x.reshape(-1, copy=False))[0][0]) if len(sizes) > 1 else bias
     return in_place_of(second, first.call.op, arguments | {"bias": vector}, first)
 
 
@@ -190,24 +190,38 @@ def is_undisturbed(reads: Sequence[Value], between: Sequence[Node | None]) -> bo
     return not any(x.buffer in written for x in reads)
 
 
+def _cheaper_fusion(
+    table: KernelTable, rule: Callable[..., Node | None], first: Lowered, name: str, second: Lowered, slot: int
+) -> tuple[Node, list[int]] | None:
+    """A fused node on stand-ins, and the place of each of its reads among those of the two."""
+    pair = [Node(call, [*map(Value.new, call.read_forms)]) for call in (first, second)]
+    pair[0].name, fused = name, None
+    if (link := pair[1].reads[slot]).form.dtype == first.results[0].dtype:
+        fused = rule(pair[0], link, pair[1])
+    if not fused or _nanoseconds(table, fused.call) >= _nanoseconds(table, first) + _nanoseconds(table, second):
+        return None
+    buffers = [x.buffer for node in pair for x in node.reads]
+    return fused, [buffers.index(x.buffer) for x in fused.reads]
+
+
 def fuse_pairs(graph: Graph, table: KernelTable) -> None:
-    """A fused node takes the second one's place. It must be the only reader of the first, and be cheaper."""
+    """A fused node takes the second one's place. It must be the only reader of the first."""
     nodes: list[Node | None] = [*graph.nodes]
     used = [node.call.op for node in graph.nodes]
-    uses, cost = graph.uses, cache(lambda call: _nanoseconds(table, call))
+    uses, fusion = graph.uses, cache(partial(_cheaper_fusion, table))  # A model's layers repeat.
     makers = {node.results[0].buffer: at for at, node in enumerate(graph.nodes) if node.results}
     for rule, seconds in (x for x in _RULES if not x[1].isdisjoint(used)):
         for at, second in [(at, node) for at, node in enumerate(nodes) if node and node.call.op in seconds]:
-            for link in second.reads:
+            for slot, link in enumerate(second.reads):
                 source = makers.get(link.buffer)
-                if source is None or uses[link.buffer] > 1 or not (first := nodes[source]):
+                if source is None or uses[link.buffer] > 1 or not (first := nodes[source]) or not link.is_whole:
                     continue
-                if not link.is_whole or link.form.dtype != first.results[0].form.dtype:
-                    continue
-                fused = rule(first, link, second)
-                cheaper = fused and cost(fused.call) < cost(first.call) + cost(second.call)
-                if fused and cheaper and is_undisturbed(first.reads, nodes[source + 1 : at]):
-                    fused.fused = (*(first.fused or [first.name]), second.name)
+                found = fusion(rule, first.call, first.name, second.call, slot)
+                if found and is_undisturbed(first.reads, nodes[source + 1 : at]):
+                    (like, places), reads = found, first.reads + second.reads
+                    fused = Node(like.call, [reads[x].seen_as(y.form) for x, y in zip(places, like.reads, strict=True)])
+                    fused.results[0] = second.results[0].seen_as(like.results[0].form)
+                    fused.name, fused.fused = like.name, (*(first.fused or [first.name]), second.name)
                     nodes[source], nodes[at] = None, fused
                     break
     graph.replace([*filter(None, nodes)])

@@ -123,9 +123,12 @@ class Value(NamedTuple):
         gap = other.offset + other.form.low - self.offset - self.form.low
         return self.buffer is other.buffer and -other.form.nbytes < gap < self.form.nbytes
 
+    def seen_as(self, form: Form) -> "Value":
+        return self if form is self.form else Value(self.buffer, form, self.offset)
+
     def reshaped(self, shape: Shape) -> "Value":
         """It must be dense."""
-        return Value(self.buffer, form_of(shape, self.form.dtype), self.offset)
+        return self.seen_as(form_of(shape, self.form.dtype))
 
     def array(self) -> Array:
         """The values of a constant or of state."""

@@ -27,7 +27,7 @@ def _product_as_layer(a: Value, b: Value, reorders: bool, **rest: Any) -> dict[s
         return None
     if form.shape[-1] < _WIDEST_VECTOR or not (reorders or form.strides[-1] == form.dtype.itemsize):
         return None
-    return {"x": a, "w": b._replace(form=form_of(form.shape[:-3:-1], form.dtype, form.strides[:-3:-1])), **rest}
+    return {"x": a, "w": b.seen_as(form_of(form.shape[:-3:-1], form.dtype, form.strides[:-3:-1])), **rest}
 
 
 def _packable(node: Node, reorders: bool) -> tuple[OpDef, dict[str, Any], str] | None:

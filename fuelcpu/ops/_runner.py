@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from types import SimpleNamespace
 from typing import Any, Protocol
 
@@ -55,8 +55,6 @@ class Call:
     `extras` has the shape and dtype of each further result.
     """
 
-    __slots__ = ("allocate", "dtype", "fields", "packet", "results", "routine", "shape", "strided")
-
     def __init__(
         self,
         routine: Routine,
@@ -75,7 +73,7 @@ class Call:
         self.routine, self.fields, self.strided = routine, fields, strided
         self.allocate = allocator(max(math.prod(sizes) * kind.itemsize for sizes, kind in results))
 
-    @property
+    @cached_property
     def patches(self) -> list[tuple[int, RunTime]]:
         return self.routine.run_time_fields(self.fields)
 

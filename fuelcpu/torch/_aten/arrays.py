@@ -8,7 +8,7 @@ import numpy as np
 from fuelcpu import ops
 from fuelcpu._core.dtypes import Dtype
 from fuelcpu._core.geometry import Shape
-from fuelcpu.graph._ir import Value, form_of, new_tuple
+from fuelcpu.graph._ir import Kind, Value, form_of, new_tuple
 from fuelcpu.graph._traced import Traced
 from fuelcpu.ops._tracing import active_tracer, tracing
 
@@ -20,6 +20,10 @@ BOOL, I64, F32, F64 = map(np.dtype, (np.bool_, np.int64, np.float32, np.float64)
 
 def is_traced(x: Any) -> bool:
     return type(x) is Traced
+
+
+def is_constant(x: X) -> bool:
+    return x._value.buffer.kind is Kind.CONSTANT
 
 
 def is_float(dtype: Dtype) -> bool:

@@ -1,5 +1,7 @@
 """Ops that read or write by index. A bad index stops the plan, and PyTorch then raises its own error."""
 
+import math
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,9 +11,11 @@ from fuelcpu.torch._aten.arrays import (
     I64,
     X,
     at_least_1d,
+    constant,
     expanded,
     full,
     inverse,
+    is_constant,
     is_traced,
     moved,
     permuted,
@@ -26,6 +30,8 @@ from fuelcpu.torch._aten.arrays import (
 from fuelcpu.torch._aten.movement import writable
 from fuelcpu.torch._aten.pointwise import add, both, div, fill_value, ge, lt, mul, ne, scaled, where, wide
 from fuelcpu.torch._aten.table import Site, expect, translates
+
+_MOST_KNOWN_PLACES = 4096  # Each shape's plan keeps its own.
 
 
 @translates("embedding")
@@ -60,6 +66,10 @@ def _gather(site: Site, x: X, axis: int, indices: X, sparse_grad: bool = False) 
 def _flat_places(indices: list[X], sizes: list[int], wraps: bool) -> X:
     """Where several indices point in their axes joined, or -1 if one is out of range."""
     indices = [to(index, I64) for index in indices]
+    # A mask is picked from by constants, and folding each step below would take a fifth of a small model's plan.
+    if all(map(is_constant, indices)) and math.prod(x.size for x in indices) <= _MOST_KNOWN_PLACES:
+        with suppress(ValueError):  # One is negative, or out of range.
+            return constant(np.ravel_multi_index([x._value.array() for x in indices], sizes), I64)
     if wraps:
         indices = [where(lt(index, 0), add(index, size), index) for index, size in zip(indices, sizes, strict=True)]
     if len(indices) == 1:
