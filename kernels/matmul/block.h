@@ -11,6 +11,8 @@ enum {
     PACKED_SLAB_ROWS = VECTOR_BYTES == 64 ? SLAB_ROWS : 120,
     ROW_PADDING = CACHE_LINE / REAL_BYTES, // keeps staged rows out of each other's cache sets
     STAGED_SLAB_ITEMS = SLAB_ITEMS + SLAB_ROWS * 2 * ROW_PADDING,
+    // Bytes are staged a piece of words at a time, with a spare row.
+    INTEGER_SLAB_ROWS = (STAGED_SLAB_ITEMS / (DEPTH_BLOCK + ROW_PADDING) - 1) / TILE_ROWS * TILE_ROWS,
     STAGED_COLUMNS = 64, // of b, at once
     STAGED_PANELS_ITEMS = (DEPTH_BLOCK + 1) * STAGED_COLUMNS,
     // The slab, its words for the bf16 dot instruction, and b.

@@ -11,6 +11,7 @@ enum {
     FEW_ROWS_FOR_DOTS = 12,
     IN_PLACE_BYTES = 16384,
     MOST_PACKED_BYTES = 12 << 20, // which scratch memory keeps from call to call
+    MOST_STAGING_SLABS = VECTOR_BYTES == 64 ? 4 : 2,
     // A deeper sum is cut into pieces, which threads share and which are then added in order.
     DEEP = 32768,
     DEEP_PIECES = 32,
@@ -158,7 +159,7 @@ static fc_status pack_if_reused(plan *job, int64_t n, int64_t k) {
     matrix *b = &job->all.b;
     const int64_t bytes = round_up(n, PANEL) * k * dtype_size(b->dtype);
     if (job->method != compute_by_panels || b->packed || k > DEEP || bytes > MOST_PACKED_BYTES) return FC_OK;
-    if (job->all.batch.rank > 0 || job->all.m <= 2 * SLAB_ROWS) return FC_OK;
+    if (job->all.batch.rank > 0 || job->all.m <= MOST_STAGING_SLABS * SLAB_ROWS) return FC_OK;
     void *panels = fc_scratch(SCRATCH_SHARED, bytes);
     const fc_status status = panels ? pack_matrix(panels, *b, k, n, &job->ordinary) : FC_NO_MEMORY;
     *b = packed_matrix(panels, b->dtype, k);
@@ -175,7 +176,9 @@ static void cut_blocks(plan *job, int64_t n, bool deep, int64_t ways) {
         job->block_columns = shared_part(n, 512, job->column_unit, ways > 1 ? 4 * ways : 1);
     } else {
         const bool light = job->method == compute_in_place || job->method == compute_narrow;
-        const int64_t slab_rows = job->all.b.packed ? PACKED_SLAB_ROWS : SLAB_ROWS;
+        const int64_t slab_rows = job->all.b.packed              ? PACKED_SLAB_ROWS
+                                  : is_integer(job->all.b.dtype) ? INTEGER_SLAB_ROWS
+                                                                 : SLAB_ROWS;
         const int64_t most_rows = deep ? DEEP_BLOCK_ROWS : light ? LIGHT_BLOCK_ROWS : slab_rows;
         const block_cut cut = cut_product(m, n, most_rows, deep ? DEEP_BLOCK_COLUMNS : BLOCK_COLUMNS, PANEL, ways,
                                           job->all.b.packed ? row_weight_against(dtype_size(job->all.b.dtype)) : 1);

@@ -8,7 +8,7 @@
 enum { FROM_SLOT, TO_SLOT, ORDINARY_SLOT };
 
 // Of a b that is dense along its rows, neighbouring panels are packed together, so that each page is read in long runs.
-enum { ROW_MAJOR_BYTES = 1024, ROW_MAJOR_STEPS = 8 };
+enum { ROW_MAJOR_BYTES = 1024, ROW_MAJOR_STEPS = 32 };
 
 typedef struct {
     char *panels;
