@@ -1,8 +1,19 @@
 #include "native/indices.h"
 
 #include <inttypes.h>
+#include <stdatomic.h>
 
 #include "native/error.h"
+#include "native/pool.h"
+
+enum { SHARED_RUN = 8192 };
+
+typedef struct {
+    const void *indices;
+    fc_dtype dtype;
+    int64_t count, limit;
+    atomic_bool *found;
+} search;
 
 FC_INLINE int64_t first_outside(fc_dtype dtype, const void *indices, int64_t from, int64_t count, int64_t limit) {
     enum { BLOCK = 64 };
@@ -19,10 +30,23 @@ FC_INLINE int64_t first_outside(fc_dtype dtype, const void *indices, int64_t fro
     return from;
 }
 
+static void search_runs(const void *context, int64_t begin, int64_t end, void *scratch) {
+    const search *job = context;
+    const int64_t last = min_i64(end * SHARED_RUN, job->count);
+    if (WITH_INDEX_DTYPE(job->dtype, first_outside, job->indices, begin * SHARED_RUN, last, job->limit) < last)
+        *job->found = true;
+}
+
 fc_status fc_check_indices(const fc_frame *frame, int64_t buffer, fc_dtype dtype, int64_t limit,
                            const int64_t *ignored) {
     const void *indices = frame->buffers[buffer].data;
     int64_t count = frame->buffers[buffer].bytes / dtype_size(dtype);
+    if (count > SHARED_RUN && !ignored) {
+        atomic_bool found = false;
+        const fc_status status = fc_parallel(search_runs, &(search){indices, dtype, count, limit, &found},
+                                             ceil_div(count, SHARED_RUN), SHARED_RUN, 0);
+        if (status || !found) return status;
+    }
     for (int64_t at = 0; (at = WITH_INDEX_DTYPE(dtype, first_outside, indices, at, count, limit)) < count; at++) {
         int64_t index = index_at(dtype, indices, at);
         bool negative = index < 0 && dtype != FC_U64;

@@ -187,6 +187,7 @@ FC_INLINE void store_interleaved(real *address, vreal even, vreal odd) {
 typedef vreal (*combiner)(vreal, vreal);
 
 FC_INLINE vreal sum_of(vreal a, vreal b) { return a + b; }
+FC_INLINE vreal greater_keeping_nan(vreal x, vreal top) { return (vreal)((vint)greater_of(x, top) | (x != x)); }
 
 FC_INLINE real fold_lanes(combiner combine, vreal x) {
     UNROLL

@@ -1,6 +1,6 @@
 // Max pooling and its gradient. Each channel of each image is an image by itself. The padding is NaN, and so is
 // skipped, unless NaN is to be propagated.
-#include "kernels/conv/max_pool_pixels.h"
+#include "kernels/conv/max_pool.h"
 #include "kernels/conv/windows.h"
 #include "kernels/convert.h"
 
@@ -185,7 +185,9 @@ static fc_status pool(const fc_frame *frame, void *input_gradient) {
 }
 
 fc_status FC_NAME(max_pool)(const fc_frame *frame) {
-    return ((const fc_max_pool_params *)frame->params)->channels ? max_pool_pixels(frame) : pool(frame, NULL);
+    if (((const fc_max_pool_params *)frame->params)->channels) return max_pool_pixels(frame);
+    fc_status status;
+    return max_pool_planes(frame, &status) ? status : pool(frame, NULL);
 }
 
 fc_status FC_NAME(max_pool_backward)(const fc_frame *frame) { return pool(frame, operand(frame, 2)); }

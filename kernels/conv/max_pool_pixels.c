@@ -1,5 +1,5 @@
 // Max pooling of images whose pixels hold their channels together. It propagates NaN.
-#include "kernels/conv/max_pool_pixels.h"
+#include "kernels/conv/max_pool.h"
 
 FC_INLINE void pool_pixel(fc_dtype dtype, const fc_max_pool_params *p, const void *corner, int64_t rows,
                           int64_t columns, void *out) {
@@ -7,14 +7,13 @@ FC_INLINE void pool_pixel(fc_dtype dtype, const fc_max_pool_params *p, const voi
     for (int64_t at = 0; at < channels; at += LANES) {
         const int64_t lanes = min_i64(LANES, channels - at);
         vreal top = splat(-INFINITY);
-        vint nan = {0};
         for (int64_t row = 0; row < rows; row++) {
             for (int64_t column = 0; column < columns; column++) {
                 const vreal x = load_some(dtype, corner, (row * p->size[1] + column) * channels + at, lanes);
-                top = greater_of(x, top), nan |= x != x;
+                top = greater_keeping_nan(x, top);
             }
         }
-        store_some(dtype, out, at, lanes, choose(nan, splat(NAN), top));
+        store_some(dtype, out, at, lanes, with_plain_nan(top));
     }
 }
 

@@ -7,12 +7,13 @@
 #include "native/indices.h"
 #include "native/views.h"
 
-enum { BLOCK_BYTES = 1 << 17, SMALL_PLANE = 2048 };
+enum { BLOCK_BYTES = 1 << 17, MOST_STAGED_BYTES = 1 << 22, SMALL_PLANE = 2048 };
 
 typedef struct {
     const fc_frame *frame;
     int64_t block_rows, block_columns, row_blocks, column_blocks;
     int64_t planes; // a block that is all of a small plane takes this many of them
+    bool staged;
 } plan;
 
 typedef struct {
@@ -27,6 +28,7 @@ FC_INLINE void add_source(fc_dtype dtype, fc_dtype index_dtype, const fc_frame *
     const void *source = element_at(dtype, operand(frame, SOURCE), first);
     const void *indices = element_at(index_dtype, operand(frame, INDICES), p->per_element ? first : 0);
     if (inner == 1) {
+        UNROLL_BY_4
         for (int64_t at = 0; at < count; at++) {
             int64_t row = index_at(index_dtype, indices, at) - b.row;
             if ((uint64_t)row < (uint64_t)b.rows) b.sums[row] += load_one(dtype, source, at);
@@ -59,7 +61,7 @@ FC_INLINE void add_source_by(fc_dtype index_dtype, const fc_frame *frame, block 
 static void add_blocks(const void *context, int64_t begin, int64_t end, void *scratch) {
     const plan *job = context;
     const fc_index_add_params *p = job->frame->params;
-    const bool in_place = p->dtype == REAL_DTYPE;
+    const bool in_place = !job->staged;
     for (int64_t item = begin; item < end; item++) {
         block b = {.outer = item / job->column_blocks / job->row_blocks * job->planes,
                    .row = item / job->column_blocks % job->row_blocks * job->block_rows,
@@ -85,9 +87,13 @@ static void add_blocks(const void *context, int64_t begin, int64_t end, void *sc
 static fc_status add_densely(const fc_frame *frame) {
     const fc_index_add_params *p = frame->params;
     int64_t wanted = max_i64(p->length * p->inner * REAL_BYTES / BLOCK_BYTES, ceil_div(fc_get_num_threads(), p->outer));
-    plan job = {frame, p->length, p->inner};
+    plan job = {frame, p->length, p->inner, .staged = p->dtype != REAL_DTYPE};
     if (p->per_element && p->inner > 1) {
         job.block_columns = min_i64(round_up(ceil_div(p->inner, wanted), 64), p->inner);
+        // Where they lie, the rows of a narrow block may all fall in a few sets of the cache.
+        job.staged |= job.block_columns < p->inner && 4 * p->indices >= p->length &&
+                      p->length * job.block_columns * REAL_BYTES <= MOST_STAGED_BYTES &&
+                      operand(frame, BASE) != operand(frame, OUT);
     } else {
         // Every block of rows reads all the indices, which must stay a small part of the work.
         int64_t affordable = (p->length + p->indices) * p->inner / 32 / max_i64(p->indices, 1);
@@ -102,7 +108,7 @@ static fc_status add_densely(const fc_frame *frame) {
     double cycles =
         40 + traffic_cycles(2 * held * REAL_BYTES) + (double)added * (p->per_element || p->inner == 1 ? 2 : 0.3);
     return fc_parallel(add_blocks, &job, ceil_div(p->outer, job.planes) * job.row_blocks * job.column_blocks, cycles,
-                       p->dtype == REAL_DTYPE ? 0 : held * REAL_BYTES);
+                       job.staged ? held * REAL_BYTES : 0);
 }
 
 static fc_status copy_base(const fc_frame *frame, const fc_view *like) {

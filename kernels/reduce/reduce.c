@@ -21,7 +21,6 @@ typedef struct {
 } plan;
 
 FC_INLINE real identity(fold f) { return f == ADD ? 0 : -INFINITY; }
-FC_INLINE vreal greater_keeping_nan(vreal x, vreal top) { return (vreal)((vint)greater_of(x, top) | (x != x)); }
 FC_INLINE combiner combiner_of(fold f) {
     return f == ADD ? sum_of : f == MAX_SKIPPING_NAN ? greater_of : greater_keeping_nan;
 }

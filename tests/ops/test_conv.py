@@ -5,7 +5,7 @@ import pytest
 
 import fuelcpu
 from fuelcpu import FuelError, ops, reference
-from tests.harness import FLOATS, Inputs, assert_close, assert_same_bits, guarded, poisoned
+from tests.harness import FLOATS, Inputs, assert_close, assert_same_bits, guarded, poisoned, to_dtype, wide
 
 
 def random_geometry(rng):
@@ -212,6 +212,22 @@ def test_max_pooling_may_propagate_nan(isa, window):
     got = ops.max_pool2d(x, *window, nan="propagate")
     assert 0 < np.isnan(got).mean() < 0.5
     np.testing.assert_array_equal(got, reference.max_pool2d(x, *window, nan="propagate"))
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("nan", ["skip", "propagate"])
+def test_max_pooling_of_random_windows(nan, dtype, isa):
+    new = Inputs(dtype)
+    for trial in range(40):
+        fuelcpu.set_num_threads(1 + trial % 3)
+        kernel, stride, padding = new.rng.integers([[1], [1], [0]], [[7], [4], [5]], (3, 2))
+        x = new(2, 5, *np.maximum(kernel - 2 * padding, 1) + new.rng.integers(0, [30, 70]))
+        x[new.rng.random(x.shape) < 0.02] = np.nan
+        expected = reference.max_pool2d(x, kernel, stride, padding, nan=nan)
+        out = guarded(poisoned(expected.astype(x.dtype, "C")), writable=True)
+        ops.max_pool2d(guarded(x), kernel, stride, padding, nan=nan, out=out)
+        np.testing.assert_array_equal(wide(out), wide(to_dtype(expected, dtype)))
 
 
 @pytest.mark.parametrize("dtype", ["f32", "f64", "bf16"])
