@@ -7,6 +7,7 @@ typedef struct {
     const char *next;
     int64_t stride, bytes, rows;
     bool for_writing;
+    const char *const *starts; // if given, where each row starts
 } spaced_rows;
 
 enum { QUEUED_RUNS = 6, LINES_AT_ONCE = 16 };
@@ -21,6 +22,7 @@ FC_INLINE void fetch_queued(fetch_queue *queue) {
     while (run->rows <= 0)
         if (++run == queue->runs + QUEUED_RUNS) return;
     for (int64_t lines = 0; lines < LINES_AT_ONCE && run->rows > 0; run->rows--) {
+        if (run->starts) run->next = *run->starts++;
         for (int64_t at = 0; at < run->bytes; at += CACHE_LINE, lines++) {
             if (run->for_writing)
                 claim_lines(run->next, at, 1);

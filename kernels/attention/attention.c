@@ -133,11 +133,12 @@ static spaced_rows rows_to_fetch(const task *t, const fc_buffer *rows, int64_t w
 static void attend_many_rows(const plan *job, task t, int64_t next_item, partial state, char *scratch) {
     const attention *call = &job->call;
     fetch_queue queue = {.runs[2] = rows_to_fetch(&t, job->out, call->p->value_dim, true)};
+    const char *starts[2][KEY_TILE];
     if (next_item < job->items) {
         const task next = task_at(job, next_item);
         queue.runs[3] = rows_to_fetch(&next, call->q, call->p->head_dim, false);
-        queue.runs[4] = keys_to_fetch(&next.h, &call->k, tile_from(next.keys.begin, next.keys));
-        queue.runs[5] = keys_to_fetch(&next.h, &call->v, tile_from(next.keys.begin, next.keys));
+        queue.runs[4] = keys_to_fetch(&next.h, &call->k, tile_from(next.keys.begin, next.keys), starts[0]);
+        queue.runs[5] = keys_to_fetch(&next.h, &call->v, tile_from(next.keys.begin, next.keys), starts[1]);
     }
     attention unmasked = *call;
     unmasked.mask = NULL;

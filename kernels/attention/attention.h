@@ -165,12 +165,18 @@ FC_INLINE key_run run_from(const kv_head *h, const kv_cache *cache, int64_t firs
         cache->key, count};
 }
 
-// Nothing, if the hardware will follow them. Of a paged cache, the first block's.
-FC_INLINE spaced_rows keys_to_fetch(const kv_head *h, const kv_cache *cache, range keys) {
-    if (length_of(keys) <= 0 || cache->key == cache->width) return (spaced_rows){0};
+// Nothing, if the hardware will follow them.
+FC_INLINE spaced_rows keys_to_fetch(const kv_head *h, const kv_cache *cache, range tile, const char *starts[KEY_TILE]) {
+    if (length_of(tile) <= 0 || cache->key == cache->width) return (spaced_rows){0};
     const int64_t size = dtype_size(h->call->p->kv_dtype);
-    const key_run run = run_from(h, cache, keys.begin, keys.end);
-    return (spaced_rows){run.first, run.stride * size, cache->width * size, run.count};
+    for (int64_t key = tile.begin; key < tile.end;) {
+        const key_run run = run_from(h, cache, key, tile.end);
+        if (run.count == length_of(tile))
+            return (spaced_rows){run.first, run.stride * size, cache->width * size, run.count};
+        for (int64_t at = 0; at < run.count; at++)
+            starts[key++ - tile.begin] = (const char *)run.first + at * run.stride * size;
+    }
+    return (spaced_rows){.bytes = cache->width * size, .rows = length_of(tile), .starts = starts};
 }
 
 FC_INLINE real slope_of(const attention *call, int64_t head) {

@@ -11,6 +11,7 @@ enum { BANDS = QUERY_TILE / PANEL, TRANSPOSED_STRIDE = KEY_TILE + CACHE_LINE / R
 typedef struct {
     _Alignas(CACHE_LINE) real scores[KEY_TILE * PANEL], weights[KEY_TILE * PANEL], mask[MASK_ITEMS];
     band bands[BANDS];
+    const char *starts[2][KEY_TILE];
 } workspace;
 
 // A tile of keys and values in the working type. `left` holds the values as the micro-kernel's a.
@@ -135,8 +136,8 @@ void attend_in_bands(const kv_head *h, range rows, range keys, partial state, fe
                       dv);
             tile.left = (matrix){transposed, REAL_DTYPE, false, TRANSPOSED_STRIDE, 1};
         }
-        queue->runs[0] = keys_to_fetch(h, &h->call->k, tile_from(some.end, keys));
-        queue->runs[1] = keys_to_fetch(h, &h->call->v, tile_from(some.end, keys));
+        queue->runs[0] = keys_to_fetch(h, &h->call->k, tile_from(some.end, keys), w->starts[0]);
+        queue->runs[1] = keys_to_fetch(h, &h->call->v, tile_from(some.end, keys), w->starts[1]);
         for (int64_t at = 0; at < bands; at++) attend(w, &w->bands[at], &tile, results + at * PANEL * dv, queue);
     }
     for (int64_t at = 0; at < bands; at++) {
