@@ -109,7 +109,8 @@ PyObject *fc_span_of(PyObject *module, PyObject *array) {
                          (unsigned long long)(uintptr_t)whole.data, (long long)whole.bytes);
 }
 
-static PyObject *new_result(PyObject *shape, PyObject *dtype, PyObject *allocate) {
+static PyObject *new_result(PyObject *kind, PyObject *allocate) {
+    PyObject *shape = PyTuple_GetItem(kind, 0), *dtype = PyTuple_GetItem(kind, 1);
     if (allocate != Py_None) return PyObject_CallFunctionObjArgs(allocate, shape, dtype, NULL);
     npy_intp sizes[NPY_MAXDIMS];
     int rank = (int)min_i64(PyTuple_Size(shape), NPY_MAXDIMS);
@@ -120,7 +121,6 @@ static PyObject *new_result(PyObject *shape, PyObject *dtype, PyObject *allocate
 static bool call_on(PyObject *packet, PyObject *const *arrays, int64_t count) {
     const packet_head *head = (const packet_head *)PyBytes_AsString(packet);
     int64_t params_bytes = PyBytes_Size(packet) - (int64_t)sizeof *head;
-    if (head->written != 1) return false;
     fc_buffer buffers[FC_MAX_BUFFERS];
     fc_view views[FC_MAX_BUFFERS];
     int64_t sizes[KEY_WORDS], used = 0, bytes = 0;
@@ -146,7 +146,24 @@ static bool call_on(PyObject *packet, PyObject *const *arrays, int64_t count) {
     return status == FC_OK;
 }
 
-// None if the call is not known, has more results, or is refused.
+// `kinds` has the shape and dtype of each result. It gives NULL if the call is refused.
+static PyObject *call_into_new(PyObject *packet, PyObject *kinds, PyObject *allocate, PyObject **arrays,
+                               int64_t count) {
+    const int64_t results = PyList_Size(kinds);
+    PyObject *made = count + results <= FC_MAX_BUFFERS ? PyTuple_New(results) : NULL;
+    for (int64_t at = 0; made && at < results; at++) {
+        if ((arrays[count + at] = new_result(PyList_GetItem(kinds, at), allocate)))
+            PyTuple_SetItem(made, at, arrays[count + at]);
+        else
+            Py_CLEAR(made);
+    }
+    if (!made) return PyErr_Clear(), NULL;
+    PyObject *result = call_on(packet, arrays, count + results) ? Py_NewRef(results > 1 ? made : arrays[count]) : NULL;
+    Py_DECREF(made);
+    return result;
+}
+
+// None if the call is not known or is refused, or has further results beside `out`.
 static PyObject *run_on_arrays(PyObject *known, PyObject *options, PyObject *out, PyObject *const *given,
                                int64_t count) {
     key k;
@@ -164,15 +181,13 @@ static PyObject *run_on_arrays(PyObject *known, PyObject *options, PyObject *out
 
     Py_INCREF(entry); // Another thread may drop it while this one runs.
     for (int64_t slot = 0; slot < count; slot++) arrays[slot] = given[slot];
-    PyObject *shape = PyTuple_GetItem(entry, 1);
-    if (shape == Py_None)
-        result = Py_NewRef(arrays[--count]);
-    else if (out != Py_None)
-        result = Py_NewRef(out);
-    else if (!(result = new_result(shape, PyTuple_GetItem(entry, 2), PyTuple_GetItem(entry, 3))))
-        PyErr_Clear();
-    arrays[count] = result;
-    if (result && !call_on(PyTuple_GetItem(entry, 0), arrays, count + 1)) Py_CLEAR(result);
+    PyObject *packet = PyTuple_GetItem(entry, 0), *kinds = PyTuple_GetItem(entry, 1);
+    if (kinds != Py_None && out == Py_None) {
+        result = call_into_new(packet, kinds, PyTuple_GetItem(entry, 2), arrays, count);
+    } else if (kinds == Py_None || PyList_Size(kinds) == 1) {
+        if (kinds != Py_None) arrays[count++] = out;
+        result = call_on(packet, arrays, count) ? Py_NewRef(arrays[count - 1]) : NULL;
+    }
     Py_DECREF(entry);
     return result || PyErr_Occurred() ? result : Py_NewRef(Py_None);
 }

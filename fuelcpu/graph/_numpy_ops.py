@@ -8,6 +8,7 @@ import numpy as np
 from fuelcpu import ops
 from fuelcpu._core.dtypes import FLOATS, Dtype, short_name
 from fuelcpu.graph._user_kernels import on_host
+from fuelcpu.ops._logic import logical_and, logical_not, logical_or, logical_xor
 
 _OURS: dict[Any, Any] = {
     np.add: ops.add, np.subtract: ops.sub, np.multiply: ops.mul, np.true_divide: ops.div, np.matmul: ops.matmul,
@@ -19,8 +20,8 @@ _ON_INTEGERS = {
     ufunc: op for ufunc, op in _OURS.items() if ufunc not in (np.true_divide, np.matmul, np.power, np.remainder)
 }
 _ON_BOOLS: dict[Any, Any] = {
-    np.bitwise_and: ops.logical_and, np.bitwise_or: ops.logical_or, np.bitwise_xor: ops.logical_xor,
-    np.invert: ops.logical_not, np.equal: ops.eq, np.not_equal: ops.ne,
+    np.bitwise_and: logical_and, np.bitwise_or: logical_or, np.bitwise_xor: logical_xor,
+    np.invert: logical_not, np.equal: ops.eq, np.not_equal: ops.ne,
 }  # fmt: skip
 # NumPy sums the narrow types in their own precision, and lets fp8 overflow.
 _WIDE, _SIXTEEN_OR_MORE = ("f32", "f64"), tuple(name for name in FLOATS if not name.startswith("f8"))

@@ -167,7 +167,8 @@ def run_anew(plan: Planner, options: tuple[Any, ...], out: Any, operands: Sequen
             if len(plan.known) >= _MOST_KNOWN:
                 plan.known.clear()
             small = call.allocate is np.empty
-            plan.known[key] = call.packet, call.shape, call.dtype, None if small else call.allocate, call
+            kinds = None if call.shape is None else call.results
+            plan.known[key] = call.packet, kinds, None if small else call.allocate, call
     if call.shape is None:
         arrays, target = arrays[:-1], arrays[-1]
     try:

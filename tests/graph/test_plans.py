@@ -222,7 +222,8 @@ def test_a_first_sight_is_eager_only_if_the_bits_are_the_same(layer, dtype, skip
 def assert_fused_with_eager_bits(function, *arguments):
     compiled = fuelcpu.compile(function)
     assert len(compiled.plan(*arguments).steps) == 1
-    got, expected = compiled(*arguments), function(*arguments)
+    with np.errstate(invalid="ignore"):
+        got, expected = compiled(*arguments), function(*arguments)
     assert_same_bits(*(np.where(np.isnan(x), np.nan, x) for x in (got, expected)))
 
 
