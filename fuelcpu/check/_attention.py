@@ -14,7 +14,7 @@ from fuelcpu import ops
 from fuelcpu._core.dtypes import Array
 from fuelcpu.check._arguments import Arguments, finite, is_float, rule, wide
 from fuelcpu.check._arithmetic import Budget, Expectation, Sum
-from fuelcpu.check._scores import LARGE_SCORES, Scores, swing
+from fuelcpu.check._scores import LARGE_SCORES, Scores, scale_of, swing, windows
 from fuelcpu.ops._types import is_several
 
 _SCORE_OPTIONS = ("scale", "causal", "align", "window", "softcap", "alibi_slopes", "mask", "k_len", "sinks")
@@ -26,7 +26,7 @@ class _Attention:
         self.options: dict[str, Any] = {
             name: wide(x) if is_float(x) else x for name in _SCORE_OPTIONS if (x := given.get(name)) is not None
         }
-        self.scale = self.options.setdefault("scale", float(np.float32(max(q.shape[-1], 1) ** -0.5)))
+        self.scale = self.options.setdefault("scale", scale_of(given))
         self.out, self.lse = ops.attention(q, k, v, **self.options, return_lse=True)
         # The bounds need little precision, so they take f32 wherever its range and its scores' errors allow.
         largest, top = (max(float(np.abs(finite(x)).max(initial=0)) for x in xs) for xs in ((q, k, v), [self.lse]))
@@ -44,22 +44,11 @@ class _Attention:
         """The sum of p^2."""
         self.spread = abs(self.scale) * np.sqrt((self.q**2 * mean_square_key).sum(-1, keepdims=True, dtype=float))
         """The root of the sum of a weighty score's squared terms."""
-        self.distance, self.count = 1 - log_focus, self._visible_counts()
+        _, first, end = windows(given, np.arange(q.shape[2]), self.keys)
+        self.distance, self.count = 1 - log_focus, np.maximum(end - first, 1.0)
         self.score = np.abs(finite(self.lse)[..., None] + log_focus) + np.minimum(self.spread, 1 + self.distance)
         if self.options.keys() & {"softcap", "alibi_slopes"} or is_float(given["mask"]):
             self.score = self.score + 2 * self.spread  # The dot product may be larger than the score shows.
-
-    def _visible_counts(self) -> Any:
-        queries, (left, right) = self.q.shape[2], self.options.get("window", (None, None))
-        positions = np.arange(queries, dtype=float)[:, None] + (self.keys - queries) * (
-            self.options["align"] != "top_left"
-        )
-        right = 0 if self.options["causal"] else np.inf if right is None else right
-        return np.maximum(
-            np.minimum(positions + right + 1, self.keys)
-            - np.maximum(positions - (np.inf if left is None else left), 0),
-            1,
-        )
 
     def squared(self, values: Array) -> Any:
         """The sums of p^2 times `values`."""

@@ -1,6 +1,6 @@
 """Which op of a function best explains a wrong result: each is made wrong in turn, in ways that kernels are."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from fuelcpu.graph._ir import Node
 _NUDGE = 0.02
 _WEAK, _PLAIN, _CERTAIN = 0.25, 0.8, 0.985  # shares of the errors. A fault of any size is never certain
 _SUMMED_AXIS = {"linear": ("x", -1), "matmul": ("a", -1), "fused_linear": ("a", -1), "conv2d": ("x", 1)}
+_TAILS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64)
 _TF32_BITS = np.uint32(0xFFFFE000)
 
 
@@ -28,6 +29,10 @@ class _Fault(NamedTuple):
     results: Callable[[], list[Array]]
     any_size: bool = False
     """Only the direction in which it moves the result is known."""
+    stronger: Iterable["_Fault"] = ()
+    """To try in turn, for as long as the fit improves."""
+    may_be_meant: bool = False
+    """A profile allows it, so it settles nothing."""
 
 
 def _label(function: Function, at: int) -> str:
@@ -85,8 +90,8 @@ def _without_tail(given: Arguments, count: int) -> Arguments:
 
 
 def _faults(machine: Machine, node: Node, given: Arguments, right: list[Array]) -> Iterator[_Fault]:
-    def instead(cause: str, other: Arguments, any_size: bool = False) -> _Fault:
-        return _Fault(cause, partial(machine.computed, node, other), any_size)
+    def instead(cause: str, other: Arguments, **traits: Any) -> _Fault:
+        return _Fault(cause, partial(machine.computed, node, other), **traits)
 
     def altered(cause: str, change: Callable[[Array], Any], any_size: bool = False) -> _Fault:
         return _Fault(cause, lambda: [np.array(change(right[0]), np.float64), *right[1:]], any_size)
@@ -98,21 +103,22 @@ def _faults(machine: Machine, node: Node, given: Arguments, right: list[Array]) 
         if is_float(x) and x.shape == right[0].shape:
             yield altered(f"it is left out: its {name} goes on unchanged", lambda _, x=x: x)  # type: ignore[misc]
     if given.op == "attention":
-        yield instead("a wrong scale of the scores", rescaled(given, 1 + _NUDGE), True)
+        yield instead("a wrong scale of the scores", rescaled(given, 1 + _NUDGE), any_size=True)
     if given.op in _SUMMED_AXIS or given.op in ("sum", "mean"):
-        yield instead("a dropped tail", _without_tail(given, 1))
+        longer = (instead(f"a dropped tail, of about {count} terms", _without_tail(given, count)) for count in _TAILS)
+        yield instead("a dropped tail", _without_tail(given, 1), stronger=longer)
     if not given.definition.exact:
         yield altered("a wrong scale", lambda y: y * (1 + _NUDGE), True)
     if given.dtype.itemsize > 2 and not given.definition.exact:
         yield from (altered(f"its result is rounded to {x}", partial(ops.cast, dtype=x)) for x in ("bf16", "f16"))
         for nearest in (False, True) if given.definition.costly else ():
-            yield instead("TF32 operands", given.mapped(partial(_as_tf32, nearest=nearest)))
+            yield instead("TF32 operands", given.mapped(partial(_as_tf32, nearest=nearest)), may_be_meant=True)
 
 
 def blame(function: Function, index: int, seen: Evidence, allowance: Array) -> tuple[str, bool]:
     """The best explanation, and whether it accounts for nearly all of the errors."""
     errors, machine = _Errors(seen, allowance), Machine(function)
-    best = (_WEAK, f"{last_op(function, index)}, or one before it: no known fault of one op fits")
+    best = (_WEAK, f"{last_op(function, index)}, or one before it: no known fault of one op fits", False)
 
     shares: dict[int, float] = {}
 
@@ -126,24 +132,22 @@ def blame(function: Function, index: int, seen: Evidence, allowance: Array) -> t
         shares[at] = max(shares.get(at, 0), share)
         if share > best[0] + 0.005:
             hedge = f", which explains {share:.0%} of the errors" * (share < _PLAIN)
-            best = share, f"{_label(function, at)}: {fault.cause}{hedge}"
+            best = share, f"{_label(function, at)}: {fault.cause}{hedge}", fault.may_be_meant
         return share, size
 
     for at, node in enumerate(function.nodes):
         right = machine.computed(node, given := machine.call(node))
         for fault in _faults(machine, node, given, right) if isinstance(given, Arguments) else ():
             share, size = tried(at, fault)
-            if fault.cause == "a dropped tail" and share > 0 and 0.5 < size < 1.5 and isinstance(given, Arguments):
-                for count in (2, 3, 4, 6, 8, 12, 16, 24, 32, 64):
-                    longer = partial(machine.computed, node, _without_tail(given, count))
-                    before, (share, _) = share, tried(at, _Fault(f"a dropped tail, of about {count} terms", longer))
-                    if share <= before:
-                        break
+            for stronger in fault.stronger if share > 0 and 0.5 < size < 1.5 else ():
+                before, (share, _) = share, tried(at, stronger)
+                if share <= before:
+                    break
             if best[0] > _CERTAIN:
                 return best[1], True
         machine.store(right)
-    share, cause = best
+    share, cause, may_be_meant = best
     rivals = [_label(function, at) for at, other in shares.items() if other > max(share - 0.005, _WEAK)]
     if rivals := [label for label in rivals if not cause.startswith(label)]:
         cause += f". As good a fit: {'; '.join(rivals[-3:])}"
-    return cause, share > _PLAIN and "TF32" not in cause
+    return cause, share > _PLAIN and not may_be_meant

@@ -16,21 +16,34 @@ def swing(budget: Budget, score_error: Any) -> Any:
     return np.expm1(np.minimum(score_error * (1 + budget.lenient * np.minimum(2 * score_error, 1)), 40))
 
 
+def scale_of(given: Arguments) -> float:
+    return float(np.float32(max(np.shape(given["q"])[-1], 1) ** -0.5 if given["scale"] is None else given["scale"]))
+
+
+def windows(given: Arguments, rows: Array, live: int) -> tuple[Any, Any, Any]:
+    """Columns with each row's position, the first of the `live` keys that it may see, and the end of those."""
+    positions = rows[:, None] + (live - np.shape(given["q"])[2]) * (given["align"] != "top_left")
+    left, right = (np.inf if side is None else float(side) for side in given["window"] or (None, None))
+    return (
+        positions,
+        np.maximum(positions - left, 0),
+        np.minimum(positions + (0 if given["causal"] else right) + 1, live),
+    )
+
+
 class Scores:
     """Of some rows of one head."""
 
     def __init__(self, given: Arguments, example: int, head: int, rows: Array) -> None:
-        (batch, heads, queries, width), allocated = np.shape(given["q"]), np.shape(given["k"])[2]
+        (batch, heads, queries, _), allocated = np.shape(given["q"]), np.shape(given["k"])[2]
         lengths = given.get("k_len")
         live = allocated if lengths is None else int(np.broadcast_to(lengths, batch)[example])
-        self.scale = float(np.float32(max(width, 1) ** -0.5 if given["scale"] is None else given["scale"]))
-        self.cap, (left, right) = given["softcap"], given["window"] or (None, None)
-        ahead = np.arange(allocated) - rows[:, None] - (live - queries) * (given["align"] != "top_left")
-        self.visible = ahead <= (0 if given["causal"] else np.inf if right is None else right)
-        self.visible[:, live:] = False
-        if left is not None:
-            self.visible &= ahead >= -left
-        self.bias: Any = 0.0 if given["alibi_slopes"] is None else wide(given["alibi_slopes"])[head] * ahead
+        self.scale, self.cap, keys = scale_of(given), given["softcap"], np.arange(allocated)
+        positions, first, end = windows(given, rows, live)
+        self.visible = (first <= keys) & (keys < end)
+        self.bias: Any = (
+            0.0 if given["alibi_slopes"] is None else wide(given["alibi_slopes"])[head] * (keys - positions)
+        )
         if given["mask"] is not None:
             mask = np.broadcast_to(given["mask"], (batch, heads, queries, allocated))[example, head, rows]
             self.visible &= wide(mask) != (-np.inf if is_float(mask) else 0)

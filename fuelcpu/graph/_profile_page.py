@@ -8,6 +8,7 @@ from fuelcpu._core.pages import Markup, bar, colour, page, svg, table, tag
 from fuelcpu._core.terminal import duration, size
 
 KERNEL_COLUMNS = ("kernel", "calls", "time", "share", "GFLOP/s", "GB/s")
+FUSION_COLUMNS = ("ops", "became", "times")
 
 _LEFT, _WIDTH, _LANE, _ARENA_HEIGHT = 150, 1000, 22, 220
 
@@ -26,6 +27,21 @@ def kernel_rows(steps: Sequence[dict[str, Any]]) -> Iterator[tuple[list[Any], fl
     for op, seconds in times.most_common():
         calls, share = [step for step in steps if step["op"] == op], seconds / (times.total() or 1)
         yield [op, len(calls), duration(seconds), f"{share:.1%}", *_rates(calls)], share
+
+
+def fusion_rows(steps: Sequence[dict[str, Any]]) -> list[tuple[str, str, int]]:
+    fusions = Counter((" + ".join(step["fused"]), step["op"]) for step in steps if step["fused"])
+    return [(*pair, count) for pair, count in fusions.items()]
+
+
+def kernel_table(steps: Sequence[dict[str, Any]]) -> Markup:
+    rows = [[*row, bar(share, colour(at))] for at, (row, share) in enumerate(kernel_rows(steps))]
+    return table([*KERNEL_COLUMNS, ""], rows, (0, len(KERNEL_COLUMNS)))
+
+
+def step_list(steps: Sequence[dict[str, Any]]) -> Markup:
+    rows = [(at, step["call"], duration(step["seconds"]), *_rates([step])) for at, step in enumerate(steps)]
+    return tag("details", tag("summary", "Every step"), table(["", "call", "time", *KERNEL_COLUMNS[-2:]], rows, (1,)))
 
 
 def _ticks(labels: Sequence[str], bottom: int) -> Iterator[Markup]:
@@ -65,10 +81,8 @@ def _arena(profile: Any, lanes: dict[str, int]) -> Iterator[Markup]:
 
 
 def profile_page(profile: Any) -> str:
-    kernels = list(kernel_rows(profile.steps))
-    lanes = {row[0]: lane for lane, (row, _) in enumerate(kernels)}
-    fusions = Counter((" + ".join(step["fused"]), step["op"]) for step in profile.steps if step["fused"])
-    steps = [(at, s["call"], duration(s["seconds"]), *_rates([s])) for at, s in enumerate(profile.steps)]
+    steps, fusions = profile.steps, fusion_rows(profile.steps)
+    lanes = {row[0]: lane for lane, (row, _) in enumerate(kernel_rows(steps))}
     occupancy = svg(_WIDTH, _ARENA_HEIGHT + 24, "arena", _arena(profile, lanes)) if profile.arena_bytes else ""
     return page(
         f"Profile of {profile.name}",
@@ -78,11 +92,9 @@ def profile_page(profile: Any) -> str:
         tag("h2", "Timeline"),
         svg(_WIDTH, _LANE * len(lanes) + 24, "timeline", _timeline(profile, lanes)),
         tag("h2", "Time by kernel"),
-        table([*KERNEL_COLUMNS, ""], ([*row, bar(share, colour(lanes[row[0]]))] for row, share in kernels), (0, 6)),
+        kernel_table(steps),
         tag("h2", "Fusions"),
-        table(["ops", "became", "times"], ((*key, n) for key, n in fusions.items()), (0, 1))
-        if fusions
-        else tag("p", "None."),
+        table(FUSION_COLUMNS, fusions, (0, 1)) if fusions else tag("p", "None."),
         tag("h2", "Arena"),
         tag(
             "p",
@@ -90,5 +102,5 @@ def profile_page(profile: Any) -> str:
             " Each block is an intermediate, in the colour of the kernel that makes it.",
         ),
         occupancy,
-        tag("details", tag("summary", "Every step"), table(["", "call", "time", "GFLOP/s", "GB/s"], steps, (1,))),
+        step_list(steps),
     )

@@ -14,7 +14,14 @@ import torch
 from fuelcpu._core import pages, terminal
 from fuelcpu._core.runtime import isa
 from fuelcpu.graph._profile import Profile, profile_of
-from fuelcpu.graph._profile_page import KERNEL_COLUMNS, kernel_rows
+from fuelcpu.graph._profile_page import (
+    FUSION_COLUMNS,
+    KERNEL_COLUMNS,
+    fusion_rows,
+    kernel_rows,
+    kernel_table,
+    step_list,
+)
 from fuelcpu.torch._backend import backend
 from fuelcpu.torch._graph import CompiledGraph, observer
 from fuelcpu.torch._options import parse
@@ -75,8 +82,7 @@ class Explanation:
             for (op, why), count in self.left_to_pytorch.items()
         ]
         yield "Left to PyTorch", ("op", "calls", "time", "because"), left, (0, 3)
-        fusions = Counter((" + ".join(step["fused"]), step["op"]) for step in self.steps if step["fused"])
-        yield "Fusions", ("ops", "became", "times"), [(*pair, count) for pair, count in fusions.items()], (0, 1)
+        yield "Fusions", FUSION_COLUMNS, fusion_rows(self.steps), (0, 1)
         yield "Time by kernel", KERNEL_COLUMNS, [row for row, _ in kernel_rows(self.steps)], (0,)
 
     def __str__(self) -> str:
@@ -85,16 +91,11 @@ class Explanation:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Writes a self-contained HTML page, which also lists every step."""
-        body, shares = [pages.tag("p", self._summary())], [share for _, share in kernel_rows(self.steps)]
+        body = [pages.tag("p", self._summary())]
         for title, columns, rows, text in self._tables():
-            if columns is KERNEL_COLUMNS:
-                columns, text = (*columns, ""), (0, len(columns))
-                rows = [[*row, pages.bar(shares[at], pages.colour(at))] for at, row in enumerate(rows)]
-            body += pages.tag("h2", title), pages.table(columns, rows, text) if rows else pages.tag("p", "None.")
-        steps = [(at, step["call"], terminal.duration(step["seconds"])) for at, step in enumerate(self.steps)]
-        body.append(
-            pages.tag("details", pages.tag("summary", "Every step"), pages.table(["", "call", "time"], steps, (1,)))
-        )
+            table = kernel_table(self.steps) if columns is KERNEL_COLUMNS else pages.table(columns, rows, text)
+            body += pages.tag("h2", title), table if rows else pages.tag("p", "None.")
+        body.append(step_list(self.steps))
         Path(path).write_text(pages.page(f"{self.name} on fuelcpu", *body), encoding="utf-8")
 
 
