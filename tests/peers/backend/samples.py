@@ -64,6 +64,17 @@ def _can_compile(function, tensors, wanted):
     return True
 
 
+def _assert_right(got, wanted, function, tensors):
+    """Where eager f32 is itself off by more than the tolerance, as where a norm cancels, eager f64 decides."""
+    try:
+        assert_agree(got, wanted)
+    except AssertionError:
+        if {x.dtype for x in tensors} != {torch.float32}:
+            raise
+        exact = _outcome(function, [x.double() for x in tensors])
+        assert_agree(got, [x.float() if x.is_floating_point() else x for x in tree_leaves(exact)])
+
+
 def check(op, sample):
     """Gives the graphs that ran: none if AOTAutograd cannot match eager with PyTorch's own kernels either."""
     function, tensors = _function_of(op, sample)
@@ -74,7 +85,7 @@ def check(op, sample):
             return []
         try:
             got, graphs = observed(lambda: _outcome(aot_function(function, **compilers(parse(None))), tensors))
-            assert_agree(got, wanted)
+            _assert_right(got, wanted, function, tensors)
         except Exception:
             if _can_compile(function, tensors, wanted):
                 raise

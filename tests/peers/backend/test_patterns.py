@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.peers.backend.harness import checked, kernels
+from tests.peers.backend.harness import assert_agree, checked, kernels
 
 pytestmark = pytest.mark.peers
 
@@ -118,3 +118,15 @@ def test_only_the_wanted_tokens_take_the_last_layers(ending, rows, dynamic):
     with torch.no_grad():
         report = checked(block, torch.randn(2, 5, 8), torch.randn(5, 8), dynamic=dynamic)
     assert linear_rows(report) == [rows] or (dynamic and rows == 4)  # A symbolic length may cut a range short.
+
+
+@pytest.mark.parametrize("scale", [None, 0.3])
+def test_attention_in_f64_keeps_its_scale_in_f64(scale):
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
+
+    qkv = [torch.randn(2, 3, 9, 24, dtype=torch.float64) for _ in range(3)]
+    assert "attention" in kernels(checked(attend, *qkv))
+    qkv = [x.requires_grad_() for x in qkv]
+    results = [f(*qkv) for f in (torch.compile(attend, backend="fuelcpu"), attend)]
+    assert_agree(*([y, *torch.autograd.grad(y.square().sum(), qkv)] for y in results))
