@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Callable
+from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +33,18 @@ class Arguments(NamedTuple):
     @property
     def signature(self) -> Any:
         return self.structure, self.kinds
+
+    @property
+    def likeness(self) -> Any:
+        """The signature without its sizes and numbers."""
+        return self.structure, *map(_without_numbers, self.kinds)
+
+
+def _without_numbers(kind: Any) -> Any:
+    if type(kind) is tuple and len(kind) == 4:
+        return len(kind[0]), kind[1], kind[2] is None, kind[3]
+    is_number = kind is VARYING or (type(kind) is tuple and kind[0] is not bool and issubclass(kind[0], Number))
+    return VARYING if is_number else kind
 
 
 def is_array(x: Any) -> bool:

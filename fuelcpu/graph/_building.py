@@ -12,6 +12,7 @@ from fuelcpu.graph._capture import Capture, Unrepeatable
 from fuelcpu.graph._chains import CHAIN, fuse_chains
 from fuelcpu.graph._effects import Effects
 from fuelcpu.graph._examination import examine, integers_that_may_vary
+from fuelcpu.graph._first_sights import Sights
 from fuelcpu.graph._fusions import fuse_pairs, generalise, keeps_bits, own_table
 from fuelcpu.graph._ir import Kind
 from fuelcpu.graph._lowering import COPY
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
     from fuelcpu.graph._compiled import Compiled
 
 
-_LONG, _MOST_SEEN = 64, 512
+_LONG = 64
 
 
 class Scope:
@@ -38,18 +39,7 @@ class Scope:
         self.around = Surroundings(walk)
         self.programs: dict[Any, Program] = {}
         self.watchers: list[Any] = []
-        self.as_written: dict[Any, bool] = {}
-        """For each structure of arguments, whether all its plans are long, and give the eager function's very bits."""
-        self._seen: set[Any] = set()
-
-    def may_skip_tracing(self, given: Arguments) -> bool:
-        """True at the first sight of a shape, if running eagerly is the same. Many shapes never come again."""
-        if not self.as_written.get(given.structure) or given.signature in self._seen:
-            return False
-        if len(self._seen) >= _MOST_SEEN:
-            self._seen.clear()
-        self._seen.add(given.signature)
-        return True
+        self.sights = Sights(self.around.memories)
 
 
 class Once(Exception):
@@ -196,7 +186,7 @@ class Build:
         plain = all(node in written or node.call.op is CHAIN for node in graph.nodes) and len(written) >= _LONG
         plain &= not (capture.tracer.used_operators or around.logs or compiled._budget)
         plain &= not any(node.call.op is COPY and node.reads[1].buffer.kind is Kind.RESULT for node in graph.nodes)
-        self.scope.as_written[self.given.structure] = plain and self.scope.as_written.get(self.given.structure, True)
+        self.scope.sights.note_plan(self.given, plain)
         write_in_place(graph)
         lasting = [x for x, buffer in buffers.items() if x in around.memories or buffer.kind is Kind.STATE]
         for memory in (x for x in around.memories if not x.changing):

@@ -20,6 +20,7 @@ from fuelcpu.graph._building import Build, Once, Scope
 from fuelcpu.graph._capture import Unrepeatable
 from fuelcpu.graph._collector import without_collections
 from fuelcpu.graph._constants import Constants
+from fuelcpu.graph._first_sights import FirstSight, watched
 from fuelcpu.graph._integers import Positions
 from fuelcpu.graph._plan import Plan
 from fuelcpu.graph._program import Program
@@ -95,8 +96,8 @@ class Compiled:
             given = parse(self._name, args, kwargs, lambda _: integers)
             if program := scope.programs.get(given.signature):
                 return program, given
-        if to_run and scope.may_skip_tracing(given):
-            raise Unrepeatable
+        if to_run:
+            scope.sights.check(given)
         if self._constants.forget_if_changed(scope.around.memories):
             for each in [*self._scopes.values()]:
                 each.programs.clear()
@@ -160,6 +161,8 @@ class Compiled:
                 program, given = self._find(args, kwargs, to_run=True)
             except Once as once:
                 finish = once.finish
+            except FirstSight as sight:
+                finish = functools.partial(watched, sight.args[0], functools.partial(self._fn, *args, **kwargs))
             except Unrepeatable:
                 pass
             else:

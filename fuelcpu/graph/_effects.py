@@ -23,9 +23,7 @@ class Effects:
     def __init__(self, around: Surroundings, walk: Callable[..., Walk], thorough: bool = False) -> None:
         """Unless it is `thorough`, it only samples large arrays."""
         self._around, self._walk, self._draws = around, walk, around.draws()
-        self._summary: Callable[[Memory], Any] = lambda x: (
-            x.checksum() if thorough and not x.is_small else x.fingerprint()
-        )
+        self._summary: Callable[[Memory], Any] = Memory.checksum if thorough else Memory.fingerprint
         self._summaries = [(x, self._summary(x)) for x in around.memories if x.writable and not x.changing]
         self._logs = [(site, site.contents()) for site in self._around.logs]
 

@@ -44,8 +44,10 @@ class Memory:
             return found
         return self._last
 
-    def checksum(self) -> tuple[bytes, int]:
+    def checksum(self) -> bytes | tuple[bytes, int]:
         """It reads every byte, at the speed of memory."""
+        if self.is_small:
+            return self.fingerprint()
         words = len(self.data) // 8 * 8
         return self.fingerprint() + self.data[words:].tobytes(), int(self.data[:words].view(np.uint64).sum())
 

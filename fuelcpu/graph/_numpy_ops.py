@@ -8,20 +8,20 @@ import numpy as np
 from fuelcpu import ops
 from fuelcpu._core.dtypes import FLOATS, Dtype, short_name
 from fuelcpu.graph._user_kernels import on_host
-from fuelcpu.ops._logic import logical_and, logical_not, logical_or, logical_xor
 
-_OURS: dict[Any, Any] = {
-    np.add: ops.add, np.subtract: ops.sub, np.multiply: ops.mul, np.true_divide: ops.div, np.matmul: ops.matmul,
-    np.power: ops.pow, np.remainder: ops.rem, np.equal: ops.eq, np.not_equal: ops.ne, np.less: ops.lt,
-    np.less_equal: ops.le, np.greater: ops.gt, np.greater_equal: ops.ge, np.negative: ops.neg, np.absolute: ops.abs,
+# These go by name, since an op may be mocked while this is imported.
+_OURS: dict[Any, str] = {
+    np.add: "add", np.subtract: "sub", np.multiply: "mul", np.true_divide: "div", np.matmul: "matmul", np.power: "pow",
+    np.remainder: "rem", np.equal: "eq", np.not_equal: "ne", np.less: "lt", np.less_equal: "le", np.greater: "gt",
+    np.greater_equal: "ge", np.negative: "neg", np.absolute: "abs",
 }  # fmt: skip
 # NumPy takes a divisor of 0 with a warning, so divisions of integers stay with it.
 _ON_INTEGERS = {
     ufunc: op for ufunc, op in _OURS.items() if ufunc not in (np.true_divide, np.matmul, np.power, np.remainder)
 }
-_ON_BOOLS: dict[Any, Any] = {
-    np.bitwise_and: logical_and, np.bitwise_or: logical_or, np.bitwise_xor: logical_xor,
-    np.invert: logical_not, np.equal: ops.eq, np.not_equal: ops.ne,
+_ON_BOOLS: dict[Any, str] = {
+    np.bitwise_and: "logical_and", np.bitwise_or: "logical_or", np.bitwise_xor: "logical_xor", np.invert: "logical_not",
+    np.equal: "eq", np.not_equal: "ne",
 }  # fmt: skip
 # NumPy sums the narrow types in their own precision, and lets fp8 overflow.
 _WIDE, _SIXTEEN_OR_MORE = ("f32", "f64"), tuple(name for name in FLOATS if not name.startswith("f8"))
@@ -40,7 +40,7 @@ def means_the_same_to_torch(ufunc: np.ufunc, inputs: Sequence[Any]) -> bool:
 
 
 def _on_integers(ufunc: np.ufunc, inputs: Sequence[Any], dtype: Dtype) -> Any:
-    """Our op, if every input is an array of that integer type or bool, or a Python number that is of it."""
+    """Our op's name, if every input is an array of that integer type or bool, or a Python number that is of it."""
     if dtype.kind not in "iub" or not dtype.isnative or any(getattr(x, "dtype", dtype) != dtype for x in inputs):
         return None
     numbers = [x for x in inputs if not hasattr(x, "dtype")]
@@ -54,7 +54,7 @@ def operated(ufunc: np.ufunc, inputs: Sequence[Any], dtype: Dtype | None, for_te
     """`dtype` is that of the array that takes the result, if one does."""
     inputs = [np.asarray(x) if isinstance(x, list | tuple) else x for x in inputs]
     if for_tensors and ufunc in _OURS and all(_is_float(x) for x in inputs if hasattr(x, "dtype")):
-        return _OURS[ufunc](*inputs)
+        return getattr(ops, _OURS[ufunc])(*inputs)
     # NumPy picks the type, and refuses what it would refuse.
     samples = [np.ones((0, 0), x.dtype) if hasattr(x, "dtype") else x for x in inputs]
     result, arrays = ufunc(*samples).dtype, [x for x in samples if isinstance(x, np.ndarray)]
@@ -64,9 +64,9 @@ def operated(ufunc: np.ufunc, inputs: Sequence[Any], dtype: Dtype | None, for_te
     if ufunc in _OURS and short_name(own) in _SIXTEEN_OR_MORE and all(x.dtype == own for x in arrays):
         with np.errstate(over="ignore"):
             if result == own or (result == np.bool_ and own.kind == "f"):
-                return _OURS[ufunc](*(x if hasattr(x, "dtype") else float(own.type(x)) for x in inputs))
+                return getattr(ops, _OURS[ufunc])(*(x if hasattr(x, "dtype") else float(own.type(x)) for x in inputs))
     if op := _on_integers(ufunc, inputs, own):
-        return op(*inputs)
+        return getattr(ops, op)(*inputs)
     shapes = [getattr(x, "shape", ()) for x in inputs]
     shape = (
         np.broadcast_shapes(*shapes) if ufunc is not np.matmul else ufunc(*(np.zeros(x, bool) for x in shapes)).shape
@@ -75,6 +75,14 @@ def operated(ufunc: np.ufunc, inputs: Sequence[Any], dtype: Dtype | None, for_te
 
 
 def converted(x: Any, dtype: Dtype) -> Any:
+    """The axes keep their order in memory, as in NumPy."""
+    order = sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis]))
+    if order != sorted(order) and not x._value.form.is_dense:
+        return _densely_converted(x.transpose(order), dtype).transpose(np.argsort(order))
+    return _densely_converted(x, dtype)
+
+
+def _densely_converted(x: Any, dtype: Dtype) -> Any:
     source, target = short_name(x.dtype), short_name(dtype)
     if source == target or (source in FLOATS and target in _SIXTEEN_OR_MORE and (source, target) != ("f64", "bf16")):
         return ops.contiguize(x) if x.dtype == dtype else ops.cast(x, dtype)

@@ -84,6 +84,8 @@ def _rebuilt(x: Any, get: Callable[[Any], Any], register: Callable[[Any], Any]) 
             new = object.__new__(kind := type(kind)(kind.__name__, (kind,), {"__del__": lambda _: None}))
         else:
             new = ModuleType(x.__name__) if isinstance(x, ModuleType) else copy.copy(x)
+        if new is x:  # It is its own copy, as a function under `lru_cache` is, so it goes unexamined.
+            return x
         register(new)
         sites = [Site(new)] * isinstance(new, list | dict | deque)
         for site in [*sites, Site(new, tuple(getattr(x, "__slots__", ())))]:

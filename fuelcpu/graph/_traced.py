@@ -90,7 +90,8 @@ class Traced(Symbolic):
     @property
     def shape(self) -> Shape:
         """Known while tracing, as are the dtype and the strides."""
-        return self._value.form.shape
+        shape = self._value.form.shape
+        return sys.modules["torch"].Size(shape) if self._kind is not np.ndarray and self._is_tensor else shape
 
     @property
     def dtype(self) -> Any:
@@ -186,7 +187,7 @@ class Traced(Symbolic):
 
     def astype(self, dtype: Any, copy: bool = True) -> Any:
         """As in NumPy."""
-        return self if not copy and self.dtype == dtype else _numpy_ops.converted(self, np.dtype(dtype))
+        return self if not copy and self.dtype == dtype else _numpy_ops.converted(self._as_array(), np.dtype(dtype))
 
     def __getitem__(self, index: Any) -> "Traced":
         items = (index,) if type(index) is int or index is None else _index_items(index)

@@ -192,13 +192,16 @@ class Walk:
     def _function_parts(self, x: types.FunctionType) -> Iterator[Any]:
         module, logged, shared = str(x.__globals__.get("__name__")), frozenset[str](), x.__globals__
         if not _is_library(module) or (x is self.roots[0] and _package(module) != "fuelcpu"):
-            used, logged, bound, strings = names_in(x.__code__)
+            used, logged, loaded, bound, strings = names_in(x.__code__)
             self.names |= used | strings
-            yield from self._log(shared, [name for name in logged if name in shared])
+            yield from self._log(shared, [name for name in logged & (loaded | bound) if name in shared])
             yield from self._watch(
-                shared, shared if "globals" in used else [n for n in used if n in shared or n in bound]
+                shared,
+                shared if "globals" in used else [n for n in used if (n in loaded and n in shared) or n in bound],
             )
-            yield from (sys.modules[name] for name in used if name in sys.modules and name not in shared)
+            yield from (
+                sys.modules[name] for name in used if name in sys.modules and not (name in loaded and name in shared)
+            )
             yield from self._watch(x, ["__code__", "__defaults__", "__kwdefaults__"])
         elif _package(module) == "fuelcpu":
             return

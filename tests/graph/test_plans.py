@@ -219,6 +219,42 @@ def test_a_first_sight_is_eager_only_if_the_bits_are_the_same(layer, dtype, skip
     assert len(replays) == 2 - skips
 
 
+def deeply(x):
+    for _ in range(40):
+        x = ops.rms_norm(ops.linear(x, PACKED))
+    return x
+
+
+@pytest.mark.parametrize("rows", [1, 2000], ids=["small", "large"])
+def test_plans_see_what_a_first_sight_writes_on_a_new_branch(rows):
+    def make():
+        memory = np.zeros((rows, 16), np.float32)
+
+        def step(x):
+            x = deeply(x)
+            if len(x) > 1:
+                ops.write_slice(memory, x[-1:], (rows // 3, 0))
+            return ops.add(x, memory[rows // 3])
+
+        return step
+
+    eager, compiled = make(), fuelcpu.compile(make())
+    for length in (1, 5, 1, 1, 6, 1, 5, 1):
+        assert_same_bits(compiled(x := new(length, 16)), eager(x))
+
+
+def test_a_plan_vouches_for_no_other_type_or_flag():
+    @fuelcpu.compile
+    def gated(x, unpacked):
+        for _ in range(40):
+            x = ops.rms_norm(ops.mul(x, ops.silu(ops.linear(x, W) if unpacked else x)))
+        return x
+
+    gated(W, False)
+    for arguments in [(new(3, 16, dtype="bf16"), False), (W[:3], True)]:
+        assert_same_bits(gated(*arguments), gated(*arguments))
+
+
 def assert_fused_with_eager_bits(function, *arguments):
     compiled = fuelcpu.compile(function)
     assert len(compiled.plan(*arguments).steps) == 1

@@ -369,6 +369,8 @@ def test_a_change_from_outside_is_never_half_seen(width, sparse):
         lambda x: (x > 1) & ~(x >= 3) | (x == 0),
         lambda x: x.astype(np.float32),
         lambda x: x.astype("i4"),
+        lambda x: np.array([x.T.astype(np.float64).strides, x[:, None, ::-1].swapaxes(0, 2).astype("i2").strides[::2]]),
+        lambda x: x.T.astype(np.float32),
         lambda x: x.astype(bool).sum(0),
         lambda x: x.sum(),
         lambda x: x.mean(1, keepdims=True),

@@ -1,6 +1,7 @@
 """What a function reaches in roundabout ways, and what must not make it trace again."""
 
 import dataclasses
+import functools
 import threading
 import types
 import warnings
@@ -162,3 +163,34 @@ def test_asking_for_a_plan_leaves_no_effect():
     with pytest.raises(TracingError, match="has no plan"):
         fuelcpu.compile(cache.append).plan(ONE)
     assert cache.rows == 0
+
+
+def test_a_global_named_like_a_parameter_or_an_attribute_is_not_watched():
+    traces = []
+    names = {"ops": ops, "traces": traces}
+    exec("def f(x): traces.append(1); return [(lambda: ops.mul(x, 2.0))(), x.shape]", names)
+    f = fuelcpu.compile(names["f"])
+    f(ONE)
+    count = len(traces)
+    for _ in range(3):
+        names["x"], names["shape"] = ONE.copy(), object()
+        f(ONE)
+    assert len(traces) == count
+
+
+def test_an_object_that_is_its_own_copy_keeps_its_state():
+    class Shared:
+        def __init__(self):
+            self.total, self.step = np.zeros(2, np.float32), functools.cache(lambda: self)
+
+        def __copy__(self):
+            return self
+
+    shared = Shared()
+    total, wrapped = shared.total, shared.step.__wrapped__
+    f = fuelcpu.compile(lambda x: ops.add(shared.step().total, x, out=shared.total))
+    for _ in range(3):
+        f(ONE)
+    assert shared.total is total
+    assert shared.step.__wrapped__ is wrapped
+    assert (total == 3 * ONE).all()
