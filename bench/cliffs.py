@@ -15,7 +15,7 @@ import fuelcpu
 from fuelcpu.bench._case import Case
 from fuelcpu.bench._cases import CASES
 from fuelcpu.bench._measure import our_call
-from fuelcpu.ops._catalogue import OPS
+from fuelcpu.ops._registry import OPS
 from fuelcpu.ops._runner import product_flops
 
 CLIFF, LAYOUT_CLIFF, VALUE_CLIFF = 1.5, 3, 2

@@ -32,7 +32,7 @@ static bool put(key *k, int kind, int64_t detail, const void *data, int64_t byte
 // A number says all about these. Strings, dates and records have more to them.
 static bool is_plain_dtype(const PyArray_Descr *dtype) {
     return (PyTypeNum_ISNUMBER(dtype->type_num) || PyTypeNum_ISUSERDEF(dtype->type_num)) &&
-           PyArray_ISNBO(dtype->byteorder);
+           PyArray_ISNBO(dtype->byteorder) && !PyDataType_HASFIELDS(dtype);
 }
 
 static bool put_scalar(key *k, PyObject *x) {

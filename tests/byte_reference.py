@@ -10,7 +10,7 @@ import numpy as np
 from fuelcpu import QuantizedWeight
 from fuelcpu import reference as ref
 from fuelcpu._core.weight_formats import GGML_FORMATS
-from fuelcpu.ops._catalogue import FORMULAS
+from fuelcpu.ops._formulas import FORMULAS
 
 PAD_MODES = ("constant", "reflect", "replicate")
 

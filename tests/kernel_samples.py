@@ -10,7 +10,8 @@ from fuelcpu._core.conv_geometry import PBP_LAYOUTS
 from fuelcpu._core.dtypes import as_dtype
 from fuelcpu._core.routines import ROUTINES, _in_c
 from fuelcpu._core.weight_formats import GGML_FORMATS
-from fuelcpu.ops._catalogue import FORMULAS, OPS
+from fuelcpu.ops._formulas import FORMULAS
+from fuelcpu.ops._registry import OPS
 from fuelcpu.ops._runner import calls_of
 from fuelcpu.ops._samples import Draw
 from tests.harness import DTYPES

@@ -13,7 +13,7 @@ from fuelcpu._core.weight_formats import QUANTIZABLE
 from fuelcpu.dispatch import KernelTable, Layout, default_table
 from fuelcpu.dispatch._kernels import plain_kernel
 from fuelcpu.dispatch._kernels.call import call_kernel
-from fuelcpu.ops._catalogue import OPS
+from fuelcpu.ops._registry import OPS
 from fuelcpu.ops._runner import Planner
 from fuelcpu.ops._samples import Draw
 from tests.harness import Inputs, assert_close, assert_same_bits
@@ -112,6 +112,10 @@ def test_options_that_are_equal_but_not_the_same():
     for _ in range(2):
         assert [np.signbit(ops.affine(x, -1, zero)[0, 0]) for zero in (0.0, -0.0)] == [False, True]
         assert ops.sum(x, (1,)).shape == (2,)
+        assert [ops.cast(x, to).dtype.names for to in (np.dtype("i4"), np.dtype(("i4", "i2, i2")))] == [
+            None,
+            ("f0", "f1"),
+        ]
         assert [ops.sum(x[:1], np.int8(axis)).shape for axis in (0, 1, -1)] == [(2,), (1,), (1,)]
         for axis in (1.0, np.float32(1), np.int32(1).view(np.float32), b"\1"):
             with pytest.raises(FuelError, match="expected an integer"):

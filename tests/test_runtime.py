@@ -2,10 +2,8 @@
 
 import ctypes
 import ctypes.util
-import importlib
 import multiprocessing
 import os
-import pkgutil
 import platform
 import subprocess
 import sys
@@ -19,7 +17,6 @@ import fuelcpu
 from fuelcpu import FuelError, ops
 from fuelcpu._core import runtime
 from fuelcpu._core.native import ffi, lib
-from fuelcpu.ops._registry import LOADED
 from tests.harness import ROOT, run_python
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="Linux only")
@@ -208,22 +205,6 @@ def test_importing_loads_nothing_heavy():
     loaded = run_python("import sys, fuelcpu.ops; print(*sys.modules)").split()
     assert "numpy" in loaded
     assert not {"ml_dtypes", "numba", "torch", "threadpoolctl"} & set(loaded)
-
-
-def test_families_of_ops_load_on_first_use():
-    program = (
-        "import sys; from fuelcpu.ops import linear; from fuelcpu import ops;"
-        "print(linear([[2.0]], [[3.0]]), 'fuelcpu.ops._scan' in sys.modules, hasattr(ops, 'nothing'))"
-    )
-    assert run_python(program) == "[[6.]] False False"
-
-
-@pytest.mark.parametrize("listing", ["from fuelcpu.ops import *; print(*dir())", "print(*dir(fuelcpu.ops))"])
-def test_a_listing_has_the_ops_that_were_never_used(listing):
-    for module in pkgutil.iter_modules(fuelcpu.ops.__path__, "fuelcpu.ops."):
-        importlib.import_module(module.name)
-    assert "gated_delta_rule" in LOADED
-    assert LOADED.keys() <= set(run_python(f"import fuelcpu; {listing}").split())
 
 
 def test_the_other_modules_load_on_first_use():

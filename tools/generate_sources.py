@@ -20,7 +20,7 @@ sys.modules["fuelcpu"].__path__ = [str(ROOT / "fuelcpu")]
 
 from fuelcpu._core.routines import ROUTINES  # noqa: E402
 from fuelcpu.dispatch._kernels import named_kernels  # noqa: E402
-from fuelcpu.ops._catalogue import FORMULAS  # noqa: E402
+from fuelcpu.ops._formulas import FORMULAS  # noqa: E402
 
 
 def c_list(macro: str, rows: Iterable[str]) -> str:

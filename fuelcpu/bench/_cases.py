@@ -11,8 +11,7 @@ from fuelcpu._core.conv_geometry import PBP_DTYPES, PBP_LAYOUTS
 from fuelcpu._core.dtypes import BATCH_NORM_INPUTS, FLOATS, QUANTIZED_INPUTS, Array
 from fuelcpu.bench._case import Case
 from fuelcpu.dispatch._kernels import KERNELS
-from fuelcpu.ops._catalogue import OPS
-from fuelcpu.ops._registry import OpDef
+from fuelcpu.ops._registry import OPS, OpDef
 from fuelcpu.ops._samples import Sample
 
 _IN_PLACE = {

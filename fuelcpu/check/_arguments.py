@@ -11,7 +11,7 @@ from fuelcpu._core import scalars
 from fuelcpu._core.dtypes import Array, Dtype
 from fuelcpu._core.errors import FuelTypeError
 from fuelcpu._core.interop import as_array
-from fuelcpu.ops._catalogue import OPS
+from fuelcpu.ops._registry import OPS
 from fuelcpu.ops._runner import INTEGRAL_OPERANDS
 
 Rule = TypeVar("Rule", bound=Callable[["Arguments"], Any])

@@ -17,7 +17,7 @@ from fuelcpu._core.errors import FuelError, FuelValueError
 from fuelcpu.check._arithmetic import PROFILES
 from fuelcpu.check._compare import compare
 from fuelcpu.check._files import DTYPES, Found, read, typed
-from fuelcpu.ops._catalogue import OPS
+from fuelcpu.ops._registry import OPS
 
 _LONGEST_SETTING = 64
 

@@ -15,7 +15,7 @@ from fuelcpu.check._expectations import values_of
 from fuelcpu.check._judge import score
 from fuelcpu.check._scores import for_rows
 from fuelcpu.check._variants import rescaled, variants
-from fuelcpu.ops._catalogue import OPS
+from fuelcpu.ops._registry import OPS
 
 _ROWS_TRIED = 16
 _TILES = (128, 64, 32, 16, 8, 4)

@@ -24,7 +24,7 @@ from fuelcpu.check._reading import arrays_in, name_of, read
 from fuelcpu.check._recipes import STYLES, styles
 from fuelcpu.check._report import Report
 from fuelcpu.check._trials import Case, from_recipe, from_sample, given_cases, needs_sample
-from fuelcpu.ops._catalogue import OPS
+from fuelcpu.ops._registry import OPS
 from fuelcpu.ops._samples import Draw, parse_recipe
 
 Kernel = Callable[..., Any]

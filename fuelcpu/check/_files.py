@@ -12,7 +12,7 @@ from fuelcpu._core.array_files import Loaders, from_raw, open_arrays
 from fuelcpu._core.dtypes import CASTABLE, NUMPY_NAMES, Array, as_dtype, short_name
 from fuelcpu._core.errors import FuelValueError, blaming
 from fuelcpu.check._arguments import is_float
-from fuelcpu.ops._catalogue import FORMULAS
+from fuelcpu.ops._formulas import FORMULAS
 from fuelcpu.ops._runner import INTEGRAL_OPERANDS
 
 DTYPES = {*NUMPY_NAMES, *NUMPY_NAMES.values(), "bool"}

@@ -17,8 +17,8 @@ from fuelcpu.check._pieces import Piece, data_bytes, pieces
 from fuelcpu.check._reading import Function
 from fuelcpu.graph._ir import Buffer, Node, Position, Value, Weight, form_of
 from fuelcpu.graph._lowering import COPY
-from fuelcpu.ops._catalogue import OPS
 from fuelcpu.ops._products import PRODUCT
+from fuelcpu.ops._registry import OPS
 
 
 def _held(dtype: Dtype) -> Dtype:

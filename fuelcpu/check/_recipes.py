@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fuelcpu._core.dtypes import Array
-from fuelcpu.ops._catalogue import OPS
+from fuelcpu.ops._registry import OPS
 
 Rng = np.random.Generator
 Fill = Callable[[Rng, tuple[int, ...]], Array]

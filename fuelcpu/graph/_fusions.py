@@ -13,10 +13,9 @@ from fuelcpu._core.weight_formats import Coding
 from fuelcpu.dispatch import Entry, KernelTable, default_table
 from fuelcpu.graph._ir import Graph, Node, Value, Weight
 from fuelcpu.graph._lowering import Lowered, node_of
-from fuelcpu.ops._catalogue import OPS
 from fuelcpu.ops._conv import TRANSPOSED
 from fuelcpu.ops._products import PRODUCT, RESIDUAL_LAYER
-from fuelcpu.ops._registry import OpDef
+from fuelcpu.ops._registry import OPS, OpDef
 
 # A core's rough rates. Only their ratio matters, since costs are only compared.
 _FLOPS_PER_NS, _BYTES_PER_NS = 50, 15

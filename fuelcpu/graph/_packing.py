@@ -11,9 +11,8 @@ from fuelcpu.graph._constants import Constants
 from fuelcpu.graph._fusions import CONV, LINEAR, in_place_of
 from fuelcpu.graph._ir import Graph, Kind, Node, Value, Weight, form_of
 from fuelcpu.graph._memory import Memory
-from fuelcpu.ops._catalogue import OPS
 from fuelcpu.ops._products import PRODUCT, RESIDUAL_LAYER
-from fuelcpu.ops._registry import OpDef
+from fuelcpu.ops._registry import OPS, OpDef
 
 _WIDEST_VECTOR = 16
 _LOOKUP, _CONV1D = OPS["index_select"], OPS["conv1d"]

@@ -15,7 +15,7 @@ from fuelcpu._core.versioned import read_versioned
 from fuelcpu.graph._ir import Step
 from fuelcpu.graph._profile_page import KERNEL_COLUMNS, kernel_rows, profile_page
 from fuelcpu.graph._program import Program
-from fuelcpu.ops._catalogue import FORMULAS
+from fuelcpu.ops._formulas import FORMULAS
 
 _FORMAT_VERSION = 1
 _SCHEMA = {

@@ -1,9 +1,27 @@
 """Kernels on arrays: NumPy's, ml_dtypes', and any CPU tensor that speaks DLPack. See docs/ops.md."""
 
+import sys as _sys
 import typing as _typing
-from importlib import import_module as _import_module
 
-from fuelcpu.ops._registry import LOADED as _LOADED
+from fuelcpu.ops import (  # noqa: F401
+    _attention,
+    _channels,
+    _choice,
+    _conv,
+    _elementwise,
+    _fill,
+    _index,
+    _logic,
+    _move,
+    _packed,
+    _products,
+    _quantize,
+    _reduce,
+    _registry,
+    _resample,
+    _rows,
+    _scan,
+)  # fmt: skip
 
 if _typing.TYPE_CHECKING:
     from fuelcpu.ops._attention import *
@@ -23,23 +41,5 @@ if _typing.TYPE_CHECKING:
     from fuelcpu.ops._rows import *
     from fuelcpu.ops._scan import *
 else:
-    # The commonest come first, so that few programs pay for all.
-    _FAMILIES = (
-        "elementwise", "move", "packed", "products", "rows", "reduce", "attention", "quantize", "index", "fill", "conv",
-        "logic", "choice", "channels", "resample", "scan",
-    )  # fmt: skip
-
-    def __getattr__(name: str) -> _typing.Any:
-        """Loads families until one has the op."""
-        if name == "__all__" or not name.startswith("_"):
-            for family in _FAMILIES:
-                found = vars(_import_module(f"{__name__}._{family}"))
-                globals().update({op: found[op] for op in (found.keys() & _LOADED.keys()) - globals().keys()})
-                if name in globals():
-                    return globals()[name]
-        if name == "__all__":
-            return globals().setdefault(name, sorted(_LOADED))
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-    def __dir__() -> list[str]:
-        return sorted({*__getattr__("__all__"), *globals()})
+    __all__ = sorted(_registry.OPS)
+    globals().update({name: getattr(_sys.modules[op.body.__module__], name) for name, op in _registry.OPS.items()})

@@ -13,7 +13,7 @@ from fuelcpu._core.dtypes import FLOATS, NUMBERS, Array
 from fuelcpu._core.errors import FuelError, blame
 from fuelcpu._core.geometry import Fields, ranked
 from fuelcpu._core.routines import MAP
-from fuelcpu.ops._registry import LOADED, Function, OpDef, family
+from fuelcpu.ops._registry import OPS, Function, OpDef, family
 from fuelcpu.ops._runner import Call, Planner, intake, run
 from fuelcpu.ops._samples import MATRIX, Sample
 from fuelcpu.ops._spec import PYTHON_SCALARS, Spec, common_shape, integer_like, rounded
@@ -151,7 +151,7 @@ def formula(
         op = family("elementwise", elementwise=True, exact=max_ulp == 0)(*(samples or variants), **fields)
         has_body = bool(declared.__code__.co_names)
         public: Function = op(declared) if has_body else _with_short_cut(name, op(_body_of(name, declared)))
-        FORMULAS[name] = first = Formula(name, LOADED[declared.__name__], cycles, max_ulp, **own)
+        FORMULAS[name] = first = Formula(name, OPS[declared.__name__], cycles, max_ulp, **own)
         if also:
             FORMULAS[also[0]] = first._replace(name=also[0], cycles=also[1], options=also[2])
         return public

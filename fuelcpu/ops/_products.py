@@ -130,8 +130,13 @@ def _plan_coded(x: Spec, *rest: Any) -> Call:
     return Call(coding.kind.multiply, fields, (*x.shape[:-1], coding.shape[0]), x.dtype)
 
 
-_PLANNERS: dict[str | None, Planner] = {
-    name: Planner(" ".join(["x w", *format.multiply.reads.split()[2:]]))(_plan_coded)
+# Each with whether it takes a balance and a residual.
+_PLANNERS: dict[str | None, tuple[Planner, bool, bool]] = {
+    name: (
+        Planner(" ".join(["x w", *format.multiply.reads.split()[2:]]))(_plan_coded),
+        format.takes_balance,
+        format.takes_residual,
+    )
     for name, format in FORMATS.items()
     if format.multiply is not routines.MATMUL
 }
@@ -148,9 +153,10 @@ def _apply(
         _layer_fields(Spec("x", x.shape, x.dtype), coding.shape, None, activation)
         x = select_along(x, np.frombuffer(coding.order, np.int32), -1)
         coding = coding._replace(order=b"")  # It is too long for the key of a known call.
-    if plan := _PLANNERS.get(coding.format):
-        parts = (*w._parts, None)[:3] if coding.kind.takes_balance else w._parts
-        return run(plan, (coding, activation), out, x, *parts, bias, *[residual] * coding.kind.takes_residual)
+    if coded := _PLANNERS.get(coding.format):
+        plan, takes_balance, takes_residual = coded
+        parts = (*w._parts, None)[:3] if takes_balance else w._parts
+        return run(plan, (coding, activation), out, x, *parts, bias, *[residual] * takes_residual)
     x = intake("x", x)
     return run(_dense, (coding, activation, x.strides), out, x, w._parts[0], bias, residual)
 
@@ -249,4 +255,4 @@ def nf4_matmul(x: Operand, packed: Operand, absmax: Operand, block_size: int = 6
     coding.row_bytes()
     if scales.size != (expected := math.prod(coding.shape) // coding.block_size):
         raise FuelValueError(f"absmax holds {scales.size} scales, expected {expected} for nf4 of shape {coding.shape}")
-    return run(_PLANNERS[coding.format], (coding, None), out, x, packed, absmax, None)
+    return run(_PLANNERS[coding.format][0], (coding, None), out, x, packed, absmax, None)

@@ -14,8 +14,8 @@ from fuelcpu.ops._tracing import active_tracer, tracers
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-LOADED: dict[str, OpDef] = {}
-"""The ops of the families that have been imported. `_catalogue` has them all."""
+OPS: dict[str, OpDef] = {}
+"""Those of `fuelcpu.ops`."""
 
 
 class OpDef:
@@ -135,7 +135,7 @@ def family(name: str, **shared: Any) -> Callable[..., Callable[[Function], Funct
 
     def op(*samples: Sample, **fields: Any) -> Callable[[Function], Function]:
         def define(body: Function) -> Function:
-            LOADED[body.__name__] = definition = OpDef(body, name, samples, **shared | fields)
+            OPS[body.__name__] = definition = OpDef(body, name, samples, **shared | fields)
             return definition.public()  # type: ignore[no-any-return]
 
         return define

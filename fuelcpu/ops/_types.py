@@ -15,7 +15,7 @@ class Tensor(Protocol):
 
 
 def is_several(lengths: Any) -> bool:
-    return type(lengths) in (list, tuple) or getattr(lengths, "ndim", 0) > 0
+    return type(lengths) in (list, tuple) or getattr(lengths, "ndim", 0) != 0
 
 
 Operand: TypeAlias = Annotated[Tensor | np.generic | Sequence[Any] | float, "read"]

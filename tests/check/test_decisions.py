@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fuelcpu import check, ops
-from fuelcpu.ops._catalogue import OPS
+from fuelcpu.ops._registry import OPS
 from tests.check.emulations import f32, flash, spoiled, winograd
 from tests.harness import Inputs, to_dtype, wide
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fuelcpu import FuelError, check, ops
-from fuelcpu.ops._catalogue import OPS
+from fuelcpu.ops._registry import OPS
 from fuelcpu.ops._samples import Draw
 from tests.check.emulations import f32, spoiled, truncated
 from tests.harness import Inputs, to_dtype, wide

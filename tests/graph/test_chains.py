@@ -6,7 +6,7 @@ import pytest
 import fuelcpu
 from fuelcpu import FuelError, ops
 from fuelcpu._core import native, routines
-from fuelcpu.ops._catalogue import FORMULAS
+from fuelcpu.ops._formulas import FORMULAS
 from tests.harness import FLOATS, Inputs, assert_same_bits, guarded, poisoned, wide
 
 SHAPES = [(0,), (1,), (7,), (33,), (511,), (513,), (5, 3), (200, 3), (3, 1100), (2, 3, 67), (70_001,)]

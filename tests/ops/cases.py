@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fuelcpu.ops._catalogue import FORMULAS, OPS
+from fuelcpu.ops._formulas import FORMULAS
+from fuelcpu.ops._registry import OPS
 from fuelcpu.ops._samples import Draw
 from tests.harness import DTYPES, FLOATS, NARROW
 

@@ -5,7 +5,7 @@ import pytest
 
 import fuelcpu
 from fuelcpu import ops, reference
-from fuelcpu.ops._catalogue import OPS
+from fuelcpu.ops._registry import OPS
 from tests.harness import Inputs, assert_close, assert_same_bits, guarded, poisoned
 from tests.ops.cases import CASES, ON_WEIGHTS, special, two
 

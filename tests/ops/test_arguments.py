@@ -43,6 +43,7 @@ BAD_CALLS = [
     (ValueError, "cross_entropy: reduction is 'max'", lambda: ops.cross_entropy(f32(1, 3), [0], "max")),
     (ValueError, "add_layer_norm: residual has shape", lambda: ops.add_layer_norm(f32(2, 3), f32(3))),
     (IndexError, "indices holds -1 at position 70001", lambda: ops.index_select(f32(3), [0] * 70_001 + [-1])),
+    (TypeError, "attention: k_len", lambda: ops.attention(*f32(3, 1, 1, 1, 1), k_len=np.float32)),
     (IndexError, "gather: indices holds 3 at position 70000", lambda: ops.gather(f32(3), [0] * 70_000 + [3, 4], 0)),
     (IndexError, "gather: indices holds 0 ", lambda: ops.gather(f32(0), [0], 0)),
     (ValueError, r"gather: indices has shape \(1, 1\), expected \(2, 3\)", lambda: ops.gather(f32(2, 3), [[0]], 1)),

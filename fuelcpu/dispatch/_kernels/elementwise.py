@@ -18,8 +18,7 @@ from fuelcpu.dispatch._kernels.entry import (
     per_element,
     with_parameters,
 )
-from fuelcpu.ops._catalogue import FORMULAS
-from fuelcpu.ops._formulas import Formula
+from fuelcpu.ops._formulas import FORMULAS, Formula
 
 
 def _map_fields(formula: Formula, dtype: str, shape: list[int], *values: Any) -> Fields:
