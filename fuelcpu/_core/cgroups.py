@@ -1,6 +1,7 @@
 """The CPU quotas of Linux's control groups, in version 1 or 2."""
 
 import os
+import re
 from collections.abc import Iterator
 
 
@@ -18,9 +19,8 @@ def _parts(path: bytes) -> list[bytes]:
 
 
 def _unescaped(path: bytes) -> bytes:
-    """The kernel writes a space, a tab, a newline or a backslash as a backslash and three octal digits."""
-    first, *rest = path.split(b"\\")
-    return first + b"".join(bytes([int(part[:3], 8)]) + part[3:] for part in rest)
+    """Few paths have an escape, and compiling the pattern would lengthen every import."""
+    return re.sub(rb"\\([0-3][0-7]{2})", lambda code: bytes([int(code[1], 8)]), path) if b"\\" in path else path
 
 
 def _mounts(root: bytes, controllers: bytes) -> Iterator[tuple[bytes, bytes]]:

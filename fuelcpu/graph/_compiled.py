@@ -36,14 +36,6 @@ _MOST_PLANS, _MOST_OWN_BYTES = 256, 16 << 20
 _MOST_EFFECTS, _MOST_EFFECTS_OF_ANY_SHAPE = 3, 32
 
 
-def _mode(given: Arguments) -> Any:
-    """The signature without its sizes and numbers."""
-    flags = (
-        kind for kind in given.kinds if type(kind) is tuple and kind[0] in (bool, str, type(None)) and len(kind) == 2
-    )
-    return given.structure, *flags
-
-
 class Compiled:
     """What `compile` returns. Several threads may call it at once. It pickles if its function does."""
 
@@ -62,7 +54,7 @@ class Compiled:
         self._examined: set[int] = set()
         self._effects: dict[Any, Counter[Any]] = {}
         self._eager: dict[Any, str] = {}
-        """The reason, for each mode that is not replayed."""
+        """The reason, for each likeness of arguments that is not replayed."""
 
     @property
     def _fn(self) -> Callable[..., Any]:
@@ -87,7 +79,7 @@ class Compiled:
 
     def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any], to_run: bool) -> tuple[Program, Arguments]:
         given = parse(self._name, args, kwargs, self._positions.widest.get)
-        if self._eager and (reason := self._eager.get(_mode(given))):
+        if self._eager and (reason := self._eager.get(given.likeness)):
             raise Unrepeatable(reason)
         scope = self._scope(given)
         if program := scope.programs.get((given.structure, given.kinds)):
@@ -108,13 +100,13 @@ class Compiled:
         except (Once, Unrepeatable) as error:
             if not str(error):
                 raise
-            (counts := self._effects.setdefault(mode := _mode(given), Counter()))[given.signature] += 1
+            (counts := self._effects.setdefault(given.likeness, Counter()))[given.signature] += 1
             lasts = counts[given.signature] >= _MOST_EFFECTS or counts.total() >= _MOST_EFFECTS_OF_ANY_SHAPE
             if isinstance(error, Unrepeatable) or lasts:
-                self._eager[mode] = str(error)
-                self._effects.pop(mode, None)
+                self._eager[given.likeness] = str(error)
+                self._effects.pop(given.likeness, None)
             raise
-        self._effects.pop(_mode(given), None)
+        self._effects.pop(given.likeness, None)
         scope.programs[given.signature] = program
         kept = [*scope.programs.items()]
         while len(kept) > _MOST_PLANS or (len(kept) > 4 and sum(x.own_bytes for _, x in kept[:-4]) > _MOST_OWN_BYTES):
