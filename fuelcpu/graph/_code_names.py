@@ -40,7 +40,7 @@ class Names(NamedTuple):
     used: frozenset[str]
     logged: frozenset[str]
     """Those that it only appends to or counts in."""
-    shared: frozenset[str]
+    loaded: frozenset[str]
     """The globals that it loads."""
     bound: frozenset[str]
     """The globals that it assigns."""
@@ -58,10 +58,10 @@ def names_in(code: CodeType) -> Names:
     stored = {x.argval for x in instructions if x.opname in ("STORE_DEREF", "STORE_GLOBAL")} - logged
     stored |= {x.argval for x in instructions if x.opname in ("STORE_ATTR", "DELETE_ATTR")}
     used = {name for name, logs in loads if not logs} | stored
-    shared = {x.argval for x in instructions if x.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    loaded = {x.argval for x in instructions if x.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
     bound = {x.argval for x in instructions if x.opname == "STORE_GLOBAL"}
     strings = {x for each in code.co_consts for x in (each if type(each) is tuple else [each]) if type(x) is str}
     for inner in (names_in(x) for x in code.co_consts if isinstance(x, CodeType)):
-        for ours, theirs in zip((used, logged, shared, bound, strings), inner, strict=True):
+        for ours, theirs in zip((used, logged, loaded, bound, strings), inner, strict=True):
             ours |= theirs
-    return Names(*map(frozenset, (used, logged - used, shared, bound, strings)))
+    return Names(*map(frozenset, (used, logged - used, loaded, bound, strings)))

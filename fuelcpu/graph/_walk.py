@@ -194,14 +194,10 @@ class Walk:
         if not _is_library(module) or (x is self.roots[0] and _package(module) != "fuelcpu"):
             used, logged, loaded, bound, strings = names_in(x.__code__)
             self.names |= used | strings
-            yield from self._log(shared, [name for name in logged & (loaded | bound) if name in shared])
-            yield from self._watch(
-                shared,
-                shared if "globals" in used else [n for n in used if (n in loaded and n in shared) or n in bound],
-            )
-            yield from (
-                sys.modules[name] for name in used if name in sys.modules and not (name in loaded and name in shared)
-            )
+            present = {name for name in loaded | bound if name in shared}
+            yield from self._log(shared, logged & present)
+            yield from self._watch(shared, shared if "globals" in used else used & (present | bound))
+            yield from (sys.modules[name] for name in used - present if name in sys.modules)
             yield from self._watch(x, ["__code__", "__defaults__", "__kwdefaults__"])
         elif _package(module) == "fuelcpu":
             return

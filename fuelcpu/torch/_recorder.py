@@ -15,7 +15,7 @@ from fuelcpu.ops._registry import OpDef
 from fuelcpu.ops._tracing import tracing
 
 # Each shape's plan keeps its own constants, so larger ones are computed on each call.
-_MOST_FOLDED_BYTES = 1 << 15
+MOST_FOLDED_BYTES = 1 << 15
 
 _weights: WeakKeyDictionary[PackedWeight, Weight] = WeakKeyDictionary()
 
@@ -79,7 +79,7 @@ class Recorder:
             if x.buffer.kind is not Kind.CONSTANT:
                 break
         else:
-            if self.folds and node.results and node.results[0].form.nbytes <= _MOST_FOLDED_BYTES:
+            if self.folds and node.results and node.results[0].form.nbytes <= MOST_FOLDED_BYTES:
                 return self._folded(node)
         if out is not None and not out._value.form.is_dense and (call := writing_to(node.call, out._value.form)):
             node = Node(call, node.reads)

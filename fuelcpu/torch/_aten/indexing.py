@@ -30,8 +30,7 @@ from fuelcpu.torch._aten.arrays import (
 from fuelcpu.torch._aten.movement import writable
 from fuelcpu.torch._aten.pointwise import add, both, div, fill_value, ge, lt, mul, ne, scaled, where, wide
 from fuelcpu.torch._aten.table import Site, expect, translates
-
-_MOST_KNOWN_PLACES = 4096  # Each shape's plan keeps its own.
+from fuelcpu.torch._recorder import MOST_FOLDED_BYTES
 
 
 @translates("embedding")
@@ -67,7 +66,7 @@ def _flat_places(indices: list[X], sizes: list[int], wraps: bool) -> X:
     """Where several indices point in their axes joined, or -1 if one is out of range."""
     indices = [to(index, I64) for index in indices]
     # A mask is picked from by constants, and folding each step below would take a fifth of a small model's plan.
-    if all(map(is_constant, indices)) and math.prod(x.size for x in indices) <= _MOST_KNOWN_PLACES:
+    if all(map(is_constant, indices)) and math.prod(x.size for x in indices) * I64.itemsize <= MOST_FOLDED_BYTES:
         with suppress(ValueError):  # One is negative, or out of range.
             return constant(np.ravel_multi_index([x._value.array() for x in indices], sizes), I64)
     if wraps:

@@ -22,7 +22,7 @@ from fuelcpu.torch._aten.arrays import (
     without_axes,
 )
 from fuelcpu.torch._aten.indexing import group_of_each_row
-from fuelcpu.torch._aten.pointwise import add, div, eq, lt, mul, scaled, sub, where, wide
+from fuelcpu.torch._aten.pointwise import add, div, eq, lt, scaled, sub, where, wide
 from fuelcpu.torch._aten.table import Site, expect, translates
 
 _general_product, _rounding_attention = PRODUCT.public(), ROUNDING_ATTENTION.public()
@@ -88,7 +88,7 @@ def _scores(q: X, mask: X, causal: bool, scale: float | None) -> dict[str, Any]:
 
 def _scaled_if_wide(q: X, scale: float | None) -> X:
     """Our attention rounds its scale to f32, so f64 queries take theirs first, and their gradient afterwards."""
-    return mul(q, q.shape[-1] ** -0.5 if scale is None else scale) if q.dtype == F64 else q
+    return scaled(q, q.shape[-1] ** -0.5 if scale is None else scale) if q.dtype == F64 else q
 
 
 @translates(_fused.attention)
