@@ -1,4 +1,6 @@
 #include <pthread/qos.h>
+#include <stdio.h>
+#include <string.h>
 #include <sys/sysctl.h>
 
 #include "native/cpu.h"
@@ -12,8 +14,24 @@ static int64_t setting(const char *name) {
     return sysctlbyname(name, &value, &bytes, NULL, 0) ? 0 : value;
 }
 
-// A job waits for its slowest thread, so the efficiency cores are left out.
-int fc_count_own_cores(void) { return (int)setting("hw.perflevel0.logicalcpu"); }
+static bool is_efficiency_level(int level) {
+    char key[48], name[64] = "";
+    size_t bytes = sizeof name - 1;
+    snprintf(key, sizeof key, "hw.perflevel%d.name", level);
+    // Systems that do not name the levels have two, and the second is the efficiency cores.
+    return sysctlbyname(key, name, &bytes, NULL, 0) ? level > 0 : strcmp(name, "Efficiency") == 0;
+}
+
+// A job waits for its slowest thread, so the efficiency cores are left out. A chip may have none, and two other levels.
+int fc_count_own_cores(void) {
+    int cores = 0;
+    for (int level = 0; level < setting("hw.nperflevels"); level++) {
+        char key[48];
+        snprintf(key, sizeof key, "hw.perflevel%d.logicalcpu", level);
+        if (!is_efficiency_level(level)) cores += (int)setting(key);
+    }
+    return cores;
+}
 
 // There is no affinity. This class of service is what sends a thread to the performance cores.
 bool fc_spawn(pthread_t *thread, void *(*body)(void *), void *argument) {
