@@ -24,7 +24,7 @@ FLOATS = tuple(DTYPES)
 NARROW = ("bf16", "f16", "f8e4m3")
 DTYPES["f8e5m2"] = np.dtype(ml_dtypes.float8_e5m2)
 
-posix = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork, /proc or /dev")
+posix = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork or /dev")
 NO_ACCESS, READ, WRITE = range(3)
 
 

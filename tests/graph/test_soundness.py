@@ -10,6 +10,7 @@ import itertools
 import os
 import pickle
 import random
+import sys
 import threading
 import time
 import types
@@ -539,7 +540,7 @@ def test_a_child_forked_during_a_trace_works():
     assert run_python(program) == "0"
 
 
-@posix
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.mark.measures_memory
 def test_memory_follows_the_largest_plan():
     program = """
