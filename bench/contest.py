@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import multiprocessing
+import os
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ ROUNDS = 5
 Result = TypeVar("Result")
 
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reads it when a contender imports it.
 
 
 def example(name: str) -> Any:

@@ -1,7 +1,10 @@
 """ONNX Runtime as a peer of `fuelcpu-bench`: a model of one node, whose weights are constants that it may pack."""
 
+import os
 from collections.abc import Callable
 from typing import Any
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reads it when it is imported.
 
 import numpy as np
 import onnxruntime

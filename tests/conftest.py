@@ -1,7 +1,11 @@
+import os
+
 import pytest
 
 import fuelcpu
 from fuelcpu._core import runtime
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reads it when it is imported, here or in a child process.
 
 
 def pytest_addoption(parser):
