@@ -86,6 +86,14 @@ def test_a_bad_array_file(name, change, cause):
         arrays_in(name)
 
 
+def test_safetensors_arrays_may_not_overlap():
+    header = {name: {"dtype": "U8", "shape": [2], "data_offsets": [at, at + 2]} for at, name in enumerate("ab")}
+    text = json.dumps(header).encode()
+    Path("a.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + bytes(4))
+    with pytest.raises(FuelError, match="a overlaps b"):
+        arrays_in("a.safetensors")
+
+
 def shown(kind):
     def show(name):
         (loaded := kind.load(name)).save("a.html")

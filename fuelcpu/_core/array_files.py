@@ -7,6 +7,7 @@ import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -86,6 +87,10 @@ def _safetensors(file: IO[bytes]) -> Loaders:
         raise ValueError(f"its header ends at byte {start} of {size}")
     file.seek(8)
     header = json.loads(file.read(start - 8))
+    spans = sorted((*entry["data_offsets"], name) for name, entry in header.items() if name != "__metadata__")
+    for (_, end, first), (begin, _, second) in pairwise(spans):
+        if begin < end:
+            raise ValueError(f"{first} overlaps {second}")
     return {name: partial(load, name) for name in header if name != "__metadata__"}
 
 

@@ -8,6 +8,8 @@ from fuelcpu._core.errors import FuelValueError, blaming
 from fuelcpu._loading import gguf_files, safetensors_files, schemes
 from fuelcpu._loading.files import Contents, read_settings
 
+_TOOLS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
+
 
 def _entry(folder: Path, config: dict[str, Any]) -> Path:
     """The file to start from."""
@@ -42,18 +44,23 @@ def _indexed(index: Path) -> dict[str, Array]:
 
 
 def _quantization(folder: Path, config: dict[str, Any]) -> Any:
-    """Early releases of the quantising tools wrote files of their own."""
+    """The quantising tools also write files of their own, which may hold settings that config.json lacks."""
     text = config.get("text_config")
     found = config.get("quantization_config") or config.get("compression_config")
-    found = found or (isinstance(text, dict) and text.get("quantization_config"))
-    for name, method in (
-        ("quantize_config.json", "gptq"),
-        ("quant_config.json", "awq"),
-        ("hf_quant_config.json", "modelopt"),
-    ):
-        if not found and (settings := read_settings(folder / name)):
-            found = {"quant_method": method} | settings
-    return found or {}
+    found = found or (isinstance(text, dict) and text.get("quantization_config")) or {}
+    if config.get("quantization") and not (isinstance(found, dict) and "quant_method" in found):
+        raise FuelValueError(f"{folder}: config.json has the setting quantization, as MLX writes it: not supported")
+    for name, method in _TOOLS_FILES.items():
+        if not isinstance(found, dict) or not (own := read_settings(folder / name)):
+            continue
+        if not found:
+            found = {"quant_method": method} | own
+        elif found.get("quant_method") == own.get("quant_method", method):
+            for key in ("checkpoint_format", "format"):
+                if found.get(key) and own.get(key) and found[key] != own[key]:
+                    raise FuelValueError(f"{folder}: {key} is {own[key]!r} in {name}, {found[key]!r} in config.json")
+            found = own | {key: value for key, value in found.items() if value is not None}
+    return found
 
 
 def read(folder: Path) -> Contents:

@@ -1,195 +1,103 @@
-"""Joins the tensors that each quantising tool stores for a layer."""
+"""Joins the tensors that each quantising tool stores for a layer, and refuses codes that nothing describes."""
 
-import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from fuelcpu import QuantizedWeight
 from fuelcpu._core import scalars
 from fuelcpu._core.dtypes import Array, short_name
-from fuelcpu._core.errors import FuelValueError
+from fuelcpu._core.errors import FuelValueError, blaming
+from fuelcpu._loading import bitsandbytes, compressed_tensors, gptq_awq
 from fuelcpu._loading.files import Makers
+from fuelcpu._loading.layers import Joiners, Layer, Maker, maker
+from fuelcpu._loading.settings import COMMON, Settings, check_choice, refuse_unknown, typed
 from fuelcpu.ops import _sources
 
-Settings = dict[str, Any]
-
 _OF_ACTIVATIONS = (".input_scale", ".activation_scale", ".input_zero_point", ".input_global_scale", ".input_scale_ub")
-_SCALES = ("f32", "f16", "bf16")
+# What a layer may hold that does not change its weight: its bias, and scales of its results, as for a KV cache.
+_BESIDE_A_WEIGHT = ("bias", "output_scale", "output_zero_point", "output_global_scale", "k_scale", "v_scale", "q_scale")
+_OF_QUANTISED_LAYERS = (".qweight", ".qzeros", ".weight_packed", ".weight_scale", "_scale_inv", ".weight.absmax")
+_FP8_SETTINGS = COMMON | {
+    "weight_block_size", "fmt", "scale_fmt", "expert_dtype", "activation_scheme", "activation_scale_ub",
+    "kv_cache_scheme", "weight_per_tensor", "act_per_tensor",
+}  # fmt: skip
 
 
-class _Layer:
-    """The tensors whose names start alike. Those that are asked for leave the checkpoint."""
+def _fp8(settings: Settings) -> Joiners:
+    def join(layer: Layer, weight: str, scale: str) -> Maker:
+        return maker(_sources.fp8, layer.take(weight), layer.take(scale), settings.get("weight_block_size"))
 
-    def __init__(self, tensors: dict[str, Array], prefix: str) -> None:
-        self.tensors, self.prefix = tensors, prefix
-
-    def __getitem__(self, suffix: str) -> Array:
-        if (tensor := self.get(suffix)) is None:
-            raise FuelValueError(f"it lacks {self.prefix}{suffix}")
-        return tensor
-
-    def get(self, suffix: str) -> Array | None:
-        return self.tensors.pop(self.prefix + suffix, None)
+    refuse_unknown(settings, _FP8_SETTINGS)
+    check_choice(settings, "fmt", ["e4m3"])
+    check_choice(settings, "scale_fmt", ("float", "ue8m0"))
+    check_choice(settings, "expert_dtype", ["fp8"])
+    weights = {".weight_scale_inv": ".weight", ".weight_scale": ".weight", "_scale_inv": ""}
+    return {scale: partial(join, weight=weight, scale=scale) for scale, weight in weights.items()}
 
 
-def _made(convert: Callable[..., Any], *given: Any) -> Callable[[], QuantizedWeight]:
-    return lambda: QuantizedWeight._of(*convert(*given))
+def _mxfp4(settings: Settings) -> Joiners:
+    refuse_unknown(settings, COMMON)
+    return {"_blocks": lambda layer: maker(_sources.mxfp4, layer.take("_blocks"), layer.take("_scales"))}
 
 
-def _fp8(layer: _Layer, settings: Settings, weight: str, scale: str) -> Any:
-    block = settings.get("weight_block_size")
-    return _made(_sources.fp8, layer[weight], layer[scale], block)
-
-
-def _gptq(layer: _Layer, settings: Settings) -> Any:
-    layout = str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
-    version = 1 + (scalars.one_of("checkpoint_format", layout, ("gptq", "gptq_v2")) == "gptq_v2")
-    words, zeros, scales, groups = layer[".qweight"], layer.get(".qzeros"), layer[".scales"], layer.get(".g_idx")
-    bits = scalars.one_of("bits", settings.get("bits", 4), (2, 4, 8))
-    if settings.get("dynamic") and groups is not None and groups.size:
-        bits = 32 * len(words) // groups.size  # Layers may differ.
-    elif groups is None and isinstance(size := settings.get("group_size"), int) and size > 0:
-        groups = np.arange(len(words) * 32 // bits) // size
-    return _made(_sources.gptq, words, zeros, scales, groups, bits, version)
-
-
-def _awq(layer: _Layer, settings: Settings) -> Any:
-    scalars.one_of("AWQ's version", str(settings.get("version") or settings.get("format") or "gemm").lower(), ["gemm"])
-    scalars.one_of("AWQ's bits", settings.get("bits", settings.get("w_bit", 4)), [4])
-    return _made(_sources.awq, layer[".qweight"], layer.get(".qzeros"), layer[".scales"])
-
-
-def _four_bits(layer: _Layer, settings: Settings, kind: str) -> Any:
-    try:
-        notes = json.loads(layer[f".weight.quant_state.bitsandbytes__{kind}"].tobytes())
-        state = SimpleNamespace(quant_type=kind, shape=notes["shape"], blocksize=notes["blocksize"])
-        state.absmax, state.nested = layer[".weight.absmax"], "nested_offset" in notes
-        if state.nested:
-            inner = {"code": layer[".weight.nested_quant_map"], "absmax": layer[".weight.nested_absmax"]}
-            state.offset, state.state2 = (
-                notes["nested_offset"],
-                SimpleNamespace(**inner, blocksize=notes["nested_blocksize"]),
-            )
-    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
-        raise FuelValueError(f"the quant_state of {layer.prefix} is damaged: {error!r}") from None
-    layer.get(".weight.quant_map")
-    return _made(_sources.bitsandbytes, layer[".weight"], state)
-
-
-def _eight_bits(layer: _Layer, settings: Settings) -> Any:
-    if (order := layer.get(".weight_format")) is not None and order.any():
-        raise FuelValueError(f"{layer.prefix} is in one of bitsandbytes' tiled orders, expected rows")
-    return partial(QuantizedWeight.from_int8, layer[".weight"], layer[".SCB"].astype(np.float32) / 127)
-
-
-def _only(what: str, layer: _Layer, choices: set[Any]) -> Any:
-    if len(choices) != 1:
-        raise FuelValueError(f"quantization_config gives {len(choices)} {what} that fit {layer.prefix}, expected one")
-    return choices.pop()
-
-
-def _block_of(layer: _Layer, schemes: list[Settings], shape: Any, counts: Any) -> tuple[int, int]:
-    """A config may have several groups of layers. Edge blocks are partial, so the shapes can only tell them apart."""
-    n, k = shape
-
-    def block(scheme: Settings) -> tuple[int, ...]:
-        sizes = scheme.get("block_structure") or (
-            1 if scheme.get("strategy") != "tensor" else n,
-            scheme.get("group_size") or -1,
-        )
-        return tuple(
-            k if int(size) < 1 else int(size) for size in (sizes.split("x") if isinstance(sizes, str) else sizes)
-        )
-
-    blocks = {(min(height, n), min(width, k)) for height, width in map(block, schemes)}
-    return _only("block sizes", layer, {x for x in blocks if (-(-n // x[0]), -(-k // x[1])) == counts})  # type: ignore[no-any-return]
-
-
-def _compressed(layer: _Layer, settings: Settings) -> Any:
-    schemes = [group["weights"] for group in settings.get("config_groups", {}).values() if group.get("weights")]
-    scales, zeros, groups = layer[".weight_scale"], layer.get(".weight_zero_point"), layer.get(".weight_g_idx")
-    packed, shape = layer.get(".weight_packed"), layer.get(".weight_shape")
-    codes = layer[".weight"] if packed is None else packed
-    if codes.ndim != 2 or scales.ndim > 2:
-        raise FuelValueError(f"{layer.prefix} has a weight of shape {codes.shape}, expected a matrix")
-    if (kind := short_name(codes.dtype)) == "u8":
-        if (divisor := layer.get(".weight_global_scale")) is not None:
-            return _made(_sources.nvfp4, codes, scales, divisor)
-        return lambda: QuantizedWeight.from_mxfp4(codes.reshape(len(codes), -1, 16), scales)
-    scales, (n, k) = (
-        scales.reshape(-1, 1) if scales.ndim < 2 else scales,
-        codes.shape if shape is None else shape.tolist(),
-    )
-    height, width = _block_of(layer, schemes, (n, k), scales.shape)
-    if kind == "f8e4m3":
-        return _made(_sources.fp8, codes, scales, (height, width))
-    scalars.one_of(f"the type of {layer.prefix}'s codes", kind, ("i8", "i32"))
-    fitting = {x["num_bits"] for x in schemes if -(-k * x["num_bits"] // 32) == codes.shape[1]}
-    bits = 8 if kind == "i8" else scalars.one_of("num_bits", _only("numbers of bits", layer, fitting), (2, 4, 8))
-
-    def integers() -> Any:
-        rows, points = np.arange(n) // height, None
-        if zeros is not None and zeros.dtype == np.int32:
-            points = _sources.unpacked(zeros.T, bits).T[: len(scales)][rows]
-        elif zeros is not None:
-            points = zeros.reshape(scales.shape).astype(np.float32)[rows] + (1 << bits - 1)
-        unsigned = codes if kind == "i32" else codes.view(np.uint8) ^ 128
-        by_column = width if groups is None or (groups == -1).all() else groups
-        return _sources.affine(
-            unsigned, bits, k, _sources.checked("weight_scale", scales, _SCALES)[rows], points, by_column
-        )
-
-    return _made(integers)
-
-
-_Joiners = dict[str, Callable[..., Any]]
-_BITSANDBYTES: _Joiners = {
-    **{f".weight.quant_state.bitsandbytes__{kind}": partial(_four_bits, kind=kind) for kind in ("nf4", "fp4")},
-    ".SCB": _eight_bits,
-}
-_FP8: _Joiners = {
-    ".weight_scale_inv": partial(_fp8, weight=".weight", scale=".weight_scale_inv"),
-    ".weight_scale": partial(_fp8, weight=".weight", scale=".weight_scale"),
-    "_scale_inv": partial(_fp8, weight="", scale="_scale_inv"),
-}
-# For each method, the ending of the name that marks a quantised layer, and what joins its tensors.
-_METHODS: dict[str, _Joiners] = {
-    "fp8": _FP8,
-    "fbgemm_fp8": _FP8,
-    "gptq": {".qweight": _gptq},
-    "awq": {".qweight": _awq},
-    "mxfp4": {"_blocks": lambda layer, _: _made(_sources.mxfp4, layer["_blocks"], layer["_scales"])},
-    "bitsandbytes": _BITSANDBYTES,
-    "compressed-tensors": {".weight_scale": _compressed},
+_METHODS: dict[str, Callable[[Settings], Joiners]] = {
+    "fp8": _fp8,
+    "fbgemm_fp8": _fp8,
+    "gptq": gptq_awq.gptq,
+    "awq": gptq_awq.awq,
+    "mxfp4": _mxfp4,
+    "bitsandbytes": bitsandbytes.joiners,
+    "compressed-tensors": compressed_tensors.joiners,
 }
 
 
-def _method(settings: Any) -> str:
-    if not isinstance(settings, dict):
-        raise FuelValueError(f"quantization_config is {settings!r}, expected an object")
-    early = not settings or settings.get("load_in_4bit") or settings.get("load_in_8bit")
-    method = scalars.one_of("quant_method", settings.get("quant_method", "bitsandbytes" if early else None), _METHODS)
-    if settings.get("transform_config") or (settings.get("sparsity_config") or {}).get("format", "dense") != "dense":
-        raise FuelValueError("quantization_config has transforms or a sparse layout, which are not supported")
-    return str(method)
+def _joiners(settings: Any) -> Joiners:
+    with blaming("quantization_config"):
+        typed("it", settings, dict)
+        # Before there were other methods, transformers did not name bitsandbytes.
+        unnamed = not settings or settings.get("load_in_4bit") or settings.get("load_in_8bit")
+        method = settings.get("quant_method", "bitsandbytes" if unnamed else None)
+        return _METHODS[scalars.one_of("quant_method", method, _METHODS)](settings)
+
+
+def _parents(name: str) -> Iterator[str]:
+    while name := name.rpartition(".")[0]:
+        yield name
+
+
+def _refuse_strays(names: Iterable[str], layers: set[str]) -> None:
+    """A tensor that is left in a joined layer may be part of its weight: a further scale, or a rotation."""
+    for name in names:
+        for layer in layers.intersection(_parents(name)):
+            if name.removeprefix(f"{layer}.") not in _BESIDE_A_WEIGHT:
+                raise FuelValueError(f"{name} is part of a quantised layer, and its method has no such tensor")
+
+
+def _refuse_codes(tensors: dict[str, Array], has_settings: bool) -> None:
+    """Tensors that were not joined are handed out as values, so none may be a weight's codes."""
+    parts = [name.rpartition(".") for name in tensors]
+    scaled = {layer for layer, _, last in parts if layer and "scale" in last and last not in _BESIDE_A_WEIGHT}
+    for (name, x), (layer, _, last) in zip(tensors.items(), parts, strict=True):
+        is_integer, is_fp8 = x.dtype.kind in "iu" and x.itemsize <= 4, short_name(x.dtype).startswith("f8")
+        if name.endswith(_OF_QUANTISED_LAYERS) or (name.endswith("_blocks") and x.dtype == np.uint8):
+            raise FuelValueError(f"{name} belongs to a quantised layer, which no quantization_config describes")
+        if (is_integer or is_fp8) and x.ndim in (2, 3) and layer in scaled:
+            raise FuelValueError(f"{name} holds codes with scales, which no quantization_config describes")
+        if last == "weight" and x.ndim > 1 and (is_integer or (is_fp8 and has_settings)):
+            raise FuelValueError(f"{name} is quantised, and its scales are missing")
 
 
 def joined(tensors: dict[str, Array], settings: Any) -> Makers:
-    """With no settings, as for a lone file, only bitsandbytes' layers can be known. The rest stay as stored."""
+    """`settings` is None for a lone file. Then only bitsandbytes' layers can be known, and the rest stay as stored."""
     makers: Makers = {}
-    for ending, join in _METHODS[_method(settings or {})].items():
-        for layer in [_Layer(tensors, name.removesuffix(ending)) for name in tensors if name.endswith(ending)]:
-            makers[f"{layer.prefix}.weight"] = join(layer, settings)
+    for ending, join in _joiners({} if settings is None else settings).items():
+        for layer in [Layer(tensors, name.removesuffix(ending)) for name in tensors if name.endswith(ending)]:
+            makers[f"{layer.prefix}.weight"] = join(layer)
             for suffix in _OF_ACTIVATIONS:
-                layer.get(suffix)
-    for name, tensor in tensors.items():
-        if settings is not None and name.endswith((".qweight", ".weight_packed", ".weight_scale", "_scale_inv")):
-            raise FuelValueError(f"{name} belongs to a quantised layer, which no quantization_config describes")
-        if settings and name.endswith(".weight") and tensor.ndim > 1 and tensor.itemsize == 1:
-            raise FuelValueError(f"{name} is quantised, and its scales are missing")
-        makers[name] = tensor.view
-    return makers
+                layer.take_optional(suffix)
+    _refuse_strays(tensors, {name.removesuffix(".weight") for name in makers})
+    if settings is not None:
+        _refuse_codes(tensors, bool(settings))
+    return makers | {name: tensor.view for name, tensor in tensors.items()}

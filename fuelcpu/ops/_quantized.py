@@ -94,6 +94,8 @@ class QuantizedWeight:
         with blaming("from_gguf"):
             if not hasattr(tensor, "tensor_type"):
                 raise FuelTypeError(f"tensor is a {type(tensor).__name__}, expected one of GGUFReader.tensors")
+            if not np.asarray(tensor.shape).dtype.isnative:  # The blocks are plain bytes, so only the header tells.
+                raise FuelValueError(f"{tensor.name} is from a big-endian file: convert it with gguf-convert-endian")
             format = format_name(f"the format of {tensor.name}", tensor.tensor_type.name)
             return cls._of(Coding(format, matrix_shape([int(size) for size in reversed(tensor.shape)])), tensor.data)
 

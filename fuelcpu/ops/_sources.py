@@ -11,7 +11,8 @@ from fuelcpu._core.errors import FuelValueError
 from fuelcpu._core.geometry import Shape
 from fuelcpu._core.interop import as_array
 from fuelcpu._core.weight_formats import Coding
-from fuelcpu.ops._quantized import matrix_shape
+from fuelcpu.ops import dequantize
+from fuelcpu.ops._quantized import QuantizedWeight, matrix_shape
 from fuelcpu.ops._spec import Spec
 
 Parts = tuple[Any, ...]
@@ -32,7 +33,7 @@ def checked(name: str, given: Any, types: Any, shape: Shape | int | None = None)
     return x
 
 
-def _sized(name: str, given: Any, types: Any, shape: Shape) -> Array:
+def sized(name: str, given: Any, types: Any, shape: Shape) -> Array:
     """For a tensor that may be stored flat."""
     if (x := checked(name, given, types)).size != math.prod(shape):
         raise FuelValueError(f"{name} has shape {x.shape}, expected {shape}")
@@ -56,6 +57,8 @@ def _runs(groups: Array, count: int) -> tuple[Array | None, int, Array]:
     """An order that brings each group's columns together, a block size that then fits all, and each block's group."""
     if not 0 <= groups.min() <= groups.max() < count:
         raise FuelValueError(f"g_idx holds {groups.min()} to {groups.max()}, expected groups from 0 to {count - 1}")
+    if (used := len(np.unique(groups))) != count:
+        raise FuelValueError(f"g_idx uses {used} groups, and scales has {count}")
     order = None if (groups[:-1] <= groups[1:]).all() else groups.argsort(kind="stable")
     groups = np.sort(groups)
     size = int(np.gcd.reduce(np.flatnonzero(np.diff(groups)) + 1)) or len(groups)
@@ -66,8 +69,11 @@ def affine(rows: Array, bits: int, k: int, scales: Array, zeros: Any, groups: An
     """`rows` has each output's codes end to end. `groups` is their size, or each column's."""
     if k < 1:
         raise FuelValueError("the weight has no columns, expected at least one")
-    groups = np.arange(k) // groups if isinstance(groups, int) else checked("g_idx", groups, ("i32", "i64"), (k,))
-    order, size, chosen = _runs(groups, scales.shape[1])
+    chosen: Array | slice
+    if isinstance(groups, int):
+        order, size, chosen = None, min(groups, k), slice(-(-k // groups))
+    else:
+        order, size, chosen = _runs(checked("g_idx", groups, ("i32", "i64"), (k,)), scales.shape[1])
     data = np.ascontiguousarray(rows).view(np.uint8)
     if order is not None or bits == 2:
         codes = unpacked(data, bits)[:, :k] if order is None else unpacked(data, bits).take(order, 1)
@@ -75,7 +81,7 @@ def affine(rows: Array, bits: int, k: int, scales: Array, zeros: Any, groups: An
     elif bits == 4 and k % 2:
         data = unpacked(data, bits)
     width = 8 if bits == 8 or k % 2 else 4
-    extras = np.empty((len(scales), len(chosen), 2), np.float32)
+    extras = np.empty((len(scales), -(-k // size), 2), np.float32)
     extras[..., 0], extras[..., 1] = scales[:, chosen], 1 << bits - 1 if zeros is None else zeros[:, chosen]
     listed = b"" if order is None else order.astype(np.int32).tobytes()
     return Coding(f"affine{width}", (len(scales), k), size, order=listed), data[:, : k * width // 8], extras
@@ -119,17 +125,19 @@ def matmul_nbits(b: Any, scales: Any, zero_points: Any, shape: Any, bits: Any, b
     if size * bits % 8:
         raise FuelValueError(f"block_size is {size}, expected blocks of whole bytes")
     count, zeros = -(-k // size), None
-    rows = _sized("b", b, ["u8"], (n, count * size * bits // 8))
+    rows = sized("b", b, ["u8"], (n, count * size * bits // 8))
     if zero_points is not None and (zeros := checked("zero_points", zero_points, ("u8", *_SCALES))).dtype == np.uint8:
-        zeros = unpacked(_sized("zero_points", zeros, ["u8"], (n, -(-count * bits // 8))), bits)
+        zeros = unpacked(sized("zero_points", zeros, ["u8"], (n, -(-count * bits // 8))), bits)
     elif zeros is not None:
-        zeros = _sized("zero_points", zeros, _SCALES, (n, count))
-    return affine(rows, bits, k, _sized("scales", scales, _SCALES, (n, count)), zeros, size)
+        zeros = sized("zero_points", zeros, _SCALES, (n, count))
+    return affine(rows, bits, k, sized("scales", scales, _SCALES, (n, count)), zeros, size)
 
 
 def fp8(weight: Any, scale: Any, block: Any) -> Parts:
     weight, scale = checked("weight", weight, ["f8e4m3"]), checked("scale", scale, ("u8", *_SCALES))
     *experts, n, k = shape = matrix_shape(weight.shape)
+    if not weight.size:
+        raise FuelValueError(f"weight has shape {shape}, expected at least one value")
     scale = np.ldexp(1.0, scale.astype(np.int32) - 127) if scale.dtype == np.uint8 else scale
     if block is None:
         if scale.shape not in ((*experts, n), (*experts, n, 1)) and scale.size not in (1, math.prod(experts)):
@@ -162,12 +170,12 @@ def nvfp4(packed: Any, scales: Any, divisor: Any) -> Parts:
     """compressed-tensors' layout, whose further factor GGML's blocks have no room for."""
     n, half = (packed := checked("weight_packed", packed, ["u8"], 2)).shape
     scales = checked("weight_scale", scales, _SCALES, (n, -(-half // 8))).astype(np.float32)
-    return Coding("e2m1", (n, 2 * half), 16), packed, scales / _sized("weight_global_scale", divisor, ["f32"], ())
+    return Coding("e2m1", (n, 2 * half), 16), packed, scales / sized("weight_global_scale", divisor, ["f32"], ())
 
 
 def scaled_nvfp4(data: Array, shape: Shape, factors: Any) -> Parts:
     """GGML's blocks, times a factor for the tensor or for each expert."""
-    blocks, factors = data.reshape(-1, 36), _sized("its scale", factors, ["f32"], (math.prod(shape[:-2]), 1))
+    blocks, factors = data.reshape(-1, 36), sized("its scale", factors, ["f32"], (math.prod(shape[:-2]), 1))
     exponents, fractions = np.divmod(np.where(blocks[:, :4] == 127, 0, blocks[:, :4] & 127).astype(np.int8), 8)
     scales = np.ldexp((fractions + 8 * (exponents > 0)).astype(np.float32), np.maximum(exponents, 1) - 10)
     halves = blocks[:, 4:].reshape(-1, 8)
@@ -175,20 +183,41 @@ def scaled_nvfp4(data: Array, shape: Shape, factors: Any) -> Parts:
     return Coding("e2m1", shape, 16), codes, scales.reshape(len(factors), -1) * factors
 
 
-def _host(name: str, x: Any) -> Array:
-    return as_array(name, x.cpu() if hasattr(x, "cpu") else x)
+def _host(name: str, x: Any, types: Any, shape: Shape) -> Array:
+    return sized(name, x.cpu() if hasattr(x, "cpu") else x, types, shape)
+
+
+def _absmax(state: Any, blocks: int) -> Array:
+    """bitsandbytes' scale of each block. Nested scales are themselves codes, in blocks of their own."""
+    if not state.nested:
+        return _host("absmax", state.absmax, _SCALES, (blocks,))
+    size = scalars.integer("nested_blocksize", state.state2.blocksize, 1)
+    codes = _host("absmax", state.absmax, ["u8"], (blocks,))
+    table = _host("nested_quant_map", state.state2.code, _SCALES, (256,))
+    scales = _host("nested_absmax", state.state2.absmax, _SCALES, (-(-blocks // size),))
+    offset = np.float32(scalars.real("nested_offset", state.offset))
+    return np.asarray(table[codes] * scales[np.arange(blocks) // size] + offset)
+
+
+def _check_levels(format: str, stored: Any) -> None:
+    """The kernels have each format's 16 values built in. A stored table may have been rounded to bf16."""
+    every_code = QuantizedWeight._of(Coding(format, (1, 16), 16), _paired(np.arange(16, dtype="u1")), np.ones(1, "f4"))
+    if not np.allclose(_host("quant_map", stored, _SCALES, (16,)).astype(np.float32), dequantize(every_code), 2**-7):
+        raise FuelValueError(f"quant_map holds other values than those of {format}")
 
 
 def bitsandbytes(packed: Any, state: Any) -> Parts:
     format = scalars.one_of("quant_state.quant_type", getattr(state, "quant_type", None), ["nf4", "fp4"])
     if getattr(state, "packing_format_for_cpu", False):
         raise FuelValueError("bitsandbytes has repacked this weight for its own kernel, expected it as loaded")
-    absmax = _host("absmax", state.absmax)
-    if state.nested:
-        table, scales = (_host("state2", tensor) for tensor in (state.state2.code, state.state2.absmax))
-        absmax = table[absmax] * scales.repeat(state.state2.blocksize)[: absmax.size] + np.float32(float(state.offset))
-    shape, codes = matrix_shape(state.shape), np.ascontiguousarray(_host("packed", packed)).view(np.uint8)
+    if getattr(state, "code", None) is not None:
+        _check_levels(format, state.code)
+    shape, block_size = matrix_shape(state.shape), scalars.integer("blocksize", state.blocksize, 1)
+    stored = as_array("packed", packed.cpu() if hasattr(packed, "cpu") else packed)
+    codes, count = np.ascontiguousarray(stored).view(np.uint8), math.prod(shape)
+    if not count or codes.size != -(-count // 2):
+        raise FuelValueError(f"packed holds {codes.size} bytes, which does not fit the shape {shape}")
     # Its blocks run on across rows. Shorter ones that end with each row describe the same values.
-    size = math.gcd(state.blocksize, shape[-1])
-    absmax = absmax.astype(np.float32).repeat(state.blocksize // size)[: math.prod(shape) // size]
+    size = math.gcd(block_size, shape[-1])
+    absmax = _absmax(state, -(-count // block_size)).astype(np.float32)[np.arange(0, count, size) // block_size]
     return Coding(format, shape, size), codes << 4 | codes >> 4, absmax

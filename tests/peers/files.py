@@ -26,12 +26,13 @@ def save_folder(folder, tensors, **config):
     return folder
 
 
-def save_gguf(path, tensors, **options):
+def save_gguf(path, tensors, architecture="llama", fields=None, **options):
     """A tensor may be a pair of bytes and their format."""
     import gguf
 
-    writer = gguf.GGUFWriter(path, "llama", **options)
-    writer.add_block_count(3)
+    writer = gguf.GGUFWriter(path, architecture, **options)
+    for name, value in (fields or {"block_count": 3}).items():
+        getattr(writer, f"add_{name}")(value)
     for name, x in tensors.items():
         data, format = x if isinstance(x, tuple) else (x, None)
         writer.add_tensor(name, data, raw_dtype=format and gguf.GGMLQuantizationType[format.upper()])
