@@ -27,8 +27,12 @@ def read_tokenizer(file: Path, settings: Settings) -> Tokenizer:
         raise ValueError(f"{file} is not a tokenizer: {error}") from None
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    for _, token in sorted((int(at), token) for at, token in settings.get("added_tokens_decoder", {}).items()):
-        tokenizer.add_tokens([AddedToken(**{name: x for name, x in token.items() if name != "__type"})])
+    added = settings.get("added_tokens_decoder") or {}
+    try:
+        for at in sorted(added, key=int):
+            tokenizer.add_tokens([AddedToken(**{name: x for name, x in dict(added[at]).items() if name != "__type"})])
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"added_tokens_decoder in tokenizer_config.json is not valid: {error}") from None
     return tokenizer
 
 
@@ -63,8 +67,8 @@ def refuse(message: str) -> NoReturn:
 def render(config: Settings, question: str) -> str:
     """With the names that transformers gives a template."""
     if isinstance(template := config["chat_template"], list):
-        template = {entry["name"]: entry["template"] for entry in template}
-    if isinstance(template, dict) and (template := template.get("default")) is None:
+        template = {str(entry.get("name")): entry.get("template") for entry in template if isinstance(entry, dict)}
+    if isinstance(template, dict) and not isinstance(template := template.get("default"), str):
         raise ValueError("the model has several chat templates, and none is the default")
     jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     jinja.filters["tojson"] = lambda x, ensure_ascii=False, **options: json.dumps(

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 from chat import read_tokenizer
-from checkpoints import Checkpoint, load
+from checkpoints import Checkpoint, load, refuse_unsupported
 from llama import Array, Llama
 from tokenizers.decoders import DecodeStream
 
@@ -29,14 +29,14 @@ NOT_SUPPORTED: dict[str, Any] = {
     "epsilon_cutoff": 0, "eta_cutoff": 0, "penalty_alpha": 0, "guidance_scale": 1, "xtc_probability": 0, "top_h": None,
     "bad_words_ids": [], "suppress_tokens": [], "begin_suppress_tokens": [], "sequence_bias": [], "stop_strings": [],
     "forced_bos_token_id": None, "forced_eos_token_id": None, "exponential_decay_length_penalty": None,
+    "encoder_repetition_penalty": 1, "encoder_no_repeat_ngram_size": 0, "watermarking_config": None, "constraints": [],
+    "dola_layers": None, "force_words_ids": [], "token_healing": False,
 }  # fmt: skip
 
 
 class Sampler:
     def __init__(self, settings: dict[str, Any], args: argparse.Namespace, prompt: list[int]) -> None:
-        for name, harmless in NOT_SUPPORTED.items():
-            if settings.get(name) not in (None, harmless):
-                raise ValueError(f"the model's generation setting {name}={settings[name]} is not supported")
+        refuse_unsupported(Path(args.model), settings, NOT_SUPPORTED)
         given = {name: x for name in ("temperature", "top_k", "top_p") if (x := getattr(args, name)) is not None}
         usual = {"temperature": 1.0, "top_k": 50, "top_p": None, "min_p": None}
         own = {name: settings[name] for name in usual if settings.get(name) is not None}

@@ -16,13 +16,19 @@ Array = NDArray[Any]
 Attend = Callable[[Array, Array, Array], Array]
 """From the new tokens' q, k and v to their mixed values, all `[tokens, heads, head_dim]`."""
 
+# We compute RoPE's table, and do not narrow the activations or the KV cache, for which the other tensors are.
+NOT_NEEDED = (
+    "inv_freq", "input_scale", "output_scale", "output_zero_point", "output_global_scale", "q_scale", "k_scale",
+    "v_scale", "q_zero_point", "k_zero_point", "v_zero_point",
+)  # fmt: skip
+
 
 class Store:
     """Hands out a checkpoint's weights, and notes those that nothing asks for."""
 
     def __init__(self, checkpoint: Checkpoint, format: str | None) -> None:
         self.config, self.weights, self.format = checkpoint.config, checkpoint.weights, format
-        self.unused = {name for name in self.weights if not name.endswith(("inv_freq", "k_scale", "v_scale"))}
+        self.unused = {name for name in self.weights if not name.endswith(NOT_NEEDED)}
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.unused:
@@ -63,9 +69,11 @@ class Store:
 
 def rope_tables(config: dict[str, Any], divisors: Any, head_dim: int, length: int) -> tuple[Array, Array]:
     rope = {**config, **(config.get("rope_scaling") or config.get("rope_parameters") or {})}
+    if config.get("attention_factor", 1) != 1:
+        raise ValueError("RoPE with an attention_factor is not supported")
     if (rope.get("partial_rotary_factor") or 1, rope.get("rotary_dim", head_dim)) != (1, head_dim):
         raise ValueError("RoPE on part of a head is not supported")
-    speeds = rope.get("rope_theta", 1e4) ** (-np.arange(0, head_dim, 2) / head_dim) / (
+    speeds = (rope.get("rope_theta") or 1e4) ** (-np.arange(0, head_dim, 2) / head_dim) / (
         1 if divisors is None else divisors
     )
     kind = rope.get("rope_type", rope.get("type", "default"))
@@ -74,11 +82,18 @@ def rope_tables(config: dict[str, Any], divisors: Any, head_dim: int, length: in
     elif kind == "llama3":
         turns = speeds * rope["original_max_position_embeddings"] / (2 * np.pi)
         speeds *= np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [1 / rope["factor"], 1])
-    elif kind != "default" or config.get("attention_factor", 1) != 1:
+    elif kind != "default":
         raise ValueError(f"RoPE scaling {kind!r} is not supported, only 'linear' and 'llama3'")
     speeds = speeds.repeat(2) if config.get("rope_interleaved") else np.tile(speeds, 2)
     angles = ops.mul(np.arange(length, dtype=float)[:, None], speeds)
     return ops.cast(ops.cos(angles), "f32"), ops.cast(ops.sin(angles), "f32")
+
+
+def check_heads(store: Store, counts: dict[str, int], head_dim: int) -> None:
+    for part, count in counts.items():
+        name = f"model.layers.0.self_attn.{part}.weight"
+        if name in store.unused and (rows := store.weights[name].shape[0]) != count * head_dim:
+            raise ValueError(f"{name} has {rows} rows, and the config gives {count} heads of {head_dim}")
 
 
 def feed_forward(store: Store, name: str) -> Callable[[Array], Array]:
@@ -133,9 +148,12 @@ class Llama:
         heads, depth = config["num_attention_heads"], config["num_hidden_layers"]
         self.kv_heads = config.get("num_key_value_heads") or heads
         self.head_dim = config.get("head_dim") or config["hidden_size"] // heads
+        check_heads(store, {"q_proj": heads, "k_proj": self.kv_heads}, self.head_dim)
         self.cos, self.sin = rope_tables(config, store.get("rope_freqs.weight"), self.head_dim, context)
-        self.embedding = ops.pack(store.narrowed(store["model.embed_tokens.weight"]))
-        is_tied = config.get("tie_word_embeddings") and "lm_head.weight" not in store.unused
+        # Tied weights are stored once, under either name.
+        names = [name for name in ("model.embed_tokens.weight", "lm_head.weight") if name in store.unused]
+        is_tied = config.get("tie_word_embeddings") and len(names) == 1
+        self.embedding = ops.pack(store.narrowed(store[names[0] if is_tied else "model.embed_tokens.weight"]))
         self.head = partial(ops.linear, w=self.embedding) if is_tied else store.dense("lm_head")
         self.layers = [
             Layer(store, f"model.layers.{at}") for at in tqdm(range(depth), "loading", leave=False, disable=None)

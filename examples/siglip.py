@@ -7,7 +7,7 @@ It needs the `examples` extra, and downloads the model (810 MB) the first time.
 
 import argparse
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,12 @@ from fuelcpu import ops
 
 DEFAULT_MODEL = "google/siglip-base-patch16-224"
 TYPES = ("f32", "f16", "bf16", "fp8")
-EPS = 1e-6
+ACTIVATIONS = {"gelu_pytorch_tanh": ops.gelu_tanh, "gelu_new": ops.gelu_tanh, "gelu": ops.gelu_erf, "relu": ops.relu}
+# What transformers takes for a setting that preprocessor_config.json lacks.
+PREPROCESSING: dict[str, Any] = {
+    "do_resize": True, "size": {"height": 224, "width": 224}, "resample": 3, "do_rescale": True,
+    "rescale_factor": 1 / 255, "do_normalize": True, "image_mean": 0.5, "image_std": 0.5,
+}  # fmt: skip
 
 Array = NDArray[Any]
 
@@ -32,8 +37,18 @@ class Tower:
     """
 
     def __init__(
-        self, weights: dict[str, Array], prefix: str, heads: int, type: str, scale: float | None = None
+        self,
+        weights: Mapping[str, Array],
+        prefix: str,
+        heads: int,
+        type: str,
+        scale: float | None = None,
+        activation: str = "gelu_pytorch_tanh",
+        eps: float = 1e-6,
     ) -> None:
+        if activation not in ACTIVATIONS:
+            raise ValueError(f"hidden_act is {activation!r}, expected one of {', '.join(ACTIVATIONS)}")
+        self.activation, self.eps = ACTIVATIONS[activation], float(eps)
         self.heads, self.dtype = heads, "f32" if type == "fp8" else type
         ours = {name.removeprefix(prefix): w for name, w in weights.items() if name.startswith(prefix)}
         if "head.probe" in ours:
@@ -52,10 +67,10 @@ class Tower:
         return ops.add(ops.linear(x, self.weights[f"{name}.weight"]), self.weights[f"{name}.bias"])
 
     def norm(self, name: str, x: Array) -> Array:
-        return ops.layer_norm(x, self.weights[f"{name}.weight"], self.weights[f"{name}.bias"], EPS)
+        return ops.layer_norm(x, self.weights[f"{name}.weight"], self.weights[f"{name}.bias"], self.eps)
 
     def mlp(self, name: str, x: Array) -> Array:
-        return self.linear(f"{name}.fc2", ops.gelu_tanh(self.linear(f"{name}.fc1", x)))
+        return self.linear(f"{name}.fc2", self.activation(self.linear(f"{name}.fc1", x)))
 
     def attention(self, name: str, queries: Array, x: Array) -> Array:
         q, k, v = (
@@ -125,38 +140,85 @@ def read_photo(path: Path) -> Any:
     return Image.alpha_composite(Image.new("RGBA", image.size, ground), image).convert("RGB")
 
 
+class Preprocessor:
+    """Turns a photo into the model's input, as preprocessor_config.json says."""
+
+    def __init__(self, file: Path, size: int) -> None:
+        from PIL import Image
+
+        with reading(file):
+            stored = json.loads(file.read_bytes()) if file.exists() else {"size": size}
+            settings: dict[str, Any] = PREPROCESSING | {name: x for name, x in stored.items() if x is not None}
+            if (kind := settings.get("image_processor_type")) and not kind.startswith("SiglipImageProcessor"):
+                raise ValueError(f"image_processor_type is {kind!r}, expected 'SiglipImageProcessor'")
+            for name in settings:
+                if name.startswith("do_") and name not in (*PREPROCESSING, "do_convert_rgb") and settings[name]:
+                    raise ValueError(f"{name} is not supported")
+            if not settings["do_resize"] or settings["size"] not in (size, {"height": size, "width": size}):
+                raise ValueError(f"it does not resize to {size} by {size}, which the model takes")
+            self.size, self.resample = size, Image.Resampling(settings["resample"])
+            mean, spread = (settings["image_mean"], settings["image_std"]) if settings["do_normalize"] else (0, 1)
+            self.mean, self.spread = (np.broadcast_to(np.float32(x), 3) for x in (mean, spread))
+            self.factor = float(settings["rescale_factor"]) if settings["do_rescale"] else 1.0
+
+    def __call__(self, photo: Path) -> Array:
+        resized = np.asarray(read_photo(photo).resize((self.size, self.size), self.resample), np.float32)
+        return ops.div(ops.sub(ops.affine(resized, self.factor, 0), self.mean), self.spread).transpose(2, 0, 1)[None]
+
+
+def read_tower(weights: Any, part: str, type: str) -> Tower:
+    """`part` is "vision" or "text"."""
+    config = weights.metadata[f"{part}_config"]
+    if not config.get("vision_use_head", True):
+        raise ValueError("vision_use_head is false, so the model gives no embedding of an image")
+    heads, activation = config.get("num_attention_heads", 12), config.get("hidden_act", "gelu_pytorch_tanh")
+    if not isinstance(heads, int) or heads < 1 or config.get("hidden_size", 768) % heads:
+        raise ValueError(f"num_attention_heads is {heads!r}, expected a number that divides hidden_size")
+    tower = Tower(weights, f"{part}_model.", heads, type, activation=activation, eps=config.get("layer_norm_eps", 1e-6))
+    if tower.depth != (depth := config.get("num_hidden_layers", 12)):
+        raise ValueError(f"num_hidden_layers is {depth!r}, and the weights have {tower.depth} {part} layers")
+    return tower
+
+
+def read_padding_tokenizer(folder: Path, length: int) -> Any:
+    """The model reads a text's last position, so the token that pads and its side both matter."""
+    from chat import read_tokenizer
+    from checkpoints import read_tokenizer_settings, special_tokens
+    from tokenizers import normalizers
+
+    settings = read_tokenizer_settings(folder)
+    tokenizer = read_tokenizer(folder / "tokenizer.json", settings)
+    with reading(folder / "tokenizer_config.json"):
+        pad = special_tokens(settings).get("pad_token", "</s>")
+        if (pad_id := tokenizer.token_to_id(pad)) is None:
+            raise ValueError(f"the vocabulary lacks the pad_token {pad!r}")
+        tokenizer.enable_truncation(length, direction=settings.get("truncation_side", "right"))
+        tokenizer.enable_padding(length=length, pad_id=pad_id, direction=settings.get("padding_side", "right"))
+    if settings.get("tokenizer_class") == "Siglip2Tokenizer":
+        steps = [tokenizer.normalizer] if tokenizer.normalizer else []
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *steps])
+    return tokenizer
+
+
 class Siglip:
     def __init__(self, name: str = DEFAULT_MODEL, type: str = "f32") -> None:
         from checkpoints import find_model
-        from safetensors.numpy import load_file
-        from tokenizers import Tokenizer
 
         folder = find_model(name)
         with reading(file := folder / "config.json"):
             config = json.loads(file.read_bytes())
             if config.get("model_type") != "siglip":
                 raise ValueError(f"it is of a {config.get('model_type')} model, expected a siglip one")
-            heads = {part: config[f"{part}_config"].get("num_attention_heads", 12) for part in ("vision", "text")}
-            self.size = config["vision_config"].get("image_size", 224)
-        with reading(file := folder / "tokenizer.json"):
-            self.tokenizer = Tokenizer.from_file(str(file))
-        weights: dict[str, Array] = {}
-        for file in folder.glob("model*.safetensors"):
-            with reading(file):
-                weights |= load_file(file)
-        with reading(folder / "model*.safetensors"):
-            self.scale, self.bias = np.exp(weights["logit_scale"]).item(), weights["logit_bias"].item()
-        vision, text = (Tower(weights, f"{part}_model.", count, type) for part, count in heads.items())
+            if config.get("quantization_config"):
+                raise ValueError("it has a quantization_config, expected weights that are floats")
+            size = config["vision_config"].get("image_size", 224)
+        self.pixels, weights = Preprocessor(folder / "preprocessor_config.json", size), fuelcpu.load_weights(folder)
+        with reading(folder):
+            self.scale, self.bias = np.exp(weights["logit_scale"].item()), weights["logit_bias"].item()
+            vision, text = (read_tower(weights, part, type) for part in ("vision", "text"))
         self.embed_images, self.embed_texts = fuelcpu.compile(vision.embed_images), fuelcpu.compile(text.embed_texts)
         length = len(text.weights["embeddings.position_embedding.weight"])
-        self.tokenizer.enable_truncation(length)
-        self.tokenizer.enable_padding(length=length, pad_id=self.tokenizer.token_to_id("</s>"))
-
-    def pixels(self, photo: Path) -> Array:
-        from PIL import Image
-
-        resized = np.asarray(read_photo(photo).resize((self.size, self.size), Image.Resampling.BICUBIC), np.float32)
-        return ops.affine(resized.transpose(2, 0, 1)[None], 2 / 255, -1)
+        self.tokenizer = read_padding_tokenizer(folder, length)
 
     def tokens(self, texts: Sequence[str]) -> Array:
         return np.array([encoding.ids for encoding in self.tokenizer.encode_batch(list(texts))])
@@ -190,7 +252,7 @@ def main() -> None:
             profile = model.embed_images.plan(pixels).profile(pixels)
             print(f"\n{profile}")
             profile.save(args.profile)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, fuelcpu.FuelError) as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
 
 
