@@ -45,7 +45,7 @@ f32_only = [
     'kernels/move/pad.c', 'kernels/move/slices.c', 'kernels/move/strided_copy.c', 'kernels/pool_engine/',
     'kernels/quantized/',
 ]
-f64_only = ['kernels/scan/selective.c', 'kernels/scan/ssd']
+f64_only = ['kernels/reduce/variance.c', 'kernels/scan/selective.c', 'kernels/scan/ssd']
 
 sources_by_type = {}
 foreach wide, excluded : {'0': f64_only, '1': f32_only}

@@ -15,6 +15,7 @@ typedef struct {
 typedef struct {
     fc_formula_call call;
     int64_t rank, shape[FC_MAX_RANK], broadcast[2];
+    int64_t from_bool; // as in fc_cast_params
 } fc_map_params;
 
 enum { FC_CHAIN_INPUTS = 6, FC_CHAIN_LINKS = 24, FC_CHAIN_TILES = 6, FC_LINK_CONSTANT = -1 };
@@ -35,8 +36,15 @@ typedef struct {
 // input, out
 typedef struct {
     int64_t from, to, count, saturate;
-    int64_t to_bool; // the target is u8, and gets 1 for all but zeros
+    int64_t to_bool;   // the target is u8, and gets 1 for all but zeros
+    int64_t from_bool; // the source is u8, and all but zeros count as 1
 } fc_cast_params;
+
+// out. Element i is start + i * step. Floats take the real start and step, and are computed in f64.
+typedef struct {
+    int64_t dtype, count, start, step;
+    double real_start, real_step;
+} fc_arange_params;
 
 typedef enum { FC_AND, FC_OR, FC_XOR, FC_NOT } fc_connective;
 
@@ -55,6 +63,8 @@ typedef enum { FC_SUM, FC_MEAN, FC_MAX, FC_MIN, FC_ANY, FC_ALL } fc_reduction;
 // input, out. Bit a of `reduced` removes axis a.
 typedef struct {
     int64_t op, dtype, propagate_nan, rank, shape[FC_MAX_RANK], reduced;
+    int64_t widens;    // a sum of integers has 64 bits
+    int64_t from_bool; // as in fc_cast_params, for a sum that widens
 } fc_reduce_params;
 
 // x, upstream, out
@@ -63,11 +73,19 @@ typedef fc_reduce_params fc_max_backward_params;
 // input, out
 typedef struct {
     int64_t dtype, outer, length, inner;
+    int64_t widens, from_bool; // as in fc_reduce_params
 } fc_cumsum_params;
+
+// input, out. The sum of squares is divided by their count less the correction. `root` asks for the standard deviation.
+typedef struct {
+    int64_t dtype, rank, shape[FC_MAX_RANK], reduced, root;
+    double correction;
+} fc_variance_params;
 
 // input, out (u32)
 typedef struct {
     int64_t dtype, outer, length, inner, minimum, propagate_nan;
+    int64_t from_bool; // as in fc_cast_params
 } fc_arg_extreme_params;
 
 // input, out
@@ -345,7 +363,8 @@ typedef struct {
 
 typedef fc_conv_params fc_conv_weight_gradient_params; // x, the output's gradient, the weight's
 
-// weight [outputs, inputs, 3, 3], transformed [16, outputs, inputs] (in the working type), or `packed` for `conv`
+// weight [outputs, inputs, 3, 3], transformed [16, outputs, inputs] (in the working type), or `packed` for `conv`. With
+// that, and if wanted, one u8: whether the weight masks pixels, and so must take the plain sum.
 typedef struct {
     int64_t dtype, outputs, inputs, packed;
 } fc_winograd_filters_params;

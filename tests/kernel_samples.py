@@ -359,6 +359,7 @@ SAMPLES = {
     **{f"{name}_inplace": formula(f, in_place=True) for name, f in FORMULAS.items()},
     "inplace_affine": formula(FORMULAS["affine"], in_place=True),
     "bias_gelu": row_op("bias_gelu", [MATRIX, VECTOR]),
+    "arange": lambda new, key: plain("arange", [], {"start": -3, "step": 2}, 30, key[0], -3, 2),
     "where": lambda new, key: plain("where", [new.mask(30), new(30), new(30)]),
     **{f"{op}_reduce": reduction(op) for op in ("sum", "mean", "max", "min")},
     "reduce_sum_to": lambda new, key: plain("sum_to", [new(3, 5, 2)], SHAPES, (5, 1)),

@@ -33,7 +33,7 @@ def test_an_ops_parameters_have_types_and_roles(name):
     assert typing.Any not in [
         p.annotation for p in inspect.signature(getattr(ops, name), eval_str=True).parameters.values()
     ]
-    assert op.operands
+    assert op.operands or name == "arange"
     assert op.writes == ("dest" if name.startswith("write_") else None)
 
 

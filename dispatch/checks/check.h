@@ -38,6 +38,10 @@ void expect_rotation(checker *c, int64_t size, int64_t width);
 bool expect_integer(checker *c, int64_t dtype);
 FC_INLINE bool expect_number(checker *c, int64_t dtype) { return is_integer(dtype) ? ok(c) : expect_float(c, dtype); }
 
+FC_INLINE void expect_bytes_if_bool(checker *c, int64_t from_bool, int64_t dtype) {
+    REQUIRE(c, !from_bool || dtype == FC_U8, "the bools have the dtype code %" PRId64 ", expected that of u8", dtype);
+}
+
 // The product of sizes that must not be negative, and must not overflow unless one of them is 0.
 int64_t checked_product(checker *c, const int64_t *sizes, int64_t count);
 #define PRODUCT(c, ...) checked_product(c, (int64_t[]){__VA_ARGS__}, sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t))

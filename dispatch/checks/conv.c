@@ -84,10 +84,11 @@ void fc_check_conv_weight_gradient(checker *c, const fc_conv_params *p) {
 }
 
 void fc_check_winograd_filters(checker *c, const fc_winograd_filters_params *p) {
-    if (!expect_buffers(c, 2) || !expect_float(c, p->dtype)) return;
+    if (!expect_results(c, 1, p->packed ? 2 : 1) || !expect_float(c, p->dtype)) return;
     expect_input(c, 0, PRODUCT(c, 9, p->outputs, p->inputs, dtype_size(p->dtype)));
     const int64_t rows = round_up(PRODUCT(c, p->outputs), p->packed ? fc_panel_width(p->dtype) : 1);
     expect_output(c, 1, PRODUCT(c, 16, rows, p->inputs, c->wide ? 8 : 4), 0);
+    expect_further(c, 2, 1);
 }
 
 // Gives the pooled size in bytes.

@@ -37,6 +37,7 @@ static void expect_broadcast_operands(checker *c, const int64_t *dtypes, const i
 }
 
 void fc_check_map(checker *c, const fc_map_params *p) {
+    expect_bytes_if_bool(c, p->from_bool, p->call.dtype);
     if (expect_buffers(c, expect_formula(c, &p->call) + 1))
         expect_broadcast_operands(c, p->call.input_dtypes, p->broadcast, p->shape, p->rank, result_dtype(&p->call));
 }
@@ -71,12 +72,21 @@ void fc_check_cast(checker *c, const fc_cast_params *p) {
     expect_buffers(c, 2);
     expect_range(c, "the source's dtype code", p->from, FC_F32, FC_I64);
     expect_range(c, "the target's dtype code", p->to, p->to_bool ? FC_U8 : FC_F32, p->to_bool ? FC_U8 : FC_I64);
+    expect_bytes_if_bool(c, p->from_bool, p->from);
     expect_input(c, 0, PRODUCT(c, p->count, dtype_size(p->from)));
     expect_output(c, 1, PRODUCT(c, p->count, dtype_size(p->to)), 1);
     if (!ok(c)) return;
     const fc_view *view = c->frame.buffers[!c->frame.buffers[0].view].view;
     for (int slot = 0; view && slot < 2; slot++)
         expect_view(c, slot, view->shape, view->rank, 0, dtype_size(slot ? p->to : p->from));
+}
+
+void fc_check_arange(checker *c, const fc_arange_params *p) {
+    const bool known = p->dtype == FC_I32 || p->dtype == FC_I64 || p->dtype == FC_F32 || p->dtype == FC_F64;
+    if (expect_buffers(c, 1) &&
+        REQUIRE_AS(c, FC_BAD_DTYPE, -1, known, "the dtype code is %" PRId64 ", expected that of i32, i64, f32 or f64",
+                   p->dtype))
+        expect_output(c, 0, PRODUCT(c, p->count, dtype_size(p->dtype)), 0);
 }
 
 void fc_check_logical(checker *c, const fc_logical_params *p) {

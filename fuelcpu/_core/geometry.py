@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from ctypes import c_float
+from ctypes import c_double, c_float
 from itertools import accumulate
 from operator import mul
 from typing import Any
@@ -103,13 +103,16 @@ def padded_shape(shape: Sequence[int], padding: Sequence[Sequence[int]], sign: i
     return tuple(size + sign * sum(pair) for size, pair in zip(shape, padding, strict=True))
 
 
-def score_fields(scale: float, softcap: float | None, causal: bool, left: int | None, right: int | None) -> Fields:
-    """Attention's options. Its two real ones are f32 values even for f64 data."""
-    cap = 0.0 if softcap is None else c_float(softcap).value
+def score_fields(
+    scale: float, softcap: float | None, causal: bool, left: int | None, right: int | None, wide: bool = False
+) -> Fields:
+    """Attention's options. Its two real ones are rounded to f32 unless they are `wide`, as no byte kernel's are."""
+    real = c_double if wide else c_float
+    cap = 0.0 if softcap is None else real(softcap).value
     if softcap is not None and not 0 < cap < math.inf:
-        raise FuelValueError(f"softcap is {softcap}, expected None or a positive finite f32")
+        raise FuelValueError(f"softcap is {softcap}, expected None or a positive finite {'f64' if wide else 'f32'}")
     left, right = (-1 if side is None else min(side, 2**61) for side in (left, 0 if causal else right))
-    return {"scale": c_float(scale).value, "softcap": cap, "window_left": left, "window_right": right}
+    return {"scale": real(scale).value, "softcap": cap, "window_left": left, "window_right": right}
 
 
 def activation_name(activation: Any) -> str:

@@ -118,16 +118,18 @@ def _conv_flops(p: Fields) -> int:
 
 _bytes = partial(Routine, works_in="f32")
 
-MAP = Routine("map", "*inputs", 1, "broadcast", any_strides="inputs out")
+MAP = Routine("map", "*inputs", 1, "broadcast from_bool", any_strides="inputs out")
 CHAIN = Routine("chain", "*inputs", lambda p: math.prod(p["shape"]) * p["length"], any_strides="inputs out")
-CAST = _bytes("cast", optional="to_bool", any_strides="input out")
+CAST = _bytes("cast", optional="to_bool from_bool", any_strides="input out")
+ARANGE = _bytes("arange", "", 1, "start step real_start real_step")
 LOGICAL = _bytes("logical", "*inputs", 1, "broadcast", any_strides="inputs out")
 SELECT = _bytes("select", "cond a b", 1, "broadcast", any_strides="cond a b out")
 
-REDUCE = Routine("reduce", flops=1, optional="propagate_nan", dense_axis="input")
-MAX_BACKWARD = Routine("max_backward", "x upstream", 1, "op propagate_nan")
-CUMSUM = Routine("cumsum", flops=1, in_place=True)
-ARG_EXTREME = Routine("arg_extreme", flops=1)
+REDUCE = Routine("reduce", flops=1, optional="propagate_nan widens from_bool", dense_axis="input")
+MAX_BACKWARD = Routine("max_backward", "x upstream", 1, "op propagate_nan widens from_bool")
+CUMSUM = Routine("cumsum", flops=1, optional="widens from_bool", in_place=True)
+VARIANCE = Routine("variance", flops=4, optional="root correction", works_in="f64")
+ARG_EXTREME = Routine("arg_extreme", flops=1, optional="from_bool")
 
 SOFTMAX = Routine("softmax", flops=5, in_place=True, dense_rows="input out")
 SOFTMAX_BACKWARD = Routine("softmax_backward", "y grad", 5, in_place=True, dense_rows="y grad out")

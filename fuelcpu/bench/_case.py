@@ -20,7 +20,11 @@ class Job(NamedTuple):
     def moved_bytes(self, result: Any) -> int:
         """What a call must read and write. One that writes into its first operand touches only a part of that."""
         arrays, results = self.arrays, result if isinstance(result, tuple) else [result]
-        return int(2 * arrays[1].nbytes if result is arrays[0] else sum(array.nbytes for array in [*arrays, *results]))
+        return int(
+            2 * arrays[1].nbytes
+            if arrays and result is arrays[0]
+            else sum(array.nbytes for array in [*arrays, *results])
+        )
 
 
 class Case(NamedTuple):

@@ -14,6 +14,7 @@ from fuelcpu.bench._case import Case, Job
 _aten = torch.ops.aten
 _SAME_NAME = (
     "add sub mul div pow eq ne lt le gt ge neg abs sign floor ceil round exp sin cos tanh erf sqrt rsqrt log "
+    "log2 log10 "
     "relu sigmoid clamp where sum mean argmax argmin concat triu tril masked_fill matmul conv2d conv_transpose2d"
 )
 _gelu_tanh = partial(functional.gelu, approximate="tanh")
@@ -93,6 +94,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "bias_gelu": lambda x, bias: _gelu_tanh(x + bias),
     "cast": lambda x, dtype: x.to(torch.float16, copy=True),
     "sum_to": lambda x, shape: x.sum_to_size(shape),
+    "var": lambda x, axis: x.var(axis, correction=0),
+    "std": lambda x, axis: x.std(axis, correction=0),
+    "arange": lambda count, start, step: torch.arange(start, start + count * step, step),
     "cumsum": lambda x: x.cumsum(-1),
     "softmax": lambda x: x.softmax(-1),
     "log_softmax": lambda x: x.log_softmax(-1),

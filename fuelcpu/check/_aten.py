@@ -64,7 +64,7 @@ def _norm(op: str, input: Any, normalized_shape: Any, eps: Any, **parameters: An
     return _call(op, input, eps=eps, **parameters) if len(normalized_shape) == 1 and eps is not None else None
 
 
-_SAME = "neg abs sqrt rsqrt exp log sin cos tanh erf relu sigmoid silu floor ceil round"
+_SAME = "neg abs sqrt rsqrt exp log log2 log10 sin cos tanh erf relu sigmoid silu floor ceil round"
 _PAIRS = "add sub mul div maximum minimum eq ne lt le gt ge"
 _ATTENTIONS = ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
 

@@ -53,6 +53,8 @@ def styles(op: str) -> dict[str, Fill]:
         found["masked"] = _sprinkled([-np.inf], 0.3)
     elif (definition.axes is None and definition.family != "rows") or op in (
         "log",
+        "log2",
+        "log10",
         "sqrt",
         "rsqrt",
         "where",

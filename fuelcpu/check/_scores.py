@@ -17,7 +17,7 @@ def swing(budget: Budget, score_error: Any) -> Any:
 
 
 def scale_of(given: Arguments) -> float:
-    return float(np.float32(max(np.shape(given["q"])[-1], 1) ** -0.5 if given["scale"] is None else given["scale"]))
+    return float(max(np.shape(given["q"])[-1], 1) ** -0.5 if given["scale"] is None else given["scale"])
 
 
 def windows(given: Arguments, rows: Array, live: int) -> tuple[Any, Any, Any]:

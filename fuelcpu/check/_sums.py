@@ -36,6 +36,25 @@ def _reduction(given: Arguments) -> Expectation:
     )
 
 
+@rule(ops.var, ops.std)
+def _variance(given: Arguments) -> Expectation:
+    """A running mean in the working type, as in Welford's method, moves each distance by a roundoff of the mean."""
+    value, x = given.exactly(), finite(given["x"])
+    axes = normalize_axis_tuple(range(x.ndim) if given["axis"] is None else given["axis"], x.ndim)
+    count = math.prod(x.shape[axis] for axis in axes)
+    terms = np.moveaxis(x, axes, range(-len(axes), 0)).reshape(*value.shape, count)
+    mean = terms.mean(-1, keepdims=True)
+    squares = (terms - mean) ** 2
+    total, variance, mean = Sum.replayed(squares, working_type(given)), squares.mean(-1), np.abs(mean[..., 0])
+
+    def allowance(b: Budget) -> Any:
+        error = b.error(total)[..., 0] / count + 8 * b.u * (variance + mean * np.sqrt(variance))
+        error = (error + (8 * b.u * mean) ** 2) * count / np.float64(max(count - given["correction"], 0))
+        return error if given.op == "var" else np.fmin(error / value, np.sqrt(error))
+
+    return Expectation(value, allowance)
+
+
 @rule(ops.cumsum)
 def _cumsum(given: Arguments) -> Expectation:
     value, x, axis = given.exactly(), finite(given["x"]), given["axis"]

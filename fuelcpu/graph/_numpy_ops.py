@@ -94,12 +94,10 @@ def _densely_converted(x: Any, dtype: Dtype) -> Any:
 def reduced(name: str, x: Any, axis: Any, keepdims: bool) -> Any:
     if name in ("sum", "mean", "max", "min") and short_name(x.dtype) in _WIDE and x.size:
         return getattr(ops, name)(x, axis, keepdims, *["propagate"] * (name in ("max", "min")))
-    if (name in ("any", "all") and x.dtype.kind in "iub") or (
+    if (name in ("any", "all", "sum") and x.dtype.kind in "iub") or (
         name in ("max", "min") and x.dtype.kind in "iu" and x.size
     ):
         return getattr(ops, name)(x, axis, keepdims)
-    if name == "sum" and x.dtype.kind in "iub":
-        return ops.sum(converted(x, np.zeros(0, x.dtype).sum().dtype), axis, keepdims)
     function = getattr(np, name)
     like = function(np.broadcast_to(np.zeros((), x.dtype), x.shape), axis, keepdims=keepdims)
     return on_host(function, [x, axis], like.shape, like.dtype, keepdims=keepdims)

@@ -30,7 +30,9 @@ def _shared_fields(q: Spec, k: Spec, v: Spec, slopes: Spec | None, scale: Any, s
     scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scalars.real("scale", scale)
     fields = {"dtype": q.tag(), "kv_dtype": k.companion_tag(q.tag()), "heads": q.shape[1], "head_dim": q.shape[-1]}
     fields["value_dim"] = v.shape[3]
-    return fields | score_fields(scale, scalars.optional(scalars.real)("softcap", softcap), *windows)
+    causal, left, right = windows
+    cap = scalars.optional(scalars.real)("softcap", softcap)
+    return fields | score_fields(scale, cap, causal, left, right, wide=q.tag() == "f64")
 
 
 def _dense_fields(q: Spec, k: Spec, v: Spec, slopes: Spec | None, mask: Spec | None, *options: Any) -> Fields:

@@ -154,6 +154,16 @@ def log(x: Operand, *, out: Out = None) -> Array:
     """The natural logarithm."""
 
 
+@formula(9, 3, flops=10, axes="*n:+")
+def log2(x: Operand, *, out: Out = None) -> Array:
+    """The logarithm to base 2. It is exact on powers of 2."""
+
+
+@formula(9, 3, flops=10, axes="*n:+")
+def log10(x: Operand, *, out: Out = None) -> Array:
+    """The logarithm to base 10. It is exact on powers of 10."""
+
+
 @formula(7, 3, flops=10)
 def sin(x: Operand, *, out: Out = None) -> Array:
     """The sine of radians, of any size."""
@@ -311,6 +321,7 @@ def _cast(x: Spec, dtype: Any, saturate: Any) -> Call:
     fields = {
         "from": x.number_tag(CASTABLE + INTEGERS),
         "to": target.number_tag(CASTABLE + INTEGERS),
+        "from_bool": x.dtype == np.bool_,
         "to_bool": target.dtype == np.bool_,
         "count": x.size,
         "saturate": scalars.flag("saturate", saturate),

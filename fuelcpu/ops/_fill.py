@@ -1,4 +1,4 @@
-"""Ops that mix an array with a fill value: selection and padding."""
+"""Ops that fill an array with given numbers: selection, padding and ranges."""
 
 from __future__ import annotations
 
@@ -7,15 +7,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fuelcpu._core import routines, scalars
-from fuelcpu._core.dtypes import CASTABLE, Array, Dtype, short_name
+from fuelcpu._core.dtypes import CASTABLE, Array, Dtype, as_dtype, short_name
 from fuelcpu._core.errors import FuelValueError
-from fuelcpu._core.geometry import padded, padded_shape, ranked
+from fuelcpu._core.geometry import Fields, padded, padded_shape, ranked
 from fuelcpu.ops._elementwise import cast
 from fuelcpu.ops._registry import family
 from fuelcpu.ops._runner import Call, Planner, intake, run
 from fuelcpu.ops._samples import MATRIX, Sample
 from fuelcpu.ops._spec import PYTHON_SCALARS, Spec, common_shape
-from fuelcpu.ops._types import Mask, Operand, Out, Padding, Tensor
+from fuelcpu.ops._types import DtypeLike, Mask, Operand, Out, Padding, Tensor
 
 _op = family("movement", moves=True)
 
@@ -121,3 +121,30 @@ def _pad_backward(grad: Spec, padding: Any, mode: Any) -> Call:
 def pad_backward(grad: Operand, padding: Padding, mode: str = "constant", *, out: Out = None) -> Array:
     """The gradient of `pad`: for each input element, the f64 sum of `grad` over the places it was copied to."""
     return run(_pad_backward, (padding, mode), out, grad)
+
+
+COUNTING_TYPES = ("i32", "i64", "f32", "f64")
+
+
+def arange_fields(tag: str, count: int, start: Any, step: Any) -> Fields:
+    if tag in ("f32", "f64"):
+        reals = {"real_start": scalars.real("start", start), "real_step": scalars.real("step", step)}
+        return {"dtype": tag, "count": count, **reals}
+    limit = 2**31 if tag == "i32" else 2**63
+    start, step = scalars.integer("start", start, -limit, limit - 1), scalars.integer("step", step)
+    if count:
+        scalars.integer("the last element", start + (count - 1) * step, -limit, limit - 1)
+    return {"dtype": tag, "count": count, "start": start, "step": step}
+
+
+@Planner("")
+def _arange(count: Any, dtype: Any, start: Any, step: Any) -> Call:
+    result = Spec("the result", (scalars.size("count", count),), as_dtype(dtype).newbyteorder("="))
+    fields = arange_fields(result.tag(COUNTING_TYPES), result.size, start, step)
+    return Call(routines.ARANGE, fields, result.shape, result.dtype)
+
+
+@_op(Sample("n:count=1048576", count=lambda new, n: n.n, start=3, step=2), axes="", moves=False, exact=True)
+def arange(count: int, dtype: DtypeLike = "i64", start: float = 0, step: float = 1, *, out: Out = None) -> Array:
+    """`count` numbers, of which number i is start + i * step: exactly in i32 and i64, and from f64 in f32 and f64."""
+    return run(_arange, (count, dtype, start, step), out)

@@ -64,6 +64,7 @@ def plan_formula(inputs: tuple[Spec, ...], name: str, scalar_at: int | None, *va
         inputs[-1].expect_dtype_of(like)
     call = chosen.fields(dtype, [x.number_tag(NUMBERS) for x in inputs], *values) | more
     fields = {"call": call, "broadcast": [x.broadcast_to(shape) for x in inputs], **ranked(shape)}
+    fields["from_bool"] = like.dtype == np.bool_
     return Call(MAP, fields, shape, np.dtype(bool) if chosen.predicate else like.dtype)
 
 

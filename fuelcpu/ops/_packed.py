@@ -75,7 +75,7 @@ def _block_rows(panels: Spec, indices: Spec, coding: Any) -> Call:
 @Planner("w")
 def _winograd_filters(w: Spec, shape: Shape) -> Call:
     fields = {"dtype": w.tag(), "outputs": w.shape[0], "inputs": w.shape[1], "packed": True}
-    return Call(routines.WINOGRAD_FILTERS, fields, shape, w.working_dtype())
+    return Call(routines.WINOGRAD_FILTERS, fields, shape, w.working_dtype(), extras=[((), np.dtype(np.uint8))])
 
 
 @Planner("x indices")
@@ -192,7 +192,9 @@ class PackedWeight:
         if taps != [3, 3] or min(outputs, inputs) < 16:
             return w, panels
         points = _zeroed_panels(outputs, panels.shape[2], 16 * inputs, Spec("w", w.shape, w.dtype).working_dtype())
-        run(_winograd_filters, (points.shape,), points, w)
+        _, is_mask = run(_winograd_filters, (points.shape,), points, w)
+        if is_mask:
+            return w, panels
         if rounds:
             pairs = points.reshape(len(points), -1, 2, points.shape[2]).mT
             points = cast(pairs, "bf16", out=_aligned_zeros(pairs.shape, panels.dtype))

@@ -14,7 +14,7 @@ from fuelcpu._core.errors import FuelTypeError, FuelValueError
 from fuelcpu._core.geometry import Shape
 from fuelcpu._core.weight_formats import QUANTIZABLE, Coding, WeightFormat, format_name
 from fuelcpu.ops import _reduce
-from fuelcpu.ops._elementwise import abs, cast, div, maximum, mul, neg
+from fuelcpu.ops._elementwise import abs, cast, clamp, div, maximum, mul, neg
 from fuelcpu.ops._move import concat, select_along
 from fuelcpu.ops._packed import PackedWeight, Weight
 from fuelcpu.ops._quantized import QuantizedWeight, checked_scale
@@ -25,6 +25,10 @@ from fuelcpu.ops._spec import Spec
 from fuelcpu.ops._types import Operand, Out
 
 _op = family("quantised", axes="")
+
+_LARGEST_F32 = np.finfo(np.float32).max
+_OVERFLOWING_SCALE = _LARGEST_F32 / 127
+"""This quotient is rounded up, so 127 times it is infinite."""
 
 
 @Planner("w absmax")
@@ -53,10 +57,14 @@ def _as_floats(w: Array, kind: WeightFormat, scale: Any) -> QuantizedWeight:
         fraction, exponent = math.frexp(largest / float(cast(math.inf, kind.element)))
         scale = 2.0 ** max(exponent - (fraction == 0.5), -126)
     scale, codes = checked_scale(scale), np.empty(w.shape, as_dtype(kind.element))
+    # Rounding adds up to a sixteenth, which must not take a weight past the largest f32.
+    reach = float(_LARGEST_F32) * 15 / 16
     # A few rows at a time, so that no f32 copy of the whole weight is made.
     rows = max((1 << 20) // max(w.shape[1], 1), 1)
     for row in range(0, len(w), rows):
-        cast(div(cast(w[row : row + rows], "f32"), scale), kind.element, out=codes[row : row + rows])
+        values = cast(w[row : row + rows], "f32")
+        values = clamp(values, -reach, reach) if largest > reach else values
+        cast(div(values, scale), kind.element, out=codes[row : row + rows])
     return QuantizedWeight._of(Coding(kind.name, w.shape, scale=scale), codes)
 
 
@@ -89,7 +97,8 @@ def quantize(w: Operand, format: str, block_size: int = 64, scale: float | None 
     if kind.has_block_size:
         extras = [_largest_magnitudes(w.reshape(-1, coding.block_size), 1)]
     elif kind.extras:
-        extras = [div(abs(_largest_magnitudes(w, 1)), 127) if w.size else np.zeros(len(w), np.float32)]
+        scales = div(abs(_largest_magnitudes(w, 1)), 127) if w.size else np.zeros(len(w), np.float32)
+        extras = [np.where(scales == _OVERFLOWING_SCALE, np.nextafter(_OVERFLOWING_SCALE, 0), scales)]
     return QuantizedWeight._of(coding, run(_encode, (coding,), None, w, *extras), *extras)
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from fuelcpu._core import routines, scalars
-from fuelcpu._core.dtypes import FLOATS, NUMBERS, Array
+from fuelcpu._core.dtypes import FLOATS, NUMBERS, Array, Dtype
 from fuelcpu._core.errors import FuelValueError
-from fuelcpu._core.geometry import around_axis, axes_mask, ranked, reduced_to
+from fuelcpu._core.geometry import Fields, Shape, around_axis, axes_mask, ranked, reduced_to
 from fuelcpu.ops._registry import family
 from fuelcpu.ops._runner import Call, Planner, run
 from fuelcpu.ops._samples import LOGITS, MATRIX, Sample
@@ -21,23 +21,39 @@ _op = family("reductions")
 Axes = int | tuple[int, ...] | None
 
 
-@Planner("x")
-def reduction(x: Spec, op: str, axis: Any, keepdims: Any, nan: Any) -> Call:
+def _over_axes(x: Spec, axis: Any, keepdims: Any) -> tuple[Fields, Shape]:
+    """The fields that say what is reduced, and the result's shape."""
     listed = range(len(x.shape)) if axis is None else axis if isinstance(axis, tuple) else [axis]
     axes = {x.axis(each) for each in listed}
     if len(axes) < len(listed):
         raise FuelValueError(f"axis is {axis}, expected no axis twice")
     keeps = scalars.flag("keepdims", keepdims)
     shape = tuple(1 if at in axes else size for at, size in enumerate(x.shape) if keeps or at not in axes)
-    is_logic = op in ("any", "all")
-    tag = "u8" if is_logic else x.tag(FLOATS if op == "mean" else NUMBERS)
-    fields = {"op": op, "dtype": tag, "propagate_nan": propagates(nan), **ranked(x.shape)}
-    return Call(routines.REDUCE, {**fields, "reduced": axes_mask(axes)}, shape, np.dtype(bool) if is_logic else x.dtype)
+    return {"reduced": axes_mask(axes), **ranked(x.shape)}, shape
+
+
+def _summing(x: Spec) -> tuple[Fields, Dtype]:
+    """The fields for the type of a sum's terms, and its own type."""
+    kind = x.dtype.kind
+    fields = {"dtype": x.number_tag(NUMBERS), "widens": kind in "iub", "from_bool": kind == "b"}
+    return fields, np.dtype(np.uint64 if kind == "u" else np.int64) if kind in "iub" else x.dtype
+
+
+@Planner("x")
+def reduction(x: Spec, op: str, axis: Any, keepdims: Any, nan: Any) -> Call:
+    fields, shape = _over_axes(x, axis, keepdims)
+    if op == "sum":
+        types, dtype = _summing(x)
+    elif op in ("any", "all"):
+        types, dtype = {"dtype": "u8"}, np.dtype(bool)
+    else:
+        types, dtype = {"dtype": x.tag(FLOATS if op == "mean" else NUMBERS)}, x.dtype
+    return Call(routines.REDUCE, {"op": op, "propagate_nan": propagates(nan), **types, **fields}, shape, dtype)
 
 
 @_op(Sample(MATRIX, axis=0), key="sum_reduce")
 def sum(x: Operand, axis: Axes = None, keepdims: bool = False, *, out: Out = None) -> Array:
-    """The sum over one axis, several, or all. Sums are blocked, and never held in a narrow type."""
+    """The sum over one axis, several, or all. It is never held in a narrow type. Integers and bools give 64 bits."""
     return run(reduction, ("sum", axis, keepdims, "skip"), out, x)
 
 
@@ -45,6 +61,25 @@ def sum(x: Operand, axis: Axes = None, keepdims: bool = False, *, out: Out = Non
 def mean(x: Operand, axis: Axes = None, keepdims: bool = False, *, out: Out = None) -> Array:
     """The mean over one axis, several, or all. Reducing an empty axis is an error."""
     return run(reduction, ("mean", axis, keepdims, "skip"), out, x)
+
+
+@Planner("x")
+def _variance(x: Spec, root: bool, axis: Any, keepdims: Any, correction: Any) -> Call:
+    fields, shape = _over_axes(x, axis, keepdims)
+    own = {"dtype": x.tag(), "root": root, "correction": scalars.real("correction", correction)}
+    return Call(routines.VARIANCE, fields | own, shape, x.dtype)
+
+
+@_op(Sample(MATRIX, axis=1), key="variance")
+def var(x: Operand, axis: Axes = None, keepdims: bool = False, correction: float = 0, *, out: Out = None) -> Array:
+    """The squared distances from the mean, summed in f64, over their count less `correction`."""
+    return run(_variance, (False, axis, keepdims, correction), out, x)
+
+
+@_op(Sample(MATRIX, axis=0), key="variance")
+def std(x: Operand, axis: Axes = None, keepdims: bool = False, correction: float = 0, *, out: Out = None) -> Array:
+    """The root of `var`, which is taken before that is rounded."""
+    return run(_variance, (True, axis, keepdims, correction), out, x)
 
 
 @_op(Sample(MATRIX, axis=1), key="max_reduce", exact=True)
@@ -96,12 +131,13 @@ def max_to_backward(x: Operand, grad: Operand, *, out: Out = None) -> Array:
 
 @Planner("x")
 def _cumsum(x: Spec, axis: Any) -> Call:
-    return Call(routines.CUMSUM, {"dtype": x.tag(NUMBERS), **around_axis(x.shape, x.axis(axis))}, x.shape, x.dtype)
+    types, dtype = _summing(x)
+    return Call(routines.CUMSUM, types | around_axis(x.shape, x.axis(axis)), x.shape, dtype)
 
 
 @_op()
 def cumsum(x: Operand, axis: int = -1, *, out: Out = None) -> Array:
-    """Inclusive prefix sums. The running total is never held in a narrow type."""
+    """Inclusive prefix sums. The running total is never held in a narrow type. Integers and bools give 64 bits."""
     return run(_cumsum, (axis,), out, x)
 
 
@@ -110,6 +146,7 @@ def _arg_extreme(x: Spec, minimum: bool, axis: Any, nan: Any) -> Call:
     axis = x.axis(axis)
     fields = {
         "dtype": x.number_tag(NUMBERS),
+        "from_bool": x.dtype == np.bool_,
         "minimum": minimum,
         "propagate_nan": propagates(nan),
         **around_axis(x.shape, axis),

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fuelcpu.reference._common import Array, op, op_with_several_results, plain, wide
+from fuelcpu.reference._common import Array, op, op_with_several_results, plain, scalar, wide
 
 _Window = tuple[int | None, int | None]
 
@@ -21,10 +21,15 @@ class _Head(NamedTuple):
     """The derivative of a score by its dot product."""
 
 
+def _scale_and_cap(q: Any, scale: float | None, softcap: float | None) -> tuple[float, float | None]:
+    """At the working precision of q."""
+    scale = max(plain(q).shape[-1], 1) ** -0.5 if scale is None else scale
+    return float(scalar(scale, q)), None if softcap is None else float(scalar(softcap, q))
+
+
 def _heads(q: Array, k: Array, allocated: int, *options: Any, sinks: Any = None) -> Iterator[_Head]:
-    scale, causal, align, window, softcap, slopes, mask = options
-    (batch, heads, queries, head_dim), (_, kv_heads, keys, _) = q.shape, k.shape
-    factor = float(np.float32(max(head_dim, 1) ** -0.5 if scale is None else scale))
+    factor, causal, align, window, cap, slopes, mask = options
+    (batch, heads, queries, _), (_, kv_heads, keys, _) = q.shape, k.shape
     ahead = np.arange(keys) - np.arange(queries)[:, None] - (0 if align == "top_left" else keys - queries)
     left, right = (np.inf if side is None else side for side in window or (None, None))
     visible = (ahead >= -left) & (ahead <= (0 if causal else right))
@@ -35,8 +40,7 @@ def _heads(q: Array, k: Array, allocated: int, *options: Any, sinks: Any = None)
     for example, head in np.ndindex(batch, heads):
         kv_at = example, head // (heads // kv_heads)
         scores, slope = factor * (q[example, head] @ k[kv_at].T), factor
-        if softcap is not None:
-            cap = float(np.float32(softcap))
+        if cap is not None:
             scores, slope = cap * np.tanh(scores / cap), factor / np.cosh(scores / cap) ** 2
         if slopes is not None:
             scores = scores + wide(slopes)[head] * ahead
@@ -75,6 +79,7 @@ def attention(
     *,
     sinks: Any = None,
 ) -> Any:
+    scale, softcap = _scale_and_cap(q, scale, softcap)
     q, k, v = wide(q), wide(k), wide(v)
     out, lse = np.zeros(q.shape[:3] + v.shape[3:]), np.zeros(q.shape[:3])
     mask = None if mask is None else np.broadcast_to(plain(mask), q.shape[:3] + k.shape[2:3])
@@ -100,6 +105,7 @@ def attention_backward(
     alibi_slopes: Any = None,
     mask: Any = None,
 ) -> Any:
+    scale, softcap = _scale_and_cap(q, scale, softcap)
     q, k, v, grad = map(wide, (q, k, v, grad))
     dq, dk, dv = map(np.zeros_like, (q, k, v))
     for at, kv_at, present, p, _, slope in _heads(
@@ -128,6 +134,7 @@ def paged_attention(
     *,
     sinks: Any = None,
 ) -> Any:
+    scale, softcap = _scale_and_cap(q, scale, softcap)
     q, caches, table = wide(q), (plain(k_cache), plain(v_cache)), plain(block_table)
     out = np.zeros(q.shape[:-1] + caches[1].shape[3:])
     ends = None if query_lens is None else np.cumsum([0, *plain(query_lens).tolist()])

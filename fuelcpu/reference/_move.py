@@ -19,6 +19,14 @@ def contiguize(x: Any) -> Any:
 
 
 @op
+def arange(count: int, dtype: Any = "i64", start: float = 0, step: float = 1) -> Any:
+    name = str(np.dtype(dtype) if isinstance(dtype, type) else dtype)
+    if "f" in name:
+        return start + np.arange(count, dtype=np.float64) * step
+    return (start + np.arange(count, dtype=np.int64) * step).astype(np.int32 if "32" in name else np.int64)
+
+
+@op
 def index_select(x: Any, indices: Any, axis: int = 0) -> Any:
     return np.take(moved(x), _indices(indices), axis)
 

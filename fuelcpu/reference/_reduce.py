@@ -12,13 +12,31 @@ Axes = int | tuple[int, ...] | None
 @op
 def sum(x: Any, axis: Axes = None, keepdims: bool = False) -> Any:
     if is_integral(x):
-        return plain(x).sum(axis, plain(x).dtype, keepdims=keepdims)
+        return plain(x).sum(axis, keepdims=keepdims)
     return total(wide(x), axis, keepdims)
+
+
+def _count(x: Any, axis: Axes, keepdims: bool) -> Any:
+    return np.ones_like(wide(x)).sum(axis, keepdims=keepdims)
 
 
 @op
 def mean(x: Any, axis: Axes = None, keepdims: bool = False) -> Any:
-    return sum(wide(x), axis, keepdims) / np.ones_like(wide(x)).sum(axis, keepdims=keepdims)
+    count = _count(x, axis, keepdims)
+    usual = sum(wide(x), axis, keepdims) / count
+    return np.where(np.isfinite(usual), usual, sum(wide(x) * 2.0**-64, axis, keepdims) / count * 2.0**64)
+
+
+@op
+def var(x: Any, axis: Axes = None, keepdims: bool = False, correction: float = 0) -> Any:
+    distances = wide(x) - mean(x, axis, True)
+    squares = sum((distances - mean(distances, axis, True)) ** 2, axis, keepdims)
+    return squares / np.maximum(_count(x, axis, keepdims) - correction, 0)
+
+
+@op
+def std(x: Any, axis: Axes = None, keepdims: bool = False, correction: float = 0) -> Any:
+    return np.sqrt(var(x, axis, keepdims, correction))
 
 
 @op
@@ -68,7 +86,7 @@ def max_to_backward(x: Any, grad: Any) -> Any:
 @op
 def cumsum(x: Any, axis: int = -1) -> Any:
     if is_integral(x):
-        return plain(x).cumsum(axis, plain(x).dtype)
+        return plain(x).cumsum(axis)
     return running_sums(wide(x), axis)
 
 

@@ -1,8 +1,10 @@
 // The forward driver, for dense and paged caches. A KV head with many rows is cut into tiles of rows. One with few is
 // cut into pieces of its keys, by their number alone; the pieces' results are merged in order, so any thread may
-// take any piece.
+// take any piece. If a result is not finite, the call runs again with smaller values, for that result alone.
 #include "kernels/attention/attention.h"
 
+#include <float.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 
 enum { PIECE_KEYS = 5 * KEY_TILE, MOST_PIECES = 64, MOST_ROWS_IN_PIECES = 64 };
@@ -22,6 +24,7 @@ typedef struct {
     sequence *sequences; // one for all, unless each has its own length
     int64_t count, items, state_items;
     real *states;
+    atomic_bool *not_finite; // some result is, though its weights are
 } plan;
 
 FC_INLINE int64_t state_items(int64_t rows, int64_t d) { return round_up(rows * (d + 2), CACHE_LINE / REAL_BYTES); }
@@ -35,16 +38,35 @@ static kv_head head_of(const plan *job, const sequence *s, int64_t index) {
 }
 
 // Adding 0 gives a zero one sign, whatever the hidden values were. Only a row that saw nothing has a sum of 0.
-FC_INLINE void store_row(fc_dtype dtype, void *out, const real *result, int64_t d, real sum) {
+FC_INLINE void store_row(fc_dtype dtype, const plan *job, void *out, const real *result, int64_t d, real sum) {
     const vreal scale = splat(1 / sum);
+    vreal zeros = splat(0); // or NaN, once a result is not finite
     int64_t at = 0;
     if (sum == 0) {
         memset(out, 0, (size_t)(d * dtype_size(dtype)));
         return;
     }
-    for (; at + LANES <= d; at += LANES) store_some(dtype, out, at, LANES, mul_add(load(result + at), scale, splat(0)));
-    if (at < d)
-        store_some(dtype, out, at, d % LANES, mul_add(load_some(REAL_DTYPE, result, at, d % LANES), scale, splat(0)));
+    for (; at + LANES <= d; at += LANES) {
+        const vreal x = load(result + at);
+        store_some(dtype, out, at, LANES, mul_add(x, scale, splat(0)));
+        zeros = (vreal)((vbits)zeros | (vbits)(x - x));
+    }
+    if (at < d) {
+        const vreal x = load_some(REAL_DTYPE, result, at, d % LANES);
+        store_some(dtype, out, at, d % LANES, mul_add(x, scale, splat(0)));
+        zeros += x - x;
+    }
+    if (FC_UNLIKELY(any_set(zeros != zeros)) && !isnan(sum)) *job->not_finite = true;
+}
+
+FC_COLD void mend_row(fc_dtype dtype, void *out, const real *shrunk, int64_t d, real sum) {
+    for (int64_t at = 0; at < d; at++) {
+        if (isfinite(load_one(dtype, out, at)) || !isfinite(shrunk[at])) continue;
+        // A mean of finite values is finite, however it was rounded.
+        const real largest = BY_TYPE(FLT_MAX, DBL_MAX), mean = shrunk[at] / sum / VALUE_SHRINKING;
+        const real result = mean > largest ? largest : mean < -largest ? -largest : mean;
+        narrow(dtype, element_at(dtype, out, at), &result, 1);
+    }
 }
 
 static void finish(const plan *job, const kv_head *h, range rows, partial state) {
@@ -63,7 +85,12 @@ static void finish(const plan *job, const kv_head *h, range rows, partial state)
             top = leads ? sink : top;
         }
         void *out = place_of(h, places, &q);
-        WITH_DTYPE(p->dtype, store_row, out, state.results + row * p->value_dim, p->value_dim, divisor);
+        const real *result = state.results + row * p->value_dim;
+        if (FC_UNLIKELY(job->call.shrinks)) {
+            mend_row(p->dtype, out, result, p->value_dim, divisor);
+            continue;
+        }
+        WITH_DTYPE(p->dtype, store_row, job, out, result, p->value_dim, divisor);
         if (job->lse) job->lse[q.index] = top + BY_TYPE(logf, log)(sum);
     }
 }
@@ -251,7 +278,13 @@ static fc_status attend_all(plan *job, const fc_frame *frame) {
         }
         job->sequences[example].head = h;
     }
+    atomic_bool not_finite = false;
+    job->not_finite = &not_finite;
     fc_status status = attend_sequences(job);
+    if (!status && not_finite) {
+        job->call.shrinks = true;
+        status = attend_sequences(job);
+    }
     if (job->sequences != few) free(job->sequences);
     return status;
 }

@@ -33,7 +33,11 @@ typedef struct {
     const void *slopes;        // and so may these
     int64_t group;
     const void *table, *sinks, *lengths;
+    bool shrinks; // the values are multiplied by VALUE_SHRINKING as they are staged
 } attention;
+
+// Then a row's weighted values cannot overflow before they are divided by the sum of the weights.
+#define VALUE_SHRINKING 0x1p-48f
 
 // One KV head of one sequence.
 typedef struct {

@@ -114,7 +114,7 @@ static void attend(workspace *heads, int64_t count, range rows, range tile) {
         for (workspace *w = heads; w < heads + count; w++) {
             p.a = w->weights + top + key - tile.begin;
             p.c = w->state.results + rows.begin * dv;
-            p.depth = use_cache(w, &p, &call->v, key, tile.end, masked == HIDES_SOME);
+            p.depth = use_cache(w, &p, &call->v, key, tile.end, masked == HIDES_SOME || call->shrinks);
             p.fetch =
                 share_to_fetch(heads, count, w - heads, key + p.depth == tile.end ? &call->k : &call->v, key + p.depth);
             p.fetch_panel = p.depth * PANEL * dtype_size(p.b_dtype);

@@ -106,8 +106,8 @@ void attend_in_bands(const kv_head *h, range rows, range keys, partial state, fe
     const bool takes_dots =
         HAS_BF16_DOT && p->dtype == FC_BF16 && p->kv_dtype == FC_BF16 && d % 2 == 0 && has_bf16_dot();
     // A band of under half a panel would waste what the dot gains.
-    const bool rounds = p->rounds && (p->kv_dtype == FC_F32 || p->kv_dtype == FC_BF16) && d % 2 == 0 &&
-                        h->rows > PANEL / 2 && rounding_pays();
+    const bool rounds = p->rounds && !h->call->shrinks && (p->kv_dtype == FC_F32 || p->kv_dtype == FC_BF16) &&
+                        d % 2 == 0 && h->rows > PANEL / 2 && rounding_pays();
     bool are_paired = takes_dots || rounds;
 
     memset(results, 0, (size_t)(bands * PANEL * row_bytes));

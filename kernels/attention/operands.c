@@ -14,7 +14,7 @@ void stage_query(const attention *call, const void *row, real scale, real *to) {
     WITH_DTYPE(p->dtype, scale_row, to, row, p->head_dim, scale);
 }
 
-const real *stage_cache(const kv_head *h, const kv_cache *cache, range keys, real *tile) {
+static const real *stage_as_stored(const kv_head *h, const kv_cache *cache, range keys, real *tile) {
     const fc_attention_params *p = h->call->p;
     const int64_t d = cache->width;
     for (int64_t key = keys.begin; key < keys.end;) {
@@ -24,6 +24,13 @@ const real *stage_cache(const kv_head *h, const kv_cache *cache, range keys, rea
         stage_rows(tile + (key - keys.begin) * d, d, (matrix){from, p->kv_dtype, false, run.stride, 1}, run.count, d);
         key += run.count;
     }
+    return tile;
+}
+
+const real *stage_cache(const kv_head *h, const kv_cache *cache, range keys, real *tile) {
+    const real *staged = stage_as_stored(h, cache, keys, tile);
+    if (!FC_UNLIKELY(h->call->shrinks && cache == &h->call->v)) return staged;
+    scale_row(REAL_DTYPE, tile, staged, length_of(keys) * cache->width, VALUE_SHRINKING);
     return tile;
 }
 

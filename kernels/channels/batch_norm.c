@@ -79,14 +79,23 @@ static void apply_to_blocks(const void *context, int64_t begin, int64_t end, voi
         const int64_t piece = item / job->blocks, channel = item % job->blocks * job->block;
         const int64_t count = min_i64(job->block, p->channels - channel) * p->inner,
                       last = part_start(p->outer, job->pieces, 1, piece + 1);
-        for (int64_t at = 0; at < count; at++) {
-            const line l = job->lines[channel + at / p->inner];
-            columns.shifts[at] = l.shift, columns.scales[at] = l.scale, columns.offsets[at] = l.offset,
-            columns.slopes[at] = l.slope;
+        const int64_t channels = count / p->inner;
+        bool ordinary = true;
+        for (int64_t at = 0; at < channels; at++) {
+            const line l = job->lines[channel + at];
+            ordinary &= is_ordinary_line(&l);
+            for (int64_t column = at * p->inner; column < (at + 1) * p->inner; column++) {
+                columns.shifts[column] = (real)l.shift, columns.scales[column] = (real)l.scale;
+                columns.offsets[column] = (real)l.offset, columns.slopes[column] = (real)l.slope;
+            }
         }
-        for (int64_t outer = part_start(p->outer, job->pieces, 1, piece); outer < last; outer++)
-            apply_to_columns(&columns, p->dtype, (void *)part_of(job, job->out, outer, channel),
-                             part_of(job, job->x, outer, channel), part_of(job, job->g, outer, channel), count);
+        for (int64_t outer = part_start(p->outer, job->pieces, 1, piece); outer < last; outer++) {
+            if (ordinary)
+                apply_to_columns(&columns, p->dtype, (void *)part_of(job, job->out, outer, channel),
+                                 part_of(job, job->x, outer, channel), part_of(job, job->g, outer, channel), count);
+            else
+                apply_to_planes(job, outer * p->channels + channel, outer * p->channels + channel + channels, NULL);
+        }
     }
 }
 
@@ -171,8 +180,7 @@ fc_status FC_NAME(batch_norm_backward)(const fc_frame *frame) {
         const double inverse = 1 / sqrt(given_statistics(frame, MEAN, at).variance + p->eps),
                      count = (double)(p->outer * p->inner);
         const double slope = inverse * given_or(frame, WEIGHT, p->weight_dtype, at, 1), along = s.products * inverse;
-        job.lines[at] = (line){(real)s.shift, (real)(-slope * inverse * along / count),
-                               (real)(-slope * s.gradients / count), (real)slope};
+        job.lines[at] = (line){s.shift, -slope * inverse * along / count, -slope * s.gradients / count, slope};
         report(frame, WEIGHT_GRADIENT, at, along), report(frame, BIAS_GRADIENT, at, s.gradients);
     }
     return apply_lines(&job);

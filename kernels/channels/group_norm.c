@@ -13,8 +13,8 @@ static void normalise_groups(const void *job, int64_t begin, int64_t end, void *
         const line plain = normalising(s, p->eps, 1, 0);
         for (int64_t at = 0; at < channels; at++) {
             const int64_t channel = item % p->groups * channels + at, first = (item * channels + at) * p->inner;
-            const real weight = (real)given_or(frame, WEIGHT, p->weight_dtype, channel, 1);
-            const real bias = (real)given_or(frame, BIAS, p->weight_dtype, channel, 0);
+            const double weight = given_or(frame, WEIGHT, p->weight_dtype, channel, 1);
+            const double bias = given_or(frame, BIAS, p->weight_dtype, channel, 0);
             apply_to_run((line){plain.shift, plain.scale * weight, plain.offset * weight + bias}, p->dtype,
                          element_at(p->dtype, operand(frame, OUT), first),
                          element_at(p->dtype, operand(frame, X), first), NULL, p->inner);

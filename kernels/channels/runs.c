@@ -70,11 +70,11 @@ void add_columns(column_sums *restrict to, fc_dtype dtype, const void *x, const 
 // `each` has the coefficients of each element, or else `all` has those of all.
 FC_INLINE void apply_vector(fc_dtype dtype, const column_lines *each, line all, void *out, const void *x, const void *g,
                             int64_t at, int64_t lanes) {
-    const vreal shift = each ? load(each->shifts + at) : splat(all.shift),
-                scale = each ? load(each->scales + at) : splat(all.scale);
-    vreal y =
-        mul_add(load_some(dtype, x, at, lanes) - shift, scale, each ? load(each->offsets + at) : splat(all.offset));
-    if (g) y = mul_add(load_some(dtype, g, at, lanes), each ? load(each->slopes + at) : splat(all.slope), y);
+    const vreal shift = each ? load(each->shifts + at) : splat((real)all.shift),
+                scale = each ? load(each->scales + at) : splat((real)all.scale);
+    vreal y = mul_add(load_some(dtype, x, at, lanes) - shift, scale,
+                      each ? load(each->offsets + at) : splat((real)all.offset));
+    if (g) y = mul_add(load_some(dtype, g, at, lanes), each ? load(each->slopes + at) : splat((real)all.slope), y);
     store_some(dtype, out, at, lanes, y);
 }
 
@@ -89,8 +89,19 @@ FC_INLINE void apply(fc_dtype dtype, const column_lines *each, line all, void *o
     if (at < count) apply_vector(dtype, each, all, out, x, g, at, count - at);
 }
 
+FC_COLD void apply_in_f64(line l, fc_dtype dtype, void *out, const void *x, const void *g, int64_t count) {
+    for (int64_t at = 0; at < count; at++) {
+        const double y = (load_one(dtype, x, at) - l.shift) * l.scale + l.offset;
+        const real result = (real)(g ? y + load_one(dtype, g, at) * l.slope : y);
+        narrow(dtype, element_at(dtype, out, at), &result, 1);
+    }
+}
+
 void apply_to_run(line l, fc_dtype dtype, void *out, const void *x, const void *g, int64_t count) {
-    WITH_DTYPE(dtype, apply, NULL, l, out, x, g, count);
+    if (FC_UNLIKELY(!is_ordinary_line(&l)))
+        apply_in_f64(l, dtype, out, x, g, count);
+    else
+        WITH_DTYPE(dtype, apply, NULL, l, out, x, g, count);
 }
 
 void apply_to_columns(const column_lines *l, fc_dtype dtype, void *out, const void *x, const void *g, int64_t count) {

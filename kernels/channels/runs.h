@@ -10,8 +10,17 @@ typedef struct {
 
 // result = (x - shift) * scale + offset + g * slope
 typedef struct {
-    real shift, scale, offset, slope;
+    double shift, scale, offset, slope;
 } line;
+
+FC_INLINE bool fits_working_type(double factor) {
+    return FC_WIDE || !(fabs(factor) > 0x1p100 || (fabs(factor) < 0x1p-120 && factor != 0));
+}
+
+// Otherwise it is applied in f64, since a coefficient or a term may leave the range of f32 where the result does not.
+FC_INLINE bool is_ordinary_line(const line *l) {
+    return fabs(l->shift) < BY_TYPE(0x1p100, INFINITY) && fits_working_type(l->scale) && fits_working_type(l->slope);
+}
 
 enum { COLUMNS = 256 };
 
@@ -46,8 +55,7 @@ FC_INLINE statistics statistics_of(sums s, double count) {
 // The offset makes up for rounding the mean.
 FC_INLINE line normalising(statistics s, double eps, double weight, double bias) {
     const double scale = weight / sqrt(s.variance + eps), rounding = s.mean - (real)s.mean;
-    return (line){(real)s.mean, (real)scale,
-                  (real)(rounding == 0 || !isfinite(rounding * scale) ? bias : bias - rounding * scale)};
+    return (line){(real)s.mean, scale, rounding == 0 || !isfinite(rounding * scale) ? bias : bias - rounding * scale};
 }
 
 // f64 data has no wider type for its sums, so it takes them again, from the mean.

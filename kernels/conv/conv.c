@@ -68,7 +68,8 @@ fc_status convolve_directly(convolution conv, int64_t tile_rows) {
 }
 
 static fc_status convolve(const fc_conv_params *p, const convolution *conv, const real *transformed) {
-    if (p->winograd && suits_winograd(conv) && (transformed || !conv->rounds))
+    // A weight that was packed without its transform is a mask.
+    if (p->winograd && suits_winograd(conv) && (transformed || !conv->panels))
         return convolve_by_winograd(conv, transformed);
     return convolve_directly(*conv, p->tile_rows);
 }

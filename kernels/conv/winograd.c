@@ -16,7 +16,8 @@ typedef struct {
     box box;
     int64_t chunk, width; // the input and the output channels that are taken together
     int64_t parts, most_tiles;
-    atomic_bool *has_nan; // for each image
+    atomic_bool *not_finite; // for each image
+    hidden_taps *hidden;
 } plan;
 
 // [point][tile][channel]
@@ -162,7 +163,7 @@ FC_NOINLINE void write_outputs(const plan *job, const workspace *w, const patch 
     if (conv->bias) memcpy(bias, conv->bias + channel, (size_t)channels * REAL_BYTES);
     const real *from = w->sums.items;
     for (int64_t image = 0; image < p->images; image++) {
-        vint nan = {0};
+        vint finite = ~(vint){0};
         for (int64_t row = 0; row < height; row += 2) {
             real *to = w->pixels + (image * height + row) * width * pixel;
             for (int64_t column = 0; column < width; column += 2, from += tile, to += 2 * pixel) {
@@ -172,13 +173,13 @@ FC_NOINLINE void write_outputs(const plan *job, const workspace *w, const patch 
                     vreal y[4];
                     restore_tile(from + at, point, load(bias + at), y);
                     const vreal all = (y[0] + y[1]) + (y[2] + y[3]);
-                    nan |= all != all;
+                    finite &= absolute(all) < INFINITY;
                     store(to + at + below + right, y[3]), store(to + at + below, y[2]);
                     store(to + at + right, y[1]), store(to + at, y[0]);
                 }
             }
         }
-        if (any_set(nan)) job->has_nan[p->image + image] = true;
+        if (any_set(~finite)) job->not_finite[p->image + image] = true;
     }
     if (conv->activation) activate_into(conv->activation, REAL_DTYPE, w->pixels, w->pixels, pixels_of(&out) * pixel);
     write_pixels(&out, &conv->out, channel, channels, w->pixels, pixel);
@@ -197,7 +198,8 @@ static void convolve_patches(const void *context, int64_t begin, int64_t end, vo
         for (int64_t output = part_start(conv->outputs, job->parts, PANEL, part); output < last; output += job->width) {
             if (fc_interrupted()) return;
             const int64_t channel = group * conv->outputs + output, count = min_i64(job->width, last - output);
-            if (!job->filters) transform_panel(conv, channel, count, w.filters);
+            if (!job->filters) transform_panel(conv, channel, count, w.filters, job->hidden);
+            if (is_mask(job->hidden)) return;
             multiply_points(
                 job, &w, pixels_of(&p),
                 job->filters ? job->filters + (group * panels + output / PANEL) * panel_items(conv) : w.filters, count);
@@ -206,8 +208,9 @@ static void convolve_patches(const void *context, int64_t begin, int64_t end, vo
     }
 }
 
-static fc_status convolve_part(const convolution *conv, const real *filters, atomic_bool *has_nan) {
-    plan job = {conv, filters, conv->w, .has_nan = has_nan};
+static fc_status convolve_part(const convolution *conv, const real *filters, atomic_bool *not_finite,
+                               hidden_taps *hidden) {
+    plan job = {conv, filters, conv->w, .not_finite = not_finite, .hidden = hidden};
     windows *tiles = &job.tiles;
     for (window_axis *a = tiles->axes; a < tiles->axes + 2; a++)
         a->count = (a->count + 1) / 2, a->taps = 4, a->stride = 2;
@@ -219,10 +222,10 @@ static fc_status convolve_part(const convolution *conv, const real *filters, ato
     if (!filters && patch_count(tiles) > 1) {
         const int64_t items = conv->groups * ceil_div(conv->outputs, PANEL) * panel_items(conv);
         real *memory = fc_scratch(SCRATCH_SHARED, items * REAL_BYTES);
-        status = memory ? transform_filters(conv, memory) : FC_NO_MEMORY;
+        status = memory ? transform_filters(conv, memory, hidden) : FC_NO_MEMORY;
         job.filters = memory;
     }
-    if (status) return status;
+    if (status || is_mask(hidden)) return status;
     job.width = job.filters ? max_i64(2 * ROW_PADDING, PANEL) : PANEL;
     return fc_parallel(convolve_patches, &job, conv->groups * job.parts * patch_count(tiles),
                        POINTS * (double)(job.most_tiles * conv->outputs / job.parts) * (double)conv->inputs /
@@ -231,23 +234,26 @@ static fc_status convolve_part(const convolution *conv, const real *filters, ato
 }
 
 fc_status convolve_by_winograd(const convolution *conv, const real *filters) {
-    atomic_bool *has_nan = calloc((size_t)conv->w.batch, sizeof(atomic_bool));
-    fc_status status = has_nan ? FC_OK : FC_NO_MEMORY;
+    atomic_bool *not_finite = calloc((size_t)conv->w.batch, sizeof(atomic_bool));
+    fc_status status = not_finite ? FC_OK : FC_NO_MEMORY;
+    hidden_taps hidden = {0, least_for_mask(conv)};
     if (!fills_panels(conv)) filters = NULL;
-    for (int64_t channel = 0; !status && channel < conv->groups * conv->outputs;) {
+    for (int64_t channel = 0; !status && !is_mask(&hidden) && channel < conv->groups * conv->outputs;) {
         const convolution part = filters ? *conv : filter_panel(conv, channel, POINTS * conv->inputs);
-        status = convolve_part(&part, filters, has_nan);
+        status = convolve_part(&part, filters, not_finite, &hidden);
         channel += part.groups * part.outputs;
     }
-    // The transforms subtract, and so turn an infinity into NaN. Such an image is done again.
-    for (int64_t image = 0; !status && image < conv->w.batch; image++) {
-        if (!has_nan[image]) continue;
+    if (!status && is_mask(&hidden)) status = convolve_directly(*conv, 0);
+    // The transforms may overflow early, and they subtract, which turns an infinity into NaN. Such an image is done
+    // again.
+    for (int64_t image = 0; !status && !is_mask(&hidden) && image < conv->w.batch; image++) {
+        if (!not_finite[image]) continue;
         convolution alone = *conv;
         alone.w.batch = 1;
         alone.w.x.data = pixel_at(&conv->w.x, image, 0, 0, 0);
         alone.out.data = pixel_at(&conv->out, image, 0, 0, 0);
         status = convolve_directly(alone, 0);
     }
-    free(has_nan);
+    free(not_finite);
     return status;
 }

@@ -71,7 +71,7 @@ static void cast_integer_tile(const fc_cast_params *p, void *to, const void *fro
 static void cast_span(const span *s) {
     const fc_cast_params *p = s->params;
     // An infinity of e5m2 saturates even on its way to e5m2.
-    const bool unchanged = p->from == p->to && !p->to_bool && !(p->to == FC_F8E5M2 && p->saturate);
+    const bool unchanged = p->from == p->to && !p->to_bool && !p->from_bool && !(p->to == FC_F8E5M2 && p->saturate);
     const int64_t most = !s->advance[0] ? SPAN_UNROLL_BYTES / dtype_size(p->from) : unchanged ? s->count : TILE;
     for (int64_t at = 0; at < s->count; at += most) {
         const int64_t count = min_i64(most, s->count - at);

@@ -87,6 +87,8 @@ FC_INLINE vreal formula_round(arguments x) { return round_even(x.a); }
 
 FC_INLINE vreal formula_exp(arguments x) { return exponential(x.a); }
 FC_INLINE vreal formula_log(arguments x) { return logarithm(x.a); }
+FC_INLINE vreal formula_log2(arguments x) { return log_in_base(x.a, &BASE_TWO); }
+FC_INLINE vreal formula_log10(arguments x) { return log_in_base(x.a, &BASE_TEN); }
 FC_INLINE vreal formula_sin(arguments x) { return sine(x.a, false); }
 FC_INLINE vreal formula_cos(arguments x) { return sine(x.a, true); }
 FC_INLINE vreal formula_tanh(arguments x) { return hyperbolic_tangent(x.a); }

@@ -54,7 +54,26 @@ FC_INLINE uint64_t rounded_to_odd(uint64_t bits, bool is_signed) {
 
 EACH_INTEGER(DEFINE_TYPE)
 
+static void from_bool(fc_dtype target_dtype, void *to, const void *from, int64_t count) {
+    if (target_dtype == FC_F32)
+        CONVERT(uint8_t, float, (uint8_t)(x ? 1 : 0));
+    else if (target_dtype == FC_F64)
+        CONVERT(uint8_t, double, (uint8_t)(x ? 1 : 0));
+    else if (dtype_size(target_dtype) == 1)
+        CONVERT(uint8_t, uint8_t, x != 0);
+    else if (dtype_size(target_dtype) == 2)
+        CONVERT(uint8_t, uint16_t, x != 0);
+    else if (dtype_size(target_dtype) == 4)
+        CONVERT(uint8_t, uint32_t, x != 0);
+    else
+        CONVERT(uint8_t, uint64_t, x != 0);
+}
+
 void cast_integers(const fc_cast_params *p, bool for_narrowing, void *to, const void *from, int64_t count) {
+    if (p->from_bool) {
+        from_bool(p->to, to, from, count);
+        return;
+    }
     switch (p->from) { EACH_INTEGER(FROM) }
     if (p->to_bool && p->from == FC_F32)
         CONVERT(float, uint8_t, x != 0);

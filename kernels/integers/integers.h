@@ -14,6 +14,10 @@
     X(FC_U64, uint64_t, uint64_t, uint64_t, 0, UINT64_MAX)                                                             \
     X(FC_I64, int64_t, uint64_t, uint64_t, INT64_MIN, INT64_MAX)
 
+// The row of a table of types, which has bool after the integers. Any byte but 0 is a true bool.
+enum { BOOL_ROW = FC_I64 - FC_U8 + 1 };
+FC_INLINE int64_t type_row(fc_dtype dtype, bool from_bool) { return from_bool ? BOOL_ROW : (int64_t)dtype - FC_U8; }
+
 // Callers' buffers may start at any byte.
 #define LOOSE __attribute__((aligned(1)))
 

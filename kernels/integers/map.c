@@ -99,10 +99,26 @@ static void apply_span(const span *s) {
                         [FC_FORMULA_GE] = ge_##dtype}},
 
 EACH_INTEGER(DEFINE_TYPE)
+DEFINE_BLOCK(both, uint8_t, uint8_t, (a != 0) & (b != 0))
+DEFINE_BLOCK(either, uint8_t, uint8_t, (a | b) != 0)
+DEFINE_BLOCK(differ, uint8_t, uint8_t, (a != 0) != (b != 0))
+DEFINE_BLOCK(opposite, uint8_t, uint8_t, a == 0)
+DEFINE_BLOCK(agree, uint8_t, uint8_t, (a != 0) == (b != 0))
+DEFINE_BLOCK(lt_bool, uint8_t, uint8_t, (a == 0) & (b != 0))
+DEFINE_BLOCK(le_bool, uint8_t, uint8_t, (a == 0) | (b != 0))
+DEFINE_BLOCK(gt_bool, uint8_t, uint8_t, (a != 0) & (b == 0))
+DEFINE_BLOCK(ge_bool, uint8_t, uint8_t, (a != 0) | (b == 0))
+
 static const struct {
     bool (*has_zero)(const void *from, int64_t count);
     block_function *formulas[FC_FORMULA_COUNT];
-} types[] = {EACH_INTEGER(LIST_TYPE)};
+} types[] = {[BOOL_ROW].formulas = {[FC_FORMULA_EQ] = agree,
+                                    [FC_FORMULA_NE] = differ,
+                                    [FC_FORMULA_LT] = lt_bool,
+                                    [FC_FORMULA_LE] = le_bool,
+                                    [FC_FORMULA_GT] = gt_bool,
+                                    [FC_FORMULA_GE] = ge_bool},
+             EACH_INTEGER(LIST_TYPE)};
 
 static bool holds_zero(fc_dtype dtype, const fc_buffer *b) {
     const int64_t size = dtype_size(dtype), last = b->view ? b->view->rank - 1 : 0;
@@ -124,19 +140,14 @@ fc_status map_integers(const fc_frame *frame) {
     static const bool predicates[] = {FC_FORMULAS(LIST_PREDICATE)};
     const fc_map_params *p = frame->params;
     const int64_t formula = p->call.formula, size = dtype_size(p->call.dtype);
-    const loop l = {types[p->call.dtype - FC_U8].formulas[formula], size, predicates[formula] ? 1 : size,
-                    frame->count - 1};
+    const loop l = {types[type_row(p->call.dtype, p->from_bool)].formulas[formula], size,
+                    predicates[formula] ? 1 : size, frame->count - 1};
     const bool divides = formula == FC_FORMULA_FLOOR_DIV || formula == FC_FORMULA_REM;
     if (!l.apply) return fc_fail(frame->error, FC_BAD_DTYPE, 0, "holds integers, expected floats");
     if (divides && holds_zero(p->call.dtype, &frame->buffers[1]))
         return fc_fail(frame->error, FC_BAD_VALUE, 1, "holds 0, expected integer divisors that are not zero");
     return apply_to_all(frame, l, p->rank, p->shape, p->broadcast, divides ? (double)size : traffic_cycles(3 * size));
 }
-
-DEFINE_BLOCK(both, uint8_t, uint8_t, (a != 0) & (b != 0))
-DEFINE_BLOCK(either, uint8_t, uint8_t, (a | b) != 0)
-DEFINE_BLOCK(differ, uint8_t, uint8_t, (a != 0) != (b != 0))
-DEFINE_BLOCK(opposite, uint8_t, uint8_t, a == 0)
 
 fc_status FC_NAME(logical)(const fc_frame *frame) {
     static block_function *const blocks[] = {[FC_AND] = both, [FC_OR] = either, [FC_XOR] = differ, [FC_NOT] = opposite};

@@ -26,6 +26,14 @@ typedef struct {
 } bounds;
 
 FC_INLINE float inverse_or_zero(float x) { return fabsf(x) < 0x1p-126f ? 0 : 1 / x; }
+
+#define LEAST_F16 0x1p-24f
+
+// A subnormal f16 has few digits. Rounding a scale down to one would clip the block's extremes, or zero all of it.
+FC_INLINE uint16_t covering_f16(float scale) {
+    return to_f16(fabsf(scale) < 0x1p-14f ? copysignf(ceilf(fabsf(scale) / LEAST_F16) * LEAST_F16, scale) : scale);
+}
+
 FC_INLINE float top_code(block_format f) { return (float)((1 << code_bits(f)) - 1 - f.zero); }
 
 // Codes less the zero, for elements that are `steps` from it.
@@ -91,6 +99,8 @@ static int8_t power_for(bounds b) {
 
 static line fitted_line(block_format f, const real *x) {
     bounds b = bounds_of(x, f.group);
+    // Zeros are nearest to a group that is far below the least step, which in a table is over ten.
+    if (fmaxf(b.high, -b.low) < (f.table ? 8 : 0.5f) * LEAST_F16) return (line){0};
     if (f.table) return (line){slope_for_table(f, x, b)};
     if (f.scales == NO_SCALES) return spanning_line(f, b, 0);
     if (b.low > 0) b.low = 0; // a stored min cannot be negative
@@ -130,11 +140,13 @@ static void store_scales(block_format f, const line *lines, plain_block *b) {
         if (fabsf(lines[g].slope) > fabsf(top.slope)) top.slope = lines[g].slope;
         if (lines[g].offset > top.offset) top.offset = lines[g].offset;
     }
-    b->d = to_f16(top.slope / largest);
-    b->dmin = to_f16(f.scales == NO_SCALES ? -top.offset : top.offset / high);
+    b->d = covering_f16(top.slope / largest);
+    b->dmin = f.scales == NO_SCALES ? to_f16(-top.offset) : covering_f16(top.offset / high);
     for (int g = 0; f.scales != NO_SCALES && g < groups_of(f); g++) {
         vreal steps = splat(lines[g].offset * inverse_or_zero(from_f16(b->dmin)));
         steps[0] = lines[g].slope * inverse_or_zero(from_f16(b->d));
+        // With no smaller `d` to be had, the groups' scales have few digits too.
+        if (fabsf(from_f16(b->d)) == LEAST_F16) steps[0] = copysignf(ceilf(fabsf(steps[0])), steps[0]);
         vi32 stored = nearest_integers(lesser_of(greater_of(steps, splat(low)), splat(high)));
         b->scales[g] = (int8_t)stored[0];
         b->mins[g] = (uint8_t)stored[1];

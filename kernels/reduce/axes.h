@@ -26,8 +26,7 @@ typedef struct {
 } axes_item;
 
 // For an input that is not empty. The last axis of a view that is longer than 1 must be dense.
-FC_INLINE void split_axes(axes_plan *plan, const fc_frame *frame) {
-    const fc_reduce_params *p = frame->params;
+FC_INLINE void split_axes(axes_plan *plan, const fc_frame *frame, const fc_reduce_params *p) {
     plan->frame = frame;
     plan->kept.rank = plan->reduced.rank = 0;
     bool ends_reduced = false;

@@ -141,7 +141,7 @@ static void write_short_runs(const void *job, int64_t begin, int64_t end, void *
 
 fc_status FC_NAME(max_backward)(const fc_frame *frame) {
     axes_plan plan;
-    split_axes(&plan, frame);
+    split_axes(&plan, frame, frame->params);
     if (plan.run > 1 && plan.run <= SHORT_ROW && plan.reduced.rank == 0)
         return fc_parallel(write_short_runs, &plan, plan.outputs, short_row_cycles(plan.run, 4), 0);
     fc_status status = cut_pieces(&plan, plan.tile_columns, 2);

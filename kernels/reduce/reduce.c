@@ -1,6 +1,8 @@
 // Sum, mean, max and min over any axes. An accumulator takes at most a block of terms before it is emptied into
 // an f64 total, on whichever axis they lie. A minimum is the maximum of the negated values.
+// A sum that is not finite is taken again with smaller terms, since an accumulator may have overflowed.
 #include "kernels/integers/integers.h"
+#include <stdatomic.h>
 #include <stdlib.h>
 
 #include "kernels/convert.h"
@@ -18,6 +20,7 @@ typedef struct {
     double divisor;
     // A row's neighbouring `merged` columns belong to one output, and `abreast` short rows are taken as one.
     int64_t merged, abreast;
+    atomic_bool *not_finite; // some sum is
 } plan;
 
 FC_INLINE real identity(fold f) { return f == ADD ? 0 : -INFINITY; }
@@ -55,11 +58,16 @@ FC_INLINE vreal drain(fold f, vreal parts[4]) {
     return all;
 }
 
-static void write_results(const plan *job, int64_t output, const double *totals, int64_t count) {
+static void store_results(const plan *job, int64_t output, const real *results, int64_t count) {
     const fc_reduce_params *p = job->axes.frame->params;
+    if (job->fold == ADD && !all_finite(results, count)) *job->not_finite = true;
+    narrow(p->dtype, element_at(p->dtype, operand(job->axes.frame, 1), output), results, count);
+}
+
+static void write_results(const plan *job, int64_t output, const double *totals, int64_t count) {
     real results[TILE_COLUMNS];
     for (int64_t at = 0; at < count; at++) results[at] = (real)(totals[at] / job->divisor);
-    narrow(p->dtype, element_at(p->dtype, operand(job->axes.frame, 1), output), results, count);
+    store_results(job, output, results, count);
 }
 
 static void deliver(const plan *job, int64_t piece, int64_t output, const double *totals, int64_t count) {
@@ -87,8 +95,9 @@ FC_INLINE void fold_short_runs(fold f, fc_dtype dtype, const plan *job, int64_t 
             if (kept->rank > 1) walk_step(kept, &cursor);
             rows[row] = drain(f, parts);
         }
-        store_some(dtype, operand(job->axes.frame, 1), output, count,
-                   fold_each(combiner_of(f), rows) / (real)job->divisor);
+        const vreal results = fold_each(combiner_of(f), rows) / (real)job->divisor;
+        if (f == ADD && FC_UNLIKELY(any_set(~(absolute(results) < INFINITY)))) *job->not_finite = true;
+        store_some(dtype, operand(job->axes.frame, 1), output, count, results);
     }
 }
 
@@ -178,7 +187,7 @@ FC_INLINE void fold_rows(fold f, fc_dtype dtype, const plan *job, const axes_ite
         if (first && left <= 0 && job->merged * job->abreast * job->axes.pieces == 1) {
             for (int64_t at = 0; job->divisor != 1 && at < width; at += LANES)
                 store(sums + at, load(sums + at) / (real)job->divisor);
-            narrow(dtype, element_at(dtype, operand(job->axes.frame, 1), item->output), sums, width);
+            store_results(job, item->output, sums, width);
             return;
         }
         if (first)
@@ -252,9 +261,61 @@ static void widen_rows(plan *job) {
         job->abreast = LANES * ceil_div(8, axes->columns);
 }
 
+// No number of terms overflows an f64 once they are multiplied by this.
+#define SHRINKING BY_TYPE(1.0, 0x1p-64)
+
+// The sum of one output's shrunk terms, or NaN as soon as one of them is not finite.
+static double shrunk_sum(const axes_plan *axes, fc_dtype dtype, const axes_item *item) {
+    real terms[TILE_COLUMNS];
+    double total = 0;
+    stretches s;
+    for (first_stretch(axes, item, &s); next_stretch(axes, item, &s);) {
+        for (int64_t at = 0, count; at < s.steps; at += count) {
+            count = min_i64(TILE_COLUMNS, s.steps - at);
+            widen(dtype, terms, element_at(dtype, operand(axes->frame, 0), s.offset + at), count);
+            if (!all_finite(terms, count)) return NAN;
+            double part = 0;
+            for (int64_t term = 0; term < count; term++) part += terms[term] * SHRINKING;
+            total += part;
+        }
+    }
+    return total;
+}
+
+static void mend_overflows(const void *context, int64_t begin, int64_t end, void *scratch) {
+    const plan *job = context;
+    const fc_reduce_params *p = job->axes.frame->params;
+    for (int64_t output = begin; output < end; output++) {
+        void *out = element_at(p->dtype, operand(job->axes.frame, 1), output);
+        if (isfinite(load_one(p->dtype, out, 0))) continue;
+        walk_cursor cursor;
+        walk_seek(&job->axes.kept, &cursor, output / job->axes.columns);
+        const axes_item item = {cursor.offset[0] + output % job->axes.columns, .end = job->axes.steps};
+        const real result = (real)(shrunk_sum(&job->axes, p->dtype, &item) / job->divisor / SHRINKING);
+        if (!isnan(result)) narrow(p->dtype, out, &result, 1);
+    }
+}
+
+static fc_status fold_all(plan *job) {
+    const fc_task task = job->fold == ADD ? add_items : job->fold == MAX_SKIPPING_NAN ? max_items : max_or_nan_items;
+    axes_plan *axes = &job->axes;
+    if (has_short_runs(axes))
+        return fc_parallel(task, job, ceil_div(axes->outputs, LANES),
+                           8 * LANES + traffic_cycles(axes->run * VECTOR_BYTES), 0);
+
+    widen_rows(job);
+    fc_status status = cut_pieces(axes, axes->tile_columns, 1);
+    double cycles = 60 + traffic_cycles(min_i64(axes->piece_steps, axes->steps) * axes->tile_columns * REAL_BYTES);
+    if (!status) status = fc_parallel(task, job, axes->items, cycles, 0);
+    if (!status && axes->partial) merge_pieces(job);
+    return status;
+}
+
 static fc_status reduce_in_order(const fc_frame *frame) {
     const fc_reduce_params *p = frame->params;
+    atomic_bool not_finite = false;
     plan job;
+    job.not_finite = &not_finite;
     job.axes.frame = frame;
     job.fold = p->op == FC_SUM || p->op == FC_MEAN ? ADD : p->propagate_nan ? MAX_KEEPING_NAN : MAX_SKIPPING_NAN;
     job.divisor = job.sign = p->op == FC_MIN ? -1 : 1;
@@ -263,20 +324,12 @@ static fc_status reduce_in_order(const fc_frame *frame) {
         write_identities(&job, frame->buffers[1].bytes / dtype_size(p->dtype));
         return FC_OK;
     }
-    split_axes(&job.axes, frame);
+    split_axes(&job.axes, frame, p);
     if (p->op == FC_MEAN) job.divisor = (double)job.axes.steps;
-    fc_task task = job.fold == ADD ? add_items : job.fold == MAX_SKIPPING_NAN ? max_items : max_or_nan_items;
-    if (has_short_runs(&job.axes))
-        return fc_parallel(task, &job, ceil_div(job.axes.outputs, LANES),
-                           8 * LANES + traffic_cycles(job.axes.run * VECTOR_BYTES), 0);
-
-    widen_rows(&job);
-    fc_status status = cut_pieces(&job.axes, job.axes.tile_columns, 1);
-    double cycles =
-        60 + traffic_cycles(min_i64(job.axes.piece_steps, job.axes.steps) * job.axes.tile_columns * REAL_BYTES);
-    if (!status) status = fc_parallel(task, &job, job.axes.items, cycles, 0);
-    if (!status && job.axes.partial) merge_pieces(&job);
-    return status;
+    const fc_status status = fold_all(&job);
+    if (status || !not_finite) return status;
+    split_axes(&job.axes, frame, p); // as they were before any rows were widened
+    return fc_parallel(mend_overflows, &job, job.axes.outputs, 20 + (double)job.axes.steps, 0);
 }
 
 // A view's axes are taken as they lie in memory. If that changes the order of the results, they are put back after.

@@ -46,6 +46,37 @@ FC_INLINE void add_projections(const row *r, fc_dtype dtype, int64_t at, int64_t
     sums[1] += pad_tail(projection(r, dtype, at, count), count, 0);
 }
 
+// A larger mean of the gradients, or of their projections, is near overflow, if their sum has not overflowed already.
+#define LARGEST_MEAN BY_TYPE(0x1p100f, 0x1p900)
+#define SHRINKING BY_TYPE(0x1p-64f, 0x1p-128)
+
+FC_INLINE vint has_large_means(const row *r) {
+    return ~(absolute(r->mean_gradient) < LARGEST_MEAN) | ~(absolute(r->slope) < LARGEST_MEAN);
+}
+
+FC_INLINE void add_shrunk_projections(const row *r, fc_dtype dtype, int64_t at, int64_t count, vreal *sums) {
+    const vreal g = other(r, dtype, at, count) * SHRINKING;
+    sums[0] += pad_tail(g, count, 0);
+    sums[1] += pad_tail(normalised(r, dtype, at, count) * g, count, 0);
+}
+
+FC_INLINE vreal shrunk_gradient(const row *r, fc_dtype dtype, int64_t at, int64_t count) {
+    const vreal centred = other(r, dtype, at, count) * SHRINKING - r->mean_gradient;
+    return mul_add(normalised(r, dtype, at, count), r->slope, centred) * (r->scale * r->prescale) / SHRINKING;
+}
+
+FC_INLINE void take_means(row_terms add, row *r, fc_dtype dtype, bool centred) {
+    double sums[2];
+    row_sums(add, 2, r, dtype, sums);
+    r->mean_gradient = splat(centred ? (real)(sums[0] / (double)r->width) : 0);
+    r->slope = splat((real)(-sums[1] / (double)r->width));
+}
+
+FC_COLD void store_large_gradient(row r, fc_dtype dtype, bool centred) {
+    take_means(add_shrunk_projections, &r, dtype, centred);
+    row_store(shrunk_gradient, &r, dtype);
+}
+
 // The same gradient for a row whose mean is small, as a function of x itself.
 FC_INLINE vreal plain_gradient(const row *r, fc_dtype dtype, int64_t at, int64_t count) {
     fetch_ahead(r, dtype, r->x, at);
@@ -62,7 +93,8 @@ FC_INLINE bool store_plain_gradient(row *r, fc_dtype dtype, const fc_norm_params
     if (!moments_from_sums(count, p->centred ? sums[VALUES] : 0, sums[SQUARES], &m)) return false;
     const double variance = m.squares / count + (real)p->eps, mean_gradient = p->centred ? sums[GRADIENTS] / count : 0;
     const double slope = (m.mean * mean_gradient - sums[PRODUCTS] / count) / variance;
-    if (!(variance > 0x1p-40 && variance < 0x1p40 && fabs(slope) < BY_TYPE(0x1p100, 0x1p900))) return false;
+    if (!(variance > 0x1p-40 && variance < 0x1p40 && fabs(slope) < LARGEST_MEAN && fabs(mean_gradient) < LARGEST_MEAN))
+        return false;
     r->slope = splat((real)slope), r->offset = splat((real)(mean_gradient + m.mean * slope));
     r->scale = splat((real)(1 / sqrt(variance)));
     row_store(plain_gradient, r, dtype);
@@ -85,11 +117,11 @@ FC_INLINE void gradient_rows_as(fc_dtype dtype, const fc_frame *frame, int64_t b
             r.prescale = splat(prescale_for(row_max(size, &r, dtype), (real)p->eps));
         }
         prepare_normalising(&r, m, p->eps);
-        double sums[2];
-        row_sums(add_projections, 2, &r, dtype, sums);
-        if (p->centred) r.mean_gradient = splat((real)(sums[0] / (double)r.width));
-        r.slope = splat((real)(-sums[1] / (double)r.width));
-        row_store(gradient, &r, dtype);
+        take_means(add_projections, &r, dtype, p->centred);
+        if (FC_UNLIKELY(any_set(has_large_means(&r))))
+            store_large_gradient(r, dtype, p->centred);
+        else
+            row_store(gradient, &r, dtype);
     }
 }
 
@@ -98,12 +130,25 @@ static void gradient_rows(const void *job, int64_t begin, int64_t end, void *scr
     WITH_DTYPE(p->dtype, gradient_rows_as, job, begin, end);
 }
 
+FC_COLD void store_group_by_rows(const row *group, int64_t rows, bool centred) {
+    for (int64_t index = 0; index < rows; index++) {
+        const row r = member(group, index);
+        if (any_set(has_large_means(&r)))
+            store_large_gradient(r, REAL_DTYPE, centred);
+        else
+            row_store(gradient, &r, REAL_DTYPE);
+    }
+}
+
 FC_INLINE void gradient_group(const void *params, row *group, int64_t rows) {
     const fc_norm_params *p = params;
     prepare_group(distance, square, size, group, rows, p);
     if (p->centred) group->mean_gradient = group_sum(other, group, rows) / (real)p->width;
     group->slope = -group_sum(projection, group, rows) / (real)p->width;
-    group_store(gradient, group, rows);
+    if (FC_UNLIKELY(any_set(has_large_means(group))))
+        store_group_by_rows(group, rows, p->centred);
+    else
+        group_store(gradient, group, rows);
 }
 
 static void gradient_short_rows(const void *job, int64_t begin, int64_t end, void *scratch) {

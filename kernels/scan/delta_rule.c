@@ -29,14 +29,28 @@ static workspace lay_out_workspace(const fc_delta_rule_params *p, char *memory) 
     return w;
 }
 
+FC_INLINE real sum_squares(const real *x, int64_t count) {
+    vreal squares = splat(0);
+    for (int64_t at = 0; at < count; at += LANES) squares = mul_add(load(x + at), load(x + at), squares);
+    return sum_lanes(squares);
+}
+
+FC_INLINE void scale_key(real *x, int64_t count, real factor) {
+    for (int64_t at = 0; at < count; at += LANES) store(x + at, load(x + at) * factor);
+}
+
 static void read_key(const fc_delta_rule_params *p, real *to, const void *from, real factor) {
     if (p->key_dim % LANES) store(to + p->key_dim / LANES * LANES, splat(0));
     widen(p->dtype, to, from, p->key_dim);
-    vreal squares = splat(0);
-    for (int64_t at = 0; p->l2norm && at < p->key_dim; at += LANES)
-        squares = mul_add(load(to + at), load(to + at), squares);
-    if (p->l2norm) factor /= BY_TYPE(sqrtf, sqrt)(sum_lanes(squares) + (real)1e-6);
-    for (int64_t at = 0; at < p->key_dim; at += LANES) store(to + at, load(to + at) * factor);
+    if (p->l2norm) {
+        real squares = sum_squares(to, p->key_dim) + (real)1e-6;
+        if (FC_UNLIKELY(squares == INFINITY)) {
+            scale_key(to, p->key_dim, BY_TYPE(0x1p-80f, 0x1p-600));
+            squares = sum_squares(to, p->key_dim);
+        }
+        factor /= BY_TYPE(sqrtf, sqrt)(squares);
+    }
+    scale_key(to, p->key_dim, factor);
 }
 
 // Columns [first, last) of some tokens of one head.

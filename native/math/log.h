@@ -43,16 +43,20 @@ FC_INLINE vreal with_special_logs(vreal x, vreal ordinary) {
 
 #define LOG_LOWEST BY_TYPE(2.0f / 3, SQRT_HALF)
 
-// `tail` is a small correction, added before the last roundings.
-FC_INLINE vreal join_log(log_parts parts, vreal tail) {
-    vreal f = parts.f, small = mul_add(parts.n, splat(LN2_LOW), tail);
+// log(1 + f) - f + small
+FC_INLINE vreal add_log_curve(vreal f, vreal small) {
 #if FC_WIDE
     vreal s = f / (f + 2), z = s * s;
-    small = mul_add(s, mul_add(z, mul_add(z, POLYNOMIAL(z, ATANH), splat(2.0 / 3)), -f), small);
+    return mul_add(s, mul_add(z, mul_add(z, POLYNOMIAL(z, ATANH), splat(2.0 / 3)), -f), small);
 #else
-    small = mul_add(f * f, POLYNOMIAL(f, LOG), small);
+    return mul_add(f * f, POLYNOMIAL(f, LOG), small);
 #endif
-    return mul_add(parts.n, splat(LN2_HIGH), f + small);
+}
+
+// `tail` is a small correction, added before the last roundings.
+FC_INLINE vreal join_log(log_parts parts, vreal tail) {
+    vreal small = add_log_curve(parts.f, mul_add(parts.n, splat(LN2_LOW), tail));
+    return mul_add(parts.n, splat(LN2_HIGH), parts.f + small);
 }
 
 FC_NOINLINE vreal log_anywhere(vreal x) {
@@ -62,6 +66,33 @@ FC_NOINLINE vreal log_anywhere(vreal x) {
 FC_INLINE vreal logarithm(vreal x) {
     if (FC_UNLIKELY(any_set(not_positive_normal(x)))) return log_anywhere(x);
     return join_log(split_log(x, LOG_LOWEST), splat(0));
+}
+
+// The logarithms of e and of 2 in some base, each as a high part and a low one. Any n times `two_high` is exact.
+typedef struct {
+    real e_high, e_low, two_high, two_low;
+} log_base;
+
+static const log_base BASE_TWO = {BY_TYPE(0x1.715476p+0f, 0x1.71547652b82fep+0),
+                                  BY_TYPE(0x1.4ae0cp-26f, 0x1.777d0ffda0d24p-56), 1, 0};
+static const log_base BASE_TEN = {
+    BY_TYPE(0x1.bcb7b2p-2f, 0x1.bcb7b1526e50ep-2), BY_TYPE(-0x1.5b235ep-27f, 0x1.95355baaafad3p-57),
+    BY_TYPE(0x1.344p-2f, 0x1.34413509f8p-2), BY_TYPE(0x1.3509f8p-18f, -0x1.80433b83b532ap-44)};
+
+// Only the last sum rounds by much, so a power of the base gives its exponent exactly.
+FC_INLINE vreal join_log_in_base(log_parts parts, const log_base *base) {
+    vreal small = mul_add(parts.f, splat(base->e_low), parts.n * base->two_low);
+    small = mul_add(add_log_curve(parts.f, splat(0)), splat(base->e_high), small);
+    return mul_add(parts.n, splat(base->two_high), mul_add(parts.f, splat(base->e_high), small));
+}
+
+FC_NOINLINE vreal log_in_base_anywhere(vreal x, const log_base *base) {
+    return with_special_logs(x, join_log_in_base(split_log_of_subnormal(x, LOG_LOWEST), base));
+}
+
+FC_INLINE vreal log_in_base(vreal x, const log_base *base) {
+    if (FC_UNLIKELY(any_set(not_positive_normal(x)))) return log_in_base_anywhere(x, base);
+    return join_log_in_base(split_log(x, LOG_LOWEST), base);
 }
 
 // log(1 + x) for x in [0, 1]. The tail gives back what rounding 1 + x has dropped.

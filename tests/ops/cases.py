@@ -203,6 +203,7 @@ CASES = [
     *(Case(op, special) for op in ("neg", "abs", "relu", "step", "sign", "floor", "ceil", "round")),
     *(Case(op, special, ulps=0.5) for op in ("sqr", "sqrt", "recip")),
     *(Case(op, special, ulps=3) for op in ("rsqrt", "exp", "log", "sin", "cos", "tanh", "erf", "sigmoid", "softplus")),
+    *(Case(op, special, ulps=3) for op in ("log2", "log10")),
     *(Case(op, special, slack=4) for op in ("gelu_tanh", "gelu_erf")),
     *(
         Case("bias_gelu", lambda new, n: (new(3, n), new(n)), slack=6, options={"approximate": form})
@@ -225,6 +226,11 @@ CASES = [
     *(
         Case(op, shaped(*shape, values=values), options={"axis": axis, "nan": nan, "keepdims": True}, large=large)
         for op, values, nan in [("max", "sparse_nan", "skip"), ("min", "sparse_nan", "propagate")]
+        for shape, axis, large in REDUCTIONS
+    ),
+    *(
+        Case(op, shaped(*shape), slack=16, options={"axis": axis}, large=large, shortest=1)
+        for op in ("var", "std")
         for shape, axis, large in REDUCTIONS
     ),
     Case("min", special),

@@ -71,11 +71,11 @@ def test_reductions(shape, dtype, isa):
     limits, axes = np.iinfo(x.dtype), range(len(shape))
     for view in (x, x.T):
         for axis in (None, *(some for count in (0, 1, 2) for some in itertools.combinations(axes, count))):
-            run("sum", view, axis, expected=view.sum(axis, x.dtype).copy())
+            run("sum", view, axis, expected=view.sum(axis).copy())
             run("max", view, axis, True, expected=view.max(axis, keepdims=True, initial=limits.min).copy())
             run("min", view, axis, expected=view.min(axis, initial=limits.max).copy())
     for axis in axes:
-        run("cumsum", x, axis, expected=x.cumsum(axis, x.dtype))
+        run("cumsum", x, axis, expected=x.cumsum(axis))
         if shape[axis]:
             run("argmax", x, axis, expected=x.argmax(axis).astype(np.uint32))
             run("argmin", x, axis, expected=x.argmin(axis).astype(np.uint32))

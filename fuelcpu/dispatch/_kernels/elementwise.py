@@ -2,7 +2,7 @@
 
 from functools import partial
 from itertools import permutations
-from typing import Any
+from typing import Annotated, Any
 
 from fuelcpu._core import routines
 from fuelcpu._core.dtypes import CASTABLE, INTEGERS, ITEM_BYTES
@@ -18,7 +18,11 @@ from fuelcpu.dispatch._kernels.entry import (
     per_element,
     with_parameters,
 )
+from fuelcpu.ops._fill import COUNTING_TYPES, arange_fields
 from fuelcpu.ops._formulas import FORMULAS, Formula
+
+# Checked where it is used, since the dtype says what it may be.
+Number = Annotated[Any, lambda name, value: value, "float"]
 
 
 def _map_fields(formula: Formula, dtype: str, shape: list[int], *values: Any) -> Fields:
@@ -71,6 +75,11 @@ for _formula in FORMULAS.values():
 def _cast(call: Operands, *, saturate: Flag = True) -> Fields:
     source, target = call.dtypes
     return {"from": source, "to": target, "count": call.elements("input", ITEM_BYTES[source]), "saturate": saturate}
+
+
+@kernel("arange", routines.ARANGE, "out", keys("T", COUNTING_TYPES), name=None, max_ulp=0.5)
+def _arange(call: Operands, start: Number = 0, step: Number = 1) -> Fields:
+    return arange_fields(call.dtype, call.elements("out", ITEM_BYTES[call.dtype]), start, step)
 
 
 @kernel("bias_gelu", routines.MAP, "x bias out", keys("T T T"), name=None, **_details(FORMULAS["bias_gelu"]))

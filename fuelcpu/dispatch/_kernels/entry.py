@@ -103,7 +103,7 @@ class Kernel:
     @cached_property
     def routine_buffers(self) -> list[str]:
         reads = self.routine.reads.split()
-        if self.slots or reads[0].startswith("*"):
+        if self.slots or not reads or reads[0].startswith("*"):
             return self.slots.split() or self.buffer_names
         required = (name for name in self.buffer_names if f"{name}?" not in reads)
         return [*(word[:-1] if word.endswith("?") else next(required) for word in reads), *required]
