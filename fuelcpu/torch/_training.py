@@ -13,11 +13,11 @@ from fuelcpu.torch import _fused
 from fuelcpu.torch._nodes import arguments, aten, become, example, is_plain, oddity, parts, root_of
 
 _IN_PIECES = """
-    addr aminmax binary_cross_entropy_with_logits celu channel_shuffle count_nonzero diag_embed elu_backward frac glu
+    aminmax binary_cross_entropy_with_logits celu channel_shuffle count_nonzero diag_embed elu_backward frac glu
     glu_backward hardshrink hardsigmoid_backward hardswish_backward hardtanh_backward huber_loss huber_loss_backward
-    index_fill isneginf isposinf leaky_relu_backward lerp log_sigmoid_forward logit mish_backward mse_loss
-    mse_loss_backward nan_to_num native_group_norm_backward pixel_shuffle pixel_unshuffle _prelu_kernel
-    smooth_l1_loss smooth_l1_loss_backward softplus_backward softshrink threshold _unsafe_masked_index xlogy
+    isneginf isposinf leaky_relu_backward lerp log_sigmoid_forward logit mish_backward mse_loss mse_loss_backward
+    nan_to_num native_group_norm_backward pixel_shuffle pixel_unshuffle _prelu_kernel smooth_l1_loss softplus_backward
+    threshold xlogy
 """
 
 

@@ -105,8 +105,9 @@ def constant(values: Any, dtype: Dtype) -> X:
 
 
 def rounded(number: float, dtype: Dtype) -> float:
+    """As PyTorch does it, which reaches a narrow type by way of f32."""
     with tracing(None):
-        return float(ops.cast(np.array(number, F64), dtype))
+        return float(ops.cast(ops.cast(np.array(number, F64), working(dtype)), dtype))
 
 
 def full(shape: Sequence[int], value: Any, dtype: Dtype) -> X:

@@ -28,7 +28,21 @@ from fuelcpu.torch._aten.arrays import (
     without_axes,
 )
 from fuelcpu.torch._aten.movement import writable
-from fuelcpu.torch._aten.pointwise import add, both, div, fill_value, ge, lt, mul, ne, scaled, where, wide
+from fuelcpu.torch._aten.pointwise import (
+    MEAN_LOSS,
+    NO_REDUCTION,
+    add,
+    both,
+    div,
+    fill_value,
+    ge,
+    lt,
+    mul,
+    ne,
+    scaled,
+    where,
+    wide,
+)
 from fuelcpu.torch._aten.table import Site, expect, translates
 from fuelcpu.torch._recorder import MOST_FOLDED_BYTES
 
@@ -124,6 +138,16 @@ def _index_copy(site: Site, x: X, axis: int, indices: X, source: X) -> X:
     return x
 
 
+@translates("index_fill.int_Scalar,int_Tensor")
+def _index_fill(site: Site, x: X, axis: int, indices: X, value: Any) -> X:
+    """Unlike `index_copy`, it takes negative indices."""
+    shape = [*at_least_1d(x).shape]
+    places = _flat_places([at_least_1d(indices)], [shape[axis]], True)
+    shape[axis] = indices.size
+    element = to(value, x.dtype) if is_traced(value) else fill_value(value, x.dtype)
+    return _index_copy(site, x, axis, places, expanded(element, (*shape,)))
+
+
 @translates("index_add")
 def _index_add(site: Site, x: X, axis: int, indices: X, source: X, alpha: float = 1) -> X:
     return reshaped(
@@ -152,9 +176,6 @@ def _scatter_add(site: Site, x: X, axis: int, indices: X, source: X) -> X:
     return reshaped(ops.index_add(reshaped(x, (-1,)), _scatter_places(x, axis, indices), values, 0), x.shape)
 
 
-_NONE, _MEAN = 0, 1
-
-
 def _classes(scores: X, targets: X, weights: X, ignored: int) -> tuple[X, X, X]:
     """Which examples count, their classes with an axis for those, and their weights."""
     counts = ne(targets := to(targets, I64), ignored)
@@ -168,10 +189,10 @@ def _likelihood(site: Site, scores: X, targets: X, weights: X, reduction: int, i
     counts, classes, weights = _classes(scores, targets, weights, ignored)
     picked = reshaped(ops.gather(scores, classes, min(scores.ndim - 1, 1)), targets.shape)
     losses = where(counts, mul(ops.neg(wide(picked)), weights), 0)
-    if reduction == _NONE and scores.ndim > 1:
+    if reduction == NO_REDUCTION and scores.ndim > 1:
         return to(losses, site.dtype), to(0, site.dtype)
     loss, total = ops.sum(losses), ops.sum(weights)
-    return to(div(loss, total) if reduction == _MEAN else loss, site.dtype), to(total, site.dtype)
+    return to(div(loss, total) if reduction == MEAN_LOSS else loss, site.dtype), to(total, site.dtype)
 
 
 @translates("nll_loss_backward nll_loss2d_backward")
@@ -179,7 +200,7 @@ def _likelihood_backward(
     site: Site, grad: X, scores: X, targets: X, weights: X, reduction: int, ignored: int, total: X
 ) -> X:
     counts, classes, weights = _classes(scores, targets, weights, ignored)
-    grad = div(wide(grad), wide(total)) if reduction == _MEAN else wide(grad)
+    grad = div(wide(grad), wide(total)) if reduction == MEAN_LOSS else wide(grad)
     values = to(where(counts, mul(ops.neg(grad), weights), 0), site.dtype)
     zeros = full(scores.shape, 0, site.dtype)
     return _scatter(site, zeros, min(scores.ndim - 1, 1), classes, reshaped(values, classes.shape))
@@ -187,4 +208,4 @@ def _likelihood_backward(
 
 def group_of_each_row(rows: int, ends: X) -> X:
     """For rows that are sorted by group. Those after the last end get the number of groups."""
-    return ops.sum(to(ge(with_axis(positions(rows), 1), to(ends, I64)), I64), 1)
+    return ops.sum(ge(with_axis(positions(rows), 1), to(ends, I64)), 1)

@@ -31,7 +31,7 @@ from fuelcpu.torch._aten.table import Site, expect, translates
 from fuelcpu.torch._aten.views import diagonal, select
 
 
-@translates("full new_full full_like fill.Scalar,Tensor scalar_tensor", takes_empty=True)
+@translates("full new_full full_like fill.Scalar,Tensor scalar_tensor prims::scalar_tensor", takes_empty=True)
 def _full(site: Site, *given: Any) -> X:
     *_, like, value = (), *given
     element = to(value, site.dtype) if is_traced(value) else fill_value(value, site.dtype)

@@ -9,6 +9,7 @@ import numpy as np
 from fuelcpu import ops
 from fuelcpu.torch import _fused
 from fuelcpu.torch._aten.arrays import (
+    F32,
     X,
     at_least_1d,
     compact,
@@ -22,7 +23,7 @@ from fuelcpu.torch._aten.arrays import (
     working,
 )
 from fuelcpu.torch._aten.pointwise import add, div, eq, mul, scaled, sub, where, wide
-from fuelcpu.torch._aten.reductions import moments, reduce
+from fuelcpu.torch._aten.reductions import reduce
 from fuelcpu.torch._aten.table import Site, expect, translates
 
 
@@ -60,7 +61,7 @@ def _statistics(site: Site, x: X, axes: Any, eps: float, shape: Any) -> list[X]:
     """The mean and the reciprocal of the deviation, which are a norm's second and third results."""
     if not site.used & {1, 2}:
         return [None, None]
-    variance, mean = moments(x, axes)
+    variance, mean = (reduce(op, wide(x), axes) for op in (ops.var, ops.mean))
     return [to(reshaped(y, shape), site.dtypes[1]) for y in (mean, pointwise(ops.rsqrt, add(variance, eps)))]
 
 
@@ -76,8 +77,13 @@ def _layer_norm(site: Site, x: X, normalised: list[int], weight: X, bias: X, eps
 @translates(_fused.layer_norm_backward)
 def _layer_norm_backward(site: Site, grad: X, x: X, normalised: list[int], weight: X, eps: float) -> list[X]:
     rows, grad, weight = (_as_rows(each, normalised) for each in (x, grad, weight))
-    weighted = grad if weight is None else to(mul(to(grad, weight.dtype), weight), grad.dtype)
-    of_x = reshaped(ops.layer_norm_backward(rows, weighted, eps), x.shape)
+    weighted = grad
+    if weight is not None:
+        # The product may overflow f16 where the result does not.
+        dtype = F32 if grad.dtype == np.float16 else grad.dtype
+        factors = dtype if weight.dtype == grad.dtype else weight.dtype
+        weighted = to(mul(to(grad, factors), to(weight, factors)), dtype)
+    of_x = reshaped(ops.layer_norm_backward(to(rows, weighted.dtype), weighted, eps), x.shape)
     others = (reshaped(y, normalised) for y in ops.layer_norm_backward_weights(rows, grad, eps))
     return _typed(site, of_x, *others)
 

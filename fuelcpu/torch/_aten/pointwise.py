@@ -10,12 +10,15 @@ from torch.fx import map_arg
 
 from fuelcpu import ops
 from fuelcpu._core.dtypes import Dtype, as_dtype
-from fuelcpu.torch._aten.arrays import BOOL, X, full, is_float, is_traced, pointwise, rounded, to, working
+from fuelcpu.torch._aten.arrays import BOOL, X, full, is_float, is_traced, pointwise, rounded, to, with_axis, working
 from fuelcpu.torch._aten.table import Function, Site, expect, translates
 
 add, sub, mul, div, where = (partial(pointwise, op) for op in (ops.add, ops.sub, ops.mul, ops.div, ops.where))
 eq, ne, lt, le, gt, ge = (partial(pointwise, op) for op in (ops.eq, ops.ne, ops.lt, ops.le, ops.gt, ops.ge))
 both, either = partial(pointwise, ops.logical_and), partial(pointwise, ops.logical_or)
+
+NO_REDUCTION, MEAN_LOSS = 0, 1
+"""Two of PyTorch's codes for how a loss is reduced."""
 
 
 def wide(x: X) -> X:
@@ -33,9 +36,20 @@ def _operands(dtype: Dtype, *given: Any) -> list[Any]:
     return operands if any(map(is_traced, operands)) else [to(given[0], dtype), *operands[1:]]
 
 
+def _in_type(x: Any, dtype: Dtype) -> Any:
+    """A number is rounded to a narrow type, and stays a number."""
+    return to(x, dtype) if is_traced(x) else x if working(dtype) == dtype else rounded(x, dtype)
+
+
 def _exact_operands(dtype: Dtype, *given: Any) -> list[Any]:
-    """Numbers are rounded to the type, as they are where they are compared or chosen."""
-    return _operands(dtype, *(rounded(x, dtype) if is_float(dtype) and not is_traced(x) else x for x in given))
+    """As PyTorch takes all operands but a second factor and a divisor."""
+    return _operands(dtype, *(_in_type(x, dtype) for x in given))
+
+
+def _factors(dtype: Dtype, a: Any, b: Any) -> list[Any]:
+    """A second factor or a divisor that has no axes does not promote the other, and yet keeps its own precision."""
+    precise = is_traced(b) and not b.shape and b.dtype != dtype
+    return _operands(working(dtype) if precise else dtype, _in_type(a, dtype), b)
 
 
 def _unary(op: Any, site: Site, x: X) -> X:
@@ -50,7 +64,9 @@ def _truncated(x: X) -> X:
     return ops.where(ops.lt(x, 0), ops.ceil(x), ops.floor(x))
 
 
-for _name in ("neg", "abs", "sqrt", "rsqrt", "exp", "log", "sin", "cos", "tanh", "erf", "sigmoid", "silu"):
+_SAME_NAMES = "neg abs sqrt rsqrt exp log log2 log10 sin cos tanh erf sigmoid silu"
+
+for _name in _SAME_NAMES.split():
     translates(_name)(partial(_unary, getattr(ops, _name)))
 translates("reciprocal")(partial(_unary, ops.recip))
 for _name, _op in {"floor": ops.floor, "ceil": ops.ceil, "round": ops.round, "trunc": _truncated}.items():
@@ -86,8 +102,6 @@ def _expm1(x: X) -> X:
     return ops.where(ops.lt(x, 1), ops.div(ops.mul(half, 2), ops.sub(1, half)), ops.sub(ops.exp(x), 1))
 
 
-_composite("log2")(lambda x: ops.mul(ops.log(x), 1 / math.log(2)))
-_composite("log10")(lambda x: ops.mul(ops.log(x), 1 / math.log(10)))
 _composite("exp2")(lambda x: ops.pow(2.0, x))
 _composite("tan")(lambda x: ops.div(ops.sin(x), ops.cos(x)))
 _composite("mish")(lambda x: ops.mul(x, ops.tanh(ops.softplus(x))))
@@ -109,6 +123,14 @@ def _softplus(x: X, beta: float, threshold: float) -> X:
     steep = scaled(x, beta)
     smooth = ops.softplus(steep)
     return ops.where(ops.gt(steep, threshold), x, smooth if beta == 1 else ops.div(smooth, beta))
+
+
+@translates("smooth_l1_loss_backward")
+def _smooth_l1_backward(site: Site, grad: X, x: X, target: X, reduction: int, beta: float) -> X:
+    expect(beta > 0, "its beta is 0")
+    grad, x, target = _operands(working(site.dtype), grad, x, target)
+    slope = pointwise(ops.clamp, div(sub(x, target), beta), -1, 1)
+    return to(mul(slope, div(grad, x.size) if reduction == MEAN_LOSS else grad), site.dtype)
 
 
 @translates("relu")
@@ -147,10 +169,13 @@ def _arithmetic(op: Any, site: Site, a: Any, b: Any, alpha: float = 1) -> X:
         return (either if op is ops.add else both)(to(a, BOOL), to(b, BOOL))
     if op is ops.mul and not is_traced(b) and b == 1 and is_traced(a):
         return to(a, site.dtype)
-    # A factor with no axes does not promote the other, and yet keeps its own precision.
-    precise = alpha != 1 or (op in (ops.mul, ops.div) and is_traced(b) and not b.shape and b.dtype != site.dtype)
-    a, b = _operands(working(site.dtype) if precise else site.dtype, a, b)
-    return to(pointwise(op, a, scaled(b, alpha) if is_traced(b) else b * alpha), site.dtype)
+    if op not in (ops.add, ops.sub):
+        return to(pointwise(op, *_factors(site.dtype, a, b)), site.dtype)
+    a, b = _exact_operands(site.dtype, a, b)
+    if alpha != 1:
+        a, b, alpha = _operands(working(site.dtype), a, b, _in_type(alpha, site.dtype))
+        b = scaled(b, alpha) if is_traced(b) else b * alpha
+    return to(pointwise(op, a, b), site.dtype)
 
 
 for _name in ("add", "sub", "mul", "div"):
@@ -167,9 +192,11 @@ def _subtract_from(site: Site, a: X, b: Any, alpha: float = 1) -> X:
 def _divide(site: Site, a: X, b: Any, rounding_mode: str | None = "floor") -> X:
     if rounding_mode != "trunc":
         return _arithmetic(ops.floor_div if rounding_mode else ops.div, site, a, b)
-    a, b = to(a, site.dtype), to(b, site.dtype)
     if is_float(site.dtype):
-        return pointwise(_truncated, div(a, b))
+        # Only with a divisor that has no axes is the quotient not rounded to a narrow type first.
+        dtype = site.dtype if is_traced(b) and b.shape else working(site.dtype)
+        return to(pointwise(_truncated, div(*_operands(dtype, *_factors(site.dtype, a, b)))), site.dtype)
+    a, b = to(a, site.dtype), to(b, site.dtype)
     too_low = both(ne(pointwise(ops.rem, a, b), 0), ne(lt(a, 0), lt(b, 0)))
     return add(pointwise(ops.floor_div, a, b), to(too_low, site.dtype))
 
@@ -194,6 +221,14 @@ def _add_product(site: Site, x: X, a: X, b: X, value: float = 1, combine: Any = 
 
 translates("prims::fma")(lambda site, a, b, x: _add_product(site, x, a, b))
 translates("addcdiv")(partial(_add_product, combine=div))
+
+
+@translates("addr")
+def _add_outer_product(site: Site, x: X, a: X, b: X, beta: float = 1, alpha: float = 1) -> X:
+    expect(site.dtype != BOOL, "it is on bools")
+    x, a, b, beta, alpha = _operands(working(site.dtype), *_exact_operands(site.dtype, x, a, b, beta, alpha))
+    product = mul(with_axis(scaled(a, alpha), 1), b)
+    return to(add(scaled(x, beta), product) if beta else product, site.dtype)
 
 
 def _extreme(op: Any, site: Site, a: X, b: Any) -> X:

@@ -9,7 +9,6 @@ from fuelcpu.ops._products import PRODUCT
 from fuelcpu.torch import _fused
 from fuelcpu.torch._aten.arrays import (
     BOOL,
-    F64,
     X,
     assign,
     blank,
@@ -83,12 +82,7 @@ def _solve(site: Site, a: X, b: X, upper: bool, left: bool = True, unitriangular
 def _scores(q: X, mask: X, causal: bool, scale: float | None) -> dict[str, Any]:
     if mask is not None and mask.dtype != BOOL:
         expect(mask.dtype == q.dtype, "its mask is of another type")
-    return {"scale": 1.0 if q.dtype == F64 else scale, "causal": causal, "align": "top_left", "mask": mask}
-
-
-def _scaled_if_wide(q: X, scale: float | None) -> X:
-    """Our attention rounds its scale to f32, so f64 queries take theirs first, and their gradient afterwards."""
-    return scaled(q, q.shape[-1] ** -0.5 if scale is None else scale) if q.dtype == F64 else q
+    return {"scale": scale, "causal": causal, "align": "top_left", "mask": mask}
 
 
 @translates(_fused.attention)
@@ -96,7 +90,7 @@ def _attention(site: Site, q: X, k: X, v: X, mask: X, causal: bool, scale: float
     # The next layer wants each token's heads side by side.
     out = blank((q.shape[0], q.shape[2], q.shape[1], v.shape[3]), q.dtype).swapaxes(1, 2)
     attend = _rounding_attention if rounds else ops.attention
-    return attend(_scaled_if_wide(q, scale), k, v, **_scores(q, mask, causal, scale), out=out)
+    return attend(q, k, v, **_scores(q, mask, causal, scale), out=out)
 
 
 @translates("_scaled_dot_product_flash_attention_for_cpu")
@@ -104,9 +98,7 @@ def _flash(site: Site, q: X, k: X, v: X, dropout: float, causal: bool, attn_mask
     expect(not dropout, "it has dropout")
     if 1 not in site.used:
         return _attention(site, q, k, v, attn_mask, causal, scale), None
-    y, log_sums = ops.attention(
-        _scaled_if_wide(q, scale), k, v, **_scores(q, attn_mask, causal, scale), return_lse=True
-    )
+    y, log_sums = ops.attention(q, k, v, **_scores(q, attn_mask, causal, scale), return_lse=True)
     return y, where(eq(log_sums, -math.inf), 0, log_sums)
 
 
@@ -116,5 +108,4 @@ def _flash_backward(
     scale: Any = None,
 ) -> Any:  # fmt: skip
     expect(not dropout, "it has dropout")
-    dq, dk, dv = ops.attention_backward(_scaled_if_wide(q, scale), k, v, grad, **_scores(q, attn_mask, causal, scale))
-    return _scaled_if_wide(dq, scale), dk, dv
+    return ops.attention_backward(q, k, v, grad, **_scores(q, attn_mask, causal, scale))

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from fuelcpu import ops
+from fuelcpu._core.dtypes import Dtype
 from fuelcpu.torch._aten.arrays import (
     BOOL,
     F32,
@@ -24,7 +25,7 @@ from fuelcpu.torch._aten.arrays import (
     without_axes,
     working,
 )
-from fuelcpu.torch._aten.pointwise import both, div, eq, ge, le, mul, sub, where, wide
+from fuelcpu.torch._aten.pointwise import both, div, eq, ge, le, mul, sub, where
 from fuelcpu.torch._aten.table import Site, expect, translates
 
 
@@ -46,16 +47,20 @@ def reduce(op: Any, x: X, given: Any = None, keep: bool = True, **options: Any) 
     return result if keep else without_axes(result, axes)
 
 
-def _count(x: X, axes: Any) -> int:
-    return math.prod(x.shape[axis] for axis in _axes(x, axes))
+def _terms(x: X, dtype: Dtype) -> X:
+    """For a sum of that type. Ours of integers have 64 bits, so a later cast wraps as an earlier one would."""
+    return x if dtype.kind in "iu" and not is_float(x.dtype) else to(x, dtype)
 
 
-def _total(op: Any, site: Site, x: X, axes: Any = None, keep: bool = False) -> X:
-    return reduce(op, to(x, site.dtype), axes, keep)
+@translates("sum.,dim_IntList")
+def _sum(site: Site, x: X, axes: Any = None, keep: bool = False) -> X:
+    return to(reduce(ops.sum, _terms(x, site.dtype), axes, keep), site.dtype)
 
 
-translates("sum.,dim_IntList")(partial(_total, ops.sum))
-translates("mean.,dim")(partial(_total, ops.mean))
+@translates("mean.,dim")
+def _mean(site: Site, x: X, axes: Any = None, keep: bool = False) -> X:
+    """Terms are never rounded to a narrow type of the result."""
+    return to(reduce(ops.mean, x if x.dtype == site.dtype else to(x, working(site.dtype)), axes, keep), site.dtype)
 
 
 def _logic(op: Any, site: Site, x: X, axes: Any = None, keep: bool = False) -> X:
@@ -89,22 +94,14 @@ for _name in ("max", "min"):
     translates(f"{_name}.dim")(partial(_extreme_and_place, _name == "max"))
 
 
-def moments(x: X, axes: Any, correction: float = 0) -> tuple[X, X]:
-    """The variance and the mean, in the working type, with their axes kept."""
-    mean = reduce(ops.mean, x := wide(x), axes)
-    squares = reduce(ops.sum, pointwise(ops.sqr, sub(x, mean)), axes)
-    return div(squares, max(_count(x, axes) - correction, 0)), mean
-
-
-def _spread(root: bool, with_mean: bool, site: Site, x: X, axes: Any, correction: Any = 1, keepdim: bool = False) -> X:
-    variance, mean = moments(x, axes, 1 if correction is None else correction)
-    results = pointwise(ops.sqrt, variance) if root else variance, mean
-    results = tuple(to(y if keepdim else without_axes(y, _axes(x, axes)), site.dtype) for y in results)
-    return results if with_mean else results[0]
+def _spread(op: Any, with_mean: bool, site: Site, x: X, axes: Any, correction: Any = 1, keepdim: bool = False) -> X:
+    correction = 1 if correction is None else correction
+    spread = reduce(op, x, axes, keepdim, correction=correction) if x.shape else op(x, correction=correction)
+    return (spread, reduce(ops.mean, x, axes, keepdim)) if with_mean else spread
 
 
 for _name in ("var", "std", "var_mean", "std_mean"):
-    translates(f"{_name}.correction")(partial(_spread, "std" in _name, "mean" in _name))
+    translates(f"{_name}.correction")(partial(_spread, getattr(ops, _name[:3]), "mean" in _name))
 
 
 @translates("linalg_vector_norm")
@@ -129,7 +126,7 @@ def _log_sum_exp(site: Site, x: X, axes: Any, keep: bool) -> X:
 
 @translates("cumsum")
 def _cumsum(site: Site, x: X, axis: int) -> X:
-    return reshaped(ops.cumsum(at_least_1d(to(x, site.dtype)), axis), x.shape)
+    return reshaped(to(ops.cumsum(at_least_1d(_terms(x, site.dtype)), axis), site.dtype), x.shape)
 
 
 def _ranking(keys: X, count: int, largest: bool) -> X:
