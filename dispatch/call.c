@@ -6,6 +6,7 @@
 #include "native/scratch.h"
 #include "native/stack.h"
 #include "native/system.h"
+#include "native/threads.h"
 
 #define DEFINE_ENTRY(name)                                                                                             \
     static void check_##name(checker *c) { fc_check_##name(c, c->frame.params); }
@@ -37,11 +38,14 @@ FC_NOINLINE fc_status check_and_run(int64_t routine, fc_frame frame) {
 typedef struct {
     int64_t routine;
     fc_frame frame;
+    int threads;
     fc_status status;
 } errand;
 
 static void *run_errand(void *context) {
     errand *e = context;
+    // OpenMP would start a new team for this thread, so it takes only the caller's count.
+    fc_choose_threads((fc_thread_choice){e->threads});
     e->status = check_and_run(e->routine, e->frame);
     return NULL;
 }
@@ -62,5 +66,6 @@ fc_status fc_call(int64_t routine, const fc_buffer *buffers, int64_t count, cons
         return fc_fail(error, FC_BAD_VALUE, -1, "the parameters hold %" PRId64 " bytes, expected %" PRId64,
                        params_bytes, entries[routine].params_bytes);
     const fc_frame frame = {buffers, count, params, error};
-    return fc_stack_is_short() ? run_on_new_thread((errand){routine, frame}) : check_and_run(routine, frame);
+    return fc_stack_is_short() ? run_on_new_thread((errand){routine, frame, fc_get_num_threads()})
+                               : check_and_run(routine, frame);
 }

@@ -33,6 +33,7 @@ typedef struct {
 static struct {
     _Alignas(2 * CACHE_LINE) _Atomic uint64_t gate;
     _Atomic int threads, callers_core;
+    _Atomic int callers_limit; // the most threads that the last caller may use, of which its job took `threads`
     fc_task task;
     const void *job;
     fc_watch *watch;
@@ -46,20 +47,36 @@ static struct {
 
 static pthread_mutex_t park_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t park_signal = PTHREAD_COND_INITIALIZER;
-static _Atomic int thread_limit = 1, core_budget = 1;
+static _Atomic int default_threads = 1, core_budget = 1;
 
 typedef void (*run_team)(void (*member)(void *), void *argument, unsigned threads, unsigned flags);
-static _Atomic(run_team) lender;
-static _Atomic(pthread_t) borrower;
 static bool is_forked; // GNU OpenMP would wait for threads that the child does not have.
 
-void fc_borrow_threads(uintptr_t gomp_parallel) {
-    borrower = pthread_self();
-    lender = is_forked ? NULL : (run_team)gomp_parallel;
+// Each thread's fc_thread_choice. The keys hold the values themselves, so there is nothing to allocate or free.
+static pthread_key_t count_key, openmp_key;
+static bool has_keys;
+
+__attribute__((constructor)) static void create_keys(void) {
+    has_keys = !pthread_key_create(&count_key, NULL) && !pthread_key_create(&openmp_key, NULL);
 }
 
-int fc_get_num_threads(void) { return thread_limit; }
-void fc_set_num_threads(int count) { thread_limit = (int)clamp_i64(count, 1, FC_MAX_THREADS); }
+static uintptr_t chosen(pthread_key_t key) { return has_keys ? (uintptr_t)pthread_getspecific(key) : 0; }
+
+fc_thread_choice fc_choose_threads(fc_thread_choice choice) {
+    const fc_thread_choice before = {(int)chosen(count_key), chosen(openmp_key)};
+    if (has_keys) {
+        pthread_setspecific(count_key, (void *)(uintptr_t)clamp_i64(choice.count, 0, FC_MAX_THREADS));
+        pthread_setspecific(openmp_key, (void *)choice.openmp);
+    }
+    return before;
+}
+
+int fc_get_num_threads(void) {
+    const int own = (int)chosen(count_key);
+    return own ? own : default_threads;
+}
+
+void fc_set_num_threads(int count) { default_threads = (int)clamp_i64(count, 1, FC_MAX_THREADS); }
 void fc_set_core_budget(int cores) { core_budget = cores; }
 
 static int64_t nanoseconds(void) {
@@ -70,7 +87,7 @@ static int64_t nanoseconds(void) {
 
 // Yielding now and then lets the awaited thread run when it has been put on this core.
 static void relax(unsigned spins) {
-    if (spins % 512 == 0 || thread_limit > core_budget) sched_yield();
+    if (spins % 512 == 0 || pool.callers_limit > core_budget) sched_yield();
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -80,7 +97,7 @@ static void relax(unsigned spins) {
 
 static void leave_callers_core(void) {
     const int core = fc_current_core();
-    if (core >= 0 && core == pool.callers_core && thread_limit <= core_budget) fc_leave_core(core);
+    if (core >= 0 && core == pool.callers_core && pool.callers_limit <= core_budget) fc_leave_core(core);
 }
 
 static void drain(int self, void *scratch) {
@@ -150,7 +167,7 @@ static void *work(void *index) {
     write_fp_mode(FP_DEFAULT_MODE);
     for (uint64_t gate = 0;;) {
         // Workers beyond a lowered limit must not burn a core.
-        gate = await_job(gate, self < thread_limit);
+        gate = await_job(gate, self < pool.callers_limit);
         if (self >= pool.threads) continue;
         leave_callers_core();
         if (!enter(gate)) continue;
@@ -167,7 +184,7 @@ static void forget_workers(void) {
     pool.gate = 0;
     pool.parked = pool.started = 0;
     pool.taken = false;
-    is_forked = true, lender = NULL;
+    is_forked = true;
 }
 
 __attribute__((constructor)) static void survive_fork(void) { fc_after_fork(forget_workers); }
@@ -190,7 +207,8 @@ static void share_out(int threads, int64_t items) {
     atomic_store_explicit(&pool.threads, threads, memory_order_relaxed);
 }
 
-static void open_job(void) {
+static void open_job(int limit) {
+    atomic_store_explicit(&pool.callers_limit, limit, memory_order_relaxed);
     atomic_store_explicit(&pool.callers_core, fc_current_core(), memory_order_relaxed);
     pool.gate += (UINT64_C(1) << GATE_JOB_SHIFT) + GATE_OPEN;
     if (pool.parked) {
@@ -221,7 +239,8 @@ fc_status fc_parallel(fc_task task, const void *job, int64_t items, double cycle
     if (scratch_bytes && !scratch) return FC_NO_MEMORY;
 
     double worthwhile = (double)items * cycles_per_item / CYCLES_PER_THREAD;
-    int threads = (int)min_i64(thread_limit, items);
+    const int limit = worthwhile < 2 ? 1 : fc_get_num_threads();
+    int threads = (int)min_i64(limit, items);
     if (worthwhile < threads) threads = (int)worthwhile;
     fc_watch *watch = fc_get_watch();
     const int64_t longest = watch ? longest_chunk(items, cycles_per_item) : items;
@@ -230,7 +249,7 @@ fc_status fc_parallel(fc_task task, const void *job, int64_t items, double cycle
             task(job, begin, min_i64(begin + longest, items), scratch);
         return status_under(watch);
     }
-    const run_team borrowed_team = pthread_equal(borrower, pthread_self()) ? lender : NULL;
+    const run_team borrowed_team = is_forked ? NULL : (run_team)chosen(openmp_key);
     if (!borrowed_team) threads = start_workers(threads);
     pool.task = task;
     pool.job = job;
@@ -241,9 +260,9 @@ fc_status fc_parallel(fc_task task, const void *job, int64_t items, double cycle
     share_out(threads, items);
     if (borrowed_team) {
         // GNU OpenMP ends the threads that a smaller team leaves out, so the team is always whole.
-        borrowed_team(work_in_team, &(team){pthread_self(), scratch}, (unsigned)thread_limit, 0);
+        borrowed_team(work_in_team, &(team){pthread_self(), scratch}, (unsigned)limit, 0);
     } else {
-        open_job();
+        open_job(limit);
         drain(0, scratch);
         close_job();
     }

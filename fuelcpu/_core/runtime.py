@@ -10,14 +10,33 @@ from fuelcpu._core.native import ffi, lib
 
 
 def get_num_threads() -> int:
-    """The most threads that a call uses, the caller's included."""
+    """The most threads that a call from this thread uses, the caller's included."""
     return int(lib.fc_get_num_threads())
 
 
 def set_num_threads(n: int) -> None:
-    """Sets the most threads that a call uses, for the whole process. It never changes a result."""
+    """Sets the most threads that a call uses by default, for the whole process. It never changes a result."""
     with blaming("set_num_threads"):
         lib.fc_set_num_threads(scalars.integer("n", n, 1, lib.FC_MAX_THREADS))
+
+
+class using_threads:
+    """Inside `with`, this thread's calls use `count` threads. Other threads and the process's default are untouched.
+
+    A count of 0 stands for that default. If `openmp` is the address of an OpenMP runtime's `GOMP_parallel`, the
+    threads are that runtime's. Make a new one for each `with`.
+    """
+
+    __slots__ = ("_before", "_choice")
+
+    def __init__(self, count: int, openmp: int = 0) -> None:
+        self._choice = count, openmp
+
+    def __enter__(self) -> None:
+        self._before = lib.fc_choose_threads(self._choice)
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        lib.fc_choose_threads(self._before)
 
 
 def _isa_name(index: int) -> str:
