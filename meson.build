@@ -122,7 +122,7 @@ else
 endif
 
 install_subdir('fuelcpu', install_dir: py.get_install_dir(), install_tag: 'python-runtime',
-               exclude_directories: ['__pycache__', '_core/__pycache__', 'bench/__pycache__',
+               exclude_directories: ['__pycache__', '_compiler/__pycache__', '_core/__pycache__', 'bench/__pycache__',
                                      'check/__pycache__', 'dispatch/__pycache__',
                                      'dispatch/_kernels/__pycache__', 'graph/__pycache__',
                                      'ops/__pycache__', 'pool/__pycache__', 'reference/__pycache__',

@@ -15,6 +15,7 @@ PACKAGE = Path(fuelcpu.__file__).parent
 PYTHON_LAYERS = {
     "bench": 3,
     "torch": 3,
+    "_compiler": 3,
     "_loading": 2,
     "graph": 2,
     "check": 3,

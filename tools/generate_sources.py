@@ -11,7 +11,14 @@ from unittest.mock import MagicMock
 import cffi
 
 ROOT = Path(__file__).resolve().parent.parent
-HEADERS = ["native/types.h", "native/cpu.h", "native/threads.h", "kernels/params.h", "dispatch/call.h"]
+HEADERS = [
+    "native/types.h",
+    "native/cpu.h",
+    "native/threads.h",
+    "kernels/params.h",
+    "dispatch/call.h",
+    "dispatch/digest.h",
+]
 
 # The extension is yet to be built, and the package's own __init__ would call it.
 sys.modules["_fuelcpu_native"] = MagicMock()

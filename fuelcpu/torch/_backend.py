@@ -1,16 +1,22 @@
 """The function that Dynamo calls with each graph that it captures."""
 
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 
+from fuelcpu.torch._frozen import compiles_so_far, store
 from fuelcpu.torch._graph import CompiledGraph
 from fuelcpu.torch._options import Options, parse
 from fuelcpu.torch._training import decompositions, partition
+
+_warned: set[int] = set()
+"""The values of `compiles_so_far` at which a dropped precision has been warned of."""
 
 
 def _ending(module: GraphModule) -> str:
@@ -22,18 +28,34 @@ def _ending(module: GraphModule) -> str:
     return "".join([*reason.reason.splitlines()[:1], *places])
 
 
-def _compile(role: str, options: Options, ending: str, module: GraphModule, examples: Sequence[Any]) -> CompiledGraph:
+def _warn_of_dropped(precision: str) -> None:
+    if compiles_so_far() not in _warned:
+        _warned.add(compiles_so_far())
+        warnings.warn(
+            f"fuelcpu: precision={precision!r} is not applied, because this call records gradients. Call the model "
+            "under torch.no_grad() or torch.inference_mode(). A new thread starts with gradients on.",
+            stacklevel=1,
+        )
+
+
+def _compile(
+    role: str, options: Options, ending: str, buffers: Collection[int], module: GraphModule, examples: Sequence[Any]
+) -> CompiledGraph:
     context = TracingContext.try_get()
     fixed = context.fw_metadata.static_input_indices if role != "backward" and context and context.fw_metadata else ()
-    return CompiledGraph(module, frozenset(fixed), options, role, ending)
+    for node in module.graph.find_nodes(op="placeholder"):
+        node.meta["is_buffer"] = getattr(node.meta.get("desc"), "idx", None) in buffers
+    if role == "forward" and options.precision and fixed:
+        _warn_of_dropped(options.precision)
+    return CompiledGraph(module, frozenset(fixed), options if role == "inference" else parse(None), role, ending)
 
 
-def compilers(options: Options, ending: str = "") -> dict[str, Any]:
-    """The arguments of AOTAutograd."""
+def compilers(options: Options, ending: str = "", buffers: Collection[int] = ()) -> dict[str, Any]:
+    """The arguments of AOTAutograd. `buffers` has the places of Dynamo's inputs that are not parameters."""
     return {
-        "inference_compiler": partial(_compile, "inference", options, ending),
-        "fw_compiler": partial(_compile, "forward", parse(None), ending),
-        "bw_compiler": partial(_compile, "backward", parse(None), ""),
+        "inference_compiler": partial(_compile, "inference", options, ending, buffers),
+        "fw_compiler": partial(_compile, "forward", options, ending, ()),
+        "bw_compiler": partial(_compile, "backward", options, "", ()),
         "partition_fn": partition,
         "decompositions": decompositions(),
         "keep_inference_input_mutations": True,
@@ -44,4 +66,14 @@ def backend(
     module: GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
     """What `torch.compile(backend="fuelcpu")` finds. The options are "freeze" and "precision". `mode` is ignored."""
-    return aot_autograd(**compilers(parse(options), _ending(module)))(module, inputs)  # type: ignore[no-any-return]
+    buffers = {at for at, x in enumerate(inputs) if not isinstance(x, torch.nn.Parameter)}
+    return aot_autograd(**compilers(parse(options), _ending(module), buffers))(module, inputs)  # type: ignore[no-any-return]
+
+
+def _reset() -> None:
+    """`torch.compiler.reset()` calls this."""
+    store.clear()
+    _warned.clear()
+
+
+backend.reset = _reset  # type: ignore[attr-defined]

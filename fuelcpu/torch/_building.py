@@ -166,6 +166,8 @@ class Builder:
         else:
             try:
                 made = self._translated(call, operands)
+            except MemoryError:
+                raise
             except (Unsupported, FuelError, OverflowError) as refusal:
                 del recorder.nodes[count:]
                 return str(refusal)

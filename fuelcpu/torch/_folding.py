@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
+from fuelcpu._compiler.precision import Use
 from fuelcpu.torch import _fused
 from fuelcpu.torch._layouts import prefer_pixels
 from fuelcpu.torch._nodes import (
@@ -21,10 +22,10 @@ from fuelcpu.torch._nodes import (
     parts,
 )
 from fuelcpu.torch._patterns import drop_unused, is_pure
+from fuelcpu.torch._precision import choose_formats
 
 _GROUPED = ("transformers::grouped_mm_fallback", "aten::_grouped_mm")
 _CONVOLUTIONS = (aten.convolution.default, _fused.convolution_to_pixels)
-_DEEP = 8
 
 
 def _elements(nodes: Any) -> Any:
@@ -71,7 +72,7 @@ def _fold_batch_norm(norm: Node, fixed: set[Node]) -> None:
         become(user, aten.convolution.default, x, narrowed(folded), narrowed(shift), *sliding)
 
 
-def _merge_layers(layers: list[Node]) -> None:
+def _merge_layers(layers: list[Node]) -> Node:
     """One product reads their input once, and wakes the threads once."""
     first = layers[0]
     x, weights, biases = first.args[0], [layer.args[1] for layer in layers], [layer.args[2] for layer in layers]
@@ -86,6 +87,7 @@ def _merge_layers(layers: list[Node]) -> None:
         end = start + example(weight).shape[0]
         become(layer, aten.clone.default, inserted(layer, aten.slice.Tensor, merged, -1, start, end))
         start = end
+    return merged
 
 
 def _hoist(node: Node, user: Node) -> None:
@@ -95,53 +97,46 @@ def _hoist(node: Node, user: Node) -> None:
         user.prepend(node)
 
 
-def _outer_layers(graph: Graph) -> set[Node]:
-    """Of a deep model: the first, whose errors every other layer takes in, and those whose results the caller gets."""
-    depth: dict[Node, int] = {}
-    for node in graph.nodes:
-        depth[node] = max(map(depth.__getitem__, node.all_input_nodes), default=0) + (node.target is _fused.linear)
-    layers, given_away = graph.find_nodes(op="call_function", target=_fused.linear), escaping(graph)
-    return {x for x in layers if depth[x] == 1 or x in given_away} if depth[graph.output_node()] >= _DEEP else set()
+def _use_of_weight(node: Node, fixed: set[Node]) -> Use | None:
+    """None unless the node is a product whose weight can be packed."""
+    is_grouped = hasattr(node.target, "_schema") and node.target.name() in _GROUPED
+    if node in fixed or not (is_grouped or node.target in (_fused.linear, *_CONVOLUTIONS)):
+        return None
+    weight = node.args[1]
+    if weight not in fixed or not is_plain(weight) or example(weight).dtype not in FLOATS or not _elements([weight]):
+        return None
+    if node.target is _fused.linear:
+        return "pointwise" if "is_convolution" in node.meta else "layer"
+    if not is_grouped:
+        return "filters" if not node.args[6] and example(weight).ndim <= 4 else None
+    groups_rows = example(node.args[0]).ndim + 1 == example(weight).ndim == 3 and not any(arguments(node)[3:])
+    return "experts" if groups_rows else None
 
 
-def _mark_weights(graph: Graph, fixed: set[Node]) -> None:
-    outer = _outer_layers(graph)
-    for node in [*graph.nodes]:
-        is_grouped = hasattr(node.target, "_schema") and node.target.name() in _GROUPED
-        if node in fixed or not (is_grouped or node.target in (_fused.linear, *_CONVOLUTIONS)):
-            continue
-        weight = node.args[1]
-        if (
-            weight not in fixed
-            or not is_plain(weight)
-            or example(weight).dtype not in FLOATS
-            or not _elements([weight])
-        ):
-            continue
-        if node.target is _fused.linear:
-            use = "pointwise" if "is_convolution" in node.meta else "layer"
-            node.update_arg(1, inserted(node, _fused.packed, weight, use, node in outer))
-        elif not is_grouped:
-            if not node.args[6] and example(weight).ndim <= 4:
-                node.update_arg(1, inserted(node, _fused.packed, weight, "filters"))
-        elif example(node.args[0]).ndim + 1 == example(weight).ndim == 3 and not any(arguments(node)[3:]):
-            experts = inserted(node, _fused.packed, inserted(node, aten.transpose.int, weight, 1, 2), "experts")
-            become(node, _fused.grouped_linear, node.args[0], experts, node.args[2])
+def _pack_weights(graph: Graph, fixed: set[Node], precision: str | None) -> None:
+    """Layers that share an input are merged, if their weights may take the same formats."""
+    uses = {node: use for node in graph.nodes if (use := _use_of_weight(node, fixed))}
+    for node in (node for node, use in uses.items() if use == "experts"):
+        x, weights, ends = node.args[:3]
+        become(node, _fused.grouped_linear, x, inserted(node, aten.transpose.int, weights, 1, 2), ends)
+    formats = choose_formats(graph, uses, precision)
+    groups: dict[Any, list[Node]] = {}
+    for node, use in uses.items():
+        may_merge = use == "layer" and fixed.issuperset(filter(None, node.args[1:]))
+        groups.setdefault((node.args[0], formats[node]) if may_merge else node, []).append(node)
+    for first, *others in groups.values():
+        node = _merge_layers([first, *others]) if others else first
+        node.update_arg(1, inserted(node, _fused.packed, node.args[1], uses[first], formats[first]))
 
 
-def fold(graph: Graph, weights: Collection[Node]) -> None:
+def fold(graph: Graph, weights: Collection[Node], precision: str | None) -> None:
     fixed = constants(graph, weights)
     for norm in graph.find_nodes(op="call_function", target=aten._native_batch_norm_legit_no_training.default):
         _fold_batch_norm(norm, fixed)
-    sharing: dict[Any, list[Node]] = {}
-    for node in graph.nodes:
-        if node.target is _fused.linear and node.args[0] not in fixed and fixed.issuperset(filter(None, node.args[1:])):
-            sharing.setdefault(node.args[0], []).append(node)
-    for layers in (layers for layers in sharing.values() if len(layers) > 1):
-        _merge_layers(layers)
     drop_unused(graph)
     prefer_pixels(graph, constants(graph, weights))
-    _mark_weights(graph, constants(graph, weights))
+    _pack_weights(graph, constants(graph, weights), precision)
+    drop_unused(graph)
 
 
 def round_attention(graph: Graph) -> None:

@@ -25,8 +25,8 @@ def convolution_to_pixels(*args: Any) -> Tensor:
     return aten.convolution(*args)
 
 
-def packed(weight: Tensor, use: str, is_outer: bool = False) -> Tensor:
-    """Marks a frozen weight: of "filters", "experts", a "layer", or a "pointwise" convolution."""
+def packed(weight: Tensor, use: str, formats: tuple[str, ...]) -> Tensor:
+    """Marks a frozen weight, with the arguments of `precision.packed`."""
     return weight
 
 

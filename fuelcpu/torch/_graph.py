@@ -1,15 +1,17 @@
 """What AOTAutograd calls in place of a graph."""
 
 import ctypes
+import sys
 from collections.abc import Callable, Collection
 from contextvars import ContextVar
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch.fx import GraphModule
 
 from fuelcpu._core.errors import FuelError
-from fuelcpu._core.native import lib
+from fuelcpu._core.runtime import using_threads
 from fuelcpu.torch._aten import Unsupported
 from fuelcpu.torch._building import Builder
 from fuelcpu.torch._frozen import ByWeights
@@ -19,16 +21,34 @@ from fuelcpu.torch._survey import Survey
 
 _MOST_SCHEDULES = 256
 _ORDINARY = frozenset([torch.Tensor, torch.nn.Parameter])
+_Made = TypeVar("_Made")
 
-# PyTorch's own, which GNU's, LLVM's and Intel's runtimes all export.
-_OPENMP = ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0), ctypes.c_void_p).value or 0
+
+def _find_openmp() -> int:
+    """The address of the `GOMP_parallel` that PyTorch calls, or 0. GNU's, LLVM's and Intel's runtimes all export it.
+
+    On Linux a preloaded runtime comes before the one that PyTorch was linked with. Windows finds none.
+    """
+    for library in [None] * (sys.platform == "linux") + [torch._C.__file__]:
+        if entry := getattr(ctypes.CDLL(library), "GOMP_parallel", None):
+            return ctypes.cast(entry, ctypes.c_void_p).value or 0
+    return 0
+
+
+_OPENMP = _find_openmp()
 
 observer: ContextVar[Callable[..., Any] | None] = ContextVar("observer", default=None)
 """If there is one, it gets the graph, its schedule or the reason why there is none, and the inputs. It runs them."""
 
 
-def _reason(error: Exception) -> str:
-    return str(error) if isinstance(error, Unsupported | FuelError) else f"a fault of ours: {error!r}"
+def _unless_refused(make: Callable[[], _Made]) -> _Made | str:
+    """Gives the reason for a deliberate refusal, which is remembered. Any other error may pass, so it is raised."""
+    try:
+        return make()
+    except MemoryError:
+        raise
+    except (Unsupported, FuelError) as refusal:
+        return str(refusal)
 
 
 class CompiledGraph:
@@ -37,26 +57,15 @@ class CompiledGraph:
         self._boxed_call = True  # Dynamo's wrappers copy only an instance's attributes.
         self._schedules: dict[Any, Schedule | str] = {}
         self._by_weights = ByWeights()
-        try:
-            self._survey: Survey | str = Survey(module, fixed, options)
-        except Exception as error:  # Whatever went wrong, PyTorch can run the graph.
-            self._survey = _reason(error)
+        self._survey = _unless_refused(partial(Survey, module, fixed, options))
 
     def __call__(self, boxed: list[Any]) -> Any:
         inputs = boxed.copy()
         boxed.clear()
-        ours, theirs = lib.fc_get_num_threads(), torch.get_num_threads()
-        if ours != theirs:
-            lib.fc_set_num_threads(theirs)
-        lib.fc_borrow_threads(_OPENMP)
-        try:
+        with using_threads(torch.get_num_threads(), _OPENMP):
             schedule = self._schedule_for(inputs)
             observe = observer.get()
             return observe(self, schedule, inputs) if observe else self.run(schedule, inputs)
-        finally:
-            lib.fc_borrow_threads(0)
-            if ours != theirs:
-                lib.fc_set_num_threads(ours)
 
     def run(self, schedule: Schedule | str, inputs: list[Any], timing: Any = None) -> Any:
         if isinstance(schedule, str):
@@ -79,10 +88,7 @@ class CompiledGraph:
         schedules = self._by_weights[[inputs[at] for at in survey.frozen]] if survey.frozen else self._schedules
         key = (*[inputs[at] for at in survey.numeric], *[(x.shape, x.stride(), x.dtype) for x in tensors])
         if (schedule := schedules.pop(key, None)) is None:
-            try:
-                schedule = Builder(survey, inputs).build()
-            except Exception as error:
-                schedule = _reason(error)
+            schedule = _unless_refused(lambda: Builder(survey, inputs).build())
             if len(schedules) >= _MOST_SCHEDULES:
                 schedules.pop(next(iter(schedules.copy())), None)
         schedules[key] = schedule

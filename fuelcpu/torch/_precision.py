@@ -1,76 +1,81 @@
-"""The form in which a frozen weight is kept."""
+"""Which layers of a graph `precision` may narrow. Each layer is judged alone, before any are merged.
 
-import random
-from contextlib import suppress
+- A layer's weight comes from a parameter. A constant that is made of buffers alone, such as a table of frequencies or
+  a Fourier basis, stays exact.
+- A linear layer whose result becomes an angle stays exact, since a sine turns a relative error into an absolute one.
+- A layer whose result is ranked, as a router's is, decides a choice.
+- A deep model's first layer, and those whose results the caller gets, are outer.
 
-import torch
-import torch.nn.functional as F
+A result "becomes" or "is ranked" if it gets to such an op without passing through another product.
+"""
 
-from fuelcpu import PackedWeight, ops
-from fuelcpu._core.errors import FuelValueError
-from fuelcpu._core.runtime import rounding_pays
-from fuelcpu.ops._packed import pack_for_rotation, pack_for_rounding
+from collections.abc import Callable, Collection, Mapping
 
-_LEAST_WEIGHT = 1e-3  # Below it, the f16 scales of blocks underflow.
-_BY_WIDTH = ("q2_k", "q3_k", "q4_k", "q4_0", "q4_1", "q5_k", "q5_0", "q5_1", "q6_k", "q8_0")
-_WIDER = {
-    "nf4": "q4_0",
-    "mxfp4": "q4_0",
-    "iq4_nl": "q4_0",
-    "iq4_xs": "q4_0",
-    "int8": "q8_0",
-    "f8e4m3": "q8_0",
-    "q8_1": "q8_0",
-}
+from torch.fx import Graph, Node
 
+from fuelcpu._compiler.precision import Use, formats_for
+from fuelcpu.torch import _fused
+from fuelcpu.torch._nodes import aten, escaping, example
 
-def _choices(precision: str) -> tuple[str, ...]:
-    """Without a rotation, int8's one scale for a whole row of real activations is too coarse."""
-    wider = _BY_WIDTH[_BY_WIDTH.index(_WIDER.get(precision, precision)) :]
-    return wider if precision == "int8" else (precision, *wider)
+_DEEP = 8
+_PERIODIC = (aten.sin, aten.cos, aten.tan, aten.polar, aten.remainder, aten.fmod)
+_RANKING = (aten.topk, aten.sort, aten.argsort, aten.argmax, aten.argmin, aten.kthvalue)
+_EXTREMES = (aten.max.dim, aten.min.dim)
+_PRODUCTS = (
+    _fused.linear, _fused.attention, _fused.convolution_to_pixels,
+    aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.convolution,
+)  # fmt: skip
 
 
-def _suits_rotation(weight: torch.Tensor) -> bool:
-    """A small layer would not repay rotating its input."""
-    n, k = weight.shape
-    return bool(k % 64 == 0 and min(n, k) >= 128)
+def _op(node: Node) -> object:
+    """The same for all of an ATen op's overloads."""
+    return getattr(node.target, "overloadpacket", node.target)
 
 
-def _balance(weight: torch.Tensor) -> torch.Tensor:
-    """What x is multiplied by, and the weight divided by, before both are rotated.
-
-    A channel with huge activations tends to have small weights, so the norms of the columns stand in for data. The
-    signs keep a constant row from becoming one outlier.
-    """
-    norms = F.normalize(weight).norm(dim=0)
-    signs = weight.new_tensor(random.Random(0).choices([-1, 1], k=len(norms)))
-    return (norms / norms.median()).nan_to_num(1).clamp(1 / 64, 64) ** (2 / 3) * signs
+def _ranks(node: Node) -> bool:
+    if node.target in _EXTREMES:
+        return any(user.args[1] == 1 and user.users for user in node.users)  # Its indices are used.
+    return _op(node) in _RANKING
 
 
-def _rotated(weight: torch.Tensor) -> PackedWeight:
-    balance, size = _balance(weight := weight.float()), 64 if weight.shape[1] % 128 else 128
-    return pack_for_rotation(ops.quantize(ops.hadamard(weight, 1 / balance, size), "int8"), balance, size)
+def _feeding(graph: Graph, is_end: Callable[[Node], bool], layers: Collection[Node]) -> set[Node]:
+    """The nodes whose results get to an end without passing through a product."""
+    found: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if is_end(node) or (node in found and node not in layers and _op(node) not in _PRODUCTS):
+            found.update(node.all_input_nodes)
+    return found
 
 
-def _in_bf16(weight: torch.Tensor, use: str) -> PackedWeight:
-    """A convolution reuses its weights, so they gain from bf16 only where its arithmetic does."""
-    if weight.dtype != torch.float32 or (use in ("filters", "pointwise") and not rounding_pays()):
-        return ops.pack(weight)
-    return pack_for_rounding(weight if use == "filters" else ops.cast(weight, "bf16"))
+def _from_parameters(graph: Graph) -> set[Node]:
+    found: set[Node] = set()
+    for node in graph.nodes:
+        if (node.op == "placeholder" and not node.meta.get("is_buffer")) or not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
 
 
-def packed(precision: str | None, weight: torch.Tensor, use: str, is_outer: bool = False) -> PackedWeight:
-    if use == "filters" and weight.ndim == 3:
-        weight = weight.unsqueeze(2)
-    if precision is None or weight.dtype == torch.float64:
-        return ops.pack(weight)
-    if precision == "int8" and use in ("layer", "pointwise") and _suits_rotation(weight):
-        with suppress(FuelValueError):  # It is not finite.
-            return _in_bf16(weight, use) if is_outer else _rotated(weight)
-    takes_blocks = (
-        precision != "bf16" and use in ("layer", "experts") and max(map(abs, weight.aminmax())) >= _LEAST_WEIGHT
-    )
-    for format in _choices(precision) if takes_blocks else ():
-        with suppress(FuelValueError):  # Its rows are not whole blocks, or it is not finite.
-            return ops.pack(ops.quantize(weight, format))
-    return _in_bf16(weight, use)
+def _outer_layers(graph: Graph) -> set[Node]:
+    """Every other layer takes in the first one's errors, and nothing averages out the last one's."""
+    depth: dict[Node, int] = {}
+    for node in graph.nodes:
+        depth[node] = max(map(depth.__getitem__, node.all_input_nodes), default=0) + (node.target is _fused.linear)
+    layers, given_away = graph.find_nodes(op="call_function", target=_fused.linear), escaping(graph)
+    return {x for x in layers if depth[x] == 1 or x in given_away} if depth[graph.output_node()] >= _DEEP else set()
+
+
+def choose_formats(graph: Graph, layers: Mapping[Node, Use], precision: str | None) -> dict[Node, tuple[str, ...]]:
+    """The formats that each layer's weight may take. The weight is the layer's second argument."""
+    if precision is None:
+        return dict.fromkeys(layers, ())
+    learned, outer = _from_parameters(graph), _outer_layers(graph)
+    angles, ranked = _feeding(graph, lambda node: _op(node) in _PERIODIC, layers), _feeding(graph, _ranks, layers)
+
+    def formats(layer: Node, use: Use) -> tuple[str, ...]:
+        weight = layer.args[1]
+        if weight not in learned or (use == "layer" and layer in angles):
+            return ()
+        shape = (*map(int, example(weight).shape),)
+        return formats_for(precision, use, shape, decides_choice=layer in ranked, is_outer=layer in outer)
+
+    return {layer: formats(layer, use) for layer, use in layers.items()}

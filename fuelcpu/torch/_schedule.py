@@ -137,6 +137,8 @@ class Schedule:
         times = np.zeros(segment.steps.stop - segment.steps.start + 1, np.int64) if timing else None
         if failure := native.replay(segment.words, times, arena, *addresses):
             step = self.program.steps[segment.steps.start + failure[0]]
-            raise Unsuitable(f"{step.op}: {native.error_from(failure[1:], step._names)}", at >= self.first_write)
+            if isinstance(error := native.error_from(failure[1:], step._names), MemoryError):
+                raise error
+            raise Unsuitable(f"{step.op}: {error}", at >= self.first_write)
         if timing and times is not None:
             timing.ours[segment.steps] = np.diff(times) / 1e9

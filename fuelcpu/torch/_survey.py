@@ -86,11 +86,11 @@ class Survey:
             keep_wanted_rows(graph)
         weights = [x for x in steady if options.freeze and x not in self.written and example(x).dtype in FLOATS]
         if weights:
-            _folding.fold(graph, weights)
+            _folding.fold(graph, weights, options.precision)
         if options.precision == "bf16":
             _folding.round_attention(graph)
         constant = _folding.constants(graph, weights)
-        self.recipes = {node: Recipe(node, options.precision) for node in _outermost(graph, constant)}
+        self.recipes = {node: Recipe(node) for node in _outermost(graph, constant)}
         self.frozen = sorted({self.inputs[source] for recipe in self.recipes.values() for source in recipe.sources})
 
         self.plain = {node for node in graph.nodes if is_plain(node)}

@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 import fuelcpu
+from fuelcpu._compiler import precision as _precision
 from fuelcpu._core.runtime import rounding_pays
-from fuelcpu.torch import _frozen, _precision
+from fuelcpu.torch import _frozen
 from tests.peers.backend.harness import assert_agree, checked, kernels, llama, reported, text
 
 pytestmark = pytest.mark.peers
@@ -63,7 +64,7 @@ CHANGES = [
 def test_changes_to_weights_are_seen(options):
     model, x = network(), torch.randn(2, 3, 4, 4)
     ours = torch.compile(model, backend="fuelcpu", options=options)
-    for change in [lambda _: None, *CHANGES, *[lambda model: model[0].weight.data.mul_(3)] * (not options)]:
+    for change in [lambda _: None, *CHANGES, lambda model: model[0].weight.data.mul_(3)]:
         change(model)
         assert_agree(ours(x), model(x))
 
@@ -77,14 +78,14 @@ def test_freezing_folds_batch_norm_and_merges_products():
 
 def test_packed_copies_are_shared_by_shapes_and_die_with_their_model(packs):
     gc.collect()
-    before, models = len(_frozen._made), [network(), network()]
+    before, models = len(_frozen.store), [network(), network()]
     for batch in (1, 2, 3, 2):
         for at in (0, 1):
             checked(models[at], torch.randn(batch, 3, 4, 4), options=FROZEN)
     assert len(packs) == 4
     models.clear()
     gc.collect()
-    assert len(_frozen._made) == before
+    assert len(_frozen.store) == before
 
 
 def test_a_model_made_in_inference_mode():
@@ -96,7 +97,7 @@ def test_a_model_made_in_inference_mode():
 
 def test_weights_that_train_are_not_frozen(packs):
     model = nn.Linear(256, 32)
-    with torch.enable_grad():
+    with torch.enable_grad(), pytest.warns(UserWarning, match="gradients"):
         checked(model, torch.randn(4, 256), options={"precision": "q4_0"})
     assert not packs
 
