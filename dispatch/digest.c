@@ -4,7 +4,8 @@
 
 enum {
     LANES = 8,
-    SPANS_AHEAD = 16, // short spans lie far apart, so their cache misses must overlap
+    SPANS_AHEAD = 24,   // short spans lie far apart, so their cache misses must overlap
+    BYTES_AHEAD = 2048, // of each; the CPU's own prefetcher takes over in a longer one
 };
 
 // For a given word, no two states give the same result, and the reverse. So a change of one word always shows.
@@ -22,11 +23,16 @@ FC_INLINE void absorb_line(uint64_t *lanes, const char *line) {
     }
 }
 
+FC_INLINE void prefetch_start(fc_span span) {
+    for (int64_t at = 0; at < min_i64(span.bytes, BYTES_AHEAD); at += CACHE_LINE)
+        __builtin_prefetch((const char *)span.address + at);
+}
+
 uint64_t fc_digest(const fc_span *spans, int64_t count) {
     uint64_t lanes[LANES] = {1, 2, 3, 4, 5, 6, 7, 8};
     const int64_t line = sizeof lanes;
     for (int64_t at = 0; at < count; at++) {
-        if (at + SPANS_AHEAD < count) __builtin_prefetch((const void *)spans[at + SPANS_AHEAD].address);
+        if (at + SPANS_AHEAD < count) prefetch_start(spans[at + SPANS_AHEAD]);
         const char *next = (const char *)spans[at].address;
         int64_t left = spans[at].bytes;
         for (; left >= line; left -= line, next += line) absorb_line(lanes, next);

@@ -106,6 +106,7 @@ static PyMethodDef functions[] = {
     {"array_of_capsule", fc_array_of_capsule, METH_VARARGS, NULL},
     {"know_tensors", fc_know_tensors, METH_VARARGS, NULL},
     {"array_or_itself", array_or_itself, METH_O, NULL},
+    {"addresses_and_ids", fc_addresses_and_ids, METH_O, NULL},
     {"recycled_empty", fc_recycled_empty, METH_VARARGS, NULL},
     {0},
 };

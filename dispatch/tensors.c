@@ -1,3 +1,4 @@
+#define PY_SSIZE_T_CLEAN
 #include "dispatch/tensors.h"
 
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
@@ -111,16 +112,22 @@ static bool is_plain_tensor(PyObject *x) {
     return false;
 }
 
+// DLPack's quick way to read a tensor of x's type, or NULL, perhaps with an error set. The table is never freed.
+static const dlpack_exchange *exchange_of(PyObject *x) {
+    PyObject *capsule = PyObject_GetAttr((PyObject *)Py_TYPE(x), names[EXCHANGE]);
+    const dlpack_exchange *exchange = capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
+    Py_XDECREF(capsule);
+    return exchange && exchange->major == 1 && exchange->describe ? exchange : NULL;
+}
+
 PyObject *fc_array_or_itself(PyObject *x) {
     if (x == Py_None || PyArray_CheckExact(x) || !is_plain_tensor(x)) return Py_NewRef(x);
-    PyObject *capsule = PyObject_GetAttr((PyObject *)Py_TYPE(x), names[EXCHANGE]), *array = NULL, *storage = NULL;
-    const dlpack_exchange *exchange = capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
+    PyObject *array = NULL, *storage = NULL;
+    const dlpack_exchange *exchange = exchange_of(x);
     dlpack_tensor described;
-    if (exchange && exchange->major == 1 && exchange->describe && ask(x, IS_NEG) == 0 &&
-        (storage = PyObject_CallMethodObjArgs(x, names[STORAGE], NULL)) && !exchange->describe(x, &described) &&
-        described.code != COMPLEX && lies_in_storage(storage, &described))
+    if (exchange && ask(x, IS_NEG) == 0 && (storage = PyObject_CallMethodObjArgs(x, names[STORAGE], NULL)) &&
+        !exchange->describe(x, &described) && described.code != COMPLEX && lies_in_storage(storage, &described))
         array = array_of(&described, storage, true);
-    Py_XDECREF(capsule);
     Py_XDECREF(storage);
     if (array && PyArray_Check(array)) return array;
     Py_XDECREF(array);
@@ -128,6 +135,33 @@ PyObject *fc_array_or_itself(PyObject *x) {
     if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
     PyErr_Clear();
     return Py_NewRef(x);
+}
+
+PyObject *fc_addresses_and_ids(PyObject *module, PyObject *tensors) {
+    const Py_ssize_t count = PyList_Size(tensors);
+    if (count < 0) return NULL;
+    uintptr_t *addresses = PyMem_Malloc(2 * (size_t)count * sizeof *addresses), *ids = addresses + count;
+    if (!addresses) return PyErr_NoMemory();
+    const PyTypeObject *type = NULL;
+    const dlpack_exchange *exchange = NULL;
+    for (Py_ssize_t at = 0; at < count; at++) {
+        PyObject *x = PyList_GetItem(tensors, at);
+        if (!x) break;
+        if (Py_TYPE(x) != type) type = Py_TYPE(x), exchange = exchange_of(x);
+        ids[at] = (uintptr_t)x;
+        dlpack_tensor described;
+        if (exchange && !exchange->describe(x, &described)) {
+            addresses[at] = (uintptr_t)described.data + described.byte_offset;
+            continue;
+        }
+        PyErr_Clear();
+        addresses[at] = (uintptr_t)ask(x, DATA_PTR);
+        if (PyErr_Occurred()) break;
+    }
+    const Py_ssize_t bytes = count * (Py_ssize_t)sizeof *addresses;
+    PyObject *result = PyErr_Occurred() ? NULL : Py_BuildValue("y#y#", addresses, bytes, ids, bytes);
+    PyMem_Free(addresses);
+    return result;
 }
 
 bool fc_note_write(PyObject *tensor) {

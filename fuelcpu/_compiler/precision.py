@@ -124,17 +124,15 @@ def _least_magnitude(format: str) -> float:
 
     It is measured, since it depends on how the format codes its scales and on how the quantiser rounds them.
     """
-    blocks = (
-        np.random.default_rng(0).standard_normal((17, 256), np.float32).reshape(-1, size := _block_size(format, 256))
-    )
-    sample = (blocks / _block_magnitudes(blocks, size)[:, None]).reshape(-1, 256)
+    generator, size = np.random.default_rng(0), _block_size(format, 256)
+    blocks = generator.standard_normal((17 * 256 // size, size), np.float32)
+    # Magnitudes are spread from 1 to 2, since a power of two would give a scale that needs no rounding.
+    factors = (1 + generator.random(len(blocks), np.float32)) / _block_magnitudes(blocks, size)
+    sample = (blocks * factors[:, None]).reshape(-1, 256)
 
     def error_at(magnitude: float) -> float:
-        weight = np.concatenate([sample[:1], sample[1:] * magnitude])
-        return float(
-            np.square(ops.dequantize(ops.quantize(weight, format, _NF4_BLOCK))[1:] / magnitude - sample[1:]).sum()
-            ** 0.5
-        )
+        weight = ops.quantize(np.concatenate([sample[:1], sample[1:] * magnitude]), format, _NF4_BLOCK)
+        return math.sqrt(np.square(ops.dequantize(weight)[1:] / magnitude - sample[1:]).sum())
 
     least, most_error = 1.0, error_at(1.0) * _MOST_ERROR_GROWTH
     with suppress(FuelValueError):

@@ -18,7 +18,7 @@ from fuelcpu._core.native import ffi, lib, span_of
 Span = tuple[int, int]
 """An address and a number of bytes."""
 
-_SAMPLES = 12
+_SAMPLES = 8
 _BYTES_FOR_A_SAMPLE = 1 << 20  # A large weight gets more, since it may be a stack of experts.
 _CACHE_LINE = 64
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
@@ -32,7 +32,7 @@ def _extent(array: Array) -> Span:
 
 
 def _samples(array: Array) -> list[Span]:
-    """All of a vector or of a small array. Otherwise parts of cache lines, spread over the rows and the columns."""
+    """All of a vector or of a small array. Otherwise cache lines, spread over the rows and the columns."""
     start, size = _extent(array)
     if size == array.nbytes and (array.ndim < 2 or size <= _SAMPLES * _CACHE_LINE):
         return [(start, size)]
@@ -54,6 +54,10 @@ def _samples(array: Array) -> list[Span]:
         places.append(row * columns + int(bits[np.unravel_index(row, bits.shape[:-1])].argmax()))
     indices = np.unravel_index(places, array.shape)
     addresses = span_of(array)[0] + np.dot(array.strides, indices)
+    if size == array.nbytes:
+        lines = (addresses - addresses % _CACHE_LINE).clip(start, start + size - _CACHE_LINE)
+        return [(line, _CACHE_LINE) for line in lines.tolist()]
+    # The gaps between its elements are not the weight's, and may change at any time.
     left_in_row = (columns - indices[-1]) * array.itemsize if has_runs else array.itemsize
     sizes = np.minimum(left_in_row, _CACHE_LINE - addresses % _CACHE_LINE)
     return [*zip(addresses.tolist(), sizes.tolist(), strict=True)]
@@ -141,8 +145,8 @@ class WeightStore:
             return sources.setdefault(place, _Source(values))
         if not verify or (current := _Source(values)).digest == known.digest:
             return known
-        sources[place] = current
         self._retire(known)
+        sources[place] = current
         return current
 
     def note_write(self, owner: object, span: Callable[[], Span]) -> None:

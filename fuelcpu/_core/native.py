@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from _fuelcpu_native import (
+    addresses_and_ids,
     array_of_capsule,
     array_or_itself,
     exact_key,
@@ -21,8 +22,8 @@ from _fuelcpu_native import (
 from fuelcpu._core.errors import FuelError, FuelIndexError, FuelMemoryError, FuelTypeError, FuelValueError
 
 __all__ = [
-    "Failure", "array_of_capsule", "array_or_itself", "error_from", "exact_key", "ffi", "invoke", "know_runner",
-    "know_tensors", "lib", "recycled_empty", "replay", "run", "set_allocator", "span_of",
+    "Failure", "addresses_and_ids", "array_of_capsule", "array_or_itself", "error_from", "exact_key", "ffi", "invoke",
+    "know_runner", "know_tensors", "lib", "recycled_empty", "replay", "run", "set_allocator", "span_of",
 ]  # fmt: skip
 
 Failure = tuple[int, int, str]  # the status, the operand at fault or -1, and the message

@@ -13,10 +13,10 @@ from torch.fx import Node, map_arg
 from fuelcpu._compiler import precision
 from fuelcpu._compiler.weights import FrozenWeight, PlanCache, Span, WeightStore
 from fuelcpu._core.interop import as_array
-from fuelcpu._core.native import span_of
+from fuelcpu._core.native import addresses_and_ids, span_of
 from fuelcpu.torch import _fused
 
-_address, _is_inference, _version = torch.Tensor.data_ptr, torch.Tensor.is_inference, attrgetter("_version")
+_is_inference, _version = torch.Tensor.is_inference, attrgetter("_version")
 
 store = WeightStore()
 
@@ -50,11 +50,22 @@ class ByWeights:
     """A dictionary for each set of weights that a graph is called with, which lasts while they stay the same."""
 
     def __init__(self) -> None:
-        self._cache = PlanCache(store)
+        self._cache, self._has_met_inference_tensors = PlanCache(store), False
 
-    def __getitem__(self, weights: Sequence[torch.Tensor]) -> dict[Any, Any]:
-        addresses = (*map(_address, weights),)
-        stamp = [compiles_so_far(), *map(id, weights), *map(_version, filterfalse(_is_inference, weights))]
+    def _versions(self, weights: list[torch.Tensor]) -> list[int]:
+        """An inference tensor has none. Most models have no such tensor, and asking each takes time."""
+        if not self._has_met_inference_tensors:
+            try:
+                return [*map(_version, weights)]
+            except RuntimeError:
+                if not any(map(_is_inference, weights)):
+                    raise
+                self._has_met_inference_tensors = True
+        return [*map(_version, filterfalse(_is_inference, weights))]
+
+    def __getitem__(self, weights: list[torch.Tensor]) -> dict[Any, Any]:
+        addresses, ids = addresses_and_ids(weights)
+        stamp = compiles_so_far(), ids, self._versions(weights)
         if (plans := self._cache.find(addresses, stamp)) is None:
             plans = self._cache.verify(addresses, stamp, [*map(_frozen_weight, weights)])
         return plans
