@@ -50,12 +50,15 @@ def test_an_error_anywhere_in_planning_is_raised_and_forgotten(error):
     for rows in (2, 3):
         ours(new_work(rows))
     gc.collect()  # Python would ignore an error in what an earlier test's model does as it dies.
-    (counter := Interruption(error, 10**9)).run(ours, new_work(4))
-    calls = 10**9 - counter.calls_left
-    for part in range(20):
-        x = new_work(5 + part)
-        with pytest.raises(error, match="interrupted"):
-            Interruption(error, calls * part // 25).run(ours, x)
+    for turn in range(25):
+        x, interruption = new_work(4 + turn), Interruption(error, calls_before=turn**2)
+        raised = None
+        try:
+            interruption.run(ours, x)
+        except error as caught:
+            raised = caught
+        assert bool(raised) == (interruption.calls_left < 0)
+        assert raised or turn > 5  # A late one may come after the call's end.
         got, report = reported(lambda x=x: ours(x))
         assert_agree(got, model(x))
         assert not left(report)
