@@ -31,6 +31,7 @@ FC_INLINE void prefetch_start(fc_span span) {
 uint64_t fc_digest(const fc_span *spans, int64_t count) {
     uint64_t lanes[LANES] = {1, 2, 3, 4, 5, 6, 7, 8};
     const int64_t line = sizeof lanes;
+    for (int64_t at = 0; at < min_i64(count, SPANS_AHEAD); at++) prefetch_start(spans[at]);
     for (int64_t at = 0; at < count; at++) {
         if (at + SPANS_AHEAD < count) prefetch_start(spans[at + SPANS_AHEAD]);
         const char *next = (const char *)spans[at].address;

@@ -18,5 +18,5 @@ PyObject *fc_array_or_itself(PyObject *x);
 bool fc_note_write(PyObject *tensor);
 
 // addresses_and_ids(list of tensors) gives two bytes objects, to be compared: where their data lie, and which objects
-// they are. Python takes several times as long to ask each for its `data_ptr` and `id`.
+// they are. Python takes about twice as long to ask each for its `data_ptr` and `id`.
 PyObject *fc_addresses_and_ids(PyObject *module, PyObject *tensors);

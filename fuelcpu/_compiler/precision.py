@@ -94,7 +94,7 @@ def _narrowest_exact(weight: Array) -> Array:
     """An f32 weight that came from a 16-bit checkpoint goes back to 16 bits. Its products keep their bits."""
     if weight.dtype != np.float32:
         return weight
-    first_row = (*[0] * (weight.ndim - 2), slice(1))
+    first_row: tuple[Any, ...] = (*[0] * (weight.ndim - 2), slice(1))
     for dtype in map(as_dtype, ("bf16", "f16")):
         if _is_same(weight[first_row], ops.cast(weight[first_row], dtype)):
             narrow = np.empty(weight.shape, dtype)

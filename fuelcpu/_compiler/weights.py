@@ -5,7 +5,6 @@ or when the caller's stamp is new, every byte is compared, and only what came fr
 """
 
 import weakref
-from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from fuelcpu._core.native import ffi, lib, span_of
 Span = tuple[int, int]
 """An address and a number of bytes."""
 
-_SAMPLES = 8
+_SAMPLES = 6
 _BYTES_FOR_A_SAMPLE = 1 << 20  # A large weight gets more, since it may be a stack of experts.
 _CACHE_LINE = 64
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
@@ -196,7 +195,7 @@ class _WeightSet:
     def __init__(self, cache: "PlanCache", addresses: Hashable, samples: Fingerprint, digests: list[int]) -> None:
         self._cache, self._addresses = weakref.ref(cache), addresses
         self.samples, self.digests = samples, digests
-        self.stamps: deque[Any] = deque(maxlen=_MOST_STAMPS)
+        self.stamps: tuple[Any, ...] = ()
         """Models may share their weights' memory, and yet each have a stamp of its own."""
         self.plans: dict[Any, Any] = {}
 
@@ -219,7 +218,7 @@ class PlanCache:
     def find(self, addresses: Hashable, stamp: Any) -> dict[Any, Any] | None:
         """The quick check of each call. If it gives None, call `verify`."""
         known = self.sets.get(addresses)
-        return known.plans if known and stamp in [*known.stamps] and known.samples.matches() else None
+        return known.plans if known and stamp in known.stamps and known.samples.matches() else None
 
     def verify(self, addresses: Hashable, stamp: Any, weights: Sequence[FrozenWeight]) -> dict[Any, Any]:
         """Reads every weight whole. The plans are kept if none has changed."""
@@ -231,5 +230,5 @@ class PlanCache:
             known = self.sets[addresses] = _WeightSet(self, addresses, samples, digests)
         for source in sources:
             source.users.add(known)
-        known.stamps.append(stamp)
+        known.stamps = (stamp, *known.stamps)[:_MOST_STAMPS]
         return known.plans
