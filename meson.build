@@ -45,7 +45,7 @@ f32_only = [
     'kernels/move/pad.c', 'kernels/move/slices.c', 'kernels/move/strided_copy.c', 'kernels/pool_engine/',
     'kernels/quantized/',
 ]
-f64_only = ['kernels/scan/selective.c', 'kernels/scan/ssd']
+f64_only = ['kernels/reduce/variance.c', 'kernels/scan/selective.c', 'kernels/scan/ssd']
 
 sources_by_type = {}
 foreach wide, excluded : {'0': f64_only, '1': f32_only}
@@ -122,7 +122,7 @@ else
 endif
 
 install_subdir('fuelcpu', install_dir: py.get_install_dir(), install_tag: 'python-runtime',
-               exclude_directories: ['__pycache__', '_core/__pycache__', 'bench/__pycache__',
+               exclude_directories: ['__pycache__', '_compiler/__pycache__', '_core/__pycache__', 'bench/__pycache__',
                                      'check/__pycache__', 'dispatch/__pycache__',
                                      'dispatch/_kernels/__pycache__', 'graph/__pycache__',
                                      'ops/__pycache__', 'pool/__pycache__', 'reference/__pycache__',
