@@ -76,8 +76,14 @@ def recorded(routine):
     return make
 
 
+def wrapped(sample):
+    """A kernel's sum of integers has their own type."""
+    (x,) = sample.inputs
+    return sample._replace(expected=sample.expected.astype(x.dtype)) if sample.expected.dtype.kind in "iu" else sample
+
+
 def reduction(op):
-    return lambda new, key: plain(op, [new(3, 5, 2)], {"reduce_dims": [0, 2]}, (0, 2))._replace(
+    return lambda new, key: wrapped(plain(op, [new(3, 5, 2)], {"reduce_dims": [0, 2]}, (0, 2)))._replace(
         implied={"input_shape": (3, 5, 2)}
     )
 
@@ -365,7 +371,7 @@ SAMPLES = {
     "reduce_sum_to": lambda new, key: plain("sum_to", [new(3, 5, 2)], SHAPES, (5, 1)),
     "reduce_max_to": lambda new, key: plain("max_to", [new(3, 5, 2)], SHAPES, (5, 1)),
     "reduce_max_to_backward": lambda new, key: plain("max_to_backward", [new(3, 5, 2), new(5, 1)], SHAPES),
-    "cumsum": lambda new, key: plain("cumsum", [new(2, 5, 3)], AXIS, 1),
+    "cumsum": lambda new, key: wrapped(plain("cumsum", [new(2, 5, 3)], AXIS, 1)),
     **{f"{op}_last_dim": row_op(op, [MATRIX]) for op in ("softmax", "log_softmax")},
     **{f"{op}_last_dim_backward": row_op(f"{op}_backward", [MATRIX] * 2) for op in ("softmax", "log_softmax")},
     **{f"{op}_last_dim": row_op(op, [MATRIX], eps=0.5) for op in ("rms_norm", "layer_norm")},

@@ -93,7 +93,8 @@ class _Subject:
             with np.errstate(all="ignore"):
                 got = self.kernel(*self._operands(case), **_accepted(self.kernel, options))
         except Exception as error:
-            name, first = self.op if isinstance(self.op, str) else name_of(self.op), arrays_in(case.inputs)[0]
+            name = self.op if isinstance(self.op, str) else name_of(self.op)
+            first = (arrays_in(case.inputs) or [np.empty(0)])[0]
             dtype = short_name(first.dtype) if isinstance(first, np.ndarray) else first.format
             report = Report(name, "fail", str(self.profile), list(first.shape), dtype)
             report.findings = [f"the kernel raised {type(error).__name__}: {error}"]

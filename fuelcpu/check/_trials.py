@@ -104,7 +104,7 @@ def _sampled(sample: Sample, new: Draw, fill: Fill, sizes: list[int], units: lis
         inputs, options = sample.arguments(new, sizes)
     except ValueError:  # Not all sizes suit it, and a call with no arguments is skipped.
         return Case([], {})
-    if is_float(first := inputs[0]):
+    if inputs and is_float(first := inputs[0]):
         inputs[0] = new.operand(first.shape, parse_recipe(sample.axes)[0][1], values=fill(new.rng, first.shape))
     return Case(inputs, options, smaller)
 

@@ -114,7 +114,7 @@ class Lowered:
         return op.body(*args, **kwargs)
 
     def run(self, plan: Planner, options: tuple[Any, ...], out: Any, operands: Sequence[Any]) -> Any:
-        if Traced not in map(type, operands):
+        if operands and Traced not in map(type, operands):
             with tracing(None):
                 return run_anew(plan, options, out, operands)
         call, arrays = plan.prepare(options, operands)

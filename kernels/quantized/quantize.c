@@ -29,9 +29,12 @@ FC_INLINE float inverse_or_zero(float x) { return fabsf(x) < 0x1p-126f ? 0 : 1 /
 
 #define LEAST_F16 0x1p-24f
 
-// A subnormal f16 has few digits. Rounding a scale down to one would clip the block's extremes, or zero all of it.
-FC_INLINE uint16_t covering_f16(float scale) {
-    return to_f16(fabsf(scale) < 0x1p-14f ? copysignf(ceilf(fabsf(scale) / LEAST_F16) * LEAST_F16, scale) : scale);
+// A subnormal f16 has few digits, so the nearest may be 0, or cut over half a step off the extremes. Then the next is
+// taken.
+FC_INLINE uint16_t covering_f16(block_format f, float scale) {
+    const uint16_t nearest = to_f16(scale);
+    const float stored = fabsf(from_f16(nearest)), steps = (float)(1 << code_bits(f)) / (has_mins(f) ? 1 : 2);
+    return (uint16_t)(nearest + ((fabsf(scale) - stored) * steps > stored / 2));
 }
 
 FC_INLINE float top_code(block_format f) { return (float)((1 << code_bits(f)) - 1 - f.zero); }
@@ -140,8 +143,8 @@ static void store_scales(block_format f, const line *lines, plain_block *b) {
         if (fabsf(lines[g].slope) > fabsf(top.slope)) top.slope = lines[g].slope;
         if (lines[g].offset > top.offset) top.offset = lines[g].offset;
     }
-    b->d = covering_f16(top.slope / largest);
-    b->dmin = f.scales == NO_SCALES ? to_f16(-top.offset) : covering_f16(top.offset / high);
+    b->d = covering_f16(f, top.slope / largest);
+    b->dmin = f.scales == NO_SCALES ? to_f16(-top.offset) : covering_f16(f, top.offset / high);
     for (int g = 0; f.scales != NO_SCALES && g < groups_of(f); g++) {
         vreal steps = splat(lines[g].offset * inverse_or_zero(from_f16(b->dmin)));
         steps[0] = lines[g].slope * inverse_or_zero(from_f16(b->d));

@@ -5,6 +5,7 @@
 #include "kernels/reduce/axes.h"
 
 enum { DISTANCES, SQUARES, SUMS };
+enum { BLOCK_TERMS = 64 };
 
 typedef enum { FROM_FIRST, FINDING_MEANS, FROM_MEANS } pass;
 
@@ -67,6 +68,35 @@ static void add_row(const plan *job, int64_t offset, int64_t count, const real *
     }
 }
 
+// What the totals cannot hold stays in the block, for the next time.
+static void drain(real block[SUMS][TILE_COLUMNS], real totals[SUMS][TILE_COLUMNS], int64_t count) {
+    for (int sum = 0; sum < SUMS; sum++) {
+        for (int64_t at = 0; at < count; at++) {
+            const real total = totals[sum][at] + block[sum][at];
+            block[sum][at] = isfinite(total) ? block[sum][at] - (total - totals[sum][at]) : 0;
+            totals[sum][at] = total;
+        }
+    }
+}
+
+static void sum_item(const plan *job, const axes_item *item, const real *centres, real totals[SUMS][TILE_COLUMNS]) {
+    _Alignas(CACHE_LINE) real block[SUMS][TILE_COLUMNS];
+    for (int sum = 0; sum < SUMS; sum++)
+        for (int64_t at = 0; at < item->columns; at++) block[sum][at] = totals[sum][at] = 0;
+    int64_t added = 0;
+    stretches s;
+    for (first_stretch(&job->axes, item, &s); next_stretch(&job->axes, item, &s);) {
+        for (int64_t at = 0; at < s.steps; at += TILE_COLUMNS) {
+            if (job->axes.run > 1)
+                add_run(job, s.offset + at, min_i64(TILE_COLUMNS, s.steps - at), centres[0], block);
+            else
+                add_row(job, s.offset, item->columns, centres, block);
+            if (++added % BLOCK_TERMS == 0) drain(block, totals, item->columns);
+        }
+    }
+    drain(block, totals, item->columns);
+}
+
 FC_INLINE double *partial_sums(const plan *job, const axes_item *item, int64_t piece, int sum) {
     return job->axes.partial + (piece * SUMS + sum) * job->axes.outputs + item->output;
 }
@@ -78,13 +108,7 @@ static void sum_items(const void *context, int64_t begin, int64_t end, void *scr
         const axes_item item = axes_item_at(&job->axes, index);
         const size_t bytes = (size_t)item.columns * REAL_BYTES;
         read_centres(job, &item, centres);
-        for (int sum = 0; sum < SUMS; sum++) memset(sums[sum], 0, bytes);
-        stretches s;
-        for (first_stretch(&job->axes, &item, &s); next_stretch(&job->axes, &item, &s);) {
-            if (job->axes.run == 1) add_row(job, s.offset, item.columns, centres, sums);
-            for (int64_t at = 0; job->axes.run > 1 && at < s.steps; at += TILE_COLUMNS)
-                add_run(job, s.offset + at, min_i64(TILE_COLUMNS, s.steps - at), centres[0], sums);
-        }
+        sum_item(job, &item, centres, sums);
         if (job->axes.partial)
             for (int sum = 0; sum < SUMS; sum++) memcpy(partial_sums(job, &item, item.piece, sum), sums[sum], bytes);
         else

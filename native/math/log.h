@@ -68,22 +68,21 @@ FC_INLINE vreal logarithm(vreal x) {
     return join_log(split_log(x, LOG_LOWEST), splat(0));
 }
 
-// The logarithms of e and of 2 in some base, each as a high part and a low one. Any n times `two_high` is exact.
+// The logarithms of e and of 2 in some base. Each has a high part of few digits, and a small rest.
 typedef struct {
-    real e_high, e_low, two_high, two_low;
+    double e, e_high;
+    real two_high, two_low;
 } log_base;
 
-static const log_base BASE_TWO = {BY_TYPE(0x1.715476p+0f, 0x1.71547652b82fep+0),
-                                  BY_TYPE(0x1.4ae0cp-26f, 0x1.777d0ffda0d24p-56), 1, 0};
-static const log_base BASE_TEN = {
-    BY_TYPE(0x1.bcb7b2p-2f, 0x1.bcb7b1526e50ep-2), BY_TYPE(-0x1.5b235ep-27f, 0x1.95355baaafad3p-57),
-    BY_TYPE(0x1.344p-2f, 0x1.34413509f8p-2), BY_TYPE(0x1.3509f8p-18f, -0x1.80433b83b532ap-44)};
+static const log_base BASE_TWO = {1.44269504088896340736, 1.5, 1, 0};
+static const log_base BASE_TEN = {0.43429448190325182765, 0.5, BY_TYPE(0x1.344p-2f, 0x1.34413509f8p-2),
+                                  BY_TYPE(0x1.3509f8p-18f, -0x1.80433b83b532ap-44)};
 
 // Only the last sum rounds by much, so a power of the base gives its exponent exactly.
 FC_INLINE vreal join_log_in_base(log_parts parts, const log_base *base) {
-    vreal small = mul_add(parts.f, splat(base->e_low), parts.n * base->two_low);
-    small = mul_add(add_log_curve(parts.f, splat(0)), splat(base->e_high), small);
-    return mul_add(parts.n, splat(base->two_high), mul_add(parts.f, splat(base->e_high), small));
+    vreal small = mul_add(parts.f, splat((real)(base->e - base->e_high)), parts.n * base->two_low);
+    small = mul_add(add_log_curve(parts.f, splat(0)), splat((real)base->e), small);
+    return mul_add(parts.n, splat(base->two_high), mul_add(parts.f, splat((real)base->e_high), small));
 }
 
 FC_NOINLINE vreal log_in_base_anywhere(vreal x, const log_base *base) {

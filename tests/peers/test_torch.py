@@ -54,7 +54,7 @@ def test_attention_gradients_agree_with_autograd(dtype, torch):
     for options in option_sets(new, 4, 30, 110)[::5]:
         q, k, v, grad = (torch.from_numpy(x).double().requires_grad_() for x in arrays)
         ahead = torch.arange(110) - torch.arange(30)[:, None] - (0 if options["align"] == "top_left" else 80)
-        scores = q @ k.repeat_interleave(2, 1).mT * float(np.float32(10**-0.5))
+        scores = q @ k.repeat_interleave(2, 1).mT * 10**-0.5
         if options["softcap"]:
             scores = options["softcap"] * torch.tanh(scores / options["softcap"])
         if options["alibi_slopes"] is not None:

@@ -77,7 +77,7 @@ def _cast(call: Operands, *, saturate: Flag = True) -> Fields:
     return {"from": source, "to": target, "count": call.elements("input", ITEM_BYTES[source]), "saturate": saturate}
 
 
-@kernel("arange", routines.ARANGE, "out", keys("T", COUNTING_TYPES), name=None, max_ulp=0.5)
+@kernel("arange", routines.ARANGE, "out", keys("T T", COUNTING_TYPES), name=None, max_ulp=0.5)
 def _arange(call: Operands, start: Number = 0, step: Number = 1) -> Fields:
     return arange_fields(call.dtype, call.elements("out", ITEM_BYTES[call.dtype]), start, step)
 
