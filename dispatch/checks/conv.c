@@ -106,8 +106,8 @@ static int64_t check_pool(checker *c, const fc_max_pool_params *p) {
 }
 
 void fc_check_max_pool(checker *c, const fc_max_pool_params *p) {
-    REQUIRE(c, !p->channels || (p->channels > 0 && p->planes % p->channels == 0 && p->propagate_nan),
-            "interleaved channels must divide the planes, and propagate NaN");
+    REQUIRE(c, !p->channels || (p->channels > 0 && p->planes % p->channels == 0),
+            "interleaved channels must divide the planes");
     if (expect_buffers(c, 2)) expect_output(c, 1, check_pool(c, p), 0);
 }
 

@@ -10,7 +10,7 @@ from fuelcpu._core.dtypes import Array
 from fuelcpu._core.errors import FuelTypeError, FuelValueError
 from fuelcpu._core.geometry import Fields, Shape, activation_name
 from fuelcpu.ops._packed import PackedWeight
-from fuelcpu.ops._registry import OpDef, family
+from fuelcpu.ops._registry import family
 from fuelcpu.ops._runner import Call, Planner, run
 from fuelcpu.ops._samples import Sample
 from fuelcpu.ops._spec import Spec, propagates
@@ -160,6 +160,7 @@ def conv_transpose2d(
     dilation: Pair = 1,
     groups: int = 1,
     *,
+    activation: str | None = None,
     winograd: bool = True,
     out: Out = None,
 ) -> Array:
@@ -167,18 +168,8 @@ def conv_transpose2d(
 
     `output_padding` extends the bottom and right edges, by less than the stride or the dilation.
     """
-    options = (stride, padding, dilation, groups, output_padding, winograd, None)
+    options = (stride, padding, dilation, groups, output_padding, winograd, activation)
     return run(_transposed, options, out, x, _unpacked(weight), bias, None, None)
-
-
-def _general_transposed(
-    x: Operand, weight: Filters, bias: Operand | None, options: Any, activation: str | None
-) -> Array:
-    return run(_transposed, (*options, activation), None, x, _unpacked(weight), bias, None, None)
-
-
-TRANSPOSED = OpDef(_general_transposed, "convolution", name="conv_transpose2d")
-"""What the graph makes of a transposed convolution, so that it can give it an activation."""
 
 
 def _shape(name: str, value: Any) -> Shape:
@@ -243,36 +234,33 @@ def conv2d_backward_weight(
 
 
 @Planner("x")
-def _max_pool(x: Spec, nan: Any, *options: Any) -> Call:
+def _max_pool(x: Spec, nan: Any, channels_last: Any, *options: Any) -> Call:
     x.expect_rank(4)
-    fields = {"dtype": x.tag(), "propagate_nan": propagates(nan), **pool_fields(x.shape, *options)}
+    fields: Fields = {"dtype": x.tag(), "propagate_nan": propagates(nan)}
+    if scalars.flag("channels_last", channels_last):
+        images, height, width, channels = x.shape
+        fields |= {"channels": channels, **pool_fields((images, channels, height, width), *options)}
+        return Call(routines.MAX_POOL, fields, (images, *fields["pooled"], channels), x.dtype)
+    fields |= pool_fields(x.shape, *options)
     return Call(routines.MAX_POOL, fields, x.shape[:2] + fields["pooled"], x.dtype)
 
 
 @_op(Sample(_IMAGES, kernel=3, stride=2, padding=1), axes="bcyx", exact=True, costly=False)
 def max_pool2d(
-    x: Operand, kernel: Pair, stride: Pair | None = None, padding: Pair = 0, *, nan: str = "skip", out: Out = None
+    x: Operand,
+    kernel: Pair,
+    stride: Pair | None = None,
+    padding: Pair = 0,
+    *,
+    nan: str = "skip",
+    channels_last: bool = False,
+    out: Out = None,
 ) -> Array:
     """The largest number in each window of x `[n, c, h, w]`, or -inf. The stride defaults to the kernel.
 
-    NaN is skipped, unless `nan="propagate"`.
+    NaN is skipped, unless `nan="propagate"`. With `channels_last`, x and the result are `[n, h, w, c]`.
     """
-    return run(_max_pool, (nan, kernel, stride, padding), out, x)
-
-
-@Planner("x")
-def _max_pool_pixels(x: Spec, *options: Any) -> Call:
-    images, height, width, channels = x.shape
-    fields = {"dtype": x.tag(), "channels": channels, **pool_fields((images, channels, height, width), *options)}
-    return Call(routines.MAX_POOL, fields | {"propagate_nan": True}, (images, *fields["pooled"], channels), x.dtype)
-
-
-def _channels_last_max_pool(x: Operand, kernel: Pair, stride: Pair, padding: Pair) -> Array:
-    return run(_max_pool_pixels, (kernel, stride, padding), None, x)
-
-
-PIXELS_MAX_POOL = OpDef(_channels_last_max_pool, "convolution", name="max_pool2d", exact=True)
-"""For x `[n, h, w, c]`. It propagates NaN."""
+    return run(_max_pool, (nan, channels_last, kernel, stride, padding), out, x)
 
 
 @Planner("x grad")

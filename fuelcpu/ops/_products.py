@@ -12,10 +12,11 @@ from fuelcpu._core.dtypes import FLOATS, QUANTIZED_INPUTS, Array
 from fuelcpu._core.errors import FuelTypeError, FuelValueError
 from fuelcpu._core.geometry import Fields, Shape, activation_name, linear_fields, paired_batches
 from fuelcpu._core.weight_formats import FORMATS, QUANTIZABLE, Coding
+from fuelcpu.ops._formulas import binary, unary
 from fuelcpu.ops._move import select_along
 from fuelcpu.ops._packed import PackedWeight, Weight
 from fuelcpu.ops._quantized import QuantizedWeight
-from fuelcpu.ops._registry import OpDef, family
+from fuelcpu.ops._registry import family
 from fuelcpu.ops._runner import Call, Planner, intake, run
 from fuelcpu.ops._samples import Sample
 from fuelcpu.ops._spec import Spec, readable_strides, row_stride, vector_tag
@@ -30,7 +31,7 @@ _SQUARE = "m:m=768 k:k=768 n:n=768"
 def _matmul(
     a: Spec, b: Spec, bias: Spec | None, _: None, a_strides: Shape, b_strides: Shape, activation: Any = None
 ) -> Call:
-    tag = a.tag((*FLOATS, "i8", "u8") if bias is None else FLOATS)
+    tag = a.tag((*FLOATS, "i8", "u8") if bias is None and activation is None else FLOATS)
     b.expect_dtype_of(a)
     a.expect_rank(1, or_more=True)
     b.expect_rank(2 if bias else 1, or_more=True)
@@ -57,14 +58,17 @@ def _matmul(
     Sample(_SQUARE, "i8", arithmetic="int8", arrange=lambda *pair: [x.astype(np.int8).clip(-1, 1) for x in pair]),
     axes="*mk *kn",
 )
-def matmul(a: Operand, b: Operand, *, out: Out = None) -> Array:
-    """a @ b by NumPy's rules, for floats, int8 and uint8. A transposed view is read in place.
+def matmul(
+    a: Operand, b: Operand, *, bias: Operand | None = None, activation: str | None = None, out: Out = None
+) -> Array:
+    """activation(a @ b + bias) by NumPy's rules, for floats, int8 and uint8. A transposed view is read in place.
 
     A batch axis of a may also be a multiple of b's, as with GQA heads: neighbouring matrices of a then share one
     of b. An integer product is exact, and is clamped to its type once, at the end.
+    Only floats take an activation or a bias, which is `[n]` for b `[..., k, n]`.
     """
     a, b = intake("a", a), intake("b", b)
-    return run(_matmul, (a.strides, b.strides), out, a, b, None, None)
+    return run(_matmul, (a.strides, b.strides, activation), out, a, b, bias, None)
 
 
 @_op(Sample("m:m=16 k:k=2048 n:n=2048"), axes="*mk kn n")
@@ -74,20 +78,13 @@ def fused_linear(a: Operand, b: Operand, bias: Operand, *, out: Out = None) -> A
     return run(_matmul, (a.strides, b.strides), out, a, b, intake("bias", bias), None)
 
 
-def _general_product(a: Operand, b: Operand, bias: Operand | None = None, activation: str | None = None) -> Array:
-    a, b = intake("a", a), intake("b", b)
-    return run(_matmul, (a.strides, b.strides, activation), None, a, b, bias, None)
-
-
-PRODUCT = OpDef(_general_product, "products", name="matmul", key="linear")
-"""What the graph makes of the two above, so that it can give them a bias and an activation."""
-
-
-def _layer_fields(x: Spec, shape: Shape, bias: Spec | None, activation: Any) -> Fields:
+def _layer_fields(x: Spec, shape: Shape, bias: Spec | None, activation: Any, residual: Spec | None = None) -> Fields:
     """What `linear` checks and passes on whatever its weight is made of."""
     x.expect_rank(1, or_more=True)
     if x.shape[-1] != shape[1]:
         raise FuelValueError(f"x has shape {x.shape}, expected a last axis of {shape[1]} for w of shape {shape}")
+    if residual:
+        residual.expect_like(x._replace(shape=(*x.shape[:-1], shape[0])))
     return {
         "dtype": x.tag(),
         "bias_dtype": vector_tag(bias, x.tag(), shape[0]),
@@ -100,7 +97,7 @@ def _dense(
     x: Spec,
     w: Spec,
     bias: Spec | None,
-    _residual: Spec | None,
+    residual: Spec | None,
     coding: Coding | None,
     activation: Any,
     x_strides: Shape,
@@ -108,7 +105,7 @@ def _dense(
 ) -> Call:
     w = w._replace(shape=coding.shape) if coding else w
     w.expect_rank(2)
-    fields = _layer_fields(x, w.shape, bias, activation) | linear_fields(math.prod(x.shape[:-1]), *w.shape)
+    fields = _layer_fields(x, w.shape, bias, activation, residual) | linear_fields(math.prod(x.shape[:-1]), *w.shape)
     if coding and coding.format:
         fields |= {"dtype": x.tag(QUANTIZED_INPUTS), "b_dtype": coding.kind.element, "b_scale": coding.scale}
     else:
@@ -125,8 +122,11 @@ def _dense(
 def _plan_coded(x: Spec, *rest: Any) -> Call:
     coding, activation = rest[-2:]
     bias = rest[1 + len(coding.kind.extras) + coding.kind.takes_balance]
+    residual = rest[-3] if coding.kind.takes_residual else None
     x.tag(QUANTIZED_INPUTS)
-    fields = {**coding.fields(), **_layer_fields(x, coding.shape, bias, activation), "m": math.prod(x.shape[:-1])}
+    fields = (
+        coding.fields() | _layer_fields(x, coding.shape, bias, activation, residual) | {"m": math.prod(x.shape[:-1])}
+    )
     return Call(coding.kind.multiply, fields, (*x.shape[:-1], coding.shape[0]), x.dtype)
 
 
@@ -172,26 +172,44 @@ def _quantized_layer(format: str, use: str, rows: int) -> Sample:
 
 @_op(_layer("decode", 1, 2048, 4096, packs=True), _layer("prompt", 512, 576, 1536, packs=True), axes="*k nk")
 def linear(
-    x: Operand, w: Weight, bias: Operand | None = None, activation: str | None = None, *, out: Out = None
+    x: Operand,
+    w: Weight,
+    bias: Operand | None = None,
+    activation: str | None = None,
+    *,
+    residual: Operand | None = None,
+    out: Out = None,
 ) -> Array:
-    """activation(x @ w.T + bias), for x `[..., k]` and w `[n, k]`: an array, `PackedWeight` or `QuantizedWeight`.
+    """activation(x @ w.T + bias + residual), for x `[..., k]` and w `[n, k]`.
 
-    With f32 x, w and bias may be any narrower float. Sums are in f32, or f64 for f64.
+    w is an array, a `PackedWeight` or a `QuantizedWeight`. With f32 x, w and bias may be any narrower float.
+    Sums are in f32, or f64 for f64. `residual` has the result's shape and dtype, and is added as `add` would add it:
+    in a narrow type, to the rounded product.
     """
-    return _residual_layer(x, w, bias, None, activation, out=out)
+    if residual is None or _kernel_takes_residual(intake("x", x), w):
+        return _linear(x, w, bias, activation, residual, out)
+    return _add_and_activate(_linear(x, w, bias, None, None, None), residual, activation, out)
 
 
-def _residual_layer(
-    x: Operand, w: Weight, bias: Operand | None, residual: Operand | None, activation: str | None, *, out: Out = None
-) -> Array:
+def _linear(x: Any, w: Any, bias: Any, activation: Any, residual: Any, out: Any) -> Array:
     if isinstance(w, (PackedWeight, QuantizedWeight)):
         return _apply(x, w, bias, activation, out, residual)
     x, w = intake("x", x), intake("w", w)
     return run(_dense, (None, activation, x.strides, w.strides), out, x, w, bias, residual)
 
 
-RESIDUAL_LAYER = OpDef(_residual_layer, "products", name="linear")
-"""What the graph makes of `linear` and an `add` of the result's size. Its weight's format must take a residual."""
+def _kernel_takes_residual(x: Array, w: Any) -> bool:
+    """Kernels read a residual only in the working type, and not for every format."""
+    is_coded = isinstance(w, (PackedWeight, QuantizedWeight))
+    return x.dtype.itemsize >= 4 and (not is_coded or w._coding.kind.takes_residual)
+
+
+def _add_and_activate(y: Array, residual: Any, activation: Any, out: Any) -> Array:
+    residual, name = intake("residual", residual), activation_name(activation)
+    Spec("residual", residual.shape, residual.dtype).expect_like(Spec("x", y.shape, y.dtype))
+    if activation is None:
+        return binary("add", y, residual, out)
+    return unary(name, binary("add", y, residual, None), out)
 
 
 @Planner("x w scales? bias? ids")

@@ -99,12 +99,13 @@ def conv_transpose2d(
     dilation: Any = 1,
     groups: int = 1,
     *,
+    activation: str | None = None,
     winograd: bool = True,
 ) -> Any:
     x, weight = wide(x), wide(weight)
     size = (_pair(x.shape[2:]) - 1) * stride + _reach(weight.shape[2:], padding, dilation) + output_padding
     y = conv2d_backward_input(x, weight, (len(x), weight.shape[1] * groups, *size), stride, padding, dilation, groups)
-    return y if bias is None else y + wide(bias)[:, None, None]
+    return activated(y if bias is None else y + wide(bias)[:, None, None], activation)
 
 
 @op
@@ -119,7 +120,11 @@ def conv2d_backward_weight(
 
 
 @op
-def max_pool2d(x: Any, kernel: Any, stride: Any = None, padding: Any = 0, *, nan: str = "skip") -> Any:
+def max_pool2d(
+    x: Any, kernel: Any, stride: Any = None, padding: Any = 0, *, nan: str = "skip", channels_last: bool = False
+) -> Any:
+    if channels_last:
+        return np.moveaxis(max_pool2d(np.moveaxis(wide(x), -1, 1), kernel, stride, padding, nan=nan), 1, -1)
     x, stride = wide(x), kernel if stride is None else stride
     y = np.full((*x.shape[:2], *((x.shape[2:] - _reach(kernel, padding, 1)) // stride + 1)), -np.inf)
     for _, windows, pixels in _links(x.shape[2:], y.shape[2:], kernel, stride, padding, 1):

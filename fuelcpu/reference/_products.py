@@ -15,24 +15,25 @@ def pack(w: Any) -> Array:
 
 
 @op
-def matmul(a: Any, b: Any) -> Any:
+def matmul(a: Any, b: Any, *, bias: Any = None, activation: str | None = None) -> Any:
     dtype, a, b = plain(a).dtype, wide(a), wide(b)
     for axis in range(-min(a.ndim, b.ndim), -2):
         if a.shape[axis] > b.shape[axis] > 1:
             b = b.repeat(a.shape[axis] // b.shape[axis], axis)
-    # float64 holds any sum of byte products exactly.
-    return np.clip(a @ b, np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype) if dtype.char in "bB" else a @ b
+    if dtype.char in "bB":  # float64 holds any sum of byte products exactly.
+        return np.clip(a @ b, np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
+    return activated(a @ b if bias is None else a @ b + wide(bias), activation)
 
 
 @op
 def fused_linear(a: Any, b: Any, bias: Any) -> Any:
-    return matmul(a, b) + wide(bias)
+    return matmul(a, b, bias=bias)
 
 
 @op
-def linear(x: Any, w: Any, bias: Any = None, activation: str | None = None) -> Any:
+def linear(x: Any, w: Any, bias: Any = None, activation: str | None = None, *, residual: Any = None) -> Any:
     y = wide(x) @ wide(w).T + (0.0 if bias is None else wide(bias))
-    return activated(y, activation)
+    return activated(y if residual is None else y + wide(residual), activation)
 
 
 @op

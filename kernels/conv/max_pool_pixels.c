@@ -1,16 +1,17 @@
-// Max pooling of images whose pixels hold their channels together. It propagates NaN.
+// Max pooling of images whose pixels hold their channels together.
 #include "kernels/conv/max_pool.h"
 
 FC_INLINE void pool_pixel(fc_dtype dtype, const fc_max_pool_params *p, const void *corner, int64_t rows,
                           int64_t columns, void *out) {
     const int64_t channels = p->channels;
+    const bool propagates = p->propagate_nan;
     for (int64_t at = 0; at < channels; at += LANES) {
         const int64_t lanes = min_i64(LANES, channels - at);
         vreal top = splat(-INFINITY);
         for (int64_t row = 0; row < rows; row++) {
             for (int64_t column = 0; column < columns; column++) {
                 const vreal x = load_some(dtype, corner, (row * p->size[1] + column) * channels + at, lanes);
-                top = greater_keeping_nan(x, top);
+                top = propagates ? greater_keeping_nan(x, top) : greater_of(x, top);
             }
         }
         store_some(dtype, out, at, lanes, with_plain_nan(top));

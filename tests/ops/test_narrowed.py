@@ -1,4 +1,4 @@
-"""The private ops behind the PyTorch backend's `precision` and layouts."""
+"""The options and private weights behind the PyTorch backend's `precision` and layouts."""
 
 import itertools
 
@@ -8,10 +8,7 @@ import pytest
 import fuelcpu
 from fuelcpu import FuelError, ops, reference
 from fuelcpu._core.runtime import rounding_pays
-from fuelcpu.ops._attention import ROUNDING_ATTENTION
-from fuelcpu.ops._conv import PIXELS_MAX_POOL
 from fuelcpu.ops._packed import pack_for_rotation, pack_for_rounding
-from fuelcpu.ops._products import RESIDUAL_LAYER
 from tests.harness import FLOATS, Inputs, assert_close, assert_same_bits, guarded, poisoned, to_dtype, wide
 
 pytestmark = pytest.mark.emulated
@@ -40,10 +37,10 @@ def test_a_layer_rounds_its_input_where_that_pays(m, n, k, activation, every_lev
     new = Inputs("f32")
     x, w, bias, residual = guarded(new(m, k)), new(n, k, dtype="bf16"), guarded(new(n)), guarded(new(m, n))
     packed = pack_for_rounding(w)
-    got = on_any_threads(RESIDUAL_LAYER.body, x, packed, bias, residual, activation, like=residual)
+    got = on_any_threads(ops.linear, x, packed, bias, activation, residual=residual, like=residual)
     sums = reference.linear(rounded(x) if rounding_pays() else x, w.astype(np.float32), bias) + residual
     assert_close(got, getattr(reference, activation)(sums) if activation else sums, slack=32)
-    assert_same_bits(RESIDUAL_LAYER.body(x[-1:], packed, bias, residual[-1:], activation), got[-1:])
+    assert_same_bits(ops.linear(x[-1:], packed, bias, activation, residual=residual[-1:]), got[-1:])
 
 
 def test_experts_round_as_layers_do(every_level):
@@ -78,7 +75,7 @@ def test_a_layer_takes_a_residual_with_the_bits_of_an_add(m, n, k, format, every
     new = Inputs("f32")
     x, w, bias, residual = new(m, k), new(n, k), new(n), guarded(new(m, n))
     w = ops.pack(ops.quantize(w, format) if format else w)
-    got = on_any_threads(RESIDUAL_LAYER.body, x, w, bias, residual, "relu", like=residual)
+    got = on_any_threads(ops.linear, x, w, bias, "relu", residual=residual, like=residual)
     assert_same_bits(got, ops.relu(ops.add(ops.linear(x, w, bias), residual)))
 
 
@@ -141,7 +138,7 @@ def test_attention_that_rounds(queries, keys, d, dv, dtype, every_level):
         options = {"scale": None, "causal": causal, "align": "top_left", "mask": mask}
         expected, exact = reference.attention(q, k, v, **options), ops.attention(q, k, v, **options)
         assert_close(exact, expected, slack=32)
-        got = on_any_threads(ROUNDING_ATTENTION.body, q, k, v, **options, like=exact)
+        got = on_any_threads(ops.attention, q, k, v, **options, may_round=True, like=exact)
         if rounding_pays() and dtype != "f16" and queries > 16:
             assert np.abs(wide(got) - expected).max() < 0.04
             assert distance(got, expected) < 5e-3
@@ -156,11 +153,10 @@ def test_rounding_leaks_no_hidden_nan(spoiled, hidden, every_level):
     new = Inputs("f32")
     operands, mask = [new(1, 1, 140, 16) for _ in range(3)], np.ones((140, 140), bool)
     mask[:70, hidden] = False
-    options = (None, False, "top_left", mask)
-    clean = ROUNDING_ATTENTION.body(*operands, *options)
+    clean = ops.attention(*operands, mask=mask, may_round=True)
     assert distance(clean, reference.attention(*operands, mask=mask)) < 5e-3
     operands[spoiled][:, :, hidden] = np.nan
-    got = ROUNDING_ATTENTION.body(*operands, *options)
+    got = ops.attention(*operands, mask=mask, may_round=True)
     assert_same_bits(got[:, :, :70], clean[:, :, :70])
     assert np.isnan(got[:, :, 70:]).all()
 
@@ -168,7 +164,8 @@ def test_rounding_leaks_no_hidden_nan(spoiled, hidden, every_level):
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("channels", [0, 1, 19, 64])
 @pytest.mark.parametrize("window", [(3, 2, 1), ((2, 5), (1, 3), (0, 2)), (7, 7, 0)])
-def test_max_pool_with_channels_last(window, channels, dtype, isa):
+@pytest.mark.parametrize("nan", ["skip", "propagate"])
+def test_max_pool_with_channels_last(nan, window, channels, dtype, isa):
     x = Inputs(dtype).sparse_nan(2, channels, 9, 8)
-    got = PIXELS_MAX_POOL.body(guarded(np.moveaxis(x, 1, -1)), *window)
-    assert_close(np.moveaxis(got, -1, 1), reference.max_pool2d(x, *window, nan="propagate"))
+    got = ops.max_pool2d(guarded(np.moveaxis(x, 1, -1)), *window, nan=nan, channels_last=True)
+    assert_close(np.moveaxis(got, -1, 1), reference.max_pool2d(x, *window, nan=nan))
