@@ -12,11 +12,11 @@ from fuelcpu._core.dtypes import FLOATS, QUANTIZED_INPUTS, Array
 from fuelcpu._core.errors import FuelTypeError, FuelValueError
 from fuelcpu._core.geometry import Fields, Shape, activation_name, linear_fields, paired_batches
 from fuelcpu._core.weight_formats import FORMATS, QUANTIZABLE, Coding
-from fuelcpu.ops._formulas import binary, unary
+from fuelcpu.ops._formulas import binary
 from fuelcpu.ops._move import select_along
 from fuelcpu.ops._packed import PackedWeight, Weight
 from fuelcpu.ops._quantized import QuantizedWeight
-from fuelcpu.ops._registry import family
+from fuelcpu.ops._registry import OPS, family
 from fuelcpu.ops._runner import Call, Planner, intake, run
 from fuelcpu.ops._samples import Sample
 from fuelcpu.ops._spec import Spec, readable_strides, row_stride, vector_tag
@@ -205,11 +205,12 @@ def _kernel_takes_residual(x: Array, w: Any) -> bool:
 
 
 def _add_and_activate(y: Array, residual: Any, activation: Any, out: Any) -> Array:
-    residual, name = intake("residual", residual), activation_name(activation)
+    residual = intake("residual", residual)
     Spec("residual", residual.shape, residual.dtype).expect_like(Spec("x", y.shape, y.dtype))
     if activation is None:
         return binary("add", y, residual, out)
-    return unary(name, binary("add", y, residual, None), out)
+    activated: Array = OPS[activation_name(activation)].body(binary("add", y, residual, None), out=out)
+    return activated
 
 
 @Planner("x w scales? bias? ids")
