@@ -16,8 +16,6 @@ from fuelcpu.reference._common import rounding_errors
 class Profile:
     """With no liberty, this is "ieee": sums in the working type in any order, and library-grade functions."""
 
-    __module__ = "fuelcpu.check"
-
     flush_subnormals: bool = False
     truncating_accumulators: bool = False
     """They are still f32."""
@@ -102,6 +100,8 @@ class Budget(NamedTuple):
     """For what is honest but unlikely, such as an order of summation that groups like signs."""
     accumulator: Any = None
     """A narrower type than the working one, to test that as a cause."""
+    bf16_factors: bool = False
+    """The call itself lets the factors of its products be rounded to bf16."""
 
     @property
     def working(self) -> Any:
@@ -131,7 +131,9 @@ class Budget(NamedTuple):
 
     @property
     def cut(self) -> float:
-        """The relative error of a product of two TF32 operands."""
+        """The relative error of a product of two operands that are cut to TF32 or rounded to bf16."""
+        if self.bf16_factors:
+            return 2.0**-7
         return 2.0**-9 if self.profile.tf32 and self.dtype == np.float32 else 0.0
 
     def error(self, total: Sum) -> Any:

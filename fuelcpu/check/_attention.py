@@ -54,9 +54,12 @@ class _Attention:
         """The sums of p^2 times `values`."""
         return self.focus * ops.attention(self.q, self.k, values, **self.doubled)
 
+    def product_error(self, b: Budget, total: Sum) -> Any:
+        return b._replace(bf16_factors=bool(self.given.get("may_round"))).product_error(total)
+
     def score_error(self, b: Budget) -> Any:
         d = self.q.shape[-1]
-        dot = b.product_error(Sum(d, np.sqrt(d) * self.spread, self.score + 2 * self.spread))
+        dot = self.product_error(b, Sum(d, np.sqrt(d) * self.spread, self.score + 2 * self.spread))
         # The few roundings of a peaked row are bounded, where many add up to a normal distribution's tail.
         narrow = np.minimum(1.4 * np.sqrt(1 + 1 / self.focus), 3) * b.h * np.hypot(self.score, self.spread)
         return dot + narrow + b.u * (8 + 2 * self.score + 3 * self.distance)
@@ -99,12 +102,11 @@ def _forward(given: Arguments) -> list[Expectation]:
     length = np.linalg.norm(a.v[:, :, : a.keys], axis=2, keepdims=True).repeat(a.group, 1)
 
     def allowance(b: Budget) -> Any:
-        total = Sum(
-            a.count, np.minimum(largest, np.sqrt(a.count) * spread) if b.lenient or b.cut else largest, size + spread
-        )
+        needs_tight_bound = b.lenient or b.cut or given.get("may_round")
+        magnitude = np.minimum(largest, np.sqrt(a.count) * spread) if needs_tight_bound else largest
         # However wrong its probabilities, a row stays among the values.
         swayed = np.minimum(swing(b, 1.5 * a.score_error(b)) * scatter, 2 * largest)
-        error = b.product_error(total) + swayed + size * (a.sum_error(b) + b.h)
+        error = a.product_error(b, Sum(a.count, magnitude, size + spread)) + swayed + size * (a.sum_error(b) + b.h)
         if not b.h:
             return error
         # Subnormal probabilities err independently, except that equal ones round alike.

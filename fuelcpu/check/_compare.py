@@ -18,7 +18,6 @@ from fuelcpu.check._report import Report
 class Mismatch(FuelError, AssertionError):
     """What `assert_matches` and `assert_function` raise. `report` has the details."""
 
-    __module__ = "fuelcpu.check"
     report: Report
 
 
@@ -69,7 +68,7 @@ def compare_given(given: Arguments, got: Any, profile: str | Profile) -> Report:
         suspects: dict[int, Any] = {}
         for piece in pieces(given, sum(x.size for x in arrays), 2 * data_bytes([*given.values(), *arrays])):
             suspects |= _judge_piece(piece, results, budget)
-        axes_of = given.op if given.get("layout") is None else ""
+        axes_of = given.op if given.get("layout") is None and not given.get("channels_last") else ""
         report = max((result.finished(axes_of) for result in results), key=severity)
         if report.output in suspects and (found := results[report.output].decisive) and not found.scores.holds:
             (piece, expected), whole = suspects[report.output], arrays[report.output]

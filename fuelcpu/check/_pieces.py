@@ -76,8 +76,10 @@ def _cuts(given: Arguments, shapes: dict[str, Any]) -> Iterator[_Cut]:
     elif definition.family == "rows" and op != "cross_entropy" and "positions" not in shapes:
         yield from _broadcast_cuts(shapes, range(-rank, -1))
     elif op == "linear":
-        yield _Cut(shapes["w"][0], -1, {"w": 0} | bias)
-        yield from _broadcast_cuts({first: shape}, range(-len(shape), -1))
+        yield _Cut(shapes["w"][0], -1, {"w": 0} | bias | ({"residual": -1} if "residual" in shapes else {}))
+        yield from _broadcast_cuts(
+            {name: shapes[name] for name in shapes.keys() & {"x", "residual"}}, range(-len(shape), -1)
+        )
     elif op in ("matmul", "fused_linear") and min(len(shape), len(shapes["b"])) > 1:
         yield from [_Cut(shape[-2], -2, {"a": -2}), _Cut(shapes["b"][-1], -1, {"b": -1} | bias)]
         yield from _broadcast_cuts(shapes, range(-rank, -2))

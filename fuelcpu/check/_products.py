@@ -16,7 +16,7 @@ from fuelcpu._core.conv_geometry import parse_layout
 from fuelcpu._core.dtypes import Array
 from fuelcpu._core.weight_formats import FORMATS, WHOLE_ROW
 from fuelcpu.check._arguments import Arguments, finite, is_float, rule, wide
-from fuelcpu.check._arithmetic import Budget, Expectation, Sum
+from fuelcpu.check._arithmetic import Budget, Expectation, Sum, ulp
 from fuelcpu.check._elementwise import activation_error
 
 Terms = Callable[[tuple[int, ...]], Array]
@@ -53,10 +53,16 @@ def _bilinear(
             else wide(bias).reshape(-1, *[1] * (-1 - bias_axis))
         )
         sums, magnitude, reach = sums + bias, magnitude + np.abs(bias), reach + np.abs(bias)
+    rounded: list[Array] = []  # The sums that the op itself may round to a narrow type on its way.
+    if given.get("residual") is not None:
+        before, residual = sums, wide(given["residual"])
+        sums, magnitude, reach = sums + residual, magnitude + np.abs(residual), reach + np.abs(residual)
+        if given.dtype.itemsize < 4:
+            rounded = [before, sums] if activation else [before]
     value, total = getattr(ops, activation)(sums) if activation else sums, Sum(max(count, 2), magnitude, reach)
 
     def allowance(b: Budget) -> Any:
-        error = b.product_error(total) + extra(b)
+        error = b.product_error(total) + extra(b) + sum(ulp(finite(x), given.dtype) for x in rounded)
         if b.h and (activation or bias is not None):
             error = error + 2 * b.h * (np.abs(sums) + (0 if bias is None else np.abs(bias)))
         return 1.13 * error + activation_error(b, activation, sums, value) if activation else error

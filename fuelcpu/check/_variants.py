@@ -33,7 +33,7 @@ def variants(given: Arguments) -> Iterator[tuple[str, Arguments]]:
         yield "swapped operands", given.changed(gate=given["up"], up=given["gate"])
     if given.op.endswith("_norm") and given.get("weight") is not None:
         yield "a missing weight", given.changed(weight=None)
-    if given.op == "add_layer_norm":
+    if given.get("residual") is not None:
         yield "a missing residual", given.changed(residual=np.zeros_like(given["residual"]))
     if given.op == "rms_norm":
         yield "a mean that was taken out, as in layer_norm", given.changed("layer_norm")
