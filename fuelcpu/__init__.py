@@ -1,11 +1,11 @@
 """Fast, portable CPU kernels for machine learning. The array functions are in `fuelcpu.ops`."""
 
-import sys as _sys
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
 from fuelcpu import ops
+from fuelcpu._core import pickled_names as _pickled_names
 from fuelcpu._core import pool_control as _pool_control
 from fuelcpu._core.errors import FuelError, FuelIndexError, FuelMemoryError, FuelTypeError, FuelValueError
 from fuelcpu._core.interop import to_torch
@@ -40,11 +40,8 @@ __all__ = [
 ]
 
 _pool_control.register_when_imported()
-
-# Pickles from version 0.1.0 know these modules by their earlier names.
-for _name in ("conv_geometry", "interop", "layout", "runtime"):
-    _sys.modules[f"fuelcpu._{_name}"] = _earlier = type(_sys)(f"fuelcpu._{_name}")
-    vars(_earlier)["__getattr__"] = lambda name, core=f"fuelcpu._core.{_name}": getattr(_import_module(core), name)
+_pickled_names.publish(__name__, globals().keys() & __all__)
+_pickled_names.forward_moved_modules()
 
 
 def __getattr__(name: str) -> _Any:
@@ -52,7 +49,9 @@ def __getattr__(name: str) -> _Any:
     if name == "compile":
         return _import_module("fuelcpu.graph").compile
     if name == "load_weights":
-        return _import_module("fuelcpu._loading").load_weights
+        globals()[name] = _import_module("fuelcpu._loading").load_weights
+        _pickled_names.publish(__name__, [name])
+        return globals()[name]
     if name in ("check", "graph", "pool", "bench", "byte_kernels", "dispatch", "pbp", "reference", "torch"):
         return _import_module(f"fuelcpu.{name}")
     raise AttributeError(f"module 'fuelcpu' has no attribute {name!r}")

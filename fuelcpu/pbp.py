@@ -18,6 +18,7 @@ from fuelcpu._core.conv_geometry import (
 )
 from fuelcpu._core.errors import FuelValueError, blaming
 from fuelcpu._core.geometry import Shape
+from fuelcpu._core.pickled_names import publish
 from fuelcpu.ops._registry import OpDef
 from fuelcpu.ops._runner import Call, Planner, destination, intake, run
 from fuelcpu.ops._spec import Spec
@@ -141,3 +142,6 @@ def conv2d_pbp_fb01_io01_01bf_kernel_experimental_1(
     """The same in `out` (H_out, W_out, N, C_out), from img (C_in, N, H, W) and filter (C_in, C_out, H_f, W_f)."""
     op = "conv2d_pbp_fb01_io01_01bf_kernel_experimental_1"
     return _checked(op, img, filter, out, (padding, stride, rhs_dilation), keywords | {"groups": groups})
+
+
+publish(__name__, __all__)

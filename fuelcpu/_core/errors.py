@@ -4,31 +4,21 @@
 class FuelError(Exception):
     """Base of every error that fuelcpu raises."""
 
-    __module__ = "fuelcpu"
-
 
 class FuelValueError(FuelError, ValueError):
     """A wrong shape, size or range."""
-
-    __module__ = "fuelcpu"
 
 
 class FuelTypeError(FuelError, TypeError):
     """A wrong dtype, or an argument of the wrong kind."""
 
-    __module__ = "fuelcpu"
-
 
 class FuelIndexError(FuelError, IndexError):
     """An index outside its axis."""
 
-    __module__ = "fuelcpu"
-
 
 class FuelMemoryError(FuelError, MemoryError):
     """Memory that could not be allocated."""
-
-    __module__ = "fuelcpu"
 
 
 def blame(op: str, error: FuelError) -> None:

@@ -14,8 +14,6 @@ from fuelcpu._core.geometry import Shape, dense_strides
 class Layout:
     """A shape, signed strides and a start offset, the last two in elements. Strides default to row-major."""
 
-    __module__ = "fuelcpu.dispatch"
-
     shape: Shape
     strides: Shape
     offset: int

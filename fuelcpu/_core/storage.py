@@ -71,7 +71,6 @@ class CpuStorageBytes:
     its storage has been cloned.
     """
 
-    __module__ = "fuelcpu"
     __slots__ = ("__weakref__", "_allocation")
     _allocation: _Allocation
 

@@ -1,5 +1,6 @@
 """Says whether a device's output is right, with an allowance derived for each element. See docs/checking.md."""
 
+from fuelcpu._core.pickled_names import publish as _publish
 from fuelcpu.check._arithmetic import Profile
 from fuelcpu.check._audit import Audit, audit_torch
 from fuelcpu.check._command import main
@@ -22,3 +23,5 @@ __all__ = [
     "main",
     "replay",
 ]
+
+_publish(__name__, __all__)

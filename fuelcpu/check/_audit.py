@@ -18,8 +18,6 @@ from fuelcpu.check._report import Report
 class Audit:
     """What `audit_torch` found. `checked` and `unchecked` count calls by PyTorch's name for the op."""
 
-    __module__ = "fuelcpu.check"
-
     def __init__(self, profile: Profile | None) -> None:
         self._profile = profile
         self.checked: Counter[str] = Counter()

@@ -57,8 +57,6 @@ def _for_json(value: Any) -> Any:
 class Report:
     """It is true if the verdict is "pass". A ratio is an error, less its last rounding, over its allowance."""
 
-    __module__ = "fuelcpu.check"
-
     op: str
     verdict: str
     profile: str

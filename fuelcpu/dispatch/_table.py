@@ -34,8 +34,6 @@ _BUILT_IN = {kernel.op: kernel for kernel in KERNELS if kernel.keys}
 class NoBackendForOp(FuelError, LookupError):
     """The table has no such key. It holds the `op` and `dtypes` asked for, and the `backends` and `keys` that exist."""
 
-    __module__ = "fuelcpu.dispatch"
-
     def __init__(self, op: str, dtypes: Sequence[str], backends: Sequence[str], keys: Sequence[TableKey]) -> None:
         self.op, self.dtypes, self.backends, self.keys = op, tuple(dtypes), tuple(backends), tuple(keys)
         near = [f"{list(dtypes)} on {backend}" for name, dtypes, backend in keys if name == op]

@@ -3,6 +3,7 @@
 import sys as _sys
 import typing as _typing
 
+from fuelcpu._core.pickled_names import publish as _publish
 from fuelcpu.ops import (  # noqa: F401
     _attention,
     _channels,
@@ -43,3 +44,4 @@ if _typing.TYPE_CHECKING:
 else:
     __all__ = sorted(_registry.OPS)
     globals().update({name: getattr(_sys.modules[op.body.__module__], name) for name, op in _registry.OPS.items()})
+    _publish(__name__, __all__)

@@ -111,7 +111,6 @@ class PackedWeight:
     Its pickle holds the plain weight, so it loads on a machine with another instruction set.
     """
 
-    __module__ = "fuelcpu"
     __slots__ = ("__weakref__", "_coding", "_parts")
     _coding: Coding
     _parts: tuple[Array, ...]

@@ -61,7 +61,6 @@ class QuantizedWeight:
     `ops.quantize` and the class methods make one.
     """
 
-    __module__ = "fuelcpu"
     __slots__ = ("__weakref__", "_coding", "_parts")
     _coding: Coding
     _parts: tuple[Array, ...]

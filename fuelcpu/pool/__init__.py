@@ -1,5 +1,6 @@
 """Encodes, validates and executes the 64-byte batch-norm bundles of AWS NeuronCores. See docs/pool.md."""
 
+from fuelcpu._core.pickled_names import publish as _publish
 from fuelcpu.pool._assembly import assemble, disassemble
 from fuelcpu.pool._batch_norm import batch_norm, batch_norm_backward
 from fuelcpu.pool._bundles import (
@@ -19,7 +20,7 @@ from fuelcpu.pool._command import main
 from fuelcpu.pool._emitter import COLLECT_OPCODES, GENERATE_ISACODE, RUN_ISA_CHECKS, Coefficient, Emitter, Mode, Tensor
 from fuelcpu.pool._engine import Engine
 from fuelcpu.pool._fields import BundleError, Descriptor, Dtype
-from fuelcpu.pool._memory import address, through_register
+from fuelcpu.pool._memory import Memory, address, through_register  # noqa: F401
 from fuelcpu.pool._rules import validate
 
 __all__ = [
@@ -28,3 +29,5 @@ __all__ = [
     "ParamLoad2", "Stats", "Tensor", "TransposeStats", "address", "assemble", "batch_norm", "batch_norm_backward",
     "decode", "decode_program", "disassemble", "main", "through_register", "validate",
 ]  # fmt: skip
+
+_publish(__name__, [*__all__, "Memory"])  # An engine's pickle names its memories.

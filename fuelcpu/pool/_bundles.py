@@ -18,7 +18,6 @@ def _at(place: Integer, default: Any = MISSING) -> Any:
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 def _format(kind: Any) -> Any:
-    kind.__module__ = "fuelcpu.pool"
     if "opcode" in vars(kind):
         OPCODES[kind.opcode] = kind
     return dataclass(frozen=True, kw_only=True, eq=False)(kind)

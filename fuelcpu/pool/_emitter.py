@@ -103,8 +103,6 @@ def _build(kind: type[Bundle], **given: Any) -> Bundle:
 class Emitter:
     """Collects instructions. One that is refused leaves nothing behind."""
 
-    __module__ = "fuelcpu.pool"
-
     def __init__(self, arch: int = 30, mode: Mode = GENERATE_ISACODE) -> None:
         with blaming("Emitter"):
             memories(arch)

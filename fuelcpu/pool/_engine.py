@@ -28,8 +28,6 @@ class Engine:
     `sbuf` and `psum` hold each partition's usable bytes, end to end. Level 50 has an empty `psum`.
     """
 
-    __module__ = "fuelcpu.pool"
-
     def __init__(self, arch: int = 30) -> None:
         with blaming("Engine"):
             self._memories = memories(arch)

@@ -14,8 +14,6 @@ from fuelcpu._core.errors import FuelTypeError, FuelValueError
 class BundleError(FuelValueError):
     """Bundle number `index` breaks `rule` in `field`. A bundle by itself has index 0."""
 
-    __module__ = "fuelcpu.pool"
-
     def __init__(self, rule: str, field: str, detail: str, index: int = 0) -> None:
         super().__init__(f"bundle {index}: {rule}: {field} {detail}")
         self.rule, self.field, self.detail, self.index = rule, field, detail, index

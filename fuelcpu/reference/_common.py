@@ -81,6 +81,7 @@ OPS: dict[str, Callable[..., Any]] = {}
 
 
 def exported(function: Callable[..., Array]) -> Callable[..., Array]:
+    function.__module__ = "fuelcpu.reference"  # Pickles name it.
     OPS[function.__name__] = function
     return function
 
