@@ -1,4 +1,4 @@
-"""What was released keeps working. `public_names.txt` only grows: run this file at a release, to add what is new."""
+"""A program that follows the manual keeps working. Run this file at a release, to pin the names that it newly shows."""
 
 import enum
 import importlib
@@ -7,8 +7,26 @@ import itertools
 import re
 from pathlib import Path
 
+import pytest
+
 PINNED = Path(__file__).with_name("public_names.txt")
-MODULES = ["", ".ops", ".reference", ".dispatch", ".graph", ".check", ".pool", ".pbp", ".bench", ".byte_kernels"]
+ROOT = Path(__file__).parents[1]
+# Each module, with the pages of the manual that describe it.
+PAGES = {
+    "fuelcpu": "ops weights compile byte-kernels",
+    "fuelcpu.ops": "ops weights",
+    "fuelcpu.reference": "ops weights",
+    "fuelcpu.byte_kernels": "byte-kernels",
+    "fuelcpu.dispatch": "byte-kernels",
+    "fuelcpu.graph": "compile",
+    "fuelcpu.check": "checking",
+    "fuelcpu.pool": "pool",
+    "fuelcpu.pbp": "ops",
+    "fuelcpu.torch": "pytorch",
+}
+each_module = pytest.mark.parametrize(
+    "module", [pytest.param(name, marks=[pytest.mark.peers] * (name == "fuelcpu.torch")) for name in PAGES]
+)
 
 
 def parameters(value):
@@ -29,18 +47,42 @@ def members(name, value):
         yield from ((f"{name}.{key}", parameters(getattr(value, key))) for key in own if not key.startswith("_"))
 
 
-def public_names():
-    modules = [importlib.import_module(f"fuelcpu{suffix}") for suffix in MODULES]
-    return dict(
-        entry
-        for module in modules
-        for name in module.__all__
-        for entry in members(f"{module.__name__}.{name}".removeprefix("fuelcpu."), getattr(module, name))
-    )
+def public_names(module):
+    imported = importlib.import_module(module)
+    return dict(entry for name in imported.__all__ for entry in members(name, getattr(imported, name)))
 
 
-def pinned_names():
-    return dict(re.fullmatch(r"([\w.]+)(.*)", line).groups() for line in PINNED.read_text().splitlines())
+def code_in_manual(module):
+    pages = [ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in PAGES[module].split())]
+    return " ".join(re.findall(r"```.*?```|`[^`]*`", "".join(page.read_text("utf-8") for page in pages), re.DOTALL))
+
+
+def byte_kernel_pattern(code):
+    """From spellings like `{add,sub}_T`, `cast_{from}_to_{to}` and `..._backward_T`, which extends the one before."""
+    code = re.sub(r"`(\S+)_T` `\.\.\.", r"`\1_T` `\1", code)
+    pattern = "|".join(re.findall(r"`([\w{},]*_[\w{},]+)`", code))
+    pattern = re.sub(r"\{[a-z]+\}", r"\\w+", pattern).translate(str.maketrans("{,}", "(|)"))
+    return pattern.replace("_T", "_(f32|f64|bf16|f16|f8e4m3)")
+
+
+def shown_names(module):
+    """A class has parameters only if the manual calls it, and all the members of an enum that it names."""
+    code, names = code_in_manual(module), public_names(module)
+    if module == "fuelcpu.byte_kernels":
+        pattern = byte_kernel_pattern(code)
+        return {name: text for name, text in names.items() if re.fullmatch(pattern, name)}
+    words, imported = set(re.findall(r"\b\w+\b(?!=)", code)), importlib.import_module(module)
+    enums = {name for name in words if isinstance(vars(imported).get(name), enum.EnumType)}
+    is_constructed = {name: f"{name}(" in code for name in names if inspect.isclass(vars(imported).get(name))}
+    return {
+        name: text if is_constructed.get(name, True) else ""
+        for name, text in names.items()
+        if name.rpartition(".")[2] in words or name.partition(".")[0] in enums
+    }
+
+
+def pinned_names(module):
+    return dict(re.findall(rf"^{module}:([\w.]+)(.*)", PINNED.read_text(), re.MULTILINE))
 
 
 def still_takes(old, new):
@@ -55,9 +97,16 @@ def still_takes(old, new):
     return new[: len(positional)] == positional and {*old} <= {*new} and all("=" in x or x[0] == "*" for x in added)
 
 
-def test_every_released_name_keeps_its_parameters():
-    now = public_names()
-    assert [name for name, old in pinned_names().items() if name not in now or not still_takes(old, now[name])] == []
+@each_module
+def test_every_pinned_name_keeps_its_parameters(module):
+    now, pinned = public_names(module), pinned_names(module)
+    assert pinned
+    assert [name for name, old in pinned.items() if name not in now or (old and not still_takes(old, now[name]))] == []
+
+
+@each_module
+def test_only_what_the_manual_shows_is_pinned(module):
+    assert pinned_names(module).keys() - shown_names(module).keys() == set()
 
 
 def test_a_change_that_breaks_a_call_is_noticed():
@@ -73,4 +122,7 @@ def test_a_change_that_breaks_a_call_is_noticed():
 
 
 if __name__ == "__main__":
-    PINNED.write_text("".join(f"{name}{text}\n" for name, text in sorted((public_names() | pinned_names()).items())))
+    pins = {module: shown_names(module) | pinned_names(module) for module in PAGES}
+    PINNED.write_text(
+        "".join(sorted(f"{module}:{name}{text}\n" for module in pins for name, text in pins[module].items()))
+    )
