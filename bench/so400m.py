@@ -67,7 +67,7 @@ def prepare(contender: str, folder: str, batch: int, size: int, threads: int) ->
         return lambda: session.run(None, {"pixels": x})[1], ""
     fuelcpu.set_num_threads(threads)
     tower = siglip.Tower(dict(np.load(f"{folder}/weights.npz")), "", HEADS, contender.split()[1], FP8_SCALE)
-    plan = fuelcpu.compile(tower.embed_images, fuse="unfused" not in contender).plan(x)
+    plan = fuelcpu.compile(tower.embed_images, fuse="unfused" not in contender, pure=True).plan(x)
     return partial(plan, x), f"{terminal.size(plan.arena_bytes)} for {terminal.size(plan.peak_live_bytes)}"
 
 

@@ -64,10 +64,10 @@ static PyObject *invoke(PyObject *module, PyObject *const *arguments, Py_ssize_t
     return Py_None;
 }
 
-// replay(program, times, *bases) gives None, or (step, status, operand, message). A base is an array's first
+// replay(segment, times, *bases) gives None, or (step, status, operand, message). A base is an array's first
 // element or an address, and the caller vouches for the sizes and strides.
 static PyObject *replay(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
-    if (count < 2) return PyErr_Format(PyExc_TypeError, "replay needs a program and times");
+    if (count < 2) return PyErr_Format(PyExc_TypeError, "replay needs a segment and times");
     Py_buffer *views = PyMem_Calloc((size_t)count, sizeof *views + sizeof(void *));
     if (!views) return PyErr_NoMemory();
     void **addresses = (void **)(views + count);
@@ -102,7 +102,6 @@ static PyMethodDef functions[] = {
     {"run", (PyCFunction)(void (*)(void))fc_run, METH_FASTCALL, NULL},
     {"know_runner", fc_know_runner, METH_VARARGS, NULL},
     {"span_of", fc_span_of, METH_O, NULL},
-    {"set_allocator", fc_set_allocator, METH_O, NULL},
     {"array_of_capsule", fc_array_of_capsule, METH_VARARGS, NULL},
     {"know_tensors", fc_know_tensors, METH_VARARGS, NULL},
     {"array_or_itself", array_or_itself, METH_O, NULL},

@@ -9,25 +9,32 @@
 
 enum { USER_ROUTINE = -1, MOST_PATCHED_BYTES = 2048 };
 
-// fuelcpu/graph/_program.py writes a program: the number of nodes, the address of each one's lowering, and then the
-// values of each in turn.
+// fuelcpu/_compiler/encode.py writes a program, as one block of 64-bit words that may be copied anywhere. A segment of
+// it is the number of its nodes, and then for each node the distance in words from there to its lowering, and its
+// values.
 typedef struct {
     int64_t base, offset; // base 0 is address 0
 } value;
 
-// fuelcpu/graph/_lowering.py writes the rest, which alike nodes share. A lowering is followed by its steps, and a step
-// by its operands and its patches.
+// Nodes that are alike share a lowering. It is followed by its steps, and a step by its parameters, its patches and
+// its operands.
 typedef struct {
     int64_t values, steps;
 } lowering;
 
 typedef struct {
-    int64_t routine, operands, patches, params_bytes, params;
+    int64_t routine, operands, patches, params_bytes;
 } step;
 
 typedef struct {
-    int64_t slot, offset, bytes, view; // slot -1 is address 0
+    int64_t slot, offset; // slot -1 is address 0
 } place;
+
+// A dense one has a rank of 0. Any other is followed by its shape and its strides.
+typedef struct {
+    place start;
+    int64_t bytes, item_bytes, rank;
+} operand;
 
 typedef struct {
     const value *values;
@@ -61,13 +68,19 @@ static fc_status call_user(const user_params *p, const fc_buffer *buffers, int64
     return returned ? fc_fail(error, FC_BAD_VALUE, -1, "the kernel returned %d, expected 0", (int)returned) : FC_OK;
 }
 
-static fc_status run_step(const step *s, memory m, fc_buffer *buffers, fc_error *error) {
-    const place *operands = (const place *)(s + 1);
-    const patch *patches = (const patch *)(operands + s->operands);
-    const void *params = (const void *)(uintptr_t)s->params;
-    for (int64_t at = 0; at < s->operands; at++)
-        buffers[at] = (fc_buffer){address_of(&operands[at], m), operands[at].bytes,
-                                  (const fc_view *)(uintptr_t)operands[at].view};
+// Leaves `*next` at the step after it.
+static fc_status run_step(const step **next, memory m, fc_buffer *buffers, fc_view *views, fc_error *error) {
+    const step *s = *next;
+    const void *params = s + 1;
+    const patch *patches = (const patch *)((const int64_t *)params + ceil_div(s->params_bytes, 8));
+    const operand *x = (const operand *)(patches + s->patches);
+    for (int64_t at = 0; at < s->operands; at++) {
+        const int64_t *shape = (const int64_t *)(x + 1);
+        views[at] = (fc_view){x->rank, x->item_bytes, shape, shape + x->rank};
+        buffers[at] = (fc_buffer){address_of(&x->start, m), x->bytes, x->rank ? &views[at] : NULL};
+        x = (const operand *)(shape + 2 * x->rank);
+    }
+    *next = (const step *)x;
     if (s->routine == USER_ROUTINE) return call_user(params, buffers, s->operands, error);
 
     int64_t patched[MOST_PATCHED_BYTES / 8];
@@ -84,24 +97,32 @@ static int64_t nanoseconds(void) {
     return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-int64_t fc_replay(const int64_t *program, void *const *bases, int64_t *times, fc_error *error) {
-    memory m = {(const value *)(program + 1 + program[0]), bases};
+static fc_status run_step_of_many_operands(const step **next, memory m, fc_error *error) {
+    const int64_t count = (*next)->operands;
+    fc_buffer *buffers = malloc((size_t)count * (sizeof(fc_buffer) + sizeof(fc_view)));
+    if (!buffers) return fc_fail(error, FC_NO_MEMORY, -1, "out of memory");
+    const fc_status status = run_step(next, m, buffers, (fc_view *)(buffers + count), error);
+    free(buffers);
+    return status;
+}
+
+int64_t fc_replay(const int64_t *segment, void *const *bases, int64_t *times, fc_error *error) {
+    const int64_t *node = segment + 1;
     int64_t index = 0;
-    for (int64_t node = 1; node <= program[0]; node++) {
-        const lowering *lowered = (const lowering *)(uintptr_t)program[node];
+    for (int64_t nodes = segment[0]; nodes > 0; nodes--) {
+        const lowering *lowered = (const lowering *)(node + node[0]);
+        const memory m = {(const value *)(node + 1), bases};
         const step *s = (const step *)(lowered + 1);
         for (int64_t left = lowered->steps; left > 0; left--, index++) {
             if (fc_interrupted()) return index << 8 | FC_INTERRUPTED;
             if (times) times[index] = nanoseconds();
-            fc_buffer few[FC_MAX_BUFFERS];
-            fc_buffer *buffers = s->operands > FC_MAX_BUFFERS ? malloc((size_t)s->operands * sizeof *buffers) : few;
-            fc_status status =
-                buffers ? run_step(s, m, buffers, error) : fc_fail(error, FC_NO_MEMORY, -1, "out of memory");
-            if (buffers != few) free(buffers);
+            fc_buffer buffers[FC_MAX_BUFFERS];
+            fc_view views[FC_MAX_BUFFERS];
+            const fc_status status = s->operands > FC_MAX_BUFFERS ? run_step_of_many_operands(&s, m, error)
+                                                                  : run_step(&s, m, buffers, views, error);
             if (status) return index << 8 | status;
-            s = (const step *)((const patch *)((const place *)(s + 1) + s->operands) + s->patches);
         }
-        m.values += lowered->values;
+        node = (const int64_t *)(m.values + lowered->values);
     }
     if (times) times[index] = nanoseconds();
     return 0;

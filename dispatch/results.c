@@ -94,17 +94,3 @@ PyObject *fc_recycled_empty(PyObject *module, PyObject *arguments) {
     Py_DECREF(previous);
     return array;
 }
-
-static void *zeroed(void *context, size_t count, size_t size) { return calloc(count, size); }
-static void *zeroed_bytes(void *context, size_t bytes) { return calloc(1, bytes); }
-static void *resize_plainly(void *context, void *data, size_t bytes) { return realloc(data, bytes); }
-static void release_plainly(void *context, void *data, size_t bytes) { free(data); }
-
-PyObject *fc_set_allocator(PyObject *module, PyObject *given) {
-    static PyDataMem_Handler zeroing = {
-        "fuelcpu zeros", 1, {NULL, zeroed_bytes, zeroed, resize_plainly, release_plainly}};
-    static PyObject *capsule;
-    if (PyArray_ImportNumPyAPI() || (!capsule && !(capsule = PyCapsule_New(&zeroing, "mem_handler", NULL))))
-        return NULL;
-    return PyDataMem_SetHandler(given == Py_None ? capsule : given);
-}

@@ -55,7 +55,7 @@ def layer(weight: QuantizedWeight | PackedWeight, x: Any) -> Any:
 
 def submit_linear(client: Client, blocks: Sequence[Any], weight: QuantizedWeight) -> list[Future]:
     """The compiled layer leaves this process once. A worker that needs it gets one copy, and traces it for itself."""
-    compiled = client.submit(copy.copy, fuelcpu.compile(partial(layer, weight)))
+    compiled = client.submit(copy.copy, fuelcpu.compile(partial(layer, weight), pure=True))
     return [client.submit(operator.call, compiled, block) for block in blocks]
 
 

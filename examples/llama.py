@@ -128,11 +128,11 @@ class Layer:
 
     def __call__(self, x: Array, cos: Array, sin: Array, positions: Array, attend: Attend) -> Array:
         normed = ops.rms_norm(x, self.attention_norm, self.eps)
-        q, k, v = (layer(normed).reshape(len(x), -1, cos.shape[1]) for layer in (self.q, self.k, self.v))
+        q, k, v = (layer(normed).reshape(x.shape[0], -1, cos.shape[1]) for layer in (self.q, self.k, self.v))
         if self.head_norms:
             q, k = ops.rms_norm(q, self.head_norms[0], self.eps), ops.rms_norm(k, self.head_norms[1], self.eps)
         q, k = (ops.rope(heads, cos, sin, self.interleaved, positions.reshape(-1, 1)) for heads in (q, k))
-        x = ops.add(x, self.output(attend(q, k, v).reshape(len(x), -1)))
+        x = ops.add(x, self.output(attend(q, k, v).reshape(x.shape[0], -1)))
         return ops.add(x, self.mlp(ops.rms_norm(x, self.mlp_norm, self.eps)))
 
 
@@ -162,7 +162,7 @@ class Llama:
         self.norm, self.eps = store["model.norm.weight"], config["rms_norm_eps"]
         if store.unused:
             raise ValueError(f"the checkpoint holds {min(store.unused)}, for which its architecture has no use")
-        self.forward = cache(lambda last: fuelcpu.compile(partial(self._forward, last=last)))
+        self.forward = cache(lambda last: fuelcpu.compile(partial(self._forward, last=last), pure=True))
 
     def hidden(self, tokens: Any, positions: Array, attends: Sequence[Attend]) -> Array:
         """The tokens' last hidden states. Each layer has its own way to attend."""
@@ -171,7 +171,7 @@ class Llama:
             x = layer(x, self.cos, self.sin, positions, attend)
         return ops.rms_norm(x, self.norm, self.eps)
 
-    def _forward(self, tokens: Array, positions: Array, last: int) -> Array:
+    def _forward(self, tokens: Array, positions: Array, caches: Array, last: int) -> Array:
         def attend(kv: Array, *qkv: Array) -> Array:
             q, k, v = (heads.swapaxes(0, 1)[None] for heads in qkv)
             ops.write_slice(kv[0], k, (0, 0, positions[0], 0))
@@ -179,14 +179,14 @@ class Llama:
             mixed: Array = ops.attention(q, kv[0], kv[1], causal=True, k_len=positions[-1] + 1)[0]
             return mixed.swapaxes(0, 1)
 
-        return self.head(self.hidden(tokens, positions, [partial(attend, kv) for kv in self.caches])[-last:])
+        return self.head(self.hidden(tokens, positions, [partial(attend, kv) for kv in caches])[-last:])
 
     def logits(self, tokens: Sequence[int], position: int, last: int = 1) -> Array:
         """Feeds the tokens that start at `position`, and returns the logits after the `last` of them.
 
-        The positions are read when the plan runs, so all decoding steps share one plan.
+        The positions are read when the plan runs, so all decoding steps share one plan, as do all prompts.
         """
-        result: Array = self.forward(last)(np.array(tokens), np.arange(position, position + len(tokens)))
+        result: Array = self.forward(last)(np.array(tokens), np.arange(position, position + len(tokens)), self.caches)
         return result
 
     def tokens(self, prompt: Sequence[int], count: int, choose: Callable[[Array], Any]) -> Iterator[int]:

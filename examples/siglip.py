@@ -90,7 +90,7 @@ class Tower:
     def embed_images(self, pixels: Array) -> Array:
         """From `[batch, 3, size, size]`. The patches do not overlap, so their convolution is a plain product."""
         name = "embeddings.patch_embedding"
-        filters, batch = self.weights[f"{name}.weight"], len(pixels)
+        filters, batch = self.weights[f"{name}.weight"], pixels.shape[0]
         patch, side = filters.shape[-1], pixels.shape[-1] // filters.shape[-1]
         pixels = ops.cast(pixels[..., : side * patch, : side * patch], self.dtype)
         patches = (
@@ -216,7 +216,8 @@ class Siglip:
         with reading(folder):
             self.scale, self.bias = np.exp(weights["logit_scale"].item()), weights["logit_bias"].item()
             vision, text = (read_tower(weights, part, type) for part in ("vision", "text"))
-        self.embed_images, self.embed_texts = fuelcpu.compile(vision.embed_images), fuelcpu.compile(text.embed_texts)
+        self.embed_images = fuelcpu.compile(vision.embed_images, pure=True)
+        self.embed_texts = fuelcpu.compile(text.embed_texts, pure=True)
         length = len(text.weights["embeddings.position_embedding.weight"])
         self.tokenizer = read_padding_tokenizer(folder, length)
 

@@ -29,7 +29,7 @@ def main() -> None:
     table.register("leaky_relu", ["f32", "f32"], leaky_relu, cost=lambda shapes, *_: Cost(int(np.prod(shapes[0]))))
     w, start = rng.standard_normal((64, 64), np.float32), rng.standard_normal((4, 64), np.float32)
 
-    @fuelcpu.compile
+    @fuelcpu.compile(pure=True)
     def layer(x: Any) -> Any:
         return ops.rms_norm(graph.call(table, "leaky_relu", ops.linear(x, w), params={"slope": 0.1}))
 

@@ -1,6 +1,7 @@
 """Guarded memory, seeded inputs and comparisons, shared by all the tests."""
 
 import ctypes
+import functools
 import mmap
 import subprocess
 import sys
@@ -10,6 +11,8 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+
+import fuelcpu
 
 ROOT = Path(__file__).parent.parent
 
@@ -23,6 +26,8 @@ DTYPES = {
 FLOATS = tuple(DTYPES)
 NARROW = ("bf16", "f16", "f8e4m3")
 DTYPES["f8e5m2"] = np.dtype(ml_dtypes.float8_e5m2)
+
+replayed = functools.partial(fuelcpu.compile, pure=True)
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork or /dev")
 NO_ACCESS, READ, WRITE = range(3)

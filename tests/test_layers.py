@@ -13,12 +13,13 @@ PACKAGE = Path(fuelcpu.__file__).parent
 
 # `_core` is the bottom.
 PYTHON_LAYERS = {
-    "bench": 3,
-    "torch": 3,
+    "bench": 5,
+    "check": 5,
+    "torch": 4,
+    "graph": 4,
     "_compiler": 3,
+    "_runtime": 2,
     "_loading": 2,
-    "graph": 2,
-    "check": 3,
     "pool": 2,
     "pbp": 2,
     "ops": 1,

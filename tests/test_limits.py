@@ -89,7 +89,7 @@ def test_every_op_works_on_a_small_stack(kibibytes, isa):
             for name, rows in itertools.product(("q4_0", "q4_k", "nf4"), (1, 70)):
                 x = np.ones((rows, 256), np.float32)
                 small.submit(lambda: fuelcpu.ops.linear(x, fuelcpu.ops.pack(fuelcpu.ops.quantize(x, name)))).result()
-            compiled = fuelcpu.compile(lambda x: fuelcpu.ops.sum(fuelcpu.ops.matmul(x, x.T) + 1))
+            compiled = fuelcpu.compile(lambda x: fuelcpu.ops.sum(fuelcpu.ops.matmul(x, x.T) + 1), pure=True)
             print(small.submit(compiled, np.ones((64, 64))).result())
     """
     assert run_python(program, env={**os.environ, "FUELCPU_ISA": isa}) == "266240.0"
@@ -102,7 +102,7 @@ def test_memory_stays_flat_over_100000_calls():
         import contextlib, numpy as np, fuelcpu
         from fuelcpu import ops
         x = np.ones((8, 8), np.float32)
-        compiled = fuelcpu.compile(lambda x: ops.softmax(ops.matmul(x, x)))
+        compiled = fuelcpu.compile(lambda x: ops.softmax(ops.matmul(x, x)), pure=True)
         def pages_after(rounds):
             for step in range(rounds):
                 ops.add(x.T, step), ops.linear(x, x), compiled(x)

@@ -6,7 +6,6 @@ import typing
 import numpy as np
 import pytest
 
-import fuelcpu
 from fuelcpu import FuelError, check, ops, reference
 from fuelcpu._core import routines
 from fuelcpu._core.weight_formats import QUANTIZABLE
@@ -16,7 +15,7 @@ from fuelcpu.dispatch._kernels.call import call_kernel
 from fuelcpu.ops._registry import OPS
 from fuelcpu.ops._runner import Planner
 from fuelcpu.ops._samples import Draw
-from tests.harness import Inputs, assert_close, assert_same_bits
+from tests.harness import Inputs, assert_close, assert_same_bits, replayed
 from tests.test_dispatch import stored
 
 SAMPLES = [pytest.param(op, x, id=f"{op.name} {x.variant}") for op in OPS.values() for x in op.samples]
@@ -51,7 +50,7 @@ def test_each_sample_traces_and_passes_the_checker(op, sample):
 
     assert check.compare(op.name, function(*fresh(), **options), *operands, **options)
     if not op.makes_weight:
-        got, expected = (f(*fresh(), **options) for f in (fuelcpu.compile(function), function))
+        got, expected = (f(*fresh(), **options) for f in (replayed(function), function))
         for ours, theirs in zip(*([x] if isinstance(x, np.ndarray) else x for x in (got, expected)), strict=True):
             np.testing.assert_allclose(ours, theirs, atol=1e-5 * np.abs(theirs).max() * bool(sample.weight))
 

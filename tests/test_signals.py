@@ -99,7 +99,7 @@ def test_ctrl_c_stops_a_single_long_item(threads):
 
 @pytest.mark.parametrize("through_numpy", [False, True])
 def test_ctrl_c_stops_a_plan_and_leaves_it_usable(threads, through_numpy):
-    @fuelcpu.compile
+    @fuelcpu.compile(pure=True)
     def steps(x, w, count):
         for _ in range(500):
             x = ops.matmul(x // 1 if through_numpy else x, w)

@@ -1,18 +1,22 @@
-"""Keeps what is derived from frozen weights, such as packed copies, for as long as those weights stay the same.
+"""The one store of what is made from constants, such as packed weights, and the watch on frozen weights.
 
-There are two checks. Each call compares a few samples of every weight, which shows any dense change. When that fails,
-or when the caller's stamp is new, every byte is compared, and only what came from a changed weight is made again.
+The store knows a value by what it was made of, down to a digest of the bytes, so it cannot go stale. It keeps a value
+only while some program does. A program can go stale, if the weights that it was compiled for change. So each call
+compares a few samples of every frozen weight, which shows any dense change. When that fails, or when the caller's
+stamp is new, every byte is compared.
 """
 
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from fuelcpu._core.dtypes import Array
 from fuelcpu._core.native import ffi, lib, span_of
+from fuelcpu._runtime import ProgramCache
+
+_Made = TypeVar("_Made")
 
 Span = tuple[int, int]
 """An address and a number of bytes."""
@@ -82,153 +86,111 @@ class Fingerprint:
         return lib.fc_digest(self._spans, self._count) == self.digest  # type: ignore[no-any-return]
 
 
+_store: "weakref.WeakValueDictionary[Hashable, Any]" = weakref.WeakValueDictionary()
+
+
+def derived(key: Hashable, make: Callable[[], _Made]) -> _Made:
+    """What `make` gives. All callers with an equal key share it, though two threads may each make it at first."""
+    key = lib.fc_get_isa(), key
+    value: _Made | None = _store.get(key)
+    return _store.setdefault(key, make()) if value is None else value
+
+
 class FrozenWeight(NamedTuple):
     values: Array
-    """A view of the weight's own memory. The store does not keep it."""
+    """A view of the weight's own memory, which is not kept."""
     owner: object
-    """The object whose death frees that memory. The store refers to it weakly."""
+    """The object whose death frees that memory. It is referred to weakly."""
     owner_address: int
     """Where the owner's memory starts. If that changes, the owner has given up its earlier memory."""
 
 
-class _Source:
-    """One weight with one set of values."""
+class _WeightSet:
+    """All the frozen weights of one call of a graph, and the programs that were compiled for them."""
 
-    def __init__(self, values: Array) -> None:
-        self.extent, self.digest = _extent(values), Fingerprint.whole(values).digest
-        self.is_retired = False
-        self.derived_keys: set[_DerivedKey] = set()
-        self.users: weakref.WeakSet[_WeightSet] = weakref.WeakSet()
+    def __init__(self, cache: "ProgramsByWeights", addresses: Hashable, digests: list[int]) -> None:
+        self._cache, self._addresses, self.digests = weakref.ref(cache), addresses, digests
+        self.samples = Fingerprint([])
+        self.stamps: tuple[Any, ...] = ()
+        """Models may share their weights' memory, and yet each have a stamp of its own."""
+        self.programs: ProgramCache[Any] = ProgramCache()
 
-
-_DerivedKey = tuple[Hashable, tuple[_Source, ...]]
+    def leave_cache(self) -> None:
+        if (cache := self._cache()) and cache.sets.get(self._addresses) is self:
+            cache.sets.pop(self._addresses, None)
 
 
 class _Owner(NamedTuple):
     reference: weakref.ref[Any]
     address: int
-    sources: dict[Hashable, _Source]
-    """By address, shape, strides and dtype."""
+    digests: dict[Hashable, int]
+    """Of each weight in its memory, by span."""
+    users: weakref.WeakSet[_WeightSet]
 
 
-class WeightStore:
-    """The values that are derived from weights. Each goes when one of its sources changes, or when their owner dies.
-
-    It takes no lock, since an owner may die on any thread at any time. Two threads may both make a value, and then
-    both use the first.
-    """
-
-    def __init__(self) -> None:
-        self._owners: dict[int, _Owner] = {}
-        self._derived: dict[_DerivedKey, Any] = {}
-
-    def __len__(self) -> int:
-        return len(self._derived)
-
-    def derived(self, recipe: Hashable, weights: Sequence[FrozenWeight], make: Callable[[], Any]) -> Any:
-        """What `make` gives for these weights. Callers that name an equal recipe share it."""
-        key = recipe, tuple(self.source(weight, verify=False) for weight in weights)
-        if (value := self._derived.get(key)) is None:
-            value = self._derived.setdefault(key, make())
-            for source in key[1]:
-                source.derived_keys.add(key)
-            if any(source.is_retired for source in key[1]):
-                self._drop(key)
-        return value
-
-    def source(self, weight: FrozenWeight, verify: bool) -> _Source:
-        """With `verify`, it reads all of the weight, and drops whatever came from other values."""
-        values, sources = weight.values, self._sources_in(weight)
-        place = span_of(values)[0], values.shape, values.strides, values.dtype
-        if (known := sources.get(place)) is None:
-            return sources.setdefault(place, _Source(values))
-        if not verify or (current := _Source(values)).digest == known.digest:
-            return known
-        self._retire(known)
-        sources[place] = current
-        return current
-
-    def note_write(self, owner: object, span: Callable[[], Span]) -> None:
-        """Drops whatever came from a part of the owner's memory. `span` is called only if the owner has weights."""
-        if known := self._owners.get(id(owner)):
-            start, size = span()
-            for place, source in [*known.sources.items()]:
-                if start < sum(source.extent) and source.extent[0] < start + size:
-                    known.sources.pop(place, None)
-                    self._retire(source)
-
-    def clear(self) -> None:
-        for owner_id in [*self._owners]:
-            self._forget_owner(owner_id)
-
-    def _sources_in(self, weight: FrozenWeight) -> dict[Hashable, _Source]:
-        owner_id = id(weight.owner)
-        if (known := self._owners.get(owner_id)) and known.address == weight.owner_address:
-            return known.sources
-        if known:
-            self._forget_owner(owner_id)
-        reference = weakref.ref(weight.owner, lambda _: self._forget_owner(owner_id))
-        return self._owners.setdefault(owner_id, _Owner(reference, weight.owner_address, {})).sources
-
-    def _forget_owner(self, owner_id: int) -> None:
-        if known := self._owners.pop(owner_id, None):
-            for source in [*known.sources.values()]:
-                self._retire(source)
-
-    def _retire(self, source: _Source) -> None:
-        source.is_retired = True
-        for key in [*source.derived_keys]:
-            self._drop(key)
-        with suppress(KeyError):  # No user is left.
-            while True:
-                source.users.pop().leave_cache()
-
-    def _drop(self, key: _DerivedKey) -> None:
-        self._derived.pop(key, None)
-        for source in key[1]:
-            source.derived_keys.discard(key)
+_owners: dict[int, _Owner] = {}
+"""By identity. There is no lock, since an owner may die on any thread at any time."""
 
 
-class _WeightSet:
-    """All the frozen weights of one call of a graph, and the plans that were built for them."""
-
-    def __init__(self, cache: "PlanCache", addresses: Hashable, samples: Fingerprint, digests: list[int]) -> None:
-        self._cache, self._addresses = weakref.ref(cache), addresses
-        self.samples, self.digests = samples, digests
-        self.stamps: tuple[Any, ...] = ()
-        """Models may share their weights' memory, and yet each have a stamp of its own."""
-        self.plans: dict[Any, Any] = {}
-
-    def leave_cache(self) -> None:
-        if cache := self._cache():
-            cache.sets.pop(self._addresses, None)
+def _forget_owner(owner_id: int, owners: dict[int, _Owner] = _owners) -> None:
+    if known := owners.pop(owner_id, None):
+        for user in [*known.users]:
+            user.leave_cache()
 
 
-class PlanCache:
-    """One graph's plans: a dictionary for each set of weights, which lasts while those weights stay the same.
+def _watch(weight: FrozenWeight, digest: int) -> _Owner:
+    """If the weight has changed, every graph's programs for it go at once, and with them their packed copies."""
+    owner_id, span = id(weight.owner), _extent(weight.values)
+    known = _owners.get(owner_id)
+    if known and (known.address != weight.owner_address or known.digests.get(span, digest) != digest):
+        _forget_owner(owner_id)
+    reference = weakref.ref(weight.owner, lambda _, forget=_forget_owner: forget(owner_id))  # type: ignore[misc]
+    known = _owners.setdefault(owner_id, _Owner(reference, weight.owner_address, {}, weakref.WeakSet()))
+    known.digests[span] = digest
+    return known
+
+
+def is_watching() -> bool:
+    return bool(_owners)
+
+
+def note_write(owner: object) -> None:
+    """Has the next call compare every byte of the weights in an owner's memory."""
+    if known := _owners.get(id(owner)):
+        for user in [*known.users]:
+            user.stamps = ()
+
+
+def forget_all() -> None:
+    for owner_id in [*_owners]:
+        _forget_owner(owner_id)
+
+
+class ProgramsByWeights:
+    """One graph's programs: a cache for each set of weights, which lasts while those weights stay the same.
 
     `addresses` names the weights' memory, whose shapes, strides and dtypes must be the same in every call. `stamp`
     is anything else that the caller knows about the weights, such as counts of writes, and is only compared.
     """
 
-    def __init__(self, store: WeightStore) -> None:
-        self._store = store
+    def __init__(self) -> None:
         self.sets: dict[Hashable, _WeightSet] = {}
 
-    def find(self, addresses: Hashable, stamp: Any) -> dict[Any, Any] | None:
+    def find(self, addresses: Hashable, stamp: Any) -> ProgramCache[Any] | None:
         """The quick check of each call. If it gives None, call `verify`."""
         known = self.sets.get(addresses)
-        return known.plans if known and stamp in known.stamps and known.samples.matches() else None
+        return known.programs if known and stamp in known.stamps and known.samples.matches() else None
 
-    def verify(self, addresses: Hashable, stamp: Any, weights: Sequence[FrozenWeight]) -> dict[Any, Any]:
-        """Reads every weight whole. The plans are kept if none has changed."""
+    def verify(self, addresses: Hashable, stamp: Any, weights: Sequence[FrozenWeight]) -> ProgramCache[Any]:
+        """Reads every weight whole. The programs are kept if none has changed."""
         samples = Fingerprint.sampled(weight.values for weight in weights)
-        sources = [self._store.source(weight, verify=True) for weight in weights]
-        digests = [source.digest for source in sources]
+        digests = [Fingerprint.whole(weight.values).digest for weight in weights]
+        for weight, digest in zip(weights, digests, strict=True):
+            _watch(weight, digest)
         known = self.sets.get(addresses)
         if not known or known.digests != digests:
-            known = self.sets[addresses] = _WeightSet(self, addresses, samples, digests)
-        for source in sources:
-            source.users.add(known)
-        known.stamps = (stamp, *known.stamps)[:_MOST_STAMPS]
-        return known.plans
+            known = self.sets[addresses] = _WeightSet(self, addresses, digests)
+        for weight, digest in zip(weights, digests, strict=True):
+            _watch(weight, digest).users.add(known)
+        known.samples, known.stamps = samples, (stamp, *known.stamps)[:_MOST_STAMPS]
+        return known.programs

@@ -60,7 +60,7 @@ class Window(NamedTuple):
 
     def outputs(self, size: Sequence[int], kernel: Sequence[int]) -> Shape:
         counts = tuple((n - e) // s + 1 for n, e, s in zip(size, self.extents(kernel), self.stride, strict=True))
-        if min(counts) < 1:
+        if any(count < 1 for count in counts):
             raise FuelValueError(
                 f"the image is {tuple(size)}, expected at least {self.extents(kernel)} to fit the kernel"
             )
@@ -73,7 +73,7 @@ class Window(NamedTuple):
         counts = tuple(
             (n - 1) * s + e + x for n, s, e, x in zip(size, self.stride, self.extents(kernel), extra, strict=True)
         )
-        if min(counts) < 0:
+        if any(count < 0 for count in counts):
             raise FuelValueError(f"the padding leaves an output of {counts}, expected no negative size")
         return counts
 

@@ -15,7 +15,6 @@ from _fuelcpu_native import (
     recycled_empty,
     replay,
     run,
-    set_allocator,
     span_of,
 )
 
@@ -23,7 +22,7 @@ from fuelcpu._core.errors import FuelError, FuelIndexError, FuelMemoryError, Fue
 
 __all__ = [
     "Failure", "addresses_and_ids", "array_of_capsule", "array_or_itself", "error_from", "exact_key", "ffi", "invoke",
-    "know_runner", "know_tensors", "lib", "recycled_empty", "replay", "run", "set_allocator", "span_of",
+    "know_runner", "know_tensors", "lib", "recycled_empty", "replay", "run", "span_of",
 ]  # fmt: skip
 
 Failure = tuple[int, int, str]  # the status, the operand at fault or -1, and the message

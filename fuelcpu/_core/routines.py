@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,6 +10,7 @@ from fuelcpu._core.errors import FuelValueError
 from fuelcpu._core.geometry import Fields
 from fuelcpu._core.native import ffi, lib
 from fuelcpu._core.scalars import RunTime
+from fuelcpu._core.sizes import Size
 
 PACKET_HEAD = struct.Struct("qQQ")
 ROUTINES: list["Routine"] = []
@@ -24,7 +25,15 @@ def _in_c(value: Any) -> Any:
         return [item if type(item) is int else _in_c(item) for item in value]
     if isinstance(value, dict):
         return {name: item if type(item) is int else _in_c(item) for name, item in value.items()}
-    return 0 if isinstance(value, RunTime) else value
+    return 0 if isinstance(value, RunTime | Size) else value
+
+
+def _late_values(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], RunTime | Size]]:
+    if isinstance(value, RunTime | Size):
+        yield path, value
+    elif isinstance(value, dict | tuple | list):
+        for step, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _late_values(item, (*path, step))
 
 
 class Routine:
@@ -83,14 +92,12 @@ class Routine:
         head = PACKET_HEAD.pack(getattr(lib, f"FC_ROUTINE_{self.name}"), 2**results - 1, strided)
         return head + bytes(ffi.buffer(params))
 
-    def run_time_fields(self, fields: Fields) -> list[tuple[int, RunTime]]:
-        """Each parameter that is left until a plan runs, with its offset in bytes."""
-        return [
-            (ffi.offsetof(f"fc_{self.name}_params", name) + 8 * at, item)
-            for name, value in fields.items()
-            for at, item in enumerate(value if type(value) is list else [value])
-            if type(item) is RunTime
-        ]
+    def late_fields(self, fields: Fields) -> list[tuple[int, RunTime | Size]]:
+        """The int64 parameters that the packet leaves 0, for a plan to fill in, each with its offset in bytes."""
+        params, late = ffi.new(f"fc_{self.name}_params *"), [*_late_values(fields)]
+        if wrong := [path for path, _ in late if ffi.typeof(ffi.addressof(params[0], *path)).item.cname != "int64_t"]:
+            raise TypeError(f"the routine {self.name} cannot leave {wrong} until it runs")
+        return [(ffi.offsetof(f"fc_{self.name}_params", *path), value) for path, value in late]
 
     def count_flops(self, fields: Fields, shapes: Sequence[Sequence[int]]) -> int:
         return int(self.flops(fields) if callable(self.flops) else self.flops * max(map(math.prod, shapes)))

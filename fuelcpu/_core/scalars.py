@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 from fuelcpu._core.errors import FuelTypeError, FuelValueError
+from fuelcpu._core.sizes import Size, sample_of
 
 _Choice = TypeVar("_Choice")
 
@@ -20,16 +21,17 @@ class RunTime:
 
 
 def integer(name: str, value: Any, low: int = -(2**63), high: int = 2**63 - 1) -> int:
+    """A symbolic size stays one."""
     try:
-        number = operator.index(value)
+        number: Any = value if type(value) is Size else operator.index(value)
     except FuelTypeError:
         raise
     except TypeError:
         raise FuelTypeError(f"{name} is {value!r}, expected an integer") from None
     if not low <= number <= high:
-        bound = f"at least {low}" if number < low else f"at most {high}"
-        raise FuelValueError(f"{name} is {number}, expected {bound}")
-    return number
+        bound = f"at least {sample_of(low)}" if number < low else f"at most {sample_of(high)}"
+        raise FuelValueError(f"{name} is {sample_of(number)}, expected {bound}")
+    return number  # type: ignore[no-any-return]
 
 
 def size(name: str, value: Any) -> int:
@@ -42,7 +44,7 @@ def position(name: str, value: Any, high: int = 2**63 - 1) -> int | RunTime:
 
 
 def int32(name: str, value: Any) -> int:
-    return integer(name, value, -(2**31), 2**31 - 1)
+    return int(integer(name, value, -(2**31), 2**31 - 1))
 
 
 def raw_bytes(name: str, value: Any) -> bytes:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fuelcpu import ops
+from fuelcpu._compiler import Node
 from fuelcpu._core.dtypes import Array
 from fuelcpu._core.errors import FuelError
 from fuelcpu.check._arguments import Arguments, finite, is_float, wide
@@ -15,7 +16,6 @@ from fuelcpu.check._diagnosis import Evidence
 from fuelcpu.check._machine import Machine, is_conversion, results_of
 from fuelcpu.check._reading import Function
 from fuelcpu.check._variants import rescaled, variants
-from fuelcpu.graph._ir import Node
 
 _NUDGE = 0.02
 _WEAK, _PLAIN, _CERTAIN = 0.25, 0.8, 0.985  # shares of the errors. A fault of any size is never certain
@@ -45,7 +45,7 @@ def last_op(function: Function, index: int) -> str:
     buffers = {(function.results + function.written)[index].buffer}
     for at, node in reversed([*enumerate(function.nodes)]):
         if any(x.buffer in buffers for x in results_of(node)):
-            if not (node.call.op.moves or node.name == "cast") or not at:
+            if not (node.op.moves or node.name == "cast") or not at:
                 return _label(function, at)
             buffers |= {x.buffer for x in node.reads}
     return function.name

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fuelcpu._compiler import COPY, Buffer, Node, Position, Value, Weight, form_of
 from fuelcpu._core.dtypes import Array, Dtype, as_dtype
 from fuelcpu._core.errors import FuelValueError
 from fuelcpu._core.native import span_of
@@ -15,9 +16,6 @@ from fuelcpu.check._arithmetic import limits
 from fuelcpu.check._choice import chosen
 from fuelcpu.check._pieces import Piece, data_bytes, pieces
 from fuelcpu.check._reading import Function
-from fuelcpu.graph._ir import Buffer, Node, Position, Value, Weight, form_of
-from fuelcpu.graph._lowering import COPY
-from fuelcpu.ops._products import PRODUCT
 from fuelcpu.ops._registry import OPS
 
 
@@ -64,7 +62,7 @@ class Machine:
         return self._given.get(buffer, (buffer.address, 0))
 
     def read(self, value: Value) -> Array:
-        buffer, form, offset = value
+        buffer, form, offset = value.buffer, value.form, value.offset
         if not form.size:
             return np.zeros(form.shape, form.dtype)
         if buffer not in self._own:
@@ -103,16 +101,12 @@ class Machine:
 
     def call(self, node: Node) -> Arguments | Callable[[], list[Array]]:
         """One of our ops, or else what computes the results of a copy or of one of NumPy's operators."""
-        op, arguments = node.call.op, {name: self._argument(item) for name, item in node.arguments.items()}
+        op, arguments = node.op, {name: self._argument(item) for name, item in node.arguments.items()}
         if op is COPY:
             return lambda: [np.array(arguments["source"], _held(arguments["source"].dtype))]
-        if op.family == "host" and op.name.startswith("numpy."):
+        if op.family == "host" and node.name.startswith("numpy."):
             return partial(_through_numpy, node, **arguments)
-        name = op.name
-        if op is PRODUCT:
-            arguments = {name: x for name, x in arguments.items() if x is not None}
-            name = "fused_linear" if "bias" in arguments else "matmul"
-        elif OPS.get(name) is not op:
+        if OPS.get(name := node.name) is not op:
             raise FuelValueError(f"fn calls {name}, expected only the functions of fuelcpu.ops or PyTorch")
         given = Arguments(name, (), arguments).general()
         floats = (x.form.dtype for x in node.reads if has_floats(x.form.dtype))

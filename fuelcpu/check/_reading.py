@@ -4,18 +4,18 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from fuelcpu._compiler import Graph, Node, Value, drop_dead, form_of, weights
 from fuelcpu._core.dtypes import Array
 from fuelcpu._core.errors import FuelTypeError, FuelValueError
 from fuelcpu._core.interop import as_array
+from fuelcpu._core.native import span_of
+from fuelcpu._core.sizes import Symbols
 from fuelcpu.check._arguments import on_host
-from fuelcpu.graph._arguments import parse
-from fuelcpu.graph._capture import Capture, Unrepeatable
-from fuelcpu.graph._constants import Constants
-from fuelcpu.graph._ir import Graph, Node, Value
-from fuelcpu.graph._passes import drop_dead
-from fuelcpu.graph._surroundings import Surroundings
-from fuelcpu.graph._traced import TracingError
-from fuelcpu.graph._walk import Walk
+from fuelcpu.graph._arguments import ArrayKind, parse
+from fuelcpu.graph._traced import Traced
+from fuelcpu.graph._tracer import Tracer
 from fuelcpu.ops._tracing import tracing
 
 
@@ -54,30 +54,37 @@ def _brought_home(tree: Any, known: dict[int, Any]) -> Any:
     return known[id(tree)]
 
 
-def _traced(fn: Any, args: Sequence[Any], folds: bool) -> tuple[list[Node], dict[Value, Any], list[Value]]:
-    given = parse(name_of(fn), _brought_home(tuple(args), {}), {}, lambda _: ())
-    capture = Capture(given, Surroundings(Walk([fn, *given.objects], [])), Constants())
-    capture.tracer.folds = folds
-    returned = capture.call(fn)
-    with tracing(capture.tracer):
-        results = [capture.tracer.value_of(x) for x in arrays_in(returned)]
-    capture.tracer.settle(once=True)
-    try:
-        capture.check()
-    except Unrepeatable as reason:
-        raise TracingError(f"fn cannot be judged, because {reason}") from None
-    return capture.tracer.nodes, dict(zip(capture.graph.arguments, given.arrays, strict=True)), results
+class _Reader(Tracer):
+    """A function is judged on a copy of its memory, so its ops may write to any array."""
+
+    def constant_of(self, array: Array) -> Value:
+        """Views of one array share a buffer."""
+        whole = array
+        while isinstance(whole.base, np.ndarray):
+            whole = whole.base
+        _, start, nbytes = span_of(whole)
+        contents = start, nbytes, weights.Fingerprint([(start, nbytes)]).digest
+        if contents not in self.graph.literals:
+            copy = Value.holding(form_of((nbytes,), np.dtype(np.uint8)).at(start).copy())
+            copy.buffer.owner = copy.buffer.owner, whole  # No other array may get its address.
+            self.graph.literals[contents] = copy
+        form = form_of(array.shape, array.dtype, array.strides)
+        return Value(self.graph.literals[contents].buffer, form, span_of(array)[0] - start)
+
+    def destination(self, x: Any, name: str) -> Value:
+        return super().destination(x, name) if type(x) is Traced else self.value_of(x, name)
 
 
-def _with_our_ops(fn: Any, args: Sequence[Any]) -> tuple[list[Node], dict[Value, Any], list[Value]]:
-    """An op on constants is rounded like any other, unless the function needs its values."""
-    try:
-        return _traced(fn, args, folds=False)
-    except TracingError:
-        return _traced(fn, args, folds=True)
+def _with_our_ops(fn: Any, args: Sequence[Any]) -> tuple[Graph, dict[Value, Any], list[Value]]:
+    given = parse(name_of(fn), _brought_home(tuple(args), {}), {})
+    reader = _Reader(name_of(fn), given, Symbols())
+    returned = reader.call(fn, (form_of(*kind[:3]) for kind in given.kinds if type(kind) is ArrayKind))
+    with tracing(reader):
+        results = [reader.value_of(x) for x in arrays_in(returned)]
+    return reader.graph, dict(zip(reader.arguments, given.arrays, strict=True)), results
 
 
-def _with_pytorch(fn: Any, args: Sequence[Any]) -> tuple[list[Node], dict[Value, Any], list[Value]]:
+def _with_pytorch(fn: Any, args: Sequence[Any]) -> tuple[Graph, dict[Value, Any], list[Value]]:
     from fuelcpu.torch._reading import read
 
     return read(fn, args, arrays_in)
@@ -92,15 +99,14 @@ def read(fn: Callable[..., Any], args: Sequence[Any]) -> Function:
     has_tensors = bool(torch and any(map(torch.is_tensor, arrays_in(args))))
     is_torch = bool(torch and has_tensors and isinstance(fn, torch.nn.Module))
     try:
-        nodes, arguments, results = (_with_pytorch if is_torch else _with_our_ops)(fn, args)
+        graph, arguments, results = (_with_pytorch if is_torch else _with_our_ops)(fn, args)
     except (TypeError, AttributeError):
         if is_torch or not has_tensors:
             raise
-        nodes, arguments, results = _with_pytorch(fn, args)
-    changed = {node.written.buffer for node in nodes if node.written}
-    written = [x for x in arguments if x.buffer in changed and x not in results]
+        graph, arguments, results = _with_pytorch(fn, args)
+    written = [x for x in arguments if x.buffer in graph.written and x not in results]
     if not (results or written):
         raise FuelValueError("fn returns no array and writes to no argument, expected something to judge")
-    drop_dead(graph := Graph(nodes, [], changed, results + written))
+    drop_dead(graph, results + written)
     arrays = {value: as_array("an argument", x) for value, x in arguments.items()}
     return Function(name_of(fn), graph.nodes, arrays, results, written)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fuelcpu import ops
+from fuelcpu._compiler import Buffer, Node
 from fuelcpu._core.dtypes import Array
 from fuelcpu.check._arguments import Arguments, finite, has_floats, is_float
 from fuelcpu.check._arithmetic import Budget, Expectation, Profile
@@ -19,14 +20,13 @@ from fuelcpu.check._machine import Machine, assembled, is_conversion, results_of
 from fuelcpu.check._noise import Wobble, compact, round_somehow
 from fuelcpu.check._pieces import Piece
 from fuelcpu.check._reading import Function
-from fuelcpu.graph._ir import Buffer, Node
 
 _DEVIATION, _SHARED = 0.3, 0.15  # of an op's allowance
 _SAMPLE = 1024
 
 
 def _only_moves(node: Node) -> bool:
-    op, floats = node.call.op, {x.form.dtype for x in node.reads + results_of(node) if has_floats(x.form.dtype)}
+    op, floats = node.op, {x.form.dtype for x in node.reads + results_of(node) if has_floats(x.form.dtype)}
     return op.moves and len(floats) < 2
 
 
@@ -34,7 +34,7 @@ def _is_exact(node: Node) -> bool:
     """It needs no rounding, if its operands have had theirs."""
     if node.name in ("cast", "numpy.astype"):
         return bool(np.can_cast(node.reads[0].form.dtype, node.results[0].form.dtype))
-    return node.call.op.exact and (node.name != "index_select" or len(node.reads) == 2)
+    return node.op.exact and (node.name != "index_select" or len(node.reads) == 2)
 
 
 def _computed_with(nodes: list[Node]) -> set[Buffer]:

@@ -4,7 +4,6 @@ import functools
 import sys
 import warnings
 import weakref
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from types import FunctionType, MethodType
@@ -12,28 +11,30 @@ from typing import Any, overload
 
 import numpy as np
 
+from fuelcpu._compiler import Settings
 from fuelcpu._core import scalars
 from fuelcpu._core.errors import FuelTypeError, blaming
+from fuelcpu._runtime import BoundProgram, ProgramCache
 from fuelcpu.dispatch import KernelTable
-from fuelcpu.graph._arguments import Arguments, parse
-from fuelcpu.graph._building import Build, Once, Scope
-from fuelcpu.graph._capture import Unrepeatable
-from fuelcpu.graph._collector import without_collections
-from fuelcpu.graph._constants import Constants
-from fuelcpu.graph._first_sights import FirstSight, watched
-from fuelcpu.graph._integers import Positions
+from fuelcpu.graph._arguments import Arguments, ArrayKind, parse
 from fuelcpu.graph._plan import Plan
-from fuelcpu.graph._program import Program
-from fuelcpu.graph._traced import TracingError
-from fuelcpu.graph._trees import names_in_pickles, unflatten
-from fuelcpu.graph._walk import Walk
+from fuelcpu.graph._replay import Replay
+from fuelcpu.graph._signatures import Signatures
+from fuelcpu.graph._trees import unflatten
 from fuelcpu.ops._runner import intake
 from fuelcpu.ops._tracing import active_tracer, tracers
 
-_PICKLE_VERSION = 1
-_MOST_PLANS, _MOST_OWN_BYTES = 256, 16 << 20
-# Calls in a row with effects. A function that only fills a cache for each shape is replayed after that.
-_MOST_EFFECTS, _MOST_EFFECTS_OF_ANY_SHAPE = 3, 32
+_PICKLE_VERSION = 2
+_MOST_SCOPES = 256
+_PINNED_TRACES_TO_WARN_OF = 8
+
+
+class _Scope:
+    """A function's programs for one set of the objects among its arguments, which goes when one of those dies."""
+
+    def __init__(self, objects: list[Any], drop: Callable[[Any], None]) -> None:
+        self.signatures, self.replays = Signatures(), ProgramCache[Replay]()
+        self._watchers = [weakref.ref(x, drop) if type(x).__weakrefoffset__ else x for x in objects]
 
 
 class Compiled:
@@ -42,128 +43,78 @@ class Compiled:
     __module__ = "fuelcpu.graph"
 
     def __init__(
-        self, fn: Callable[..., Any], fuse: bool, memory_budget: int | None, table: KernelTable | None
-    ) -> None:
+        self, fn: Callable[..., Any], fuse: bool, memory_budget: int | None, table: KernelTable | None, pure: bool = False
+    ) -> None:  # fmt: skip
         functools.update_wrapper(self, fn, updated=())
-        self._fuse, self._budget, self._table = fuse, memory_budget, table
+        self._settings, self._is_pure = Settings(fuse, None, table, memory_budget), pure
         self._name: str = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
-        self._scopes: dict[tuple[int, ...], Scope] = {}
-        self._constants = Constants()
-        self._positions = Positions()
-        self._warned: set[str] = set()
-        self._examined: set[int] = set()
-        self._effects: dict[Any, Counter[Any]] = {}
-        self._eager: dict[Any, str] = {}
-        """The reason, for each likeness of arguments that is not replayed."""
+        self._scopes: dict[tuple[int, ...], _Scope] = {}
+        self._owner: Any = ()
+        """The class whose method it is."""
+        self._has_warned, self._pinned_traces = False, 0
 
     @property
     def _fn(self) -> Callable[..., Any]:
         return self.__wrapped__  # type: ignore[attr-defined, no-any-return]
 
-    def _scope(self, given: Arguments) -> Scope:
-        key, scopes = tuple(map(id, given.objects)) if given.objects else (), self._scopes
-        if (old := scopes.get(key)) and old.around.are_unchanged():
-            return old
-        scope = Scope(
-            Walk([self._fn, *given.objects], old.around.names if old else names_in_pickles(given.structure[0]))
-        )
-        for x in given.objects:
-            try:
-                scope.watchers.append(weakref.ref(x, functools.partial(_drop, weakref.ref(self), key)))
-            except TypeError:
-                scope.watchers.append(x)
-        if len(scopes) >= _MOST_PLANS:
-            scopes.pop(next(iter([*scopes])), None)
-        scopes[key] = scope
-        return scope
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._owner = owner
 
-    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any], to_run: bool) -> tuple[Program, Arguments]:
-        given = parse(self._name, args, kwargs, self._positions.widest.get)
-        if self._eager and (reason := self._eager.get(given.likeness)):
-            raise Unrepeatable(reason)
-        scope = self._scope(given)
-        if program := scope.programs.get((given.structure, given.kinds)):
-            return program, given
-        if (integers := self._positions.narrowed.get(given.signature)) is not None:
-            given = parse(self._name, args, kwargs, lambda _: integers)
-            if program := scope.programs.get(given.signature):
-                return program, given
-        if to_run:
-            scope.sights.check(given)
-        if self._constants.forget_if_changed(scope.around.memories):
-            for each in [*self._scopes.values()]:
-                each.programs.clear()
+    def _parse(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        """A method closes over its `self`."""
+        return parse(self._name, args, kwargs, args[0] if args and isinstance(args[0], self._owner) else None)
 
-        try:
-            with without_collections():
-                program, given = Build(self, scope, given, args, kwargs).program()
-        except (Once, Unrepeatable) as error:
-            if not str(error):
-                raise
-            (counts := self._effects.setdefault(given.likeness, Counter()))[given.signature] += 1
-            lasts = counts[given.signature] >= _MOST_EFFECTS or counts.total() >= _MOST_EFFECTS_OF_ANY_SHAPE
-            if isinstance(error, Unrepeatable) or lasts:
-                self._eager[given.likeness] = str(error)
-                self._effects.pop(given.likeness, None)
-            raise
-        self._effects.pop(given.likeness, None)
-        scope.programs[given.signature] = program
-        kept = [*scope.programs.items()]
-        while len(kept) > _MOST_PLANS or (len(kept) > 4 and sum(x.own_bytes for _, x in kept[:-4]) > _MOST_OWN_BYTES):
-            scope.programs.pop(kept.pop(0)[0], None)
-        return program, given
+    def _find(self, given: Arguments) -> tuple[Replay, BoundProgram]:
+        if not (scope := self._scopes.get(key := tuple(map(id, given.objects)))):
+            if len(self._scopes) >= _MOST_SCOPES:
+                self._scopes.pop(next(iter([*self._scopes])), None)
+            scope = self._scopes[key] = _Scope(given.objects, functools.partial(_drop, weakref.ref(self), key))
+        signature = scope.signatures[given]
+        if found := scope.replays.find(signature.key, signature.sizes):
+            return found
+        replay = Replay(self._name, self._fn, self._settings, given, signature)
+        self._pinned_traces += replay.symbols.is_pinned
+        if replay.symbols.is_pinned and self._pinned_traces == _PINNED_TRACES_TO_WARN_OF:
+            warnings.warn(
+                f"fuelcpu.compile: {self._name} is traced again for each size, because it takes the size's number, as "
+                "len(x), range and NumPy do. x.shape[0] stays symbolic in ops, slices and reshapes.",
+                stacklevel=3,
+            )
+        return scope.replays.add(signature.key, replay, signature.sizes)
 
-    def _program(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, Arguments]:
-        first = None
-        while True:
-            try:
-                return self._find(args, kwargs, to_run=False)
-            except Once as once:
-                first = first or once.effects
-                once.effects.forget_leaks()
-            except Unrepeatable as error:
-                if not str(error) and error.__cause__:
-                    raise error.__cause__ from None
-                if first:
-                    first.undo()
-                raise TracingError(f"{self._name} has no plan, because {error}: do that outside it") from None
-
-    def _warn(self) -> None:
-        for reason in {*self._eager.values()} - self._warned:
-            self._warned.add(reason)
-            warnings.warn(f"fuelcpu.compile: {self._name} will run eagerly, because {reason}", stacklevel=3)
+    def _bound_exactly(self, given: Arguments) -> tuple[Replay, Any]:
+        replay, bound = self._find(given)
+        return replay, replay.program.bind(bound.sizes, exactly=True)
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The plan for separate, contiguous arrays like these. It is traced if it has not been, and is not run."""
-        given = parse(self._name, args, kwargs, {}.get)
-        unusual = [type(kind) is int or (kind and len(kind) == 4 and kind[2]) for kind in given.kinds]
-        arrays = (
-            np.empty(x.shape, intake("x", x).dtype) if odd else x for x, odd in zip(given.leaves, unusual, strict=True)
+        if not self._is_pure:  # Whatever the function reads may have changed since an earlier plan.
+            (pure := Compiled(self._fn, *self._options[:-1], pure=True))._owner = self._owner
+            return pure.plan(*args, **kwargs)
+        given = self._parse(args, kwargs)
+        is_usual = (type(kind) is not int and not (type(kind) is ArrayKind and kind.strides) for kind in given.kinds)
+        leaves = (
+            x if usual else np.empty(x.shape, intake("x", x).dtype)
+            for x, usual in zip(given.leaves, is_usual, strict=True)
         )
-        tree = unflatten(given.structure[0], arrays)
-        program, given = self._program(*(tree if given.structure[1] else (tree, {})))
-        if not (plan := program.plan()):
-            program.plan = weakref.ref(plan := Plan(self, program, given))
-        return plan  # type: ignore[no-any-return]
+        tree = unflatten(given.structure[0], leaves)
+        given = self._parse(*(tree if given.structure[1] else (tree, {})))
+        return Plan(self, *self._bound_exactly(given), given)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not (tracers and active_tracer()):
-            finish = None
-            try:
-                program, given = self._find(args, kwargs, to_run=True)
-            except Once as once:
-                finish = once.finish
-            except FirstSight as sight:
-                finish = functools.partial(watched, sight.args[0], functools.partial(self._fn, *args, **kwargs))
-            except Unrepeatable:
-                pass
-            else:
-                if program.takes(given):
-                    return program.run(given)
-            result = finish() if finish else None
-            self._warn()
-            if finish:
-                return result
+        if tracers and active_tracer():
+            return self._fn(*args, **kwargs)
+        if self._is_pure:
+            replay, bound = self._find(given := self._parse(args, kwargs))
+            if replay.takes(given):
+                return replay.run(bound, given)
+        elif not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"fuelcpu.compile: {self._name} runs as it is. pure=True would replay it in one C call, if it has no "
+                "effects and depends only on its arguments.",
+                stacklevel=2,
+            )
         return self._fn(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -185,12 +136,17 @@ class Compiled:
         twin.__kwdefaults__, twin.__qualname__, twin.__doc__ = fn.__kwdefaults__, f"{fn.__qualname__}._twin", fn.__doc__
         return twin
 
+    @property
+    def _options(self) -> tuple[Any, ...]:
+        return self._settings.fuse, self._settings.memory_budget, self._settings.table, self._is_pure
+
     def __getstate__(self) -> tuple[Any, ...]:
-        return _PICKLE_VERSION, self._importable(), self._fuse, self._budget, self._table
+        return _PICKLE_VERSION, self._importable(), *self._options
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
+        """Version 1 has no `pure`."""
         with blaming("Compiled"):
-            scalars.one_of("the pickle's format version", state[0], [_PICKLE_VERSION])
+            scalars.one_of("the pickle's format version", state[0], [1, _PICKLE_VERSION])
         Compiled.__init__(self, *state[1:])
 
 
@@ -201,11 +157,12 @@ def _drop(owner: "weakref.ref[Compiled]", key: tuple[int, ...], _: object) -> No
 
 @overload
 def compile(
-    fn: Callable[..., Any], fuse: bool = ..., memory_budget: int | None = ..., *, table: KernelTable | None = ...
-) -> Compiled: ...
+    fn: Callable[..., Any], fuse: bool = ..., memory_budget: int | None = ..., *, table: KernelTable | None = ...,
+    pure: bool = ...,
+) -> Compiled: ...  # fmt: skip
 @overload
 def compile(
-    *, fuse: bool = ..., memory_budget: int | None = ..., table: KernelTable | None = ...
+    *, fuse: bool = ..., memory_budget: int | None = ..., table: KernelTable | None = ..., pure: bool = ...
 ) -> Callable[[Callable[..., Any]], Compiled]: ...
 def compile(
     fn: Callable[..., Any] | None = None,
@@ -213,16 +170,19 @@ def compile(
     memory_budget: int | None = None,
     *,
     table: KernelTable | None = None,
+    pure: bool = False,
 ) -> Any:
-    """Traces a function of `fuelcpu.ops` once for each set of shapes and dtypes, and then replays it in one C call.
+    """With `pure=True`, traces a function of `fuelcpu.ops` and then replays it in one C call. Otherwise it just runs.
 
-    Arrays that it closes over are constants, unless it writes to them: an array that changes between calls must be
-    an argument. `memory_budget` limits the arena, in bytes. `table` has the costs that decide each fusion.
+    `pure` is your word that the function has no effects and depends only on its arguments. Arrays that it closes over
+    are constants, so pass state as an argument. `memory_budget` limits the arena, in bytes. `table` has the costs that
+    decide each fusion.
     """
     with blaming("compile"):
         fuse, budget = scalars.flag("fuse", fuse), scalars.optional(scalars.size)("memory_budget", memory_budget)
+        pure = scalars.flag("pure", pure)
         if fn is not None and not callable(fn):
             raise FuelTypeError(f"fn is a {type(fn).__name__}, expected a function")
     if fn is None:
-        return functools.partial(compile, fuse=fuse, memory_budget=budget, table=table)
-    return Compiled(fn, fuse, budget, table)
+        return functools.partial(compile, fuse=fuse, memory_budget=budget, table=table, pure=pure)
+    return Compiled(fn, fuse, budget, table, pure)

@@ -7,21 +7,29 @@ import numba
 import numpy as np
 from numba import literal_unroll
 
+from fuelcpu._compiler import form_of
 from fuelcpu._core.native import ffi, lib
-from fuelcpu.graph._program import Program
+from fuelcpu._runtime import BoundProgram, Segment
+from fuelcpu.graph._replay import Replay
 
 # Compiled code holds the addresses of these plans' programs and constants, and is never unloaded.
 _KEPT: list[Any] = []
 
 
-def njit_function(program: Program) -> Any:
-    _KEPT.append(program)
+def njit_function(traced: Replay, bound: BoundProgram) -> Any:
     address = int(ffi.cast("uintptr_t", ffi.addressof(lib, "fc_replay")))
     replay = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_size_t] * 4)(address)
-    words, views = program.words.ctypes.data, program.forms[: program.argument_count + program.shown_outputs]
+    program, arguments, evaluate = bound.program, len(traced.argument_forms), traced.symbols.reader(bound.sizes)
+    operands = dict([*enumerate(traced.argument_forms), *traced.results.outputs])
+    forms = [form_of(evaluate(form.shape), form.dtype) for form in operands.values()]
+    segment = next((stage for stage in program.stages if type(stage) is Segment), None)
+    _KEPT.append((bound, block := bound.words[segment.start :] if segment else np.zeros(1, np.int64)))
+    # The arena is the first base, and the segment's slots follow it.
+    order = np.array([0, *(1 + [*operands].index(slot) for slot in (segment.slots if segment else ()))])
+    words, views = block.ctypes.data, forms[: arguments + traced.results.shown_outputs]
     # The other outputs follow the arena.
-    ends = np.cumsum([program.arena_bytes, *(form.nbytes for form in program.forms[len(views) :])])
-    written = [at in program.written or at >= program.argument_count for at in range(len(views))]
+    ends = np.cumsum([bound.placement.arena_bytes, *(form.nbytes for form in forms[len(views) :])])
+    written = [at in traced.written or at >= arguments for at in range(len(views))]
     expected = np.array([(view.nbytes, view.dtype.itemsize) for view in views], np.int64).reshape(-1, 2)
     arena_bytes, error_bytes, writes = int(ends[-1]), ffi.sizeof("fc_error"), np.array(written, bool)
     misfit = (
@@ -46,6 +54,7 @@ def njit_function(program: Program) -> Any:
                 raise ValueError(misfit)
             at += 1  # noqa: SIM113  # numba cannot unroll an enumerate.
             bases[at] = array.ctypes.data
+        bases = bases[order]
         status = replay(words, bases.ctypes.data, 0, memory.ctypes.data)
         # numba frees an array after its last use, and taking its address would be that.
         if status or not _keep_alive(memory, bases, arrays):  # type: ignore[call-arg]

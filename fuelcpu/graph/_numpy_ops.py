@@ -76,8 +76,9 @@ def operated(ufunc: np.ufunc, inputs: Sequence[Any], dtype: Dtype | None, for_te
 
 def converted(x: Any, dtype: Dtype) -> Any:
     """The axes keep their order in memory, as in NumPy."""
-    order = sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis]))
-    if order != sorted(order) and not x._value.form.is_dense:
+    long_axes = [axis for axis in range(x.ndim) if x.shape[axis] != 1 and not x._value.form.is_dense]
+    places = dict(zip(long_axes, sorted(long_axes, key=lambda axis: -abs(x.strides[axis])), strict=True))
+    if (order := [places.get(axis, axis) for axis in range(x.ndim)]) != sorted(order):
         return _densely_converted(x.transpose(order), dtype).transpose(np.argsort(order))
     return _densely_converted(x, dtype)
 

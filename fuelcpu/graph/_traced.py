@@ -1,25 +1,23 @@
-"""The values that a traced function sees in place of arrays."""
+"""What a traced function gets in place of arrays."""
 
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from functools import lru_cache
 from typing import Any, NoReturn
 
 import numpy as np
 
 from fuelcpu import ops
+from fuelcpu._compiler import Value, size_as_operand
 from fuelcpu._core.dtypes import NARROW_FLOATS, as_dtype, is_torch_dtype, short_name
-from fuelcpu._core.errors import FuelTypeError
-from fuelcpu._core.geometry import Shape
-from fuelcpu.graph import _numpy_ops
-from fuelcpu.graph._ir import Form, Value, new_tuple
+from fuelcpu._core.geometry import Shape, dense_strides
+from fuelcpu._core.sizes import Size
+from fuelcpu._core.views import whole_number
+from fuelcpu.graph import _numpy_ops, _views
+from fuelcpu.graph._errors import TracingError, refuse_gradient
+from fuelcpu.graph._traced_size import TracedSize, unwrapped, wrapped
 from fuelcpu.ops._tracing import Symbolic
 
-_VIEW_FUNCTIONS: set[Any] = {
-    np.broadcast_to, np.expand_dims, np.flip, np.moveaxis, np.squeeze, np.swapaxes, np.transpose, np.permute_dims,
-    np.matrix_transpose, np.split, np.array_split,
-}  # fmt: skip
 _AS_METHODS: set[Any] = {np.reshape, np.ravel, np.astype, np.sum, np.mean, np.max, np.min, np.any, np.all}
 _UFUNCS = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.true_divide, "matmul": np.matmul,
@@ -28,51 +26,44 @@ _UFUNCS = {
     "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal, "neg": np.negative,
     "pos": np.positive, "abs": np.absolute, "invert": np.invert,
 }  # fmt: skip
-
-
-class TracingError(FuelTypeError):
-    """A compiled function did something that cannot be recorded."""
-
-    __module__ = "fuelcpu.graph"
-
-
-@lru_cache(4096, typed=True)
-def _view(form: Form, method: str, *arguments: Any) -> tuple[Form, int] | None:
-    """None for a reshape that needs a copy."""
-    if method == "reshape":
-        try:
-            return form.viewed(lambda x: x.reshape(arguments, copy=False))[0]
-        except ValueError:
-            if form.is_dense:
-                raise
-            return None
-    if method == "index":
-        # An ellipsis keeps NumPy from reading an element.
-        index = [slice(*item) if type(item) is tuple else item for item in arguments]
-        return form.viewed(lambda x: x[(*index, *[...] * (... not in arguments))])[0]
-    return form.viewed(operator.methodcaller(method, *arguments))[0]
+_NO_NUMBER = (
+    "a traced value has no number until the plan runs. It may be a k_len, a position or an entry of start, or the "
+    "indices of ops.index_select; for anything else, return it or close over a plain number"
+)
+_NO_VALUES = (
+    "NumPy cannot read a traced value, which has no values until the plan runs: use fuelcpu.ops inside the compiled "
+    "function, such as write_slice to assign it, or return the value and use NumPy on the result"
+)
 
 
 def _integers(values: tuple[Any, ...]) -> tuple[Any, ...]:
     """From one sequence of them, or several."""
     items = values[0] if len(values) == 1 and np.iterable(values[0]) else values
-    return tuple([x if type(x) is int or x is None else operator.index(x) for x in items])
+    return tuple([x if x is None else whole_number(unwrapped(x)) for x in items])
 
 
-def _index_item(item: Any) -> Any:
-    if type(item) is slice:
-        return _integers((item.start, item.stop, item.step))
-    if item is None or item is ... or (isinstance(item, int | np.integer) and type(item) not in (bool, Traced)):
-        return item
-    raise TracingError("a traced value takes only integers and slices as indices: use ops.index_select")
+def _is_basic_index(item: Any) -> bool:
+    return item is None or item is ... or type(item) in (slice, int, Size) or issubclass(type(item), np.integer)
 
 
-def _index_items(index: Any) -> tuple[Any, ...]:
-    return tuple(map(_index_item, index if type(index) is tuple else [index]))
+def _with_values(tree: Any) -> Any:
+    """Arguments for NumPy, which can read a traced value that depends on constants alone."""
+    if type(tree) is dict:
+        return {name: _with_values(item) for name, item in tree.items()}
+    return (
+        type(tree)(map(_with_values, tree))
+        if type(tree) in (tuple, list)
+        else tree._known()
+        if type(tree) is Traced
+        else tree
+    )
 
 
 class Traced(Symbolic):
-    """An array whose values exist only when the plan runs. It has NumPy's views, operators and commonest methods."""
+    """An array whose values exist only when the plan runs. It has NumPy's views, operators and commonest methods.
+
+    One that depends on constants alone also does whatever else an array does, by computing its values at once.
+    """
 
     __module__ = "fuelcpu.graph"
     __slots__ = ("_addend", "_kind", "_tracer", "_value")
@@ -89,9 +80,9 @@ class Traced(Symbolic):
 
     @property
     def shape(self) -> Shape:
-        """Known while tracing, as are the dtype and the strides."""
-        shape = self._value.form.shape
-        return sys.modules["torch"].Size(shape) if self._kind is not np.ndarray and self._is_tensor else shape
+        """Known while tracing, as are the dtype and the strides. A size that changes between calls is symbolic."""
+        form = self._value.form
+        return wrapped(form.shape) if form.is_symbolic or not self._is_tensor else sys.modules["torch"].Size(form.shape)
 
     @property
     def dtype(self) -> Any:
@@ -102,30 +93,43 @@ class Traced(Symbolic):
     def size(self) -> Any:
         if self._is_tensor:
             return lambda dim=None: self.shape if dim is None else self.shape[dim]
-        return self._value.form.size
+        return wrapped(self._value.size)
 
-    strides = property(lambda self: self._value.form.strides)
-    ndim = property(lambda self: len(self.shape))
+    strides = property(lambda self: wrapped(self._value.strides))
+    ndim = property(lambda self: self._value.ndim)
     itemsize = property(lambda self: self._value.form.dtype.itemsize)
-    nbytes = property(lambda self: self._value.form.size * self.itemsize)
+    nbytes = property(lambda self: wrapped(self._value.size * self.itemsize))
     T = property(lambda self: self.transpose())
     mT = property(lambda self: self.swapaxes(-1, -2))
 
-    def _at(self, view: Any) -> "Traced":
-        if issubclass(self._kind, np.generic):
-            return self.copy()._at(view)
-        buffer, _, offset = self._value
-        return Traced(self._tracer, new_tuple(Value, (buffer, view[0], offset + view[1])), 0, self._kind)
+    def _viewable(self) -> "Traced":
+        """A view of one of NumPy's scalars is a view of a copy."""
+        return self.copy() if issubclass(self._kind, np.generic) or self._addend else self
+
+    def _at(self, view: Value) -> "Traced":
+        return Traced(self._tracer, view, 0, self._kind if self._is_tensor else np.ndarray)
+
+    def _rearranged(self, view: Callable[[Any], Any]) -> "Traced":
+        return self._at(_views.rearranged(self._viewable()._value, view))
+
+    @property
+    def _is_constant(self) -> bool:
+        return bool(self._tracer.graph.is_constant(self._value))
+
+    def _known(self, why: str = _NO_VALUES) -> Any:
+        """Its values, as a read-only array or a scalar."""
+        if (values := self._tracer.values_of(self)) is None:
+            self._refuse(why)
+        return values[()] if issubclass(self._kind, np.generic) else values
 
     def _as_array(self) -> "Traced":
         return Traced(self._tracer, self._value, self._addend) if self._is_tensor else self
 
     def _refuse(self, why: str) -> NoReturn:
-        self._tracer.flaw = "it catches a TracingError"
+        self._tracer.refusal = why
         raise TracingError(why)
 
     def _as_scalar(self, addend: int = 0) -> "Traced":
-        """NumPy's scalars are copies, so the tracer makes one if the element is about to change."""
         scalar = Traced(self._tracer, value := self._value, addend, value.form.dtype.type)
         self._tracer.scalars.setdefault(value.buffer, []).append(scalar)
         return scalar
@@ -137,33 +141,35 @@ class Traced(Symbolic):
     def transpose(self, *axes: Any) -> "Traced":
         """A view, as in NumPy."""
         method = "swapaxes" if self._is_tensor and len(axes) == 2 else "transpose"
-        return self._at(_view(self._value.form, method, *_integers(axes)))
+        return self._rearranged(operator.methodcaller(method, *_integers(axes)))
 
     def swapaxes(self, first: int, second: int) -> "Traced":
         """A view, as in NumPy."""
-        return self._at(_view(self._value.form, "swapaxes", first, second))
+        return self._rearranged(operator.methodcaller("swapaxes", first, second))
 
     def squeeze(self, axis: Any = None) -> "Traced":
         """A view, as in NumPy."""
         if self._is_tensor and type(axis) is int and self.shape[axis] != 1:
             return self
-        return self._at(_view(self._value.form, "squeeze", None if axis is None else _integers((axis,))))
+        return self._rearranged(operator.methodcaller("squeeze", None if axis is None else _integers((axis,))))
 
     def view(self, dtype: Any, *sizes: int) -> "Traced":
         """The same bytes as another type, or for a tensor in another shape."""
         if self._is_tensor and not is_torch_dtype(dtype):
             return self.reshape(dtype, *sizes)
-        return self._at(_view(self._value.form, "view", as_dtype(dtype) if self._is_tensor else np.dtype(dtype)))
+        return self._at(
+            self._viewable()._value.view(as_dtype(dtype) if self._is_tensor else np.dtype(dtype))
+        )
 
     def reshape(self, *shape: Any, **options: Any) -> "Traced":
         """A view where the layout allows one, and otherwise a copy."""
         self._takes_no(options)
-        view = _view(self._value.form, "reshape", *(shape if type(shape[0]) is int else _integers(shape)))
-        return self._at(view) if view else self.copy().reshape(*shape)
+        return self._at(self._viewable()._value.reshape(_integers(shape)))
 
     def ravel(self) -> "Traced":
         """A view if it is contiguous, and otherwise a copy."""
-        return (self if self._value.form.is_dense else self.copy()).reshape(-1)
+        axes = zip(self._value.shape, self._value.strides, dense_strides(self._value.shape, self.itemsize), strict=True)
+        return (self if all(size == 1 or step == usual for size, step, usual in axes) else self.copy()).reshape(-1)
 
     def flatten(self) -> "Traced":
         """A copy with one axis."""
@@ -189,30 +195,41 @@ class Traced(Symbolic):
         """As in NumPy."""
         return self if not copy and self.dtype == dtype else _numpy_ops.converted(self._as_array(), np.dtype(dtype))
 
-    def __getitem__(self, index: Any) -> "Traced":
-        items = (index,) if type(index) is int or index is None else _index_items(index)
-        part = self._at(_view(self._value.form, "index", *items))
-        return part if part._value.form.shape or ... in items or self._is_tensor else part._as_scalar()
+    def __getitem__(self, index: Any) -> Any:
+        items = unwrapped(index if type(index) is tuple else (index,))
+        if not all(map(_is_basic_index, items)):
+            why = "a traced value takes only integers and slices as indices: use ops.index_select"
+            return self._known(why)[_with_values(index)]
+        part = self._at(self._viewable()._value[items])
+        return part if part.ndim or any(x is ... for x in items) or self._is_tensor else part._as_scalar()
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        dest = self._at(_view(self._value.form, "index", *_index_items(index)))
-        self._tracer.assign(dest, value)
+        items = unwrapped(index if type(index) is tuple else (index,))
+        if not all(map(_is_basic_index, items)):
+            self._refuse("a traced value takes only integers and slices as indices: use ops.write_rows")
+        self._tracer.assign(self._at(self._value[items]), value)
 
     def __len__(self) -> int:
-        if not (shape := self._value.form.shape):
+        """Python wants a real `int`, so this pins a symbolic size. `shape[0]` does not."""
+        if not self.ndim:
             raise TracingError("a traced value of shape () has no length")
-        return shape[0]
+        return int(self._value.shape[0])
 
     def __iter__(self) -> Iterator["Traced"]:
         return (self[at] for at in range(len(self)))
 
     def _operate(self, ufunc: np.ufunc, *inputs: Any, out: Any = None) -> Any:
+        for x in inputs:
+            refuse_gradient("a tensor that the function closes over", None if type(x) is Traced else x)
+        if out is None and all(x._is_constant and not x._is_tensor for x in inputs if type(x) is Traced):
+            return ufunc(*_with_values(inputs))
         if out is None and not self.shape and self._value.form.dtype.kind in "iu" and self.itemsize >= 4:
             first, other = inputs[0] is self, inputs[-1] if inputs[0] is self else inputs[0]
             if type(other) is int and abs(other) < 2**31 and (ufunc is np.add or (ufunc is np.subtract and first)):
                 scalar = self._as_scalar(self._addend + (other if ufunc is np.add else -other))
                 scalar._kind = self._kind if self._is_tensor else scalar._kind
                 return scalar
+        inputs = tuple(size_as_operand(unwrapped(x), self._value.dtype) if type(x) is TracedSize else x for x in inputs)
         arrays = [x._as_array() if type(x) is Traced else x for x in (*inputs, out)]
         if self._is_tensor and not _numpy_ops.means_the_same_to_torch(ufunc, arrays[:-1]):
             self._refuse(f"PyTorch has its own rules for {ufunc.__name__} of these types: use ops.cast and fuelcpu.ops")
@@ -224,65 +241,56 @@ class Traced(Symbolic):
 
     def _like(self, result: "Traced") -> "Traced":
         """NumPy gives a scalar where there are no axes."""
-        self._tracer.used_operators = True
         result._kind = self._kind if self._is_tensor else np.ndarray if result.shape else result.dtype.type
         return result
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, out: Any = (None,), **options: Any) -> Any:
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         """NumPy comes here for `array + traced` and the like."""
-        if ufunc not in _UFUNCS.values() or method != "__call__" or options:
-            self.__array__()
-        return self._operate(ufunc, *inputs, out=out[0])
+        if ufunc not in _UFUNCS.values() or method != "__call__" or options.keys() - {"out"}:
+            return getattr(ufunc, method)(*_with_values(inputs), **_with_values(options))
+        return self._operate(ufunc, *inputs, out=options.get("out", [None])[0])
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if args and args[0] is self:
             if function in _AS_METHODS or function in (np.shape, np.ndim):
                 found = getattr(self, function.__name__)
                 return found(*args[1:], **kwargs) if callable(found) else found
-            if function in _VIEW_FUNCTIONS:
-                views = [*map(self._at, self._value.form.viewed(lambda x: function(x, *args[1:], **kwargs)))]
-                return views if "split" in function.__name__ else views[0]
-        return self.__array__()
+            if function in _views.AXIS_FUNCTIONS:
+                return self._rearranged(lambda x: function(x, *args[1:], **kwargs))
+            if function in _views.SIZE_FUNCTIONS:
+                options = {name: unwrapped(x) for name, x in kwargs.items()}
+                made = _views.SIZE_FUNCTIONS[function](self._viewable()._value, *unwrapped(args[1:]), **options)
+                return [*map(self._at, made)] if type(made) is list else self._at(made)
+        return function(*_with_values(args), **_with_values(kwargs))
 
-    def __bool__(self) -> NoReturn:
-        self._refuse(
+    def __bool__(self) -> bool:
+        why = (
             "cannot branch on a traced value, which has no values until the plan runs: choose with ops.where, "
             "or branch outside the compiled function"
         )
+        return bool(self._known(why))
 
-    def __index__(self) -> NoReturn:
-        self._refuse(
-            "a traced value has no number until the plan runs. It may be a k_len, a position or an entry of start, or "
-            "the indices of ops.index_select; for anything else, return it or close over a plain number"
-        )
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.array(self._known(), dtype, copy=copy)
 
-    __int__ = __float__ = __complex__ = item = tolist = __index__
-    __round__ = __divmod__ = lambda self, *_: self.__index__()
-
-    def __array__(self, *_: Any, **__: Any) -> NoReturn:
-        self._refuse(
-            "NumPy cannot read a traced value, which has no values until the plan runs: use fuelcpu.ops inside the "
-            "compiled function, such as write_slice to assign it, or return the value and use NumPy on the result"
-        )
-
-    __reduce_ex__ = __array__
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._known().__reduce_ex__(protocol)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
         raise TracingError("PyTorch cannot read a traced value: use fuelcpu.ops inside the compiled function")
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(self._kind, name):
             raise AttributeError(f"{self._kind.__name__!r} object has no attribute {name!r}")
-        raise TracingError(f"a traced value has no {name}: use fuelcpu.ops, or return the value and use the result's")
+        if self._is_tensor or not self._is_constant:
+            raise TracingError(
+                f"a traced value has no {name}: use fuelcpu.ops, or return the value and use the result's"
+            )
+        return getattr(self._known(), name)
 
     def __format__(self, spec: str) -> str:
-        return self.__index__() if spec else str(self)
-
-    def __str__(self) -> str:
-        if not self.shape:
-            self._tracer.flaw = "it makes text of a traced number"
-        return repr(self)
+        return format(self._known(_NO_NUMBER), spec) if spec else repr(self)
 
     def __repr__(self) -> str:
         return f"<Traced {self._value.form}>"
@@ -307,6 +315,9 @@ def _reduction(name: str) -> Callable[..., Traced]:
                 self._refuse(f"a tensor's {name} along an axis gives indices too: use ops.{name} and ops.arg{name}")
             if short_name(self._value.form.dtype) in NARROW_FLOATS and name in ("sum", "mean"):
                 return self._like(getattr(ops, name)(self, axis, keepdims))
+            if name == "sum" and self._value.dtype.kind == "u":
+                self._takes_no(options)
+                return self._like(ops.cast(ops.sum(self, axis, keepdims), np.int64))  # type: ignore[arg-type]
         self._takes_no(options)
         return self._like(_numpy_ops.reduced(name, self._as_array(), axis, keepdims))
 
@@ -314,7 +325,17 @@ def _reduction(name: str) -> Callable[..., Traced]:
     return method
 
 
+def _number_method(name: str) -> Callable[..., Any]:
+    def method(self: Traced, *args: Any) -> Any:
+        return getattr(self._known(_NO_NUMBER), name)(*args)
+
+    method.__doc__ = "Only for a value that depends on constants alone."
+    return method
+
+
 for _name, _ufunc in _UFUNCS.items():
     _define_operator(_name, _ufunc)
 for _name in ("sum", "mean", "max", "min", "any", "all", "argmax", "argmin"):
     setattr(Traced, _name, _reduction(_name))
+for _name in ("__index__", "__int__", "__float__", "__complex__", "__round__", "__divmod__", "item", "tolist"):
+    setattr(Traced, _name, _number_method(_name))

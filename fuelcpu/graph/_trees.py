@@ -2,7 +2,6 @@
 
 import io
 import pickle
-import pickletools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -57,13 +56,3 @@ def unflatten(structure: Any, leaves: Iterator[Any]) -> Any:
     unpickler = _Unpickler(io.BytesIO(keys))
     unpickler.items = items
     return unpickler.load()
-
-
-def names_in_pickles(structure: Any) -> set[str]:
-    """Among them is that of any bound method."""
-    if structure is None:
-        return set()
-    kind, keys, children = structure
-    if kind is not pickle:
-        return set().union(*map(names_in_pickles, children))
-    return {x for _, x, _ in pickletools.genops(keys) if type(x) is str}

@@ -1,7 +1,6 @@
 """Steps that run on the host's side: an entry of a dispatch table, or a function of NumPy."""
 
 import struct
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fuelcpu._compiler import form_of
 from fuelcpu._core import scalars
 from fuelcpu._core.dtypes import Array, Dtype, as_dtype
 from fuelcpu._core.errors import FuelValueError, blaming
@@ -17,27 +17,16 @@ from fuelcpu._core.layout import Layout
 from fuelcpu._core.native import ffi
 from fuelcpu._core.routines import PACKET_HEAD
 from fuelcpu._core.storage import CpuStorageBytes
+from fuelcpu._runtime import as_callback
 from fuelcpu.dispatch import Entry, KernelTable, Storage
 from fuelcpu.dispatch._entry import dtype_tag
-from fuelcpu.graph._ir import form_of
+from fuelcpu.graph._traced_size import pinned
 from fuelcpu.ops._registry import OpDef
 from fuelcpu.ops._runner import contiguous_copy, intake
 from fuelcpu.ops._tracing import Symbolic, active_tracer
 from fuelcpu.ops._types import Operands
 
 _USER_ROUTINE = -1
-
-_raised = threading.local()
-
-
-def _keep(kind: object, error: BaseException, traceback: Any) -> None:
-    _raised.error = error.with_traceback(traceback)
-
-
-def reraise() -> None:
-    """Raises what Python code raised inside this thread's replay, if any did."""
-    if error := vars(_raised).pop("error", None):
-        raise error
 
 
 @dataclass(eq=False)
@@ -49,18 +38,13 @@ class HostCall:
     dtype: Dtype
     entry: Entry | None = None
     fields: Any = None
-    routine, strided, patches = None, 0, ()
+    routine, strided, late_fields = None, 0, ()
 
     def record(self, inputs: Sequence[Any]) -> Any:
-        self.results = [(self.shape, self.dtype)]
-        function, forms = self.function, [form_of(x.shape, x.dtype) for x in (*inputs, self)]
-
-        def through_python(data: Any, *_: Any) -> int:
-            function(*(form.at(data[at]) for at, form in enumerate(forms)))
-            return 0
-
-        # A `try` would miss a KeyboardInterrupt, which is raised as the function is entered.
-        self._callback = ffi.callback("int32_t(uintptr_t *, void *, void *)", through_python, 1, _keep)
+        """The function gets arrays of the shapes that were traced, so this pins their sizes."""
+        function, forms = self.function, [form_of((*map(int, x.shape),), x.dtype) for x in (*inputs, self)]
+        self.results = [(forms[-1].shape, self.dtype)]
+        self._callback = as_callback(lambda addresses: function(*(x.at(addresses[at]) for at, x in enumerate(forms))))
         in_c = self.entry and self.entry._address
         address = in_c or int(ffi.cast("uintptr_t", self._callback))
         values = [scalars.real(name, value) for name, value in self.fields.items()] if in_c else []
@@ -72,8 +56,15 @@ def _record(inputs: Operands, step: HostCall) -> Any:
     return step.record(inputs)
 
 
+_HOST_STEP = OpDef(_record, "host", name="host step")
+
+
 def _as_node(name: str, inputs: Sequence[Any], step: HostCall) -> Any:
-    return OpDef(_record, "host", name=name).public()(inputs, step)
+    """The name is only shown. Passes go by the op's name, which a user's kernel must not be able to take."""
+    with blaming(name):
+        result = (tracer := active_tracer()).apply(_HOST_STEP, (inputs, step), {})
+    tracer.graph.nodes[-1].name = name
+    return result
 
 
 def _run_numpy(function: Any, constants: dict[int, Any], options: dict[str, Any], *arrays: Array) -> None:
@@ -84,6 +75,7 @@ def _run_numpy(function: Any, constants: dict[int, Any], options: dict[str, Any]
 
 
 def on_host(function: Any, inputs: Sequence[Any], shape: Shape, dtype: Dtype, **options: Any) -> Any:
+    inputs = [*map(pinned, inputs)]
     constants = {at: x for at, x in enumerate(inputs) if not isinstance(x, Symbolic | np.ndarray)}
     step = HostCall(partial(_run_numpy, function, constants, options), shape, dtype)
     return _as_node(f"numpy.{function.__name__}", [x for at, x in enumerate(inputs) if at not in constants], step)

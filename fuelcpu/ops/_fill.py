@@ -110,7 +110,7 @@ def pad(x: Operand, padding: Padding, mode: str = "constant", value: _Element = 
 def _pad_backward(grad: Spec, padding: Any, mode: Any) -> Call:
     padding = scalars.size_pairs("padding", padding)
     shape = padded_shape(grad.shape, padding, sign=-1)
-    if min(shape, default=0) < 0:
+    if any(size < 0 for size in shape):
         raise FuelValueError(f"grad has shape {grad.shape}, expected one that holds the padding {padding}")
     return Call(
         routines.PAD_BACKWARD, {"dtype": grad.tag(), **padded(shape, padding, _mode_tag(mode))}, shape, grad.dtype

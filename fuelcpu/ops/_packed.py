@@ -118,8 +118,8 @@ class PackedWeight:
     panels and Winograd form. An int8 weight that rotates its input ends with the balance."""
 
     def __init__(self, w: Operand | QuantizedWeight) -> None:
-        with making_weight("pack", w), blaming("pack"):
-            self._lay_out(w)
+        with making_weight("pack", w) as values, blaming("pack"):
+            self._lay_out(values)
 
     def _lay_out(self, source: Any, rounds: bool = False) -> None:
         if isinstance(source, QuantizedWeight):

@@ -270,7 +270,7 @@ def nf4_matmul(x: Operand, packed: Operand, absmax: Operand, block_size: int = 6
     codes.tag(["u8"])
     codes.expect_rank(2)
     scales.tag(["f32"])
-    coding = Coding("nf4", (len(packed), 2 * packed.shape[1]), scalars.size("block_size", block_size))
+    coding = Coding("nf4", (int(packed.shape[0]), 2 * int(packed.shape[1])), scalars.size("block_size", block_size))
     coding.row_bytes()
     if scales.size != (expected := math.prod(coding.shape) // coding.block_size):
         raise FuelValueError(f"absmax holds {scales.size} scales, expected {expected} for nf4 of shape {coding.shape}")

@@ -22,6 +22,7 @@ from fuelcpu._core.interop import as_array, as_view, note_write, refuse_repeats
 from fuelcpu._core.native import Failure, array_or_itself, exact_key, invoke, lib
 from fuelcpu._core.routines import CONTIGUIZE, Routine
 from fuelcpu._core.scalars import RunTime
+from fuelcpu._core.sizes import Size, sample_of
 from fuelcpu._core.weight_formats import Coding
 from fuelcpu.ops._spec import Spec
 from fuelcpu.ops._tracing import Symbolic, active_tracer, tracers, tracing
@@ -38,7 +39,7 @@ INTEGRAL_OPERANDS = {
     "context_lens",
     "query_lens",
 }
-_PLAIN_OPTIONS = (type(None), int, float, str, bytes, type, np.dtype, RunTime, Coding)
+_PLAIN_OPTIONS = (type(None), int, float, str, bytes, type, np.dtype, RunTime, Size, Coding)
 
 _RECYCLED_BYTES, _MOST_KNOWN = 1 << 16, 1024
 
@@ -46,7 +47,7 @@ _ndarray = np.ndarray
 
 
 def allocator(nbytes: int) -> Callable[..., Array]:
-    return native.recycled_empty if nbytes >= _RECYCLED_BYTES else np.empty  # type: ignore[no-any-return]
+    return native.recycled_empty if sample_of(nbytes) >= _RECYCLED_BYTES else np.empty  # type: ignore[no-any-return]
 
 
 class Call:
@@ -71,11 +72,11 @@ class Call:
         self.packet = routine.packet(fields, strided, len(results))
         self.shape, self.dtype, self.results = shape, dtype, results
         self.routine, self.fields, self.strided = routine, fields, strided
-        self.allocate = allocator(max(math.prod(sizes) * kind.itemsize for sizes, kind in results))
+        self.allocate = allocator(max(sample_of(math.prod(sizes)) * kind.itemsize for sizes, kind in results))
 
     @cached_property
-    def patches(self) -> list[tuple[int, RunTime]]:
-        return self.routine.run_time_fields(self.fields)
+    def late_fields(self) -> list[tuple[int, RunTime | Size]]:
+        return self.routine.late_fields(self.fields)
 
 
 def plain(option: Any) -> Any:
@@ -258,7 +259,9 @@ def calls_of(function: Callable[[], object]) -> list[tuple[Call, list[Any]]]:
             return run(plan, options, out, *operands)
 
     with tracing(
-        SimpleNamespace(apply=lambda op, args, kwargs: op.body(*args, **kwargs), run=listing, freeze=lambda *_: None)
+        SimpleNamespace(
+            apply=lambda op, args, kwargs: op.body(*args, **kwargs), run=listing, freeze=lambda op, source: source
+        )
     ):
         function()
     return calls

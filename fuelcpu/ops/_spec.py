@@ -11,6 +11,7 @@ from fuelcpu._core import scalars
 from fuelcpu._core.dtypes import FLOATS, INTEGERS, NARROW_FLOATS, Dtype, short_name, working_type
 from fuelcpu._core.errors import FuelTypeError, FuelValueError
 from fuelcpu._core.geometry import Fields, Shape, broadcast_mask, broadcasts, dense_strides
+from fuelcpu._core.sizes import always_equal
 
 PYTHON_SCALARS = frozenset([float, int, bool, np.float64])
 
@@ -126,17 +127,18 @@ def row_stride(x: Spec, byte_strides: Shape) -> int | None:
     """The elements from one row to the next, if the rows are dense and evenly spaced."""
     steps, in_place = readable_strides(x, byte_strides)
     axes = [(size, step) for size, step in zip(x.shape[:-1], steps, strict=False) if size > 1]
-    even = all(outer == size * step for (_, outer), (size, step) in pairwise(axes))
+    even = all(always_equal(outer, size * step) for (_, outer), (size, step) in pairwise(axes))
     return axes[-1][1] if in_place and axes and even and steps[-1] == 1 and axes[-1][1] >= x.shape[-1] else None
 
 
 def common_shape(*specs: Spec) -> Shape:
     rank = max(len(spec.shape) for spec in specs)
-    columns = [set(sizes) - {1} for sizes in zip(*((1,) * (rank - len(s.shape)) + s.shape for s in specs), strict=True)]
-    if any(len(sizes) > 1 for sizes in columns):
+    padded = ((1,) * (rank - len(spec.shape)) + spec.shape for spec in specs)
+    columns = [[size for size in sizes if size != 1] or [1] for sizes in zip(*padded, strict=True)]
+    if any(size != first for first, *others in columns for size in others):
         found = " and ".join(f"{spec.name} has shape {spec.shape}" for spec in specs)
         raise FuelValueError(f"{found}, expected shapes that broadcast together")
-    return tuple(min(sizes, default=1) for sizes in columns)
+    return tuple(sizes[0] for sizes in columns)
 
 
 def rounded(value: float, dtype: Any) -> Any:

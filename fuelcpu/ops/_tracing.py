@@ -48,9 +48,9 @@ def tracing(tracer: Any) -> Iterator[None]:
 
 
 @contextmanager
-def making_weight(op: str, source: Any) -> Iterator[None]:
-    """Runs ops as usual, for work that is done once and so must not depend on anything that changes."""
+def making_weight(op: str, source: Any) -> Iterator[Any]:
+    """Runs ops as usual, for work that is done once. It gives the source's values, which must be constants."""
     if tracer := active_tracer():
-        tracer.freeze(op, source)
+        source = tracer.freeze(op, source)
     with tracing(None):
-        yield
+        yield source

@@ -10,7 +10,8 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 
-from fuelcpu.torch._frozen import compiles_so_far, store
+from fuelcpu._compiler import weights
+from fuelcpu.torch._frozen import compiles_so_far
 from fuelcpu.torch._graph import CompiledGraph
 from fuelcpu.torch._options import Options, parse
 from fuelcpu.torch._training import decompositions, partition
@@ -72,7 +73,7 @@ def backend(
 
 def _reset() -> None:
     """`torch.compiler.reset()` calls this."""
-    store.clear()
+    weights.forget_all()
     _warned.clear()
 
 

@@ -8,24 +8,25 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-import numpy as np
 import torch
 
 from fuelcpu._core import pages, terminal
 from fuelcpu._core.runtime import isa
-from fuelcpu.graph._profile import Profile, profile_of
-from fuelcpu.graph._profile_page import (
+from fuelcpu._runtime import (
     FUSION_COLUMNS,
     KERNEL_COLUMNS,
+    BoundProgram,
+    Segment,
+    Timing,
     fusion_rows,
     kernel_rows,
     kernel_table,
+    profile_of,
     step_list,
 )
 from fuelcpu.torch._backend import backend
-from fuelcpu.torch._graph import CompiledGraph, observer
+from fuelcpu.torch._graph import CompiledGraph, Found, observer
 from fuelcpu.torch._options import parse
-from fuelcpu.torch._schedule import Schedule, Segment, Timing
 
 _Table = tuple[str, tuple[str, ...], list[Any], tuple[int, ...]]
 
@@ -103,29 +104,29 @@ def _theirs(op: str, why: str, seconds: float) -> dict[str, Any]:
     return {"op": op, "call": f"{op} in PyTorch", "fused": [], "seconds": seconds, "flops": 0, "bytes": 0, "why": why}
 
 
-def _steps(schedule: Schedule, timing: Timing) -> Iterator[dict[str, Any]]:
-    ours: Profile = profile_of(schedule.program, timing.ours)
-    for at, step in enumerate(schedule.steps):
-        if isinstance(step, Segment):
-            yield from ours.steps[step.steps]
-        elif step.left:
-            yield _theirs(*step.left, timing.theirs.get(at, 0))
+def _steps(bound: BoundProgram, timing: Timing) -> Iterator[dict[str, Any]]:
+    ours = profile_of(bound, timing.ours)
+    for at, stage in enumerate(bound.program.stages):
+        if isinstance(stage, Segment):
+            yield from ours.steps[stage.steps]
+        elif stage.why:
+            yield _theirs(stage.name, stage.why, timing.external.get(at, 0))
 
 
 def observed(call: Callable[[], Any]) -> tuple[Any, list[GraphReport]]:
     """The result of a function, and the graphs that it ran."""
     reports = []
 
-    def observe(graph: CompiledGraph, schedule: Schedule | str, inputs: list[Any]) -> Any:
-        if isinstance(schedule, str):
-            start, results = perf_counter(), graph.run(schedule, inputs)
-            steps = [_theirs("the whole graph", schedule, perf_counter() - start)]
+    def observe(graph: CompiledGraph, found: Found, inputs: list[Any]) -> Any:
+        if isinstance(found, str):
+            start, results = perf_counter(), graph.run(found, inputs)
+            steps = [_theirs("the whole graph", found, perf_counter() - start)]
         else:
-            timing = Timing(np.zeros(schedule.program.step_count), {})
+            (plan, bound), timing = found, found[1].new_timing()
             # A first run pays for fresh memory. One that has effects cannot be repeated.
-            if not schedule.writes and all(isinstance(step, Segment) or not step.left for step in schedule.steps):
-                graph.run(schedule, inputs)
-            results, steps = graph.run(schedule, inputs, timing), [*_steps(schedule, timing)]
+            if not plan.written and all(isinstance(stage, Segment) or not stage.why for stage in plan.program.stages):
+                graph.run(found, inputs)
+            results, steps = graph.run(found, inputs, timing), [*_steps(bound, timing)]
         reports.append(GraphReport(graph.role, graph.ending, steps))
         return results
 

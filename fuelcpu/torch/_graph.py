@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Collection
 from contextvars import ContextVar
 from functools import partial
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -12,16 +13,21 @@ from torch.fx import GraphModule
 
 from fuelcpu._core.errors import FuelError
 from fuelcpu._core.runtime import using_threads
+from fuelcpu._runtime import BoundProgram, ProgramCache, Timing
 from fuelcpu.torch._aten import Unsupported
-from fuelcpu.torch._building import Builder
 from fuelcpu.torch._frozen import ByWeights
 from fuelcpu.torch._options import Options
-from fuelcpu.torch._schedule import Schedule, Unsuitable
+from fuelcpu.torch._plan import Plan
 from fuelcpu.torch._survey import Survey
+from fuelcpu.torch._translation import Unsuitable
 
-_MOST_SCHEDULES = 256
+_MOST_REFUSALS = 256
 _ORDINARY = frozenset([torch.Tensor, torch.nn.Parameter])
 _Made = TypeVar("_Made")
+_dtype = attrgetter("dtype")
+
+Found = tuple[Plan, BoundProgram] | str
+"""A plan for a call, or the reason why there is none."""
 
 
 def _find_openmp() -> int:
@@ -38,7 +44,7 @@ def _find_openmp() -> int:
 _OPENMP = _find_openmp()
 
 observer: ContextVar[Callable[..., Any] | None] = ContextVar("observer", default=None)
-"""If there is one, it gets the graph, its schedule or the reason why there is none, and the inputs. It runs them."""
+"""If there is one, it gets the graph, what was `Found`, and the inputs. It runs them."""
 
 
 def _unless_refused(make: Callable[[], _Made]) -> _Made | str:
@@ -53,43 +59,50 @@ def _unless_refused(make: Callable[[], _Made]) -> _Made | str:
 
 class CompiledGraph:
     def __init__(self, module: GraphModule, fixed: Collection[int], options: Options, role: str, ending: str) -> None:
-        self.module, self.role, self.ending = module, role, ending
+        self.module, self.role, self.ending, self._precision = module, role, ending, options.precision
         self._boxed_call = True  # Dynamo's wrappers copy only an instance's attributes.
-        self._schedules: dict[Any, Schedule | str] = {}
-        self._by_weights = ByWeights()
-        self._survey = _unless_refused(partial(Survey, module, fixed, options))
+        self._survey = _unless_refused(partial(Survey, module, fixed, options.freeze))
+        self._plans = ProgramCache[Plan]()
+        self._by_weights: ByWeights | None = None
+        """It takes the place of those plans, once some plan has used the values of frozen weights."""
+        self._refusals: dict[Any, str] = {}
 
     def __call__(self, boxed: list[Any]) -> Any:
         inputs = boxed.copy()
         boxed.clear()
         with using_threads(torch.get_num_threads(), _OPENMP):
-            schedule = self._schedule_for(inputs)
-            observe = observer.get()
-            return observe(self, schedule, inputs) if observe else self.run(schedule, inputs)
+            found, observe = self._plan_for(inputs), observer.get()
+            return observe(self, found, inputs) if observe else self.run(found, inputs)
 
-    def run(self, schedule: Schedule | str, inputs: list[Any], timing: Any = None) -> Any:
-        if isinstance(schedule, str):
+    def run(self, found: Found, inputs: list[Any], timing: Timing | None = None) -> Any:
+        if isinstance(found, str):
             return self.module.forward(*inputs)
         try:
-            return schedule.run(inputs, timing)
+            return found[0].run(found[1], inputs, timing)
         except Unsuitable as stop:
-            why, has_written = stop.args
+            why, after_write = str(stop), stop.after_write
         results = self.module.forward(*inputs)
-        if has_written:
-            raise RuntimeError(f"fuelcpu: {why}, after an input had been changed")
+        if after_write:
+            raise RuntimeError(f"{why}, after an input had been changed")
         return results
 
-    def _schedule_for(self, inputs: list[Any]) -> Schedule | str:
+    def _plan_for(self, inputs: list[Any]) -> Found:
         if isinstance(survey := self._survey, str):
             return survey
-        tensors = [inputs[at] for at in survey.varying]
+        tensors = [*map(inputs.__getitem__, survey.varying.values())]
         if not _ORDINARY.issuperset(map(type, tensors)):
             return "an input is not an ordinary tensor"
-        schedules = self._by_weights[[inputs[at] for at in survey.frozen]] if survey.frozen else self._schedules
-        key = (*[inputs[at] for at in survey.numeric], *[(x.shape, x.stride(), x.dtype) for x in tensors])
-        if (schedule := schedules.pop(key, None)) is None:
-            schedule = _unless_refused(lambda: Builder(survey, inputs).build())
-            if len(schedules) >= _MOST_SCHEDULES:
-                schedules.pop(next(iter(schedules.copy())), None)
-        schedules[key] = schedule
-        return schedule
+        key, sizes = (*survey.symbols.floats(inputs), *map(_dtype, tensors)), survey.symbols.sizes(inputs)
+        by_weights = self._by_weights
+        plans = by_weights[inputs] if by_weights else self._plans
+        if found := plans.find(key, sizes, lambda plan, bound: plan.fits(bound, tensors)):
+            return found
+        if why := self._refusals.get((key, sizes)):
+            return why
+        if isinstance(plan := _unless_refused(partial(Plan, survey, inputs, self._precision)), str):
+            self._refusals = dict([*self._refusals.items(), ((key, sizes), plan)][-_MOST_REFUSALS:])
+            return plan
+        if not plan.frozen <= (watched := by_weights.places if by_weights else frozenset()):
+            self._by_weights = by_weights = ByWeights(watched | plan.frozen)
+            plans = by_weights[inputs]
+        return plans.add(key, plan, sizes)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.fx import Node, map_arg
+from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 aten = torch.ops.aten
@@ -77,24 +77,9 @@ def arguments(node: Node) -> tuple[Any, ...]:
     return (*node.args, *(node.kwargs.get(x.name, x.default_value) for x in rest))
 
 
-def escaping(graph: torch.fx.Graph) -> set[Node]:
-    """The nodes whose memory the caller gets."""
-    roots = set(map(root_of, graph.output_node().all_input_nodes))
-    return roots | {node.args[0] for node in roots if node.target is operator.getitem}
-
-
 def same_sizes(first: Any, second: Any) -> bool:
     """For every value of their symbols."""
     return len(first) == len(second) and all(statically_known_true(a == b) for a, b in zip(first, second, strict=True))
-
-
-def inserted(before: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
-    with before.graph.inserting_before(before):
-        node = before.graph.call_function(target, args, kwargs)
-    examples = map_arg(args, example)
-    with next(x for x in parts(examples) if isinstance(x, torch.Tensor)).fake_mode, torch.no_grad():
-        node.meta["val"] = target(*examples, **kwargs)
-    return node
 
 
 def become(node: Node, target: Any, *args: Any) -> None:

@@ -12,14 +12,14 @@ from torch.fx import Graph
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
+from fuelcpu._compiler import Graph as OurGraph
+from fuelcpu._compiler import Value
 from fuelcpu._core.errors import FuelValueError
-from fuelcpu.graph._ir import Node, Value
 from fuelcpu.torch._aten import Unsupported, rule_for
-from fuelcpu.torch._building import Builder
 from fuelcpu.torch._nodes import aten, example
-from fuelcpu.torch._options import parse
 from fuelcpu.torch._survey import Survey
 from fuelcpu.torch._training import decompositions
+from fuelcpu.torch._translation import Translation
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -45,8 +45,8 @@ def _drop_last_casts(graph: Graph) -> None:
 
 def read(
     fn: Callable[..., Any], args: Sequence[Any], results_of: Callable[[Any], list[Any]]
-) -> tuple[list[Node], dict[Value, torch.Tensor], list[Value]]:
-    """The nodes, the arguments' values and the results. A module's state counts as more arguments. Nothing is run."""
+) -> tuple[OurGraph, dict[Value, torch.Tensor], list[Value]]:
+    """The graph, the arguments' values and the results. A module's state counts as more arguments. Nothing is run."""
     state = dict(fn.named_parameters()) | dict(fn.named_buffers()) if isinstance(fn, torch.nn.Module) else {}
     leaves, structure = tree_flatten(tree_map_only(torch.Tensor, _on_host, (tuple(args), state)))
     places = [at for at, x in enumerate(leaves) if torch.is_tensor(x)]
@@ -64,9 +64,9 @@ def read(
         module = make_fx(functionalize(module), _decompositions(), **faking)(*tensors)
     _drop_last_casts(module.graph)
     try:
-        builder = Builder(Survey(module, (), parse(None), rewrites=False), tensors)
-        inputs, results = builder.read()
+        translation = Translation(Survey(module, (), freeze=False), tensors)
+        inputs, results = translation.read()
     except Unsupported as error:
         raise FuelValueError(f"fn cannot be judged, because {error}") from None
-    arguments = {x._value: tensor for x, tensor in zip(inputs, tensors, strict=True) if x is not None}
-    return builder.recorder.nodes, arguments, [x._value for x in results]
+    arguments = {x: tensor for x, tensor in zip(inputs, tensors, strict=True) if x is not None}
+    return translation.graph, arguments, results

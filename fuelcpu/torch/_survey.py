@@ -1,17 +1,15 @@
-"""Rewrites a graph, and works out all that does not depend on its sizes."""
+"""Works out, once for a graph, which of its nodes we can translate, and the formulas for their sizes."""
 
 import operator
 from collections.abc import Collection
-from typing import Any
 
 import torch
 from torch._prims_common import is_non_overlapping_and_dense_or_false
-from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx import Graph, GraphModule, Node
 
 from fuelcpu._core.dtypes import as_dtype
-from fuelcpu.torch import _folding, _fused
+from fuelcpu.torch import _fused
 from fuelcpu.torch._aten import Site, Unsupported, rule_for
-from fuelcpu.torch._frozen import Recipe
 from fuelcpu.torch._nodes import (
     DTYPES,
     FLOATS,
@@ -28,11 +26,8 @@ from fuelcpu.torch._nodes import (
     same_sizes,
     writes,
 )
-from fuelcpu.torch._options import Options
-from fuelcpu.torch._patterns import recognise
-from fuelcpu.torch._symbols import SYMBOLIC, Symbols
+from fuelcpu.torch._symbols import SYMBOLIC, GraphSymbols
 from fuelcpu.torch._training import separate_draws
-from fuelcpu.torch._wanted_rows import keep_wanted_rows
 
 _SEEN_IN_THE_RESULT = ("dtype", "device", "layout", "pin_memory", "memory_format", "non_blocking")
 _READING_DATA = (aten._local_scalar_dense.default, aten.item.default)
@@ -52,46 +47,29 @@ class Call:
         used = frozenset(user.args[1] for user in node.users if user.target is operator.getitem and user.users)
         self.site = Site(next(iter(dtypes), None), dtypes, used, in_place, node)  # type: ignore[arg-type]
         self.sources = node.all_input_nodes
-        self.kind: Any = (
-            node.target,
-            repr(map_arg((self.args, self.kwargs), lambda x: {self.sources.index(x)})),
-            *self.site[:4],
-        )
-        """Calls of one kind have one translation, if their operands have the same forms."""
-        self.repeats = False
 
 
 class Survey:
-    def __init__(self, module: GraphModule, fixed: Collection[int], options: Options, rewrites: bool = True) -> None:
+    def __init__(self, module: GraphModule, fixed: Collection[int], freeze: bool) -> None:
         """`fixed` has the inputs whose sizes and strides Dynamo's guards hold still: parameters and buffers."""
         self.module, graph = module, Graph()
         graph.output(graph.graph_copy(module.graph, {}))
         self.inputs = {node: at for at, node in enumerate(graph.find_nodes(op="placeholder"))}
-        self.symbols = Symbols([*map(example, self.inputs)])
+        self.symbols = GraphSymbols([*map(example, self.inputs)])
         self.written = {node.args[0] for node in graph.nodes if writes(node)}
         _check_aliasing(graph)
-        steady = [
-            node
-            for node, at in self.inputs.items()
-            if at in fixed and is_plain(node) and isinstance(self.symbols.formulas(example(node)), tuple)
-        ]
-        self.varying = sorted(
-            self.inputs[node] for node in self.inputs.keys() - steady if is_plain(node) and not _is_token(node)
-        )
-        self.numeric = [at for node, at in self.inputs.items() if isinstance(example(node), SYMBOLIC)]
+        separate_draws(graph)
 
-        if rewrites:
-            separate_draws(graph)
-            recognise(graph)
-            keep_wanted_rows(graph)
-        weights = [x for x in steady if options.freeze and x not in self.written and example(x).dtype in FLOATS]
-        if weights:
-            _folding.fold(graph, weights, options.precision)
-        if options.precision == "bf16":
-            _folding.round_attention(graph)
-        constant = _folding.constants(graph, weights)
-        self.recipes = {node: Recipe(node) for node in _outermost(graph, constant)}
-        self.frozen = sorted({self.inputs[source] for recipe in self.recipes.values() for source in recipe.sources})
+        self.tensors = {node: at for node, at in self.inputs.items() if is_plain(node) and not _is_token(node)}
+        steady = {
+            node
+            for node, at in self.tensors.items()
+            if at in fixed and isinstance(self.symbols.formulas(example(node)), tuple)
+        }
+        self.varying = {node: at for node, at in self.tensors.items() if node not in steady}
+        self.frozen = {node for node in steady - self.written if freeze and example(node).dtype in FLOATS}
+        self.escaping = {*map(root_of, graph.output_node().all_input_nodes)}
+        """The nodes whose memory the caller gets."""
 
         self.plain = {node for node in graph.nodes if is_plain(node)}
         self.formulas = {
@@ -107,8 +85,7 @@ class Survey:
             for node in graph.nodes
             if node.op == "call_function" and node not in self.numbers and node.target not in _ONLY_CHECKING
         }
-        _number_kinds([x for x in self.calls.values() if x.rule and not x.refusal])
-        self.work = [x for node, x in self.calls.items() if not x.is_view and node not in constant]
+        self.work = [x for x in self.calls.values() if not x.is_view]
         self.results = graph.output_node().args[0]
 
     def _refusal(self, node: Node) -> str | None:
@@ -137,16 +114,6 @@ class Survey:
         )
 
 
-def _number_kinds(calls: list[Call]) -> None:
-    kinds: dict[Any, list[Call]] = {}
-    for call in calls:
-        if call.node.target is not operator.getitem:
-            kinds.setdefault((*call.kind[:2], repr(call.kind[2:])), []).append(call)
-    for number, alike in enumerate(kinds.values()):
-        for call in alike:
-            call.kind, call.repeats = number, len(alike) > 2
-
-
 def _is_token(node: Node) -> bool:
     """It puts ops with effects in order, and arrives as None."""
     return any(user.target is torch.ops.higher_order.with_effects and user.args[0] is node for user in node.users)
@@ -155,12 +122,6 @@ def _is_token(node: Node) -> bool:
 def _is_arithmetic(node: Node) -> bool:
     """A plain number may be no more than what an op gave while it was traced."""
     return isinstance(example(node), SYMBOLIC) or node.op == "placeholder" or not hasattr(node.target, "_schema")
-
-
-def _outermost(graph: Graph, constant: set[Node]) -> set[Node]:
-    """Those that the rest of the graph reads, through any views."""
-    read = {root_of(source) for node in graph.nodes if node not in constant for source in node.all_input_nodes}
-    return {node for node in read & constant if node.op != "placeholder"}
 
 
 def _check_aliasing(graph: Graph) -> None:

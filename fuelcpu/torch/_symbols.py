@@ -1,8 +1,8 @@
-"""Sizes that are symbols when a graph is compiled, and numbers when it is called."""
+"""PyTorch's symbolic sizes as ours. A formula of SymPy's is printed as Python, and evaluated on our `Size`s."""
 
 import math
 from collections.abc import Sequence
-from types import CodeType
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -10,25 +10,31 @@ from torch.utils._sympy.printers import PythonPrinter
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
+_MODULES = {"math": math, "torch": SimpleNamespace(sym_float=float, _sym_sqrt=math.sqrt)}
+"""What the printed formulas call."""
+
 
 def _numbers(x: Any) -> tuple[Any, ...]:
     return ((*x.shape, *x.stride()) if x.layout == torch.strided else ()) if isinstance(x, torch.Tensor) else (x,)
 
 
-class Symbols:
+class GraphSymbols:
     def __init__(self, examples: Sequence[Any]) -> None:
-        self._sources: dict[Any, tuple[int, int]] = {}
-        """The input that has each symbol, and its place among that input's numbers."""
+        sources: dict[Any, tuple[int, int | None]] = {}
         for at, given in enumerate(examples):
             for place, number in enumerate(_numbers(given)):
                 if isinstance(number, SYMBOLIC) and number.node.expr.is_Symbol:
-                    self._sources.setdefault(number.node.expr, (at, place))
+                    sources.setdefault(number.node.expr, (at, place if isinstance(given, torch.Tensor) else None))
+        self._known = {*sources}
+        self._sizes = {symbol.name: source for symbol, source in sources.items() if symbol.is_integer}
+        """The input that has each, and its place among the numbers of that input, if that is a tensor."""
+        self._floats = {symbol.name: at for symbol, (at, _) in sources.items() if not symbol.is_integer}
         self._code: dict[Any, CodeType] = {}
 
     def decide(self, value: Any) -> bool:
         """Whether the inputs' sizes decide a number, or a tensor's sizes and strides."""
         symbolic = (x.node.expr for x in _numbers(value) if isinstance(x, SYMBOLIC))
-        return all(symbol in self._sources for expression in symbolic for symbol in expression.free_symbols)
+        return all(expression.free_symbols <= self._known for expression in symbolic)
 
     def formulas(self, value: Any) -> CodeType | tuple[Any, ...]:
         """For a number, or for a tensor's sizes and then its strides."""
@@ -40,7 +46,14 @@ class Symbols:
             self._code[key] = compile("".join(f"{PythonPrinter().doprint(x)}," for x in key), "<sizes>", "eval")
         return self._code[key]
 
-    def values(self, inputs: Sequence[Any]) -> dict[str, Any]:
-        """The names that the formulas need."""
-        known = {symbol.name: _numbers(inputs[at])[place] for symbol, (at, place) in self._sources.items()}
-        return known | {"math": math, "torch": torch}
+    def sizes(self, inputs: Sequence[Any]) -> tuple[int, ...]:
+        return (*[inputs[at] if place is None else _numbers(inputs[at])[place] for at, place in self._sizes.values()],)
+
+    def floats(self, inputs: Sequence[Any]) -> list[str]:
+        """A program holds for just these values. Their spelling tells the two zeros apart."""
+        return [repr(inputs[at]) for at in self._floats.values()]
+
+    def names(self, inputs: Sequence[Any], sizes: Sequence[Any]) -> dict[str, Any]:
+        """What the formulas are evaluated with."""
+        floats = {name: inputs[at] for name, at in self._floats.items()}
+        return dict(zip(self._sizes, sizes, strict=True)) | floats | _MODULES

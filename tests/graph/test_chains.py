@@ -7,7 +7,7 @@ import fuelcpu
 from fuelcpu import FuelError, ops
 from fuelcpu._core import native, routines
 from fuelcpu.ops._formulas import FORMULAS
-from tests.harness import FLOATS, Inputs, assert_same_bits, guarded, poisoned, wide
+from tests.harness import FLOATS, Inputs, assert_same_bits, guarded, poisoned, replayed, wide
 
 SHAPES = [(0,), (1,), (7,), (33,), (511,), (513,), (5, 3), (200, 3), (3, 1100), (2, 3, 67), (70_001,)]
 
@@ -40,7 +40,7 @@ def assert_same_values(got, expected):
 def test_a_chain_has_the_eager_bits(seed, dtype, isa):
     new, shape, function = Inputs(dtype, seed), SHAPES[seed % len(SHAPES)], random_chain(seed, 2 + seed % 7)
     inputs = [guarded(x) for x in (new.special(*shape), new(*shape), new(*shape[-1:]), new(*shape[:-1], 1), new())]
-    expected, compiled = function(*inputs), fuelcpu.compile(function)
+    expected, compiled = function(*inputs), replayed(function)
     assert "chain" in [step.op for step in compiled.plan(*inputs).steps]
     for threads in (1, 3):
         fuelcpu.set_num_threads(threads)
@@ -53,7 +53,7 @@ def test_long_and_wide_chains_are_cut_and_may_work_in_place():
         return ops.add(sum(terms[::-1]) * sum(terms), ops.cos(first), out=first)
 
     inputs = Inputs("f32")(21, 3000)
-    expected, compiled = function(*inputs.copy()), fuelcpu.compile(function)
+    expected, compiled = function(*inputs.copy()), replayed(function)
     assert len(compiled.plan(*inputs).steps) < 35
     assert_same_bits(compiled(*inputs), expected)
     assert_same_bits(inputs[0], expected)
@@ -61,7 +61,7 @@ def test_long_and_wide_chains_are_cut_and_may_work_in_place():
 
 def test_the_door_checks_a_chain():
     with pytest.raises(FuelError, match="min is 2 and max is 1"):
-        fuelcpu.compile(lambda x: ops.clamp(-x, 2, 1))(np.ones(3))
+        replayed(lambda x: ops.clamp(-x, 2, 1))(np.ones(3))
     x, call = np.ones(4, np.float32), FORMULAS["neg"].fields("f32", ["f32"])
     valid = {"rank": 1, "shape": [4], "broadcast": [0], "input_dtypes": ["f32"], "length": 1}
     for fields, link in [

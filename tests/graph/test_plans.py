@@ -7,10 +7,9 @@ import pytest
 
 import fuelcpu
 from fuelcpu import FuelMemoryError, graph, ops
-from fuelcpu._core import native
 from fuelcpu._core.geometry import ACTIVATIONS
 from fuelcpu.dispatch import Cost, KernelTable, default_table
-from tests.harness import ROOT, Inputs, assert_same_bits
+from tests.harness import ROOT, Inputs, assert_same_bits, replayed
 
 new = Inputs("f32")
 W, BIAS, FILTERS = new(16, 16, scale=0.25), new(16), new(4, 1, 3, 3)
@@ -54,7 +53,7 @@ QUANTIZED, NF4 = ops.quantize(new(16, 32), "q8_0"), ops.quantize(W, "nf4", 16)
 )
 def test_fusions(function, expected):
     x, y = new(16, 16), new(16, 16)
-    compiled = fuelcpu.compile(function)
+    compiled = replayed(function)
     assert [step.op for step in compiled.plan(x, y).steps] == expected
     np.testing.assert_allclose(compiled(x.copy(), y), function(x.copy(), y), atol=1e-5)
 
@@ -64,7 +63,7 @@ def test_fusions(function, expected):
 def test_a_residual_rides_on_a_layer(weight, isa):
     for m, k, n in [(1, 64, 37), (3, 8, 2), (7, 700, 100), (70, 64, 530)]:
         w, bias = weight(new(n, k)), new(n)
-        compiled, given = fuelcpu.compile(lambda x, y, w=w, b=bias: y + ops.linear(x, w, b)), (new(m, k), new(m, n))
+        compiled, given = replayed(lambda x, y, w=w, b=bias: y + ops.linear(x, w, b)), (new(m, k), new(m, n))
         assert len(compiled.plan(*given).steps) == 1
         np.testing.assert_allclose(compiled(*given), given[1] + ops.linear(given[0], w, bias), atol=2e-6 * k**0.5)
 
@@ -75,7 +74,7 @@ def test_the_table_decides(cost, steps):
     for op, overhead in {"silu": 1, "mul": 1, "silu_mul": cost}.items():
         if overhead:
             table.register(op, ["f32"] * 3, print, cost=Cost(0, 0, overhead))
-    assert len(fuelcpu.compile(table=table)(lambda x: ops.silu(x) * x).plan(BIAS).steps) == steps
+    assert len(replayed(table=table)(lambda x: ops.silu(x) * x).plan(BIAS).steps) == steps
 
 
 def random_function(seed, w):
@@ -105,7 +104,7 @@ def test_random_graphs(seed):
     eager_inputs = inputs.copy()
     expected = [*random_function(seed, ops.pack(W))(*eager_inputs), eager_inputs]
     for fuse in (False, True):
-        compiled = fuelcpu.compile(random_function(seed, W), fuse=fuse)
+        compiled = replayed(random_function(seed, W), fuse=fuse)
         for _ in range(2):
             given = inputs.copy()
             for got, wanted in zip([*compiled(*given), given], expected, strict=True):
@@ -123,13 +122,13 @@ def test_a_chain_reuses_its_memory_and_a_budget_is_explained():
             x = ops.softmax(x)
         return x
 
-    assert fuelcpu.compile(chain, memory_budget=2048).plan(W).arena_bytes == 2048
+    assert replayed(chain, memory_budget=2048).plan(W).arena_bytes == 2048
     message = (
         r"at step 1 \(softmax\), buffer t1 needs 1024 bytes, 1024 other bytes are live, "
         "and the largest free range is 976"
     )
     with pytest.raises(FuelMemoryError, match=f"chain: memory_budget is 2000 bytes, expected at least 2048: {message}"):
-        fuelcpu.compile(chain, memory_budget=2000)(W)
+        replayed(chain, memory_budget=2000)(W)
 
 
 def test_a_python_kernel_and_its_errors_in_a_plan():
@@ -144,7 +143,7 @@ def test_a_python_kernel_and_its_errors_in_a_plan():
         return graph.call(table, "neg", graph.call(table, "halve", x[::2], params={"by": 2}))
 
     table.register("halve", ["f32", "f32"], halve)
-    for run in (function, fuelcpu.compile(function)):
+    for run in (function, replayed(function)):
         assert run(np.float32([1, 2, 3])).tolist() == [-0.5, -1.5]
         with pytest.raises(KeyError, match="negative"):
             run(np.float32([-1, 2, 3]))
@@ -156,7 +155,7 @@ def test_numba_in_a_plan_and_a_plan_in_numba(capsys):
 
 
 def test_numba_cannot_pass_the_wrong_arrays():
-    run, out = fuelcpu.compile(ops.neg).plan(BIAS).for_numba(), np.empty_like(BIAS)
+    run, out = replayed(ops.neg).plan(BIAS).for_numba(), np.empty_like(BIAS)
     run(BIAS, out)
     assert_same_bits(out, -BIAS)
     for wrong in (out[1:], np.frombuffer(bytes(64), np.float32)):
@@ -172,7 +171,7 @@ def test_profiles(tmp_path):
         return graph.call(table, name, ops.relu(ops.linear(x, W)))
 
     function.__name__ = name
-    plan = fuelcpu.compile(function).plan(W)
+    plan = replayed(function).plan(W)
     assert "# linear + relu" in plan.explain()
     profile = plan.profile(W)
     assert [step["flops"] for step in profile.steps] == [2 * 16**3, 0]
@@ -186,77 +185,11 @@ def test_profiles(tmp_path):
     assert all(text in page for text in ("&lt;script&gt;", "Timeline", "linear + relu", "1.0 KiB"))
     with pytest.raises(fuelcpu.FuelError, match="expected the plan's"):
         plan.profile(BIAS)
-    fuelcpu.compile(lambda: None).plan().profile().save(tmp_path / "empty.html")
-
-
-PACKED, DEPTHWISE = ops.pack(W), ops.pack(new(16, 1, 3, 3))
-
-
-@pytest.mark.parametrize(
-    ("layer", "dtype", "skips"),
-    [
-        (lambda x: ops.linear(x, PACKED), "f32", True),
-        (lambda x: ops.add(x, ops.linear(x, PACKED)), "f32", True),
-        (lambda x: ops.linear(x, W), "f32", False),
-        (lambda x: ops.mul(x, ops.silu(x)), "bf16", False),
-        (lambda x: ops.add(ops.conv2d(x, DEPTHWISE, padding=1, groups=16), BIAS[:, None, None]), "f32", False),
-    ],
-    ids=["as written", "fused", "packed", "rounded less", "summed in another order"],
-)
-def test_a_first_sight_is_eager_only_if_the_bits_are_the_same(layer, dtype, skips, monkeypatch):
-    @fuelcpu.compile
-    def deep(x):
-        for _ in range(40):
-            x = ops.rms_norm(layer(x))
-        return x
-
-    x = new(4, 16, 2, 16, dtype=dtype)
-    deep(x)
-    replays, replay = [], native.replay
-    monkeypatch.setattr(native, "replay", lambda *args: replays.append(1) or replay(*args))
-    first, second = deep(x[:3]), deep(x[:3])
-    assert_same_bits(first, second)
-    assert len(replays) == 2 - skips
-
-
-def deeply(x):
-    for _ in range(40):
-        x = ops.rms_norm(ops.linear(x, PACKED))
-    return x
-
-
-@pytest.mark.parametrize("rows", [1, 2000], ids=["small", "large"])
-def test_plans_see_what_a_first_sight_writes_on_a_new_branch(rows):
-    def make():
-        memory = np.zeros((rows, 16), np.float32)
-
-        def step(x):
-            x = deeply(x)
-            if len(x) > 1:
-                ops.write_slice(memory, x[-1:], (rows // 3, 0))
-            return ops.add(x, memory[rows // 3])
-
-        return step
-
-    eager, compiled = make(), fuelcpu.compile(make())
-    for length in (1, 5, 1, 1, 6, 1, 5, 1):
-        assert_same_bits(compiled(x := new(length, 16)), eager(x))
-
-
-def test_a_plan_vouches_for_no_other_type_or_flag():
-    @fuelcpu.compile
-    def gated(x, unpacked):
-        for _ in range(40):
-            x = ops.rms_norm(ops.mul(x, ops.silu(ops.linear(x, W) if unpacked else x)))
-        return x
-
-    gated(W, False)
-    for arguments in [(new(3, 16, dtype="bf16"), False), (W[:3], True)]:
-        assert_same_bits(gated(*arguments), gated(*arguments))
+    replayed(lambda: None).plan().profile().save(tmp_path / "empty.html")
 
 
 def assert_fused_with_eager_bits(function, *arguments):
-    compiled = fuelcpu.compile(function)
+    compiled = replayed(function)
     assert len(compiled.plan(*arguments).steps) == 1
     with np.errstate(invalid="ignore"):
         got, expected = compiled(*arguments), function(*arguments)

@@ -7,8 +7,8 @@ import pytest
 
 import fuelcpu
 from fuelcpu import FuelError, FuelIndexError, ops
-from fuelcpu.graph import TracingError
-from tests.harness import Inputs, assert_same_bits
+from fuelcpu.graph import Traced, TracingError
+from tests.harness import Inputs, assert_same_bits, replayed
 from tests.ops.cases import CASES
 from tests.ops.test_against_reference import each_array, options_of
 
@@ -32,7 +32,7 @@ def test_every_op_traces(case):
     def fresh():
         return {at: each_array(np.ndarray.copy, x) for at, x in arrays.items()}
 
-    assert_same_bits(fuelcpu.compile(function)(fresh()), function(fresh()))
+    assert_same_bits(replayed(function)(fresh()), function(fresh()))
 
 
 @pytest.mark.parametrize("format", [None, "q4_0", "q6_k", "nf4", "f8e4m3"])
@@ -45,7 +45,7 @@ def test_constant_weights_are_packed_once(format, monkeypatch):
     def function(x, rows, w=w):
         return ops.linear(x, w), ops.linear(ops.index_select(w, rows), w), ops.linear(ops.index_select(packed, rows), w)
 
-    compiled = fuelcpu.compile(function)
+    compiled = replayed(function)
     for batch in (x, x[:1], x):
         for got, expected in zip(compiled(batch, rows), function(batch, rows, packed), strict=True):
             assert_same_bits(got, expected)
@@ -54,22 +54,22 @@ def test_constant_weights_are_packed_once(format, monkeypatch):
 
 def test_transposed_weights_and_filters_are_packed():
     w, filters = new(30, 12), new(16, 16, 3, 3)
-    compiled = fuelcpu.compile(lambda x: ops.conv2d(x, filters) @ w.T)
+    compiled = replayed(lambda x: ops.conv2d(x, filters) @ w.T)
     x = new(1, 16, 14, 14)
     assert_same_bits(compiled(x), ops.linear(ops.conv2d(x, filters), ops.pack(w)))
     convolution, product = compiled.plan(x).steps
     assert len(convolution._operands) == 4
-    assert product._call.fields["b_packed"]
+    assert product._fields["b_packed"]
 
 
 def test_layouts_are_copied_only_where_a_kernel_needs_it():
     x = new(4, 6, 8)
-    assert names(fuelcpu.compile(lambda x: ops.exp(x.reshape(24, 8)[2:5, None])), x) == ["exp"]
-    assert names(fuelcpu.compile(lambda x: x[1].T @ x[2, :, ::1]), x) == ["matmul"]
-    assert names(fuelcpu.compile(lambda x: ops.exp(x.transpose(1, 0, 2))), x) == ["exp"]
-    assert names(fuelcpu.compile(lambda x: ops.softmax(x.T)), x) == ["contiguize", "softmax"]
+    assert names(replayed(lambda x: ops.exp(x.reshape(24, 8)[2:5, None])), x) == ["exp"]
+    assert names(replayed(lambda x: x[1].T @ x[2, :, ::1]), x) == ["matmul"]
+    assert names(replayed(lambda x: ops.exp(x.transpose(1, 0, 2))), x) == ["exp"]
+    assert names(replayed(lambda x: ops.softmax(x.T)), x) == ["contiguize", "softmax"]
     for view in (lambda x: x.T.reshape(-1), lambda x: x[::-1, 2, 1::3], lambda x: x[1, 2, 3], lambda x: x[:0]):
-        assert_same_bits(fuelcpu.compile(view)(x), np.array(view(x)))
+        assert_same_bits(replayed(view)(x), np.array(view(x)))
 
 
 def test_trees_operators_and_fixed_arguments():
@@ -83,7 +83,7 @@ def test_trees_operators_and_fixed_arguments():
         a, b = inputs["pair"]
         return {"pair": Pair(2 - a * scale, c @ b / (c + a)), "sums": [ops.sum(-a, axis), None]}
 
-    compiled, inputs = fuelcpu.compile(function), {"pair": Pair(new(3, 3), new(3, 3))}
+    compiled, inputs = replayed(function), {"pair": Pair(new(3, 3), new(3, 3))}
     for scale, axis in [(0.5, 0), (0.25, 1), (0.5, 1)]:
         got, expected = compiled(inputs, scale, axis=axis), function(inputs, scale, axis=axis)
         np.testing.assert_allclose(
@@ -93,51 +93,46 @@ def test_trees_operators_and_fixed_arguments():
 
 
 def test_a_decoding_step_is_traced_once_and_writes_its_cache():
-    def decoder():
-        cache, ring, traces = np.zeros((2, 1, 1, 9, 4), np.float32), np.zeros((3, 4), np.float32), []
+    traces = []
 
-        def step(x, position):
-            traces.append(position)
-            ops.write_slice(cache[0], x, (0, 0, position, 0))
-            ops.write_slice(cache[1], ops.neg(x), [0, 0, position, 0])
-            ops.write_slice_rotating(ring, x[0, 0], position)
-            return ops.add(ops.attention(x, *cache, k_len=position + 1), ops.sum(ring, 0))
+    def step(x, position, cache, ring):
+        traces.append(type(x))
+        ops.write_slice(cache[0], x, (0, 0, position, 0))
+        ops.write_slice(cache[1], ops.neg(x), [0, 0, position, 0])
+        ops.write_slice_rotating(ring, x[0, 0], position)
+        return ops.add(ops.attention(x, *cache, k_len=position + 1), ops.sum(ring, 0))
 
-        return step, traces
-
-    (eager, _), (step, traces) = decoder(), decoder()
-    compiled = fuelcpu.compile(step)
+    ours, theirs = ([np.zeros((2, 1, 1, 9, 4), np.float32), np.zeros((3, 4), np.float32)] for _ in range(2))
+    compiled = replayed(step)
     for position in range(9):
         x = new(1, 1, 1, 4)
-        assert_same_bits(compiled(x, position if position % 2 else np.int64(position)), eager(x, position))
-    assert len(traces) == 1
+        assert_same_bits(compiled(x, np.array(position), *ours), step(x, position, *theirs))
+    assert traces.count(Traced) == 1
     for position in (9, -1, 2**63 - 1):
         with pytest.raises(FuelError, match="step: step 0, write_slice: "):
-            compiled(x, position)
+            compiled(x, np.array(position), *ours)
 
 
 def test_what_is_computed_from_state_is_never_folded():
-    w = np.ones((2, 2), np.float32)
-
-    @fuelcpu.compile
-    def train(x):
+    @replayed
+    def train(x, w):
         doubled = ops.mul(w, 2)
         ops.add(w[:, 1], 1, out=w[:, 1])
         return ops.linear(x, w), doubled, ops.exp(np.zeros(1))
 
-    x = np.ones((1, 2), np.float32)
-    assert [(y.tolist(), doubled[0].tolist()) for y, doubled, _ in (train(x), train(x))] == [
+    x, w = np.ones((1, 2), np.float32), np.ones((2, 2), np.float32)
+    assert [(y.tolist(), doubled[0].tolist()) for y, doubled, _ in (train(x, w), train(x, w))] == [
         ([[3, 3]], [2, 2]),
         ([[4, 4]], [2, 4]),
     ]
-    assert "exp" not in names(train, x)
-    assert train(x)[2] is not train(x)[2]
+    assert "exp" not in names(train, x, w)
+    assert train(x, w)[2] is not train(x, w)[2]
 
 
-def test_scratch_starts_afresh_and_arguments_are_written_in_place():
-    @fuelcpu.compile
+def test_what_an_op_made_starts_afresh_and_arguments_are_written_in_place():
+    @replayed
     def function(x):
-        total = np.ones(3, np.float32)
+        total = ops.contiguize(np.ones(3, np.float32))
         total += x[0]
         x *= 2
         ops.write_slice(x, x[:1, :2], (0, 1))
@@ -169,29 +164,29 @@ def test_scratch_starts_afresh_and_arguments_are_written_in_place():
 )
 def test_misuse_says_what_to_do(function, advice):
     with pytest.raises(TracingError, match=advice):
-        fuelcpu.compile(function)(new(3))
+        replayed(function)(new(3))
     assert ops.neg([1]).tolist() == [-1]
 
 
 def test_a_value_that_outlives_its_trace_is_refused():
     leaked = []
-    fuelcpu.compile(lambda x: leaked.append(x for x in [x]))(new(3))
+    replayed(lambda x: leaked.append(x for x in [x]))(new(3))
     leaked[0] = next(leaked[0])
-    for function in (ops.neg, fuelcpu.compile(lambda x: x + leaked[0])):
+    for function in (ops.neg, replayed(lambda x: x + leaked[0])):
         with pytest.raises(TracingError):
             function(leaked[0] if function is ops.neg else new(3))
 
 
 def test_run_time_errors_name_the_step():
     with pytest.raises(FuelIndexError, match="step 1, index_select: indices holds 3"):
-        fuelcpu.compile(lambda x, at: ops.index_select(-x, at))(new(3), np.array([3]))
+        replayed(lambda x, at: ops.index_select(-x, at))(new(3), np.array([3]))
 
 
 def test_threads_share_a_function_and_trace_alone():
     w, inside, others_ran = new(64, 64), threading.Event(), threading.Event()
-    inner = fuelcpu.compile(lambda x: ops.linear(x, w))
+    inner = replayed(lambda x: ops.linear(x, w))
 
-    @fuelcpu.compile
+    @replayed
     def function(x):
         inside.set()
         assert others_ran.wait(30)

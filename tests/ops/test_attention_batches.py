@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 
-import fuelcpu
 from fuelcpu import FuelError, check, ops, reference
-from tests.harness import DTYPES, Inputs, assert_close, assert_same_bits
+from tests.harness import DTYPES, Inputs, assert_close, assert_same_bits, replayed
 
 new = Inputs("f32")
 LENGTHS = np.array([700, 0, 1, 97, 333])
@@ -49,7 +48,7 @@ def test_a_mask_of_keys_gives_the_bits_of_a_whole_one(kind, kv_heads, isa):
 
 def test_a_compiled_function_reads_the_lengths_in_each_call():
     q, k, v = padded(3)
-    compiled = fuelcpu.compile(lambda q, lengths: ops.attention(q, k, v, k_len=lengths))
+    compiled = replayed(lambda q, lengths: ops.attention(q, k, v, k_len=lengths))
     for lengths in LENGTHS, LENGTHS // 2, (LENGTHS // 3).tolist(), (LENGTHS // 4).tolist(), LENGTHS[1:2]:
         assert_same_bits(compiled(q, lengths), ops.attention(q, k, v, k_len=lengths))
     with pytest.raises(FuelError, match="k_len holds 701 at position 0"):

@@ -8,7 +8,7 @@ import pytest
 import fuelcpu
 from fuelcpu import FuelError, ops, reference
 from fuelcpu._core.weight_formats import GGML_FORMATS, QUANTIZABLE
-from tests.harness import DTYPES, Inputs, assert_same_bits, guarded, poisoned
+from tests.harness import DTYPES, Inputs, assert_same_bits, guarded, poisoned, replayed
 
 f32 = np.float32
 each_working_type = pytest.mark.parametrize("dtype", ["f32", "f64"])
@@ -36,10 +36,10 @@ def test_sums_of_integers_have_64_bits(dtype, isa):
     def sums(module, x):
         return [module.sum(x), module.sum(x, 1), module.sum(x, (0, 2)), module.sum(x, ()), module.cumsum(x, 1)]
 
-    for got in (sums(ops, x), sums(reference, x), fuelcpu.compile(lambda x: sums(ops, x))(x)):
+    for got in (sums(ops, x), sums(reference, x), replayed(lambda x: sums(ops, x))(x)):
         for ours, theirs in zip(got, sums(np, x), strict=True):
             assert_same_bits(ours, np.asarray(theirs))
-    assert_same_bits(fuelcpu.compile(lambda x: x.sum(1))(x), x.sum(1))
+    assert_same_bits(replayed(lambda x: x.sum(1))(x), x.sum(1))
 
 
 def test_any_byte_but_zero_is_true(isa):
@@ -72,7 +72,7 @@ def test_arange(count, dtype, start, step, isa):
 
 def test_arange_in_a_plan():
     x = np.ones(50_000, np.int64)
-    assert_same_bits(fuelcpu.compile(lambda x: ops.add(x, ops.arange(50_000)))(x), np.arange(1, 50_001))
+    assert_same_bits(replayed(lambda x: ops.add(x, ops.arange(50_000)))(x), np.arange(1, 50_001))
 
 
 @pytest.mark.parametrize(

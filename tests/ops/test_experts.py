@@ -4,10 +4,9 @@ import pickle
 import numpy as np
 import pytest
 
-import fuelcpu
 from fuelcpu import FuelError, check, ops
 from fuelcpu._core.weight_formats import QUANTIZABLE
-from tests.harness import NO_ACCESS, Inputs, assert_same_bits, protect
+from tests.harness import NO_ACCESS, Inputs, assert_same_bits, protect, replayed
 
 new = Inputs("f32")
 
@@ -25,7 +24,7 @@ def test_each_row_has_the_bits_of_its_experts_own_product(format, isa):
         for expert in range(4 * (format != "f8e4m3")):  # which has one scale for all the experts
             alone = ops.linear(x[ids == expert], arrange(stored(values[expert])), bias[expert])
             assert_same_bits(got[ids == expert], alone)
-    compiled = fuelcpu.compile(lambda x, ids: ops.grouped_linear(x, w, ids, bias))
+    compiled = replayed(lambda x, ids: ops.grouped_linear(x, w, ids, bias))
     assert_same_bits(compiled(x, ids), got)
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import fuelcpu
 from fuelcpu import FuelTypeError, check, ops, reference
-from tests.harness import Inputs, assert_close, assert_same_bits, to_dtype, wide
+from tests.harness import Inputs, assert_close, assert_same_bits, replayed, to_dtype, wide
 
 
 @pytest.mark.emulated
@@ -47,7 +47,7 @@ def test_a_small_exponent_is_as_good_as_any(exponent, dtype, isa):
     got = ops.pow(x, exponent)
     assert_close(got, expected, ulps=4)
     assert (np.signbit(got) == np.signbit(expected))[~np.isnan(expected)].all()
-    assert_same_bits(fuelcpu.compile(lambda x: ops.neg(ops.pow(x, exponent)))(x[-101:]), ops.neg(got[-101:]))
+    assert_same_bits(replayed(lambda x: ops.neg(ops.pow(x, exponent)))(x[-101:]), ops.neg(got[-101:]))
 
 
 @pytest.mark.emulated
@@ -76,7 +76,7 @@ def test_softmax_takes_any_axis(name, axis):
     x, op = Inputs("f32")(3, 70, 9), getattr(ops, name)
     expected = np.exp(wide(x)) / np.exp(wide(x)).sum(axis, keepdims=True)
     assert_close(op(x, axis), expected if name == "softmax" else np.log(expected), slack=8)
-    assert_same_bits(fuelcpu.compile(lambda x: op(x, axis=axis))(x), op(x, axis))
+    assert_same_bits(replayed(lambda x: op(x, axis=axis))(x), op(x, axis))
     assert check.compare(name, op(x, axis), x, axis).verdict == "pass"
     assert check.compare(name, op(x, (axis + 1) % 3), x, axis).verdict == "fail"
 

@@ -9,7 +9,7 @@ import pytest
 import fuelcpu
 from fuelcpu import FuelError, check, ops, reference
 from fuelcpu._core.dtypes import INTEGERS, as_dtype
-from tests.harness import DTYPES, Inputs, assert_close, assert_same_bits, guarded, poisoned
+from tests.harness import DTYPES, Inputs, assert_close, assert_same_bits, guarded, poisoned, replayed
 
 pytestmark = pytest.mark.emulated
 each_integer = pytest.mark.parametrize("dtype", INTEGERS)
@@ -138,7 +138,7 @@ def test_a_zero_divisor_leaves_the_output_alone(op):
             getattr(ops, op)(a, b, out=out)
     assert (out == 7).all()
     with pytest.raises(FuelError, match="holds 0"):
-        fuelcpu.compile(lambda x: (getattr(ops, op)(x, x), ops.neg(x))[1])(a)
+        replayed(lambda x: (getattr(ops, op)(x, x), ops.neg(x))[1])(a)
 
 
 @pytest.mark.parametrize(
@@ -164,7 +164,7 @@ def test_traced_operators_on_integers_are_our_routines():
         mask = (ids != 0) & ~(ids > 7)
         return ops.cumsum(mask.astype(np.int64), 1) * 2 - 1, mask.any(1), mask.sum(1)
 
-    ids, compiled = np.array([[3, 9, 1, 0], [0, 0, 0, 0]]), fuelcpu.compile(positions)
+    ids, compiled = np.array([[3, 9, 1, 0], [0, 0, 0, 0]]), replayed(positions)
     for ours, theirs in zip(compiled(ids), positions(ids), strict=True):
         assert_same_bits(ours, theirs)
     assert {"ne", "logical_and", "logical_not", "cast", "mul", "any", "sum"} <= {x.op for x in compiled.plan(ids).steps}

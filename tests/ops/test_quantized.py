@@ -6,7 +6,7 @@ import pytest
 import fuelcpu
 from fuelcpu import CpuStorageBytes, FuelError, QuantizedWeight, byte_kernels, ops, reference
 from fuelcpu._core.weight_formats import QUANTIZABLE
-from tests.harness import Inputs, assert_close, assert_same_bits, guarded, poisoned, wide
+from tests.harness import Inputs, assert_close, assert_same_bits, guarded, poisoned, replayed, wide
 from tests.weights import BLOCKS, SCALED, random_weight, scaled_weight
 
 FORMATS = [*BLOCKS, *SCALED, "int8", "nf4", "f8e4m3"]
@@ -220,7 +220,7 @@ def test_a_format_works_in_compile_experts_and_the_checker(format):
     x, rows, values = Inputs("f32")(5, w.shape[1]), np.array([23, 0, 5, 5, 1]), ops.dequantize(w)
     assert_same_bits(ops.dequantize(pickle.loads(pickle.dumps(ops.pack(w)))), values)
     assert_same_bits(values, reference.dequantize(w).astype(np.float32))
-    compiled = fuelcpu.compile(lambda x, rows: (ops.linear(x, w), ops.index_select(w, rows)))
+    compiled = replayed(lambda x, rows: (ops.linear(x, w), ops.index_select(w, rows)))
     for _ in range(3):
         product, picked = compiled(x, rows)
         assert relative_error(product, x @ wide(values).T) < 0.01

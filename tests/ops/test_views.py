@@ -8,7 +8,7 @@ import pytest
 
 import fuelcpu
 from fuelcpu import ops, reference
-from tests.harness import Inputs, assert_close, assert_same_bits, guarded, poisoned
+from tests.harness import Inputs, assert_close, assert_same_bits, guarded, poisoned, replayed
 from tests.ops.cases import CASES
 from tests.ops.test_against_reference import call, check, each_array
 
@@ -115,7 +115,7 @@ def test_fuzzed_layouts_eager_and_compiled(seed, isa, pytestconfig):
             keywords = options if op.__name__.startswith("write") else options | {"out": out}
             return op(out if writes else views[0], *views[1:], **keywords)
 
-        for threads, run in ((1, function), (3, function), (2, fuelcpu.compile(function))):
+        for threads, run in ((1, function), (3, function), (2, replayed(function))):
             fuelcpu.set_num_threads(threads)
             dense_rows = rng.random() < 0.5
             views = [x if 0 in x.strides else Scattered(rng, x, dense_rows=dense_rows).view for x in operands]
@@ -169,11 +169,11 @@ def test_a_view_is_not_copied(at):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1 << 20 or at == 7  # That one has an intermediate, unless it is compiled.
-    compiled = fuelcpu.compile(function if at != 4 else lambda x: ops.write_rows(x, x[4:8] * 2, np.arange(4)))
+    compiled = replayed(function if at != 4 else lambda x: ops.write_rows(x, x[4:8] * 2, np.arange(4)))
     assert compiled._program(arrays, {})[0].arena_bytes < 1 << 20
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, fuelcpu.compile], ids=["eager", "compiled"])
+@pytest.mark.parametrize("wrap", [lambda f: f, replayed], ids=["eager", "compiled"])
 @pytest.mark.parametrize(
     "write",
     [
@@ -226,7 +226,7 @@ def test_a_trace_leaves_another_threads_part_of_a_cache_alone():
     once = threading.Lock()
     threading.Thread(target=stop.wait).start()
     try:
-        fuelcpu.compile(function)(one)
+        replayed(function)(one)
     finally:
         stop.set()
     assert (v[5].tolist(), k.sum()) == ([1] * 4, 4)

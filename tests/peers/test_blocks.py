@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-import fuelcpu
 from fuelcpu import ops
+from tests.harness import replayed
 
 pytestmark = pytest.mark.peers
 
@@ -29,7 +29,7 @@ def observed(torch, model):
 
 
 def assert_matches(layer, x, expected):
-    for function in layer, fuelcpu.compile(layer):
+    for function in layer, replayed(layer):
         np.testing.assert_allclose(function(x), expected, rtol=0, atol=2e-5 * np.abs(expected).max())
 
 

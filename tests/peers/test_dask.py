@@ -78,7 +78,7 @@ def test_a_scripts_decorated_function_reaches_the_workers(client):
         from dask.distributed import Client
         w = np.ones((2, 3))
 
-        @fuelcpu.compile
+        @fuelcpu.compile(pure=True)
         def layer(x):
             return fuelcpu.ops.linear(x, w)
 

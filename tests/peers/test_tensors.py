@@ -7,9 +7,10 @@ import pytest
 
 import fuelcpu
 from fuelcpu import FuelTypeError, ops
+from tests.harness import replayed
 
 pytestmark = pytest.mark.peers
-eager_and_compiled = pytest.mark.parametrize("wrap", [lambda f: f, fuelcpu.compile], ids=["eager", "compiled"])
+eager_and_compiled = pytest.mark.parametrize("wrap", [lambda f: f, replayed], ids=["eager", "compiled"])
 
 
 def with_storage_of(torch, nbytes, start=0):
@@ -82,13 +83,13 @@ def test_a_dtype_may_be_pytorchs(wrap, torch):
 )
 def test_a_traced_tensor_means_what_pytorch_does(function, torch):
     x = torch.arange(6.0).reshape(2, 3)
-    torch.testing.assert_close(fuelcpu.compile(function)(x), function(x))
+    torch.testing.assert_close(replayed(function)(x), function(x))
 
 
 @pytest.mark.parametrize("function", [lambda x: x.max(1), lambda x: (x > 1) * 2.5])
 def test_or_else_it_is_refused(function, torch):
     with pytest.raises(fuelcpu.graph.TracingError, match="use ops"):
-        fuelcpu.compile(function)(torch.ones(2, 3))
+        replayed(function)(torch.ones(2, 3))
 
 
 def test_a_list_does_not_hide_a_freed_tensor(torch):
@@ -107,7 +108,7 @@ def test_an_expanded_result_and_an_unreadable_option_are_refused(torch):
 
 def test_a_returned_view_follows_its_storage(torch):
     x = torch.arange(1 << 20)[2:]
-    view = fuelcpu.compile(lambda x: x[1::2])(x)
+    view = replayed(lambda x: x[1::2])(x)
     x.share_memory_()
     assert (view.data_ptr(), view[-1]) == (x[1::2].data_ptr(), x[-1])
 
@@ -115,4 +116,4 @@ def test_a_returned_view_follows_its_storage(torch):
 def test_compile_takes_a_bare_producer(torch):
     x = torch.ones(2)
     bare = type("Bare", (), {"__dlpack__": x.__dlpack__, "__dlpack_device__": x.__dlpack_device__})()
-    assert fuelcpu.compile(ops.neg)(bare).tolist() == [-1, -1]
+    assert replayed(ops.neg)(bare).tolist() == [-1, -1]

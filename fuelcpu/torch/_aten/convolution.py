@@ -5,14 +5,12 @@ from functools import partial
 from typing import Any
 
 from fuelcpu import ops
-from fuelcpu.ops._conv import PIXELS_MAX_POOL
+from fuelcpu._compiler.arrays import X, is_float, is_value, moved, with_axis, without_axes
 from fuelcpu.torch import _fused
-from fuelcpu.torch._aten.arrays import X, is_float, is_traced, moved, reshaped, strided, to, with_axis, without_axes
+from fuelcpu.torch._aten.arrays import to
 from fuelcpu.torch._aten.pointwise import ne, where
 from fuelcpu.torch._aten.reductions import reduce
 from fuelcpu.torch._aten.table import Site, expect, translates
-
-_max_pool_of_pixels = PIXELS_MAX_POOL.public()
 
 
 def _pair(given: Any) -> Any:
@@ -27,24 +25,21 @@ def _sliding(rank: int, stride: Any, padding: Any, dilation: Any, extra: Any) ->
 
 
 def _image(x: Any) -> Any:
-    return with_axis(x, 2) if is_traced(x) and x.ndim == 3 else x
-
-
-def _as_pixels(image: X) -> X | None:
-    """With its channels for the last axis, if that is how it lies."""
-    return pixels if not image._value.form.is_dense and (pixels := moved(image, 1, -1))._value.form.is_dense else None
+    return with_axis(x, 2) if is_value(x) and x.ndim == 3 else x
 
 
 def _of_patches(x: X, weight: X, bias: X) -> X:
     """Models of video cut it into boxes that do not overlap."""
     counts = [size // taps for size, taps in zip(x.shape[2:], weight.shape[2:], strict=True)]
     steps = [step * taps for step, taps in zip(x.strides[2:], weight.shape[2:], strict=True)]
-    boxes = strided(x, (len(x), *counts, *weight.shape[1:]), (x.strides[0], *steps, *x.strides[1:]))
-    return moved(ops.linear(reshaped(boxes, (len(x), *counts, -1)), reshaped(weight, (len(weight), -1)), bias), -1, 1)
+    boxes = x.viewed((x.shape[0], *counts, *weight.shape[1:]), (x.strides[0], *steps, *x.strides[1:]))
+    return moved(
+        ops.linear(boxes.reshape((x.shape[0], *counts, -1)), weight.reshape((weight.shape[0], -1)), bias), -1, 1
+    )
 
 
 @translates("convolution")
-def _convolution(site: Site, x: X, weight: Any, bias: X, *options: Any, to_pixels: bool = False) -> X:
+def _convolution(site: Site, x: X, weight: Any, bias: X, *options: Any) -> X:
     stride, padding, dilation, transposed, extra, groups = options
     if (
         x.ndim == 5
@@ -57,16 +52,9 @@ def _convolution(site: Site, x: X, weight: Any, bias: X, *options: Any, to_pixel
     image, weight = _image(x), _image(weight)
     if transposed:
         y = ops.conv_transpose2d(image, weight, bias, stride, padding, extra, dilation, groups)
-    elif (pixels := _as_pixels(image)) is not None:
-        y = moved(ops.conv2d(pixels, weight, bias, stride, padding, dilation, groups, layout="b01f_oi01_b01f"), -1, 1)
-    elif to_pixels:
-        y = moved(ops.conv2d(image, weight, bias, stride, padding, dilation, groups, layout="bf01_oi01_b01f"), -1, 1)
     else:
         y = ops.conv2d(image, weight, bias, stride, padding, dilation, groups)
     return without_axes(y, [2]) if x.ndim == 3 else y
-
-
-translates(_fused.convolution_to_pixels)(partial(_convolution, to_pixels=True))
 
 
 @translates("convolution_backward")
@@ -81,7 +69,7 @@ def _convolution_backward(site: Site, grad: X, x: X, weight: X, bias_sizes: Any,
     else:
         of_x = ops.conv2d_backward_input(grads, filters, image.shape, *sliding)
         of_weight = ops.conv2d_backward_weight(image, grads, filters.shape, *sliding)
-    return [reshaped(of_x, x.shape), reshaped(of_weight, weight.shape), reduce(ops.sum, grads, (0, 2, 3), False)]
+    return [of_x.reshape(x.shape), of_weight.reshape(weight.shape), reduce(ops.sum, grads, (0, 2, 3), False)]
 
 
 def _batched(op: Any, x: X, *options: Any, **keywords: Any) -> X:
@@ -112,8 +100,6 @@ def _for_maxima(x: X, kernel: Any, stride: Any, padding: Any, dilation: Any, cei
 def _max_pool(site: Site, x: X, *options: Any) -> list[X]:
     expect(1 not in site.used, "its indices are read")
     x, window = _for_maxima(x, *options)
-    if x.ndim == 4 and (pixels := _as_pixels(x)) is not None:
-        return [moved(_max_pool_of_pixels(pixels, *window), -1, 1), None]
     return [_batched(ops.max_pool2d, x, *window, nan="propagate"), None]
 
 
@@ -151,10 +137,18 @@ def _adaptive_pool_backward(site: Site, grad: X, x: X) -> X:
     return _batched(ops.adaptive_avg_pool2d_backward, grad, _image_batch(x).shape)
 
 
+def _whole_if_so(scale: float) -> float:
+    """A product with a float would pin a symbolic size."""
+    return int(scale) if float(scale).is_integer() else scale
+
+
 def _resize(mode: str, site: Site, x: X, size: list[int], *options: Any) -> X:
     *corners, height, width = options
     scales = zip((height, width), x.shape[2:], size, strict=True)
-    expect(any(corners) or all(not scale or scale * old == new for scale, old, new in scales), "its scale is not whole")
+    expect(
+        any(corners) or all(not scale or _whole_if_so(scale) * old == new for scale, old, new in scales),
+        "its scale is not whole",
+    )
     return to(ops.resize(x, size, mode, *corners), site.dtype)
 
 

@@ -1,32 +1,24 @@
 """Ops that read or write by index. A bad index stops the plan, and PyTorch then raises its own error."""
 
-import math
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from fuelcpu import ops
-from fuelcpu.torch._aten.arrays import (
+from fuelcpu._compiler.arrays import (
     I64,
     X,
     at_least_1d,
-    constant,
     expanded,
-    full,
     inverse,
-    is_constant,
-    is_traced,
+    is_value,
     moved,
-    permuted,
-    positions,
-    reshaped,
     scratch,
     sliced,
-    to,
     with_axis,
     without_axes,
 )
+from fuelcpu.torch._aten.arrays import full, to
 from fuelcpu.torch._aten.movement import writable
 from fuelcpu.torch._aten.pointwise import (
     MEAN_LOSS,
@@ -44,7 +36,6 @@ from fuelcpu.torch._aten.pointwise import (
     wide,
 )
 from fuelcpu.torch._aten.table import Site, expect, translates
-from fuelcpu.torch._recorder import MOST_FOLDED_BYTES
 
 
 @translates("embedding")
@@ -61,7 +52,7 @@ def _embedding_backward(site: Site, grad: X, indices: X, rows: int, padding: int
 @translates("index_select")
 def _index_select(site: Site, x: X, axis: int, indices: X) -> X:
     picked = ops.index_select(at_least_1d(x), at_least_1d(indices), axis)
-    return picked if x.shape else reshaped(picked, ())
+    return picked if x.shape else picked.reshape(())
 
 
 def _cropped(x: X, shape: Any, but: int | None = None) -> X:
@@ -73,16 +64,12 @@ def _cropped(x: X, shape: Any, but: int | None = None) -> X:
 @translates("gather")
 def _gather(site: Site, x: X, axis: int, indices: X, sparse_grad: bool = False) -> X:
     places = at_least_1d(indices)
-    return reshaped(ops.gather(_cropped(at_least_1d(x), places.shape, axis), places, axis), indices.shape)
+    return ops.gather(_cropped(at_least_1d(x), places.shape, axis), places, axis).reshape(indices.shape)
 
 
 def _flat_places(indices: list[X], sizes: list[int], wraps: bool) -> X:
     """Where several indices point in their axes joined, or -1 if one is out of range."""
     indices = [to(index, I64) for index in indices]
-    # A mask is picked from by constants, and folding each step below would take a fifth of a small model's plan.
-    if all(map(is_constant, indices)) and math.prod(x.size for x in indices) * I64.itemsize <= MOST_FOLDED_BYTES:
-        with suppress(ValueError):  # One is negative, or out of range.
-            return constant(np.ravel_multi_index([x._value.array() for x in indices], sizes), I64)
     if wraps:
         indices = [where(lt(index, 0), add(index, size), index) for index, size in zip(indices, sizes, strict=True)]
     if len(indices) == 1:
@@ -106,29 +93,29 @@ def _advanced(x: X, given: list[X]) -> tuple[list[int], int, int, X]:
 @translates("index.Tensor _unsafe_index.Tensor")
 def _index(site: Site, x: X, given: list[X]) -> X:
     order, start, count, places = _advanced(x, given)
-    x = permuted(x, order)
-    return ops.index_select(reshaped(x, (*x.shape[:start], -1, *x.shape[start + count :])), places, start)
+    x = x.transpose(order)
+    return ops.index_select(x.reshape((*x.shape[:start], -1, *x.shape[start + count :])), places, start)
 
 
 @translates("index_put _unsafe_index_put")
 def _index_put(site: Site, x: X, given: list[X], values: X, accumulate: bool) -> X:
     if len(given) == 1 and given[0].dtype.kind == "b" and values.size == 1 and not accumulate:
-        mask = reshaped(given[0], given[0].shape + (1,) * (x.ndim - given[0].ndim))
-        return where(mask, reshaped(to(values, x.dtype), ()), x)
+        mask = given[0].reshape(given[0].shape + (1,) * (x.ndim - given[0].ndim))
+        return where(mask, to(values, x.dtype).reshape(()), x)
     order, start, count, places = _advanced(x, given)
     before, after = (tuple(x.shape[axis] for axis in axes) for axes in (order[:start], order[start + count :]))
     shape = (*before, *places.shape, *after)
     values = expanded(without_axes(to(values, x.dtype), range(max(values.ndim - len(shape), 0))), shape)
-    values, places = reshaped(values, (*before, -1, *after)), reshaped(places, (-1,))
+    values, places = values.reshape((*before, -1, *after)), places.reshape(-1)
     if count == 1 and not accumulate:
         return _index_copy(site, x, start, places, values)
-    x = permuted(x, order)
-    flat = reshaped(x, (*before, -1, *after))
+    x = x.transpose(order)
+    flat = x.reshape((*before, -1, *after))
     if accumulate:
         flat = ops.index_add(flat, places, values, start)
     else:
         flat = _index_copy(site._replace(in_place=False), flat, start, places, values)
-    return permuted(reshaped(flat, x.shape), inverse(order))
+    return flat.reshape(x.shape).transpose(inverse(order))
 
 
 @translates("index_copy")
@@ -144,36 +131,36 @@ def _index_fill(site: Site, x: X, axis: int, indices: X, value: Any) -> X:
     shape = [*at_least_1d(x).shape]
     places = _flat_places([at_least_1d(indices)], [shape[axis]], True)
     shape[axis] = indices.size
-    element = to(value, x.dtype) if is_traced(value) else fill_value(value, x.dtype)
+    element = to(value, x.dtype) if is_value(value) else fill_value(value, x.dtype)
     return _index_copy(site, x, axis, places, expanded(element, (*shape,)))
 
 
 @translates("index_add")
 def _index_add(site: Site, x: X, axis: int, indices: X, source: X, alpha: float = 1) -> X:
-    return reshaped(
-        ops.index_add(at_least_1d(x), at_least_1d(indices), scaled(at_least_1d(source), alpha), axis), x.shape
+    return ops.index_add(at_least_1d(x), at_least_1d(indices), scaled(at_least_1d(source), alpha), axis).reshape(
+        x.shape
     )
 
 
 def _scatter_places(x: X, axis: int, indices: X) -> X:
     shape = at_least_1d(indices).shape
-    along = [reshaped(positions(size), (size,) + (1,) * (len(shape) - at - 1)) for at, size in enumerate(shape)]
+    along = [ops.arange(size).reshape((size,) + (1,) * (len(shape) - at - 1)) for at, size in enumerate(shape)]
     along[axis] = at_least_1d(indices)
-    return reshaped(_flat_places(along, [*at_least_1d(x).shape], False), (-1,))
+    return _flat_places(along, [*at_least_1d(x).shape], False).reshape(-1)
 
 
 @translates("scatter.src,value")
 def _scatter(site: Site, x: X, axis: int, indices: X, source: Any) -> X:
     shape = at_least_1d(indices).shape
-    values = _cropped(at_least_1d(source), shape) if is_traced(source) else expanded(fill_value(source, x.dtype), shape)
-    ops.write_rows(reshaped(copy := scratch(x), (-1,)), reshaped(values, (-1,)), _scatter_places(x, axis, indices))
+    values = _cropped(at_least_1d(source), shape) if is_value(source) else expanded(fill_value(source, x.dtype), shape)
+    ops.write_rows((copy := scratch(x)).reshape(-1), values.reshape(-1), _scatter_places(x, axis, indices))
     return copy
 
 
 @translates("scatter_add")
 def _scatter_add(site: Site, x: X, axis: int, indices: X, source: X) -> X:
-    values = reshaped(_cropped(at_least_1d(source), at_least_1d(indices).shape), (-1,))
-    return reshaped(ops.index_add(reshaped(x, (-1,)), _scatter_places(x, axis, indices), values, 0), x.shape)
+    values = _cropped(at_least_1d(source), at_least_1d(indices).shape).reshape(-1)
+    return ops.index_add(x.reshape(-1), _scatter_places(x, axis, indices), values, 0).reshape(x.shape)
 
 
 def _classes(scores: X, targets: X, weights: X, ignored: int) -> tuple[X, X, X]:
@@ -187,7 +174,7 @@ def _classes(scores: X, targets: X, weights: X, ignored: int) -> tuple[X, X, X]:
 @translates("nll_loss_forward nll_loss2d_forward")
 def _likelihood(site: Site, scores: X, targets: X, weights: X, reduction: int, ignored: int) -> tuple[X, X]:
     counts, classes, weights = _classes(scores, targets, weights, ignored)
-    picked = reshaped(ops.gather(scores, classes, min(scores.ndim - 1, 1)), targets.shape)
+    picked = ops.gather(scores, classes, min(scores.ndim - 1, 1)).reshape(targets.shape)
     losses = where(counts, mul(ops.neg(wide(picked)), weights), 0)
     if reduction == NO_REDUCTION and scores.ndim > 1:
         return to(losses, site.dtype), to(0, site.dtype)
@@ -203,9 +190,9 @@ def _likelihood_backward(
     grad = div(wide(grad), wide(total)) if reduction == MEAN_LOSS else wide(grad)
     values = to(where(counts, mul(ops.neg(grad), weights), 0), site.dtype)
     zeros = full(scores.shape, 0, site.dtype)
-    return _scatter(site, zeros, min(scores.ndim - 1, 1), classes, reshaped(values, classes.shape))
+    return _scatter(site, zeros, min(scores.ndim - 1, 1), classes, values.reshape(classes.shape))
 
 
 def group_of_each_row(rows: int, ends: X) -> X:
     """For rows that are sorted by group. Those after the last end get the number of groups."""
-    return ops.sum(ge(with_axis(positions(rows), 1), to(ends, I64)), 1)
+    return ops.sum(ge(with_axis(ops.arange(rows), 1), to(ends, I64)), 1)

@@ -2,30 +2,12 @@
 
 import math
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
-import numpy as np
-
 from fuelcpu import ops
-from fuelcpu.torch._aten.arrays import (
-    F64,
-    X,
-    assign,
-    blank,
-    constant,
-    expanded,
-    full,
-    is_float,
-    is_traced,
-    positions,
-    reshaped,
-    scratch,
-    sliced,
-    strided,
-    to,
-    with_axis,
-)
+from fuelcpu._compiler.arrays import F64, I64, X, expanded, is_float, is_value, scratch, sliced, with_axis
+from fuelcpu._core.sizes import Size
+from fuelcpu.torch._aten.arrays import assign, full, to
 from fuelcpu.torch._aten.pointwise import eq, fill_value
 from fuelcpu.torch._aten.table import Site, expect, translates
 from fuelcpu.torch._aten.views import diagonal, select
@@ -34,8 +16,8 @@ from fuelcpu.torch._aten.views import diagonal, select
 @translates("full new_full full_like fill.Scalar,Tensor scalar_tensor prims::scalar_tensor", takes_empty=True)
 def _full(site: Site, *given: Any) -> X:
     *_, like, value = (), *given
-    element = to(value, site.dtype) if is_traced(value) else fill_value(value, site.dtype)
-    return expanded(element, like.shape if is_traced(like) else (*like,))
+    element = to(value, site.dtype) if is_value(value) else fill_value(value, site.dtype)
+    return expanded(element, like.shape if is_value(like) else (*like,))
 
 
 translates("ones new_ones ones_like", takes_empty=True)(lambda site, *given: _full(site, given[-1], 1))
@@ -49,36 +31,24 @@ translates("new_empty_strided")(lambda site, x, shape, strides: _full(site, shap
 
 @translates("arange.,start,start_step")
 def _range(site: Site, *given: Any) -> X:
-    given = tuple(int(x) if float(x).is_integer() and abs(x) < 2**53 else x for x in given)
+    given = tuple(int(x) if isinstance(x, float | bool) and x % 1 == 0 and abs(x) < 2**53 else x for x in given)
     start, stop, step = (0, *given, 1) if len(given) == 1 else (*given, 1)[:3]
-    whole = all(type(x) is int for x in given)
+    whole = not any(isinstance(x, float) for x in given)
     expect(whole or is_float(site.dtype), "it makes integers from floats")
-    count = len(range(start, stop, step)) if whole else math.ceil((stop - start) / step)
-    if count <= 1024:
-        return constant(start + step * np.arange(count), site.dtype)
-    steps = positions(count) if whole else to(positions(count), F64)
-    return to(steps if (start, step) == (0, 1) else ops.add(ops.mul(steps, step), start), site.dtype)
+    count = -((start - stop) // step) if whole else math.ceil((stop - start) / step)
+    return to(ops.arange(count, I64 if whole else F64, I64, start, step), site.dtype)
 
 
 @translates("eye.,m")
 def _eye(site: Site, rows: int, columns: int | None = None) -> X:
-    return to(eq(with_axis(positions(rows), 1), positions(rows if columns is None else columns)), site.dtype)
+    return to(eq(with_axis(ops.arange(rows), 1), ops.arange(rows if columns is None else columns)), site.dtype)
 
 
 @translates("cat", takes_empty=True)
 def _join(site: Site, given: list[X], axis: int) -> X:
     parts = [to(x, site.dtype) for x in given if x.size]
     expect(parts, "it is empty")
-    if len(parts) == 1:
-        return parts[0]
-    if all(x._value.form.is_dense for x in parts):
-        return ops.concat(parts, axis)
-    shape, ends = [*parts[0].shape], [*accumulate(x.shape[axis] for x in parts)]
-    shape[axis] = ends[-1]
-    joined = blank((*shape,), site.dtype)
-    for x, end in zip(parts, ends, strict=True):
-        assign(sliced(joined, axis, end - x.shape[axis], end), x)
-    return joined
+    return parts[0] if len(parts) == 1 else ops.concat(parts, axis)
 
 
 @translates("stack")
@@ -90,8 +60,8 @@ def _stack(site: Site, given: list[X], axis: int) -> X:
 def _repeat(site: Site, x: X, counts: list[int]) -> X:
     x = expanded(x, (1,) * (len(counts) - x.ndim) + x.shape)
     sizes = [*zip(counts, x.shape, strict=True)]
-    tiles = strided(x, [size for pair in sizes for size in pair], [each for step in x.strides for each in (0, step)])
-    return reshaped(tiles, [*map(math.prod, sizes)])
+    tiles = x.viewed([size for pair in sizes for size in pair], [each for step in x.strides for each in (0, step)])
+    return tiles.reshape([*map(math.prod, sizes)])
 
 
 @translates("flip")
@@ -103,10 +73,10 @@ def _flip(site: Site, x: X, axes: list[int]) -> X:
 
 @translates("roll")
 def _roll(site: Site, x: X, shifts: list[int], axes: list[int]) -> X:
-    rolled = x if axes else reshaped(x, (-1,))
+    rolled = x if axes else x.reshape(-1)
     for shift, axis in zip(shifts, axes or [0], strict=True):
         rolled = ops.roll(rolled, shift, axis)
-    return reshaped(rolled, x.shape)
+    return rolled.reshape(x.shape)
 
 
 translates("triu")(lambda site, x, offset: ops.triu(x, offset))
@@ -125,7 +95,8 @@ def _pad(mode: str, site: Site, x: X, amounts: list[int], value: Any = 0) -> X:
             expect(mode == "constant" and max(-before, 0) + max(-after, 0) < x.shape[axis], "it crops")
             x = sliced(x, axis, max(-before, 0), min(after, 0) or None)
     pairs = [(max(before, 0), max(after, 0)) for before, after in pairs]
-    return ops.pad(x, pairs, mode, fill_value(value, x.dtype)._value.array().item()) if any(map(any, pairs)) else x
+    pinned = int(value) if type(value) is Size else value
+    return ops.pad(x, pairs, mode, fill_value(pinned, x.dtype).array().item()) if any(map(any, pairs)) else x
 
 
 translates("constant_pad_nd")(partial(_pad, "constant"))

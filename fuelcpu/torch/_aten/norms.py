@@ -7,21 +7,9 @@ from typing import Any
 import numpy as np
 
 from fuelcpu import ops
+from fuelcpu._compiler.arrays import F32, F64, X, at_least_1d, expanded, moved, working
 from fuelcpu.torch import _fused
-from fuelcpu.torch._aten.arrays import (
-    F32,
-    X,
-    at_least_1d,
-    compact,
-    expanded,
-    moved,
-    pointwise,
-    positions,
-    reshaped,
-    to,
-    with_axis,
-    working,
-)
+from fuelcpu.torch._aten.arrays import to
 from fuelcpu.torch._aten.pointwise import add, div, eq, mul, scaled, sub, where, wide
 from fuelcpu.torch._aten.reductions import reduce
 from fuelcpu.torch._aten.table import Site, expect, translates
@@ -29,7 +17,7 @@ from fuelcpu.torch._aten.table import Site, expect, translates
 
 def _along(op: Any, axis: int, x: X, *others: X) -> X:
     rows = [moved(at_least_1d(each), axis, -1) for each in (x, *others)]
-    return reshaped(moved(op(*rows), -1, axis), x.shape)
+    return moved(op(*rows), -1, axis).reshape(x.shape)
 
 
 for _name in ("softmax", "log_softmax"):
@@ -50,7 +38,7 @@ def _safe_softmax(site: Site, x: X, axis: int, dtype: Any) -> X:
 
 
 def _as_rows(x: X, normalised: Any) -> X:
-    return x if x is None or len(normalised) == 1 else reshaped(x, (*x.shape[: x.ndim - len(normalised)], -1))
+    return x if x is None or len(normalised) == 1 else x.reshape((*x.shape[: x.ndim - len(normalised)], -1))
 
 
 def _typed(site: Site, *results: X) -> list[X]:
@@ -62,7 +50,7 @@ def _statistics(site: Site, x: X, axes: Any, eps: float, shape: Any) -> list[X]:
     if not site.used & {1, 2}:
         return [None, None]
     variance, mean = (reduce(op, wide(x), axes) for op in (ops.var, ops.mean))
-    return [to(reshaped(y, shape), site.dtypes[1]) for y in (mean, pointwise(ops.rsqrt, add(variance, eps)))]
+    return [to(y.reshape(shape), site.dtypes[1]) for y in (mean, ops.rsqrt(add(variance, eps)))]
 
 
 @translates("native_layer_norm")
@@ -70,7 +58,7 @@ def _layer_norm(site: Site, x: X, normalised: list[int], weight: X, bias: X, eps
     rows, weight, bias = (_as_rows(each, normalised) for each in (x, weight, bias))
     if any(each is not None and each.dtype != x.dtype for each in (weight, bias)):
         rows = wide(rows)
-    y = reshaped(to(ops.layer_norm(rows, weight, bias, eps), site.dtype), x.shape)
+    y = to(ops.layer_norm(rows, weight, bias, eps), site.dtype).reshape(x.shape)
     return [y, *_statistics(site, rows, -1, eps, rows.shape[:-1] + (1,) * len(normalised))]
 
 
@@ -83,33 +71,18 @@ def _layer_norm_backward(site: Site, grad: X, x: X, normalised: list[int], weigh
         dtype = F32 if grad.dtype == np.float16 else grad.dtype
         factors = dtype if weight.dtype == grad.dtype else weight.dtype
         weighted = to(mul(to(grad, factors), to(weight, factors)), dtype)
-    of_x = reshaped(ops.layer_norm_backward(to(rows, weighted.dtype), weighted, eps), x.shape)
-    others = (reshaped(y, normalised) for y in ops.layer_norm_backward_weights(rows, grad, eps))
+    of_x = ops.layer_norm_backward(to(rows, weighted.dtype), weighted, eps).reshape(x.shape)
+    others = (y.reshape(normalised) for y in ops.layer_norm_backward_weights(rows, grad, eps))
     return _typed(site, of_x, *others)
 
 
-translates(_fused.rms_norm)(lambda site, x, weight, eps: ops.rms_norm(x, weight, eps))
-translates(_fused.layer_norm)(lambda site, x, weight, eps: ops.layer_norm(x, weight, None, eps))
-
-
-@translates(_fused.rope)
-def _rope(site: Site, x: X, cos: X, sin: X, interleaved: bool) -> X:
-    cos, sin = compact(cos), compact(sin)
-    shape = (*np.broadcast_shapes(cos.shape, sin.shape)[:-1], x.shape[-1])
-    cos, sin = (reshaped(expanded(table, shape), (-1, x.shape[-1])) for table in (cos, sin))
-    if x.ndim > 1 and cos.shape == shape[-2:] == x.shape[-2:]:
-        return ops.rope(x, cos, sin, interleaved)
-    places = reshaped(positions(cos.shape[0]), shape[:-1])
-    return reshaped(ops.rope(x if x.ndim > 1 else with_axis(x, 0), cos, sin, interleaved, places), x.shape)
-
-
 def _by_channel(vector: X, x: X) -> X:
-    return reshaped(to(vector, working(x.dtype)), (-1, *[1] * (x.ndim - 2)))
+    return to(vector, working(x.dtype)).reshape((-1, *[1] * (x.ndim - 2)))
 
 
 @translates("native_group_norm")
 def _group_norm(site: Site, x: X, weight: X, bias: X, batch: int, _: int, __: int, groups: int, eps: float) -> list[X]:
-    runs = reshaped(x, (batch, groups, -1)) if site.used & {1, 2} else None
+    runs = x.reshape((batch, groups, -1)) if site.used & {1, 2} else None
     return [ops.group_norm(x, groups, weight, bias, eps), *_statistics(site, runs, -1, eps, (batch, groups))]
 
 
@@ -117,10 +90,6 @@ def _group_norm(site: Site, x: X, weight: X, bias: X, batch: int, _: int, __: in
 def _batch_norm(site: Site, x: X, weight: X, bias: X, mean: X, variance: X, momentum: float, eps: float) -> list[X]:
     expect(x.size, "it is empty")
     nothing = expanded(to(0, site.dtypes[1]), (0,))
-    if x.ndim > 2 and x.strides[1] == x.itemsize and not x._value.form.is_dense:
-        rows = moved(x, 1, -1)
-        y = ops.batch_norm(reshaped(rows, (-1, x.shape[1])), mean, variance, weight, bias, eps)
-        return [moved(reshaped(y, rows.shape), -1, 1), nothing, nothing]
     return [ops.batch_norm(x, mean, variance, weight, bias, eps), nothing, nothing]
 
 
@@ -130,7 +99,7 @@ def _batch_norm_training(site: Site, x: X, weight: X, bias: X, *rest: Any) -> li
     count = x.size // x.shape[1]
     expect(training and count > 1, "it has no batch to take statistics of")
     y, mean, variance = ops.batch_norm_training(x, weight, bias, eps)
-    fresh = mean, mul(variance, count / (count - 1))
+    fresh = mean, mul(variance, to(div(to(count, F64), count - 1), variance.dtype))
     updated = [
         add(scaled(wide(old), 1 - momentum), mul(new, momentum)) for old, new in zip(running, fresh, strict=False)
     ]
@@ -154,6 +123,6 @@ def _batch_norm_backward(site: Site, grad: X, x: X, weight: X, *rest: Any) -> li
 @translates("_weight_norm_interface")
 def _weight_norm(site: Site, direction: X, length: X, axis: int) -> list[X]:
     others = [each for each in range(direction.ndim) if each != axis]
-    squares = pointwise(ops.sqr, direction := wide(direction))
-    norm = pointwise(ops.sqrt, reduce(ops.sum, squares, others) if others else squares)
+    squares = ops.sqr(direction := wide(direction))
+    norm = ops.sqrt(reduce(ops.sum, squares, others) if others else squares)
     return _typed(site, mul(direction, div(wide(length), norm)), norm)

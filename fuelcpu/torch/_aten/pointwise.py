@@ -9,13 +9,15 @@ import torch
 from torch.fx import map_arg
 
 from fuelcpu import ops
+from fuelcpu._compiler.arrays import BOOL, X, is_float, is_value, with_axis, working
 from fuelcpu._core.dtypes import Dtype, as_dtype
-from fuelcpu.torch._aten.arrays import BOOL, X, full, is_float, is_traced, pointwise, rounded, to, with_axis, working
+from fuelcpu._core.sizes import Size, sample_of
+from fuelcpu.torch._aten.arrays import full, rounded, to
 from fuelcpu.torch._aten.table import Function, Site, expect, translates
 
-add, sub, mul, div, where = (partial(pointwise, op) for op in (ops.add, ops.sub, ops.mul, ops.div, ops.where))
-eq, ne, lt, le, gt, ge = (partial(pointwise, op) for op in (ops.eq, ops.ne, ops.lt, ops.le, ops.gt, ops.ge))
-both, either = partial(pointwise, ops.logical_and), partial(pointwise, ops.logical_or)
+add, sub, mul, div, where = list[Any]([ops.add, ops.sub, ops.mul, ops.div, ops.where])
+eq, ne, lt, le, gt, ge = list[Any]([ops.eq, ops.ne, ops.lt, ops.le, ops.gt, ops.ge])
+both, either = list[Any]([ops.logical_and, ops.logical_or])
 
 NO_REDUCTION, MEAN_LOSS = 0, 1
 """Two of PyTorch's codes for how a loss is reduced."""
@@ -32,13 +34,14 @@ def scaled(x: X, factor: float) -> X:
 def _operands(dtype: Dtype, *given: Any) -> list[Any]:
     """Numbers stay numbers, which our formulas take at their working precision."""
     number = float if is_float(dtype) else int
-    operands = [to(x, dtype) if is_traced(x) else number(x) for x in given]
-    return operands if any(map(is_traced, operands)) else [to(given[0], dtype), *operands[1:]]
+    has_room = working(dtype) == dtype  # A narrow float cannot hold a symbolic size, which is then pinned.
+    operands = [to(x, dtype) if is_value(x) or (type(x) is Size and has_room) else number(x) for x in given]
+    return operands if any(map(is_value, operands)) else [to(given[0], dtype), *operands[1:]]
 
 
 def _in_type(x: Any, dtype: Dtype) -> Any:
     """A number is rounded to a narrow type, and stays a number."""
-    return to(x, dtype) if is_traced(x) else x if working(dtype) == dtype else rounded(x, dtype)
+    return to(x, dtype) if is_value(x) else x if working(dtype) == dtype else rounded(x, dtype)
 
 
 def _exact_operands(dtype: Dtype, *given: Any) -> list[Any]:
@@ -48,16 +51,16 @@ def _exact_operands(dtype: Dtype, *given: Any) -> list[Any]:
 
 def _factors(dtype: Dtype, a: Any, b: Any) -> list[Any]:
     """A second factor or a divisor that has no axes does not promote the other, and yet keeps its own precision."""
-    precise = is_traced(b) and not b.shape and b.dtype != dtype
+    precise = is_value(b) and not b.shape and b.dtype != dtype
     return _operands(working(dtype) if precise else dtype, _in_type(a, dtype), b)
 
 
 def _unary(op: Any, site: Site, x: X) -> X:
-    return pointwise(op, to(x, site.dtype))
+    return op(to(x, site.dtype))
 
 
 def _rounding(op: Any, site: Site, x: X) -> X:
-    return pointwise(op, x) if is_float(x.dtype) else x
+    return op(x) if is_float(x.dtype) else x
 
 
 def _truncated(x: X) -> X:
@@ -79,8 +82,8 @@ def _composite(names: str) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         def translate(site: Site, *given: Any, **options: Any) -> X:
             expect(is_float(site.dtype), "it is not on floats")
-            operands = [to(x, working(site.dtype)) if is_traced(x) else x for x in given]
-            return to(pointwise(function, *operands, **options), site.dtype)
+            operands = [to(x, working(site.dtype)) if is_value(x) else x for x in given]
+            return to(function(*operands, **options), site.dtype)
 
         translates(names)(translate)
         return function
@@ -129,33 +132,33 @@ def _softplus(x: X, beta: float, threshold: float) -> X:
 def _smooth_l1_backward(site: Site, grad: X, x: X, target: X, reduction: int, beta: float) -> X:
     expect(beta > 0, "its beta is 0")
     grad, x, target = _operands(working(site.dtype), grad, x, target)
-    slope = pointwise(ops.clamp, div(sub(x, target), beta), -1, 1)
+    slope = ops.clamp(div(sub(x, target), beta), -1, 1)
     return to(mul(slope, div(grad, x.size) if reduction == MEAN_LOSS else grad), site.dtype)
 
 
 @translates("relu")
 def _relu(site: Site, x: X) -> X:
-    return pointwise(ops.relu, x) if is_float(x.dtype) else pointwise(ops.maximum, x, 0)
+    return ops.relu(x) if is_float(x.dtype) else ops.maximum(x, 0)
 
 
 @translates("sign sgn")
 def _sign(site: Site, x: X) -> X:
-    return pointwise(ops.sign, x) if is_float(x.dtype) else pointwise(ops.clamp, x, -1, 1)
+    return ops.sign(x) if is_float(x.dtype) else ops.clamp(x, -1, 1)
 
 
 @translates("gelu")
 def _gelu(site: Site, x: X, approximate: str = "none") -> X:
-    return pointwise({"none": ops.gelu_erf, "tanh": ops.gelu_tanh}[approximate], x)
+    return {"none": ops.gelu_erf, "tanh": ops.gelu_tanh}[approximate](x)
 
 
 @translates("gelu_backward")
 def _gelu_backward(site: Site, grad: X, x: X, approximate: str = "none") -> X:
-    return pointwise(ops.gelu_backward, x, grad, approximate=approximate)
+    return ops.gelu_backward(x, grad, approximate=approximate)
 
 
 @translates("silu_backward")
 def _silu_backward(site: Site, grad: X, x: X) -> X:
-    return pointwise(ops.silu_backward, x, grad)
+    return ops.silu_backward(x, grad)
 
 
 @translates("threshold_backward")
@@ -167,20 +170,20 @@ def _arithmetic(op: Any, site: Site, a: Any, b: Any, alpha: float = 1) -> X:
     if site.dtype == BOOL:
         expect(alpha == 1 and op in (ops.add, ops.mul), "it is on bools")
         return (either if op is ops.add else both)(to(a, BOOL), to(b, BOOL))
-    if op is ops.mul and not is_traced(b) and b == 1 and is_traced(a):
+    if op is ops.mul and not is_value(b) and b == 1 and is_value(a):
         return to(a, site.dtype)
     if op not in (ops.add, ops.sub):
-        return to(pointwise(op, *_factors(site.dtype, a, b)), site.dtype)
+        return to(op(*_factors(site.dtype, a, b)), site.dtype)
     a, b = _exact_operands(site.dtype, a, b)
     if alpha != 1:
         a, b, alpha = _operands(working(site.dtype), a, b, _in_type(alpha, site.dtype))
-        b = scaled(b, alpha) if is_traced(b) else b * alpha
-    return to(pointwise(op, a, b), site.dtype)
+        b = scaled(b, alpha) if is_value(b) else b * alpha
+    return to(op(a, b), site.dtype)
 
 
 for _name in ("add", "sub", "mul", "div"):
     translates(f"{_name}.Tensor,Scalar")(partial(_arithmetic, getattr(ops, _name)))
-translates("remainder.Tensor,Scalar,Scalar_Tensor")(lambda s, *x: pointwise(ops.rem, *_exact_operands(s.dtype, *x)))
+translates("remainder.Tensor,Scalar,Scalar_Tensor")(lambda s, *x: ops.rem(*_exact_operands(s.dtype, *x)))
 
 
 @translates("rsub.Tensor,Scalar")
@@ -194,23 +197,23 @@ def _divide(site: Site, a: X, b: Any, rounding_mode: str | None = "floor") -> X:
         return _arithmetic(ops.floor_div if rounding_mode else ops.div, site, a, b)
     if is_float(site.dtype):
         # Only with a divisor that has no axes is the quotient not rounded to a narrow type first.
-        dtype = site.dtype if is_traced(b) and b.shape else working(site.dtype)
-        return to(pointwise(_truncated, div(*_operands(dtype, *_factors(site.dtype, a, b)))), site.dtype)
+        dtype = site.dtype if is_value(b) and b.shape else working(site.dtype)
+        return to(_truncated(div(*_operands(dtype, *_factors(site.dtype, a, b)))), site.dtype)
     a, b = to(a, site.dtype), to(b, site.dtype)
-    too_low = both(ne(pointwise(ops.rem, a, b), 0), ne(lt(a, 0), lt(b, 0)))
-    return add(pointwise(ops.floor_div, a, b), to(too_low, site.dtype))
+    too_low = both(ne(ops.rem(a, b), 0), ne(lt(a, 0), lt(b, 0)))
+    return add(ops.floor_div(a, b), to(too_low, site.dtype))
 
 
 @translates("pow.Tensor_Scalar,Tensor_Tensor,Scalar")
 def _power(site: Site, x: Any, exponent: Any) -> X:
-    if is_traced(exponent):
-        return pointwise(ops.pow, *_exact_operands(site.dtype, x, exponent))
+    if is_value(exponent):
+        return ops.pow(*_exact_operands(site.dtype, x, exponent))
     x = to(x, site.dtype)
     if exponent == 2:
         return mul(x, x)
-    if root := {0.5: ops.sqrt, -0.5: ops.rsqrt}.get(exponent):
-        return pointwise(root, x)
-    return x if exponent == 1 else pointwise(ops.pow, *_exact_operands(site.dtype, x, exponent))
+    if root := type(exponent) is float and {0.5: ops.sqrt, -0.5: ops.rsqrt}.get(exponent):
+        return root(x)
+    return x if exponent == 1 else ops.pow(*_exact_operands(site.dtype, x, exponent))
 
 
 @translates("addcmul")
@@ -234,7 +237,7 @@ def _add_outer_product(site: Site, x: X, a: X, b: X, beta: float = 1, alpha: flo
 def _extreme(op: Any, site: Site, a: X, b: Any) -> X:
     if site.dtype == BOOL:
         return (either if op is ops.maximum else both)(to(a, BOOL), to(b, BOOL))
-    return pointwise(op, *_exact_operands(site.dtype, a, b), nan="propagate")
+    return op(*_exact_operands(site.dtype, a, b), nan="propagate")
 
 
 translates("maximum clamp_min.,Tensor")(partial(_extreme, ops.maximum))
@@ -244,7 +247,7 @@ translates("minimum clamp_max.,Tensor")(partial(_extreme, ops.minimum))
 @translates("clamp.,Tensor hardtanh")
 def _clamp(site: Site, x: X, low: Any, high: Any) -> X:
     if is_float(site.dtype) and all(type(bound) in (int, float) for bound in (low, high)) and low <= high:
-        return pointwise(ops.clamp, *_exact_operands(site.dtype, x, low, high))
+        return ops.clamp(*_exact_operands(site.dtype, x, low, high))
     for op, bound in ((ops.maximum, low), (ops.minimum, high)):
         x = x if bound is None else _extreme(op, site, x, bound)
     return x
@@ -252,8 +255,8 @@ def _clamp(site: Site, x: X, low: Any, high: Any) -> X:
 
 def _compare(op: Any, site: Site, a: X, b: Any) -> X:
     examples = map_arg(site.node.args, lambda node: node.meta["val"])
-    common = as_dtype(torch.result_type(examples[0], examples[1] if is_traced(b) else b))
-    return pointwise(op, *_exact_operands(common, a, b))
+    common = as_dtype(torch.result_type(examples[0], examples[1] if is_value(b) else sample_of(b)))
+    return op(*_exact_operands(common, a, b))
 
 
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
@@ -262,7 +265,7 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
 
 def _logic(op: Any, site: Site, *operands: Any) -> X:
     expect(site.dtype == BOOL, "it is on the bits of integers")
-    return pointwise(op, *(to(x, BOOL) for x in operands))
+    return op(*(to(x, BOOL) for x in operands))
 
 
 for _name in ("and", "or", "xor"):
@@ -277,7 +280,7 @@ def _is_nan(site: Site, x: X) -> X:
 
 @translates("isinf")
 def _is_infinite(site: Site, x: X) -> X:
-    return eq(pointwise(ops.abs, x), math.inf) if is_float(x.dtype) else full(x.shape, False, BOOL)
+    return eq(ops.abs(x), math.inf) if is_float(x.dtype) else full(x.shape, False, BOOL)
 
 
 @translates("where.self")
@@ -287,10 +290,13 @@ def _where(site: Site, condition: X, a: X, b: X) -> X:
 
 @translates("masked_fill.Scalar,Tensor")
 def _masked_fill(site: Site, x: X, mask: X, value: Any) -> X:
-    return where(mask, to(value, site.dtype) if is_traced(value) else fill_value(value, site.dtype), x)
+    return where(mask, to(value, site.dtype) if is_value(value) else fill_value(value, site.dtype), x)
 
 
 def fill_value(number: Any, dtype: Dtype) -> X:
     """PyTorch refuses a number that the type cannot hold."""
+    if type(number) is Size and dtype.itemsize >= 4:
+        return to(number, dtype)
+    number = int(number) if type(number) is Size else number
     expect(not is_float(dtype) or math.isinf(rounded(number, dtype)) == math.isinf(number), "its value overflows")
     return to(number, dtype)

@@ -3,34 +3,19 @@
 import math
 from typing import Any
 
-from fuelcpu import PackedWeight, ops
-from fuelcpu.ops._attention import ROUNDING_ATTENTION
-from fuelcpu.ops._products import PRODUCT
-from fuelcpu.torch import _fused
-from fuelcpu.torch._aten.arrays import (
-    BOOL,
-    X,
-    assign,
-    blank,
-    is_float,
-    moved,
-    scratch,
-    sliced,
-    to,
-    with_axis,
-    without_axes,
-)
+from fuelcpu import ops
+from fuelcpu._compiler.arrays import BOOL, X, is_float, moved, scratch, sliced, with_axis, without_axes
+from fuelcpu.ops._tracing import active_tracer
+from fuelcpu.torch._aten.arrays import assign, to
 from fuelcpu.torch._aten.indexing import group_of_each_row
 from fuelcpu.torch._aten.pointwise import add, div, eq, lt, scaled, sub, where, wide
 from fuelcpu.torch._aten.table import Site, expect, translates
-
-_general_product, _rounding_attention = PRODUCT.public(), ROUNDING_ATTENTION.public()
 
 
 @translates("mm bmm mv dot vdot")
 def _product(site: Site, a: X, b: X, bias: X = None) -> X:
     expect(is_float(site.dtype), "it is on integers")
-    return _general_product(a, b, bias)
+    return ops.matmul(a, b, bias=bias)
 
 
 @translates("addmm baddbmm addmv")
@@ -42,20 +27,11 @@ def _add_product(site: Site, x: X, a: X, b: X, beta: float = 1, alpha: float = 1
     return to(add(product, scaled(wide(x), beta)) if beta else product, site.dtype)
 
 
-@translates(_fused.linear)
-def _linear(site: Site, x: X, weight: Any, bias: X) -> X:
-    return ops.linear(x, weight, bias)
-
-
 @translates("transformers::grouped_mm_fallback _grouped_mm")
 def _grouped_product(site: Site, x: X, weights: X, ends: X, bias: X = None, out_dtype: Any = None) -> X:
     expect(x.ndim == 2 and weights.ndim == 3 and bias is None and x.dtype == site.dtype, "it does not group rows")
-    expect(moved(weights, 1, 2)._value.form.is_dense or weights.size <= 1 << 16, "its weights would have to be copied")
-    return _grouped_linear(site, x, moved(weights, 1, 2), ends)
-
-
-@translates(_fused.grouped_linear)
-def _grouped_linear(site: Site, x: X, weights: X | PackedWeight, ends: X) -> X:
+    weights, is_frozen = moved(weights, 1, 2), active_tracer().graph.is_constant(weights)
+    expect(weights.form.is_dense or is_frozen or weights.size <= 1 << 16, "its weights would have to be copied")
     groups, count = with_axis(group_of_each_row(x.shape[0], ends), 1), weights.shape[0]
     return where(
         lt(groups, count), without_axes(ops.grouped_linear(x, weights, ops.minimum(groups, count - 1)), [1]), 0
@@ -85,19 +61,11 @@ def _scores(q: X, mask: X, causal: bool, scale: float | None) -> dict[str, Any]:
     return {"scale": scale, "causal": causal, "align": "top_left", "mask": mask}
 
 
-@translates(_fused.attention)
-def _attention(site: Site, q: X, k: X, v: X, mask: X, causal: bool, scale: float | None, rounds: bool = False) -> X:
-    # The next layer wants each token's heads side by side.
-    out = blank((q.shape[0], q.shape[2], q.shape[1], v.shape[3]), q.dtype).swapaxes(1, 2)
-    attend = _rounding_attention if rounds else ops.attention
-    return attend(q, k, v, **_scores(q, mask, causal, scale), out=out)
-
-
 @translates("_scaled_dot_product_flash_attention_for_cpu")
 def _flash(site: Site, q: X, k: X, v: X, dropout: float, causal: bool, attn_mask: X = None, scale: Any = None) -> Any:
     expect(not dropout, "it has dropout")
     if 1 not in site.used:
-        return _attention(site, q, k, v, attn_mask, causal, scale), None
+        return ops.attention(q, k, v, **_scores(q, attn_mask, causal, scale)), None
     y, log_sums = ops.attention(q, k, v, **_scores(q, attn_mask, causal, scale), return_lse=True)
     return y, where(eq(log_sums, -math.inf), 0, log_sums)
 

@@ -5,26 +5,21 @@ from functools import partial
 from typing import Any
 
 from fuelcpu import ops
-from fuelcpu._core.dtypes import Dtype
-from fuelcpu.torch._aten.arrays import (
+from fuelcpu._compiler.arrays import (
     BOOL,
     F32,
     F64,
     I64,
     X,
     at_least_1d,
-    full,
-    inverse,
     is_float,
     moved,
-    permuted,
-    pointwise,
-    reshaped,
-    to,
     with_axis,
     without_axes,
     working,
 )
+from fuelcpu._core.dtypes import Dtype
+from fuelcpu.torch._aten.arrays import full, to
 from fuelcpu.torch._aten.pointwise import both, div, eq, ge, le, mul, sub, where
 from fuelcpu.torch._aten.table import Site, expect, translates
 
@@ -36,15 +31,7 @@ def _axes(x: X, given: Any) -> list[int]:
 
 
 def reduce(op: Any, x: X, given: Any = None, keep: bool = True, **options: Any) -> X:
-    """In the order in which x lies in memory."""
-    if not (axes := _axes(x, given)):
-        return x
-    order = [*range(x.ndim)]
-    if not x._value.form.is_dense:
-        order.sort(key=lambda axis: -(x.strides[axis] or math.inf))
-    result = op(permuted(x, order), tuple(sorted(map(order.index, axes))), True, **options)
-    result = permuted(result, inverse(order))
-    return result if keep else without_axes(result, axes)
+    return op(x, tuple(sorted(axes)), keep, **options) if (axes := _axes(x, given)) else x
 
 
 def _terms(x: X, dtype: Dtype) -> X:
@@ -77,7 +64,7 @@ def _extreme(largest: bool, site: Site, x: X, axes: Any = None, keep: bool = Fal
 def _place_of_extreme(largest: bool, site: Site, x: X, axis: int | None, keep: bool) -> X:
     find = ops.argmax if largest else ops.argmin
     if axis is None or not x.shape:
-        return reshaped(to(find(reshaped(x, (-1,)), 0, "propagate"), I64), (1,) * x.ndim * keep)
+        return (to(find(x.reshape(-1), 0, "propagate"), I64)).reshape((1,) * x.ndim * keep)
     places = to(find(x, axis, "propagate"), I64)
     return with_axis(places, axis) if keep else places
 
@@ -109,8 +96,8 @@ def vector_norm(site: Site, x: X, order: float, axes: Any, keep: bool) -> X:
     expect(order in (1, 2, math.inf, -math.inf), "its order is not 1, 2 or infinite")
     x = to(x, working(site.dtype))
     if order == 2:
-        return to(pointwise(ops.sqrt, reduce(ops.sum, pointwise(ops.sqr, x), axes, keep)), site.dtype)
-    sizes = pointwise(ops.abs, x)
+        return to(ops.sqrt(reduce(ops.sum, ops.sqr(x), axes, keep)), site.dtype)
+    sizes = ops.abs(x)
     return to(
         reduce(ops.sum, sizes, axes, keep) if order == 1 else _extreme(order > 0, site, sizes, axes, keep), site.dtype
     )
@@ -119,14 +106,14 @@ def vector_norm(site: Site, x: X, order: float, axes: Any, keep: bool) -> X:
 @translates("logsumexp")
 def _log_sum_exp(site: Site, x: X, axes: Any, keep: bool) -> X:
     top = _extreme(True, site, x := to(x, working(site.dtype)), axes, True)
-    shift = where(eq(pointwise(ops.abs, top), math.inf), 0, top)
-    result = pointwise(ops.add, pointwise(ops.log, reduce(ops.sum, pointwise(ops.exp, sub(x, shift)), axes)), shift)
+    shift = where(eq(ops.abs(top), math.inf), 0, top)
+    result = ops.add(ops.log(reduce(ops.sum, ops.exp(sub(x, shift)), axes)), shift)
     return to(result if keep else without_axes(result, _axes(x, axes)), site.dtype)
 
 
 @translates("cumsum")
 def _cumsum(site: Site, x: X, axis: int) -> X:
-    return reshaped(to(ops.cumsum(at_least_1d(_terms(x, site.dtype)), axis), site.dtype), x.shape)
+    return (to(ops.cumsum(at_least_1d(_terms(x, site.dtype)), axis), site.dtype)).reshape(x.shape)
 
 
 def _ranking(keys: X, count: int, largest: bool) -> X:
@@ -155,7 +142,7 @@ def _sort(site: Site, x: X, dim: int = -1, descending: bool = False, stable: boo
 @translates("histc")
 def _histogram(site: Site, x: X, bins: int, low: float, high: float) -> X:
     expect(low < high and x.dtype in (F32, F64), "its range comes from the data, or it is on narrow floats")
-    x = reshaped(x, (-1,))
+    x = x.reshape(-1)
     counted = both(ge(x, low), le(x, high))
     places = ops.clamp(to(div(mul(sub(x, low), bins), high - low), I64), 0, bins - 1)
     return to(ops.index_add(full((bins,), 0, F64), places, to(counted, F64), 0), site.dtype)

@@ -5,19 +5,8 @@ from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
-from fuelcpu.torch import _fused
-from fuelcpu.torch._aten.arrays import (
-    X,
-    at_least_1d,
-    expanded,
-    permuted,
-    reshaped,
-    sliced,
-    strided,
-    to,
-    with_axis,
-    without_axes,
-)
+from fuelcpu._compiler.arrays import X, at_least_1d, expanded, moved, sliced, with_axis, without_axes
+from fuelcpu.torch._aten.arrays import to
 from fuelcpu.torch._aten.table import Site, expect, translates
 
 _view = partial(translates, takes_empty=True)
@@ -28,7 +17,6 @@ def _same(site: Site, x: X) -> X:
     return x
 
 
-@translates(_fused.converted)
 @translates("_to_copy prims::convert_element_type")
 def _converted(site: Site, x: X, *_: Any) -> X:
     return to(x, site.dtype)
@@ -46,19 +34,19 @@ def _item(site: Site, results: Any, at: int) -> X:
 
 @_view("view _unsafe_view")
 def _reshape(site: Site, x: X, shape: list[int]) -> X:
-    return reshaped(x, shape)
+    return x.reshape(shape)
 
 
 @_view("permute")
 def _permute(site: Site, x: X, order: list[int]) -> X:
-    return permuted(x, order)
+    return x.transpose(order)
 
 
 @_view("t transpose.int")
 def _transpose(site: Site, x: X, first: int = 0, second: int = -1) -> X:
     if order := [*range(x.ndim)]:
         order[first], order[second] = order[second], order[first]
-    return permuted(x, order)
+    return x.transpose(order)
 
 
 @_view("expand")
@@ -85,7 +73,7 @@ def _slice(site: Site, x: X, axis: int, start: int | None, stop: int | None, ste
 @_view("select.int")
 def select(site: Site, x: X, axis: int, index: int) -> X:
     expect(-x.shape[axis] <= index < x.shape[axis], "its index is out of range")
-    return without_axes(sliced(x, axis, index, index + 1 or None), [axis])
+    return moved(x, axis, 0)[index]
 
 
 @_view("unbind.int")
@@ -100,14 +88,14 @@ def _split(site: Site, x: X, sizes: list[int], axis: int) -> list[X]:
 
 @translates("split.Tensor unsafe_split.Tensor")
 def _split_evenly(site: Site, x: X, size: int, axis: int) -> list[X]:
-    return [sliced(x, axis, start, start + size) for start in range(0, x.shape[axis], size)]
+    return [sliced(x, axis, start, start + size) for start in (at * size for at in range(-(-x.shape[axis] // size)))]
 
 
 @translates("diagonal")
 def diagonal(site: Site, x: X, offset: int, first: int, second: int) -> X:
     x = sliced(x, second if offset > 0 else first, abs(offset), None)
     rest, size = without_axes(x, [first, second]), min(x.shape[first], x.shape[second])
-    return strided(x, (*rest.shape, size), (*rest.strides, x.strides[first] + x.strides[second]))
+    return x.viewed((*rest.shape, size), (*rest.strides, x.strides[first] + x.strides[second]))
 
 
 @translates("unfold")
@@ -115,4 +103,4 @@ def _unfold(site: Site, x: X, axis: int, size: int, step: int) -> X:
     if not x.shape:
         return at_least_1d(x)
     starts = sliced(x, axis, 0, x.shape[axis] - size + 1, step)
-    return strided(x, (*starts.shape, size), (*starts.strides, x.strides[axis]))
+    return x.viewed((*starts.shape, size), (*starts.strides, x.strides[axis]))

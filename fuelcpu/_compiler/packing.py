@@ -1,0 +1,184 @@
+"""Chooses the format of a frozen weight, and packs the weight in it.
+
+`formats_for` goes by a layer's shape and place, so it comes before layers are merged. `packed` goes by the values.
+"""
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any, Literal
+
+import numpy as np
+
+from fuelcpu import PackedWeight, ops
+from fuelcpu._core.dtypes import Array, as_dtype
+from fuelcpu._core.errors import FuelValueError
+from fuelcpu._core.geometry import Shape
+from fuelcpu._core.native import lib
+from fuelcpu._core.runtime import rounding_pays
+from fuelcpu._core.weight_formats import FORMATS, GGML_FORMATS
+from fuelcpu.ops._packed import pack_for_rotation, pack_for_rounding
+
+Use = Literal["layer", "experts", "pointwise", "filters"]
+"""A linear layer `[n, k]`, experts `[experts, n, k]`, a 1x1 convolution as a layer, or any other convolution."""
+
+_BY_WIDTH = ("q2_k", "q3_k", "q4_k", "q4_0", "q4_1", "q5_k", "q5_0", "q5_1", "q6_k", "q8_0")
+_WIDER = {
+    "nf4": "q4_0",
+    "mxfp4": "q4_0",
+    "iq4_nl": "q4_0",
+    "iq4_xs": "q4_0",
+    "int8": "q8_0",
+    "f8e4m3": "q8_0",
+    "q8_1": "q8_0",
+}
+_LEAST_INPUTS = 16
+_NF4_BLOCK = 64
+_PIECE_ELEMENTS = 1 << 17  # A piece and its copies stay in the L2 cache.
+_MOST_ERROR_GROWTH = 1.25
+
+
+def formats_for(
+    precision: str | None, use: Use, shape: Shape, *, decides_choice: bool = False, is_outer: bool = False
+) -> tuple[str, ...]:
+    """The formats that a weight may take, narrowest first. With none, its values stay exact.
+
+    A layer `decides_choice` if its result is ranked, as a router's is. It `is_outer` if it is a deep model's first
+    or last.
+    """
+    if precision is None:
+        return ()
+    if use == "filters":
+        return ("bf16",)
+    n, k = shape[-2:]
+    if k < _LEAST_INPUTS:  # So few inputs are raw coordinates or positions, and the weight is too small to matter.
+        return ()
+    if precision == "bf16" or decides_choice:
+        return ("bf16",)
+    blocks = () if use == "pointwise" else _BY_WIDTH[_BY_WIDTH.index(_WIDER.get(precision, precision)) :]
+    if precision != "int8":
+        return (*dict.fromkeys([precision, *blocks]), "bf16") if blocks else ("bf16",)
+    # Without a rotation, int8's one scale for a whole row of real activations is too coarse. A small layer would not
+    # repay rotating its input.
+    if use == "experts" or k % 64 or min(n, k) < 128:
+        return (*blocks, "bf16")
+    return ("bf16",) if is_outer else ("int8", *blocks, "bf16")
+
+
+def packed(weight: Array, use: Use, formats: Sequence[str]) -> PackedWeight:
+    """The weight in the first of the formats that can hold its values."""
+    for format in formats if weight.dtype != np.float64 else ():
+        if format == "bf16":
+            return _in_bf16(weight, use)
+        with suppress(FuelValueError):  # The weight is not finite, or is beyond the format's range.
+            if format == "int8":
+                return _rotated(weight)
+            if _suits_blocks(weight, format):
+                return ops.pack(ops.quantize(weight, format, _NF4_BLOCK))
+    return ops.pack(_narrowest_exact(weight) if use in ("layer", "experts") else weight)
+
+
+def _pieces(shape: Shape) -> Iterator[tuple[Any, ...]]:
+    """Indices that cut a weight into runs of rows."""
+    rows = max(_PIECE_ELEMENTS // shape[-1], 1)
+    for expert in np.ndindex(shape[:-2]):
+        for start in range(0, shape[-2], rows):
+            yield *expert, slice(start, start + rows)
+
+
+def _narrowest_exact(weight: Array) -> Array:
+    """An f32 weight that came from a 16-bit checkpoint goes back to 16 bits. Its products keep their bits."""
+    if weight.dtype != np.float32:
+        return weight
+    first_row: tuple[Any, ...] = (*[0] * (weight.ndim - 2), slice(1))
+    for dtype in map(as_dtype, ("bf16", "f16")):
+        if _is_same(weight[first_row], ops.cast(weight[first_row], dtype)):
+            narrow = np.empty(weight.shape, dtype)
+            if all(_is_same(weight[at], ops.cast(weight[at], dtype, out=narrow[at])) for at in _pieces(weight.shape)):
+                return narrow
+    return weight
+
+
+def _is_same(wide: Array, narrow: Array) -> bool:
+    return np.array_equal(wide.view(np.uint32), ops.cast(narrow, "f32").view(np.uint32))
+
+
+def _block_size(format: str, k: int) -> int:
+    """How many values of a row share a scale. fp8 has one scale for all, so each row is judged as a whole."""
+    if format in GGML_FORMATS:
+        return int(lib.fc_block_size(getattr(lib, f"FC_{format.upper()}")))
+    return _NF4_BLOCK if FORMATS[format].has_block_size else k
+
+
+def _block_magnitudes(rows: Array, size: int) -> Array:
+    return ops.cast(ops.max(ops.abs(rows).reshape(-1, size), 1), "f32")
+
+
+@cache
+def _least_magnitude(format: str) -> float:
+    """How small a block may be, beside a row of magnitude 1, before its scale underflows and its error grows.
+
+    It is measured, since it depends on how the format codes its scales and on how the quantiser rounds them.
+    """
+    generator, size = np.random.default_rng(0), _block_size(format, 256)
+    blocks = generator.standard_normal((17 * 256 // size, size), np.float32)
+    # Magnitudes are spread from 1 to 2, since a power of two would give a scale that needs no rounding.
+    factors = (1 + generator.random(len(blocks), np.float32)) / _block_magnitudes(blocks, size)
+    sample = (blocks * factors[:, None]).reshape(-1, 256)
+
+    def error_at(magnitude: float) -> float:
+        weight = ops.quantize(np.concatenate([sample[:1], sample[1:] * magnitude]), format, _NF4_BLOCK)
+        return math.sqrt(np.square(ops.dequantize(weight)[1:] / magnitude - sample[1:]).sum())
+
+    least, most_error = 1.0, error_at(1.0) * _MOST_ERROR_GROWTH
+    with suppress(FuelValueError):
+        while least > 2.0**-100 and error_at(least / 2) <= most_error:
+            least /= 2
+    return least
+
+
+def _suits_blocks(weight: Array, format: str) -> bool:
+    """Whether its rows are whole blocks, and no block but one of zeros is too small for the format's scales."""
+    size = _block_size(format, weight.shape[-1])
+    if weight.shape[-1] % size:
+        return False
+    smallest, largest = math.inf, 0.0
+    for at in _pieces(weight.shape):
+        magnitudes = _block_magnitudes(weight[at], size)
+        smallest = min(smallest, float(magnitudes.min(where=magnitudes > 0, initial=math.inf)))
+        largest = max(largest, float(magnitudes.max()))
+    has_one_scale = not FORMATS[format].encode
+    return smallest >= _least_magnitude(format) * (largest if has_one_scale else 1)
+
+
+def _balance(weight: Array) -> Array:
+    """What x is multiplied by, and the weight divided by, before both are rotated.
+
+    A channel with huge activations tends to have small weights, so the norms of the columns stand in for data. Each
+    row counts alike in those norms. The signs keep a constant row from becoming one outlier.
+    """
+    k = weight.shape[1]
+    sums = np.zeros(k, np.float32)
+    with np.errstate(all="ignore"):
+        for at in _pieces(weight.shape):
+            squares = ops.mul(weight[at], weight[at])
+            sums += ops.matmul(1 / np.maximum(ops.sum(squares, 1), 1e-24), squares)
+        norms = np.sqrt(sums)
+        ratios = np.nan_to_num(norms / np.sort(norms)[(k - 1) // 2], nan=1).clip(1 / 64, 64)
+    signs = np.array(random.Random(0).choices([-1, 1], k=k), np.float32)
+    return ratios ** (2 / 3) * signs  # type: ignore[no-any-return]
+
+
+def _rotated(weight: Array) -> PackedWeight:
+    weight = weight if weight.dtype == np.float32 else ops.cast(weight, "f32")
+    balance, size = _balance(weight), 64 if weight.shape[1] % 128 else 128
+    return pack_for_rotation(ops.quantize(ops.hadamard(weight, 1 / balance, size), "int8"), balance, size)
+
+
+def _in_bf16(weight: Array, use: Use) -> PackedWeight:
+    """A convolution reuses its weights, so they gain from bf16 only where its arithmetic does."""
+    if weight.dtype != np.float32 or (use in ("filters", "pointwise") and not rounding_pays()):
+        return ops.pack(weight)
+    return pack_for_rounding(weight if use == "filters" else ops.cast(weight, "bf16"))

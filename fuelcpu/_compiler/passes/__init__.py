@@ -1,0 +1,60 @@
+"""The passes, in their one order. Each changes a graph's nodes, and holds for all sizes that pass the guards."""
+
+from typing import NamedTuple
+
+from fuelcpu._compiler.ir import Graph
+from fuelcpu._compiler.passes.activations import recognise_activations
+from fuelcpu._compiler.passes.attention import recognise_attention
+from fuelcpu._compiler.passes.batch_norm import fold_batch_norms
+from fuelcpu._compiler.passes.broadcasts import compact_broadcasts
+from fuelcpu._compiler.passes.chains import fuse_chains
+from fuelcpu._compiler.passes.cleanup import drop_dead, drop_repeated
+from fuelcpu._compiler.passes.constants import fold_constants
+from fuelcpu._compiler.passes.epilogues import fuse_biases, fuse_epilogues
+from fuelcpu._compiler.passes.in_place import write_in_place
+from fuelcpu._compiler.passes.layouts import choose_layouts, split_joins
+from fuelcpu._compiler.passes.merge_products import merge_products
+from fuelcpu._compiler.passes.norms import recognise_norms
+from fuelcpu._compiler.passes.precision import choose_formats, narrow_attention, pack_weights
+from fuelcpu._compiler.passes.products import generalise_products
+from fuelcpu._compiler.passes.rope import recognise_rope
+from fuelcpu._compiler.passes.wanted_rows import keep_wanted_rows
+from fuelcpu.dispatch import KernelTable
+
+__all__ = ["Settings", "drop_dead", "optimise"]
+
+
+class Settings(NamedTuple):
+    fuse: bool = True
+    """Without it, results have the bits of the eager ops on packed weights."""
+    precision: str | None = None
+    table: KernelTable | None = None
+    """Its costs decide each fusion. By default they are our own table's."""
+    memory_budget: int | None = None
+
+
+def optimise(graph: Graph, settings: Settings) -> None:
+    drop_dead(graph)
+    if settings.fuse:
+        for rewrite in (
+            compact_broadcasts, drop_repeated, recognise_norms, recognise_activations, recognise_rope,
+            recognise_attention, drop_repeated,
+        ):  # fmt: skip
+            rewrite(graph)
+    generalise_products(graph, reorders=settings.fuse)
+    if settings.fuse:
+        fuse_biases(graph, settings.table)
+        fold_batch_norms(graph)
+        keep_wanted_rows(graph)
+        choose_layouts(graph)
+    formats = choose_formats(graph, settings.precision)
+    if settings.fuse:
+        merge_products(graph, formats)
+        split_joins(graph)
+    pack_weights(graph, formats)
+    narrow_attention(graph, settings.precision)
+    fold_constants(graph)
+    if settings.fuse:
+        fuse_epilogues(graph, settings.table)
+        fuse_chains(graph, settings.table)
+    write_in_place(graph)

@@ -1,0 +1,31 @@
+"""Lets an elementwise op work once on what is broadcast, and drops the parts of masks that hide nothing."""
+
+from typing import Any
+
+from fuelcpu._compiler.arrays import BOOL, compact, constant, expanded
+from fuelcpu._compiler.ir import Graph, Node, Value
+from fuelcpu._compiler.passes.cleanup import rewrite
+from fuelcpu._compiler.passes.masks import is_always_true
+from fuelcpu._compiler.passes.rewriter import Rewriter
+
+
+def broadcasts_freely(node: Node) -> bool:
+    """`masked_fill` is the one elementwise op whose result has the shape of its first operand."""
+    return node.op.elementwise and node.op.name != "masked_fill"
+
+
+def _compacted(rewriter: Rewriter, node: Node) -> Any:
+    if not broadcasts_freely(node) or not node.result.size:
+        return None
+    if node.result.dtype == BOOL and is_always_true(rewriter, node):
+        return expanded(constant(True, BOOL), node.result.shape)
+    if node.op.name == "logical_and" and [x.dtype for x in node.reads] == [BOOL, BOOL]:
+        for neutral, other in (node.reads, node.reads[::-1]):
+            if rewriter.number(neutral):
+                return expanded(other, node.result.shape)
+    smaller = {name: compact(x) for name, x in node.arguments.items() if type(x) is Value and compact(x) != x}
+    return expanded(rewriter.repeat(node, **smaller), node.result.shape) if smaller else None
+
+
+def compact_broadcasts(graph: Graph) -> None:
+    rewrite(graph, _compacted)

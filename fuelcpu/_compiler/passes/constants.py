@@ -1,0 +1,52 @@
+"""Constant folding: what depends on constants alone is computed once, and shared between graphs by the store."""
+
+from functools import partial
+from itertools import chain
+
+import numpy as np
+
+from fuelcpu._compiler import weights
+from fuelcpu._compiler.arrays import compact
+from fuelcpu._compiler.evaluation import evaluate, key_of
+from fuelcpu._compiler.ir import Buffer, Graph, Kind, Node, Value, form_of
+from fuelcpu._core.native import span_of
+
+_MOST_ADDED_ELEMENTS = 1 << 16
+"""A result that outgrows its operands by more is computed in each call, so that plans stay small."""
+
+
+def _foldable(graph: Graph) -> dict[Buffer, Node]:
+    found: dict[Buffer, Node] = {}
+    for node in graph.nodes:
+        has_recipe = node.results and node.result.buffer in graph.recipes and not node.call.out
+        if not has_recipe or any(x.buffer in graph.written for x in node.results):
+            continue
+        if all(x.buffer.kind is Kind.CONSTANT or x.buffer in found for x in node.reads):
+            given = sum(compact(x).size for x in node.reads)
+            if node.result.size <= given + _MOST_ADDED_ELEMENTS:
+                found |= {x.buffer: node for x in node.results}
+    return found
+
+
+def _hold(buffer: Buffer, data: np.ndarray) -> None:  # type: ignore[type-arg]
+    buffer.kind, buffer.address, buffer.owner = Kind.CONSTANT, span_of(data)[0], data
+
+
+def fold_constants(graph: Graph) -> None:
+    """Only what the remaining nodes read is kept. A borrowed constant that they read is copied."""
+    foldable = _foldable(graph)
+    folded = {*foldable.values()}
+    read = {x.buffer for node in graph.nodes for x in node.reads}
+    unread = [node.result.buffer for node in folded if read.isdisjoint(x.buffer for x in node.results)]
+    graph.nodes = [node for node in graph.nodes if node not in folded]
+    needed = {x.buffer for node in graph.nodes for x in node.reads}
+
+    made = {}
+    for buffer in chain(needed & foldable.keys(), unread):  # An unread one is there since it may raise an error.
+        value = next(x for x in foldable[buffer].results if x.buffer is buffer)
+        made[buffer] = weights.derived(key_of(graph, value), partial(evaluate, graph, value))
+    for buffer in needed & graph.borrowed:
+        whole = Value(buffer, form_of((buffer.nbytes,), np.dtype(np.uint8)))
+        made[buffer] = weights.derived(("copy", key_of(graph, whole)), whole.array().copy)
+    for buffer, data in made.items():
+        _hold(buffer, data)

@@ -1,0 +1,183 @@
+"""Fuses an op with the one that feeds it: a product with its bias, residual and activation, and a few other pairs."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+from fuelcpu._compiler.ir import Graph, Node, Value, Weight
+from fuelcpu._compiler.lower import Lowered, changed
+from fuelcpu._compiler.passes.products import CONV, LINEAR, PRODUCT, TRANSPOSED
+from fuelcpu._core.conv_geometry import parse_layout
+from fuelcpu._core.dtypes import FLOATS, short_name
+from fuelcpu._core.geometry import ACTIVATIONS
+from fuelcpu._core.layout import Layout
+from fuelcpu._core.sizes import always_equal, sample_of
+from fuelcpu.dispatch import Entry, KernelTable, default_table
+from fuelcpu.ops._registry import OPS, OpDef
+
+# A core's rough rates. Only their ratio matters, since costs are only compared.
+_FLOPS_PER_NS, _BYTES_PER_NS = 50, 15
+
+_GELUS = {OPS["gelu_tanh"]: "tanh", OPS["gelu_erf"]: "none"}
+
+_own_table = cache(default_table)
+
+PairRule = Callable[[Node, Value, Node], Node | None]
+"""From a node, the view of its result that a second node reads, and that second node, to one node for both."""
+
+
+def _fused(second: Node, op: OpDef, arguments: dict[str, Any], named: Node | None = None) -> Node:
+    """A node whose result has the bytes of the second one's, though maybe another shape."""
+    made = changed(second, op, **arguments)
+    made.name = named.name if named else op.name
+    return made
+
+
+def _is_open_product(first: Node, link: Value, second: Node) -> bool:
+    fits = first.op in (LINEAR, PRODUCT, CONV, TRANSPOSED) and short_name(link.dtype) in FLOATS
+    return fits and always_equal(second.result.size, link.size) and not first.arguments["activation"]
+
+
+def _other_operand(link: Value, second: Node) -> Value | None:
+    others = [x for x in second.reads if x is not link and x.dtype == link.dtype]
+    return others[0] if others else None
+
+
+def _bias_into_product(first: Node, link: Value, second: Node) -> Node | None:
+    bias = _other_operand(link, second)
+    if not bias or not _is_open_product(first, link, second):
+        return None
+    arguments, made, shape, axis = first.arguments, first.result.shape, link.shape, -1
+    if first.op in (CONV, TRANSPOSED):
+        axis, fits = parse_layout(arguments.get("layout")).out_order.index(1) - 4, always_equal(shape, made)
+    else:
+        fits = always_equal(shape[-1:], made[-1:]) and ("b" not in arguments or len(arguments["b"].shape) > 1)
+    if not fits or arguments["bias"] or arguments.get("residual") or min(bias.ndim, link.ndim) < -axis:
+        return None
+    if not always_equal((bias.size, bias.shape[axis]), (shape[axis], shape[axis])):
+        return None
+    return _fused(second, first.op, arguments | {"bias": bias.transpose([axis])}, first)
+
+
+def _residual_into_layer(first: Node, link: Value, second: Node) -> Node | None:
+    """Only in the working types, where the sum is rounded no less than it was."""
+    if first.op is not LINEAR or link.dtype.itemsize < 4 or not _is_open_product(first, link, second):
+        return None
+    residual, arguments = _other_operand(link, second), first.arguments
+    shape = first.result.shape
+    if (
+        arguments["residual"]
+        or not residual
+        or not residual.form.is_dense
+        or not always_equal(residual.shape, link.shape)
+    ):
+        return None
+    if type(weight := arguments["w"]) is Weight and not weight.coding.kind.takes_residual:
+        return None
+    return _fused(second, LINEAR, arguments | {"residual": residual.reshape(shape)}, first)
+
+
+def _activation_into_product(first: Node, link: Value, second: Node) -> Node | None:
+    if not _is_open_product(first, link, second):
+        return None
+    return _fused(second, first.op, first.arguments | {"activation": second.op.name}, first)
+
+
+def _inputs(first: Node, link: Value, op: str, count: int, broadcast: bool = False) -> list[Value] | None:
+    """The first node's, if it is that op on arrays of the link's type, shaped as the link is."""
+    if first.op is not OPS[op] or [x.dtype for x in first.reads] != [link.dtype] * count:
+        return None
+    if broadcast or all(always_equal(x.shape, link.shape) for x in first.reads):
+        return first.reads
+    fits = all(x.form is first.result.form for x in first.reads)
+    return [x.reshape(link.shape) for x in first.reads] if fits else None
+
+
+def _silu_mul(first: Node, link: Value, second: Node) -> Node | None:
+    if (gate := _inputs(first, link, "silu", 1)) and (up := _other_operand(link, second)):
+        return _fused(second, OPS["silu_mul"], {"gate": gate[0], "up": up})
+    return None
+
+
+def _bias_gelu(first: Node, link: Value, second: Node) -> Node | None:
+    if pair := _inputs(first, link, "add", 2, broadcast=True):
+        return _fused(second, OPS["bias_gelu"], {"x": pair[0], "bias": pair[1], "approximate": _GELUS[second.op]})
+    return None
+
+
+def _add_layer_norm(first: Node, link: Value, second: Node) -> Node | None:
+    if link is second.reads[0] and (pair := _inputs(first, link, "add", 2)):
+        return _fused(second, OPS["add_layer_norm"], second.arguments | {"x": pair[0], "residual": pair[1]})
+    return None
+
+
+def entry_of(table: KernelTable, call: Lowered) -> Entry | None:
+    forms = [x.form for x in call.steps[-1].values if x]
+    keys = ([short_name(forms[0].dtype)] * count for count in (len(forms), 2, 3, 4, 5))
+    return next((entry for key in keys for entry in table.lookup_alternatives(call.op.key, key)), None)
+
+
+def _nanoseconds(table: KernelTable, call: Lowered) -> float:
+    if not (entry := entry_of(table, call)):
+        return math.inf
+    step = call.steps[-1]
+    params = sample_of(step.call.fields | {"batch": math.prod(step.call.fields.get("batch", ()))})
+    cost = entry.cost([Layout(sample_of(x.shape)) for x in step.values if x], params)
+    return cost.kernel_overhead_ns + cost.flops / _FLOPS_PER_NS + cost.bytes_moved / _BYTES_PER_NS
+
+
+def is_undisturbed(reads: Sequence[Value], between: Sequence[Node | None]) -> bool:
+    """Whether a node could read these later."""
+    written = {dest.buffer.root for node in between if node and (dest := node.written)}
+    return not any(x.buffer.root in written for x in reads)
+
+
+def _cheaper_fusion(
+    table: KernelTable, rule: PairRule, first: Lowered, name: str, second: Lowered, slot: int
+) -> tuple[Node, list[int]] | None:
+    """A fused node on stand-ins, and the place of each of its reads among those of the two."""
+    pair = [Node(call, [*map(Value.new, call.read_forms)]) for call in (first, second)]
+    pair[0].name, fused = name, None
+    if (link := pair[1].reads[slot]).dtype == first.results[0].dtype:
+        fused = rule(pair[0], link, pair[1])
+    if not fused or _nanoseconds(table, fused.call) >= _nanoseconds(table, first) + _nanoseconds(table, second):
+        return None
+    buffers = [x.buffer for node in pair for x in node.reads]
+    return fused, [buffers.index(x.buffer) for x in fused.reads]
+
+
+def _fuse_pairs(graph: Graph, table: KernelTable | None, rule: PairRule, *seconds: str) -> None:
+    """The second op of a pair is one of `seconds`, and the only reader of the first. The fused node takes its place."""
+    nodes: list[Node | None] = [*graph.nodes]
+    if not (candidates := [(at, x) for at, x in enumerate(graph.nodes) if x.op.name in seconds]):
+        return
+    uses, fusion = graph.count_uses(), cache(partial(_cheaper_fusion, table or _own_table(), rule))  # Layers repeat.
+    makers = {node.result.buffer: at for at, node in enumerate(graph.nodes) if node.results and not node.call.out}
+    for at, second in candidates:
+        for slot, link in enumerate(second.reads):
+            source = makers.get(link.buffer)
+            if source is None or uses[link.buffer] > 1 or not (first := nodes[source]) or not link.is_whole:
+                continue
+            found = link.buffer not in graph.recipes and fusion(first.call, first.name, second.call, slot)
+            if found and is_undisturbed(first.reads, nodes[source + 1 : at] if graph.written else ()):
+                (like, places), reads = found, first.reads + second.reads
+                fused = Node(like.call, [reads[x].seen_as(y.form) for x, y in zip(places, like.reads, strict=True)])
+                fused.results[0] = second.result.seen_as(like.result.form)
+                fused.name, fused.fused = like.name, (*(first.fused or [first.name]), *(second.fused or [second.name]))
+                nodes[source], nodes[at] = None, fused
+                break
+    graph.nodes = [*filter(None, nodes)]
+
+
+def fuse_biases(graph: Graph, table: KernelTable | None) -> None:
+    _fuse_pairs(graph, table, _bias_into_product, "add")
+
+
+def fuse_epilogues(graph: Graph, table: KernelTable | None) -> None:
+    """A rule is tried on the whole graph before the next."""
+    _fuse_pairs(graph, table, _add_layer_norm, "layer_norm")
+    _fuse_pairs(graph, table, _residual_into_layer, "add")
+    _fuse_pairs(graph, table, _silu_mul, "mul")
+    _fuse_pairs(graph, table, _activation_into_product, *filter(None, ACTIVATIONS))
+    _fuse_pairs(graph, table, _bias_gelu, "gelu_tanh", "gelu_erf")

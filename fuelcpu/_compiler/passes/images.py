@@ -1,0 +1,54 @@
+"""Chooses which convolutions write their images channels-last, with each pixel's channels together."""
+
+from collections import Counter
+
+from fuelcpu._compiler.ir import Buffer, Graph, Node, Value
+from fuelcpu._compiler.passes.products import CONV
+
+_INDIFFERENT = ("batch_norm", "max_pool2d")
+_CONVOLUTIONS_FOR_A_COPY = 2
+
+
+def _keeps_layout(node: Node) -> bool:
+    return (node.op.elementwise or node.op.name in _INDIFFERENT) and node.result.ndim == 4
+
+
+def _is_plain_image(x: Value) -> bool:
+    return x.ndim == 4 and x.form.is_dense
+
+
+def _regions(graph: Graph) -> dict[Buffer, list[Buffer]]:
+    """Elementwise ops tie their operands and results to one layout. Each buffer has the list of its region."""
+    regions = {x.buffer: [x.buffer] for node in graph.nodes for x in node.reads + node.results}
+    for node in filter(_keeps_layout, graph.nodes):
+        for x in (x for x in node.reads if _is_plain_image(x) and not graph.is_constant(x)):
+            small, large = sorted([regions[x.buffer], regions[node.result.buffer]], key=len)
+            if small is not large:
+                large += small
+                regions |= dict.fromkeys(small, large)
+    return regions
+
+
+def _has_constant_filters(graph: Graph, node: Node) -> bool:
+    if node.op is not CONV or node.arguments["layout"] or graph.is_constant(node.reads[0]):
+        return False
+    return graph.is_constant(node.arguments["weight"])
+
+
+def channels_last_results(graph: Graph) -> set[Buffer]:
+    """A region changes if its convolutions outnumber the other ops at its border, which would need copies."""
+    layers = {node for node in graph.nodes if _has_constant_filters(graph, node)}
+    if not layers:
+        return set()
+    regions, votes, made = _regions(graph), Counter[Buffer](), set[Buffer]()
+    for node in graph.nodes:
+        made.update(x.buffer for x in node.results)
+        if not _keeps_layout(node):
+            is_welcome = node.op.name == "mean" or (node.written and not node.written.form.is_dense)
+            images = [x for x in ([] if is_welcome else node.reads) + node.results if _is_plain_image(x)]
+            for x in (x for x in images if not graph.is_constant(x)):
+                votes[regions[x.buffer][0]] += 1 if node in layers else -_CONVOLUTIONS_FOR_A_COPY
+    given = {x.buffer for node in graph.nodes for x in node.reads if _is_plain_image(x) and not graph.is_constant(x)}
+    for buffer in given - made:
+        votes[regions[buffer][0]] -= _CONVOLUTIONS_FOR_A_COPY
+    return {node.result.buffer for node in layers if votes[regions[node.result.buffer][0]] > 0}

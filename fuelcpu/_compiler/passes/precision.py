@@ -1,0 +1,155 @@
+"""Packs constant weights, and decides which of them a precision may narrow. Each layer is judged before any are merged.
+
+- A layer's weight comes from a parameter. A constant that is made of buffers alone, such as a table of frequencies or
+  a Fourier basis, stays exact.
+- A linear layer whose result becomes an angle stays exact, since a sine turns a relative error into an absolute one.
+- A layer whose result is ranked, as a router's is, decides a choice.
+- A deep model's first layer, and those whose results the caller gets, are outer.
+
+A result "becomes" or "is ranked" if it gets to such an op without passing through another product.
+"""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from fuelcpu import PackedWeight, QuantizedWeight
+from fuelcpu._compiler import packing, weights
+from fuelcpu._compiler.builder import Builder
+from fuelcpu._compiler.evaluation import evaluate, key_of
+from fuelcpu._compiler.ir import Buffer, External, Graph, Kind, Node, Value, Weight
+from fuelcpu._compiler.lower import COPY, changed
+from fuelcpu._compiler.passes.cleanup import drop_dead
+from fuelcpu._compiler.passes.products import LINEAR
+from fuelcpu._core.conv_geometry import parse_layout
+from fuelcpu.ops._tracing import tracing
+
+_DEEP = 8
+# Our ops, and those that a front end may run as external steps with names such as "aten.polar".
+_PERIODIC = {"sin", "cos", "rem", "tan", "polar", "remainder", "fmod"}
+_RANKING = {"top_k", "route", "argmax", "argmin", "topk", "sort", "argsort", "kthvalue"}
+_USES: dict[str, packing.Use] = {
+    "linear": "layer",
+    "grouped_linear": "experts",
+    "conv2d": "filters",
+    "conv1d": "filters",
+}
+_PRODUCTS = (*_USES, "matmul", "attention", "conv_transpose2d")
+
+
+class Choice(NamedTuple):
+    use: packing.Use
+    formats: tuple[str, ...]
+    """Narrowest first. With none, the weight's values stay exact."""
+
+
+Formats = dict[Buffer, Choice]
+"""For each product whose weight is to be packed, by the buffer of its result."""
+
+
+def _weight_name(node: Node) -> str:
+    return next(name for name, role in node.op.roles.items() if role == "weight")
+
+
+def _use_of_weight(graph: Graph, node: Node) -> packing.Use | None:
+    """None unless the node has a constant weight that is yet to be packed."""
+    name = node.op.name
+    if name not in (*_USES, "index_select") or node.result.buffer in graph.recipes:
+        return None
+    weight = node.arguments[_weight_name(node)]
+    parts = weight.parts if type(weight) is Weight else [weight]
+    if (type(weight) is Weight and weight.coding.packed) or not all(type(x) is Value and x.size for x in parts):
+        return None
+    if not graph.is_constant(parts) or (name == "conv2d" and parse_layout(node.arguments["layout"])[1] != (0, 1, 2, 3)):
+        return None
+    if name == "index_select":  # A quantised table is packed, so that one which is tied to a layer is held once.
+        return "layer" if type(weight) is Weight else None
+    return "pointwise" if name == "linear" and node.fused[:1] == ("conv2d",) else _USES[name]
+
+
+def _place(x: Value) -> Hashable:
+    """External steps know their operands by slot."""
+    return x.buffer if x.buffer.slot is None else x.buffer.slot
+
+
+def _inputs_and_outputs(node: Node) -> tuple[list[Hashable], list[Hashable]]:
+    if type(node.call) is External:
+        return [*node.call.step.slots], [node.call.step.result]
+    return [*map(_place, node.reads)], [*map(_place, [node.written] if node.written else node.results)]
+
+
+def _feeding(graph: Graph, ends: set[str]) -> set[Hashable]:
+    """What gets to one of those ops without passing through a product."""
+    found: set[Hashable] = set()
+    for node in reversed(graph.nodes):
+        inputs, outputs = _inputs_and_outputs(node)
+        if not ends.isdisjoint(node.name.split(".")) or (
+            node.op.name not in _PRODUCTS and not found.isdisjoint(outputs)
+        ):
+            found.update(inputs)
+    return found
+
+
+def _learned(graph: Graph) -> set[Buffer]:
+    found = graph.parameters.copy()
+    for node in graph.nodes:
+        if any(x.buffer in found for x in node.reads):
+            found.update(x.buffer for x in node.results)
+    return found
+
+
+def _outer_layers(graph: Graph) -> set[Buffer]:
+    """Every other layer takes in the first one's errors, and nothing averages out the last one's."""
+    depths: dict[Hashable, int] = {}
+    for node in graph.nodes:
+        inputs, outputs = _inputs_and_outputs(node)
+        depths |= dict.fromkeys(outputs, max((depths.get(x, 0) for x in inputs), default=0) + (node.op is LINEAR))
+    if max(depths.values(), default=0) < _DEEP:
+        return set()
+    copies = [node for node in graph.nodes if node.op is COPY and node.reads[1].buffer.kind is Kind.RESULT]
+    first = {node.result.buffer for node in graph.nodes if node.op is LINEAR and depths[node.result.buffer] == 1}
+    return first | {node.reads[0].buffer for node in copies}
+
+
+def choose_formats(graph: Graph, precision: str | None) -> Formats:
+    uses = {node: use for node in graph.nodes if (use := _use_of_weight(graph, node))}
+    if precision is None:
+        return {node.result.buffer: Choice(use, ()) for node, use in uses.items()}
+    learned, outer = _learned(graph), _outer_layers(graph)
+    angles, ranked = _feeding(graph, _PERIODIC), _feeding(graph, _RANKING)
+
+    def formats(node: Node, use: packing.Use) -> tuple[str, ...]:
+        weight, result = node.arguments[_weight_name(node)], node.result.buffer
+        if type(weight) is not Value or weight.buffer not in learned or node.op.name == "conv1d":
+            return ()
+        if use == "layer" and result in angles:
+            return ()
+        place = {"decides_choice": result in ranked, "is_outer": result in outer}
+        return packing.formats_for(precision, use, weight.shape, **place)
+
+    return {node.result.buffer: Choice(use, formats(node, use)) for node, use in uses.items()}
+
+
+def _packed(graph: Graph, weight: Any, choice: Choice) -> PackedWeight:
+    def pack() -> PackedWeight:
+        with tracing(None):
+            if type(weight) is Weight:
+                return PackedWeight(QuantizedWeight._of(weight.coding, *(evaluate(graph, x) for x in weight.parts)))
+            return packing.packed(evaluate(graph, weight), *choice)
+
+    coding, parts = weight if type(weight) is Weight else (choice, [weight])
+    return weights.derived((coding, *(key_of(graph, x) for x in parts)), pack)
+
+
+def pack_weights(graph: Graph, formats: Formats) -> None:
+    builder = Builder(graph)
+    for at, node in enumerate(graph.nodes):
+        if node.results and (choice := formats.get(node.result.buffer)):
+            name = _weight_name(node)
+            graph.nodes[at] = changed(node, **{name: builder.weight(_packed(graph, node.arguments[name], choice))})
+    drop_dead(graph)
+
+
+def narrow_attention(graph: Graph, precision: str | None) -> None:
+    for at, node in enumerate(graph.nodes if precision == "bf16" else ()):
+        if node.op.name == "attention":
+            graph.nodes[at] = changed(node, may_round=True)

@@ -1,0 +1,66 @@
+"""Leaves four kinds of product, each of which takes a bias and an activation: linear, matmul, and two convolutions."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fuelcpu._compiler.ir import Graph, Node, Value, Weight
+from fuelcpu._compiler.lower import changed
+from fuelcpu._core.conv_geometry import window
+from fuelcpu._core.dtypes import FLOATS, short_name
+from fuelcpu._core.sizes import always_equal, sample_of
+from fuelcpu._core.weight_formats import Coding
+from fuelcpu.ops._registry import OPS, OpDef
+
+LINEAR, PRODUCT, CONV, TRANSPOSED = (OPS[name] for name in ("linear", "matmul", "conv2d", "conv_transpose2d"))
+_WIDEST_VECTOR = 16
+
+
+def _as_transposed(grad: Value, weight: Any, input_shape: Any, **options: Any) -> dict[str, Any]:
+    kernel = (weight.coding if type(weight) is Weight else weight).shape[2:]
+    slide = window(options["stride"], options["padding"], options["dilation"])
+    axes = zip(input_shape[2:], grad.shape[2:], slide.stride, slide.extents(kernel), strict=True)
+    extra = tuple(size - (count - 1) * stride - extent for size, count, stride, extent in axes)
+    return {"x": grad, "weight": weight, "output_padding": extra, **options}
+
+
+def _as_nf4_layer(x: Value, packed: Value, absmax: Value, block_size: int) -> dict[str, Any]:
+    rows, half = map(int, packed.shape)
+    return {"x": x, "w": Weight(Coding("nf4", (rows, 2 * half), block_size), (packed, absmax))}
+
+
+_GENERAL_FORMS: dict[OpDef, tuple[OpDef, Callable[..., dict[str, Any]]]] = {
+    OPS["fused_linear"]: (PRODUCT, dict),
+    OPS["qmatmul"]: (LINEAR, dict),
+    OPS["nf4_matmul"]: (LINEAR, _as_nf4_layer),
+    OPS["conv2d_backward_input"]: (TRANSPOSED, _as_transposed),
+}
+
+
+def _as_layer(graph: Graph, node: Node, reorders: bool) -> Node:
+    """A product with one matrix on the right is a linear layer, if that is a constant or the left one has dense rows."""
+    a, b, bias, activation = node.arguments.values()
+    if (
+        not 2 <= b.ndim <= max(a.ndim, 2)
+        or any(size != 1 for size in b.shape[:-2])
+        or short_name(b.dtype) not in FLOATS
+    ):
+        return node
+    weight, is_row_major = b.transpose([b.ndim - 1, b.ndim - 2]), always_equal(b.strides[-1], b.itemsize)
+    if graph.is_constant(b):
+        # Packing keeps the bits of a product only if b is row-major and fills a vector.
+        is_layer = reorders or (is_row_major and sample_of(b.shape[-1]) >= _WIDEST_VECTOR)
+    else:
+        is_layer = reorders and (a.form.is_dense or (a.ndim == 2 and always_equal(a.strides[-1], a.itemsize)))
+    if not is_layer:
+        return node
+    layer = changed(node, LINEAR, x=a, w=weight, bias=bias, activation=activation)
+    layer.name = "linear" if weight.form.is_dense else node.name
+    return layer
+
+
+def generalise_products(graph: Graph, reorders: bool) -> None:
+    """Unless it `reorders`, each product keeps its order of summation."""
+    for at, node in enumerate(graph.nodes):
+        if general := _GENERAL_FORMS.get(node.op):
+            node = changed(node, general[0], **general[1](**node.arguments))
+        graph.nodes[at] = _as_layer(graph, node, reorders) if node.op is PRODUCT else node

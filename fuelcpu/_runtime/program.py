@@ -1,0 +1,162 @@
+"""A compiled graph, and its binding to one call's sizes.
+
+Binding works as a linker does. It tests the guards, evaluates a few formulas, and adds their values to some words in a
+copy of the program's block. So threads can run one program at different sizes.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from time import perf_counter_ns
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fuelcpu._core import native
+from fuelcpu._core.dtypes import Array
+from fuelcpu._core.errors import FuelError, FuelMemoryError, FuelValueError, blame, blaming
+from fuelcpu._runtime import arenas, callbacks
+from fuelcpu._runtime.placement import Placement, Temporaries
+from fuelcpu._runtime.steps import ExternalStep, Segment, Step
+
+_MOST_PLACEMENTS = 4
+
+
+class Relocations(NamedTuple):
+    """Word `words[i]` gains value number `sources[i]`."""
+
+    words: Array
+    sources: Array
+
+    def applied(self, block: Array, values: Array) -> Array:
+        copy = block.copy()
+        copy[self.words] += values[self.sources]
+        return copy
+
+
+class StepFailure(Exception):
+    """One of our steps has refused its operands, as it does a bad index."""
+
+    def __init__(self, error: FuelError, after_write: bool) -> None:
+        self.error, self.after_write = error, after_write
+        """The second tells whether the call may have changed one of its arguments by then."""
+
+
+class Timing(NamedTuple):
+    ours: Array
+    """Seconds for each of the program's steps."""
+    external: dict[int, float]
+    """By their place among the stages."""
+
+
+@dataclass(eq=False)
+class Program:
+    name: str
+    stages: list[Segment | ExternalStep]
+    words: Array
+    size_words: Relocations
+    arena_words: Relocations
+    temporaries: Temporaries
+    evaluate: Callable[..., Any]
+    """From a call's sizes to the values of the formulas and the contents of `sized_slots`, or None if a guard fails."""
+    slots: list[Any]
+    """Those after the inputs, as they start."""
+    sized_slots: list[int]
+    list_steps: Callable[[Sequence[int]], tuple[Step, ...]]
+    constants: dict[int, tuple[Any, int]]
+    """What keeps each constant alive, with its bytes, by the owner's identity."""
+    _placements: list[tuple[Placement, Array]] = field(default_factory=list)
+    """The latest, each with the block that has its offsets."""
+
+    def __post_init__(self) -> None:
+        weakref.finalize(self, arenas.release_large).atexit = False
+
+    def bind(self, sizes: tuple[int, ...], exactly: bool = False) -> "BoundProgram | None":
+        """None if the sizes fail a guard. Unless it is bound `exactly`, its arena has room for other sizes too."""
+        if not (evaluated := self.evaluate(*sizes)):
+            return None
+        with blaming(self.name):
+            try:
+                values = np.array(evaluated[0], np.int64)
+            except OverflowError:
+                raise FuelMemoryError("its intermediates are too large to index") from None
+            placement, placed_words = self._placed(values, exactly)
+            slots = self.slots.copy()
+            for at, content in zip(self.sized_slots, evaluated[1], strict=True):
+                slots[at] = content
+            words = self.size_words.applied(placed_words, values) if len(self.size_words.words) else placed_words
+            bound = BoundProgram(self, sizes, words, placement, slots)
+            if (budget := self.temporaries.budget) is not None and placement.arena_bytes > budget:
+                step, why = placement.excess(budget)
+                excess = f"memory_budget is {budget} bytes, expected at least {placement.arena_bytes}"
+                raise FuelMemoryError(f"{excess}: at step {step} ({bound.steps[step].op}), {why}")
+        return bound
+
+    def _placed(self, values: Array, exactly: bool) -> tuple[Placement, Array]:
+        for placed in () if exactly else self._placements:
+            if self.temporaries.suit(placed[0], values):
+                return placed
+        placement = self.temporaries.place(values, exactly)
+        placed = placement, self.arena_words.applied(self.words, placement.offsets)
+        self._placements = [placed, *self._placements][:_MOST_PLACEMENTS]
+        return placed
+
+
+class BoundProgram:
+    def __init__(
+        self, program: Program, sizes: tuple[int, ...], words: Array, placement: Placement, slots: list[Any]
+    ) -> None:
+        self.program, self.sizes, self.words, self.placement, self.slots = program, sizes, words, placement, slots
+
+    @cached_property
+    def steps(self) -> tuple[Step, ...]:
+        return self.program.list_steps(self.sizes)
+
+    def new_timing(self) -> Timing:
+        return Timing(np.zeros(len(self.steps)), {})
+
+    def run(
+        self, inputs: list[Any], address_of: Callable[[Any], int] | None = None, timing: Timing | None = None
+    ) -> list[Any]:
+        """Gives the slots as the call leaves them. Without `address_of`, those that C uses must hold buffers."""
+        slots = inputs + self.slots
+        read = slots.__getitem__
+        try:
+            arena = arenas.take(self.placement.arena_bytes)
+        except MemoryError:
+            raise FuelMemoryError(
+                f"{self.program.name}: could not allocate {self.placement.arena_bytes} bytes"
+            ) from None
+        try:
+            for at, stage in enumerate(self.program.stages):
+                if type(stage) is Segment:
+                    bases = map(read, stage.slots)
+                    self._replay(at, stage, arena, [*map(address_of, bases)] if address_of else [*bases], timing)
+                elif type(stage) is ExternalStep:
+                    start = timing and perf_counter_ns()
+                    slots[stage.result] = stage.function(*map(read, stage.slots))
+                    if timing and start:
+                        timing.external[at] = (perf_counter_ns() - start) / 1e9
+                for slot in stage.frees:
+                    slots[slot] = None
+        finally:
+            arenas.give_back(arena)
+        return slots
+
+    def _replay(self, at: int, segment: Segment, arena: Any, bases: list[Any], timing: Timing | None) -> None:
+        if bases and type(bases[0]) is int and 0 in bases:
+            raise self._failure(FuelValueError("a tensor has no memory"), at)
+        times = np.zeros(segment.steps.stop - segment.steps.start + 1, np.int64) if timing else None
+        if failure := native.replay(self.words[segment.start :], times, arena, *bases):
+            callbacks.reraise()
+            step = self.steps[number := segment.steps.start + failure[0]]
+            blame(
+                f"{self.program.name}: step {number}, {step.op}", error := native.error_from(failure[1:], step._names)
+            )
+            raise error if isinstance(error, MemoryError) else self._failure(error, at + 1)
+        if timing and times is not None:
+            timing.ours[segment.steps] = np.diff(times) / 1e9
+
+    def _failure(self, error: FuelError, stages_begun: int) -> StepFailure:
+        return StepFailure(error, any(stage.writes_argument for stage in self.program.stages[:stages_begun]))

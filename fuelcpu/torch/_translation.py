@@ -1,0 +1,249 @@
+"""Translates a surveyed graph into the compiler's, on symbolic sizes. What we cannot run becomes an external step."""
+
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import Node, map_arg
+from torch.fx.node import map_aggregate
+
+from fuelcpu._compiler import Buffer, Builder, Form, Graph, Kind, Value, arrays, form_of
+from fuelcpu._core.dtypes import as_dtype
+from fuelcpu._core.errors import FuelError
+from fuelcpu._core.geometry import Shape
+from fuelcpu._core.sizes import Size, Symbols, sample_of
+from fuelcpu.ops._tracing import tracing
+from fuelcpu.torch import _fused
+from fuelcpu.torch._aten import Unsupported
+from fuelcpu.torch._aten.arrays import to
+from fuelcpu.torch._aten.table import expect
+from fuelcpu.torch._nodes import aten, example, name_of, root_of
+from fuelcpu.torch._survey import Call, Survey
+
+_CPU = torch.device("cpu")
+
+Layout = tuple[Shape, Shape]
+"""A tensor's sizes, and its strides in elements."""
+
+
+class Unsuitable(Exception):
+    """This call cannot go on, and PyTorch must run the whole graph. That gives its own errors too."""
+
+    def __init__(self, why: object, after_write: bool = False) -> None:
+        super().__init__(why)
+        self.after_write = after_write
+        """Whether an input may have been changed by then."""
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """Stands for what a call keeps in that slot, or among the operands of an external step for one of those."""
+
+    at: int
+
+
+def _form(layout: Layout, dtype: torch.dtype) -> Form:
+    return form_of((*layout[0],), as_dtype(dtype), tuple([stride * dtype.itemsize for stride in layout[1]]))
+
+
+def has_layout(x: torch.Tensor, layout: Layout) -> bool:
+    """The strides of axes of size 1 do not matter, nor any of an empty tensor."""
+    axes = zip(x.shape, x.stride(), layout[1], strict=True)
+    return x.shape == layout[0] and (not x.numel() or all(size == 1 or a == b for size, a, b in axes))
+
+
+def _allocate(dtype: torch.dtype, layout: Layout) -> torch.Tensor:
+    return torch.empty_strided(*layout, dtype=dtype, device=_CPU)
+
+
+def _conformed(dtype: torch.dtype, may_copy: bool, x: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """Kernels do not always give the strides that PyTorch foresaw, and on which it chose the views that follow."""
+    if x.shape != layout[0] or x.dtype != dtype or x.is_neg():
+        raise Unsuitable("an op gave another shape or type than PyTorch foresaw")
+    if x.stride() == layout[1] or has_layout(x, layout):
+        return x
+    if not may_copy:
+        raise Unsuitable("a view has other strides than PyTorch foresaw")
+    return _allocate(dtype, layout).copy_(x)
+
+
+def _filled(item: Any, operands: tuple[Any, ...]) -> Any:
+    if isinstance(item, list | tuple):
+        made = [operands[x.at] if type(x) is Slot else _filled(x, operands) for x in item]
+        return made if isinstance(item, list) else tuple(made)
+    if isinstance(item, dict):
+        return {name: _filled(x, operands) for name, x in item.items()}
+    return operands[item.at] if type(item) is Slot else item
+
+
+def _call_op(op: Callable[..., Any], args: Any, kwargs: Any, *operands: Any) -> Any:
+    return op(*_filled(args, operands), **(kwargs and _filled(kwargs, operands)))
+
+
+class Translation:
+    """A node has a `value` if our steps can read it, and a `slot` if PyTorch can. Views get either when first needed."""
+
+    def __init__(self, survey: Survey, inputs: list[Any]) -> None:
+        self.survey, self.inputs = survey, inputs
+        self.graph = Graph("fuelcpu", symbols := Symbols(survey.symbols.sizes(inputs)), len(inputs))
+        self.builder, self.names = Builder(self.graph), survey.symbols.names(inputs, symbols.sizes)
+        self.values: dict[Node, Any] = {}
+        self.slots: dict[Node, int] = dict(survey.inputs)
+        self.changing: set[Buffer] = set()
+        """The inputs that the graph writes to."""
+        self._evaluated: dict[int, tuple[Any, ...]] = {}
+
+    def translate(self) -> list[int]:
+        """Gives the slots of the results."""
+        with tracing(self.builder):
+            self.changing = {self.value(x).buffer for x in self.survey.written & self.survey.plain}
+            for call in self.survey.work:
+                if why := self._translate(call):
+                    self._leave(call, why)
+                elif call.node in self.survey.escaping:
+                    self.slot(call.node)
+            results = [self.slot(x) if isinstance(x, Node) else self.graph.new_slot(x) for x in self.survey.results]
+        self.graph.returned.update(results)
+        return results
+
+    def read(self) -> tuple[list[Any], list[Any]]:
+        """Leaves nothing to PyTorch. Gives the values of the inputs and of the results."""
+        with tracing(self.builder):
+            self.changing = {self.value(x).buffer for x in self.survey.written}
+            for call in self.survey.work:
+                if why := self._translate(call):
+                    raise Unsupported(f"{name_of(call.node)} has no place among our ops: {why}")
+            found = [*map(self.value, self.survey.inputs)], [*map_arg(self.survey.results, self.value)]
+        if left := [node.name for node in self.graph.nodes if node.op.family == "host"]:
+            raise Unsupported(f"{left[0] or 'a view'} has no place among our ops")
+        return found
+
+    def _numbers(self, node: Node) -> tuple[Any, ...]:
+        if isinstance(formulas := self.survey.formulas[node], tuple):
+            return formulas
+        if id(formulas) not in self._evaluated:
+            self._evaluated[id(formulas)] = eval(formulas, self.names)
+        return self._evaluated[id(formulas)]
+
+    def layout(self, node: Node) -> Layout:
+        """What PyTorch has foreseen. An input that differs from that, as a gradient may, has its own numbers."""
+        if node.op != "placeholder":
+            numbers = self._numbers(node)
+        else:
+            given = (*(x := self.inputs[self.survey.inputs[node]]).shape, *x.stride())
+            pairs = zip(self._numbers(node) if node in self.survey.formulas else given, given, strict=True)
+            numbers = tuple(formula if sample_of(formula) == number else number for formula, number in pairs)
+        return numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]
+
+    def _views_behind(self, node: Node, done: dict[Node, Any]) -> Iterator[Node]:
+        """Those that a view is made from and that are yet to be done, from the first. Recursion could go too deep."""
+        chain = []
+        while (call := self.survey.calls.get(node)) and call.is_view and (node := node.args[0]) not in done:
+            chain.append(node)
+        return reversed(chain)
+
+    def value(self, node: Node) -> Any:
+        if node not in self.values:
+            for each in (*self._views_behind(node, self.values), node):
+                self.values[each] = self._new_value(each)
+        return self.values[node]
+
+    def _new_value(self, node: Node) -> Any:
+        if node in self.survey.numbers:
+            return self._numbers(node)[0]
+        if (call := self.survey.calls.get(node)) and call.is_view and not self._translate(call):
+            return self.values[node]
+        if node not in self.survey.plain:
+            return None  # Several results stay with PyTorch until one is picked.
+        slot, layout, dtype = self.slot(node), self.layout(node), example(node).dtype
+        if call and call.is_view:
+            slot = self.builder.external(partial(_conformed, dtype, False), [slot, self.builder.slot_for(layout)])
+        value = Value.new(_form(layout, dtype), Kind.ARGUMENT, slot)
+        if call and call.is_view and (root := root_of(node)) in self.survey.written:
+            value.buffer.parent = self.value(root).buffer
+        elif node in self.survey.frozen and (address := self.inputs[slot].data_ptr()):
+            value.buffer.kind, value.buffer.address = Kind.CONSTANT, address
+            self.graph.parameters.update([] if node.meta.get("is_buffer") else [value.buffer])
+        return value
+
+    def _translate(self, call: Call) -> str | None:
+        """Gives the reason if it cannot."""
+        if call.refusal:
+            return call.refusal
+        operands, count = [*map(self.value, call.sources)], len(self.graph.nodes)
+        try:
+            made = self._translated(call, operands)
+        except MemoryError:
+            raise
+        except (Unsupported, FuelError, OverflowError) as refusal:
+            del self.graph.nodes[count:]
+            return str(refusal)
+        if self.changing and call.rule and not call.is_view:
+            made = self._apart(made, call.site.in_place and len(self.graph.nodes) > count)
+        self.values[call.node] = made
+        return None
+
+    def _translated(self, call: Call, operands: list[Any]) -> Any:
+        args, kwargs = map_arg((call.args, call.kwargs), self.values.__getitem__)
+        expect(call.node.target is not operator.getitem or args[0] is not None, "PyTorch made it")
+        if not (call.rule and call.rule.takes_empty):
+            expect(all(x.size for x in operands if type(x) is Value), "it has an empty tensor")
+        made = call.rule.translate(call.site, *args, **kwargs) if call.rule else self._write(*args[:2])
+        expect(type(made) is not Value or made.dtype == call.site.dtype, "its result is of another type")
+        if not call.rule:
+            self.slots[call.node] = self.slots[call.args[0]]
+        return made
+
+    def _apart(self, made: Any, in_place: bool) -> Any:
+        """A copy that was left as a view of an input would change with it."""
+        if isinstance(made, list | tuple):
+            return [self._apart(x, False) for x in made]
+        return arrays.scratch(made) if made is not None and made.buffer.root in self.changing and not in_place else made
+
+    def _write(self, dest: Value, source: Value) -> Value:
+        arrays.copy_into(dest, to(source, dest.dtype))
+        return dest
+
+    def slot(self, node: Node) -> int:
+        if node not in self.slots:
+            for each in (*self._views_behind(node, self.slots), node):
+                self._fill_slot(each)
+        return self.slots[node]
+
+    def _fill_slot(self, node: Node) -> None:
+        if node in self.survey.numbers:
+            self.slots[node] = self.graph.new_slot(self._numbers(node)[0])
+        elif node.op == "get_attr":
+            self.slots[node] = self.graph.new_slot(operator.attrgetter(node.target)(self.survey.module))
+        elif self.survey.calls[node].is_view or node not in self.values:
+            self._leave(self.survey.calls[node], "")
+        else:
+            layout, dtype, value = self.layout(node), example(node).dtype, self.values[node]
+            if value.shape != layout[0]:
+                raise Unsupported(f"our {name_of(node)} has shape {value.shape}, expected {layout[0]}")
+            result = self.builder.new_result(_form(layout, dtype), partial(_allocate, dtype), layout)
+            self.builder.copy(value, result.viewed(value.shape, result.strides))
+            self.slots[node] = result.buffer.slot or 0
+
+    def _leave(self, call: Call, why: str) -> None:
+        node, slots = call.node, list[int]()
+
+        def placeholder(x: Any) -> Any:
+            if not isinstance(x, Node | Size):
+                return x
+            slots.append(self.slot(x) if isinstance(x, Node) else self.builder.slot_for(x))
+            return Slot(len(slots) - 1)
+
+        args = (*node.args, *self.layout(node)) if node.target is _fused.dropout_mask else node.args
+        function = partial(_call_op, node.target, *map_aggregate((args, node.kwargs), placeholder))
+        is_write = node.target is aten.copy_.default
+        written = (self.values.get(node.args[0]) or arrays.blank((), arrays.BOOL)) if is_write else None
+        why = "" if call.is_view or node.target is operator.getitem else why
+        slot = self.builder.external(function, slots, name_of(node), why, written)
+        if not (call.is_view or is_write) and node in self.survey.formulas and node in self.survey.plain:
+            conform = partial(_conformed, example(node).dtype, True)
+            slot = self.builder.external(conform, [slot, self.builder.slot_for(self.layout(node))])
+        self.slots[node] = slot
