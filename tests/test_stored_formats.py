@@ -41,6 +41,13 @@ def test_quantized_weight_version_2(isa):
 
 def test_compiled_function_version_1():
     stored = b"\x80\x03cfuelcpu.graph\nCompiled\n)\x81(K\x01cfuelcpu.ops\nneg\n\x88NNtb."
+    with pytest.warns(UserWarning, match="pure=True"):
+        assert pickle.loads(stored)(np.ones(1)).tolist() == [-1]
+
+
+@pytest.mark.filterwarnings("error")
+def test_compiled_function_version_2():
+    stored = b"\x80\x03cfuelcpu.graph\nCompiled\n)\x81(K\x02cfuelcpu.ops\nneg\n\x88NN\x88tb."
     assert pickle.loads(stored)(np.ones(1)).tolist() == [-1]
 
 

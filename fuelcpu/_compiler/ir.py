@@ -258,7 +258,7 @@ class External:
     """In place of a node's call: a step that the front end runs, such as one of PyTorch's ops. It works on slots."""
 
     op = OpDef(lambda: None, "host", name="external")
-    results, steps, result_count, may_fail = (), (), 0, True
+    results, steps, result_count, may_fail, out = (), (), 0, True, None
 
     def __init__(self, step: ExternalStep, writes: int | None) -> None:
         self.step, self.writes = step, writes

@@ -11,12 +11,7 @@ MOVED = {
     "fuelcpu._conv_geometry": "fuelcpu._core.conv_geometry",
     "fuelcpu._interop": "fuelcpu._core.interop",
     "fuelcpu._layout": "fuelcpu._core.layout",
-    "fuelcpu._runtime": "fuelcpu._core.runtime",
-    "fuelcpu.graph._compiled": "fuelcpu.graph",
     "fuelcpu.graph._ir": "fuelcpu.graph",
-    "fuelcpu.graph._user_kernels": "fuelcpu.graph",
-    "fuelcpu.torch._backend": "fuelcpu.torch",
-    "fuelcpu.torch._explain": "fuelcpu.torch",
 }
 """From a module that pickles of version 0.1.0 name to the one that has its functions and classes today."""
 

@@ -1,5 +1,8 @@
 """Runs what the compiler made: binds a program to a call's sizes, places its temporaries, and replays it in C."""
 
+from typing import Any
+
+from fuelcpu._core import runtime
 from fuelcpu._runtime.callbacks import as_callback
 from fuelcpu._runtime.placement import Temporaries
 from fuelcpu._runtime.profile import Profile, profile_of
@@ -20,3 +23,8 @@ __all__ = [
     "Relocations", "Segment", "Step", "StepFailure", "Temporaries", "Timing", "as_callback", "fusion_rows",
     "kernel_rows", "kernel_table", "profile_of", "step_list",
 ]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    """Pickles of version 0.1.0 name this module for the functions that are now in `fuelcpu._core.runtime`."""
+    return getattr(runtime, name)

@@ -136,8 +136,9 @@ def test_only_the_named_array_is_read(capsys):
     with zipfile.ZipFile("a.npz", "a") as archive:
         archive.writestr("notes.txt", "no array")
     codes = {"x": "F32", "z": "C64", "scales": "F8_E8M0", "codes": "F4"}
-    header = json.dumps({name: {"dtype": code, "shape": [2], "data_offsets": [0, 8]} for name, code in codes.items()})
-    Path("a.safetensors").write_bytes(len(header).to_bytes(8, "little") + header.encode() + x.tobytes())
+    spans = {name: [8 * at, 8 * at + 8] for at, name in enumerate(codes)}
+    header = json.dumps({name: {"dtype": codes[name], "shape": [2], "data_offsets": spans[name]} for name in codes})
+    Path("a.safetensors").write_bytes(len(header).to_bytes(8, "little") + header.encode() + x.tobytes() * 4)
     for argument in ("a.safetensors:x", *(f"a.npz:{name}" for name in names)):
         assert passed_as(f"abs {argument} --got {argument}", capsys) == "f32"
     for argument, cause in {

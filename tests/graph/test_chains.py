@@ -41,7 +41,7 @@ def test_a_chain_has_the_eager_bits(seed, dtype, isa):
     new, shape, function = Inputs(dtype, seed), SHAPES[seed % len(SHAPES)], random_chain(seed, 2 + seed % 7)
     inputs = [guarded(x) for x in (new.special(*shape), new(*shape), new(*shape[-1:]), new(*shape[:-1], 1), new())]
     expected, compiled = function(*inputs), replayed(function)
-    assert "chain" in [step.op for step in compiled.plan(*inputs).steps]
+    assert ("chain" in [step.op for step in compiled.plan(*inputs).steps]) == bool(expected.size)
     for threads in (1, 3):
         fuelcpu.set_num_threads(threads)
         assert_same_values(compiled(*inputs, out=guarded(poisoned(expected), writable=True)), expected)

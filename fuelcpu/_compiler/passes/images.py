@@ -2,8 +2,10 @@
 
 from collections import Counter
 
-from fuelcpu._compiler.ir import Buffer, Graph, Node, Value
+from fuelcpu._compiler.arrays import moved
+from fuelcpu._compiler.ir import Buffer, Graph, Node, Value, form_of
 from fuelcpu._compiler.passes.products import CONV
+from fuelcpu._compiler.passes.rewriter import view_in
 
 _INDIFFERENT = ("batch_norm", "max_pool2d")
 _CONVOLUTIONS_FOR_A_COPY = 2
@@ -15,6 +17,12 @@ def _keeps_layout(node: Node) -> bool:
 
 def _is_plain_image(x: Value) -> bool:
     return x.ndim == 4 and x.form.is_dense
+
+
+def _survives(view: Value, image: Value) -> bool:
+    """Whether it would still be a view if the image were channels-last. A flattened image would not."""
+    pixels = Value.new(form_of(moved(image, 1, -1).shape, image.dtype))
+    return view_in(view, image, moved(pixels, -1, 1)) is not None
 
 
 def _regions(graph: Graph) -> dict[Buffer, list[Buffer]]:
@@ -40,15 +48,18 @@ def channels_last_results(graph: Graph) -> set[Buffer]:
     layers = {node for node in graph.nodes if _has_constant_filters(graph, node)}
     if not layers:
         return set()
-    regions, votes, made = _regions(graph), Counter[Buffer](), set[Buffer]()
+    regions, votes, made = _regions(graph), Counter[Buffer](), dict[Buffer, Value]()
     for node in graph.nodes:
-        made.update(x.buffer for x in node.results)
+        made.update((x.buffer, x) for x in node.results)
         if not _keeps_layout(node):
             is_welcome = node.op.name == "mean" or (node.written and not node.written.form.is_dense)
             images = [x for x in ([] if is_welcome else node.reads) + node.results if _is_plain_image(x)]
             for x in (x for x in images if not graph.is_constant(x)):
                 votes[regions[x.buffer][0]] += 1 if node in layers else -_CONVOLUTIONS_FOR_A_COPY
+    for x in (x for node in graph.nodes for x in node.reads if x.buffer in made):
+        if not _is_plain_image(x) and _is_plain_image(image := made[x.buffer]) and not _survives(x, image):
+            votes[regions[x.buffer][0]] -= _CONVOLUTIONS_FOR_A_COPY
     given = {x.buffer for node in graph.nodes for x in node.reads if _is_plain_image(x) and not graph.is_constant(x)}
-    for buffer in given - made:
+    for buffer in given - made.keys():
         votes[regions[buffer][0]] -= _CONVOLUTIONS_FOR_A_COPY
     return {node.result.buffer for node in layers if votes[regions[node.result.buffer][0]] > 0}

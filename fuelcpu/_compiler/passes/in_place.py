@@ -7,9 +7,10 @@ from fuelcpu._compiler.lower import COPY, writing_to
 def _become_results(graph: Graph) -> None:
     """A temporary that is copied whole into a result, with the same strides, becomes that result."""
     written_later, kept = set(), []
+    results = {node.written.buffer for node in graph.nodes if node.written and node.written.buffer.kind is Kind.RESULT}
     for node in reversed(graph.nodes):
         source, dest = node.reads if node.op is COPY else (None, node.written)
-        if source and dest and source.buffer.kind is Kind.TEMPORARY and dest.buffer.kind is Kind.RESULT:
+        if source and dest and source.buffer.kind is Kind.TEMPORARY and dest.buffer in results:
             is_same = source.form is dest.form and source.fills_buffer and dest.fills_buffer
             if is_same and source.buffer not in written_later:
                 source.buffer.kind, source.buffer.slot = Kind.RESULT, dest.buffer.slot

@@ -13,7 +13,7 @@ from typing import Any
 from fuelcpu import ops
 from fuelcpu._compiler.arrays import X, blank, compact, copy_into, expanded, inverse, moved, sliced, without_axes
 from fuelcpu._compiler.ir import Buffer, Graph, Node, Value, form_of
-from fuelcpu._compiler.lower import writing_to
+from fuelcpu._compiler.lower import COPY, writing_to
 from fuelcpu._compiler.passes.broadcasts import broadcasts_freely
 from fuelcpu._compiler.passes.cleanup import rewrite
 from fuelcpu._compiler.passes.images import channels_last_results
@@ -113,7 +113,8 @@ def _in_memory_order(to_pixels: set[Buffer], readers: dict[Buffer, list[Node]], 
     if all(x.form.is_dense for x in node.reads):
         return node.reads[0] if name == "contiguize" and node.reads[0].buffer.root not in graph.written else None
     if broadcasts_freely(node):
-        return _elementwise(rewriter, node)
+        is_wanted_dense = all(x.op is COPY and x.reads[0] == result and x.reads[1].form.is_dense for x in readers[result.buffer])
+        return None if is_wanted_dense else _elementwise(rewriter, node)
     if name in _REDUCTIONS:
         return _reduction(rewriter, node)
     if name == "max_pool2d":

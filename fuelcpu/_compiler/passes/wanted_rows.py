@@ -15,6 +15,15 @@ from fuelcpu._core.views import View, relocated
 _BY_ROWS = ("linear", "rms_norm", "layer_norm")
 
 
+def _in_rows(view: Value, width: int) -> Value:
+    """With its last axes joined, if they are a row that has been split, as into heads."""
+    for axis in range(view.ndim - 1):
+        tail = view.viewed(view.shape[axis:], view.strides[axis:])
+        if tail.form.is_dense and always_equal(tail.size, width) and not always_equal(view.shape[-1], width):
+            return view.viewed((*view.shape[:axis], width), (*view.strides[:axis], view.itemsize))
+    return view
+
+
 def _rows_of(view: Value, whole: Value) -> View | None:
     """Which of a dense value's rows a view takes, counted in rows, if it takes them whole and leaves half or more."""
     if not view.shape or view.dtype != whole.dtype or not always_equal(view.shape[-1], whole.shape[-1]):
@@ -38,7 +47,7 @@ def _narrowed_operand(x: Value, rows: View, leading: tuple[int, ...]) -> Value |
 
 def _narrowed(node: Node, view: Value) -> Node | None:
     """A node that makes just the rows which the view takes of this one's result."""
-    if not node.result.shape or not (rows := _rows_of(view, node.result)):
+    if not (rows := _rows_of(view, node.result)):
         return None
     count = 1 if node.op.name in _BY_ROWS else len(node.reads)
     reads: list[Any] = [_narrowed_operand(x, rows, node.result.shape[:-1]) for x in node.reads[:count]]
@@ -59,8 +68,11 @@ def keep_wanted_rows(graph: Graph) -> None:
         is_by_rows = is_layer or (broadcasts_freely(node) and not node.call.may_fail)
         if is_by_rows and (buffer := node.result.buffer) not in graph.written and buffer not in graph.recipes:
             view, *others = {x for place in readers[buffer] for x in nodes[place].reads if x.buffer is buffer} or [None]
-            if view and not others and (narrowed := _narrowed(node, view)):
-                node, rows = narrowed, expanded(narrowed.result, view.shape)
+            taken = view and not others and node.result.shape and _in_rows(view, node.result.shape[-1])
+            if view and taken and (narrowed := _narrowed(node, taken)):
+                node, rows = narrowed, expanded(narrowed.result, taken.shape)
+                split = dense_strides(view.shape[taken.ndim - 1 :], rows.strides[-1])
+                rows = rows.viewed(view.shape, rows.strides[:-1] + split)
                 for place in readers[buffer]:
                     nodes[place] = with_reads(nodes[place], [rows if x == view else x for x in nodes[place].reads])
                 nodes[at] = node

@@ -36,7 +36,7 @@ def _range(site: Site, *given: Any) -> X:
     whole = not any(isinstance(x, float) for x in given)
     expect(whole or is_float(site.dtype), "it makes integers from floats")
     count = -((start - stop) // step) if whole else math.ceil((stop - start) / step)
-    return to(ops.arange(count, I64 if whole else F64, I64, start, step), site.dtype)
+    return to(ops.arange(count, I64 if whole else F64, start, step), site.dtype)
 
 
 @translates("eye.,m")

@@ -8,9 +8,8 @@ import torch
 from torch import nn
 
 import fuelcpu
-from fuelcpu._compiler import precision as _precision
+from fuelcpu._compiler import packing, weights
 from fuelcpu._core.runtime import rounding_pays
-from fuelcpu.torch import _frozen
 from tests.peers.backend.harness import assert_agree, checked, kernels, llama, reported, text
 
 pytestmark = pytest.mark.peers
@@ -27,13 +26,13 @@ def _no_gradients():
 @pytest.fixture
 def packs(monkeypatch):
     """The format of each weight that has been packed."""
-    formats, pack = [], _precision.packed
+    formats, pack = [], packing.packed
 
     def noted(*given):
         formats.append((weight := pack(*given)).format or weight.dtype.name)
         return weight
 
-    monkeypatch.setattr(_precision, "packed", noted)
+    monkeypatch.setattr(packing, "packed", noted)
     return formats
 
 
@@ -78,14 +77,14 @@ def test_freezing_folds_batch_norm_and_merges_products():
 
 def test_packed_copies_are_shared_by_shapes_and_die_with_their_model(packs):
     gc.collect()
-    before, models = len(_frozen.store), [network(), network()]
+    before, models = len(weights._store), [network(), network()]
     for batch in (1, 2, 3, 2):
         for at in (0, 1):
             checked(models[at], torch.randn(batch, 3, 4, 4), options=FROZEN)
     assert len(packs) == 4
     models.clear()
     gc.collect()
-    assert len(_frozen.store) == before
+    assert len(weights._store) == before
 
 
 def test_a_model_made_in_inference_mode():
@@ -113,11 +112,11 @@ def test_weights_that_train_are_not_frozen(packs):
 )
 def test_a_layer_that_does_not_suit_a_format_takes_a_wider_one(packs, precision, formats, error):
     model, x = nn.Sequential(nn.Linear(256, 96), nn.Linear(96, 50), nn.Linear(50, 64)), torch.randn(8, 256)
-    weights = copy.deepcopy(model.state_dict())
+    before = copy.deepcopy(model.state_dict())
     got, wanted = torch.compile(model, backend="fuelcpu", options={"precision": precision})(x), model(x)
     assert 1e-4 < (got - wanted).norm() / wanted.norm() < error
     assert (packs, got.dtype) == (formats, torch.float32)
-    torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,7 @@ def linear_rows(report):
         (lambda y, _: -y[:, -2:, :], 4),
         (lambda y, _: y[:, 1:3] + 1, 4),
         (lambda y, _: -y[:, ::2], 10),
-        (lambda y, _: -y[0], 10),
+        (lambda y, _: -y[0], 5),
         (lambda y, _: -y.softmax(1)[:, 0], 10),
         (lambda y, _: -y.view(5, 2, 8)[:, 0], 10),
         (lambda y, _: (-y[:, 0], y), 10),
