@@ -13,8 +13,8 @@ fc_status fc_call(int64_t routine, const fc_buffer *buffers, int64_t count, cons
 // Whether the routine works on this view as its operand `slot` of `count`. If not, `fc_call` gives FC_NOT_DENSE.
 int fc_takes_view(int64_t routine, int64_t slot, int64_t count, const fc_view *view);
 
-// Runs a segment of a program. It gives 0, or the failed step's number times 256 plus its status. `times`, unless it is NULL,
-// gets the nanosecond at which each step began, and then that of the end.
+// Runs a segment of a program. It gives 0, or the failed step's number times 256 plus its status. `times`, unless it is
+// NULL, gets the nanosecond at which each step began, and then that of the end.
 int64_t fc_replay(const int64_t *segment, void *const *bases, int64_t *times, fc_error *error);
 
 // A temporary of a plan, which lives from one step to another, inclusive.

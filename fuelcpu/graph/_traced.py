@@ -157,9 +157,7 @@ class Traced(Symbolic):
         """The same bytes as another type, or for a tensor in another shape."""
         if self._is_tensor and not is_torch_dtype(dtype):
             return self.reshape(dtype, *sizes)
-        return self._at(
-            self._viewable()._value.view(as_dtype(dtype) if self._is_tensor else np.dtype(dtype))
-        )
+        return self._at(self._viewable()._value.view(as_dtype(dtype) if self._is_tensor else np.dtype(dtype)))
 
     def reshape(self, *shape: Any, **options: Any) -> "Traced":
         """A view where the layout allows one, and otherwise a copy."""

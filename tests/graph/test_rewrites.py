@@ -100,6 +100,8 @@ def test_a_batch_norm_folds_into_its_convolution():
     filters, statistics = new(16, 3, 3, 3), [new(16), new.positive(16), new(16), new(16)]
 
     def unit(x):
-        return ops.relu(ops.batch_norm(ops.conv2d(x, filters.astype(x.dtype)), *(y.astype(x.dtype) for y in statistics)))
+        return ops.relu(
+            ops.batch_norm(ops.conv2d(x, filters.astype(x.dtype)), *(y.astype(x.dtype) for y in statistics))
+        )
 
     assert steps_of(unit, new(2, 3, 9, 9)) == ["conv2d"]

@@ -113,7 +113,9 @@ def _in_memory_order(to_pixels: set[Buffer], readers: dict[Buffer, list[Node]], 
     if all(x.form.is_dense for x in node.reads):
         return node.reads[0] if name == "contiguize" and node.reads[0].buffer.root not in graph.written else None
     if broadcasts_freely(node):
-        is_wanted_dense = all(x.op is COPY and x.reads[0] == result and x.reads[1].form.is_dense for x in readers[result.buffer])
+        is_wanted_dense = all(
+            x.op is COPY and x.reads[0] == result and x.reads[1].form.is_dense for x in readers[result.buffer]
+        )
         return None if is_wanted_dense else _elementwise(rewriter, node)
     if name in _REDUCTIONS:
         return _reduction(rewriter, node)
