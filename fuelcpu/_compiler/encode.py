@@ -124,6 +124,7 @@ def encode(graph: Graph, memory_budget: int | None = None) -> Program:
     sized = [(at, number_of(word)) for at, word in enumerate(encoder.words) if type(word) is Size]
     words = _numbers(0 if type(word) is Size else word for word in encoder.words)
     lifetimes = _numbers((*life[1:], number_of(buffer.nbytes)) for buffer, life in encoder.lifetimes.items())
+    first_steps, last_steps, size_formulas = lifetimes.reshape(-1, 3).T.copy()
     sized_slots = [at for at, content in enumerate(graph.slots) if has_sizes(content)]
     evaluate = graph.symbols.evaluator([(*formulas,), (*(graph.slots[at] for at in sized_slots),)])
     varies = np.array([type(formula) is Size for formula in formulas], bool)
@@ -134,7 +135,7 @@ def encode(graph: Graph, memory_budget: int | None = None) -> Program:
         words,
         Relocations(*_numbers(sized).reshape(-1, 2).T.copy()),
         Relocations(*_numbers(encoder.arena_words).reshape(-1, 2).T.copy()),
-        Temporaries(*lifetimes.reshape(-1, 3).T.copy(), varies, memory_budget),
+        Temporaries(first_steps, last_steps, size_formulas, varies, memory_budget),
         evaluate,
         graph.slots,
         sized_slots,

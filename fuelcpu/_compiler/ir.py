@@ -107,7 +107,7 @@ class Buffer:
 
 
 class Value(Symbolic):
-    """A view of a buffer, whose first element is at `offset`, in bytes. While a graph is built, ops take it as an array."""
+    """A view of a buffer, from `offset` bytes in. While a graph is built, ops take it as an array."""
 
     __slots__ = ("buffer", "form", "offset")
     __iter__ = None
@@ -147,7 +147,7 @@ class Value(Symbolic):
 
     @property
     def is_symbolic(self) -> bool:
-        return self.form.is_symbolic or type(self.offset) is Size
+        return self.form.is_symbolic or has_sizes(self.offset)
 
     @property
     def fills_buffer(self) -> bool:

@@ -173,7 +173,7 @@ def node_of(op: OpDef, arguments: Sequence[Any], convert: Callable[[Any, str, An
     return Node(_lowered(op, tuple(pattern), exact_key(options) or repr(options)), reads)
 
 
-def changed(node: Node, op: OpDef | None = None, **arguments: Any) -> Node:
+def changed(node: Node, op: OpDef | None = None, /, **arguments: Any) -> Node:
     """A node that makes the same result with other arguments. With another op, only the given arguments count."""
     made = node_of(op or node.op, op.bind((), arguments)[0] if op else [*(node.arguments | arguments).values()])
     if node.call.out and (call := writing_to(made.call, node.call.out)):

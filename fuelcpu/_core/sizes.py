@@ -136,7 +136,7 @@ def _operator(on_sizes: Callable[[Any, Any], Any] | None, on_numbers: Any, refle
 
     def method(self: Size, other: Any) -> Any:
         if type(other) is not Size and not isinstance(other, float | complex):
-            if not hasattr(other, "__index__") or getattr(other, "ndim", 0):
+            if not hasattr(other, "__index__") or getattr(other, "ndim", 0) != 0:
                 return NotImplemented
             other = operator.index(other)
         pair = (other, self) if reflected else (self, other)

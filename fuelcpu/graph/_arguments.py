@@ -48,7 +48,7 @@ def is_array(x: Any) -> bool:
 def is_leaf(x: Any) -> bool:
     """Any other object is taken apart, so that its arrays are read at each call and its other values are compared."""
     kind = type(x)
-    is_ours = (kind.__module__ or "").startswith("fuelcpu") and kind.__hash__ is object.__hash__
+    is_ours = (kind.__module__ or "").startswith("fuelcpu") and kind.__hash__ is object.__hash__  # type: ignore[comparison-overlap]
     return kind is object or is_array(x) or issubclass(kind, _WHOLE_TYPES) or is_ours
 
 

@@ -43,7 +43,12 @@ class Compiled:
     __module__ = "fuelcpu.graph"
 
     def __init__(
-        self, fn: Callable[..., Any], fuse: bool, memory_budget: int | None, table: KernelTable | None, pure: bool = False
+        self,
+        fn: Callable[..., Any],
+        fuse: bool,
+        memory_budget: int | None,
+        table: KernelTable | None,
+        pure: bool = False,
     ) -> None:  # fmt: skip
         functools.update_wrapper(self, fn, updated=())
         self._settings, self._is_pure = Settings(fuse, None, table, memory_budget), pure
@@ -89,7 +94,8 @@ class Compiled:
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The plan for separate, contiguous arrays like these. It is traced if it has not been, and is not run."""
         if not self._is_pure:  # Whatever the function reads may have changed since an earlier plan.
-            (pure := Compiled(self._fn, *self._options[:-1], pure=True))._owner = self._owner
+            fuse, memory_budget, table, _ = self._options
+            (pure := Compiled(self._fn, fuse, memory_budget, table, pure=True))._owner = self._owner
             return pure.plan(*args, **kwargs)
         given = self._parse(args, kwargs)
         is_usual = (type(kind) is not int and not (type(kind) is ArrayKind and kind.strides) for kind in given.kinds)

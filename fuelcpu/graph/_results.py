@@ -113,6 +113,6 @@ def _picked(pick: _Pick, slots: list[Any], given: Arguments) -> Any:
         if type(source) is kind and hasattr(source, "as_strided") and dtype == x.dtype:
             # Only PyTorch's own view follows a storage that moves.
             steps = [stride // x.itemsize for stride in strides]
-            return source.as_strided(shape, steps, source.storage_offset() + offset // x.itemsize)  # type: ignore[union-attr]
+            return source.as_strided(shape, steps, source.storage_offset() + offset // x.itemsize)  # type: ignore[attr-defined]
         x = form_of(shape, dtype, strides).at(span_of(x)[0] + offset, x, x.flags.writeable)
     return x if kind in (None, np.ndarray) else x[()] if issubclass(kind, np.generic) else to_torch(x)  # type: ignore[arg-type]

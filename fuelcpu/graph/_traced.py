@@ -82,7 +82,10 @@ class Traced(Symbolic):
     def shape(self) -> Shape:
         """Known while tracing, as are the dtype and the strides. A size that changes between calls is symbolic."""
         form = self._value.form
-        return wrapped(form.shape) if form.is_symbolic or not self._is_tensor else sys.modules["torch"].Size(form.shape)
+        as_shape: Callable[[Any], tuple[int, ...]] = (
+            wrapped if form.is_symbolic or not self._is_tensor else sys.modules["torch"].Size
+        )
+        return as_shape(form.shape)
 
     @property
     def dtype(self) -> Any:

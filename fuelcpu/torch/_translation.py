@@ -1,7 +1,7 @@
 """Translates a surveyed graph into the compiler's, on symbolic sizes. What we cannot run becomes an external step."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -84,7 +84,7 @@ def _call_op(op: Callable[..., Any], args: Any, kwargs: Any, *operands: Any) -> 
 
 
 class Translation:
-    """A node has a `value` if our steps can read it, and a `slot` if PyTorch can. Views get either when first needed."""
+    """A node has a `value` if our steps can read it, and a `slot` if PyTorch can. Views get either on first use."""
 
     def __init__(self, survey: Survey, inputs: list[Any]) -> None:
         self.survey, self.inputs = survey, inputs
@@ -138,12 +138,12 @@ class Translation:
             numbers = tuple(formula if sample_of(formula) == number else number for formula, number in pairs)
         return numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]
 
-    def _views_behind(self, node: Node, done: dict[Node, Any]) -> Iterator[Node]:
+    def _views_behind(self, node: Node, done: dict[Node, Any]) -> list[Node]:
         """Those that a view is made from and that are yet to be done, from the first. Recursion could go too deep."""
-        chain = []
+        chain: list[Node] = []
         while (call := self.survey.calls.get(node)) and call.is_view and (node := node.args[0]) not in done:
             chain.append(node)
-        return reversed(chain)
+        return chain[::-1]
 
     def value(self, node: Node) -> Any:
         if node not in self.values:

@@ -198,7 +198,8 @@ def _from_pieces(rewriter: Rewriter, node: Node) -> Any:
     given |= _simplified(rewriter, given)
     # Our attention gives zeros for a row that sees no key, where a plain softmax gives NaN.
     needs_nan = not zeroes and given["mask"] is not None
-    made = rewriter.stands_for([*steps, node], ops.attention(**given, softcap=pieces.softcap, return_lse=needs_nan))
+    given |= {"softcap": pieces.softcap, "return_lse": needs_nan}
+    made = rewriter.stands_for([*steps, node], ops.attention(**given))
     if needs_nan:
         made = ops.where(ops.eq(made[1], -math.inf)[..., None], math.nan, made[0])
     return made.reshape(node.result.shape)

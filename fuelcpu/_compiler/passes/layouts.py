@@ -1,4 +1,4 @@
-"""Chooses the order in which each result lies in memory. Front ends record every result as dense, in its own axes' order.
+"""Chooses the order in which each result lies in memory. Front ends record every result as dense and row-major.
 
 An op follows the order of its operands, so a layout spreads from where it is chosen: at a convolution, at attention, or
 at an argument. A copy that this makes needless is dropped.

@@ -1,4 +1,4 @@
-"""Reads masks that are made by comparing runs of positions, such as `arange(keys) <= arange(queries)[:, None] + past`."""
+"""Reads masks that compare runs of positions, such as `arange(keys) <= arange(queries)[:, None] + past`."""
 
 import math
 from typing import Any, NamedTuple

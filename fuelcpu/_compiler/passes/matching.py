@@ -1,6 +1,7 @@
 """Patterns of ops. A string captures anything, a number matches itself, and a list is a choice."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,10 +23,15 @@ def op(name: str) -> Callable[..., Op]:
     return lambda *arguments: Op(name, arguments)
 
 
-add, sub, mul, div, power = map(op, ("add", "sub", "mul", "div", "pow"))
+add: Callable[..., Op] = op("add")
+sub: Callable[..., Op] = op("sub")
+mul: Callable[..., Op] = op("mul")
+div: Callable[..., Op] = op("div")
+power: Callable[..., Op] = op("pow")
 
 
-class Match(NamedTuple):
+@dataclass(frozen=True)
+class Match:
     captured: dict[str, Any]
     steps: tuple[Node, ...]
     """The nodes that it passes through, from the last."""
@@ -55,7 +61,7 @@ def _node_matches(rewriter: Rewriter, pattern: Op, node: Node | None, found: Mat
     if node and node.op.name == pattern.name and node.result.dtype == (*found.steps, node)[0].result.dtype:
         given = [*node.arguments.values()]
         for order in (given, given[::-1]) if pattern.name in _COMMUTING else (given,):
-            ways = [found._replace(steps=(*found.steps, node))]
+            ways = [Match(found.captured, (*found.steps, node))]
             for part, argument in zip(pattern.arguments, order, strict=False):
                 ways = [further for way in ways for further in _matches(rewriter, part, argument, way)]
             yield from ways
@@ -64,7 +70,7 @@ def _node_matches(rewriter: Rewriter, pattern: Op, node: Node | None, found: Mat
 def _matches(rewriter: Rewriter, pattern: Any, x: Any, found: Match) -> Iterator[Match]:
     if isinstance(pattern, str):
         if found.captured.get(pattern, x) == x:
-            yield found._replace(captured=found.captured | {pattern: x})
+            yield Match(found.captured | {pattern: x}, found.steps)
     elif isinstance(pattern, list):
         for choice in pattern:
             yield from _matches(rewriter, choice, x, found)

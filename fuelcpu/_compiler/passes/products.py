@@ -37,7 +37,7 @@ _GENERAL_FORMS: dict[OpDef, tuple[OpDef, Callable[..., dict[str, Any]]]] = {
 
 
 def _as_layer(graph: Graph, node: Node, reorders: bool) -> Node:
-    """A product with one matrix on the right is a linear layer, if that is a constant or the left one has dense rows."""
+    """A product by one matrix is a linear layer, if that matrix is a constant or the left operand has dense rows."""
     a, b, bias, activation = node.arguments.values()
     if (
         not 2 <= b.ndim <= max(a.ndim, 2)

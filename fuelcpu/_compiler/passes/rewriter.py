@@ -13,7 +13,7 @@ from fuelcpu._core.views import relocated
 from fuelcpu.ops._tracing import tracing
 
 Rule = Callable[["Rewriter", Node], Any]
-"""It gives None to keep the node. Otherwise it gives a value for each result, of the same shape and with any strides."""
+"""It gives None to keep the node, or else a value for each result, of the same shape and with any strides."""
 
 
 def view_in(view: Value, old: Value, new: Value) -> Value | None:
@@ -99,7 +99,7 @@ class Rewriter(Builder):
         return all(self.uses[node.result.buffer] <= inside[node.result.buffer] for node in steps)
 
     def number(self, x: Any) -> Any:
-        """The number that an argument is, whether as a Python number or as a constant of one element. Otherwise None."""
+        """The number that an argument is, as a Python number or as a constant of one element. Otherwise None."""
         if type(x) is not Value:
             return x if isinstance(x, int | float) else None
         is_one = all(size == 1 or not stride for size, stride in zip(x.shape, x.strides, strict=True)) and x.size

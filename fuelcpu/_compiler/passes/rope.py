@@ -30,14 +30,13 @@ def _rotation(rewriter: Rewriter, x: Value, rotated: Any) -> tuple[bool, list[No
     return None
 
 
-def _rope(x: Any, cos: Value, sin: Value, interleaved: bool) -> Any:
+def _rope(x: Any, cos: Any, sin: Any, interleaved: bool) -> Any:
     cos, sin, width = compact(cos), compact(sin), x.shape[-1]
     shape = (*broadcast_shape(cos, sin)[:-1], width)
-    tables = [expanded(table, shape).reshape(-1, width) for table in (cos, sin)]
-    if always_equal(tables[0].shape, shape[-2:]) and always_equal(tables[0].shape, x.shape[-2:]):
-        return ops.rope(x, *tables, interleaved)
-    rows = ops.arange(tables[0].shape[0]).reshape(shape[:-1])
-    return ops.rope(x, *tables, interleaved, rows)
+    cos, sin = (expanded(table, shape).reshape(-1, width) for table in (cos, sin))
+    if always_equal(cos.shape, shape[-2:]) and always_equal(cos.shape, x.shape[-2:]):
+        return ops.rope(x, cos, sin, interleaved)
+    return ops.rope(x, cos, sin, interleaved, ops.arange(cos.shape[0]).reshape(shape[:-1]))
 
 
 def _as_rope(rewriter: Rewriter, node: Node) -> Any:
