@@ -1,11 +1,55 @@
-"""Times examples/generate.py on a prompt of a new length, beside one of a length that it has seen."""
+"""Times calls at a size that a plan has not met, beside calls at one that it has."""
 
 import statistics
 import time
+from collections.abc import Callable, Iterable
+from functools import partial
 
+import torch
 from contest import arguments, example
+from transformers import AutoModel
 
 checkpoints, generate = example("checkpoints"), example("generate")
+
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def seconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def report(name: str, call: Callable[[int], object], lengths: Iterable[int]) -> None:
+    runs = [[seconds(partial(call, length)) for _ in range(6)] for length in lengths]
+    known = [statistics.median(run[1:]) for run in runs]
+    ratio = statistics.median(run[0] / usual for run, usual in zip(runs, known, strict=True))
+    added = statistics.median(run[0] - usual for run, usual in zip(runs, known, strict=True))
+    print(f"{name}: {statistics.median(known) * 1e3:.2f} ms when known, {ratio:.2f}x when new, {added * 1e3:+.2f} ms")
+
+
+def time_encoder() -> None:
+    model = torch.compile(AutoModel.from_pretrained(ENCODER).eval(), backend="fuelcpu", options={"freeze": True})
+
+    @torch.no_grad()
+    def embed(length: int) -> object:
+        return model(torch.arange(100, 100 + length)[None])
+
+    for length in (30, 31, 32):
+        embed(length)
+    report("MiniLM through the backend, 8 to 24 tokens", embed, range(8, 25))
+
+
+def time_prompts(name: str, format: str | None) -> None:
+    model = generate.Llama(checkpoints.load(name), 256, format)
+
+    def prompt(length: int) -> object:
+        return model.logits(range(100, 100 + length), 0)
+
+    for length in (2, 3, 50):
+        prompt(length)
+    for lengths in (range(4, 20), range(120, 128)):
+        report(f"{format or 'as stored'}, {lengths[0]} to {lengths[-1]} tokens", prompt, lengths)
 
 
 def main() -> None:
@@ -13,23 +57,10 @@ def main() -> None:
     parser.add_argument("--model", default=generate.DEFAULT_MODEL)
     args = parser.parse_args()
     generate.fuelcpu.set_num_threads(args.threads)
+    torch.set_num_threads(args.threads)
     for format in (None, "q4_0"):
-        model = generate.Llama(checkpoints.load(args.model), 256, format)
-
-        def seconds(length: int) -> float:
-            start = time.perf_counter()
-            model.logits(range(100, 100 + length), 0)  # noqa: B023
-            return time.perf_counter() - start
-
-        print(f"{format or 'as stored'}: the first call takes {seconds(3) * 1e3:.0f} ms")
-        for lengths in (range(4, 12), range(12, 28), range(28, 44), range(120, 136)):
-            runs = [[seconds(length) for _ in range(5)] for length in lengths]
-            known = [statistics.median(run[2:]) for run in runs]
-            first, second = (statistics.median(x[at] / y for x, y in zip(runs, known, strict=True)) for at in (0, 1))
-            print(
-                f"  {lengths[0]} to {lengths[-1]} tokens: {statistics.median(known) * 1e3:.1f} ms when known,", end=" "
-            )
-            print(f"{first:.2f}x that at first sight, {second:.2f}x at the second")
+        time_prompts(args.model, format)
+    time_encoder()
 
 
 if __name__ == "__main__":
