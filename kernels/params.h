@@ -46,12 +46,22 @@ typedef struct {
     double real_start, real_step;
 } fc_arange_params;
 
-typedef enum { FC_AND, FC_OR, FC_XOR, FC_NOT } fc_connective;
+typedef enum { FC_AND, FC_OR, FC_XOR, FC_NOT, FC_SHIFT_LEFT, FC_SHIFT_RIGHT, FC_CONNECTIVES } fc_connective;
 
 // a, b (unless it is FC_NOT), out. All are u8, and any but 0 is true.
 typedef struct {
     int64_t op, rank, shape[FC_MAX_RANK], broadcast[2];
 } fc_logical_params;
+
+// The same on each bit of integers, and their shifts.
+typedef struct {
+    int64_t op, dtype, rank, shape[FC_MAX_RANK], broadcast[2];
+} fc_bitwise_params;
+
+// flags (u8), out (i64 [size, rank]). Rows after the last flag that is set are -1.
+typedef struct {
+    int64_t size, rank, shape[FC_MAX_RANK];
+} fc_nonzero_params;
 
 // mask (u8), a, b, out
 typedef struct {
@@ -280,6 +290,14 @@ typedef fc_qmatmul_params fc_int8_rows_params;         // packed, indices, codes
 // `hadamard` does, in runs of `block_size`.
 typedef fc_qmatmul_params fc_int8_matmul_params;
 
+// x [m, k], codes (i8 [n, k]), x_zero (f32), x_scale? (f32), w_zero? (i32 [n]), offsets? (i32 [n]), scales? (f32 [n]),
+// bias?, residual?, out. The sum of (x - x_zero) * (codes - w_zero), plus the offset, is exact in i32, where it wraps.
+// With scales it becomes f32, and is scaled and finished as any layer's is. x holds bytes of `code_dtype`, or with an
+// x_scale it is f32, and its codes are round(x / x_scale) + x_zero, saturated.
+typedef struct {
+    int64_t code_dtype, packed, activation, m, n, k;
+} fc_integer_product_params;
+
 // weight [n, k], packed, and if wanted one u8: whether it holds only values that the fast paths take. With `unpack`,
 // the first two change places.
 typedef struct {
@@ -342,6 +360,16 @@ typedef struct {
     int64_t dtype, gate_dtype, beta_dtype, batch, length, key_heads, heads, key_dim, value_dim, l2norm;
     double scale;
 } fc_delta_rule_params;
+
+// A GRU's reset gate multiplies the state's product, or with FC_GRU_RESET_FIRST the state itself.
+typedef enum { FC_LSTM, FC_GRU, FC_GRU_RESET_FIRST } fc_cell;
+
+// inputs [length, batch, directions, gates * hidden], weight [directions, gates * hidden, hidden], bias?, h?, c?,
+// lengths?, out [length, batch, directions, hidden], last h?, last c?. The inputs are each gate's terms from x, in
+// `input_dtype`. A second direction runs backwards, and with `reverse` so does the only one.
+typedef struct {
+    int64_t cell, dtype, input_dtype, index_dtype, packed, reverse, length, batch, directions, hidden;
+} fc_recurrence_params;
 
 // x, weight, bias?, state?, out. `length` is the output's. If x is `padded`, it begins with its own history.
 typedef struct {

@@ -61,6 +61,8 @@ FITS = {
     "TANH": Fit(
         lambda z: (mp.tanh(mp.sqrt(z)) / mp.sqrt(z) - 1) / z, lambda z: z, 0, HALF_LN2**2 / 4, {"f32": 2, "f64": 6}
     ),
+    # atan(r) = r + r^3 P(r^2) for r up to 1/2
+    "ATAN": Fit(lambda z: (mp.atan(mp.sqrt(z)) / mp.sqrt(z) - 1) / z, lambda z: z, 0, 0.25, {"f32": 5, "f64": 12}),
     # erf(x) = x + x P(x^2) for x below 1
     "ERF": Fit(
         lambda z: mp.erf(mp.sqrt(z)) / mp.sqrt(z) - 1,

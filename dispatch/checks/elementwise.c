@@ -94,6 +94,12 @@ void fc_check_logical(checker *c, const fc_logical_params *p) {
         expect_broadcast_operands(c, (int64_t[]){FC_U8, FC_U8}, p->broadcast, p->shape, p->rank, FC_U8);
 }
 
+void fc_check_bitwise(checker *c, const fc_bitwise_params *p) {
+    if (expect_range(c, "the connective", p->op, 0, FC_CONNECTIVES - 1) && expect_buffers(c, p->op == FC_NOT ? 2 : 3) &&
+        expect_integer(c, p->dtype))
+        expect_broadcast_operands(c, (int64_t[]){p->dtype, p->dtype}, p->broadcast, p->shape, p->rank, p->dtype);
+}
+
 void fc_check_select(checker *c, const fc_select_params *p) {
     if (!expect_buffers(c, 4) || !expect_item_bytes(c, p->item_bytes) || !expect_rank(c, p->rank)) return;
     for (int input = 0; input < 3; input++)

@@ -84,6 +84,12 @@ void fc_check_index_add(checker *c, const fc_index_add_params *p) {
     expect_output(c, 3, bytes, 1);
 }
 
+void fc_check_nonzero(checker *c, const fc_nonzero_params *p) {
+    if (!expect_buffers(c, 2) || !expect_rank(c, p->rank)) return;
+    expect_input(c, 0, checked_product(c, p->shape, p->rank));
+    expect_output(c, 1, PRODUCT(c, p->size, p->rank, 8), 0);
+}
+
 void fc_check_roll(checker *c, const fc_roll_params *p) {
     expect_item_bytes(c, p->item_bytes);
     expect_same_size(c, 1, PRODUCT(c, p->outer, p->length, p->inner, p->item_bytes), false);

@@ -116,6 +116,24 @@ void fc_check_int8_matmul(checker *c, const fc_int8_matmul_params *p) {
     expect_layer(c, p, 4);
 }
 
+void fc_check_integer_product(checker *c, const fc_integer_product_params *p) {
+    enum { X, CODES, X_ZERO, X_SCALE, W_ZERO, OFFSETS, SCALES, BIAS, RESIDUAL, OUT };
+    if (!expect_buffers(c, OUT + 1)) return;
+    const fc_buffer *given = c->frame.buffers;
+    REQUIRE(c, p->code_dtype == FC_U8 || p->code_dtype == FC_I8, "the codes' type is neither u8 nor i8");
+    REQUIRE(c, given[SCALES].data || !(given[BIAS].data || given[RESIDUAL].data || p->activation),
+            "integer sums take no bias, residual or activation");
+    expect_range(c, "the activation", p->activation, 0, FC_ACTIVATIONS - 1);
+    expect_range(c, "k", p->k, 1, 1 << 17);
+    expect_input(c, X, PRODUCT(c, p->m, p->k, given[X_SCALE].data ? 4 : 1));
+    expect_input(c, CODES, int8_bytes(c, p->n, p->k, p->packed));
+    expect_input(c, X_ZERO, 4);
+    expect_optional(c, X_SCALE, 4);
+    for (int slot = W_ZERO; slot <= BIAS; slot++) expect_optional(c, slot, PRODUCT(c, p->n, 4));
+    expect_optional(c, RESIDUAL, PRODUCT(c, p->m, p->n, 4));
+    expect_output(c, OUT, PRODUCT(c, p->m, p->n, 4), 0);
+}
+
 void fc_check_int8_quantize(checker *c, const fc_int8_quantize_params *p) {
     expect_buffers(c, 3);
     expect_narrow_or_f32(c, p->dtype);

@@ -1,3 +1,4 @@
+#include "dispatch/call.h"
 #include "dispatch/checks/check.h"
 
 static void check_scan(checker *c, const fc_scan_params *p, int64_t rates_per_head) {
@@ -56,4 +57,25 @@ void fc_check_delta_rule(checker *c, const fc_delta_rule_params *p) {
     expect_optional(c, 5, state);
     expect_output(c, 6, PRODUCT(c, rows, p->value_dim, size), 0);
     expect_further(c, 7, state);
+}
+
+void fc_check_recurrence(checker *c, const fc_recurrence_params *p) {
+    enum { INPUTS, WEIGHT, BIAS, FIRST_H, FIRST_C, LENGTHS, OUT, LAST_H, LAST_C };
+    if (!expect_range(c, "the cell", p->cell, FC_LSTM, FC_GRU_RESET_FIRST) ||
+        !expect_results(c, OUT, p->cell == FC_LSTM ? 3 : 2) || !expect_float(c, p->dtype) ||
+        !expect_widenable(c, "the inputs", p->input_dtype))
+        return;
+    expect_range(c, "the number of directions", p->directions, 1, p->reverse ? 1 : 2);
+    const int64_t size = dtype_size(p->dtype), gates = PRODUCT(c, p->cell == FC_LSTM ? 4 : 3, p->hidden);
+    const int64_t state = PRODUCT(c, p->directions, p->batch, p->hidden, size);
+    expect_input(c, INPUTS, PRODUCT(c, p->length, p->batch, p->directions, gates, dtype_size(p->input_dtype)));
+    expect_input(c, WEIGHT,
+                 PRODUCT(c, p->directions, round_up(gates, p->packed ? fc_panel_width(p->dtype) : 1), p->hidden, size));
+    expect_optional(c, BIAS, PRODUCT(c, p->directions, gates, size));
+    expect_optional(c, FIRST_H, state);
+    expect_optional(c, FIRST_C, state);
+    if (c->frame.buffers[LENGTHS].data) expect_indices(c, LENGTHS, p->index_dtype, p->batch, PRODUCT(c, p->length) + 1);
+    expect_output(c, OUT, PRODUCT(c, p->length, state), 0);
+    expect_further(c, LAST_H, state);
+    expect_further(c, LAST_C, state);
 }

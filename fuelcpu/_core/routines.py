@@ -42,7 +42,7 @@ class Routine:
     def __init__(
         self, name: str, reads: str = "input", flops: int | Callable[[Fields], float] = 0, optional: str = "",
         writes: str = "out", works_in: str = "either", overhead_ns: int = 50, in_place: bool = False,
-        key: str = "", **views: str,
+        key: str = "", in_table: bool = True, **views: str,
     ) -> None:  # fmt: skip
         self.name, self.overhead_ns = name, overhead_ns
         self.reads, self.writes = reads, writes
@@ -57,6 +57,8 @@ class Routine:
         """Its result may be its first input."""
         self.key = key
         """The dtypes of all its buffers, where it has the plain dispatch entry and not all are T."""
+        self.in_table = in_table
+        """Whether the dispatch table has an entry for it."""
         self.views = views
         """The buffers that may be views: with `any_strides`, `dense_rows` along the last axis, or some `dense_axis`."""
         ROUTINES.append(self)
@@ -123,13 +125,21 @@ def _conv_flops(p: Fields) -> int:
     return 2 * math.prod([*p["x_shape" if p.get("transposed") else "out_shape"], *p["w_shape"][1:]])
 
 
+def _recurrence_flops(p: Fields) -> int:
+    return _times(8 if p["cell"] == "lstm" else 6, "length batch directions hidden hidden")(p)
+
+
 _bytes = partial(Routine, works_in="f32")
 
 MAP = Routine("map", "*inputs", 1, "broadcast from_bool", any_strides="inputs out")
-CHAIN = Routine("chain", "*inputs", lambda p: math.prod(p["shape"]) * p["length"], any_strides="inputs out")
+CHAIN = Routine(
+    "chain", "*inputs", lambda p: math.prod(p["shape"]) * p["length"], in_table=False, any_strides="inputs out"
+)
 CAST = _bytes("cast", optional="to_bool from_bool", any_strides="input out")
 ARANGE = _bytes("arange", "", 1, "start step real_start real_step")
 LOGICAL = _bytes("logical", "*inputs", 1, "broadcast", any_strides="inputs out")
+BITWISE = _bytes("bitwise", "*inputs", 1, "broadcast", in_table=False, any_strides="inputs out")
+NONZERO = _bytes("nonzero", in_table=False)
 SELECT = _bytes("select", "cond a b", 1, "broadcast", any_strides="cond a b out")
 
 REDUCE = Routine("reduce", flops=1, optional="propagate_nan widens from_bool", dense_axis="input")
@@ -202,6 +212,9 @@ NF4_DEQUANTIZE = _bytes("nf4_dequantize", "w absmax", optional=f"{NF4_QUANTIZE.o
 INT8_MATMUL = _product(
     "int8_matmul", "x w scales balance? bias? residual?", optional=f"{NF4_MATMUL.optional} block_size", works_in="f32"
 )
+INTEGER_PRODUCT = _product(
+    "integer_product", "x w x_zero x_scale? w_zero? offsets? scales? bias? residual?", works_in="f32", in_table=False
+)
 INT8_QUANTIZE = _bytes("int8_quantize", "w scales", optional=f"format {QUANTIZE.optional}")
 INT8_DEQUANTIZE = _bytes("int8_dequantize", "w scales", optional=f"format {DEQUANTIZE.optional}")
 INT8_PACK = _bytes("int8_pack", optional=INT8_DEQUANTIZE.optional)
@@ -230,6 +243,9 @@ DELTA_RULE = Routine(
     "q k v g beta initial_state?",
     _times(7, "batch length heads key_dim value_dim"),
     writes="out last_state?",
+)
+RECURRENCE = Routine(
+    "recurrence", "x w_hh b_hh? h0? c0? lengths?", _recurrence_flops, "index_dtype", "out h? c?", in_table=False
 )
 CAUSAL_CONV = Routine("causal_conv", "x weight bias? state?", _times(2, "batch channels length taps"), "padded")
 

@@ -6,6 +6,7 @@ import typing as _typing
 from fuelcpu._core.pickled_names import publish as _publish
 from fuelcpu.ops import (  # noqa: F401
     _attention,
+    _bits,
     _channels,
     _choice,
     _conv,
@@ -17,6 +18,7 @@ from fuelcpu.ops import (  # noqa: F401
     _packed,
     _products,
     _quantize,
+    _recurrent,
     _reduce,
     _registry,
     _resample,
@@ -26,6 +28,7 @@ from fuelcpu.ops import (  # noqa: F401
 
 if _typing.TYPE_CHECKING:
     from fuelcpu.ops._attention import *
+    from fuelcpu.ops._bits import *
     from fuelcpu.ops._channels import *
     from fuelcpu.ops._choice import *
     from fuelcpu.ops._conv import *
@@ -37,6 +40,7 @@ if _typing.TYPE_CHECKING:
     from fuelcpu.ops._packed import *
     from fuelcpu.ops._products import *
     from fuelcpu.ops._quantize import *
+    from fuelcpu.ops._recurrent import *
     from fuelcpu.ops._reduce import *
     from fuelcpu.ops._resample import *
     from fuelcpu.ops._rows import *

@@ -172,6 +172,36 @@ def conv_transpose2d(
     return run(_transposed, options, out, x, _unpacked(weight), bias, None, None)
 
 
+@Planner("x weight bias? -? -?")
+def _transposed1d(x: Spec, weight: Spec, bias: Spec | None, _: None, __: None, *options: Any) -> Call:
+    stride, padding, dilation, groups, output_padding, activation = options
+    x.expect_rank(3)
+    weight.expect_rank(3)
+    x, weight = (z._replace(shape=(*z.shape[:2], 1, z.shape[2])) for z in (x, weight))
+    sliding = (1, stride), (0, pair("padding", padding, 0)), (1, dilation)
+    flat = _transposed.plan(x, weight, bias, None, None, *sliding, groups, (0, output_padding), False, activation)
+    return Call(routines.CONV, flat.fields, flat.fields["out_shape"][:2] + flat.fields["out_shape"][3:], x.dtype)
+
+
+@_op(Sample("b=1 c:channels=128 n:samples=1000 o=64 v=8", stride=4, padding=2), axes="bcn cov", key="conv_transpose2d")
+def conv_transpose1d(
+    x: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
+    stride: int = 1,
+    padding: Pair = 0,
+    output_padding: int = 0,
+    dilation: int = 1,
+    groups: int = 1,
+    *,
+    activation: str | None = None,
+    out: Out = None,
+) -> Array:
+    """The transpose of `conv1d`, for `weight` `[c_in, c_out / groups, taps]`. `output_padding` extends the end."""
+    options = (stride, padding, dilation, groups, output_padding, activation)
+    return run(_transposed1d, options, out, x, weight, bias, None, None)
+
+
 def _shape(name: str, value: Any) -> Shape:
     return scalars.sizes(name, scalars.sequence(name, value, 4))
 

@@ -174,6 +174,16 @@ def cos(x: Operand, *, out: Out = None) -> Array:
     """The cosine of radians, of any size."""
 
 
+@formula(12, 3, flops=10)
+def atan(x: Operand, *, out: Out = None) -> Array:
+    """The arc tangent."""
+
+
+@formula(18, 3, flops=10)
+def atan2(a: Operand, b: Operand, *, out: Out = None) -> Array:
+    """The angle of the point (b, a), from -pi to pi as in C, with broadcasting."""
+
+
 @formula(12, 3, flops=10, roundoffs=16)
 def tanh(x: Operand, *, out: Out = None) -> Array:
     """The hyperbolic tangent."""

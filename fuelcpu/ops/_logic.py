@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from fuelcpu._core import routines
+from fuelcpu._core import routines, scalars
 from fuelcpu._core.dtypes import Array
+from fuelcpu._core.errors import FuelTypeError
 from fuelcpu._core.geometry import ranked
 from fuelcpu.ops._elementwise import cast
 from fuelcpu.ops._reduce import Axes, reduction
@@ -15,6 +16,7 @@ from fuelcpu.ops._registry import family
 from fuelcpu.ops._runner import Call, Planner, intake, run
 from fuelcpu.ops._samples import MATRIX, Sample
 from fuelcpu.ops._spec import Spec, common_shape
+from fuelcpu.ops._tracing import Symbolic
 from fuelcpu.ops._types import Mask, Out
 
 _op = family("elementwise", exact=True, elementwise=True, axes="*n:? *n:?")
@@ -70,3 +72,23 @@ def any(x: Mask, axis: Axes = None, keepdims: bool = False, *, out: Out = None) 
 def all(x: Mask, axis: Axes = None, keepdims: bool = False, *, out: Out = None) -> Array:
     """Whether every element is true, over one axis, several, or all."""
     return run(reduction, ("all", axis, keepdims, "skip"), out, _flags("x", x))
+
+
+@Planner("x")
+def _nonzero(x: Spec, size: Any) -> Call:
+    shape = scalars.size("size", size), len(x.shape)
+    return Call(routines.NONZERO, {"size": shape[0], **ranked(x.shape)}, shape, np.dtype(np.int64))
+
+
+@family("movement", exact=True)(Sample(MATRIX, axes="mn:?", size=lambda new, n: n.m * n.n // 2), axes="")
+def nonzero(x: Mask, size: int | None = None, *, out: Out = None) -> Array:
+    """The i64 indices `[count, x.ndim]` of the elements that are not zero, in row-major order.
+
+    With a `size` there are just that many rows, of which any spare ones are -1. A traced call needs one.
+    """
+    flags = _flags("x", x)
+    if size is None:
+        if isinstance(flags, Symbolic):
+            raise FuelTypeError("size is None, expected a number, since a trace cannot count the elements")
+        size = int(np.count_nonzero(flags))
+    return run(_nonzero, (size,), out, flags)

@@ -14,6 +14,7 @@ from fuelcpu.reference import (  # noqa: F401
     _elementwise,
     _move,
     _products,
+    _recurrent,
     _reduce,
     _resample,
     _rows,
@@ -28,6 +29,7 @@ if _typing.TYPE_CHECKING:
     from fuelcpu.reference._elementwise import *
     from fuelcpu.reference._move import *
     from fuelcpu.reference._products import *
+    from fuelcpu.reference._recurrent import *
     from fuelcpu.reference._reduce import *
     from fuelcpu.reference._resample import *
     from fuelcpu.reference._rows import *

@@ -158,3 +158,22 @@ def conv1d(
     return conv2d(
         wide(x)[:, :, None], wide(weight)[:, :, None], bias, (1, stride), margins, (1, dilation), groups, activation
     )[:, :, 0]
+
+
+@op
+def conv_transpose1d(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: int = 1,
+    padding: Any = 0,
+    output_padding: int = 0,
+    dilation: int = 1,
+    groups: int = 1,
+    *,
+    activation: str | None = None,
+) -> Any:
+    margins = ((0, 0), tuple(np.broadcast_to(padding, 2).tolist()))
+    sliding = (1, stride), margins, (0, output_padding), (1, dilation)
+    planes = wide(x)[:, :, None], wide(weight)[:, :, None]
+    return conv_transpose2d(*planes, bias, *sliding, groups, activation=activation)[:, :, 0]

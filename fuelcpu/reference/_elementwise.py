@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import cache
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -46,8 +47,8 @@ def _compiled(function: Callable[[float], float]) -> Any:
 
 
 def _each(function: Callable[[float], float], x: Array) -> Any:
-    """For the functions of Python's math module that NumPy lacks. Only a large array repays importing numba."""
-    if x.size > 1 << 17:
+    """For the functions of Python's math module that NumPy lacks. Only a large array repays numba, if it is there."""
+    if x.size > 1 << 17 and find_spec("numba"):
         return _compiled(function)(x)
     return np.fromiter(map(function, x.ravel().tolist()), np.float64, x.size).reshape(x.shape)
 
@@ -83,6 +84,11 @@ floor_div = _binary("floor_div", np.floor_divide)
 logical_and = _binary("logical_and", np.logical_and, lambda a, b: (wide(a), wide(b)))
 logical_or = _binary("logical_or", np.logical_or, lambda a, b: (wide(a), wide(b)))
 logical_xor = _binary("logical_xor", np.logical_xor, lambda a, b: (wide(a), wide(b)))
+bitwise_and = _binary("bitwise_and", np.bitwise_and)
+bitwise_or = _binary("bitwise_or", np.bitwise_or)
+bitwise_xor = _binary("bitwise_xor", np.bitwise_xor)
+bitwise_left_shift = _binary("bitwise_left_shift", np.left_shift)
+bitwise_right_shift = _binary("bitwise_right_shift", np.right_shift)
 eq = _binary("eq", np.equal)
 ne = _binary("ne", np.not_equal)
 lt = _binary("lt", np.less)
@@ -93,6 +99,7 @@ ge = _binary("ge", np.greater_equal)
 neg = _unary("neg", np.negative, number)
 abs = _unary("abs", np.abs, number)
 logical_not = _unary("logical_not", np.logical_not)
+bitwise_not = _unary("bitwise_not", np.invert, number)
 sqr = _unary("sqr", np.square)
 sqrt = _unary("sqrt", np.sqrt)
 recip = _unary("recip", np.reciprocal)
@@ -103,6 +110,8 @@ log2 = _unary("log2", np.log2)
 log10 = _unary("log10", np.log10)
 sin = _unary("sin", np.sin)
 cos = _unary("cos", np.cos)
+atan = _unary("atan", np.arctan)
+atan2 = _binary("atan2", np.arctan2, _pair)
 tanh = _unary("tanh", np.tanh)
 erf = _unary("erf", lambda x: _each(math.erf, x))
 relu = _unary("relu", lambda x: np.where(x < 0, 0.0, x))

@@ -136,3 +136,9 @@ def embedding_backward(grad: Any, indices: Any, rows: int, padding_index: int | 
     if padding_index is not None:
         table[padding_index] = 0
     return table
+
+
+@op
+def nonzero(x: Any, size: int | None = None) -> Any:
+    places = np.argwhere(plain(x) != 0).astype(np.int64)[:size]
+    return places if size is None else np.concatenate([places, np.full((size - len(places), places.shape[1]), -1)])

@@ -1,6 +1,7 @@
 // One function for each formula in the kernel list. A predicate gives a mask.
 #pragma once
 #include "native/math/activations.h"
+#include "native/math/atan.h"
 #include "native/math/periodic.h"
 #include "native/math/tanh.h"
 
@@ -91,6 +92,8 @@ FC_INLINE vreal formula_log2(arguments x) { return log_in_base(x.a, &BASE_TWO); 
 FC_INLINE vreal formula_log10(arguments x) { return log_in_base(x.a, &BASE_TEN); }
 FC_INLINE vreal formula_sin(arguments x) { return sine(x.a, false); }
 FC_INLINE vreal formula_cos(arguments x) { return sine(x.a, true); }
+FC_INLINE vreal formula_atan(arguments x) { return arc_tangent(x.a); }
+FC_INLINE vreal formula_atan2(arguments x) { return with_plain_nan(angle_of(x.a, x.b)); }
 FC_INLINE vreal formula_tanh(arguments x) { return hyperbolic_tangent(x.a); }
 FC_INLINE vreal formula_erf(arguments x) { return BY_TYPE(error_function(x.a), with_plain_nan(error_function(x.a))); }
 FC_INLINE vreal formula_sigmoid(arguments x) { return sigmoid(x.a); }

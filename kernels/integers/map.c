@@ -1,4 +1,4 @@
-// Elementwise arithmetic on integers, and logic on bools.
+// Elementwise arithmetic on integers, and logic on bools and on bits.
 #include "kernels/integers/integers.h"
 #include "native/error.h"
 #include "native/indices.h"
@@ -120,6 +120,19 @@ static const struct {
                                     [FC_FORMULA_GE] = ge_bool},
              EACH_INTEGER(LIST_TYPE)};
 
+// A shift by a negative count, or by all the bits or more, leaves just the sign.
+#define DEFINE_BITWISE(dtype, T, Unsigned, Wide, low, high)                                                            \
+    DEFINE_BLOCK(and_##dtype, T, T, a &b)                                                                              \
+    DEFINE_BLOCK(or_##dtype, T, T, a | b)                                                                              \
+    DEFINE_BLOCK(xor_##dtype, T, T, a ^ b)                                                                             \
+    DEFINE_BLOCK(not_##dtype, T, T, ~a)                                                                                \
+    DEFINE_BLOCK(left_##dtype, T, T, (Unsigned)b < 8 * sizeof(T) ? (Wide)a << b : 0)                                   \
+    DEFINE_BLOCK(right_##dtype, T, T, (Unsigned)b < 8 * sizeof(T) ? a >> b : low < 0 ? a >> (8 * sizeof(T) - 1) : 0)
+#define LIST_BITWISE(dtype, ...)                                                                                       \
+    [dtype - FC_U8] = {and_##dtype, or_##dtype, xor_##dtype, not_##dtype, left_##dtype, right_##dtype},
+
+EACH_INTEGER(DEFINE_BITWISE)
+
 static bool holds_zero(fc_dtype dtype, const fc_buffer *b) {
     const int64_t size = dtype_size(dtype), last = b->view ? b->view->rank - 1 : 0;
     const int64_t run = !b->view ? b->bytes : b->view->strides[last] == size ? b->view->shape[last] * size : size;
@@ -154,4 +167,12 @@ fc_status FC_NAME(logical)(const fc_frame *frame) {
     const fc_logical_params *p = frame->params;
     return apply_to_all(frame, (loop){blocks[p->op], 1, 1, frame->count - 1}, p->rank, p->shape, p->broadcast,
                         traffic_cycles(3));
+}
+
+fc_status FC_NAME(bitwise)(const fc_frame *frame) {
+    static block_function *const blocks[][FC_CONNECTIVES] = {EACH_INTEGER(LIST_BITWISE)};
+    const fc_bitwise_params *p = frame->params;
+    const int64_t size = dtype_size(p->dtype);
+    return apply_to_all(frame, (loop){blocks[p->dtype - FC_U8][p->op], size, size, frame->count - 1}, p->rank, p->shape,
+                        p->broadcast, traffic_cycles(3 * size));
 }

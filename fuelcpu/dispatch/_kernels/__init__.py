@@ -56,7 +56,7 @@ def plain_kernel(routine: routines.Routine) -> Kernel:
 
 
 _preset = {kernel.routine for kernel in KERNELS}
-KERNELS += [plain_kernel(routine) for routine in routines.ROUTINES if routine not in {*_preset, routines.CHAIN}]
+KERNELS += [plain_kernel(routine) for routine in routines.ROUTINES if routine.in_table and routine not in _preset]
 
 
 def named_kernels() -> dict[str, tuple[Kernel, Key]]:
