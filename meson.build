@@ -127,4 +127,5 @@ install_subdir('fuelcpu', install_dir: py.get_install_dir(), install_tag: 'pytho
                                      'dispatch/_kernels/__pycache__', 'graph/__pycache__',
                                      'ops/__pycache__', 'pool/__pycache__', 'reference/__pycache__',
                                      '_runtime/__pycache__', '_compiler/passes/__pycache__',
-                                     '_loading/__pycache__', 'torch/__pycache__', 'torch/_aten/__pycache__'])
+                                     '_loading/__pycache__', 'torch/__pycache__', 'torch/_aten/__pycache__',
+                                     'onnx/__pycache__', 'onnx/_rules/__pycache__'])

@@ -52,6 +52,6 @@ def __getattr__(name: str) -> _Any:
         globals()[name] = _import_module("fuelcpu._loading").load_weights
         _pickled_names.publish(__name__, [name])
         return globals()[name]
-    if name in ("check", "graph", "pool", "bench", "byte_kernels", "dispatch", "pbp", "reference", "torch"):
+    if name in ("check", "graph", "pool", "bench", "byte_kernels", "dispatch", "pbp", "reference", "torch", "onnx"):
         return _import_module(f"fuelcpu.{name}")
     raise AttributeError(f"module 'fuelcpu' has no attribute {name!r}")

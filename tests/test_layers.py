@@ -17,6 +17,7 @@ PYTHON_LAYERS = {
     "check": 5,
     "torch": 4,
     "graph": 4,
+    "onnx": 4,
     "_compiler": 3,
     "_runtime": 2,
     "_loading": 2,

@@ -3,7 +3,7 @@
 A front end records ops with a `Builder`, and calls `compile_graph`. docs/architecture.md has the stages.
 """
 
-from fuelcpu._compiler import arrays, weights
+from fuelcpu._compiler import arrays, integer_products, weights
 from fuelcpu._compiler.builder import Builder, size_as_operand, size_as_value
 from fuelcpu._compiler.encode import encode
 from fuelcpu._compiler.evaluation import evaluate, key_of
@@ -15,8 +15,8 @@ from fuelcpu._runtime import Program
 
 __all__ = [
     "COPY", "Buffer", "Builder", "External", "Form", "Graph", "Kind", "Node", "Position", "Settings", "Value", "Weight",
-    "arrays", "compile_graph", "drop_dead", "evaluate", "form_of", "key_of", "node_of", "size_as_operand",
-    "size_as_value", "weights",
+    "arrays", "compile_graph", "drop_dead", "evaluate", "form_of", "integer_products", "key_of", "node_of",
+    "size_as_operand", "size_as_value", "weights",
 ]  # fmt: skip
 
 

@@ -21,8 +21,9 @@ from fuelcpu._core.runtime import rounding_pays
 from fuelcpu._core.weight_formats import FORMATS, GGML_FORMATS
 from fuelcpu.ops._packed import pack_for_rotation, pack_for_rounding
 
-Use = Literal["layer", "experts", "pointwise", "filters"]
-"""A linear layer `[n, k]`, experts `[experts, n, k]`, a 1x1 convolution as a layer, or any other convolution."""
+Use = Literal["layer", "experts", "pointwise", "filters", "recurrent"]
+"""A linear layer `[n, k]`, experts `[experts, n, k]`, a 1x1 convolution as a layer, any other convolution, or the
+weight of a state, whose errors would build up."""
 
 _BY_WIDTH = ("q2_k", "q3_k", "q4_k", "q4_0", "q4_1", "q5_k", "q5_0", "q5_1", "q6_k", "q8_0")
 _WIDER = {
@@ -48,7 +49,7 @@ def formats_for(
     A layer `decides_choice` if its result is ranked, as a router's is. It `is_outer` if it is a deep model's first
     or last.
     """
-    if precision is None:
+    if precision is None or use == "recurrent":
         return ()
     if use == "filters":
         return ("bf16",)

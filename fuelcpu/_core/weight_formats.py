@@ -96,6 +96,11 @@ def format_name(name: str, value: Any, choices: Collection[str] = GGML_FORMATS) 
     return scalars.one_of(name, spelled.get(value.lower(), value.lower()) if isinstance(value, str) else value, choices)
 
 
+def precision_name(value: Any) -> str | None:
+    """Checks a front end's `precision`."""
+    return None if value is None else format_name("precision", value, ("bf16", *QUANTIZABLE))
+
+
 class Coding(NamedTuple):
     """How one weight's bytes are to be read. A dense weight's format is None."""
 

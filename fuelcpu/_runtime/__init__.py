@@ -6,22 +6,14 @@ from fuelcpu._core import runtime
 from fuelcpu._runtime.callbacks import as_callback
 from fuelcpu._runtime.placement import Temporaries
 from fuelcpu._runtime.profile import Profile, profile_of
-from fuelcpu._runtime.profile_page import (
-    FUSION_COLUMNS,
-    KERNEL_COLUMNS,
-    fusion_rows,
-    kernel_rows,
-    kernel_table,
-    step_list,
-)
 from fuelcpu._runtime.program import BoundProgram, Program, Relocations, StepFailure, Timing
 from fuelcpu._runtime.program_cache import ProgramCache
+from fuelcpu._runtime.report import Report, hosts_step, timed_steps
 from fuelcpu._runtime.steps import ExternalStep, Segment, Step
 
 __all__ = [
-    "FUSION_COLUMNS", "KERNEL_COLUMNS", "BoundProgram", "ExternalStep", "Profile", "Program", "ProgramCache",
-    "Relocations", "Segment", "Step", "StepFailure", "Temporaries", "Timing", "as_callback", "fusion_rows",
-    "kernel_rows", "kernel_table", "profile_of", "step_list",
+    "BoundProgram", "ExternalStep", "Profile", "Program", "ProgramCache", "Relocations", "Report", "Segment", "Step",
+    "StepFailure", "Temporaries", "Timing", "as_callback", "hosts_step", "profile_of", "timed_steps",
 ]  # fmt: skip
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from fuelcpu._core import scalars
 from fuelcpu._core.errors import blaming
-from fuelcpu._core.weight_formats import QUANTIZABLE, format_name
+from fuelcpu._core.weight_formats import precision_name
 
 
 class Options(NamedTuple):
@@ -18,7 +18,5 @@ def parse(given: Mapping[str, Any] | None) -> Options:
     with blaming("fuelcpu"):
         for name in given:
             scalars.one_of("an option", name, Options._fields)
-        freeze, precision = scalars.flag("freeze", given.get("freeze", False)), given.get("precision")
-        if precision is not None:
-            precision = format_name("precision", precision, ("bf16", *QUANTIZABLE))
+        freeze, precision = scalars.flag("freeze", given.get("freeze", False)), precision_name(given.get("precision"))
     return Options(freeze or bool(precision), precision)

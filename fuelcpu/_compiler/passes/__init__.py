@@ -17,7 +17,9 @@ from fuelcpu._compiler.passes.merge_products import merge_products
 from fuelcpu._compiler.passes.norms import recognise_norms
 from fuelcpu._compiler.passes.precision import choose_formats, narrow_attention, pack_weights
 from fuelcpu._compiler.passes.products import generalise_products
+from fuelcpu._compiler.passes.quantised import recognise_integer_products
 from fuelcpu._compiler.passes.rope import recognise_rope
+from fuelcpu._compiler.passes.softmax import recognise_softmax
 from fuelcpu._compiler.passes.wanted_rows import keep_wanted_rows
 from fuelcpu.dispatch import KernelTable
 
@@ -37,8 +39,8 @@ def optimise(graph: Graph, settings: Settings) -> None:
     drop_dead(graph)
     if settings.fuse:
         for rewrite in (
-            compact_broadcasts, drop_repeated, recognise_norms, recognise_activations, recognise_rope,
-            recognise_attention, drop_repeated,
+            recognise_integer_products, compact_broadcasts, drop_repeated, recognise_norms, recognise_activations,
+            recognise_rope, recognise_softmax, recognise_attention, drop_repeated,
         ):  # fmt: skip
             rewrite(graph)
     generalise_products(graph, reorders=settings.fuse)

@@ -16,6 +16,7 @@ def _half_times(gate: Op) -> list[Op]:
 
 _CUBIC = [
     mul(add("x", mul([power("x", 3), mul(mul("x", "x"), "x")], 0.044715)), math.sqrt(2 / math.pi)),
+    mul(add("x", mul("x", mul("x", mul("x", 0.044715)))), math.sqrt(2 / math.pi)),
     mul(mul("x", math.sqrt(2 / math.pi)), add(mul(mul("x", 0.044715), "x"), 1)),
 ]
 _SPELLINGS = {

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
+from fuelcpu._compiler.integer_products import INTEGER_LINEAR
 from fuelcpu._compiler.ir import Graph, Node, Value, Weight
 from fuelcpu._compiler.lower import Lowered, changed
 from fuelcpu._compiler.passes.products import CONV, LINEAR, PRODUCT, TRANSPOSED
@@ -35,7 +36,7 @@ def _fused(second: Node, op: OpDef, arguments: dict[str, Any], named: Node | Non
 
 
 def _is_open_product(first: Node, link: Value, second: Node) -> bool:
-    fits = first.op in (LINEAR, PRODUCT, CONV, TRANSPOSED) and short_name(link.dtype) in FLOATS
+    fits = first.op in (LINEAR, INTEGER_LINEAR, PRODUCT, CONV, TRANSPOSED) and short_name(link.dtype) in FLOATS
     return fits and always_equal(second.result.size, link.size) and not first.arguments["activation"]
 
 
@@ -50,7 +51,8 @@ def _bias_into_product(first: Node, link: Value, second: Node) -> Node | None:
         return None
     arguments, made, shape, axis = first.arguments, first.result.shape, link.shape, -1
     if first.op in (CONV, TRANSPOSED):
-        axis, fits = parse_layout(arguments.get("layout")).out_order.index(1) - 4, always_equal(shape, made)
+        axis = parse_layout(arguments.get("layout")).out_order.index(1)
+        axis, fits = axis - link.ndim, always_equal(shape[: axis + 1], made[: axis + 1])
     else:
         fits = always_equal(shape[-1:], made[-1:]) and ("b" not in arguments or len(arguments["b"].shape) > 1)
     if not fits or arguments["bias"] or arguments.get("residual") or min(bias.ndim, link.ndim) < -axis:
@@ -62,7 +64,7 @@ def _bias_into_product(first: Node, link: Value, second: Node) -> Node | None:
 
 def _residual_into_layer(first: Node, link: Value, second: Node) -> Node | None:
     """Only in the working types, where the sum is rounded no less than it was."""
-    if first.op is not LINEAR or link.dtype.itemsize < 4 or not _is_open_product(first, link, second):
+    if first.op not in (LINEAR, INTEGER_LINEAR) or link.dtype.itemsize < 4 or not _is_open_product(first, link, second):
         return None
     residual, arguments = _other_operand(link, second), first.arguments
     shape = first.result.shape
@@ -75,7 +77,7 @@ def _residual_into_layer(first: Node, link: Value, second: Node) -> Node | None:
         return None
     if type(weight := arguments["w"]) is Weight and not weight.coding.kind.takes_residual:
         return None
-    return _fused(second, LINEAR, arguments | {"residual": residual.reshape(shape)}, first)
+    return _fused(second, first.op, arguments | {"residual": residual.reshape(shape)}, first)
 
 
 def _activation_into_product(first: Node, link: Value, second: Node) -> Node | None:
@@ -141,7 +143,10 @@ def _cheaper_fusion(
     pair[0].name, fused = name, None
     if (link := pair[1].reads[slot]).dtype == first.results[0].dtype:
         fused = rule(pair[0], link, pair[1])
-    if not fused or _nanoseconds(table, fused.call) >= _nanoseconds(table, first) + _nanoseconds(table, second):
+    if not fused:
+        return None
+    is_priced = first.op is not INTEGER_LINEAR  # No table has it.
+    if is_priced and _nanoseconds(table, fused.call) >= _nanoseconds(table, first) + _nanoseconds(table, second):
         return None
     buffers = [x.buffer for node in pair for x in node.reads]
     return fused, [buffers.index(x.buffer) for x in fused.reads]

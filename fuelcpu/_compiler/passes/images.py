@@ -4,19 +4,27 @@ from collections import Counter
 
 from fuelcpu._compiler.arrays import moved
 from fuelcpu._compiler.ir import Buffer, Graph, Node, Value, form_of
-from fuelcpu._compiler.passes.products import CONV
+from fuelcpu._compiler.passes.products import CONV, TRANSPOSED
 from fuelcpu._compiler.passes.rewriter import view_in
+from fuelcpu._core.conv_geometry import window
+from fuelcpu._core.sizes import always_equal
 
 _INDIFFERENT = ("batch_norm", "max_pool2d")
 _CONVOLUTIONS_FOR_A_COPY = 2
+_RANKS = (3, 4)  # Between convolutions along one axis, an image has no height.
 
 
 def _keeps_layout(node: Node) -> bool:
-    return (node.op.elementwise or node.op.name in _INDIFFERENT) and node.result.ndim == 4
+    return (node.op.elementwise or node.op.name in _INDIFFERENT) and node.result.ndim in _RANKS
 
 
 def _is_plain_image(x: Value) -> bool:
-    return x.ndim == 4 and x.form.is_dense
+    return x.ndim in _RANKS and x.form.is_dense
+
+
+def _is_vector(x: Value) -> bool:
+    """With one channel or one pixel, both layouts are the same."""
+    return always_equal(x.shape[1], 1) or always_equal(x.shape[2:], (1,) * (x.ndim - 2))
 
 
 def _survives(view: Value, image: Value) -> bool:
@@ -29,12 +37,25 @@ def _regions(graph: Graph) -> dict[Buffer, list[Buffer]]:
     """Elementwise ops tie their operands and results to one layout. Each buffer has the list of its region."""
     regions = {x.buffer: [x.buffer] for node in graph.nodes for x in node.reads + node.results}
     for node in filter(_keeps_layout, graph.nodes):
-        for x in (x for x in node.reads if _is_plain_image(x) and not graph.is_constant(x)):
+        for x in (x for x in node.reads if _is_plain_image(x) and not _is_vector(x) and not graph.is_constant(x)):
             small, large = sorted([regions[x.buffer], regions[node.result.buffer]], key=len)
             if small is not large:
                 large += small
                 regions |= dict.fromkeys(small, large)
     return regions
+
+
+def has_even_phases(graph: Graph, node: Node) -> bool:
+    """Whether it is a transposed convolution of constant filters, in which every output takes as many taps."""
+    if node.op is not TRANSPOSED or graph.is_constant(node.reads[0]):
+        return False
+    given = node.arguments
+    if type(filters := given["weight"]) is not Value or not graph.is_constant(node.reads[1:]) or given["groups"] != 1:
+        return False
+    slide = window(given["stride"], given["padding"], given["dilation"])
+    axes = zip(filters.shape[2:], slide.stride, slide.before, slide.after, strict=True)
+    is_even = all(taps % stride == 0 and 0 <= min(sides) <= max(sides) < taps for taps, stride, *sides in axes)
+    return is_even and slide.dilation == (1, 1) and bool(node.reads[0].size and filters.size)
 
 
 def _has_constant_filters(graph: Graph, node: Node) -> bool:
@@ -45,7 +66,7 @@ def _has_constant_filters(graph: Graph, node: Node) -> bool:
 
 def channels_last_results(graph: Graph) -> set[Buffer]:
     """A region changes if its convolutions outnumber the other ops at its border, which would need copies."""
-    layers = {node for node in graph.nodes if _has_constant_filters(graph, node)}
+    layers = {node for node in graph.nodes if _has_constant_filters(graph, node) or has_even_phases(graph, node)}
     if not layers:
         return set()
     regions, votes, made = _regions(graph), Counter[Buffer](), dict[Buffer, Value]()
@@ -57,7 +78,7 @@ def channels_last_results(graph: Graph) -> set[Buffer]:
             for x in (x for x in images if not graph.is_constant(x)):
                 votes[regions[x.buffer][0]] += 1 if node in layers else -_CONVOLUTIONS_FOR_A_COPY
     for x in (x for node in graph.nodes for x in node.reads if x.buffer in made):
-        if not _is_plain_image(x) and _is_plain_image(image := made[x.buffer]) and not _survives(x, image):
+        if _is_plain_image(image := made[x.buffer]) and x.form is not image.form and not _survives(x, image):
             votes[regions[x.buffer][0]] -= _CONVOLUTIONS_FOR_A_COPY
     given = {x.buffer for node in graph.nodes for x in node.reads if _is_plain_image(x) and not graph.is_constant(x)}
     for buffer in given - made.keys():

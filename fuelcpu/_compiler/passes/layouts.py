@@ -16,7 +16,7 @@ from fuelcpu._compiler.ir import Buffer, Graph, Node, Value, form_of
 from fuelcpu._compiler.lower import COPY, writing_to
 from fuelcpu._compiler.passes.broadcasts import broadcasts_freely
 from fuelcpu._compiler.passes.cleanup import rewrite
-from fuelcpu._compiler.passes.images import channels_last_results
+from fuelcpu._compiler.passes.images import channels_last_results, has_even_phases
 from fuelcpu._compiler.passes.rewriter import Rewriter
 from fuelcpu._core.conv_geometry import window
 from fuelcpu._core.sizes import always_equal, sample_of
@@ -57,19 +57,47 @@ def _as_pixels(image: Value) -> X:
     return pixels if not image.form.is_dense and (pixels := moved(image, 1, -1)).form.is_dense else None
 
 
-def _convolution(rewriter: Rewriter, node: Node, to_pixels: bool) -> X:
-    """A 1x1 convolution of constant filters on pixels is a linear layer."""
-    given, pixels = node.arguments, _as_pixels(node.reads[0])
-    if given["layout"] or not (pixels or to_pixels):
-        return None
-    filters, slide = given["weight"], window(given["stride"], given["padding"])
+def _to_pixels(rewriter: Rewriter, node: Node, given: dict[str, Any]) -> X:
+    """A convolution that gives `[n, h, w, c]`. One of constant 1x1 filters on pixels is a linear layer."""
+    pixels, filters, slide = _as_pixels(given["x"]), given["weight"], window(given["stride"], given["padding"])
     is_pointwise = type(filters) is Value and rewriter.graph.is_constant(filters) and filters.shape[2:] == (1, 1)
     if pixels and is_pointwise and given["groups"] == 1 and not any(slide.before + slide.after):
         pixels = pixels[:, :: slide.stride[0], :: slide.stride[1]]
-        made = rewriter.stands_for([node], ops.linear(pixels, filters[..., 0, 0], given["bias"], given["activation"]))
-    else:
-        made = rewriter.repeat(node, x=pixels or node.reads[0], layout=f"{'b01f' if pixels else 'bf01'}_oi01_b01f")
-    return moved(made, -1, 1)
+        return rewriter.stands_for([node], ops.linear(pixels, filters[..., 0, 0], given["bias"], given["activation"]))
+    made = ops.conv2d(**given | {"x": pixels or given["x"], "layout": f"{'b01f' if pixels else 'bf01'}_oi01_b01f"})
+    rewriter.graph.nodes[-1].name, rewriter.graph.nodes[-1].fused = node.name, node.fused
+    return made
+
+
+def _convolution(rewriter: Rewriter, node: Node, to_pixels: bool) -> X:
+    if node.arguments["layout"] or not (to_pixels or _as_pixels(node.reads[0])):
+        return None
+    return moved(_to_pixels(rewriter, node, node.arguments), -1, 1)
+
+
+def _by_phases(rewriter: Rewriter, node: Node, to_pixels: bool) -> X:
+    """A transposed convolution as one ordinary one, with filters for each phase of the stride, which can be packed."""
+    given = node.arguments
+    x, filters, bias, slide = given["x"], given["weight"], given["bias"], window(given["stride"], given["padding"])
+    (inputs, outputs, *kernel), (down, across), sizes = filters.shape, slide.stride, node.result.shape[2:]
+    taps = kernel[0] // down, kernel[1] // across
+    phases = filters.reshape(inputs, outputs, taps[0], down, taps[1], across)[:, :, ::-1, :, ::-1]
+    padding, crops = [], []
+    for length, size, count, stride, before in zip(x.shape[2:], sizes, taps, slide.stride, slide.before, strict=True):
+        padding.append((count - 1 - before // stride, max((before + size - 1) // stride + 1 - length, 0)))
+        crops.append(slice(before % stride, before % stride + size))
+    ordinary = {
+        "weight": phases.transpose([3, 5, 1, 0, 2, 4]).reshape(down * across * outputs, inputs, *taps),
+        "bias": bias and expanded(bias, (down * across, outputs)).reshape(-1),
+    }
+    ordinary |= {name: given[name] for name in ("x", "groups", "activation", "winograd")}
+    made = _to_pixels(rewriter, node, ordinary | {"stride": 1, "padding": padding})
+    batch, rows, columns, _ = made.shape
+    made = made.reshape(batch, rows, columns, down, across, outputs)
+    if to_pixels:
+        return moved(made.swapaxes(2, 3).reshape(batch, rows * down, columns * across, outputs)[:, *crops], -1, 1)
+    planes = ops.contiguize(made.transpose([0, 5, 1, 3, 2, 4]))
+    return planes.reshape(batch, outputs, rows * down, columns * across)[..., *crops]
 
 
 def _max_pool(rewriter: Rewriter, node: Node) -> X:
@@ -108,6 +136,8 @@ def _in_memory_order(to_pixels: set[Buffer], readers: dict[Buffer, list[Node]], 
         return None
     if name == "conv2d":
         return _convolution(rewriter, node, result.buffer in to_pixels)
+    if has_even_phases(graph, node):
+        return _by_phases(rewriter, node, result.buffer in to_pixels)
     if name == "attention":
         return _attention(rewriter, node, readers[result.buffer])
     if all(x.form.is_dense for x in node.reads):

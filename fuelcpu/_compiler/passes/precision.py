@@ -32,6 +32,9 @@ _USES: dict[str, packing.Use] = {
     "grouped_linear": "experts",
     "conv2d": "filters",
     "conv1d": "filters",
+    "integer_linear": "layer",
+    "lstm": "recurrent",
+    "gru": "recurrent",
 }
 _PRODUCTS = (*_USES, "matmul", "attention", "conv_transpose2d")
 
@@ -63,7 +66,7 @@ def _use_of_weight(graph: Graph, node: Node) -> packing.Use | None:
         return None
     if name == "index_select":  # A quantised table is packed, so that one which is tied to a layer is held once.
         return "layer" if type(weight) is Weight else None
-    return "pointwise" if name == "linear" and node.fused[:1] == ("conv2d",) else _USES[name]
+    return "pointwise" if name == "linear" and node.fused[:1] in (("conv2d",), ("conv_transpose2d",)) else _USES[name]
 
 
 def _place(x: Value) -> Hashable:
