@@ -94,10 +94,12 @@ def _narrowest_exact(weight: Array) -> Array:
     if weight.dtype != np.float32:
         return weight
     first_row: tuple[Any, ...] = (*[0] * (weight.ndim - 2), slice(1))
-    for dtype in map(as_dtype, ("bf16", "f16")):
-        if _is_same(weight[first_row], ops.cast(weight[first_row], dtype)):
-            narrow = np.empty(weight.shape, dtype)
-            if all(_is_same(weight[at], ops.cast(weight[at], dtype, out=narrow[at])) for at in _pieces(weight.shape)):
+    bits = weight.view(np.uint32)
+    for name, spare_bits in {"bf16": 0xFFFF, "f16": 0x1FFF}.items():
+        # Most weights fail this test, which spares the slow import of bf16's dtype.
+        if not any(np.bitwise_or.reduce(bits[at], None) & spare_bits for at in [first_row, *_pieces(weight.shape)]):
+            narrow = np.empty(weight.shape, as_dtype(name))
+            if all(_is_same(weight[at], ops.cast(weight[at], name, out=narrow[at])) for at in _pieces(weight.shape)):
                 return narrow
     return weight
 

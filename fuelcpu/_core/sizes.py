@@ -135,6 +135,12 @@ def _operator(on_sizes: Callable[[Any, Any], Any] | None, on_numbers: Any, refle
     """With an operand that is no integer, or an operation that has no formula, the size is pinned."""
 
     def method(self: Size, other: Any) -> Any:
+        if on_sizes and (type(other) is int or type(other) is Size):
+            # Layers repeat their arithmetic. Any guard was recorded the first time.
+            key = (method, other) if type(other) is int else (method, None, id(other))
+            if (result := self._results.get(key)) is None:
+                result = self._results[key] = on_sizes(other, self) if reflected else on_sizes(self, other)
+            return result
         if type(other) is not Size and not isinstance(other, float | complex):
             if not hasattr(other, "__index__") or getattr(other, "ndim", 0) != 0:
                 return NotImplemented
@@ -247,12 +253,13 @@ def _equal(a: Any, b: Any) -> bool:
 class Size:
     """It is no subclass of `int`, because C and NumPy would then read the sample without a guard."""
 
-    __slots__ = ("_bounds", "sample", "symbols", "terms")
+    __slots__ = ("_bounds", "_results", "sample", "symbols", "terms")
     __array_ufunc__ = None  # NumPy's scalars leave their operators to ours.
 
     def __init__(self, symbols: Symbols, terms: Terms, sample: int) -> None:
         self.symbols, self.terms, self.sample = symbols, terms, sample
         self._bounds: tuple[float, float] | None = None
+        self._results: dict[Any, Any] = {}
 
     def __index__(self) -> int:
         self.symbols.is_pinned = True
@@ -310,9 +317,11 @@ def always_at_least(a: Any, b: Any) -> bool:
 
 def always_equal(a: Any, b: Any) -> bool:
     """Whether two sizes, or two sequences of them, are known to be equal for all sizes. It records no guard."""
+    if a is b:
+        return True
     if isinstance(a, tuple | list):
         return len(a) == len(b) and all(map(always_equal, a, b))
-    return a is b or (type(a) is not Size and type(b) is not Size and bool(a == b))
+    return type(a) is not Size and type(b) is not Size and bool(a == b)
 
 
 def exact_quotient(a: Any, b: Any) -> Any:

@@ -1,7 +1,7 @@
 """Times each kernel beside its peers and this machine's limits.
 
 The error is the largest difference from the float64 reference, over the reference's largest magnitude.
-The exit status is 1 if one exceeds rounding.
+The exit status is 1 if one exceeds rounding. To time a model, name its .onnx file in place of ops.
 """
 
 import argparse
@@ -158,4 +158,7 @@ def run_with(known_peers: Mapping[str, str], argv: Sequence[str] | None) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command, and returns its exit status."""
-    return run_with(PEERS, argv)
+    arguments = sys.argv[1:] if argv is None else argv
+    if any(word.lower().endswith(".onnx") for word in arguments):
+        return importlib.import_module("fuelcpu.bench._onnx_file").main(arguments)  # type: ignore[no-any-return]
+    return run_with(PEERS, arguments)

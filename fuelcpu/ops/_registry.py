@@ -72,13 +72,13 @@ class OpDef:
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Any]:
         """An argument for each of `roles`, and `out`. The usual call is bound without `inspect`, which is slow."""
         defaults, required, places = self._defaults
-        arguments, usual = [*args, *defaults[len(args) :]], required <= len(args) <= self.positional
+        arguments, usual = [*args, *defaults[len(args) :]], len(args) <= self.positional
         for name, value in kwargs.items():
             if places.get(name, -1) >= len(args):
                 arguments[places[name]] = value
             elif name != "out" or name not in self.parameters:
                 usual = False
-        if not usual:
+        if not usual or (len(args) < required and any(x is inspect.Parameter.empty for x in arguments)):
             inspect.signature(self.body).bind(*args, **kwargs)
         return arguments, kwargs.get("out")
 

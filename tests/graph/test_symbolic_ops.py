@@ -33,7 +33,10 @@ def test_a_sweep_of_each_size_is_right_and_takes_few_traces(op, sample):
             except ValueError:
                 continue
             for ours, theirs in zip(results(compiled(*fresh(operands), **options)), results(expected), strict=True):
-                assert_same_bits(ours, theirs)
+                if sample.weight:  # A plan packs it, and one row of a plain weight is summed in another order.
+                    np.testing.assert_allclose(ours, theirs, atol=1e-5 * np.abs(theirs).max())
+                else:
+                    assert_same_bits(ours, theirs)
             fixed = [x for x in (*operands, *options.values()) if not isinstance(x, np.ndarray)]
             signatures.add(repr([len(x) if isinstance(x, list) else x for x in fixed]))
         sets_scale = name == "head_dim" or (op.name, name) == ("gated_delta_rule", "n")

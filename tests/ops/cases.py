@@ -203,7 +203,8 @@ CASES = [
     *(Case(op, special) for op in ("neg", "abs", "relu", "step", "sign", "floor", "ceil", "round")),
     *(Case(op, special, ulps=0.5) for op in ("sqr", "sqrt", "recip")),
     *(Case(op, special, ulps=3) for op in ("rsqrt", "exp", "log", "sin", "cos", "tanh", "erf", "sigmoid", "softplus")),
-    *(Case(op, special, ulps=3) for op in ("log2", "log10")),
+    *(Case(op, special, ulps=3) for op in ("log2", "log10", "atan")),
+    Case("atan2", two, ulps=3),
     *(Case(op, special, slack=4) for op in ("gelu_tanh", "gelu_erf")),
     *(
         Case("bias_gelu", lambda new, n: (new(3, n), new(n)), slack=6, options={"approximate": form})
@@ -604,4 +605,5 @@ def sampled(op):
 
 
 ON_WEIGHTS = {"pack", "quantize", "dequantize", "qmatmul", "nf4_matmul"}  # in test_products and test_quantized
+ON_WEIGHTS |= {"lstm", "gru"}  # in test_recurrent
 CASES += [case for name in sorted(OPS.keys() - ON_WEIGHTS - {x.op for x in CASES}) for case in sampled(OPS[name])]

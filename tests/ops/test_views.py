@@ -170,7 +170,7 @@ def test_a_view_is_not_copied(at):
     tracemalloc.stop()
     assert peak < 1 << 20 or at == 7  # That one has an intermediate, unless it is compiled.
     compiled = replayed(function if at != 4 else lambda x: ops.write_rows(x, x[4:8] * 2, np.arange(4)))
-    assert compiled._program(arrays, {})[0].arena_bytes < 1 << 20
+    assert compiled._bound(arrays, {})[1].placement.arena_bytes < 1 << 20
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, replayed], ids=["eager", "compiled"])
@@ -217,7 +217,7 @@ def test_a_trace_leaves_another_threads_part_of_a_cache_alone():
     kv, rng, stop = np.zeros((8, 2, 4), np.float32), np.random.default_rng(0), threading.Event()
     k, v, one = kv[:, 0], kv[:, 1], np.ones((1, 4), np.float32)
 
-    def function(x):
+    def function(k, x):
         if once.acquire(blocking=False):
             other = threading.Thread(target=ops.write_rows, args=(v, one, [5]))
             other.start(), other.join()
@@ -226,7 +226,7 @@ def test_a_trace_leaves_another_threads_part_of_a_cache_alone():
     once = threading.Lock()
     threading.Thread(target=stop.wait).start()
     try:
-        replayed(function)(one)
+        replayed(function)(k, one)
     finally:
         stop.set()
     assert (v[5].tolist(), k.sum()) == ([1] * 4, 4)

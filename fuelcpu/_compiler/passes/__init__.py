@@ -1,6 +1,8 @@
 """The passes, in their one order. Each changes a graph's nodes, and holds for all sizes that pass the guards."""
 
-from typing import NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
 
 from fuelcpu._compiler.ir import Graph
 from fuelcpu._compiler.passes.activations import recognise_activations
@@ -21,7 +23,9 @@ from fuelcpu._compiler.passes.quantised import recognise_integer_products
 from fuelcpu._compiler.passes.rope import recognise_rope
 from fuelcpu._compiler.passes.softmax import recognise_softmax
 from fuelcpu._compiler.passes.wanted_rows import keep_wanted_rows
-from fuelcpu.dispatch import KernelTable
+
+if TYPE_CHECKING:
+    from fuelcpu.dispatch import KernelTable
 
 __all__ = ["Settings", "drop_dead", "optimise"]
 
@@ -31,7 +35,7 @@ class Settings(NamedTuple):
     """Without it, results have the bits of the eager ops on packed weights."""
     precision: str | None = None
     table: KernelTable | None = None
-    """Its costs decide each fusion. By default they are our own table's."""
+    """Its costs decide each fusion. With our own kernels every one pays."""
     memory_budget: int | None = None
 
 

@@ -1,7 +1,9 @@
 """The pass that joins what is left of the elementwise ops into chains, which run over tiles in L1."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,11 +15,13 @@ from fuelcpu._core.dtypes import INTEGERS, Array, Dtype
 from fuelcpu._core.geometry import ranked
 from fuelcpu._core.native import lib
 from fuelcpu._core.sizes import always_equal
-from fuelcpu.dispatch import KernelTable
 from fuelcpu.ops._registry import OpDef
 from fuelcpu.ops._runner import Call, Planner, run
 from fuelcpu.ops._spec import Spec, common_shape
 from fuelcpu.ops._types import Operands, Out
+
+if TYPE_CHECKING:
+    from fuelcpu.dispatch import KernelTable
 
 
 @Planner("*inputs")

@@ -1,9 +1,11 @@
 """Fuses an op with the one that feeds it: a product with its bias, residual and activation, and a few other pairs."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fuelcpu._compiler.integer_products import INTEGER_LINEAR
 from fuelcpu._compiler.ir import Graph, Node, Value, Weight
@@ -14,15 +16,15 @@ from fuelcpu._core.dtypes import FLOATS, short_name
 from fuelcpu._core.geometry import ACTIVATIONS
 from fuelcpu._core.layout import Layout
 from fuelcpu._core.sizes import always_equal, sample_of
-from fuelcpu.dispatch import Entry, KernelTable, default_table
 from fuelcpu.ops._registry import OPS, OpDef
+
+if TYPE_CHECKING:
+    from fuelcpu.dispatch import Entry, KernelTable
 
 # A core's rough rates. Only their ratio matters, since costs are only compared.
 _FLOPS_PER_NS, _BYTES_PER_NS = 50, 15
 
 _GELUS = {OPS["gelu_tanh"]: "tanh", OPS["gelu_erf"]: "none"}
-
-_own_table = cache(default_table)
 
 PairRule = Callable[[Node, Value, Node], Node | None]
 """From a node, the view of its result that a second node reads, and that second node, to one node for both."""
@@ -136,7 +138,7 @@ def is_undisturbed(reads: Sequence[Value], between: Sequence[Node | None]) -> bo
 
 
 def _cheaper_fusion(
-    table: KernelTable, rule: PairRule, first: Lowered, name: str, second: Lowered, slot: int
+    table: KernelTable | None, rule: PairRule, first: Lowered, name: str, second: Lowered, slot: int
 ) -> tuple[Node, list[int]] | None:
     """A fused node on stand-ins, and the place of each of its reads among those of the two."""
     pair = [Node(call, [*map(Value.new, call.read_forms)]) for call in (first, second)]
@@ -145,8 +147,7 @@ def _cheaper_fusion(
         fused = rule(pair[0], link, pair[1])
     if not fused:
         return None
-    is_priced = first.op is not INTEGER_LINEAR  # No table has it.
-    if is_priced and _nanoseconds(table, fused.call) >= _nanoseconds(table, first) + _nanoseconds(table, second):
+    if table and _nanoseconds(table, fused.call) >= _nanoseconds(table, first) + _nanoseconds(table, second):
         return None
     buffers = [x.buffer for node in pair for x in node.reads]
     return fused, [buffers.index(x.buffer) for x in fused.reads]
@@ -157,7 +158,7 @@ def _fuse_pairs(graph: Graph, table: KernelTable | None, rule: PairRule, *second
     nodes: list[Node | None] = [*graph.nodes]
     if not (candidates := [(at, x) for at, x in enumerate(graph.nodes) if x.op.name in seconds]):
         return
-    uses, fusion = graph.count_uses(), cache(partial(_cheaper_fusion, table or _own_table(), rule))  # Layers repeat.
+    uses, fusion = graph.count_uses(), cache(partial(_cheaper_fusion, table, rule))  # Layers repeat.
     makers = {node.result.buffer: at for at, node in enumerate(graph.nodes) if node.results and not node.call.out}
     for at, second in candidates:
         for slot, link in enumerate(second.reads):

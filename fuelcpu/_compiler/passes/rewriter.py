@@ -20,6 +20,8 @@ def view_in(view: Value, old: Value, new: Value) -> Value | None:
     """A view of the dense `old`, as a view of `new`, which has the same elements. None if their strides allow none."""
     if new.form.is_dense or not view.size:
         return Value(new.buffer, view.form, new.offset + view.offset if view.size else new.offset)
+    if view == old and always_equal(old.shape, new.shape):
+        return new
     found = view.dtype == old.dtype and relocated(view.geometry, old.geometry, new.geometry)
     return new.viewed(*found) if found else None
 

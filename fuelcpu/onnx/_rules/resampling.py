@@ -113,9 +113,7 @@ def _by_kernel(x: X, shape: list[Any], method: _Method) -> X:
         )
         if not repeats or any(factor is None for factor in factors):
             return None
-    elif method[3:] != (-0.75, 0, 0) or method.coordinates not in ("half_pixel", "pytorch_half_pixel", "align_corners"):
-        return None
-    elif method.coordinates == "pytorch_half_pixel" and any(count == 1 for count in shape[2:]):
+    elif method[3:] != (-0.75, 0, 0) or method.coordinates not in ("half_pixel", "pytorch_half_pixel", "align_corners") or (method.coordinates == "pytorch_half_pixel" and any(count == 1 for count in shape[2:])):
         return None
     mode = {"nearest": "nearest", "linear": "bilinear", "cubic": "bicubic"}[method.mode]
     images, size = (x, shape[2:]) if x.ndim == 4 else (x[:, :, None], (1, shape[2]))
