@@ -31,9 +31,9 @@ def report(name: str, call: Callable[[int], object], lengths: Iterable[int]) -> 
 def time_encoder() -> None:
     model = torch.compile(AutoModel.from_pretrained(ENCODER).eval(), backend="fuelcpu", options={"freeze": True})
 
-    @torch.no_grad()
     def embed(length: int) -> object:
-        return model(torch.arange(100, 100 + length)[None])
+        with torch.no_grad():
+            return model(torch.arange(100, 100 + length)[None])
 
     for length in (30, 31, 32):
         embed(length)

@@ -72,7 +72,8 @@ def _zero_points(zero: X, dtype: Any, count: int) -> X:
 
 def linear(x: X, w: X, x_zero: X, w_zero: X, **finishing: X) -> X:
     """(x - x_zero) @ (w - w_zero).T. `finishing` has any of the op's operands from `offsets` on."""
-    count, codes = w.shape[0], w.view(U8) if w.dtype == I8 else ops.bitwise_xor(w, 128)
+    count = w.shape[0]
+    codes: X = w.view(U8) if w.dtype == I8 else ops.bitwise_xor(w, 128)
     codes = codes if codes.form.is_dense else ops.contiguize(codes)
     weight = Weight(Coding("int8", w.shape), (codes, constant(np.ones((count, 1)), F32)))
     x_zero = constant(0, F32) if x_zero is None else ops.cast(x_zero.reshape(()), F32)

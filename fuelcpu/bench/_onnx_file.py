@@ -72,7 +72,7 @@ def _distance(ours: list[Array], theirs: list[Array]) -> float | None:
     if [np.shape(x) for x in ours] != [np.shape(x) for x in theirs]:
         return None
     pairs = ((np.asarray(x, float), np.asarray(y, float)) for x, y in zip(ours, theirs, strict=True))
-    return max((float(np.linalg.norm(x - y) / max(np.linalg.norm(y), 1e-30)) for x, y in pairs), default=0.0)
+    return max((float(np.linalg.norm(x - y) / (np.linalg.norm(y) or 1)) for x, y in pairs), default=0.0)
 
 
 def _against_onnxruntime(args: argparse.Namespace, feed: dict[str, Array], ours: list[Array]) -> dict[str, Any]:

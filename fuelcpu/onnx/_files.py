@@ -53,6 +53,12 @@ def read_model(source: Any) -> tuple[Any, Path | None]:
     return model, path
 
 
+def expect_text(*names: str | bytes) -> None:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    if bytes in map(type, names):
+        raise InvalidProtobuf(f"the model is damaged: {next(x for x in names if type(x) is bytes)!r} is not UTF-8")
+
+
 def _data_file(location: str, model: Path | None) -> Path:
     """A link may lead only to where the model really lies, as those in Hugging Face's cache do."""
     if model is None:
@@ -70,6 +76,7 @@ def _data_file(location: str, model: Path | None) -> Path:
 
 def _external_bytes(tensor: Any, count: int, model: Path | None) -> Array:
     entries = {entry.key: entry.value for entry in tensor.external_data}
+    expect_text(*entries.values())
     path = _data_file(entries.get("location", ""), model)
     offset, length = entries.get("offset", "0"), entries.get("length", str(count))
     if not (offset.isdecimal() and length.isdecimal()) or int(length) not in (0, count):

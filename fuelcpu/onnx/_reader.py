@@ -12,7 +12,7 @@ import numpy as np
 from fuelcpu._compiler import Value
 from fuelcpu.onnx import _functions
 from fuelcpu.onnx._errors import InvalidGraph, Unsupported
-from fuelcpu.onnx._files import messages, read_tensor
+from fuelcpu.onnx._files import expect_text, messages, read_tensor
 from fuelcpu.onnx._interface import tensor_type_of
 from fuelcpu.onnx._known import MOST_KNOWN
 from fuelcpu.onnx._model import Block, Constants, Node
@@ -214,13 +214,14 @@ class Reader:
 
     def _add(self, proto: Any, context: _Context, nodes: list[Node], on_host: dict[Any, Node]) -> Sequence[int | None]:
         """Gives the node's outputs."""
-        given = {x.name: context.attributes.get(x.ref_attr_name) if x.ref_attr_name else x for x in proto.attribute}
-        given = {name: x for name, x in given.items() if x is not None}
+        named = {x.name: context.attributes.get(x.ref_attr_name) if x.ref_attr_name else x for x in proto.attribute}
+        given = {name: x for name, x in named.items() if x is not None}
+        expect_text(proto.op_type, proto.domain, proto.name, *given)
         inputs, domain = [self._look_up(name, context) for name in proto.input], proto.domain.removeprefix("ai.onnx")
         op = f"{proto.domain}:{proto.op_type}" if domain else proto.op_type
-        if self._functions and op not in RULES:
-            if function := self._functions.get((proto.domain, proto.op_type, proto.overload)):
-                return self._inline(function, inputs, given, context, nodes)
+        function = self._functions and self._functions.get((proto.domain, proto.op_type, proto.overload))
+        if function and op not in RULES:
+            return self._inline(function, inputs, given, context, nodes)
         attributes = {name: self._attribute(x, context) for name, x in given.items()}
         if op == "Identity" and len(inputs) == 1:
             return inputs

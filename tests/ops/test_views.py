@@ -170,7 +170,7 @@ def test_a_view_is_not_copied(at):
     tracemalloc.stop()
     assert peak < 1 << 20 or at == 7  # That one has an intermediate, unless it is compiled.
     compiled = replayed(function if at != 4 else lambda x: ops.write_rows(x, x[4:8] * 2, np.arange(4)))
-    assert compiled._bound(arrays, {})[1].placement.arena_bytes < 1 << 20
+    assert compiled._find(compiled._parse(tuple(arrays), {}))[1].placement.arena_bytes < 1 << 20
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, replayed], ids=["eager", "compiled"])

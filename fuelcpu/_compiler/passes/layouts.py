@@ -64,7 +64,8 @@ def _to_pixels(rewriter: Rewriter, node: Node, given: dict[str, Any]) -> X:
     if pixels and is_pointwise and given["groups"] == 1 and not any(slide.before + slide.after):
         pixels = pixels[:, :: slide.stride[0], :: slide.stride[1]]
         return rewriter.stands_for([node], ops.linear(pixels, filters[..., 0, 0], given["bias"], given["activation"]))
-    made = ops.conv2d(**given | {"x": pixels or given["x"], "layout": f"{'b01f' if pixels else 'bf01'}_oi01_b01f"})
+    given = given | {"x": pixels or given["x"], "layout": f"{'b01f' if pixels else 'bf01'}_oi01_b01f"}
+    made = ops.conv2d(**given)
     rewriter.graph.nodes[-1].name, rewriter.graph.nodes[-1].fused = node.name, node.fused
     return made
 
@@ -96,7 +97,7 @@ def _by_phases(rewriter: Rewriter, node: Node, to_pixels: bool) -> X:
     made = made.reshape(batch, rows, columns, down, across, outputs)
     if to_pixels:
         return moved(made.swapaxes(2, 3).reshape(batch, rows * down, columns * across, outputs)[:, *crops], -1, 1)
-    planes = ops.contiguize(made.transpose([0, 5, 1, 3, 2, 4]))
+    planes: X = ops.contiguize(made.transpose([0, 5, 1, 3, 2, 4]))
     return planes.reshape(batch, outputs, rows * down, columns * across)[..., *crops]
 
 

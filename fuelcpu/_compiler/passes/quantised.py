@@ -73,7 +73,7 @@ def _as_integer_product(rewriter: Rewriter, node: Node) -> Any:
     given = node.arguments if name in ("matmul", "conv2d") else {}
     if not given or given["activation"] or given.get("layout") or given.get("groups", 1) != 1:
         return None
-    weight = given["weight"] if name == "conv2d" else given["b"].mT if given["b"].ndim == 2 else None
+    weight: X = given["weight"] if name == "conv2d" else given["b"].mT if given["b"].ndim == 2 else None
     w = _coded(rewriter, weight, 0) if weight and rewriter.graph.is_constant(weight) else None
     if not w or not (x := _coded(rewriter, node.reads[0], None)) or not integer_products.takes(x.codes, w.codes):
         return None

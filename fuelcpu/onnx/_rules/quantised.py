@@ -177,7 +177,8 @@ def _matmul_nbits(
 
     def packed(*sizes: Any) -> Any:
         with tracing(None):
-            return ops.pack(QuantizedWeight.from_matmul_nbits(*(y and evaluate(graph, y) for y in parts), *sizes))
+            arrays: list[Any] = [y and evaluate(graph, y) for y in parts]
+            return ops.pack(QuantizedWeight.from_matmul_nbits(*arrays, *sizes))
 
     sizes = (N, K), bits, block_size
     weight = weights.derived((*sizes, *(y and key_of(graph, y) for y in parts)), partial(packed, *sizes))

@@ -60,7 +60,8 @@ def _reduction(name: str, reducer: Reducer, on_numbers: Any = None) -> None:
     def rule(site: Site, x: Raw, axes: Numbers = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
         chosen = (*axes_of(axes or (() if noop_with_empty_axes else range(x.ndim)), x.ndim),)
         if on_numbers and x.size and x.dtype == I64 and are_whole([x]) and len(chosen) == 1:
-            if abs(np.asarray(total := on_numbers.reduce(items_of(x), chosen[0], keepdims=True)).max()) < 2**63:
+            total = on_numbers.reduce(items_of(x), chosen[0], keepdims=True)
+            if abs(np.asarray(total).max()) < 2**63:
                 return known(total if keepdims else total.squeeze(chosen), I64)
         made = to(reducer(site.lifted(x), chosen), x.dtype)
         return made if keepdims else without_axes(made, chosen)

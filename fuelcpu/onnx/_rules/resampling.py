@@ -15,7 +15,7 @@ from fuelcpu._core.sizes import always_equal, exact_quotient
 from fuelcpu.onnx._rules.common import along, axes_of, computed_on_host, expect, positions, to, widened
 from fuelcpu.onnx._rules.table import Numbers, Site, translates
 
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Any] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5), "round_prefer_ceil": lambda x: np.floor(x + 0.5),
     "floor": np.floor, "ceil": np.ceil,
 }  # fmt: skip
@@ -41,12 +41,13 @@ class _Axis(NamedTuple):
     taps: int
 
 
-def _sources(method: _Method, axis: _Axis, size: int, count: int) -> Array:
+def _sources(method: _Method, axis: _Axis, size: int, count: int) -> Any:
     """Where each output lies in the input."""
-    scale, at, name = axis.scale or Fraction(count, size), np.arange(count, dtype=float), method.coordinates
+    scale, name = axis.scale or Fraction(count, size), method.coordinates
+    at: Array = np.arange(count, dtype=float)
     width, (start, end) = float(scale * size), axis.region
 
-    def unscaled(x: Array) -> Array:
+    def unscaled(x: Array) -> Any:
         return x * scale.denominator / scale.numerator
 
     if name == "align_corners":
@@ -102,6 +103,14 @@ def _resized(site: Site, x: X, at: int, count: Any, method: _Method, axis: _Axis
     return ops.where(along(table(2, (count,), np.dtype(bool)), at, x.ndim), to(outside, x.dtype), made)
 
 
+def _interpolates_as_pytorch(method: _Method, sizes: list[Any]) -> bool:
+    if (method.cubic_a, method.antialias, method.exclude_outside) != (-0.75, 0, 0):
+        return False
+    if method.coordinates == "pytorch_half_pixel":
+        return all(size != 1 for size in sizes)
+    return method.coordinates in ("half_pixel", "align_corners")
+
+
 def _by_kernel(x: X, shape: list[Any], method: _Method) -> X:
     """For scales that are the ratios of the sizes. None unless the method is one of PyTorch's."""
     if not 3 <= x.ndim <= 4 or not always_equal(shape[:2], x.shape[:2]) or not is_float(x.dtype) or not x.size:
@@ -113,7 +122,7 @@ def _by_kernel(x: X, shape: list[Any], method: _Method) -> X:
         )
         if not repeats or any(factor is None for factor in factors):
             return None
-    elif method[3:] != (-0.75, 0, 0) or method.coordinates not in ("half_pixel", "pytorch_half_pixel", "align_corners") or (method.coordinates == "pytorch_half_pixel" and any(count == 1 for count in shape[2:])):
+    elif not _interpolates_as_pytorch(method, shape[2:]):
         return None
     mode = {"nearest": "nearest", "linear": "bilinear", "cubic": "bicubic"}[method.mode]
     images, size = (x, shape[2:]) if x.ndim == 4 else (x[:, :, None], (1, shape[2]))
@@ -138,7 +147,7 @@ def _resize_by(
         )
         shape[at] = x.shape[at] * scale.numerator // scale.denominator if count is None else count
         expect(shape[at] >= 0, "a size is negative")
-        if scale is not None and not shape[at] * scale.denominator == x.shape[at] * scale.numerator:
+        if scale is not None and not always_equal(shape[at] * scale.denominator, x.shape[at] * scale.numerator):
             scales[at] = scale
     if not scales and (made := _by_kernel(x, shape, method)):
         return made

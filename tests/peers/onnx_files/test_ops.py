@@ -22,7 +22,8 @@ def ints(*values):
 @pytest.mark.parametrize(
     ("body", "constants"),
     [
-        ('y = Conv <auto_pad = "SAME_UPPER", strides = [2, 3]> (x, w, b)', {"w": floats(40, 16, 3, 4), "b": floats(40)}),
+        ('y = Conv <auto_pad = "SAME_UPPER", strides = [2, 3]> (x, w, b)',
+         {"w": floats(40, 16, 3, 4), "b": floats(40)}),
         ('y = Conv <auto_pad = "SAME_LOWER", group = 16> (x, w)', {"w": floats(16, 1, 2, 2)}),
         ("y = ConvTranspose <strides = [2, 2]> (x, w, b)", {"w": floats(16, 24, 2, 2), "b": floats(24)}),
         ("y = ConvTranspose <strides = [2, 3], pads = [1, 4, 2, 0]> (x, w)", {"w": floats(16, 5, 4, 6)}),
@@ -34,15 +35,18 @@ def ints(*values):
         ('y = Resize <mode = "nearest"> (x, , s)', {"s": F32([1, 1, 2, 3])}),
         ('y = Resize <mode = "nearest", nearest_mode = "floor"> (x, , s)', {"s": F32([1, 1, 0.5, 1.5])}),
         ('y = Resize <mode = "linear"> (x, , s)', {"s": F32([1, 1, 2, 2])}),
-        ('y = Resize <mode = "linear", coordinate_transformation_mode = "asymmetric"> (x, , s)', {"s": F32([1, 1, 0.75, 2])}),
+        ('y = Resize <mode = "linear", coordinate_transformation_mode = "asymmetric"> (x, , s)',
+         {"s": F32([1, 1, 0.75, 2])}),
         ('y = Resize <mode = "cubic", axes = [2, 3]> (x, , , s)', {"s": ints(24, 11)}),
         ('y = Pad <mode = "reflect"> (x, p)', {"p": ints(0, 0, 2, -1, 0, 0, 0, 3)}),
         ("y = InstanceNormalization (x, w, w)", {"w": floats(16)}),
         ("y = Softmax <axis = 1> (x)", {}),
         ("y = Gather <axis = 3> (x, i)", {"i": ints(-1, 2, -5)}),
-        ("y = Slice (x, b, e, a, s)", {"b": ints(-1, 1), "e": ints(-(2**63), 2**63 - 1), "a": ints(2, 3), "s": ints(-2, 3)}),
+        ("y = Slice (x, b, e, a, s)",
+         {"b": ints(-1, 1), "e": ints(-(2**63), 2**63 - 1), "a": ints(2, 3), "s": ints(-2, 3)}),
         ('y = Einsum <equation = "nchw,dc->ndwh"> (x, w)', {"w": floats(7, 16)}),
-        ('y = com.microsoft.FusedConv <activation = "Clip", activation_params = [0.0, 6.0]> (x, w)', {"w": floats(8, 16, 1, 1)}),
+        ('y = com.microsoft.FusedConv <activation = "Clip", activation_params = [0.0, 6.0]> (x, w)',
+         {"w": floats(8, 16, 1, 1)}),
     ],
 )  # fmt: skip
 def test_images(body, constants):
@@ -205,7 +209,8 @@ def test_local_functions_take_attributes_and_call_each_other():
     <domain: "local", opset_import: ["" : 20]>
     Once <rate> (x) => (y) { y = LeakyRelu <alpha: float = @rate> (x) }
     """
-    session = session_of("(float[2] x) => (float[2] y, float[2] z) { y = local.Twice (x) z = local.Twice <slope = 2.0> (x) }", 20, functions)  # fmt: skip
+    text = "(float[2] x) => (float[2] y, float[2] z) { y = local.Twice (x) z = local.Twice <slope = 2.0> (x) }"
+    session = session_of(text, 20, functions)
     np.testing.assert_allclose(session.run(None, {"x": F32([3, -10])}), [[3, -0.5], [3, -2]])
 
 

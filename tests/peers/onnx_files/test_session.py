@@ -160,4 +160,5 @@ def test_the_bench_times_a_file(path, capsys):
     assert report["peers"]["onnxruntime"]["distance"] < 1e-6
     assert bench([str(path), "--seconds", "0"]) == 0
     assert "first call" in capsys.readouterr().out
-    assert bench([str(path), "--shape", "length=5"]) == 2
+    with pytest.raises(SystemExit, match="2"):
+        bench([str(path), "--shape", "length=5"])

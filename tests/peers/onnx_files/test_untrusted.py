@@ -23,7 +23,8 @@ def test_all_that_is_lacking_is_listed_at_load():
         a = Col2Im (x, x, x)
         b = local.Mine (a)
         c = Cast <to = 14> (b)
-        y = If (c) <then_branch = t () => (float[2] d) { d = Relu <slope = 1> (x) }, else_branch = e () => (float[2] x) {}>
+        y = If (c) <then_branch = t () => (float[2] d) { d = Relu <slope = 1> (x) },
+                    else_branch = e () => (float[2] x) {}>
     }"""
     with pytest.raises(ort.Unsupported) as raised:
         session_of(text)
