@@ -7,7 +7,7 @@ from tests.harness import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = [
-    pytest.param(code, id=f"{page.name}-{at}", marks=[pytest.mark.peers] * ("import torch" in code))
+    pytest.param(code, id=f"{page.name}-{at}", marks=[pytest.mark.peers] * ("import torch" in code or "onnx" in code))
     for page in PAGES
     for at, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
 ]

@@ -1,5 +1,6 @@
 """What users see of a traced function."""
 
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -64,6 +65,8 @@ class Plan:
 
     def for_numba(self) -> Any:
         """An `@njit` function that runs the plan, on C-contiguous arrays: the arguments, then the results."""
+        if not find_spec("numba"):
+            raise ModuleNotFoundError("for_numba needs numba: pip install 'fuelcpu[numba]'", name="numba")
         from fuelcpu.graph._numba import njit_function
 
         return njit_function(self._replay, self._bound)
