@@ -6,7 +6,7 @@ import pytest
 import fuelcpu
 from fuelcpu import bench, ops
 from fuelcpu._core import native
-from fuelcpu._core.routines import PACKET_HEAD
+from fuelcpu._core.routines import PACKET_HEAD, ROUTINES
 from fuelcpu.bench import _command, _limits, _measure, _numpy_peer, _report
 from fuelcpu.bench._cases import CASES
 from fuelcpu.dispatch import default_table
@@ -53,7 +53,7 @@ def test_a_case_runs_the_routines_that_it_names(case, monkeypatch):
     monkeypatch.setitem(_runner.tracers, -1, None)  # While any thread traces, no call takes the short cut.
     _measure.our_call(case, job)[0]()
     routines = {kernel.routine.name for kernel in KERNELS if kernel.op in case.dispatch_ops}
-    assert routines
+    assert routines or seen & {getattr(native.lib, f"FC_ROUTINE_{x.name}") for x in ROUTINES if not x.in_table}
     assert {name for name in routines if getattr(native.lib, f"FC_ROUTINE_{name}") not in seen} == set()
 
 

@@ -1,4 +1,4 @@
-"""Allowances for pooling, resizing, the norms over channels, and the delta rule."""
+"""Allowances for pooling, resizing, the norms over channels, the delta rule and recurrent layers."""
 
 import math
 from typing import Any
@@ -177,3 +177,17 @@ def _delta_rule(given: Arguments) -> list[Expectation]:
         expectation(0, out, (1, 3), held * q / math.sqrt(max(state.shape[2], 1))),
         expectation(1, state, (2, 3), held),
     ]
+
+
+@rule(ops.lstm, ops.gru)
+def _recurrent(given: Arguments) -> list[Expectation]:
+    """A step may magnify or forget the errors before it. Shaking the inputs shows by how much, for each row."""
+    noise, amount = np.random.default_rng(0), 2.0**-30
+    shaken = [given.mapped(lambda x: wide(x) * (1 + amount * noise.choice([-1, 1], x.shape))).run() for _ in range(2)]
+
+    def expectation(which: int, value: Array) -> Expectation:
+        swayed = sum(_largest(other[which] - value, (0, 2)) for other in shaken) / amount
+        size = (np.maximum(_largest(value, (0, 2)), 1) + swayed)[:, None]
+        return Expectation(value, lambda b: size * (32 * b.u + 4 * b.h + 4 * b.cut) + b.tiny, value.shape[1])
+
+    return [expectation(*parts) for parts in enumerate(given.mapped(wide).run())]

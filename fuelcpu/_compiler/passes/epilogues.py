@@ -99,6 +99,8 @@ def _inputs(first: Node, link: Value, op: str, count: int, broadcast: bool = Fal
 
 
 def _silu_mul(first: Node, link: Value, second: Node) -> Node | None:
+    if not always_equal(second.result.size, link.size):  # A gate that is broadcast would be computed many times.
+        return None
     if (gate := _inputs(first, link, "silu", 1)) and (up := _other_operand(link, second)):
         return _fused(second, OPS["silu_mul"], {"gate": gate[0], "up": up})
     return None
