@@ -96,7 +96,7 @@ def _means(x: X, slide: Sliding) -> X:
 
 
 @translates("AveragePool", only=AUTO_PADS)
-def _average_pool(
+def average_pool(
     site: Site, x: X, *, kernel_shape: Any, auto_pad: str = "NOTSET", ceil_mode: int = 0, count_include_pad: int = 0,
     dilations: Any = None, pads: Any = None, strides: Any = None,
 ) -> X:  # fmt: skip

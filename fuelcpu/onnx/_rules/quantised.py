@@ -10,8 +10,11 @@ from fuelcpu._compiler import evaluate, integer_products, key_of, weights
 from fuelcpu._compiler.arrays import F32, F64, X, expanded, is_float, sliced, with_axis
 from fuelcpu._core.dtypes import Dtype
 from fuelcpu.onnx._errors import Unsupported
+from fuelcpu.onnx._rules.activations import leaky_relu
 from fuelcpu.onnx._rules.common import along, axis_of, is_zero, to, widened
 from fuelcpu.onnx._rules.convolution import AUTO_PADS, convolved, sliding
+from fuelcpu.onnx._rules.pooling import average_pool
+from fuelcpu.onnx._rules.reductions import normalised
 from fuelcpu.onnx._rules.table import Site, translates
 from fuelcpu.onnx._types import dtype_of
 from fuelcpu.ops._tracing import tracing
@@ -164,6 +167,52 @@ def _qlinear_arithmetic(
 @translates("ms:QLinearGlobalAveragePool", only={"channels_last": (0,)})
 def _qlinear_pool(site: Site, x: X, x_scale: X, x_zero: X, scale: X, zero: X, *, channels_last: int = 0) -> X:
     return quantised(ops.mean(dequantised(x, x_scale, x_zero), (*range(2, x.ndim),), True), scale, zero, x.dtype)
+
+
+@translates("ms:QLinearAveragePool", only=AUTO_PADS | {"channels_last": (0,)})
+def _qlinear_average_pool(
+    site: Site, x: X, x_scale: X, x_zero: X = None, scale: X = None, zero: X = None, *, kernel_shape: Any,
+    auto_pad: str = "NOTSET", ceil_mode: int = 0, channels_last: int = 0, count_include_pad: int = 0, pads: Any = None,
+    strides: Any = None,
+) -> X:  # fmt: skip
+    means = average_pool(
+        site, dequantised(x, x_scale, x_zero), kernel_shape=kernel_shape, auto_pad=auto_pad, ceil_mode=ceil_mode,
+        count_include_pad=count_include_pad, pads=pads, strides=strides,
+    )  # fmt: skip
+    return quantised(means, scale, zero, x.dtype)
+
+
+@translates("ms:QLinearSigmoid")
+def _qlinear_sigmoid(site: Site, x: X, x_scale: X, x_zero: X = None, scale: X = None, zero: X = None) -> X:
+    return quantised(ops.sigmoid(dequantised(x, x_scale, x_zero)), scale, zero, x.dtype)
+
+
+@translates("ms:QLinearLeakyRelu")
+def _qlinear_leaky_relu(
+    site: Site, x: X, x_scale: X, x_zero: X = None, scale: X = None, zero: X = None, *, alpha: float = 0.01
+) -> X:
+    return quantised(leaky_relu(site, dequantised(x, x_scale, x_zero), alpha=alpha), scale, zero, x.dtype)
+
+
+@translates("ms:QLinearSoftmax")
+def _qlinear_softmax(
+    site: Site, x: X, x_scale: X, x_zero: X = None, scale: X = None, zero: X = None, *, opset: int, axis: int = -1
+) -> X:
+    return quantised(normalised(ops.softmax, dequantised(x, x_scale, x_zero), axis, opset), scale, zero, x.dtype)
+
+
+@translates("ms:QLinearConcat")
+def _qlinear_concat(site: Site, scale: X, zero: X, *triples: X, axis: int) -> X:
+    parts = map(dequantised, triples[::3], triples[1::3], triples[2::3])
+    return ops.concat([quantised(part, scale, zero, zero.dtype) for part in parts], axis)
+
+
+@translates("ms:QLinearWhere")
+def _qlinear_where(
+    site: Site, condition: X, a: X, a_scale: X, a_zero: X, b: X, b_scale: X, b_zero: X, scale: X, zero: X
+) -> X:
+    chosen = ops.where(condition, dequantised(a, a_scale, a_zero), dequantised(b, b_scale, b_zero))
+    return quantised(chosen, scale, zero, a.dtype)
 
 
 @translates("ms:MatMulNBits", only={"bits": (2, 4, 8)})

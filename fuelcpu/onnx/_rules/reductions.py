@@ -132,11 +132,16 @@ def _hardmax(x: X, axis: int) -> X:
     return to(ops.eq(best, positions(x.shape[axis], axis, x.ndim)), x.dtype)
 
 
-@translates("Softmax LogSoftmax Hardmax")
-def _softmax(site: Site, x: X, *, axis: int | None = None) -> X:
-    kernels: dict[str, Any] = {"Softmax": ops.softmax, "LogSoftmax": ops.log_softmax, "Hardmax": _hardmax}
-    kernel, flattens = kernels[site.node.op], site.node.opset < 13
+def normalised(kernel: Any, x: X, axis: int | None, opset: int) -> X:
+    """Before opset 13, softmax and its kin join the axis with all that follow it."""
+    flattens = opset < 13
     axis = axis_of((1 if flattens else -1) if axis is None else axis, x.ndim)
     if flattens and axis < x.ndim - 1:
         return kernel(x.reshape((*x.shape[:axis], math.prod(x.shape[axis:]))), axis).reshape(x.shape)
     return kernel(x, axis)
+
+
+@translates("Softmax LogSoftmax Hardmax")
+def _softmax(site: Site, x: X, *, axis: int | None = None) -> X:
+    kernels: dict[str, Any] = {"Softmax": ops.softmax, "LogSoftmax": ops.log_softmax, "Hardmax": _hardmax}
+    return normalised(kernels[site.node.op], x, axis, site.node.opset)

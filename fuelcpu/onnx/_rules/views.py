@@ -60,7 +60,8 @@ def _slice(site: Site, x: Raw, starts: Numbers, ends: Numbers, axes: Numbers = N
     index = [slice(None)] * x.ndim
     axes = axes_of(range(len(starts)) if axes is None else axes, x.ndim)
     for axis, start, end, step in zip(axes, starts, ends, steps or [1] * len(axes), strict=True):
-        index[axis] = slice(start, end, int(step))
+        # Going backwards from before the front, Python takes nothing, and ONNX starts at the first element.
+        index[axis] = slice(0 if step < 0 and start < -x.shape[axis] else start, end, int(step))
     return (site.lifted(x) if has_sizes([starts, ends]) else x)[(*index, ...)]
 
 

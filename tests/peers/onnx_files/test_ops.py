@@ -4,7 +4,16 @@ import numpy as np
 import pytest
 
 import fuelcpu.onnx
-from tests.peers.onnx_files.harness import assert_agrees, codes, floats, model_of, plans_of, session_of, steps_of
+from tests.peers.onnx_files.harness import (
+    assert_agrees,
+    codes,
+    floats,
+    model_of,
+    peer_of,
+    plans_of,
+    session_of,
+    steps_of,
+)
 
 pytestmark = pytest.mark.peers
 
@@ -232,3 +241,37 @@ def test_random_numbers_are_fresh_and_can_be_seeded():
     assert (draw() == first).all()
     assert (first != second).any()
     np.testing.assert_allclose([first.mean(), first.std()], [3, 2], atol=0.03)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize(
+    "node",
+    [
+        "QLinearSigmoid(x, s, z, fine, low)",
+        "QLinearLeakyRelu<alpha=0.1>(x, s, z, t, z)",
+        "QLinearSoftmax<opset=13, axis=1>(x, s, z, fine, low)",
+        "QLinearSoftmax<opset=11, axis=2>(x, s, z, fine, low)",
+        "QLinearAveragePool<kernel_shape=[3, 3], pads=[1, 1, 1, 1], strides=[2, 1]>(x, s, z, t, z)",
+        "QLinearConcat<axis=1>(t, z, x, s, z, x, fine, low)",
+        "QLinearWhere(flags, x, s, z, x, fine, low, t, z)",
+    ],
+)
+def test_qlinear_ops_are_within_one_step(node, dtype):
+    kind, least = np.dtype(dtype).name, np.iinfo(dtype).min
+    model = model_of(
+        f"({kind}[n, 4, h, w] x) => ({kind}[?, ?, ?, ?] y) {{ y = com.microsoft.{node} }}",
+        s=F32(0.03), t=F32(0.021), fine=F32(1 / 256), z=dtype(least + 120), low=dtype(least),
+        flags=floats(4, 1, 1) > 0,
+    ).SerializeToString()  # fmt: skip
+    ours, theirs = fuelcpu.onnx.InferenceSession(model), peer_of(model)
+    for shape in [(2, 4, 5, 7), (3, 4, 9, 6)]:
+        feed = {"x": codes(dtype, *shape)}
+        np.testing.assert_allclose(ours.run(None, feed)[0].astype(int), theirs.run(None, feed)[0], atol=1, rtol=0)
+
+
+def test_a_backward_slice_from_before_the_front_takes_the_first_element():
+    model = model_of(
+        "(float[n] x) => (float[?] y) { y = Slice(x, start, end, axis, step) }",
+        start=ints(-5), end=ints(-(2**63)), axis=ints(0), step=ints(-1),
+    )  # fmt: skip
+    assert_agrees(model, [{"x": floats(size)} for size in (8, 5, 4, 2, 1, 0, 9)])
