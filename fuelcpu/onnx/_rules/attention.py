@@ -8,6 +8,7 @@ from fuelcpu._compiler.arrays import BOOL, I64, X, expanded
 from fuelcpu.onnx._errors import Unsupported
 from fuelcpu.onnx._rules.common import expect, full, positions, to
 from fuelcpu.onnx._rules.indexing import written_from
+from fuelcpu.onnx._rules.quantised import matmul_to_float
 from fuelcpu.onnx._rules.table import Number, Site, translates
 
 
@@ -114,6 +115,16 @@ def _multi_head_attention(
     return _in_tokens(ops.attention(q, k, v, scale or None, bool(unidirectional), mask=mask)), k, v
 
 
+def _attention_of_packed(
+    site: Site, both: X, width: int, padding: X, scores_bias: X, past: X, **options: Any
+) -> tuple[X, X]:
+    made, k, v = _multi_head_attention(
+        site, both[..., :width], both[..., width : 2 * width], both[..., 2 * width :], None, padding, scores_bias,
+        past and past[0], past and past[1], **options,
+    )  # fmt: skip
+    return made, ops.concat([k[None], v[None]]) if site.wants(1) else None
+
+
 @translates("ms:Attention", only={"do_rotary": (0,), "past_present_share_buffer": (0,)})
 def _packed_attention(
     site: Site, x: X, weights: X, bias: X = None, padding: X = None, past: X = None, scores_bias: X = None, *,
@@ -121,12 +132,23 @@ def _packed_attention(
     qkv_hidden_sizes: Any = None, scale: float = 0, unidirectional: int = 0,
 ) -> tuple[X, X]:  # fmt: skip
     both, width = ops.matmul(x, weights, bias=bias), qkv_hidden_sizes[0] if qkv_hidden_sizes else weights.shape[1] // 3
-    made, k, v = _multi_head_attention(
-        site, both[..., :width], both[..., width : 2 * width], both[..., 2 * width :], None, padding, scores_bias,
-        past and past[0], past and past[1], num_heads=num_heads, mask_filter_value=mask_filter_value, scale=scale,
-        unidirectional=unidirectional,
+    return _attention_of_packed(
+        site, both, width, padding, scores_bias, past, num_heads=num_heads, mask_filter_value=mask_filter_value,
+        scale=scale, unidirectional=unidirectional,
     )  # fmt: skip
-    return made, ops.concat([k[None], v[None]]) if site.wants(1) else None
+
+
+@translates("ms:QAttention", only={"do_rotary": (0,), "past_present_share_buffer": (0,)})
+def _quantised_attention(
+    site: Site, x: X, weights: X, bias: X, x_scale: X, w_scale: X, padding: X = None, x_zero: X = None,
+    w_zero: X = None, past: X = None, *, num_heads: int, do_rotary: int = 0, mask_filter_value: float = -10000,
+    past_present_share_buffer: int = 0, scale: float = 0, unidirectional: int = 0,
+) -> tuple[X, X]:  # fmt: skip
+    both = matmul_to_float(site, x, weights, x_scale, w_scale, x_zero, w_zero, bias)
+    return _attention_of_packed(
+        site, both, weights.shape[1] // 3, padding, None, past, num_heads=num_heads,
+        mask_filter_value=mask_filter_value, scale=scale, unidirectional=unidirectional,
+    )  # fmt: skip
 
 
 @translates("ms:GroupQueryAttention", only={"smooth_softmax": (0, -1), "qk_output": (0,)})

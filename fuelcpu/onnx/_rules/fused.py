@@ -8,6 +8,7 @@ from fuelcpu.onnx._rules.activations import hard_sigmoid, leaky_relu
 from fuelcpu.onnx._rules.common import full, to
 from fuelcpu.onnx._rules.convolution import AUTO_PADS, conv
 from fuelcpu.onnx._rules.products import gemm, product, scaled
+from fuelcpu.onnx._rules.quantised import dequantised
 from fuelcpu.onnx._rules.table import Site, translates
 from fuelcpu.onnx._types import dtype_of
 
@@ -75,6 +76,10 @@ def _skip_rms_norm(site: Site, x: X, skip: X, weight: X, bias: X = None, *, epsi
     return ops.rms_norm(total, weight, epsilon), None, None, total
 
 
+def _lengths(ids: X, mask: X) -> X:
+    return to(ops.sum(ops.eq(mask, 1), 1), dtype_of(_INT32)) if mask else full(ids.shape[:1], 0, dtype_of(_INT32))
+
+
 @translates("ms:EmbedLayerNormalization")
 def _embed_layer_norm(
     site: Site, ids: X, segments: X = None, words: X = None, places: X = None, kinds: X = None, weight: X = None,
@@ -82,5 +87,19 @@ def _embed_layer_norm(
 ) -> tuple[X, ...]:  # fmt: skip
     total = ops.add(ops.index_select(words, ids), ops.index_select(places, place_ids or ops.arange(ids.shape[1])))
     total = ops.add(total, ops.index_select(kinds, segments)) if segments else total
-    lengths = to(ops.sum(ops.eq(mask, 1), 1), dtype_of(_INT32)) if mask else full(ids.shape[:1], 0, dtype_of(_INT32))
-    return ops.layer_norm(total, weight, shift, epsilon), lengths, total
+    return ops.layer_norm(total, weight, shift, epsilon), _lengths(ids, mask), total
+
+
+@translates("ms:QEmbedLayerNormalization")
+def _quantised_embed_layer_norm(
+    site: Site, ids: X, segments: X = None, words: X = None, places: X = None, kinds: X = None, weight: X = None,
+    shift: X = None, mask: X = None, *scales_and_zeros: X, epsilon: float = 1e-12,
+) -> tuple[X, X]:  # fmt: skip
+    of_words, of_places, of_kinds, of_weight, of_shift = zip(scales_and_zeros[:5], scales_and_zeros[5:], strict=True)
+    total = ops.add(
+        dequantised(ops.index_select(words, ids), *of_words),
+        dequantised(ops.index_select(places, ops.arange(ids.shape[1])), *of_places),
+    )
+    total = ops.add(total, dequantised(ops.index_select(kinds, segments), *of_kinds)) if segments else total
+    weight, shift = dequantised(weight, *of_weight), dequantised(shift, *of_shift)
+    return ops.layer_norm(total, weight, shift, epsilon), _lengths(ids, mask)

@@ -110,7 +110,7 @@ def _scaled_sums(sums: X, scales: X, bias: X) -> X:
 
 
 @translates("ms:MatMulIntegerToFloat")
-def _matmul_to_float(
+def matmul_to_float(
     site: Site, a: X, b: X, a_scale: X, b_scale: X, a_zero: X = None, b_zero: X = None, bias: X = None
 ) -> X:
     scales = ops.mul(to(a_scale, F32), to(b_scale, F32))
@@ -120,7 +120,7 @@ def _matmul_to_float(
 @translates("ms:DynamicQuantizeMatMul")
 def _dynamic_matmul(site: Site, x: X, b: X, b_scale: X, b_zero: X = None, bias: X = None) -> X:
     codes, scale, zero = _dynamic_quantize(site, x)
-    return _matmul_to_float(site, codes, b, scale, b_scale, zero, b_zero, bias)
+    return matmul_to_float(site, codes, b, scale, b_scale, zero, b_zero, bias)
 
 
 @translates("QLinearMatMul")

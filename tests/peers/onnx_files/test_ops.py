@@ -275,3 +275,38 @@ def test_a_backward_slice_from_before_the_front_takes_the_first_element():
         start=ints(-5), end=ints(-(2**63)), axis=ints(0), step=ints(-1),
     )  # fmt: skip
     assert_agrees(model, [{"x": floats(size)} for size in (8, 5, 4, 2, 1, 0, 9)])
+
+
+@pytest.mark.parametrize("columns", [(), (96,)])
+@pytest.mark.parametrize("causal", [0, 1])
+def test_quantised_attention(columns, causal):
+    model = model_of(
+        f"""(uint8[n, t, 32] x, int32[n] lengths) => (float[n, t, 32] y) {{
+            y = com.microsoft.QAttention<num_heads=2, unidirectional={causal}>(x, w, bias, s, ws, lengths, z, wz)
+        }}""",
+        w=codes(np.int8, 32, 96, low=-60, high=60), bias=floats(96), s=F32(0.01), z=np.uint8(120),
+        ws=np.asarray(abs(floats(*columns, scale=0.005)), F32), wz=np.zeros(columns, np.int8),
+    )  # fmt: skip
+    feeds = [
+        {"x": codes(np.uint8, batch, tokens, 32), "lengths": tokens - np.arange(batch, dtype=np.int32)}
+        for batch, tokens in [(2, 7), (3, 20), (1, 5)]
+    ]
+    assert_agrees(model, feeds)
+
+
+def test_quantised_embeddings():
+    model = model_of(
+        """(int32[n, t] ids, int32[n, t] segments, int32[n, t] mask) => (float[n, t, 32] y, int32[n] lengths) {
+            y, lengths = com.microsoft.QEmbedLayerNormalization(
+                ids, segments, words, places, kinds, weight, shift, mask, s0, s1, s2, s3, s4, z0, z1, z2, z3, z4
+            )
+        }""",
+        words=codes(np.uint8, 50, 32), places=codes(np.uint8, 40, 32), kinds=codes(np.uint8, 2, 32),
+        weight=codes(np.uint8, 32), shift=codes(np.uint8, 32)[::-1],
+        **{f"s{at}": F32(0.01 * (at + 1)) for at in range(5)}, **{f"z{at}": np.uint8(90 + 9 * at) for at in range(5)},
+    )  # fmt: skip
+    feeds = [
+        {"ids": (ids := codes(np.int32, *shape, low=0, high=49)), "segments": ids % 2, "mask": np.ones_like(ids)}
+        for shape in [(2, 7), (3, 20), (1, 5)]
+    ]
+    assert_agrees(model, feeds)
