@@ -237,7 +237,9 @@ class Reader:
         for name in attributes.keys() & _TYPE_ATTRIBUTES:
             if type(attributes[name]) is int and attributes[name]:
                 self._has_type(attributes[name])
-        if not uses.isdisjoint(self._nibbles) and not op.endswith("DequantizeLinear"):
+        if op.endswith("GatherBlockQuantized") and not self._nibbles.isdisjoint(inputs[:1]):
+            attributes["bits"] = 0  # Its rule must know that each byte now holds one code.
+        elif not uses.isdisjoint(self._nibbles) and not op.endswith("DequantizeLinear"):
             self._lacking[f"{op} on 4-bit integers"] = None
         problems = rule.problems(node) if rule else [op]
         if (problems or (rule and rule.may_decline)) and not any(type(x) is Block for x in attributes.values()):

@@ -111,6 +111,8 @@ def _multi_head_attention(
         parts = bias[:width], bias[width : 2 * width], bias[2 * width :]
         q, k, v = (ops.add(x, part) if x.ndim == 3 else x for x, part in zip((q, k, v), parts, strict=True))
     q, k, v = _in_heads(q, num_heads), _after(past_k, _in_heads(k, num_heads)), _after(past_v, _in_heads(v, num_heads))
+    if unidirectional and q.shape[2] + (past_k.shape[2] if past_k else 0) != k.shape[2] and q.shape[2] > 1:
+        raise Unsupported("a unidirectional mask is not defined unless each query has a new key")
     mask = _scores_bias(padding, scores_bias, k, mask_filter_value)
     return _in_tokens(ops.attention(q, k, v, scale or None, bool(unidirectional), mask=mask)), k, v
 

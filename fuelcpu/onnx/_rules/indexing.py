@@ -18,7 +18,7 @@ from fuelcpu.onnx._rules.table import Number, Numbers, Raw, Site, translates
 _REDUCTIONS = {"reduction": ("none", "add")}
 
 
-def _from_front(indices: X, size: Any) -> X:
+def from_front(indices: X, size: Any) -> X:
     indices = to(indices, I64)
     return ops.where(ops.lt(indices, 0), ops.add(indices, size), indices)
 
@@ -38,14 +38,14 @@ def _gather(site: Site, x: Raw, indices: Raw, *, axis: int = 0) -> Any:
     elements = site.elements(indices)
     counts_from_front = type(elements) is np.ndarray and elements.min(initial=0) >= 0
     indices = site.lifted(indices)
-    return ops.index_select(x, indices if counts_from_front else _from_front(indices, size), axis)
+    return ops.index_select(x, indices if counts_from_front else from_front(indices, size), axis)
 
 
 @translates("GatherElements")
 def _gather_elements(site: Site, x: X, indices: X, *, axis: int = 0) -> X:
     axis = axis_of(axis, x.ndim)
     cropped = x[(*(slice(None if at == axis else size) for at, size in enumerate(indices.shape)),)]
-    return ops.gather(cropped, _from_front(indices, x.shape[axis]), axis)
+    return ops.gather(cropped, from_front(indices, x.shape[axis]), axis)
 
 
 def _flat_places(indices: Sequence[X], sizes: Sequence[Any], shape: Sequence[Any]) -> X:
@@ -62,7 +62,7 @@ def _tuple_places(x: X, indices: X, batch: int) -> tuple[X, int]:
     count = batch + int(indices.shape[-1])
     expect(count <= x.ndim, f"an index has {count} parts, expected at most {x.ndim}")
     parts = [positions(x.shape[axis], axis, indices.ndim - 1) for axis in range(batch)]
-    parts += [_from_front(indices[..., at], size) for at, size in enumerate(x.shape[batch:count])]
+    parts += [from_front(indices[..., at], size) for at, size in enumerate(x.shape[batch:count])]
     return _flat_places(parts, x.shape[:count], indices.shape[:-1]), count
 
 
@@ -98,7 +98,7 @@ def _scatter_nd(site: Site, x: X, indices: X, updates: X, *, reduction: str = "n
 @translates("ScatterElements Scatter", only=_REDUCTIONS)
 def _scatter_elements(site: Site, x: X, indices: X, updates: X, *, axis: int = 0, reduction: str = "none") -> X:
     parts = [positions(size, at, x.ndim) for at, size in enumerate(indices.shape)]
-    parts[axis := axis_of(axis, x.ndim)] = _from_front(indices, x.shape[axis])
+    parts[axis := axis_of(axis, x.ndim)] = from_front(indices, x.shape[axis])
     return scattered(x, x.ndim, _flat_places(parts, x.shape, indices.shape), updates, reduction)
 
 

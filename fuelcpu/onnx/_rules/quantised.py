@@ -11,8 +11,9 @@ from fuelcpu._compiler.arrays import F32, F64, X, expanded, is_float, sliced, wi
 from fuelcpu._core.dtypes import Dtype
 from fuelcpu.onnx._errors import Unsupported
 from fuelcpu.onnx._rules.activations import leaky_relu
-from fuelcpu.onnx._rules.common import along, axis_of, is_zero, to, widened
+from fuelcpu.onnx._rules.common import along, axis_of, expect, is_zero, to, widened
 from fuelcpu.onnx._rules.convolution import AUTO_PADS, convolved, sliding
+from fuelcpu.onnx._rules.indexing import from_front
 from fuelcpu.onnx._rules.pooling import average_pool
 from fuelcpu.onnx._rules.reductions import normalised
 from fuelcpu.onnx._rules.table import Site, translates
@@ -213,6 +214,26 @@ def _qlinear_where(
 ) -> X:
     chosen = ops.where(condition, dequantised(a, a_scale, a_zero), dequantised(b, b_scale, b_zero))
     return quantised(chosen, scale, zero, a.dtype)
+
+
+@translates("ms:GatherBlockQuantized", only={"bits": (0, 4, 8), "gather_axis": (0,), "quantize_axis": (1, -1)})
+def _gather_blocks(
+    site: Site, table: X, indices: X, scales: X, zeros: X = None, *, bits: int = 4, block_size: int = 128,
+    gather_axis: int = 0, quantize_axis: int = 1,
+) -> X:  # fmt: skip
+    """`bits` is 0 if the table's own type had 4 bits."""
+
+    def rows(x: X) -> X:
+        codes = ops.index_select(x, from_front(indices, x.shape[0]))
+        if bits != 4 or x is scales:
+            return codes
+        pairs = ops.concat([ops.bitwise_and(codes, 15)[..., None], ops.bitwise_right_shift(codes, 4)[..., None]], -1)
+        return pairs.reshape((*indices.shape, 2 * x.shape[1]))
+
+    expect(table.ndim == 2, f"the table has {table.ndim} axes, expected 2")
+    codes = rows(table)
+    zero = _spread(rows(zeros), codes, -1, block_size) if zeros else to(2**bits // 2, U8)
+    return to(dequantised(codes, _spread(rows(scales), codes, -1, block_size), zero), scales.dtype)
 
 
 @translates("ms:MatMulNBits", only={"bits": (2, 4, 8)})

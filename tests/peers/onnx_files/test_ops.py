@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import fuelcpu.onnx
+from fuelcpu import FuelError
 from tests.peers.onnx_files.harness import (
     assert_agrees,
     codes,
@@ -310,3 +311,33 @@ def test_quantised_embeddings():
         for shape in [(2, 7), (3, 20), (1, 5)]
     ]
     assert_agrees(model, feeds)
+
+
+def test_causal_attention_needs_a_key_for_each_query():
+    text = """(float[n, s, 32] q, float[n, t, 32] k) => (float[] y) {
+        y = com.microsoft.MultiHeadAttention <num_heads = 2, unidirectional = 1> (q, k, k)
+    }"""
+    feeds = [{"q": floats(2, s, 32), "k": -floats(2, t, 32)} for s, t in [(5, 5), (1, 4), (3, 6)]]
+    with pytest.raises(FuelError, match="not defined"):
+        assert_agrees(model_of(text), feeds[:2]).run(None, feeds[2])
+
+
+@pytest.mark.parametrize("is_symmetric", [False, True])
+def test_a_table_that_onnx_runtime_quantised(is_symmetric):
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    model = model_of("(int64[n] ids) => (float[n, 80] y) { y = Gather (w, ids) }", 21, w=floats(9, 80))
+    quantizer = MatMulNBitsQuantizer(model, block_size=32, is_symmetric=is_symmetric, op_types_to_quantize=("Gather",))
+    quantizer.process()
+    assert [node.op_type for node in quantizer.model.model.graph.node] == ["GatherBlockQuantized"]
+    assert_agrees(quantizer.model.model, [{"ids": ints(8, 0, -2)}])
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("zeros", ["", ", z"])
+def test_a_table_of_packed_blocks(bits, zeros):
+    text = f"""(int64[n, t] ids) => (float[] y) {{
+        y = com.microsoft.GatherBlockQuantized <bits = {bits}, block_size = 16> (w, ids, s {zeros})
+    }}"""
+    parts = {"w": codes(np.uint8, 9, 6 * bits), "s": floats(9, 3), "z": codes(np.uint8, 9, 2 if bits == 4 else 3)}
+    assert_agrees(model_of(text, **parts), [{"ids": ints(8, 0, -2, 3).reshape(2, 2)}, {"ids": ints(1)[None]}])
