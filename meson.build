@@ -43,6 +43,8 @@ f32_only = [
     'kernels/integers/', 'kernels/matmul/integer_blocks.c', 'kernels/matmul/pairs.c',
     'kernels/move/gather.c', 'kernels/move/indexed_rows.c', 'kernels/move/join.c',
     'kernels/move/pad.c', 'kernels/move/slices.c', 'kernels/move/strided_copy.c', 'kernels/pool_engine/',
+    'kernels/attention/int16.c',
+    'kernels/matmul/int16.c',
     'kernels/quantized/',
 ]
 f64_only = ['kernels/reduce/variance.c', 'kernels/scan/selective.c', 'kernels/scan/ssd']

@@ -227,6 +227,12 @@ typedef fc_pad_params fc_pad_backward_params;
 
 typedef enum { FC_IDENTITY, FC_RELU, FC_SILU, FC_GELU_TANH, FC_GELU_ERF, FC_ACTIVATIONS } fc_activation;
 
+// What the factors of a product may be rounded to.
+typedef enum { FC_EXACT, FC_TO_BF16, FC_TO_INT16 } fc_rounding;
+
+// The most int16 codes that share a scale. Winograd's method magnifies errors, so filters have shorter blocks.
+enum { FC_INT16_BLOCK = 256, FC_INT16_FILTER_BLOCK = 128 };
+
 // The strides of one operand of a batched product.
 typedef struct {
     int64_t row, column, batch[FC_MAX_RANK];
@@ -285,6 +291,9 @@ typedef fc_qmatmul_params fc_int8_quantize_params;     // w, scales, codes
 typedef fc_qmatmul_params fc_int8_dequantize_params;   // codes, scales, out (f32)
 typedef fc_qmatmul_params fc_int8_pack_params;         // codes, packed
 typedef fc_qmatmul_params fc_int8_rows_params;         // packed, indices, codes
+typedef fc_qmatmul_params fc_int16_quantize_params;    // w, blocks
+typedef fc_qmatmul_params fc_int16_dequantize_params;  // blocks, out (f32)
+typedef fc_qmatmul_params fc_int16_matmul_params;      // x, blocks, bias?, residual?, out
 
 // x, codes, scales [n], balance? [k], bias?, residual?, out. With a balance, x is first multiplied by it and rotated as
 // `hadamard` does, in runs of `block_size`.
@@ -305,7 +314,7 @@ typedef struct {
     int64_t row, column; // the strides of a weight to pack
 } fc_pack_params;
 
-typedef enum { FC_BY_MATMUL, FC_BY_QMATMUL, FC_BY_NF4_MATMUL, FC_BY_INT8_MATMUL } fc_product;
+typedef enum { FC_BY_MATMUL, FC_BY_QMATMUL, FC_BY_NF4_MATMUL, FC_BY_INT8_MATMUL, FC_BY_INT16_MATMUL } fc_product;
 
 // x [tokens, k], or with `own_rows` [tokens, slots, k]; each expert's weight, end to end; their scales?; bias?
 // [experts, n]; ids [tokens, slots]; out [tokens, slots, n]
@@ -336,7 +345,7 @@ typedef struct {
     int64_t alignment, window_left, window_right, mask_dtype, mask_broadcast, sinks_dtype, lengths_dtype, lengths_step;
     double scale, softcap; // 0 for no cap
     int64_t gradients;     // a bit each for q, k and v
-    int64_t rounds;        // the factors of both products may be rounded to bf16, where that is faster
+    int64_t rounds;        // an fc_rounding for both products, where that is faster; int16 stands in for bf16
     // For a paged cache, which has a block size. If it is `ragged`, `queries` counts the whole batch's.
     int64_t block_size, blocks, table_width, table_dtype, ragged, query_lengths_dtype;
 } fc_attention_params;
@@ -382,8 +391,8 @@ typedef struct {
 typedef struct {
     int64_t dtype, activation, transposed, winograd, tile_rows, groups;
     int64_t ordinary; // as `pack` found the panels
-    // The panels and the transformed weight are bf16, the latter in pairs of channels, and f32 x may be rounded to
-    // that.
+    // An fc_rounding that the panels and the transformed weight have had, and that f32 x may have. In bf16 the latter
+    // holds pairs of channels. In int16 both hold blocks of channels for each tap or point.
     int64_t rounds;
     int64_t x_shape[4], w_shape[4], out_shape[4], x_order[4], w_order[4], out_order[4];
     int64_t stride[2], before[2], after[2], dilation[2];

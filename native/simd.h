@@ -15,6 +15,7 @@
 //   stream, finish_streaming      an aligned store that bypasses the caches, and its fence
 //   widen_*, narrow_*, load_i8_as_i16, store_u32_as_u8   conversions of values that fit
 //   dot_i16(sums, a, b)           adds the products of each word's two i16 to that word of sums
+//   fused_dot_i16                 the same in one instruction, which comes with the mixed byte dot
 //   dot_u8_i8, dot_i8, dot_u8     the same for four bytes, where HAS_MIXED_BYTE_DOT, or else HAS_BYTE_DOT
 //   dot_byte_pairs(sums, u8, i8)  adds two products, which must fit an i16, to each 16 bits of sums
 //   multiply_byte_pairs(u8, i8)   the same, added to nothing

@@ -198,6 +198,18 @@ def weight_conversion(op):
     return make
 
 
+def int16(op):
+    def make(new, key):
+        values, x = new(3, 7, dtype=key[0] if op == "quantize" else "f32"), new(2, 7)
+        x[:] = np.eye(2, 7, 5)  # A lone value is coded exactly.
+        w, sizes = ops.quantize(values, "int16"), {"n": 3, "k": 7}
+        if op == "matmul":
+            return Sample([x, w.data], {**sizes, "m": 2}, reference.linear(x, w))
+        return Sample([values], sizes, w.data) if op == "quantize" else Sample([w.data], sizes, reference.dequantize(w))
+
+    return make
+
+
 def int8(op):
     def make(new, key):
         values, x = new(3, 6, dtype=key[0] if op == "quantize" else "f32"), new(2, 6)
@@ -429,6 +441,7 @@ SAMPLES = {
     "qmatmul": qmatmul("q4_k"),
     **{f"qmatmul_{format.spelling}_f32": qmatmul(name) for name, format in GGML_FORMATS.items()},
     "nf4_matmul": nf4_matmul,
+    **{f"int16_{op}": int16(op) for op in ("matmul", "quantize", "dequantize")},
     **{f"int8_{op}": int8(op) for op in ("matmul", "quantize", "dequantize", "pack", "rows")},
     **{
         op: weight_conversion(op)

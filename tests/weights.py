@@ -32,6 +32,8 @@ def random_weight(format, n, k):
     rng = np.random.default_rng(0)
     if format == "f8e4m3":
         return ops.quantize(rng.standard_normal((n, k)), format, scale=0.011)
+    if format == "int16":
+        return ops.quantize(rng.standard_normal((n, k)), format)
     if format == "int8":
         return QuantizedWeight.from_int8(rng.integers(-128, 128, (n, k), np.int8), rng.random(n, np.float32) / 64)
     if format == "nf4":

@@ -1,5 +1,6 @@
 #include "dispatch/call.h"
 #include "dispatch/checks/check.h"
+#include "kernels/quantized/geometry.h"
 
 // Small enough that the positions of windows cannot overflow.
 #define FARTHEST (INT64_C(1) << 31)
@@ -69,9 +70,12 @@ void fc_check_conv(checker *c, const fc_conv_params *p) {
     const int64_t padded = round_up(PRODUCT(c, p->w_shape[0]), ok(c) ? fc_panel_width(p->dtype) : 1);
     REQUIRE(c, !p->rounds || (p->dtype == FC_F32 && p->w_shape[1] % 2 == 0 && p->w_shape[1] >= 16),
             "rounding takes f32, and an even number of input channels from 16");
-    expect_optional(c, 3, PRODUCT(c, 16, padded, p->w_shape[1], p->rounds ? 2 : c->wide ? 8 : 4));
-    expect_optional(
-        c, 4, PRODUCT(c, padded, p->w_shape[1], p->w_shape[2], p->w_shape[3], p->rounds ? 2 : dtype_size(p->dtype)));
+    expect_range(c, "the rounding", p->rounds, FC_EXACT, FC_TO_INT16);
+    const int64_t inputs = PRODUCT(c, p->w_shape[1]);
+    const int64_t halves = p->rounds == FC_TO_INT16 ? 2 * int16_words(inputs, FC_INT16_FILTER_BLOCK) : inputs;
+    expect_optional(c, 3, PRODUCT(c, 16, padded, halves, p->rounds ? 2 : c->wide ? 8 : 4));
+    expect_optional(c, 4,
+                    PRODUCT(c, padded, halves, p->w_shape[2], p->w_shape[3], p->rounds ? 2 : dtype_size(p->dtype)));
     expect_output(c, 5, operand_bytes(c, p, p->out_shape, p->out_order), 0);
 }
 
@@ -84,7 +88,7 @@ void fc_check_conv_weight_gradient(checker *c, const fc_conv_params *p) {
 }
 
 void fc_check_winograd_filters(checker *c, const fc_winograd_filters_params *p) {
-    if (!expect_results(c, 1, p->packed ? 2 : 1) || !expect_float(c, p->dtype)) return;
+    if (!expect_results(c, 1, 2) || !expect_float(c, p->dtype)) return;
     expect_input(c, 0, PRODUCT(c, 9, p->outputs, p->inputs, dtype_size(p->dtype)));
     const int64_t rows = round_up(PRODUCT(c, p->outputs), p->packed ? fc_panel_width(p->dtype) : 1);
     expect_output(c, 1, PRODUCT(c, 16, rows, p->inputs, c->wide ? 8 : 4), 0);

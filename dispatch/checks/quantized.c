@@ -162,6 +162,34 @@ void fc_check_int8_rows(checker *c, const fc_int8_rows_params *p) {
     expect_output(c, 2, PRODUCT(c, p->indices, p->k), 0);
 }
 
+static int64_t int16_bytes(checker *c, int64_t n, int64_t k, int64_t block_size, bool packed) {
+    REQUIRE(c, block_size == FC_INT16_BLOCK || block_size == FC_INT16_FILTER_BLOCK,
+            "block_size is %" PRId64 ", expected %d or %d", block_size, FC_INT16_FILTER_BLOCK, FC_INT16_BLOCK);
+    if (PRODUCT(c, n, k) == 0 || !ok(c)) return 0;
+    return PRODUCT(c, round_up(n, packed ? fc_panel_width(FC_F32) : 1), int16_words(k, block_size), 4);
+}
+
+void fc_check_int16_matmul(checker *c, const fc_int16_matmul_params *p) {
+    if (!expect_buffers(c, 5)) return;
+    expect_input(c, 1, int16_bytes(c, p->n, p->k, p->block_size, p->packed));
+    REQUIRE(c, !c->frame.buffers[3].data || p->dtype == FC_F32, "a residual takes f32");
+    expect_optional(c, 3, PRODUCT(c, p->m, p->n, 4));
+    expect_layer(c, p, 2);
+}
+
+void fc_check_int16_quantize(checker *c, const fc_int16_quantize_params *p) {
+    expect_buffers(c, 2);
+    expect_narrow_or_f32(c, p->dtype);
+    expect_input(c, 0, PRODUCT(c, p->n, p->k, dtype_size(p->dtype)));
+    expect_output(c, 1, int16_bytes(c, p->n, p->k, p->block_size, false), 0);
+}
+
+void fc_check_int16_dequantize(checker *c, const fc_int16_dequantize_params *p) {
+    expect_buffers(c, 2);
+    expect_input(c, 0, int16_bytes(c, p->n, p->k, p->block_size, false));
+    expect_output(c, 1, PRODUCT(c, p->n, p->k, 4), 0);
+}
+
 // One expert's codes, and in `extra` its scales.
 static int64_t expert_bytes(checker *c, const fc_grouped_linear_params *p, int64_t *extra) {
     if (p->product == FC_BY_MATMUL) {
@@ -172,13 +200,14 @@ static int64_t expert_bytes(checker *c, const fc_grouped_linear_params *p, int64
     expect_narrow_or_f32(c, p->dtype);
     if (p->product == FC_BY_QMATMUL) return weight_bytes(c, p->format, p->n, p->k, p->packed);
     if (p->product == FC_BY_NF4_MATMUL) return nf4_bytes(c, p->format, p->n, p->k, p->block_size, p->packed, extra);
+    if (p->product == FC_BY_INT16_MATMUL) return int16_bytes(c, p->n, p->k, p->block_size, p->packed);
     *extra = PRODUCT(c, p->n, 4);
     return int8_bytes(c, p->n, p->k, p->packed);
 }
 
 void fc_check_grouped_linear(checker *c, const fc_grouped_linear_params *p) {
     if (!expect_buffers(c, 6) || !expect_float(c, p->dtype)) return;
-    if (!expect_range(c, "the product", p->product, FC_BY_MATMUL, FC_BY_INT8_MATMUL)) return;
+    if (!expect_range(c, "the product", p->product, FC_BY_MATMUL, FC_BY_INT16_MATMUL)) return;
     expect_companion(c, "bias", p->bias_dtype, p->dtype);
     int64_t extra = 0;
     const int64_t pairs = PRODUCT(c, p->tokens, p->slots), bytes = expert_bytes(c, p, &extra);

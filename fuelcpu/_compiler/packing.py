@@ -17,9 +17,9 @@ from fuelcpu._core.dtypes import Array, as_dtype
 from fuelcpu._core.errors import FuelValueError
 from fuelcpu._core.geometry import Shape
 from fuelcpu._core.native import lib
-from fuelcpu._core.runtime import rounding_pays
+from fuelcpu._core.runtime import int16_pays, rounding_pays
 from fuelcpu._core.weight_formats import FORMATS, GGML_FORMATS
-from fuelcpu.ops._packed import pack_for_rotation, pack_for_rounding
+from fuelcpu.ops._packed import pack_for_rotation, pack_for_rounding, pack_int16_filters
 
 Use = Literal["layer", "experts", "pointwise", "filters", "recurrent"]
 """A linear layer `[n, k]`, experts `[experts, n, k]`, a 1x1 convolution as a layer, any other convolution, or the
@@ -51,21 +51,25 @@ def formats_for(
     """
     if precision is None or use == "recurrent":
         return ()
+    if precision == "int16" and not int16_pays():
+        return ()
+    # int16 is the more exact of the two, and the faster unless the CPU has a bf16 dot.
+    sixteen_bits = "int16" if precision == "int16" or (int16_pays() and not rounding_pays()) else "bf16"
     if use == "filters":
-        return ("bf16",)
+        return (sixteen_bits,)
     n, k = shape[-2:]
     if k < _LEAST_INPUTS:  # So few inputs are raw coordinates or positions, and the weight is too small to matter.
         return ()
-    if precision == "bf16" or decides_choice:
-        return ("bf16",)
+    if precision in ("bf16", "int16") or decides_choice:
+        return (sixteen_bits,)
     blocks = () if use == "pointwise" else _BY_WIDTH[_BY_WIDTH.index(_WIDER.get(precision, precision)) :]
     if precision != "int8":
-        return (*dict.fromkeys([precision, *blocks]), "bf16") if blocks else ("bf16",)
+        return (*dict.fromkeys([precision, *blocks]), sixteen_bits) if blocks else (sixteen_bits,)
     # Without a rotation, int8's one scale for a whole row of real activations is too coarse. A small layer would not
     # repay rotating its input.
     if use == "experts" or k % 64 or min(n, k) < 128:
-        return (*blocks, "bf16")
-    return ("bf16",) if is_outer else ("int8", *blocks, "bf16")
+        return (*blocks, sixteen_bits)
+    return (sixteen_bits,) if is_outer else ("int8", *blocks, sixteen_bits)
 
 
 def packed(weight: Array, use: Use, formats: Sequence[str]) -> PackedWeight:
@@ -74,6 +78,8 @@ def packed(weight: Array, use: Use, formats: Sequence[str]) -> PackedWeight:
         if format == "bf16":
             return _in_bf16(weight, use)
         with suppress(FuelValueError):  # The weight is not finite, or is beyond the format's range.
+            if format == "int16":
+                return _in_int16(weight, use)
             if format == "int8":
                 return _rotated(weight)
             if _suits_blocks(weight, format):
@@ -178,6 +184,12 @@ def _rotated(weight: Array) -> PackedWeight:
     weight = weight if weight.dtype == np.float32 else ops.cast(weight, "f32")
     balance, size = _balance(weight), 64 if weight.shape[1] % 128 else 128
     return pack_for_rotation(ops.quantize(ops.hadamard(weight, 1 / balance, size), "int8"), balance, size)
+
+
+def _in_int16(weight: Array, use: Use) -> PackedWeight:
+    if use != "filters":
+        return ops.pack(ops.quantize(weight, "int16"))
+    return pack_int16_filters(weight) if weight.dtype == np.float32 else ops.pack(weight)
 
 
 def _in_bf16(weight: Array, use: Use) -> PackedWeight:

@@ -219,6 +219,9 @@ INT8_QUANTIZE = _bytes("int8_quantize", "w scales", optional=f"format {QUANTIZE.
 INT8_DEQUANTIZE = _bytes("int8_dequantize", "w scales", optional=f"format {DEQUANTIZE.optional}")
 INT8_PACK = _bytes("int8_pack", optional=INT8_DEQUANTIZE.optional)
 INT8_ROWS = _bytes("int8_rows", "packed indices", optional=f"format {PACKED_BLOCK_ROWS.optional}")
+INT16_MATMUL = _product("int16_matmul", "x w bias? residual?", optional=NF4_MATMUL.optional, works_in="f32")
+INT16_QUANTIZE = _bytes("int16_quantize", optional=NF4_QUANTIZE.optional)
+INT16_DEQUANTIZE = _bytes("int16_dequantize", optional=NF4_DEQUANTIZE.optional)
 
 _MASK, _RAGGED = "mask_dtype mask_broadcast sinks_dtype rounds", "ragged query_lengths_dtype"
 _PAGES = f"block_size blocks table_width table_dtype lengths_dtype lengths_step {_RAGGED}"

@@ -64,6 +64,11 @@ def rounding_pays() -> bool:
     return bool(lib.fc_enabled_features() & both == both)
 
 
+def int16_pays() -> bool:
+    """Whether products of int16 are faster than those of f32, as they are on every x86 and on no Arm core."""
+    return "neon" not in supported_isas()
+
+
 def use_isa(name: str) -> None:
     """Not public, since weights that were packed before the switch are useless after it."""
     supported = _isas_with(lib.fc_cpu_features())

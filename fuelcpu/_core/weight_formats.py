@@ -83,6 +83,7 @@ _ROWS = [
         "int8", routines.INT8_MATMUL, routines.INT8_PACK, routines.INT8_QUANTIZE, routines.INT8_DEQUANTIZE, "u8", 8,
         ("scales",), WHOLE_ROW, rows=routines.INT8_ROWS,
     ),
+    WeightFormat("int16", routines.INT16_MATMUL, None, routines.INT16_QUANTIZE, routines.INT16_DEQUANTIZE, "i32", 16),
 ]  # fmt: skip
 FORMATS = {format.name: format for format in _ROWS}
 GGML_FORMATS = {format.name: format for format in _ROWS if not format.code_bits}
@@ -113,8 +114,8 @@ class Coding(NamedTuple):
     """Packing found no value that needs a slower path: an fp8 NaN, or a bf16 below 2**-50."""
     order: bytes = b""
     """If its columns are stored out of order, the one that each stands for, as int32."""
-    rounds: bool = False
-    """It is packed in bf16, and its products may round an f32 input to that too."""
+    rounding: str = "exact"
+    """With "to_bf16" or "to_int16", a dense weight's panels are in that, and its products may round an f32 input too."""
 
     @property
     def kind(self) -> WeightFormat:
@@ -136,6 +137,10 @@ class Coding(NamedTuple):
             return 1
         return -(-self.shape[-1] // self.block_size) * (1 + self.kind.has_zero_points)
 
+    def panel_width(self) -> int:
+        """For a format whose packing only transposes."""
+        return int(lib.fc_panel_width(lib.FC_F32) if self.format == "int16" else lib.fc_vector_bytes())
+
     def panels(self) -> Shape:
         """The shape in bytes of what the format's own `pack` makes."""
         if self.kind.code_bits:
@@ -147,6 +152,8 @@ class Coding(NamedTuple):
     def row_bytes(self) -> int:
         """The bytes of codes that a row takes. It checks that k fits the format."""
         k, kind = self.shape[-1], self.kind
+        if kind.name == "int16":  # Two codes to a word, and a word for each block's scale.
+            return 4 * (-(-k // 2) + -(-k // scalars.integer("block_size", self.block_size, 1)))
         if kind.code_bits:
             block_size = scalars.integer("block_size", self.block_size, 1) if kind.has_block_size else 1
             size = math.lcm(8 // kind.code_bits, 1 if kind.only_read else block_size)

@@ -19,7 +19,7 @@ _IN_PLACE = {
     for kernel in KERNELS
     if "inplace" in kernel.op
 }
-_QUANTIZING_ERRORS = {"q4_k": 0.1, "nf4": 0.2, "int8": 0.02}
+_QUANTIZING_ERRORS = {"q4_k": 0.1, "nf4": 0.2, "int8": 0.02, "int16": 1e-3}
 
 
 def _cases_of(op: OpDef) -> Iterator[Case]:

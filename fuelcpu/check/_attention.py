@@ -55,7 +55,7 @@ class _Attention:
         return self.focus * ops.attention(self.q, self.k, values, **self.doubled)
 
     def product_error(self, b: Budget, total: Sum) -> Any:
-        return b._replace(bf16_factors=bool(self.given.get("may_round"))).product_error(total)
+        return b._replace(bf16_factors=bool(self.given.get("precision"))).product_error(total)
 
     def score_error(self, b: Budget) -> Any:
         d = self.q.shape[-1]
@@ -102,7 +102,7 @@ def _forward(given: Arguments) -> list[Expectation]:
     length = np.linalg.norm(a.v[:, :, : a.keys], axis=2, keepdims=True).repeat(a.group, 1)
 
     def allowance(b: Budget) -> Any:
-        needs_tight_bound = b.lenient or b.cut or given.get("may_round")
+        needs_tight_bound = b.lenient or b.cut or given.get("precision")
         magnitude = np.minimum(largest, np.sqrt(a.count) * spread) if needs_tight_bound else largest
         # However wrong its probabilities, a row stays among the values.
         swayed = np.minimum(swing(b, 1.5 * a.score_error(b)) * scatter, 2 * largest)

@@ -14,6 +14,7 @@ import numpy as np
 from fuelcpu import ops
 from fuelcpu._core.conv_geometry import parse_layout
 from fuelcpu._core.dtypes import Array
+from fuelcpu._core.native import lib
 from fuelcpu._core.weight_formats import FORMATS, WHOLE_ROW
 from fuelcpu.check._arguments import Arguments, finite, is_float, rule, wide
 from fuelcpu.check._arithmetic import Budget, Expectation, Sum, ulp
@@ -111,6 +112,10 @@ def _linear(given: Arguments) -> Expectation:
         # Activations may be quantised to 8 bits, in the format's own blocks. This is 8 standard deviations.
         steps = np.abs(finite(x)).reshape(*x.shape[:-1], -1, size).max(-1).repeat(size, -1) / 127
         noise = 8 * np.sqrt(product(steps**2, finite(w) ** 2) / 12)
+    if x.size and format == "int16":  # The same for 16 bits, whose step follows a block's norm.
+        starts = np.arange(0, x.shape[-1], lib.FC_INT16_BLOCK)
+        squares = np.add.reduceat(finite(x) ** 2, starts, -1).repeat(lib.FC_INT16_BLOCK, -1)[..., : x.shape[-1]]
+        noise = 8 * np.sqrt(product(squares / 32760**2, finite(w) ** 2) / 12)
     if format:  # Decoded weights may be rounded to the activations' type.
         spread = np.sqrt(product(finite(x) ** 2, finite(w) ** 2))
     count = x.shape[-1]

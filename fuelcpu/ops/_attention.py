@@ -72,9 +72,10 @@ def _compact(mask: Any) -> tuple[Any, Shape | None]:
 
 @Planner("q k v alibi_slopes? mask? sinks? k_len?")
 def _attention(q: Spec, k: Spec, v: Spec, slopes: Any, mask: Any, sinks: Any, lengths: Spec | None, *rest: Any) -> Call:
-    *options, k_len, return_lse, may_round = rest
+    *options, k_len, return_lse, precision = rest
     fields = _dense_fields(q, k, v, slopes, mask, *options) | _sink_fields(q, sinks)
-    fields["rounds"] = scalars.flag("may_round", may_round)
+    if precision is not None:
+        fields["rounds"] = "to_" + scalars.one_of("precision", precision, ("bf16", "int16"))
     if lengths:
         lengths.expect_shape((1,) if lengths.shape == (1,) else q.shape[:1])
         fields |= {"lengths_dtype": lengths.index_tag(), "lengths_step": lengths.shape != (1,)}
@@ -93,14 +94,14 @@ def attention(
     q: Operand, k: Operand, v: Operand, scale: float | None = ..., causal: bool = ..., align: str = ...,
     window: _Window = ..., softcap: float | None = ..., alibi_slopes: Operand | None = ..., mask: Mask | None = ...,
     k_len: Lengths | None = ..., return_lse: Literal[False] = ..., *, sinks: Operand | None = ...,
-    may_round: bool = ..., out: Out = ...,
+    precision: str | None = ..., out: Out = ...,
 ) -> Array: ...  # fmt: skip
 @overload
 def attention(
     q: Operand, k: Operand, v: Operand, scale: float | None = ..., causal: bool = ..., align: str = ...,
     window: _Window = ..., softcap: float | None = ..., alibi_slopes: Operand | None = ..., mask: Mask | None = ...,
     k_len: Lengths | None = ..., *, return_lse: Literal[True], sinks: Operand | None = ...,
-    may_round: bool = ..., out: Out = ...,
+    precision: str | None = ..., out: Out = ...,
 ) -> tuple[Array, Array]: ...  # fmt: skip
 @_op(
     _sample("prompt", 512, 512, causal=True),
@@ -127,7 +128,7 @@ def attention(
     return_lse: bool = False,
     *,
     sinks: Operand | None = None,
-    may_round: bool = False,
+    precision: str | None = None,
     out: Out = None,
 ) -> Any:
     """softmax(scale * q @ k.T) @ v, for q `[b, hq, sq, d]` k `[b, hkv, sk, d]` and v `[b, hkv, sk, dv]`.
@@ -138,11 +139,11 @@ def attention(
     A score is limited to +-`softcap` by tanh, and then gains alibi_slopes[head] * (j - p) and a float `mask`.
     A row that sees no key is zeros. `scale` defaults to 1/sqrt(d). With f32 q, k and v may be any one narrower float.
     `sinks` gives each head one more score, which has no value. `return_lse` adds each row's log-sum-exp, with the
-    sink, in the working type. `may_round` lets the factors of both products be rounded to bf16, where that is faster.
+    sink, in the working type. `precision`, "bf16" or "int16", rounds both products' factors where that is faster.
     """
     mask, mask_shape = _compact(mask)
     one, several = (None, k_len) if k_len is not None and is_several(k_len) else (k_len, None)
-    options = (scale, causal, align, window, softcap, mask_shape, one, return_lse, may_round)
+    options = (scale, causal, align, window, softcap, mask_shape, one, return_lse, precision)
     return run(_attention, options, out, q, k, v, alibi_slopes, mask, sinks, several)
 
 

@@ -90,7 +90,7 @@ def conv2d(
     """
     usual = layout is None or (isinstance(layout, str) and "_oi01_" in layout)
     panels, transformed, *_ = *(weight._parts[1:] if usual and isinstance(weight, PackedWeight) else ()), None, None
-    found = (weight._coding.ordinary, weight._coding.rounds) if isinstance(weight, PackedWeight) else (False, False)
+    found = (weight._coding.ordinary, weight._coding.rounding) if isinstance(weight, PackedWeight) else (False, 0)
     options = (stride, padding, dilation, groups, activation, layout, winograd, *found)
     return run(_conv2d, options, out, x, _unpacked(weight), bias, transformed, panels)
 

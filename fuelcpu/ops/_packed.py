@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, TypeAlias
 
 import numpy as np
@@ -28,6 +28,7 @@ from fuelcpu.ops._types import Operand
 _op = family("products")
 
 _PICKLE_VERSION = 1
+_LEAST_INT16_CHANNELS = 24
 
 
 def _aligned_zeros(shape: Shape, dtype: Dtype) -> Array:
@@ -73,8 +74,8 @@ def _block_rows(panels: Spec, indices: Spec, coding: Any) -> Call:
 
 
 @Planner("w")
-def _winograd_filters(w: Spec, shape: Shape) -> Call:
-    fields = {"dtype": w.tag(), "outputs": w.shape[0], "inputs": w.shape[1], "packed": True}
+def _winograd_filters(w: Spec, shape: Shape, packed: bool = True) -> Call:
+    fields = {"dtype": w.tag(), "outputs": w.shape[0], "inputs": w.shape[1], "packed": packed}
     return Call(routines.WINOGRAD_FILTERS, fields, shape, w.working_dtype(), extras=[((), np.dtype(np.uint8))])
 
 
@@ -90,14 +91,36 @@ def _panel_rows(panels: Spec, indices: Spec, n: int) -> Call:
     )
 
 
-def _transposed_panels(rows: Array) -> Array:
-    """NF4's codes and scales need nothing but this."""
-    panels = _zeroed_panels(len(rows), lib.fc_vector_bytes(), rows.shape[1], rows.dtype)
-    whole, width = len(rows) // panels.shape[2], panels.shape[2]
+def _transposed_panels(rows: Array, width: int) -> Array:
+    """NF4 and int16 need nothing but this."""
+    panels, whole = _zeroed_panels(len(rows), width, rows.shape[1], rows.dtype), len(rows) // width
     write_slice(panels, rows[: whole * width].reshape(whole, width, rows.shape[1]).mT, (0, 0, 0))
     if whole < len(panels):
         write_slice(panels, rows[None, whole * width :].mT, (whole, 0, 0))
     return panels
+
+
+@Planner("w absmax")
+def encode(w: Spec, *rest: Any) -> Call:
+    coding = rest[-1]
+    fields = {**coding.fields(), "dtype": w.tag()}
+    return Call(coding.kind.encode, fields, (w.shape[0], coding.row_bytes()), np.dtype(np.uint8))
+
+
+def _int16_panels(filters: Array) -> Array:
+    """From `[outputs, taps, inputs]`. Each tap has blocks of its own."""
+    rows = contiguous_copy(filters).reshape(-1, filters.shape[2])
+    coding = Coding("int16", rows.shape, lib.FC_INT16_FILTER_BLOCK)
+    words = run(encode, (coding,), None, rows).view(np.int32)
+    return _transposed_panels(words.reshape(len(filters), -1), coding.panel_width())
+
+
+def _int16_filters(w: Array, has_points: bool) -> Iterator[Array]:
+    yield _int16_panels(w.reshape(*w.shape[:2], -1).mT)
+    if has_points:
+        points, is_mask = run(_winograd_filters, ((16, *w.shape[:2]), False), None, w)
+        if not is_mask:
+            yield _int16_panels(points.swapaxes(0, 1))
 
 
 def _pairs_channels(inputs: int) -> bool:
@@ -121,18 +144,18 @@ class PackedWeight:
         with making_weight("pack", w) as values, blaming("pack"):
             self._lay_out(values)
 
-    def _lay_out(self, source: Any, rounds: bool = False) -> None:
+    def _lay_out(self, source: Any, rounding: str = "exact") -> None:
         if isinstance(source, QuantizedWeight):
             self._coding, parts = source._coding._replace(packed=True), source._typed_parts()
         else:
             parts = [intake("w", source)]
-            self._coding = Coding(None, parts[0].shape, packed=True, rounds=rounds)
+            self._coding = Coding(None, parts[0].shape, packed=True, rounding=rounding)
         w, routine = parts[0], self._coding.kind.pack
         spec = Spec("w", w.shape, w.dtype)
         if len(self.shape) == 3 and not self._is_filters:
             self._pack_experts(source._expert if self.format else w.__getitem__)
         elif routine is None:
-            self._parts = tuple(map(_transposed_panels, parts))
+            self._parts = tuple(_transposed_panels(x, self._coding.panel_width()) for x in parts)
         elif self._is_filters:
             spec.tag()
             self._parts = self._filter_forms(contiguous_copy(w))
@@ -184,11 +207,14 @@ class PackedWeight:
         outputs, inputs, *taps = w.shape
         if inputs < 2 or not w.size:
             return (w,)
-        rounds = self._coding.rounds and w.ndim == 4
+        has_points = taps == [3, 3] and min(outputs, inputs) >= 16
+        if self._coding.rounding == "to_int16":
+            return w, *_int16_filters(w, has_points)
+        rounds = self._coding.rounding == "to_bf16" and w.ndim == 4
         together = 2 if (rounds or short_name(w.dtype) == "bf16") and _pairs_channels(inputs) else 1
         steps = w.reshape(outputs, inputs // together, together, -1).mT.reshape(outputs, -1)
         panels = self._dense_panels(cast(steps, "bf16") if rounds else steps)
-        if taps != [3, 3] or min(outputs, inputs) < 16:
+        if not has_points:
             return w, panels
         points = _zeroed_panels(outputs, panels.shape[2], 16 * inputs, Spec("w", w.shape, w.dtype).working_dtype())
         _, is_mask = run(_winograd_filters, (points.shape,), points, w)
@@ -218,7 +244,7 @@ class PackedWeight:
 
     @property
     def dtype(self) -> Dtype:
-        """The type that the weight is stored in, which is uint8 for blocks, NF4 and int8 codes."""
+        """The type that the weight is stored in, which is uint8 for blocks, NF4 and int8, and int32 for int16's words."""
         return self._parts[0].dtype
 
     @property
@@ -274,7 +300,14 @@ class PackedWeight:
 def pack_for_rounding(w: Operand) -> PackedWeight:
     """Weights in bf16, or f32 filters, whose products also round an f32 input where that is faster."""
     w, packed = intake("w", w), object.__new__(PackedWeight)
-    packed._lay_out(w, w.ndim < 4 or _pairs_channels(w.shape[1]))
+    packed._lay_out(w, "to_bf16" if w.ndim < 4 or _pairs_channels(w.shape[1]) else "exact")
+    return packed
+
+
+def pack_int16_filters(w: Operand) -> PackedWeight:
+    """Finite f32 filters of four axes, whose convolutions are in int16 if they have enough channels to gain by it."""
+    w, packed = intake("w", w), object.__new__(PackedWeight)
+    packed._lay_out(w, "to_int16" if _pairs_channels(w.shape[1]) and w.shape[1] >= _LEAST_INT16_CHANNELS else "exact")
     return packed
 
 

@@ -110,7 +110,7 @@ def _dense(
         fields |= {"dtype": x.tag(QUANTIZED_INPUTS), "b_dtype": coding.kind.element, "b_scale": coding.scale}
     else:
         fields["b_dtype"] = w.companion_tag(x.tag())
-    fields |= {"b_packed": coding.packed, "b_ordinary": coding.ordinary, "rounds": coding.rounds} if coding else {}
+    fields |= {"b_packed": coding.packed, "b_ordinary": coding.ordinary, "rounds": coding.rounding} if coding else {}
     steps, in_place = readable_strides(w, strides)
     if in_place:
         fields["b"] = {"row": steps[1], "column": steps[0]}
@@ -166,7 +166,7 @@ def _layer(variant: str, m: int, k: int, n: int, **more: Any) -> Sample:
 
 
 def _quantized_layer(format: str, use: str, rows: int) -> Sample:
-    keys = "int8_matmul int8_pack" if format == "int8" else "qmatmul pack_blocks"
+    keys = {"int8": "int8_matmul int8_pack", "int16": "int16_matmul"}.get(format, "qmatmul pack_blocks")
     return _layer(f"{format} {use}", rows, 2048, 1024, keys=keys, weight=format, packs=True, arithmetic="int8")
 
 
@@ -228,7 +228,7 @@ def _grouped(x: Spec, w: Spec, _scales: Any, bias: Spec | None, ids: Spec, codin
         fields["weight_dtype"] = w.companion_tag(x.tag())
     if bias:
         bias.expect_shape((experts, n))
-    fields |= {"packed": coding.packed, "ordinary": coding.ordinary, "rounds": coding.rounds} if coding else {}
+    fields |= {"packed": coding.packed, "ordinary": coding.ordinary, "rounds": coding.rounding} if coding else {}
     fields |= {"experts": experts, "tokens": math.prod(ids.shape[:-1]), "slots": ids.shape[-1], "n": n, "k": k}
     fields["bias_dtype"] = bias.companion_tag(x.tag()) if bias else x.tag()
     return Call(routines.GROUPED_LINEAR, fields, (*ids.shape, n), x.dtype)
@@ -253,10 +253,11 @@ def grouped_linear(x: Operand, w: Weight, ids: Indices, bias: Operand | None = N
 
 @_quantized_op(
     *(_quantized_layer(format, "decode", 1) for format in QUANTIZABLE if FORMATS[format].activation_block),
-    *(_quantized_layer(format, "prompt", 128) for format in ("q4_0", "q8_0", "q4_k", "int8")),
+    _quantized_layer("int16", "decode", 1),
+    *(_quantized_layer(format, "prompt", 128) for format in ("q4_0", "q8_0", "q4_k", "int8", "int16")),
 )
 def qmatmul(x: Operand, w: Weight, *, out: Out = None) -> Array:
-    """x @ w.T for a `QuantizedWeight`, packed or not. With a GGML format or int8, x is quantised to 8 bits first."""
+    """x @ w.T for a `QuantizedWeight`, packed or not. With a GGML format, int8 or int16, x is quantised first."""
     if not (isinstance(w, (PackedWeight, QuantizedWeight)) and w.format):
         raise FuelTypeError(f"w is a {type(w).__name__} that is not quantised, expected a QuantizedWeight")
     return _apply(x, w, None, None, out)

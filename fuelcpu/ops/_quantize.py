@@ -12,11 +12,12 @@ from fuelcpu._core import scalars
 from fuelcpu._core.dtypes import FLOATS, Array, as_dtype
 from fuelcpu._core.errors import FuelTypeError, FuelValueError
 from fuelcpu._core.geometry import Shape
+from fuelcpu._core.native import lib
 from fuelcpu._core.weight_formats import QUANTIZABLE, Coding, WeightFormat, format_name
 from fuelcpu.ops import _reduce
 from fuelcpu.ops._elementwise import abs, cast, clamp, div, maximum, mul, neg
 from fuelcpu.ops._move import concat, select_along
-from fuelcpu.ops._packed import PackedWeight, Weight
+from fuelcpu.ops._packed import PackedWeight, Weight, encode
 from fuelcpu.ops._quantized import QuantizedWeight, checked_scale
 from fuelcpu.ops._registry import family
 from fuelcpu.ops._runner import Call, Planner, intake, run
@@ -29,13 +30,6 @@ _op = family("quantised", axes="")
 _LARGEST_F32 = np.finfo(np.float32).max
 _OVERFLOWING_SCALE = _LARGEST_F32 / 127
 """This quotient is rounded up, so 127 times it is infinite."""
-
-
-@Planner("w absmax")
-def _encode(w: Spec, *rest: Any) -> Call:
-    coding = rest[-1]
-    fields = {**coding.fields(), "dtype": w.tag()}
-    return Call(coding.kind.encode, fields, (w.shape[0], coding.row_bytes()), np.dtype(np.uint8))
 
 
 @Planner("w absmax")
@@ -72,10 +66,11 @@ def _as_floats(w: Array, kind: WeightFormat, scale: Any) -> QuantizedWeight:
     Sample(WEIGHT, "q4_k", axes="nk", format="q4_k"),
     Sample(WEIGHT, "nf4", axes="nk", keys="nf4_quantize", format="nf4"),
     Sample(WEIGHT, "int8", axes="nk", keys="int8_quantize", format="int8"),
+    Sample(WEIGHT, "int16", axes="nk", keys="int16_quantize", format="int16"),
     makes_weight=True,
 )
 def quantize(w: Operand, format: str, block_size: int = 64, scale: float | None = None) -> QuantizedWeight:
-    """Quantises a finite weight, `[n, k]` or `[experts, n, k]`, to a GGML format, or to "int8", "nf4" or "f8e4m3".
+    """Quantises a finite weight, `[n, k]` or `[experts, n, k]`, to a GGML format, "int16", "int8", "nf4" or "f8e4m3".
 
     `block_size` is NF4's. `scale` is fp8's: by default the smallest power of two at which nothing saturates.
     """
@@ -91,7 +86,8 @@ def quantize(w: Operand, format: str, block_size: int = 64, scale: float | None 
         return _as_floats(w, kind, scale)
     if scale is not None:
         raise FuelValueError(f"scale is {scale}, expected None, since {kind.name} has scales of its own")
-    coding = Coding(kind.name, w.shape, scalars.size("block_size", block_size) if kind.has_block_size else 0)
+    own_size = lib.FC_INT16_BLOCK if kind.name == "int16" else 0
+    coding = Coding(kind.name, w.shape, scalars.size("block_size", block_size) if kind.has_block_size else own_size)
     coding.row_bytes()
     extras = []
     if kind.has_block_size:
@@ -99,7 +95,7 @@ def quantize(w: Operand, format: str, block_size: int = 64, scale: float | None 
     elif kind.extras:
         scales = div(abs(_largest_magnitudes(w, 1)), 127) if w.size else np.zeros(len(w), np.float32)
         extras = [np.where(scales == _OVERFLOWING_SCALE, np.nextafter(_OVERFLOWING_SCALE, 0), scales)]
-    return QuantizedWeight._of(coding, run(_encode, (coding,), None, w, *extras), *extras)
+    return QuantizedWeight._of(coding, run(encode, (coding,), None, w, *extras), *extras)
 
 
 def decoded(coding: Coding, parts: Sequence[Any], shape: Shape, out: Any) -> Array:
@@ -116,6 +112,7 @@ def decoded(coding: Coding, parts: Sequence[Any], shape: Shape, out: Any) -> Arr
     Sample(WEIGHT, "q4_k", axes="nk:@", weight="q4_k"),
     Sample(WEIGHT, "nf4", axes="nk:@", keys="nf4_dequantize", weight="nf4"),
     Sample(WEIGHT, "int8", axes="nk:@", keys="int8_dequantize", weight="int8"),
+    Sample(WEIGHT, "int16", axes="nk:@", keys="int16_dequantize", weight="int16"),
 )
 def dequantize(w: Weight, *, out: Out = None) -> Array:
     """The f32 values of a `QuantizedWeight`, packed or not."""

@@ -210,7 +210,7 @@ class QuantizedWeight:
 
     @property
     def block_size(self) -> int | None:
-        """How many columns share an entry of `absmax`, and None for formats without one."""
+        """How many columns share an entry of `absmax`, or a scale of int16. None for other formats."""
         return self._coding.block_size or None
 
     @property

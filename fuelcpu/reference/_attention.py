@@ -78,7 +78,7 @@ def attention(
     return_lse: bool = False,
     *,
     sinks: Any = None,
-    may_round: bool = False,
+    precision: str | None = None,
 ) -> Any:
     scale, softcap = _scale_and_cap(q, scale, softcap)
     q, k, v = wide(q), wide(k), wide(v)

@@ -122,6 +122,14 @@ def decode_nf4(packed: Array, absmax: Array, block_size: int) -> Array:
     return np.asarray(NF4_VALUES[codes] * absmax.repeat(block_size).reshape(codes.shape))
 
 
+def _int16_rows(w: Any) -> Array:
+    """A block is its codes, padded to an even number, and then its f32 scale."""
+    width = 2 * w.block_size + 4
+    blocks = [w.data[:, at : at + width].copy() for at in range(0, w.data.shape[1], width)]
+    values = [x.view("<i2")[:, :-2] * x.view("<f4")[:, -1:].astype(np.float64) for x in blocks]
+    return np.concatenate([np.zeros((len(w.data), 0)), *values], 1)[:, : w.shape[-1]]
+
+
 def decode(w: Any) -> Array:
     """The float64 values of anything with the attributes of a `QuantizedWeight`."""
     return _decoded_rows(w).reshape(w.shape)
@@ -132,6 +140,8 @@ def _decoded_rows(w: Any) -> Array:
         return np.asarray(_scaled_rows(w))
     if w.format == "int8":
         return np.asarray(w.data.view(np.int8) * w.scales.astype(np.float64)[:, None])
+    if w.format == "int16":
+        return _int16_rows(w)
     if w.format == "f8e4m3":
         return np.asarray(_signed_e4m3(w.data) * w.scale)
     sizes = _FIELDS[w.format]

@@ -244,7 +244,7 @@ const real *stage_cache(const kv_head *h, const kv_cache *cache, range keys, rea
 
 // Keys as rows of bf16 words for the dot instruction, word_row() apart. It says whether they are ordinary.
 bool pair_keys(const kv_head *h, range keys, real *words);
-FC_INLINE int64_t word_row(int64_t head_dim) { return round_up(head_dim / 2, LANES); }
+FC_INLINE int64_t word_row(int64_t head_dim) { return round_up(head_dim / 2 + 1, LANES); } // with room for a scale
 
 // Values of f32 or bf16 as [key / 2][value_dim] words of bf16, where rounding pays. An odd last key is paired with
 // zeros.

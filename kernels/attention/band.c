@@ -136,9 +136,9 @@ hiding score_band(const band *b, const real *keys, range tile, score_tile out) {
     if (hides == HIDES_ALL) return hides;
     product p = band_product(b, b->q, keys, length_of(tile), out.scores, out.stride);
     if (out.key_row) p.a_row = out.key_row;
-    if (HAS_BF16_DOT && out.key_words) {
+    if (out.key_words) {
         p.a = out.key_words, p.a_row = word_row(p.depth), p.b = b->words;
-        p.columns = PANEL, p.depth /= 2, p.in_words = true;
+        p.columns = PANEL, p.depth /= 2, p.words = b->rounding;
     }
     p.queue = out.queue;
     multiply_cached(&p);

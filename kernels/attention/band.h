@@ -10,7 +10,8 @@ typedef struct {
     int64_t rows, columns; // `columns` is `rows` rounded up to whole vectors; the spare lanes repeat the last row
     range keys, common;    // that any row may see, and that all may
     real *q;               // in panels of [head_dim][PANEL]
-    real *words;           // if given, q's panel for the bf16 dot instruction
+    real *words;           // if given, q's panel in words of bf16 or int16
+    fc_rounding rounding;  // of those
     real late_scale;       // the part of the scale that the scores take, and q does not
     query queries[WIDEST_BAND];
     real slopes[WIDEST_BAND], maxima[WIDEST_BAND], sums[WIDEST_BAND];
@@ -34,6 +35,10 @@ typedef struct {
 #define score_band FC_NAME(score_band)
 #define weigh_band FC_NAME(weigh_band)
 #define weigh_band_in_words FC_NAME(weigh_band_in_words)
+#define code_queries FC_NAME(code_queries)
+#define code_keys FC_NAME(code_keys)
+#define code_values FC_NAME(code_values)
+#define code_band_weights FC_NAME(code_band_weights)
 
 // Fills all but the two addresses, and leaves the queries in `dense`, as [columns][head_dim], too.
 void open_band(band *b, const kv_head *h, range rows, bool scales_after, real *dense);
@@ -57,3 +62,13 @@ void weigh_band(band *b, const real *scores, real *weights, int64_t stride, int6
 
 // The same for rows of one panel, where rounding pays. Each two keys' weights make a row of bf16 words.
 void weigh_band_in_words(band *b, const real *scores, real *words, int64_t count, real *decay);
+
+// These are pair_queries, pair_keys and pair_values for int16. The last also gives each key's largest value, and says
+// whether all are finite. `room` is for values that it must widen first.
+void code_queries(band *b, const real *dense, real *rows);
+void code_keys(const kv_head *h, range keys, real *words);
+bool code_values(const kv_head *h, range tile, real *words, real *magnitudes, real *room);
+
+// Turns a panel of weights into one block of int16. If some of the `magnitudes` are not finite, it needs the `scores`,
+// which say what is hidden.
+void code_band_weights(real *weights, const real *magnitudes, int64_t count, const real *scores);

@@ -3,13 +3,15 @@
 // Scores of bf16 take the dot instruction, whose products are exact, and get their scale afterwards. The weights are
 // f32, so their product with the values cannot, unless the call lets all four factors be rounded.
 #include "kernels/attention/band.h"
+#include "kernels/matmul/int16.h"
 #include "kernels/matmul/pairs.h"
 #include "kernels/move/strided_copy.h"
 
+enum { FEWEST_INT16_ROWS = 48 }; // which repay the coding of keys and values
 enum { BANDS = QUERY_TILE / PANEL, TRANSPOSED_STRIDE = KEY_TILE + CACHE_LINE / REAL_BYTES };
 
 typedef struct {
-    _Alignas(CACHE_LINE) real scores[KEY_TILE * PANEL], weights[KEY_TILE * PANEL], mask[MASK_ITEMS];
+    _Alignas(CACHE_LINE) real scores[KEY_TILE * PANEL], weights[KEY_TILE * PANEL], mask[MASK_ITEMS], magnitudes[KEY_TILE];
     band bands[BANDS];
     const char *starts[2][KEY_TILE];
 } workspace;
@@ -73,17 +75,25 @@ static void attend(workspace *w, band *b, staged_tile *tile, real *result, fetch
     real decay[PANEL], *weights = may_leak ? w->weights : w->scores;
     product p = {NULL, weights, result, REAL_DTYPE, SUM_ADD, dv, b->columns, count};
     p.a_row = tile->left.row, p.a_step = tile->left.column, p.b_step = p.c_row = PANEL;
-    p.decay = decay, p.queue = queue, p.in_words = CAN_ROUND && tile->value_words;
-    if (p.in_words) {
+    p.decay = decay, p.queue = queue, p.words = tile->value_words ? b->rounding : FC_EXACT;
+    if (CAN_ROUND && p.words == FC_TO_BF16)
         weigh_band_in_words(b, w->scores, weights, count, decay);
-        p.a = tile->value_words + skipped / 2 * dv, p.columns = PANEL, p.depth = ceil_div(count, 2);
-    } else {
+    else
         weigh_band(b, w->scores, weights, PANEL, count, decay);
-        p.a = corner(tile->left, 0, skipped).data;
+    if (INT16_PAYS && p.words == FC_TO_INT16) {
+        for (int64_t column = b->columns; column < PANEL; column += LANES) {
+            store(decay + column, splat(0));
+            for (int64_t key = 0; key < count; key++) store(weights + key * PANEL + column, splat(0));
+        }
+        code_band_weights(weights, w->magnitudes + skipped, count, may_leak ? w->scores : NULL);
     }
-    if (!may_leak)
+    if (p.words)
+        p.a = tile->value_words + skipped / 2 * dv, p.columns = PANEL, p.depth = ceil_div(count, 2);
+    else
+        p.a = corner(tile->left, 0, skipped).data;
+    if (!may_leak || p.words == FC_TO_INT16)
         multiply_cached(&p);
-    else if (p.in_words)
+    else if (p.words)
         multiply_visible_words(&p, w->scores, count);
     else
         multiply_visible(&p, w->scores, false);
@@ -91,8 +101,19 @@ static void attend(workspace *w, band *b, staged_tile *tile, real *result, fetch
 
 int64_t bands_scratch(int64_t width) {
     int64_t rows = 2 * QUERY_TILE + 2 * KEY_TILE + TRANSPOSED_STRIDE;
-    const int64_t words = HAS_BF16_DOT ? (QUERY_TILE + KEY_TILE) * word_row(width) : 0;
+    const int64_t words = (QUERY_TILE + KEY_TILE) * word_row(width);
     return (int64_t)sizeof(workspace) + (rows * width + words) * REAL_BYTES + 6 * CACHE_LINE;
+}
+
+// The call's rounding, or a finer one, where that is faster.
+static fc_rounding rounding_for(const kv_head *h) {
+    const fc_attention_params *p = h->call->p;
+    if (!p->rounds || h->call->shrinks || p->head_dim % 2) return FC_EXACT;
+    // A band of under half a panel would waste what the dot gains.
+    if (h->rows <= PANEL / 2) return FC_EXACT;
+    if (p->rounds == FC_TO_BF16 && (p->kv_dtype == FC_F32 || p->kv_dtype == FC_BF16) && rounding_pays())
+        return FC_TO_BF16;
+    return INT16_PAYS && h->rows >= FEWEST_INT16_ROWS && p->head_dim <= FC_INT16_BLOCK ? FC_TO_INT16 : FC_EXACT;
 }
 
 void attend_in_bands(const kv_head *h, range rows, range keys, partial state, fetch_queue *queue, char *scratch) {
@@ -103,12 +124,10 @@ void attend_in_bands(const kv_head *h, range rows, range keys, partial state, fe
     real *k = carve(&scratch, KEY_TILE * row_bytes), *v = carve(&scratch, KEY_TILE * row_bytes);
     real *transposed = carve(&scratch, TRANSPOSED_STRIDE * row_bytes), *words = (real *)scratch;
     const fc_attention_params *p = h->call->p;
+    const bool rounds = rounding_for(h) == FC_TO_BF16, codes = INT16_PAYS && rounding_for(h) == FC_TO_INT16;
     const bool takes_dots =
-        HAS_BF16_DOT && p->dtype == FC_BF16 && p->kv_dtype == FC_BF16 && d % 2 == 0 && has_bf16_dot();
-    // A band of under half a panel would waste what the dot gains.
-    const bool rounds = p->rounds && !h->call->shrinks && (p->kv_dtype == FC_F32 || p->kv_dtype == FC_BF16) &&
-                        d % 2 == 0 && h->rows > PANEL / 2 && rounding_pays();
-    bool are_paired = takes_dots || rounds;
+        HAS_BF16_DOT && !codes && p->dtype == FC_BF16 && p->kv_dtype == FC_BF16 && d % 2 == 0 && has_bf16_dot();
+    bool are_paired = takes_dots || rounds || codes;
 
     memset(results, 0, (size_t)(bands * PANEL * row_bytes));
     for (int64_t at = 0; at < bands; at++) {
@@ -117,20 +136,28 @@ void attend_in_bands(const kv_head *h, range rows, range keys, partial state, fe
         open_band(&w->bands[at], h, (range){first, min_i64(first + PANEL, rows.end)}, takes_dots, k);
         if (!are_paired) continue;
         w->bands[at].words = words + (KEY_TILE + at * PANEL) * word_row(d);
-        pair_queries(&w->bands[at], rounds, k, words);
+        w->bands[at].rounding = codes ? FC_TO_INT16 : FC_TO_BF16;
+        if (codes)
+            code_queries(&w->bands[at], k, words);
+        else
+            pair_queries(&w->bands[at], rounds, k, words);
         are_paired = w->bands[at].words;
     }
     EACH_TILE (some, keys) {
-        staged_tile tile = {some, NULL, rounds ? NULL : stage_cache(h, &h->call->v, some, v), words};
+        staged_tile tile = {some, NULL, rounds || codes ? NULL : stage_cache(h, &h->call->v, some, v), words};
         const key_run run = run_from(h, &h->call->k, some.begin, some.end);
         const bool in_place = p->kv_dtype == REAL_DTYPE && run.count == length_of(some);
         tile.k_row = in_place ? run.stride : d;
-        if (!are_paired || !pair_keys(h, some, words))
+        if (codes)
+            code_keys(h, some, words);
+        else if (!are_paired || !pair_keys(h, some, words))
             tile.k = in_place ? run.first : stage_cache(h, &h->call->k, some, k);
         tile.left = (matrix){tile.v, REAL_DTYPE, false, 1, dv};
-        if (rounds) {
+        tile.value_words = rounds || codes ? transposed : NULL;
+        if (codes) {
+            tile.values = code_values(h, some, transposed, w->magnitudes, v) ? FINITE : NOT_FINITE;
+        } else if (rounds) {
             pair_values(h, some, transposed);
-            tile.value_words = transposed;
         } else if (bands > 2 && VECTOR_BYTES < 64) {
             transpose(REAL_BYTES, transposed, TRANSPOSED_STRIDE * REAL_BYTES, tile.v, dv * REAL_BYTES, length_of(some),
                       dv);

@@ -21,7 +21,8 @@ typedef struct {
     images weight;                   // with filters for images
     int64_t group_stride;            // of the weight
     const void *panels;              // if given, the filters packed as a matrix, in the order of their steps
-    bool ordinary, rounds;           // as in fc_conv_params
+    bool ordinary;                   // as in fc_conv_params
+    bool rounds, in_int16;           // the panels and x are rounded to bf16, or are coded in int16
     const real *bias;
     fc_activation activation;
 } convolution;

@@ -5,6 +5,7 @@
 #include "kernels/conv/conv.h"
 #include "kernels/convert.h"
 #include "kernels/matmul/block.h"
+#include "kernels/matmul/int16.h"
 #include "kernels/matmul/pairs.h"
 
 enum {
@@ -54,6 +55,28 @@ static void pack_filters(const void *context, int64_t begin, int64_t end, void *
     }
 }
 
+// Each pixel has scales of its own, so each tap is a product of its own.
+static void multiply_in_int16(const plan *job, const block *work) {
+    const convolution *conv = &job->conv;
+    const int64_t words = int16_words(conv->inputs, FC_INT16_FILTER_BLOCK), taps = work->k / conv->inputs;
+    for (int64_t column = 0; !FC_WIDE && column < work->columns; column += PANEL) {
+        panel_product p = {.c = work->sums + column, .rows = work->rows, .c_row = work->sums_row};
+        p.columns = min_i64(PANEL, work->columns - column), p.starts = work->gathers->starts;
+        for (int64_t tap = 0; tap < taps; tap++, p.adds = true) {
+            p.a = work->gathers->reals + job->steps.offsets[tap], p.b = corner(work->b, tap * words, column).data;
+            if (work->bias && tap == taps - 1) p.bias = work->bias + column;
+            multiply_blocks_of_int16(&p, &(int16_product){conv->inputs, FC_INT16_FILTER_BLOCK});
+        }
+    }
+}
+
+static void code_box(const plan *job, const patch *p, real *staged) {
+    const int64_t pixel = job->box.axes[WIDTH].place;
+    if (!FC_WIDE)
+        code_inputs(staged, pixel, (matrix){staged, FC_F32, false, pixel, 1}, p->images * job->box.image / pixel,
+                    job->conv.inputs, FC_INT16_FILTER_BLOCK);
+}
+
 // `work` has the patch's rows, and `sums` has room for them.
 static void convolve_columns(plan *job, block work, const patch *p, int64_t channel, real *sums) {
     const convolution *conv = &job->conv;
@@ -62,8 +85,11 @@ static void convolve_columns(plan *job, block work, const patch *p, int64_t chan
     work.sums = direct ? pixel_at(out, p->image, channel, p->first[HEIGHT], p->first[WIDTH]) : sums;
     work.sums_row = direct ? out->step[WIDTH] : padded_stride(work.columns);
     work.bias = conv->bias ? conv->bias + channel : NULL;
-    compute_by_panels(&work);
-    if (!all_finite(work.sums, work.columns)) job->suspect = true;
+    if (conv->in_int16)
+        multiply_in_int16(job, &work);
+    else
+        compute_by_panels(&work);
+    if (!conv->in_int16 && !all_finite(work.sums, work.columns)) job->suspect = true;
     for (int64_t row = 0; conv->activation && row < work.rows; row++) {
         real *at = work.sums + row * work.sums_row;
         activate_into(conv->activation, REAL_DTYPE, at, at, work.columns);
@@ -93,6 +119,7 @@ static void convolve_patches(const void *context, int64_t begin, int64_t end, vo
             g.reals = tap_at(w, p.image, group * conv->inputs, p.first[HEIGHT], p.first[WIDTH], 0, 0);
         else if (!work.rounds)
             stage_box(w, &job->box, &p, group * conv->inputs, conv->inputs, false, staged);
+        if (conv->in_int16) code_box(job, &p, staged);
 
         const int64_t width = COLUMNS * min_i64(MOST_PIXELS / work.rows, 4);
         const int64_t last = part_start(conv->outputs, job->parts, PANEL, part + 1);
@@ -124,7 +151,8 @@ static void choose_box(plan *job) {
     const images *x = &w->x;
     const int64_t inputs = job->conv.inputs, taps = step_count(&job->conv) / inputs;
     const patch all = {.count = {w->axes[HEIGHT].count, w->axes[WIDTH].count}};
-    job->in_place = x->dtype == REAL_DTYPE && !job->dots && x->channel == 1 && taps == 1 && !touches_padding(w, &all);
+    const bool in_words = job->dots || job->conv.in_int16;
+    job->in_place = x->dtype == REAL_DTYPE && !in_words && x->channel == 1 && taps == 1 && !touches_padding(w, &all);
     if (job->in_place) {
         job->box = (box){.image = x->image, .channel = 1};
         for (int axis = HEIGHT; axis <= WIDTH; axis++)
@@ -132,7 +160,7 @@ static void choose_box(plan *job) {
         return;
     }
     // In planes, a tile would touch another cache line at each step unless neighbouring taps share theirs.
-    const bool planar = x->step[WIDTH] == 1 && w->axes[WIDTH].taps > 1 && is_compact(&w->axes[WIDTH]) && !job->dots;
+    const bool planar = x->step[WIDTH] == 1 && w->axes[WIDTH].taps > 1 && is_compact(&w->axes[WIDTH]) && !in_words;
     job->box = lay_out_box(w, inputs, planar ? 0 : room_for(inputs));
 }
 
@@ -167,12 +195,14 @@ static fc_status convolve_part(const convolution *conv, int64_t tile_rows, const
                                                   (panels ? 0 : all_panels * PANEL * depth * REAL_BYTES));
     if (!memory) return FC_NO_MEMORY;
     list_gathering(&job, tile_rows, &memory);
+    const int64_t stored_depth =
+        conv->in_int16 ? depth / conv->inputs * int16_words(conv->inputs, FC_INT16_FILTER_BLOCK) : depth;
     job.filters = packed_matrix(panels ? panels : memory,
                                 job.dots ? FC_BF16
                                 : panels ? conv->weight.dtype
                                          : REAL_DTYPE,
-                                depth);
-    job.group_stride = round_up(conv->outputs, PANEL) * depth;
+                                stored_depth);
+    job.group_stride = round_up(conv->outputs, PANEL) * stored_depth;
     fc_status status = FC_OK;
     if (!panels && job.steps.in_order && patches <= 2) {
         job.filters = (matrix){conv->weight.data, conv->weight.dtype, false, 1, conv->weight.image};

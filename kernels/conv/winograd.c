@@ -5,6 +5,7 @@
 #include "kernels/activate.h"
 #include "kernels/conv/box.h"
 #include "kernels/matmul/block.h"
+#include "kernels/matmul/int16.h"
 #include "kernels/matmul/pairs.h"
 
 enum { FEWEST_CHANNELS = 16, FEWEST_TILES = 16, MOST_TILES = 56 };
@@ -41,7 +42,7 @@ static transformed place_points(const plan *job, int64_t channels, char *memory,
 // With no memory, it only measures.
 static workspace lay_out_workspace(const plan *job, char *memory) {
     workspace w = {0};
-    w.inputs = place_points(job, depth_of(job->conv), memory, &w.bytes);
+    w.inputs = place_points(job, job->conv->inputs >> job->conv->rounds, memory, &w.bytes);
     w.sums = place_points(job, job->width, memory, &w.bytes);
     w.staged = w.pixels =
         place(memory, &w.bytes, max_i64(job->box.items, 4 * job->most_tiles * job->width) * REAL_BYTES);
@@ -111,6 +112,11 @@ FC_NOINLINE void transform_inputs(const plan *job, const workspace *w, const pat
         transform_inputs_as(true, job, w, p, group);
     else
         transform_inputs_as(false, job, w, p, group);
+    for (int point = 0; !FC_WIDE && job->conv->in_int16 && point < POINTS; point++) {
+        real *tiles = w->inputs.items + point * w->inputs.point;
+        code_inputs(tiles, w->inputs.tile, (matrix){tiles, FC_F32, false, w->inputs.tile, 1}, pixels_of(p),
+                    job->conv->inputs, FC_INT16_FILTER_BLOCK);
+    }
 }
 
 static void multiply_points(const plan *job, const workspace *w, int64_t tiles, const real *filters, int64_t columns) {
@@ -125,6 +131,11 @@ static void multiply_points(const plan *job, const workspace *w, int64_t tiles, 
                                                             : (uintptr_t)(panel + inputs * PANEL);
             p.c = w->sums.items + point * w->sums.point + column;
             p.columns = round_up(min_i64(PANEL, columns - column), LANES);
+            if (!FC_WIDE && job->conv->in_int16) {
+                p.a = w->inputs.items + point * w->inputs.point, p.b = panel;
+                multiply_blocks_of_int16(&p, &(int16_product){job->conv->inputs, FC_INT16_FILTER_BLOCK});
+                continue;
+            }
             for (int64_t input = 0; input < inputs; input += DEPTH_BLOCK) {
                 p.a = w->inputs.items + point * w->inputs.point + input, p.b = panel + input * PANEL;
                 p.depth = min_i64(DEPTH_BLOCK, inputs - input), p.adds = input > 0;

@@ -2,6 +2,7 @@
 // save more, and err several times as much.
 #pragma once
 #include "kernels/conv/conv.h"
+#include "kernels/quantized/geometry.h"
 
 enum { POINTS = 16 };
 
@@ -9,7 +10,9 @@ enum { POINTS = 16 };
 #define transform_filters FC_NAME(transform_filters)
 
 // Of each point's product. Rounded channels go in pairs.
-FC_INLINE int64_t depth_of(const convolution *conv) { return conv->inputs >> conv->rounds; }
+FC_INLINE int64_t depth_of(const convolution *conv) {
+    return conv->in_int16 ? int16_words(conv->inputs, FC_INT16_FILTER_BLOCK) : conv->inputs >> conv->rounds;
+}
 
 // A panel of transformed filters is [point][input channel][PANEL].
 FC_INLINE int64_t panel_items(const convolution *conv) { return POINTS * depth_of(conv) * PANEL; }

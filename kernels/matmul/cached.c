@@ -1,5 +1,6 @@
 // The outer-product micro-kernel for short products whose operands are in the cache already, as attention's are.
 // There the general one's prefetches and set-up would be a tenth of all instructions.
+#include "kernels/matmul/int16.h"
 #include "kernels/matmul/pairs.h"
 
 enum { UNROLLED = 4 };
@@ -36,6 +37,13 @@ FC_INLINE void multiply_strips(step_kind kind, int height, bool transposed, cons
                 add_step(kind, height, rows, at + step * a_step, b + step * b_step, sums);
         }
         for (; b < end; b += b_step, at += a_step) add_step(kind, height, rows, at, b, sums);
+        UNROLL
+        for (int row = 0; row < height; row++) {
+            if (!is_block(kind)) break;
+            UNROLL
+            for (int v = 0; v < PANEL_VECTORS; v++)
+                sums[row][v] = block_sum(sums[row][v]) * (load(b + v * LANES) * (transposed ? 1 : rows[row][at]));
+        }
         if (p->mode == SUM_ADD) {
             UNROLL
             for (int v = 0; v < PANEL_VECTORS; v++) {
@@ -56,7 +64,7 @@ FC_INLINE void multiply_strips(step_kind kind, int height, bool transposed, cons
 // Takes that many strips off the top of the product.
 FC_INLINE void take_strips(step_kind kind, int height, product *p, int64_t strips) {
     for (int64_t panel = 0; strips && panel < p->columns / PANEL; panel++) {
-        if (p->a_step == 1 && p->b_step == PANEL)
+        if (p->a_step == 1 && p->b_step == PANEL && !(is_block(kind) && p->a_row == 1))
             multiply_strips(kind, height, false, p, strips, panel);
         else
             multiply_strips(kind, height, true, p, strips, panel);
@@ -72,16 +80,25 @@ FC_INLINE int64_t tall_strips(int64_t rows) {
     return max_i64(rows / TILE_ROWS - (left && left < 4), 0);
 }
 
-FC_NOINLINE void multiply_words(product p) {
-    take_strips(BF16_WORDS, TILE_ROWS, &p, tall_strips(p.rows));
-    take_strips(BF16_WORDS, 4, &p, p.rows / 4);
-    take_strips(BF16_WORDS, 1, &p, p.rows);
+FC_INLINE void multiply_words(step_kind kind, product p) {
+    take_strips(kind, TILE_ROWS, &p, tall_strips(p.rows));
+    take_strips(kind, 4, &p, p.rows / 4);
+    take_strips(kind, 1, &p, p.rows);
+}
+
+FC_NOINLINE void multiply_any_words(const product *p) {
+    if (HAS_BF16_DOT && p->words == FC_TO_BF16)
+        multiply_words(BF16_WORDS, *p);
+    else if (INT16_PAYS && int16_kind() == VNNI_BLOCK)
+        multiply_words(VNNI_BLOCK, *p);
+    else if (INT16_PAYS)
+        multiply_words(I16_BLOCK, *p);
 }
 
 void multiply_cached(const product *given) {
     product p = *given;
-    if (HAS_BF16_DOT && !FC_WIDE && p.in_words) {
-        multiply_words(p);
+    if (!FC_WIDE && p.words) {
+        multiply_any_words(given);
         return;
     }
     if (p.columns % PANEL == 0) {

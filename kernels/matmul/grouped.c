@@ -39,6 +39,8 @@ static fc_status multiply_rows(const fc_frame *frame, int64_t expert, void *x, v
                     bytes[] = {input, weight, extra, {0}, bias, {0}, result};
     const fc_qmatmul_params coded = {p->format, p->block_size, p->packed,     p->n,
                                      p->k,      p->dtype,      p->bias_dtype, .m = rows};
+    const fc_buffer pairs[] = {input, weight, bias, {0}, result};
+    if (p->product == FC_BY_INT16_MATMUL) return FC_NAME(int16_matmul)(&(fc_frame){pairs, 5, &coded, frame->error});
     if (p->product == FC_BY_QMATMUL) return FC_NAME(qmatmul)(&(fc_frame){blocks, 4, &coded, frame->error});
     if (p->product == FC_BY_NF4_MATMUL) return FC_NAME(nf4_matmul)(&(fc_frame){scaled, 5, &coded, frame->error});
     if (p->product == FC_BY_INT8_MATMUL) return FC_NAME(int8_matmul)(&(fc_frame){bytes, 7, &coded, frame->error});

@@ -27,7 +27,9 @@ typedef struct {
     int64_t fetch_panel;
     const int64_t *b_rows; // for multiply_dots: where each row of b starts, if they are not evenly spaced
     // For multiply_cached.
-    bool in_words; // a step is a word of two bf16, and the panels are whole
+    // Unless it is exact, a step is a word of two bf16 or int16, and the panels are whole. Blocks of int16 are followed
+    // by their scales, of which an a whose rows are not dense has none.
+    fc_rounding words;
     fetch_queue *queue;
 } product;
 

@@ -14,6 +14,9 @@ typedef enum {
     F8_STEPS, // with no NaN
     // A 32-bit word of each operand holds two or four steps, which one instruction multiplies.
     BF16_WORDS,
+    // One block of each operand, as int16.h has it. Its sums are scaled by the word that follows.
+    I16_BLOCK,
+    VNNI_BLOCK,
     I16_WORDS,
     I8_WORDS, // where HAS_MIXED_BYTE_DOT, a's bytes are unsigned in this kind, and signed in the next
     U8_WORDS,
@@ -22,6 +25,8 @@ typedef enum {
 } step_kind;
 
 FC_INLINE bool is_paired(fc_dtype dtype) { return !FC_WIDE && (dtype == FC_BF16 || dtype == FC_F8E4M3); }
+
+FC_INLINE bool is_block(step_kind kind) { return kind == I16_BLOCK || kind == VNNI_BLOCK; }
 
 FC_INLINE step_kind widened_kind(fc_dtype dtype) {
     return dtype == FC_F16 ? F16_STEPS : dtype == FC_BF16 ? BF16_STEPS : dtype == FC_F8E4M3 ? F8_STEPS : REAL_STEPS;
@@ -70,6 +75,7 @@ FC_INLINE vreal add_step_product(step_kind kind, vreal sums, vreal a, vreal b) {
     if (kind == BF16_WORDS) return dot_bf16(sums, (vi32)a, (vi32)b);
 #endif
 #if HAS_MIXED_BYTE_DOT
+    if (kind == VNNI_BLOCK) return (vreal)fused_dot_i16((vi32)sums, (vi32)a, (vi32)b);
     if (kind == I8_WORDS) return (vreal)dot_u8_i8((vi32)sums, (vi32)a, (vi32)b);
     if (kind == U8_WORDS) return (vreal)dot_u8_i8((vi32)sums, (vi32)b, (vi32)a);
 #elif HAS_BYTE_DOT
@@ -77,10 +83,12 @@ FC_INLINE vreal add_step_product(step_kind kind, vreal sums, vreal a, vreal b) {
     if (kind == U8_WORDS) return (vreal)dot_u8((vi32)sums, (vi32)a, (vi32)b);
 #endif
     if (kind == SMALL_U8_WORDS) return (vreal)dot_small_bytes((vi32)sums, (vi32)b, (vi32)a);
-    if (kind == I16_WORDS) return (vreal)dot_i16((vi32)sums, (vi32)a, (vi32)b);
+    if (kind == I16_WORDS || kind == I16_BLOCK) return (vreal)dot_i16((vi32)sums, (vi32)a, (vi32)b);
 #endif
     return add_product(sums, a, b);
 }
+
+FC_INLINE vreal block_sum(vreal sums) { return __builtin_convertvector((vint)sums, vreal); }
 
 FC_INLINE vreal add_sums(step_kind kind, vreal a, vreal b) {
     return kind >= I16_WORDS ? (vreal)((vbits)a + (vbits)b) : a + b;

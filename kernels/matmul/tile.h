@@ -81,9 +81,24 @@ FC_INLINE void fetch_round(tile_shape shape, const char *fetch, int64_t bytes, i
         for (int v = 0, at = 0; v < shape.vectors; v++, at += LANES) statement;                                        \
     }
 
+// `b` has come to the scales.
+FC_INLINE void scale_block(tile_shape shape, const panel_product *p, const real *const *rows, const char *b,
+                           int64_t live, const real *c, int64_t c_row, vreal sums[][MOST_VECTORS]) {
+    const int64_t depth = p->depth, b_panel = p->b_panel;
+#define SCALE                                                                                                          \
+    (splat(rows[row][depth]) * load_step(REAL_STEPS, b + v / PANEL_VECTORS * b_panel, 0, v % PANEL_VECTORS))
+    if (p->adds) {
+        EACH_SUM(sums[row][v] = mul_add(block_sum(sums[row][v]), SCALE, load(c + row * c_row + at)));
+    } else {
+        EACH_SUM(sums[row][v] = block_sum(sums[row][v]) * SCALE);
+    }
+#undef SCALE
+}
+
 FC_INLINE void finish_tile(tile_shape shape, const panel_product *p, int64_t first, int64_t live, real *c,
                            int64_t c_row, vreal sums[][MOST_VECTORS]) {
-    if (p->adds) EACH_SUM(sums[row][v] = add_sums(shape.kind, load(c + row * c_row + at), sums[row][v]));
+    if (p->adds && !is_block(shape.kind))
+        EACH_SUM(sums[row][v] = add_sums(shape.kind, load(c + row * c_row + at), sums[row][v]));
     const bool is_scaled = (shape.kind == I8_WORDS || shape.kind == U8_WORDS) && p->row_scales;
     if (shape.kind < I16_WORDS || is_scaled) {
 #if !FC_WIDE
@@ -111,7 +126,7 @@ FC_INLINE void multiply_tile(tile_shape shape, const panel_product *p, int64_t f
     UNROLL
     for (int row = 0; row < shape.height; row++) {
         const int64_t index = first + min_i64(row, live - 1);
-        rows[row] = p->a + (shape.gathers ? p->starts[index] : index * p->a_row);
+        rows[row] = p->a + (shape.gathers || (is_block(shape.kind) && p->starts) ? p->starts[index] : index * p->a_row);
         __asm__("" : "+r"(rows[row])); // or gcc gives each offset a register of its own
         UNROLL
         for (int v = 0; v < shape.vectors; v++) sums[row][v] = splat(0);
@@ -149,6 +164,7 @@ FC_INLINE void multiply_tile(tile_shape shape, const panel_product *p, int64_t f
     for (; at < p->depth; at++, b += bytes)
         multiply_step(shape, rows, shape.gathers ? offsets[at] : at, b, b_panel, LONE, sums);
 
+    if (is_block(shape.kind)) scale_block(shape, p, rows, b, live, c, c_row, sums);
     finish_tile(shape, p, first, live, c, c_row, sums);
 }
 

@@ -45,21 +45,21 @@ void pass_strips(const panel_product *p, tile_function *const by_height[TILE_ROW
     DEFINE_TILE(name##_6, true, kind, 6, PANEL_VECTORS, gathers)                                                       \
     static tile_function *const name[] = {name##_2, name##_2, name##_4, name##_4, name##_5, name##_6};
 
-#define DEFINE_NARROW(name, vectors, gathers)                                                                          \
-    DEFINE_TILE(name##_6, false, REAL_STEPS, 6, vectors, gathers)                                                      \
+#define DEFINE_NARROW(name, kind, vectors, gathers)                                                                          \
+    DEFINE_TILE(name##_6, false, kind, 6, vectors, gathers)                                                      \
     static tile_function *const name[] = {name##_6, name##_6, name##_6, name##_6, name##_6, name##_6};
 
 // These are indexed by the number of vectors, from 1.
 #if VECTOR_REGISTERS == 16
 #define DEFINE_WIDTHS(name, gathers)                                                                                   \
-    DEFINE_NARROW(name##_one, 1, gathers)                                                                              \
+    DEFINE_NARROW(name##_one, REAL_STEPS, 1, gathers)                                                                              \
     DEFINE_WHOLE(name##_two, REAL_STEPS, gathers)                                                                      \
     static tile_function *const *const name[] = {name##_one, name##_two};
 #else
 #define DEFINE_WIDTHS(name, gathers)                                                                                   \
-    DEFINE_NARROW(name##_one, 1, gathers)                                                                              \
-    DEFINE_NARROW(name##_two, 2, gathers)                                                                              \
-    DEFINE_NARROW(name##_three, 3, gathers)                                                                            \
+    DEFINE_NARROW(name##_one, REAL_STEPS, 1, gathers)                                                                              \
+    DEFINE_NARROW(name##_two, REAL_STEPS, 2, gathers)                                                                              \
+    DEFINE_NARROW(name##_three, REAL_STEPS, 3, gathers)                                                                            \
     DEFINE_WHOLE(name##_four, REAL_STEPS, gathers)                                                                     \
     static tile_function *const *const name[] = {name##_one, name##_two, name##_three, name##_four};
 #endif
@@ -68,6 +68,12 @@ DEFINE_WIDTHS(dense, false)
 DEFINE_WIDTHS(gathered, true)
 #if !FC_WIDE
 DEFINE_WHOLE(i16_words, I16_WORDS, false)
+DEFINE_WHOLE(i16_block, I16_BLOCK, false)
+DEFINE_NARROW(half_i16_block, I16_BLOCK, PANEL_VECTORS / 2, false)
+#if HAS_MIXED_BYTE_DOT
+DEFINE_WHOLE(vnni_block, VNNI_BLOCK, false)
+DEFINE_NARROW(half_vnni_block, VNNI_BLOCK, PANEL_VECTORS / 2, false)
+#endif
 #if HAS_MIXED_BYTE_DOT || !HAS_BYTE_DOT
 DEFINE_WHOLE(small_u8_words, SMALL_U8_WORDS, false)
 #endif
@@ -93,9 +99,16 @@ void multiply_panel(const panel_product *p) {
         return;
     }
 #endif
+#if !FC_WIDE
+    const bool is_half = 2 * vectors <= PANEL_VECTORS;
+#endif
     switch (p->kind) {
 #if !FC_WIDE
     case I16_WORDS: pass_strips(p, i16_words, PANEL); break;
+    case I16_BLOCK: pass_strips(p, is_half ? half_i16_block : i16_block, PANEL >> is_half); break;
+#if HAS_MIXED_BYTE_DOT
+    case VNNI_BLOCK: pass_strips(p, is_half ? half_vnni_block : vnni_block, PANEL >> is_half); break;
+#endif
 #if HAS_MIXED_BYTE_DOT || !HAS_BYTE_DOT
     case SMALL_U8_WORDS: pass_strips(p, small_u8_words, PANEL); break;
 #endif

@@ -45,7 +45,7 @@ typedef struct {
     int64_t rows, columns, depth, a_row, c_row; // `depth` counts words if the kind has them
     bool adds;
     fetching fetch;
-    const int64_t *starts, *offsets; // if given, a's element is at starts[i] + offsets[p]
+    const int64_t *starts, *offsets; // if given, a's element is at starts[i] + offsets[p]; blocks take no offsets
     int64_t b_panel;                 // in bytes
     // These finish the sums while they are in registers. They need whole panels.
     const row_scaling *row_scales; // with these, sums of bytes become floats before the bias

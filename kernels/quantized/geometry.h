@@ -96,3 +96,8 @@ FC_INLINE int codes_in_a_byte(fc_scaled_format format) { return format >= FC_AFF
 FC_INLINE int floats_in_a_block(fc_scaled_format format) {
     return format == FC_AFFINE4 || format == FC_AFFINE8 ? 2 : 1;
 }
+
+// The 32-bit words of a row of int16 blocks, as kernels/matmul/int16.h describes them.
+FC_INLINE int64_t int16_words(int64_t k, int64_t block_size) {
+    return k / 2 + k % 2 + k / block_size + (k % block_size > 0);
+}

@@ -48,12 +48,13 @@ static real quantize_input(const fc_frame *frame, const slab *s, int64_t row, in
     return quantize_row(FC_F32, codes, s->floats, p->k, next);
 }
 
-static void quantize_slab(const byte_product *job, const slab *s, int64_t first) {
+static void quantize_slab(const coded_product *job, const slab *s, int64_t first) {
     for (int64_t row = 0; row < s->rows; row++) {
         const real scale = quantize_input(job->frame, s, first + row, (int8_t *)(s->words + row * job->word_row));
         for (int64_t run = 0; run <= job->k / RUN; run++)
             s->scales[run * s->rows + row] = (row_scaling){0, scale < 1 ? scale : 1, scale < 1 ? 1 : scale};
     }
+    scan_slab(job, s);
 }
 
 // Turns a run's integers into floats, in the block's sums. The last run gets the scales and the bias.
@@ -78,7 +79,7 @@ FC_NOINLINE void settle_run(const slab *s, const block *work, int64_t run, const
     }
 }
 
-static void compute_columns(const byte_product *job, const slab *s, int64_t row, int64_t column, int64_t columns) {
+static void compute_columns(const coded_product *job, const slab *s, int64_t row, int64_t column, int64_t columns) {
     const fc_int8_matmul_params *p = job->frame->params;
     _Alignas(CACHE_LINE) real scales[FINISHED_COLUMNS] = {0}, bias[FINISHED_COLUMNS];
     block work = {.a.dtype = p->dtype, .rows = s->rows, .columns = columns, .k = p->k, .activation = p->activation};
@@ -112,7 +113,7 @@ static void compute_columns(const byte_product *job, const slab *s, int64_t row,
 
 fc_status FC_NAME(int8_matmul)(const fc_frame *frame) {
     const fc_int8_matmul_params *p = frame->params;
-    return multiply_bytes((byte_product){frame, operand(frame, CODES), p->packed, p->m, p->n, p->k,
+    return multiply_bytes((coded_product){frame, operand(frame, CODES), p->packed, p->m, p->n, p->k,
                                          .stage = quantize_slab, .compute = compute_columns,
                                          .floats = operand(frame, BALANCE) ? p->k : 0});
 }

@@ -53,7 +53,7 @@ static int32_t recentre(int8_t *codes, int64_t k, int32_t zero) {
 }
 
 // Each row gets its d, and its sum of (x' + d).
-static void stage_codes_of_x(const byte_product *job, const slab *s, int64_t first) {
+static void stage_codes_of_x(const coded_product *job, const slab *s, int64_t first) {
     const fc_frame *frame = job->frame;
     const real *scale = operand(frame, X_SCALE);
     const int32_t zero = signed_zero(frame);
@@ -73,6 +73,7 @@ static void stage_codes_of_x(const byte_product *job, const slab *s, int64_t fir
         s->totals[row] = operand(frame, W_ZERO) ? sum_codes(words, ceil_div(k, 4)) + s->shifts[row] * (int)k : 0;
         s->scales[row] = (row_scaling){0};
     }
+    scan_slab(job, s);
 }
 
 // Some columns of an optional vector of words, or else `absent`.
@@ -81,7 +82,7 @@ static void take_columns(vu32 *to, const fc_frame *frame, int slot, int64_t colu
     if (operand(frame, slot)) memcpy(to, (real *)operand(frame, slot) + column, (size_t)columns * 4);
 }
 
-static void compute_columns(const byte_product *job, const slab *s, int64_t first, int64_t column, int64_t columns) {
+static void compute_columns(const coded_product *job, const slab *s, int64_t first, int64_t column, int64_t columns) {
     enum { VECTORS = FINISHED_COLUMNS / LANES };
     const fc_frame *frame = job->frame;
     for (int64_t at = 0, width; at < columns; at += width) {
@@ -122,6 +123,6 @@ static void compute_columns(const byte_product *job, const slab *s, int64_t firs
 
 fc_status FC_NAME(integer_product)(const fc_frame *frame) {
     const fc_integer_product_params *p = frame->params;
-    return multiply_bytes((byte_product){frame, operand(frame, CODES), p->packed, p->m, p->n, p->k,
+    return multiply_bytes((coded_product){frame, operand(frame, CODES), p->packed, p->m, p->n, p->k,
                                          .stage = stage_codes_of_x, .compute = compute_columns, .extra_rows = 1});
 }

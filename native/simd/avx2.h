@@ -93,6 +93,15 @@ FC_INLINE vi32 dot_u8_i8(vi32 sums, vi32 a, vi32 b) {
 #endif
 }
 
+FC_INLINE vi32 fused_dot_i16(vi32 sums, vi32 a, vi32 b) {
+#ifdef FC_EMULATE_AVX512
+    return dot_i16(sums, a, b);
+#else
+    __asm__ volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+    return sums;
+#endif
+}
+
 FC_INLINE vi32 dot_byte_pairs(vi32 sums, vi32 a, vi32 b) {
     vi32 products;
     __asm__("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(a), "x"(b));

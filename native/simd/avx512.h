@@ -65,7 +65,7 @@ FC_INLINE void store_u32_as_u8(void *address, vu32 x) { _mm_storeu_si128(address
 
 FC_INLINE vi32 dot_i16(vi32 sums, vi32 a, vi32 b) { return sums + (vi32)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 
-// These two are extensions, which callers must look up in fc_enabled_features(). As assembly they need no compiler
+// These three are extensions, which callers must look up in fc_enabled_features(). As assembly they need no compiler
 // flag, so the compiler can never use them on its own.
 #ifdef FC_EMULATE_AVX512
 #define EXTENSION(instruction, sums, a, b)                                                                             \
@@ -76,6 +76,11 @@ FC_INLINE vi32 dot_i16(vi32 sums, vi32 a, vi32 b) { return sums + (vi32)_mm512_m
 
 FC_INLINE vi32 dot_u8_i8(vi32 sums, vi32 a, vi32 b) {
     EXTENSION(vpdpbusd, sums, a, b);
+    return sums;
+}
+
+FC_INLINE vi32 fused_dot_i16(vi32 sums, vi32 a, vi32 b) {
+    EXTENSION(vpdpwssd, sums, a, b);
     return sums;
 }
 

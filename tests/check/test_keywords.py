@@ -45,10 +45,10 @@ def test_attention_may_round_but_not_err(options, dtype):
     new = Inputs(dtype)
     q, k, v = new(2, 4, 80, 64), new(2, 2, 100, 64), new(2, 2, 100, 64)
 
-    def verdict(got, may_round):
-        return check.compare("attention", got, q, k, v, **options, may_round=may_round).verdict
+    def verdict(got, precision):
+        return check.compare("attention", got, q, k, v, **options, precision=precision).verdict
 
-    assert verdict(ops.attention(q, k, v, **options, may_round=True), True) == "pass"
+    assert verdict(ops.attention(q, k, v, **options, precision="bf16"), True) == "pass"
     assert verdict(ops.attention(q, k, v, 0.15, **options), True) == "fail"
     rounded = ops.attention(*(ops.cast(ops.cast(x, "bf16"), dtype) for x in (q, k, v)), **options)
     assert (verdict(rounded, True), verdict(rounded, False)) == ("pass", "fail" if dtype == "f32" else "pass")
@@ -58,7 +58,7 @@ def test_attention_may_round_but_not_err(options, dtype):
 def test_a_function_may_use_them(dtype):
     def block(x, w, residual):
         y = ops.linear(x, w, None, "relu", residual=residual)
-        return ops.max_pool2d(ops.attention(y, x, x, may_round=True), 2, channels_last=True)
+        return ops.max_pool2d(ops.attention(y, x, x, precision="bf16"), 2, channels_last=True)
 
     new = Inputs(dtype)
     x, w, residual = new(1, 2, 40, 32), to_dtype(new(32, 32) / 6, dtype), new(1, 2, 40, 32)

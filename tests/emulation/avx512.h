@@ -51,6 +51,7 @@ EMULATED __m512 emulated_cvtph_ps(__m256i codes) {
     return v.f32;
 }
 
+#define emulated_vpdpwssd simde_mm512_dpwssd_epi32
 #define emulated_vpdpbusd simde_mm512_dpbusd_epi32
 
 EMULATED __m512 without_subnormals(words16 bits) {

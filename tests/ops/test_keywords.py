@@ -96,7 +96,7 @@ def test_attention_may_round_with_any_option(options, dtype, isa):
     for at, length in enumerate(np.broadcast_to(options.get("k_len", 140), 2)):
         k[at, :, length:] = v[at, :, length:] = np.nan
     for more in ({}, {"alibi_slopes": np.abs(new(4)), "mask": new(75, 140)}):
-        every = options | more | {"return_lse": True, "may_round": True}
+        every = options | more | {"return_lse": True, "precision": "bf16"}
         (got, lse), (expected, expected_lse) = ops.attention(q, k, v, **every), reference.attention(q, k, v, **every)
         assert np.linalg.norm(wide(got) - expected) < 5e-3 * np.linalg.norm(expected)
         np.testing.assert_allclose(lse, expected_lse, atol=0.02)

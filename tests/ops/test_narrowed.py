@@ -7,7 +7,7 @@ import pytest
 
 import fuelcpu
 from fuelcpu import FuelError, ops, reference
-from fuelcpu._core.runtime import rounding_pays
+from fuelcpu._core.runtime import int16_pays, rounding_pays
 from fuelcpu.ops._packed import pack_for_rotation, pack_for_rounding
 from tests.harness import FLOATS, Inputs, assert_close, assert_same_bits, guarded, poisoned, to_dtype, wide
 
@@ -138,25 +138,28 @@ def test_attention_that_rounds(queries, keys, d, dv, dtype, every_level):
         options = {"scale": None, "causal": causal, "align": "top_left", "mask": mask}
         expected, exact = reference.attention(q, k, v, **options), ops.attention(q, k, v, **options)
         assert_close(exact, expected, slack=32)
-        got = on_any_threads(ops.attention, q, k, v, **options, may_round=True, like=exact)
+        got = on_any_threads(ops.attention, q, k, v, **options, precision="bf16", like=exact)
         if rounding_pays() and dtype != "f16" and queries > 16:
             assert np.abs(wide(got) - expected).max() < 0.04
             assert distance(got, expected) < 5e-3
             assert got.tobytes() != exact.tobytes()
+        elif int16_pays() and queries > 16:
+            assert_same_bits(got, ops.attention(q, k, v, **options, precision="int16"))
         else:
             assert_same_bits(got, exact)
 
 
 @pytest.mark.parametrize("spoiled", [1, 2], ids=["key", "value"])
 @pytest.mark.parametrize("hidden", [slice(0, 7), slice(101, None)])
-def test_rounding_leaks_no_hidden_nan(spoiled, hidden, every_level):
+@pytest.mark.parametrize("precision", ["bf16", "int16"])
+def test_rounding_leaks_no_hidden_nan(precision, spoiled, hidden, every_level):
     new = Inputs("f32")
     operands, mask = [new(1, 1, 140, 16) for _ in range(3)], np.ones((140, 140), bool)
     mask[:70, hidden] = False
-    clean = ops.attention(*operands, mask=mask, may_round=True)
+    clean = ops.attention(*operands, mask=mask, precision=precision)
     assert distance(clean, reference.attention(*operands, mask=mask)) < 5e-3
     operands[spoiled][:, :, hidden] = np.nan
-    got = ops.attention(*operands, mask=mask, may_round=True)
+    got = ops.attention(*operands, mask=mask, precision=precision)
     assert_same_bits(got[:, :, :70], clean[:, :, :70])
     assert np.isnan(got[:, :, 70:]).all()
 

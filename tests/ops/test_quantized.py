@@ -9,7 +9,7 @@ from fuelcpu._core.weight_formats import QUANTIZABLE
 from tests.harness import Inputs, assert_close, assert_same_bits, guarded, poisoned, replayed, wide
 from tests.weights import BLOCKS, SCALED, random_weight, scaled_weight
 
-FORMATS = [*BLOCKS, *SCALED, "int8", "nf4", "f8e4m3"]
+FORMATS = [*BLOCKS, *SCALED, "int16", "int8", "nf4", "f8e4m3"]
 each_format, each_block_format = pytest.mark.parametrize("format", FORMATS), pytest.mark.parametrize("format", BLOCKS)
 each_made_format = pytest.mark.parametrize("format", QUANTIZABLE)
 
@@ -53,7 +53,7 @@ def test_products_of_every_shape(format, every_level):
         w, x = fenced(random_weight(format, n, k)), exactly_coded(rng, m, k, k if format == "int8" else 32)
         for weight in (w, ops.pack(w)):
             got = ops.qmatmul(guarded(x), weight, out=guarded(poisoned(np.empty((m, n), np.float32)), writable=True))
-            assert_close(got, reference.qmatmul(x, w), slack=128)
+            assert_close(got, reference.qmatmul(x, w), slack=1 << 14 if format == "int16" else 128)
 
 
 @each_made_format
@@ -65,7 +65,7 @@ def test_a_layer_is_within_a_percent_and_keeps_a_rows_bits(format, dtype, every_
     whole = ops.linear(x, packed, bias, "silu")
     assert whole.dtype == x.dtype
     assert relative_error(whole, reference.linear(x, w, bias, "silu")) < (
-        0.01 if format in (*BLOCKS, "int8") or dtype != "f32" else 1e-6
+        0.01 if format in (*BLOCKS, "int8", "int16") or dtype != "f32" else 1e-6
     )
     for threads, rows in [(1, 1), (2, 2), (3, 3), (6, 7), (3, 70), (1, 530), (5, 530)]:
         fuelcpu.set_num_threads(threads)
@@ -259,7 +259,7 @@ def test_packing_grows_a_weight_by_under_15_percent(format, isa):
 # The RMS error on unit Gaussian weights. bench/quantizers.py compares it with ggml's own.
 ERRORS = {"q4_0": 0.088, "q4_1": 0.08, "q5_0": 0.044, "q5_1": 0.039, "q8_0": 0.0055, "q8_1": 0.0055, "q2_k": 0.3,
           "q3_k": 0.153, "q4_k": 0.073, "q5_k": 0.037, "q6_k": 0.018, "nf4": 0.094, "f8e4m3": 0.028,
-          "int8": 0.008, "iq4_nl": 0.078, "iq4_xs": 0.078, "mxfp4": 0.118}  # fmt: skip
+          "int16": 1e-4, "int8": 0.008, "iq4_nl": 0.078, "iq4_xs": 0.078, "mxfp4": 0.118}  # fmt: skip
 
 
 @pytest.mark.emulated

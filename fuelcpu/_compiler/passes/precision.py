@@ -153,6 +153,6 @@ def pack_weights(graph: Graph, formats: Formats) -> None:
 
 
 def narrow_attention(graph: Graph, precision: str | None) -> None:
-    for at, node in enumerate(graph.nodes if precision == "bf16" else ()):
+    for at, node in enumerate(graph.nodes if precision else ()):
         if node.op.name == "attention":
-            graph.nodes[at] = changed(node, may_round=True)
+            graph.nodes[at] = changed(node, precision="int16" if precision == "int16" else "bf16")

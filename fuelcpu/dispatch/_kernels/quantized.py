@@ -1,4 +1,4 @@
-"""GGML, int8 and NF4 weights."""
+"""GGML, int8, int16 and NF4 weights."""
 
 from functools import partial
 from typing import Annotated
@@ -6,6 +6,7 @@ from typing import Annotated
 from fuelcpu._core import routines
 from fuelcpu._core.dtypes import ITEM_BYTES, NARROW_FLOATS, QUANTIZED_INPUTS
 from fuelcpu._core.geometry import Fields
+from fuelcpu._core.native import lib
 from fuelcpu._core.weight_formats import GGML_FORMATS, format_name
 from fuelcpu.dispatch._kernels.entry import Flag, Operands, Size, kernel, keys
 from fuelcpu.dispatch._kernels.matmul import product_flops
@@ -75,6 +76,20 @@ def _convert_int8(call: Operands, n: Size, k: Size) -> Fields:
 @_conversion("int8_rows", routines.INT8_ROWS, "packed indices out", keys("T u32 T", ["i8"]), max_ulp=0)
 def _int8_rows(call: Operands, n: Size, k: Size, n_indices: Size) -> Fields:
     return {"n": n, "k": k, "index_dtype": "u32", "indices": n_indices}
+
+
+@_product(
+    "int16_matmul", routines.INT16_MATMUL, "activations blocks out", keys("T u8 T", QUANTIZED_INPUTS), name=None,
+    notes="each block of activations is quantised to 16 bits, which costs about 0.01% in norm",
+)  # fmt: skip
+def _int16_matmul(call: Operands, m: Size, n: Size, k: Size, *, packed: Flag = False) -> Fields:
+    return _convert_int16(call, n, k) | {"bias_dtype": call.dtype, "m": m, "packed": packed}
+
+
+@_conversion("int16_dequantize", routines.INT16_DEQUANTIZE, "blocks out", keys("u8 T", ["f32"]), max_ulp=0.5)
+@_conversion("int16_quantize", routines.INT16_QUANTIZE, "w out", keys("T u8", _SOURCES))
+def _convert_int16(call: Operands, n: Size, k: Size) -> Fields:
+    return {"dtype": call.dtypes[0], "n": n, "k": k, "block_size": lib.FC_INT16_BLOCK}
 
 
 @_conversion("panel_rows", routines.PANEL_ROWS, "panels indices out", keys("T u32 T", ["u8", "f32"]), max_ulp=0)
