@@ -41,7 +41,7 @@ test-packaging: install
 
 # llama-cpp-python is compiled for this CPU, which takes several minutes the first time.
 $(VENV)/.rivals: $(VENV)/.peers
-	$(PIP) llama-cpp-python jax
+	$(PIP) llama-cpp-python jax scikit-learn
 	$(PIP) --no-deps openvino
 	touch $@
 
@@ -56,7 +56,7 @@ wheels: $(VENV)/.ready
 bench: install $(VENV)/.rivals
 	$(BIN)/python bench/all_peers.py --against all --html build/bench.html --json > build/bench.json
 	$(BIN)/python bench/figures.py build/bench.json
-	for name in cliffs scaling layers new_shapes llm so400m mnist models training; do $(BIN)/python bench/$$name.py || exit; done
+	for name in cliffs scaling layers new_shapes llm so400m mnist models training accuracy; do $(BIN)/python bench/$$name.py || exit; done
 
 # Needs Debian or Ubuntu on x86-64, and root the first time.
 test-emulated: install

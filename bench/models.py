@@ -14,8 +14,8 @@ import transformers
 from contest import arguments, take_turns
 
 PEERS = ["eager", "inductor", "onnxruntime", "onnxruntime int8", "openvino", "openvino bf16"]
-OURS = ["fuelcpu", "fuelcpu bf16", "fuelcpu int8"]
-TIERS = {"exact": 1e-4, "fast": 4e-2}
+OURS = ["fuelcpu", "fuelcpu int16", "fuelcpu bf16", "fuelcpu int8"]
+TIERS = {"exact": 1e-4, "close": 1e-3, "fast": 4e-2}
 MODELS: dict[str, Any] = {
     "MiniLM 1x16": ("sentence-transformers/all-MiniLM-L6-v2", 1, 16),
     "MiniLM 8x128": ("sentence-transformers/all-MiniLM-L6-v2", 8, 128),

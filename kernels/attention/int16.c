@@ -2,8 +2,8 @@
 //
 // Values are summed across keys, but a key that a row cannot see must not affect it, even through a scale. So each
 // key's values have their own scale, which its weights take over. The 1-norm of a row's weights then bounds its sums.
-#include "kernels/attention/band.h"
 #include "kernels/matmul/int16.h"
+#include "kernels/attention/band.h"
 #include "kernels/move/strided_copy.h"
 
 // Their product is under 2^31, with room for what rounding adds.
@@ -65,7 +65,9 @@ bool code_values(const kv_head *h, range tile, real *words, real *magnitudes, re
     return !any_set(~finite);
 }
 
-#define EACH_VECTOR UNROLL for (int v = 0, at = 0; v < PANEL_VECTORS; v++, at += LANES)
+#define EACH_VECTOR                                                                                                    \
+    UNROLL                                                                                                             \
+    for (int v = 0, at = 0; v < PANEL_VECTORS; v++, at += LANES)
 
 void code_band_weights(real *weights, const real *magnitudes, int64_t count, const real *scores) {
     vreal totals[PANEL_VECTORS] = {0}, tops[PANEL_VECTORS] = {0}, factors[PANEL_VECTORS];

@@ -11,7 +11,8 @@ enum { FEWEST_INT16_ROWS = 48 }; // which repay the coding of keys and values
 enum { BANDS = QUERY_TILE / PANEL, TRANSPOSED_STRIDE = KEY_TILE + CACHE_LINE / REAL_BYTES };
 
 typedef struct {
-    _Alignas(CACHE_LINE) real scores[KEY_TILE * PANEL], weights[KEY_TILE * PANEL], mask[MASK_ITEMS], magnitudes[KEY_TILE];
+    _Alignas(CACHE_LINE) real scores[KEY_TILE * PANEL], weights[KEY_TILE * PANEL], mask[MASK_ITEMS],
+        magnitudes[KEY_TILE];
     band bands[BANDS];
     const char *starts[2][KEY_TILE];
 } workspace;

@@ -61,8 +61,9 @@ void join_rows(convolution *conv) {
 fc_status convolve_directly(convolution conv, int64_t tile_rows) {
     join_rows(&conv);
     if (suits_panels(&conv))
-        return suits_pointwise(&conv) && !tile_rows && !conv.rounds && !conv.in_int16 ? convolve_pointwise(&conv)
-                                                                    : convolve_by_panels(&conv, tile_rows);
+        return suits_pointwise(&conv) && !tile_rows && !conv.rounds && !conv.in_int16
+                   ? convolve_pointwise(&conv)
+                   : convolve_by_panels(&conv, tile_rows);
     if (!suits_depthwise(&conv) || tile_rows) return convolve_by_taps(conv, tile_rows);
     return suits_depthwise_planes(&conv) ? convolve_depthwise_planes(&conv) : convolve_depthwise(&conv);
 }

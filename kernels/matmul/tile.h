@@ -85,8 +85,7 @@ FC_INLINE void fetch_round(tile_shape shape, const char *fetch, int64_t bytes, i
 FC_INLINE void scale_block(tile_shape shape, const panel_product *p, const real *const *rows, const char *b,
                            int64_t live, const real *c, int64_t c_row, vreal sums[][MOST_VECTORS]) {
     const int64_t depth = p->depth, b_panel = p->b_panel;
-#define SCALE                                                                                                          \
-    (splat(rows[row][depth]) * load_step(REAL_STEPS, b + v / PANEL_VECTORS * b_panel, 0, v % PANEL_VECTORS))
+#define SCALE (splat(rows[row][depth]) * load_step(REAL_STEPS, b + v / PANEL_VECTORS * b_panel, 0, v % PANEL_VECTORS))
     if (p->adds) {
         EACH_SUM(sums[row][v] = mul_add(block_sum(sums[row][v]), SCALE, load(c + row * c_row + at)));
     } else {

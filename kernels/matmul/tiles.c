@@ -45,21 +45,21 @@ void pass_strips(const panel_product *p, tile_function *const by_height[TILE_ROW
     DEFINE_TILE(name##_6, true, kind, 6, PANEL_VECTORS, gathers)                                                       \
     static tile_function *const name[] = {name##_2, name##_2, name##_4, name##_4, name##_5, name##_6};
 
-#define DEFINE_NARROW(name, kind, vectors, gathers)                                                                          \
-    DEFINE_TILE(name##_6, false, kind, 6, vectors, gathers)                                                      \
+#define DEFINE_NARROW(name, kind, vectors, gathers)                                                                    \
+    DEFINE_TILE(name##_6, false, kind, 6, vectors, gathers)                                                            \
     static tile_function *const name[] = {name##_6, name##_6, name##_6, name##_6, name##_6, name##_6};
 
 // These are indexed by the number of vectors, from 1.
 #if VECTOR_REGISTERS == 16
 #define DEFINE_WIDTHS(name, gathers)                                                                                   \
-    DEFINE_NARROW(name##_one, REAL_STEPS, 1, gathers)                                                                              \
+    DEFINE_NARROW(name##_one, REAL_STEPS, 1, gathers)                                                                  \
     DEFINE_WHOLE(name##_two, REAL_STEPS, gathers)                                                                      \
     static tile_function *const *const name[] = {name##_one, name##_two};
 #else
 #define DEFINE_WIDTHS(name, gathers)                                                                                   \
-    DEFINE_NARROW(name##_one, REAL_STEPS, 1, gathers)                                                                              \
-    DEFINE_NARROW(name##_two, REAL_STEPS, 2, gathers)                                                                              \
-    DEFINE_NARROW(name##_three, REAL_STEPS, 3, gathers)                                                                            \
+    DEFINE_NARROW(name##_one, REAL_STEPS, 1, gathers)                                                                  \
+    DEFINE_NARROW(name##_two, REAL_STEPS, 2, gathers)                                                                  \
+    DEFINE_NARROW(name##_three, REAL_STEPS, 3, gathers)                                                                \
     DEFINE_WHOLE(name##_four, REAL_STEPS, gathers)                                                                     \
     static tile_function *const *const name[] = {name##_one, name##_two, name##_three, name##_four};
 #endif

@@ -12,8 +12,8 @@
 #define sum_run FC_NAME(sum_run)
 #define sum_codes FC_NAME(sum_codes)
 
-// For a job with no kind or word_row yet. Its `stage` pads each row with zeros to a whole vector, sets the `scales`, and
-// ends with scan_slab.
+// For a job with no kind or word_row yet. Its `stage` pads each row with zeros to a whole vector, sets the `scales`,
+// and ends with scan_slab.
 fc_status multiply_bytes(coded_product job);
 
 // Adds each row's sum times CODE_OFFSET to its `excess`, and finds the spills.

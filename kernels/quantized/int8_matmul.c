@@ -114,6 +114,6 @@ static void compute_columns(const coded_product *job, const slab *s, int64_t row
 fc_status FC_NAME(int8_matmul)(const fc_frame *frame) {
     const fc_int8_matmul_params *p = frame->params;
     return multiply_bytes((coded_product){frame, operand(frame, CODES), p->packed, p->m, p->n, p->k,
-                                         .stage = quantize_slab, .compute = compute_columns,
-                                         .floats = operand(frame, BALANCE) ? p->k : 0});
+                                          .stage = quantize_slab, .compute = compute_columns,
+                                          .floats = operand(frame, BALANCE) ? p->k : 0});
 }

@@ -124,5 +124,5 @@ static void compute_columns(const coded_product *job, const slab *s, int64_t fir
 fc_status FC_NAME(integer_product)(const fc_frame *frame) {
     const fc_integer_product_params *p = frame->params;
     return multiply_bytes((coded_product){frame, operand(frame, CODES), p->packed, p->m, p->n, p->k,
-                                         .stage = stage_codes_of_x, .compute = compute_columns, .extra_rows = 1});
+                                          .stage = stage_codes_of_x, .compute = compute_columns, .extra_rows = 1});
 }

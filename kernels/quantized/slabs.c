@@ -42,7 +42,8 @@ fc_status multiply_slabs(coded_product job) {
                                       fc_get_num_threads(), job.packed ? row_weight_against(code_bytes) : 1);
     job.block_rows = cut.rows;
     job.row_blocks = ceil_div(job.m, cut.rows), job.column_blocks = ceil_div(job.n, cut.columns);
-    const double cycles = 100 + (double)(cut.rows + 2) * (double)cut.columns * (double)(code_bytes * job.k + 16) / (4 * LANES);
+    const double cycles =
+        100 + (double)(cut.rows + 2) * (double)cut.columns * (double)(code_bytes * job.k + 16) / (4 * LANES);
     return fc_parallel(compute_blocks, &job, job.row_blocks * job.column_blocks, cycles,
                        lay_out_slab(&job, NULL).bytes);
 }

@@ -95,7 +95,11 @@ def test_a_convolution_errs_by_under_2e_4(inputs, outputs, taps, options, pixels
     x, w, bias = new(2, inputs * options.get("groups", 1), 11, 10), new(outputs, inputs, *taps), new(outputs)
     expected = reference.conv2d(x, w, bias, **{name: x for name, x in options.items() if name != "winograd"})
     if pixels:
-        x, expected, options = np.moveaxis(x, 1, -1), np.moveaxis(expected, 1, -1), options | {"layout": "b01f_oi01_b01f"}
+        x, expected, options = (
+            np.moveaxis(x, 1, -1),
+            np.moveaxis(expected, 1, -1),
+            options | {"layout": "b01f_oi01_b01f"},
+        )
     packed = pack_int16_filters(w)
     got = on_any_threads(ops.conv2d, guarded(x), packed, bias, **options, like=expected.astype(np.float32, "C"))
     assert 1e-5 < distance(got, expected) < 2e-4

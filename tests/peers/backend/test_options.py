@@ -9,11 +9,12 @@ from torch import nn
 
 import fuelcpu
 from fuelcpu._compiler import packing, weights
-from fuelcpu._core.runtime import rounding_pays
+from fuelcpu._core.runtime import int16_pays, rounding_pays
 from tests.peers.backend.harness import assert_agree, checked, kernels, llama, reported, text
 
 pytestmark = pytest.mark.peers
 
+SIXTEEN_BITS = "int16" if int16_pays() and not rounding_pays() else "bfloat16"
 FROZEN = {"freeze": True}
 
 
@@ -104,17 +105,18 @@ def test_weights_that_train_are_not_frozen(packs):
 @pytest.mark.parametrize(
     ("precision", "formats", "error"),
     [
-        ("bf16", ["bfloat16"] * 3, 1e-2),
-        ("int8", ["q8_0", "q8_0", "bfloat16"], 3e-2),
-        ("Q4_K", ["q4_k", "q4_0", "bfloat16"], 0.2),
-        ("nf4", ["nf4", "q4_0", "bfloat16"], 0.2),
+        ("int16", ["int16" if int16_pays() else "float32"] * 3, 3e-4),
+        ("bf16", [SIXTEEN_BITS] * 3, 1e-2),
+        ("int8", ["q8_0", "q8_0", SIXTEEN_BITS], 3e-2),
+        ("Q4_K", ["q4_k", "q4_0", SIXTEEN_BITS], 0.2),
+        ("nf4", ["nf4", "q4_0", SIXTEEN_BITS], 0.2),
     ],
 )
 def test_a_layer_that_does_not_suit_a_format_takes_a_wider_one(packs, precision, formats, error):
     model, x = nn.Sequential(nn.Linear(256, 96), nn.Linear(96, 50), nn.Linear(50, 64)), torch.randn(8, 256)
     before = copy.deepcopy(model.state_dict())
     got, wanted = torch.compile(model, backend="fuelcpu", options={"precision": precision})(x), model(x)
-    assert 1e-4 < (got - wanted).norm() / wanted.norm() < error
+    assert 1e-5 * int16_pays() <= (got - wanted).norm() / wanted.norm() < error
     assert (packs, got.dtype) == (formats, torch.float32)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
@@ -148,14 +150,14 @@ def test_tiny_weights_do_not_suit_blocks(packs):
     layer.weight *= 1e-6
     got = torch.compile(layer, backend="fuelcpu", options={"precision": "q4_0"})(x)
     assert (got - layer(x)).norm() < 0.01 * got.norm()
-    assert packs == ["bfloat16"]
+    assert packs == [SIXTEEN_BITS]
 
 
 def test_int8_keeps_the_first_and_last_layers_of_a_deep_model_wide(packs):
     model = nn.Sequential(*[layer for _ in range(8) for layer in (nn.Linear(128, 128), nn.Tanh())][:-1])
     got = torch.compile(model, backend="fuelcpu", options={"precision": "int8"})(x := torch.randn(4, 128))
     assert (got - model(x)).norm() < 0.02 * got.norm()
-    assert packs == ["bfloat16", *["int8"] * 6, "bfloat16"]
+    assert packs == [SIXTEEN_BITS, *["int8"] * 6, SIXTEEN_BITS]
 
 
 class Bottleneck(nn.Module):
@@ -191,17 +193,22 @@ def test_images_stay_channels_last_through_a_max_pool(ceil):
     assert kernels(report) == ["conv2d", "max_pool2d", "linear", "mean"] or ceil
 
 
-@pytest.mark.parametrize("precision", ["bf16", "int8"])
+@pytest.mark.parametrize("precision", ["int16", "bf16", "int8"])
 def test_what_else_a_precision_narrows(precision):
-    """Convolutions, and for bf16 attention too, where the CPU gains from it."""
+    """Convolutions and attention, where the CPU gains from it."""
 
     def error(function, x):
         got, wanted = torch.compile(function, backend="fuelcpu", options={"precision": precision})(x), function(x)
         return (got - wanted).norm() / wanted.norm()
 
-    x, attention = torch.randn(1, 32, 40, 16), nn.functional.scaled_dot_product_attention
-    for function, narrows in [(nn.Conv2d(32, 64, 3), True), (lambda x: attention(x, x / 4, x), precision == "bf16")]:
-        least, most = (1e-4, 1e-2) if narrows and rounding_pays() else (0, 1e-5)
+    x, attention = torch.randn(1, 32, 50, 16), nn.functional.scaled_dot_product_attention
+    in_bf16 = precision != "int16" and rounding_pays()
+    least, most = (1e-3, 1e-2) if in_bf16 else (1e-5, 2e-4) if int16_pays() else (0, 1e-5)
+    for function in [
+        nn.Conv2d(32, 64, 3),
+        nn.Sequential(nn.Flatten(2), nn.Conv1d(32, 64, 5)),
+        lambda x: attention(x, x / 4, x),
+    ]:
         assert least <= error(function, x) < most
 
 

@@ -56,7 +56,7 @@ def test_a_buffer_stays_exact_beside_a_layer_that_is_narrowed(precision):
     model, args = Model(function, layer=nn.Linear(256, 128), **buffers), (torch.randn(9, 256), torch.randn(1, 32, 9, 9))
     got, wanted = narrowed(model, precision)(*args), model(*args)
     assert_agree(got[:2], wanted[:2])
-    assert 1e-4 < error(got[2], wanted[2]) < 0.1
+    assert 1e-5 < error(got[2], wanted[2]) < 0.1
 
 
 def test_a_layer_of_a_few_coordinates_stays_exact():

@@ -9,6 +9,7 @@ import transformers
 from huggingface_hub import hf_hub_download
 
 import fuelcpu.onnx as ort
+from fuelcpu._core.runtime import int16_pays
 from tests.peers.onnx_files.harness import assert_agrees, distance, peer_of, plans_of, steps_of
 
 pytestmark = pytest.mark.peers
@@ -33,10 +34,11 @@ def test_minilm_has_one_plan_for_single_texts_and_one_for_batches():
     assert (plans_of(session), steps.count("attention"), steps.count("add_layer_norm")) == (2, 6, 12)
 
 
-@pytest.mark.parametrize(("precision", "most"), [("bf16", 0.02), ("int8", 0.06), ("q8_0", 0.04)])
+@pytest.mark.parametrize(("precision", "most"), [("int16", 1e-3), ("bf16", 0.02), ("int8", 0.06), ("q8_0", 0.04)])
 def test_a_precision_narrows_the_weights_as_they_load(precision, most):
     (expected,) = peer_of(minilm()).run(None, FEEDS[1])
-    assert 1e-4 < distance(ort.InferenceSession(minilm(), precision=precision).run(None, FEEDS[1])[0], expected) < most
+    got = ort.InferenceSession(minilm(), precision=precision).run(None, FEEDS[1])[0]
+    assert 1e-5 * int16_pays() < distance(got, expected) < most
 
 
 def test_quantised_minilm_is_as_near_its_twin_as_in_onnx_runtime():
