@@ -48,10 +48,10 @@ def test_attention_may_round_but_not_err(options, dtype):
     def verdict(got, precision):
         return check.compare("attention", got, q, k, v, **options, precision=precision).verdict
 
-    assert verdict(ops.attention(q, k, v, **options, precision="bf16"), True) == "pass"
-    assert verdict(ops.attention(q, k, v, 0.15, **options), True) == "fail"
+    assert verdict(ops.attention(q, k, v, **options, precision="bf16"), "bf16") == "pass"
+    assert verdict(ops.attention(q, k, v, 0.15, **options), "bf16") == "fail"
     rounded = ops.attention(*(ops.cast(ops.cast(x, "bf16"), dtype) for x in (q, k, v)), **options)
-    assert (verdict(rounded, True), verdict(rounded, False)) == ("pass", "fail" if dtype == "f32" else "pass")
+    assert (verdict(rounded, "bf16"), verdict(rounded, None)) == ("pass", "fail" if dtype == "f32" else "pass")
 
 
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])
