@@ -274,10 +274,13 @@ typedef enum {
 typedef enum { FC_NF4, FC_FP4, FC_E2M1, FC_AFFINE4, FC_AFFINE8, FC_F8E4M3_BLOCKS } fc_scaled_format;
 
 // x [m, k], blocks [n, k], bias? [n], out [m, n]. The routines below read only the fields that concern them.
+//
+// A packed int8 or int16 layer in f32 may be `gated`. Its rows are then by turns a vector's worth of gates and one of
+// values, and out is silu(gate) * value, [m, n / 2].
 typedef struct {
     int64_t format, block_size, packed, n, k;
     int64_t dtype, bias_dtype, activation, m;
-    int64_t index_dtype, indices;
+    int64_t index_dtype, indices, gated;
 } fc_qmatmul_params;
 
 typedef fc_qmatmul_params fc_quantize_params;          // w, blocks

@@ -17,19 +17,21 @@ static int64_t weight_bytes(checker *c, int64_t format, int64_t n, int64_t k, bo
 static void expect_narrow_or_f32(checker *c, int64_t dtype) { expect_companion(c, "the float operand", dtype, FC_F32); }
 
 // The activations in the first slot, the bias in its own, and the output in the last.
-static void expect_layer(checker *c, const fc_qmatmul_params *p, int64_t bias) {
+static void expect_layer(checker *c, const fc_qmatmul_params *p, int64_t bias, bool may_be_gated) {
+    REQUIRE(c, !p->gated || (may_be_gated && p->packed && p->dtype == FC_F32 && p->n % (fc_vector_bytes() / 2) == 0),
+            "this layer cannot be gated");
     expect_narrow_or_f32(c, p->dtype);
     expect_companion(c, "bias", p->bias_dtype, p->dtype);
     expect_range(c, "the activation", p->activation, 0, FC_ACTIVATIONS - 1);
     expect_input(c, 0, PRODUCT(c, p->m, p->k, dtype_size(p->dtype)));
     expect_optional(c, bias, PRODUCT(c, p->n, dtype_size(p->bias_dtype)));
-    expect_output(c, c->frame.count - 1, PRODUCT(c, p->m, p->n, dtype_size(p->dtype)), 0);
+    expect_output(c, c->frame.count - 1, PRODUCT(c, p->m, p->gated ? p->n / 2 : p->n, dtype_size(p->dtype)), 0);
 }
 
 void fc_check_qmatmul(checker *c, const fc_qmatmul_params *p) {
     expect_buffers(c, 4);
     expect_input(c, 1, weight_bytes(c, p->format, p->n, p->k, p->packed));
-    expect_layer(c, p, 2);
+    expect_layer(c, p, 2, false);
 }
 
 void fc_check_quantize(checker *c, const fc_quantize_params *p) {
@@ -83,7 +85,7 @@ static int64_t expect_absmax(checker *c, int64_t slot, const fc_qmatmul_params *
 void fc_check_nf4_matmul(checker *c, const fc_nf4_matmul_params *p) {
     expect_buffers(c, 5);
     expect_input(c, 1, expect_absmax(c, 2, p));
-    expect_layer(c, p, 3);
+    expect_layer(c, p, 3, false);
 }
 
 void fc_check_nf4_quantize(checker *c, const fc_nf4_quantize_params *p) {
@@ -113,7 +115,7 @@ void fc_check_int8_matmul(checker *c, const fc_int8_matmul_params *p) {
     expect_optional(c, 3, PRODUCT(c, p->k, 4));
     REQUIRE(c, !c->frame.buffers[5].data || p->dtype == FC_F32, "a residual takes f32");
     expect_optional(c, 5, PRODUCT(c, p->m, p->n, 4));
-    expect_layer(c, p, 4);
+    expect_layer(c, p, 4, !c->frame.buffers[5].data);
 }
 
 void fc_check_integer_product(checker *c, const fc_integer_product_params *p) {
@@ -174,7 +176,7 @@ void fc_check_int16_matmul(checker *c, const fc_int16_matmul_params *p) {
     expect_input(c, 1, int16_bytes(c, p->n, p->k, p->block_size, p->packed));
     REQUIRE(c, !c->frame.buffers[3].data || p->dtype == FC_F32, "a residual takes f32");
     expect_optional(c, 3, PRODUCT(c, p->m, p->n, 4));
-    expect_layer(c, p, 2);
+    expect_layer(c, p, 2, !c->frame.buffers[3].data);
 }
 
 void fc_check_int16_quantize(checker *c, const fc_int16_quantize_params *p) {

@@ -200,7 +200,7 @@ GROUPED_LINEAR = Routine(
 )  # fmt: skip
 
 # These share one struct.
-_LAYER, _LOOKUP = "bias_dtype activation m", "index_dtype indices"
+_LAYER, _LOOKUP = "bias_dtype activation m gated", "index_dtype indices gated"
 QMATMUL = _product("qmatmul", "x blocks bias?", optional=f"block_size activation {_LOOKUP}", works_in="f32")
 QUANTIZE = _bytes("quantize", optional=f"block_size packed {_LAYER} {_LOOKUP}")
 DEQUANTIZE = _bytes("dequantize", optional=f"{QUANTIZE.optional} dtype")

@@ -115,7 +115,7 @@ class Coding(NamedTuple):
     order: bytes = b""
     """If its columns are stored out of order, the one that each stands for, as int32."""
     rounding: str = "exact"
-    """With "to_bf16" or "to_int16", a dense weight's panels are in that, and its products may round an f32 input too."""
+    """With "to_bf16" or "to_int16", a dense weight's panels are in that, and its products may round their input."""
 
     @property
     def kind(self) -> WeightFormat:

@@ -244,7 +244,7 @@ class PackedWeight:
 
     @property
     def dtype(self) -> Dtype:
-        """The type that the weight is stored in, which is uint8 for blocks, NF4 and int8, and int32 for int16's words."""
+        """The type that the weight is stored in: uint8 for blocks, NF4 and int8, and int32 for int16's words."""
         return self._parts[0].dtype
 
     @property

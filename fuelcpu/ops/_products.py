@@ -26,6 +26,9 @@ _op = family("products", costly=True)
 _quantized_op = family("quantised", costly=True, axes="")
 _SQUARE = "m:m=768 k:k=768 n:n=768"
 
+GATED = ("gated",)
+"""In place of an activation, for a layer that is as `fc_qmatmul_params` says. Only the compiler makes such layers."""
+
 
 @Planner("a b bias? -?")
 def _matmul(
@@ -121,13 +124,15 @@ def _dense(
 
 def _plan_coded(x: Spec, *rest: Any) -> Call:
     coding, activation = rest[-2:]
+    activation = None if (is_gated := activation == GATED) else activation
     bias = rest[1 + len(coding.kind.extras) + coding.kind.takes_balance]
     residual = rest[-3] if coding.kind.takes_residual else None
     x.tag(QUANTIZED_INPUTS)
     fields = (
         coding.fields() | _layer_fields(x, coding.shape, bias, activation, residual) | {"m": math.prod(x.shape[:-1])}
     )
-    return Call(coding.kind.multiply, fields, (*x.shape[:-1], coding.shape[0]), x.dtype)
+    fields["gated"] = is_gated
+    return Call(coding.kind.multiply, fields, (*x.shape[:-1], coding.shape[0] >> is_gated), x.dtype)
 
 
 # Each with whether it takes a balance and a residual.

@@ -11,11 +11,7 @@ FC_INLINE void add_step(step_kind kind, int height, const real *const *rows, int
     UNROLL
     for (int v = 0; v < PANEL_VECTORS; v++) across[v] = load(b + v * LANES);
     UNROLL
-    for (int row = 0; row < height; row++) {
-        vreal down = splat_step(kind, rows[row] + at);
-        UNROLL
-        for (int v = 0; v < PANEL_VECTORS; v++) sums[row][v] = add_step_product(kind, sums[row][v], down, across[v]);
-    }
+    for (int row = 0; row < height; row++) add_row_products(kind, PANEL_VECTORS, sums[row], rows[row] + at, across);
 }
 
 FC_INLINE void multiply_strips(step_kind kind, int height, bool transposed, const product *p, int64_t strips,

@@ -88,6 +88,24 @@ FC_INLINE vreal add_step_product(step_kind kind, vreal sums, vreal a, vreal b) {
     return add_product(sums, a, b);
 }
 
+// One step of a, against some vectors of b.
+FC_INLINE void add_row_products(step_kind kind, int vectors, vreal *sums, const real *a, const vreal *b) {
+#if defined(FC_ISA_AVX2) && !FC_WIDE
+    // The second product takes the register of a's word. With one more, gcc would keep a sum in memory.
+    if ((kind == I16_BLOCK || kind == I16_WORDS) && vectors == 2) {
+        __asm__ volatile("vpbroadcastd %4, %%ymm15\n\tvpmaddwd %2, %%ymm15, %%ymm14\n\t"
+                         "vpmaddwd %3, %%ymm15, %%ymm15\n\tvpaddd %%ymm14, %0, %0\n\tvpaddd %%ymm15, %1, %1"
+                         : "+x"(sums[0]), "+x"(sums[1])
+                         : "x"(b[0]), "x"(b[1]), "m"(*a)
+                         : "xmm14", "xmm15");
+        return;
+    }
+#endif
+    const vreal step = splat_step(kind, a);
+    UNROLL
+    for (int v = 0; v < vectors; v++) sums[v] = add_step_product(kind, sums[v], step, b[v]);
+}
+
 FC_INLINE vreal block_sum(vreal sums) { return __builtin_convertvector((vint)sums, vreal); }
 
 FC_INLINE vreal add_sums(step_kind kind, vreal a, vreal b) {

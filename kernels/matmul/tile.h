@@ -26,12 +26,8 @@ FC_INLINE void multiply_step(tile_shape shape, const real *const *rows, int64_t 
                 add_step_product(shape.kind, sums[row][v], splat_step(shape.kind, rows[row] + at), across[v]);
     }
     UNROLL
-    for (int row = 0; row < by_row; row++) {
-        const vreal down = splat_step(shape.kind, rows[row] + at);
-        UNROLL
-        for (int v = 0; v < shape.vectors; v++)
-            sums[row][v] = add_step_product(shape.kind, sums[row][v], down, across[v]);
-    }
+    for (int row = 0; row < by_row; row++)
+        add_row_products(shape.kind, shape.vectors, sums[row], rows[row] + at, across);
 }
 
 // Two steps of words, for an even height. Each pair of rows of sums holds 2 x 2 blocks, until they are untangled.
@@ -81,6 +77,17 @@ FC_INLINE void fetch_round(tile_shape shape, const char *fetch, int64_t bytes, i
         for (int v = 0, at = 0; v < shape.vectors; v++, at += LANES) statement;                                        \
     }
 
+FC_INLINE void add_spills(tile_shape shape, const panel_product *p, spill_list list, vreal *sums) {
+    for (const spill *at = list.begin; at < list.end; at++) {
+        UNROLL
+        for (int v = 0; v < shape.vectors; v++) {
+            const char *step = (const char *)p->b + v / PANEL_VECTORS * p->b_panel + at->step;
+            sums[v] = add_step_product(shape.kind, sums[v], splat_step(shape.kind, &at->codes),
+                                       load_step(shape.kind, step, 0, v % PANEL_VECTORS));
+        }
+    }
+}
+
 // `b` has come to the scales.
 FC_INLINE void scale_block(tile_shape shape, const panel_product *p, const real *const *rows, const char *b,
                            int64_t live, const real *c, int64_t c_row, vreal sums[][MOST_VECTORS]) {
@@ -98,7 +105,7 @@ FC_INLINE void finish_tile(tile_shape shape, const panel_product *p, int64_t fir
                            int64_t c_row, vreal sums[][MOST_VECTORS]) {
     if (p->adds && !is_block(shape.kind))
         EACH_SUM(sums[row][v] = add_sums(shape.kind, load(c + row * c_row + at), sums[row][v]));
-    const bool is_scaled = (shape.kind == I8_WORDS || shape.kind == U8_WORDS) && p->row_scales;
+    const bool is_scaled = shape.kind >= I8_WORDS && p->row_scales;
     if (shape.kind < I16_WORDS || is_scaled) {
 #if !FC_WIDE
         const row_scaling *rows = is_scaled ? p->row_scales + first : NULL;
@@ -163,6 +170,9 @@ FC_INLINE void multiply_tile(tile_shape shape, const panel_product *p, int64_t f
     for (; at < p->depth; at++, b += bytes)
         multiply_step(shape, rows, shape.gathers ? offsets[at] : at, b, b_panel, LONE, sums);
 
+    UNROLL
+    for (int row = 0; row < shape.height; row++)
+        if (shape.kind == SMALL_U8_WORDS && row < live) add_spills(shape, p, p->spills[first + row], sums[row]);
     if (is_block(shape.kind)) scale_block(shape, p, rows, b, live, c, c_row, sums);
     finish_tile(shape, p, first, live, c, c_row, sums);
 }

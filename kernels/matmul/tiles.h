@@ -25,6 +25,16 @@ typedef struct {
     float early, late;
 } row_scaling;
 
+// Some bytes that were left out of a word of a, as byte_sums.h tells.
+typedef struct {
+    uint32_t step; // the bytes before that word's step in a panel
+    real codes;
+} spill;
+
+typedef struct {
+    const spill *begin, *end;
+} spill_list;
+
 #if !FC_WIDE
 FC_INLINE vreal sum_as_floats(vreal sums, const row_scaling *row) {
     return __builtin_convertvector((vi32)((vu32)sums - row->excess), vreal);
@@ -47,6 +57,7 @@ typedef struct {
     fetching fetch;
     const int64_t *starts, *offsets; // if given, a's element is at starts[i] + offsets[p]; blocks take no offsets
     int64_t b_panel;                 // in bytes
+    const spill_list *spills;        // one for each row, with SMALL_U8_WORDS
     // These finish the sums while they are in registers. They need whole panels.
     const row_scaling *row_scales; // with these, sums of bytes become floats before the bias
     const real *scales;

@@ -12,17 +12,15 @@ static void code_slab(const coded_product *job, const slab *s, int64_t first) {
     code_inputs(s->words, job->word_row, corner(x, first, 0), s->rows, p->k, p->block_size);
 }
 
-static void compute_columns(const coded_product *job, const slab *s, int64_t row, int64_t column, int64_t columns) {
+static void compute_columns(const coded_product *job, const slab *s, block work, int64_t column) {
     const fc_int16_matmul_params *p = job->frame->params;
     const int64_t row_bytes = int16_words(p->k, p->block_size) * REAL_BYTES;
     _Alignas(CACHE_LINE) real bias[FINISHED_COLUMNS];
-    block work = {.a.dtype = p->dtype, .rows = s->rows, .columns = columns, .activation = p->activation};
-    work.out = element_at(p->dtype, operand(job->frame, OUT), row * p->n + column), work.out_row = p->n;
-    if (operand(job->frame, RESIDUAL)) work.residual = (real *)operand(job->frame, RESIDUAL) + row * p->n + column;
+    const int64_t columns = work.columns;
     if (operand(job->frame, BIAS))
         work.bias = widened(p->bias_dtype, element_at(p->bias_dtype, operand(job->frame, BIAS), column), columns, bias);
     const bool in_tiles = p->dtype == FC_F32 && columns % PANEL == 0 && p->k > 0;
-    work.sums = in_tiles ? work.out : s->sums, work.sums_row = in_tiles ? p->n : SUMS_ROW;
+    work.sums = in_tiles ? work.out : s->sums, work.sums_row = in_tiles ? work.out_row : SUMS_ROW;
     if (p->k == 0) memset(s->sums, 0, (size_t)s->rows * SUMS_ROW * REAL_BYTES);
     for (int64_t at = 0, width; at < columns; at += width) {
         if (p->k > 1 << 14 && fc_interrupted()) return;
@@ -44,6 +42,7 @@ static void compute_columns(const coded_product *job, const slab *s, int64_t row
 fc_status FC_NAME(int16_matmul)(const fc_frame *frame) {
     const fc_int16_matmul_params *p = frame->params;
     return multiply_slabs((coded_product){frame, operand(frame, CODES), p->packed, p->m, p->n, p->k, .stage = code_slab,
-                                          .compute = compute_columns, .kind = int16_kind(),
+                                          .compute = compute_columns, .dtype = p->dtype, .activation = p->activation,
+                                          .gated = p->gated, .residual = operand(frame, RESIDUAL), .kind = int16_kind(),
                                           .word_row = padded_stride(int16_words(p->k, p->block_size))});
 }

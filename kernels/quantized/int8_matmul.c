@@ -52,7 +52,7 @@ static void quantize_slab(const coded_product *job, const slab *s, int64_t first
     for (int64_t row = 0; row < s->rows; row++) {
         const real scale = quantize_input(job->frame, s, first + row, (int8_t *)(s->words + row * job->word_row));
         for (int64_t run = 0; run <= job->k / RUN; run++)
-            s->scales[run * s->rows + row] = (row_scaling){0, scale < 1 ? scale : 1, scale < 1 ? 1 : scale};
+            s->scales[run * s->most_rows + row] = (row_scaling){0, scale < 1 ? scale : 1, scale < 1 ? 1 : scale};
     }
     scan_slab(job, s);
 }
@@ -63,7 +63,7 @@ FC_NOINLINE void settle_run(const slab *s, const block *work, int64_t run, const
     const int64_t columns = work->columns;
     for (int64_t row = 0; row < work->rows; row++) {
         const real *dots = s->sums + row * SUMS_ROW;
-        const row_scaling scaling = s->scales[run * s->rows + row];
+        const row_scaling scaling = s->scales[run * s->most_rows + row];
         real *to = work->sums + row * work->sums_row;
         fetch_lines(to, 4 * work->sums_row * REAL_BYTES, FINISHED_COLUMNS * REAL_BYTES + 1);
         UNROLL_BY_4
@@ -79,27 +79,25 @@ FC_NOINLINE void settle_run(const slab *s, const block *work, int64_t run, const
     }
 }
 
-static void compute_columns(const coded_product *job, const slab *s, int64_t row, int64_t column, int64_t columns) {
+static void compute_columns(const coded_product *job, const slab *s, block work, int64_t column) {
     const fc_int8_matmul_params *p = job->frame->params;
     _Alignas(CACHE_LINE) real scales[FINISHED_COLUMNS] = {0}, bias[FINISHED_COLUMNS];
-    block work = {.a.dtype = p->dtype, .rows = s->rows, .columns = columns, .k = p->k, .activation = p->activation};
-    work.out = element_at(p->dtype, operand(job->frame, OUT), row * p->n + column), work.out_row = p->n;
-    if (operand(job->frame, RESIDUAL)) work.residual = (real *)operand(job->frame, RESIDUAL) + row * p->n + column;
+    const int64_t columns = work.columns;
     const bool direct = p->dtype == FC_F32 && columns % LANES == 0;
-    work.sums = direct ? work.out : s->sums, work.sums_row = direct ? p->n : SUMS_ROW;
+    work.sums = direct ? work.out : s->sums, work.sums_row = direct ? work.out_row : SUMS_ROW;
     memcpy(scales, (real *)operand(job->frame, SCALES) + column, (size_t)columns * REAL_BYTES);
     for (int at = 0; at < FINISHED_COLUMNS; at += LANES) store(bias + at, splat(-0.0f));
     if (operand(job->frame, BIAS))
         widen(p->bias_dtype, bias, element_at(p->bias_dtype, operand(job->frame, BIAS), column), columns);
     if (p->k == 0) memset(s->sums, 0, (size_t)s->rows * SUMS_ROW * REAL_BYTES);
-    const bool in_tiles = direct && columns % PANEL == 0 && p->k > 0 && p->k <= RUN && job->kind != SMALL_U8_WORDS;
+    const bool in_tiles = direct && columns % PANEL == 0 && p->k > 0 && p->k <= RUN;
     for (int64_t first = 0; first == 0 || first < p->k; first += RUN) {
         for (int64_t at = 0, width; at < columns; at += width) {
             if (p->k > RUN / 8 && fc_interrupted()) return;
             width = columns - at >= job->width ? job->width : min_i64(PANEL, columns - at);
             panel_product ending = {.c = s->sums + at, .c_row = SUMS_ROW};
             if (in_tiles) {
-                ending = (panel_product){.c = work.sums + at, .c_row = p->n, .bias = bias + at};
+                ending = (panel_product){.c = work.sums + at, .c_row = work.out_row, .bias = bias + at};
                 ending.row_scales = s->scales, ending.scales = scales + at, ending.rectifies = p->activation == FC_RELU;
                 ending.residual = work.residual ? work.residual + at : NULL;
             }
@@ -113,7 +111,8 @@ static void compute_columns(const coded_product *job, const slab *s, int64_t row
 
 fc_status FC_NAME(int8_matmul)(const fc_frame *frame) {
     const fc_int8_matmul_params *p = frame->params;
-    return multiply_bytes((coded_product){frame, operand(frame, CODES), p->packed, p->m, p->n, p->k,
-                                          .stage = quantize_slab, .compute = compute_columns,
-                                          .floats = operand(frame, BALANCE) ? p->k : 0});
+    return multiply_bytes(
+        (coded_product){frame, operand(frame, CODES), p->packed, p->m, p->n, p->k, .stage = quantize_slab,
+                        .compute = compute_columns, .dtype = p->dtype, .activation = p->activation, .gated = p->gated,
+                        .residual = operand(frame, RESIDUAL), .floats = operand(frame, BALANCE) ? p->k : 0});
 }

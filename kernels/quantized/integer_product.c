@@ -61,7 +61,7 @@ static void stage_codes_of_x(const coded_product *job, const slab *s, int64_t fi
     for (int64_t row = 0; row < s->rows; row++) {
         real *words = s->words + row * job->word_row;
         int8_t *codes = (int8_t *)words;
-        const bool is_ones = row == s->rows - 1;
+        const bool is_ones = row >= s->rows - s->extra_rows;
         if (is_ones)
             memset(codes, 1, (size_t)k);
         else if (scale)
@@ -82,8 +82,9 @@ static void take_columns(vu32 *to, const fc_frame *frame, int slot, int64_t colu
     if (operand(frame, slot)) memcpy(to, (real *)operand(frame, slot) + column, (size_t)columns * 4);
 }
 
-static void compute_columns(const coded_product *job, const slab *s, int64_t first, int64_t column, int64_t columns) {
+static void compute_columns(const coded_product *job, const slab *s, block work, int64_t column) {
     enum { VECTORS = FINISHED_COLUMNS / LANES };
+    const int64_t columns = work.columns;
     const fc_frame *frame = job->frame;
     for (int64_t at = 0, width; at < columns; at += width) {
         width = columns - at >= job->width ? job->width : min_i64(PANEL, columns - at);
@@ -94,12 +95,12 @@ static void compute_columns(const coded_product *job, const slab *s, int64_t fir
     take_columns(offsets, frame, OFFSETS, column, columns, 0);
     take_columns(scales, frame, SCALES, column, columns, 0);
     take_columns(bias, frame, BIAS, column, columns, -0.0f);
-    const int64_t rows = s->rows - 1, vectors = ceil_div(columns, LANES);
+    const int64_t rows = work.rows, vectors = ceil_div(columns, LANES);
     for (int64_t v = 0; v < vectors; v++)
         weights[v] = (vu32)load(s->sums + rows * SUMS_ROW + v * LANES) - s->scales[rows].excess;
 
     const bool is_scaled = operand(frame, SCALES), has_zeros = operand(frame, W_ZERO);
-    real *out = (real *)operand(frame, OUT) + first * job->n + column;
+    real *out = work.out;
     for (int64_t row = 0; row < rows; row++) {
         const uint32_t excess = s->scales[row].excess, shift = (uint32_t)s->shifts[row],
                        total = (uint32_t)s->totals[row];
@@ -114,15 +115,14 @@ static void compute_columns(const coded_product *job, const slab *s, int64_t fir
                 store_vector(out + row * job->n + v * LANES, (vu8)sum);
         }
     }
-    block work = {.a.dtype = FC_F32, .rows = rows, .columns = columns, .k = job->k, .sums = out, .out = out};
-    work.sums_row = work.out_row = job->n;
-    work.activation = ((const fc_integer_product_params *)frame->params)->activation;
-    if (operand(frame, RESIDUAL)) work.residual = (real *)operand(frame, RESIDUAL) + first * job->n + column;
+    work.sums = out, work.sums_row = job->n;
     if (work.residual || work.activation) finish_rows(&work, 0, rows);
 }
 
 fc_status FC_NAME(integer_product)(const fc_frame *frame) {
     const fc_integer_product_params *p = frame->params;
     return multiply_bytes((coded_product){frame, operand(frame, CODES), p->packed, p->m, p->n, p->k,
-                                          .stage = stage_codes_of_x, .compute = compute_columns, .extra_rows = 1});
+                                          .stage = stage_codes_of_x, .compute = compute_columns, .dtype = FC_F32,
+                                          .activation = p->activation, .residual = operand(frame, RESIDUAL),
+                                          .extra_rows = 1});
 }

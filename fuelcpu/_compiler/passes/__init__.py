@@ -12,7 +12,8 @@ from fuelcpu._compiler.passes.broadcasts import compact_broadcasts
 from fuelcpu._compiler.passes.chains import fuse_chains
 from fuelcpu._compiler.passes.cleanup import drop_dead, drop_repeated
 from fuelcpu._compiler.passes.constants import fold_constants
-from fuelcpu._compiler.passes.epilogues import fuse_biases, fuse_epilogues
+from fuelcpu._compiler.passes.epilogues import fuse_biases, fuse_epilogues, fuse_gates
+from fuelcpu._compiler.passes.gated_layers import gate_layers
 from fuelcpu._compiler.passes.in_place import write_in_place
 from fuelcpu._compiler.passes.layouts import choose_layouts, split_joins
 from fuelcpu._compiler.passes.merge_products import merge_products
@@ -57,6 +58,8 @@ def optimise(graph: Graph, settings: Settings) -> None:
     if settings.fuse:
         merge_products(graph, formats)
         split_joins(graph)
+        fuse_gates(graph, settings.table)
+        gate_layers(graph, formats)
     pack_weights(graph, formats)
     narrow_attention(graph, settings.precision)
     fold_constants(graph)

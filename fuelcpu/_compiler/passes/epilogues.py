@@ -182,10 +182,13 @@ def fuse_biases(graph: Graph, table: KernelTable | None) -> None:
     _fuse_pairs(graph, table, _bias_into_product, "add")
 
 
+def fuse_gates(graph: Graph, table: KernelTable | None) -> None:
+    _fuse_pairs(graph, table, _silu_mul, "mul")
+
+
 def fuse_epilogues(graph: Graph, table: KernelTable | None) -> None:
     """A rule is tried on the whole graph before the next."""
     _fuse_pairs(graph, table, _add_layer_norm, "layer_norm")
     _fuse_pairs(graph, table, _residual_into_layer, "add")
-    _fuse_pairs(graph, table, _silu_mul, "mul")
     _fuse_pairs(graph, table, _activation_into_product, *filter(None, ACTIVATIONS))
     _fuse_pairs(graph, table, _bias_gelu, "gelu_tanh", "gelu_erf")

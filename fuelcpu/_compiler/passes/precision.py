@@ -5,6 +5,7 @@
 - A linear layer whose result becomes an angle stays exact, since a sine turns a relative error into an absolute one.
 - A layer whose result is ranked, as a router's is, decides a choice.
 - A deep model's first layer, and those whose results the caller gets, are outer.
+- A deep model's first convolution stays exact. A raw signal can have a large constant part, which its filters cancel.
 
 A result "becomes" or "is ranked" if it gets to such an op without passing through another product.
 """
@@ -19,7 +20,7 @@ from fuelcpu._compiler.evaluation import evaluate, key_of
 from fuelcpu._compiler.ir import Buffer, External, Graph, Kind, Node, Value, Weight
 from fuelcpu._compiler.lower import COPY, changed
 from fuelcpu._compiler.passes.cleanup import drop_dead
-from fuelcpu._compiler.passes.products import LINEAR
+from fuelcpu._compiler.passes.products import CONV, LINEAR
 from fuelcpu._core.conv_geometry import parse_layout
 from fuelcpu.ops._tracing import tracing
 
@@ -113,18 +114,30 @@ def _outer_layers(graph: Graph) -> set[Buffer]:
     return first | {node.reads[0].buffer for node in copies}
 
 
+def _stems(graph: Graph) -> set[Buffer]:
+    """The convolutions of a deep model that no product comes before."""
+    mixed, stems, products = set[Hashable](), set[Buffer](), 0
+    for node in graph.nodes:
+        inputs, outputs = _inputs_and_outputs(node)
+        is_product, is_raw = node.op.name in _PRODUCTS, mixed.isdisjoint(inputs)
+        mixed.update(outputs if is_product or not is_raw else ())
+        stems.update([node.result.buffer] if node.op is CONV and is_raw else ())
+        products += is_product
+    return stems if products >= _DEEP else set()
+
+
 def choose_formats(graph: Graph, precision: str | None) -> Formats:
     uses = {node: use for node in graph.nodes if (use := _use_of_weight(graph, node))}
     if precision is None:
         return {node.result.buffer: Choice(use, ()) for node, use in uses.items()}
-    learned, outer = _learned(graph), _outer_layers(graph)
+    learned, outer, stems = _learned(graph), _outer_layers(graph), _stems(graph)
     angles, ranked = _feeding(graph, _PERIODIC), _feeding(graph, _RANKING)
 
     def formats(node: Node, use: packing.Use) -> tuple[str, ...]:
         weight, result = node.arguments[_weight_name(node)], node.result.buffer
         if type(weight) is not Value or weight.buffer not in learned or node.op.name == "conv1d":
             return ()
-        if use == "layer" and result in angles:
+        if result in stems or (use == "layer" and result in angles):
             return ()
         place = {"decides_choice": result in ranked, "is_outer": result in outer}
         return packing.formats_for(precision, use, weight.shape, **place)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.peers.backend.harness import assert_agree, checked, kernels
+from tests.peers.backend.harness import assert_agree, checked, kernels, reported
 
 pytestmark = pytest.mark.peers
 
@@ -141,3 +141,41 @@ def test_one_warning_says_why_a_new_thread_gets_no_precision():
         assert_agree([*pool.map(ours, batches)], [*map(layer, batches)])
     (warning,) = (x for x in caught if "precision" in str(x.message))
     assert "no_grad" in str(warning.message)
+
+
+@pytest.mark.parametrize(("precision", "most"), [("int16", 1e-3), ("int8", 4e-2)])
+@pytest.mark.parametrize("rows", [1, 5, 150])
+@pytest.mark.parametrize("is_one_layer", [False, True])
+def test_a_gate_is_applied_by_its_layer(precision, most, rows, is_one_layer):
+    def function(self, x):
+        value, gate = self.both(x).chunk(2, -1) if is_one_layer else (self.up(x), self.gate(x))
+        return F.silu(gate) * value
+
+    model = Model(function, both=nn.Linear(128, 416), up=nn.Linear(128, 208), gate=nn.Linear(128, 208, bias=False))
+    x = torch.randn(2, rows, 128)
+    got, report = reported(lambda: narrowed(model, precision)(x))
+    assert kernels(report) == ["gated_linear"]
+    assert 1e-6 < error(got, model(x)) < most
+
+
+def test_a_gated_layer_whose_weights_are_not_finite_stays_exact():
+    model = Model(lambda self, x: F.silu(self.gate(x)) * self.up(x), up=nn.Linear(128, 128), gate=nn.Linear(128, 128))
+    model.up.weight[3, 3], x = torch.inf, torch.randn(7, 128)
+    assert_agree(narrowed(model, "int16")(x), model(x))
+
+
+def test_a_gate_that_is_read_twice_is_kept():
+    def function(self, x):
+        return F.silu(gate := self.gate(x)) * self.up(x), gate * 2
+
+    model, x = Model(function, up=nn.Linear(128, 128), gate=nn.Linear(128, 128)), torch.randn(7, 128)
+    assert all(error(*pair) < 1e-3 for pair in zip(narrowed(model, "int16")(x), model(x), strict=True))
+
+
+def test_a_deep_models_first_convolution_stays_exact():
+    def function(self, x):
+        return (first := self.stem(x)), self.rest(first)
+
+    model = Model(function, stem=nn.Conv2d(32, 32, 3), rest=nn.Sequential(*(nn.Conv2d(32, 32, 3) for _ in range(7))))
+    got, wanted = narrowed(model, "int16")(x := torch.randn(1, 32, 20, 20)), model(x)
+    assert error(got[0], wanted[0]) < 2e-6 < error(got[1], wanted[1]) < 1e-3
