@@ -16,7 +16,7 @@ $(VENV)/.ready: requirements-dev.txt
 $(VENV)/.peers: $(VENV)/.ready
 	$(PIP) torch==2.13.0
 	$(PIP) transformers huggingface_hub tokenizers safetensors jinja2 gguf bitsandbytes pillow onnx onnxruntime \
-		'dask[distributed]' expecttest onnxscript
+		'dask[distributed]' expecttest onnxscript sentence-transformers peft accelerate
 	$(PIP) pydantic loguru psutil mmh3 py-rust-stemmers requests click
 	$(PIP) --no-deps mlxtend compressed-tensors fastembed magika piper-tts
 	touch $@

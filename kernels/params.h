@@ -103,6 +103,11 @@ typedef struct {
     int64_t dtype, rows, width, log;
 } fc_softmax_params;
 
+// input, out, both [outer, length, inner]. The softmax is along `length`.
+typedef struct {
+    int64_t dtype, outer, length, inner, log;
+} fc_column_softmax_params;
+
 // y, grad, out
 typedef fc_softmax_params fc_softmax_backward_params;
 
@@ -143,9 +148,9 @@ typedef fc_channel_norm_params fc_group_norm_params;          // x, weight?, bia
 typedef fc_channel_norm_params fc_batch_norm_training_params; // x, weight?, bias?, out, and if wanted mean and var
 typedef fc_channel_norm_params fc_batch_norm_backward_params; // x, grad, mean, var, weight?, the three gradients
 
-// input, values, and if wanted indices (u32)
+// input, values, and if wanted indices (u32). With `of_integers`, the 64 bits of an f64 hold an i64.
 typedef struct {
-    int64_t dtype, rows, width, k, propagate_nan;
+    int64_t dtype, rows, width, k, propagate_nan, of_integers;
 } fc_top_k_params;
 
 // logits, uniform, out (u32). A `top_k` of 0 is none.
@@ -198,7 +203,16 @@ typedef struct {
 // base, indices, source, out. There is an index for each slice of the source, or `per_element`.
 typedef struct {
     int64_t dtype, index_dtype, outer, length, indices, inner, per_element;
+    int64_t reduction, skips_base; // only for scatter_reduce. An element that no index names always keeps its base
 } fc_index_add_params;
+typedef fc_index_add_params fc_scatter_reduce_params;
+
+// table [rows, width], indices, offsets?, weights? [indices], grad?, out [bags, width]. Without offsets the bags are of
+// one size. With a grad, out is that of each index's row, [indices, width] in the working type. A `gathered` table
+// holds just those rows.
+typedef struct {
+    int64_t dtype, index_dtype, offsets_dtype, reduction, rows, width, indices, offsets, bags, padding, gathered;
+} fc_embedding_bag_params;
 
 // input, out
 typedef struct {

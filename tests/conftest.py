@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 
@@ -6,6 +7,8 @@ import fuelcpu
 from fuelcpu._core import runtime
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reads it when it is imported, here or in a child process.
+# PyTorch would otherwise read graphs that earlier runs have stored.
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = (_graphs := tempfile.TemporaryDirectory()).name
 
 
 def pytest_addoption(parser):

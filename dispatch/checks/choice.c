@@ -13,6 +13,7 @@ void fc_check_top_k(checker *c, const fc_top_k_params *p) {
     if (!expect_results(c, 1, 2)) return;
     expect_choices(c, p->dtype, p->rows, p->width);
     expect_range(c, "k", p->k, 0, p->width);
+    REQUIRE(c, !p->of_integers || p->dtype == FC_F64, "integers must have 64 bits");
     expect_output(c, 1, PRODUCT(c, p->rows, p->k, dtype_size(p->dtype)), 0);
     expect_further(c, 2, PRODUCT(c, p->rows, p->k, 4));
 }

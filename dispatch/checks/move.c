@@ -1,4 +1,5 @@
 #include "dispatch/checks/check.h"
+#include "native/indices.h"
 
 void fc_check_contiguize(checker *c, const fc_contiguize_params *p) {
     if (!expect_buffers(c, 2) || !expect_item_bytes(c, p->item_bytes) || !expect_rank(c, p->rank)) return;
@@ -68,7 +69,8 @@ void fc_check_write_rows(checker *c, const fc_write_rows_params *p) {
     expect_output(c, 2, PRODUCT(c, p->length, p->row_bytes), 0);
 }
 
-void fc_check_index_add(checker *c, const fc_index_add_params *p) {
+void fc_check_scatter_reduce(checker *c, const fc_scatter_reduce_params *p) {
+    expect_range(c, "the reduction", p->reduction, FC_SUM, FC_MIN);
     expect_buffers(c, 4);
     expect_float(c, p->dtype);
     int64_t bytes = PRODUCT(c, p->outer, p->length, p->inner, dtype_size(p->dtype)),
@@ -82,6 +84,34 @@ void fc_check_index_add(checker *c, const fc_index_add_params *p) {
         expect_view(c, slot, view->shape, view->rank, 0, dtype_size(p->dtype));
     expect_slices(c, 3, p->length, PRODUCT(c, p->inner, dtype_size(p->dtype)));
     expect_output(c, 3, bytes, 1);
+}
+
+void fc_check_index_add(checker *c, const fc_index_add_params *p) {
+    REQUIRE(c, p->reduction == FC_SUM && !p->skips_base, "index_add only adds");
+    fc_check_scatter_reduce(c, p);
+}
+
+void fc_check_embedding_bag(checker *c, const fc_embedding_bag_params *p) {
+    enum { TABLE, INDICES, OFFSETS, WEIGHTS, GRAD, OUT };
+    if (!expect_buffers(c, OUT + 1)) return;
+    const fc_buffer *given = c->frame.buffers;
+    expect_float(c, p->dtype);
+    expect_range(c, "the mode", p->reduction, FC_SUM, FC_MAX);
+    const int64_t size = dtype_size(p->dtype), result = PRODUCT(c, p->bags, p->width, size);
+    expect_input(c, TABLE, PRODUCT(c, p->gathered ? p->indices : p->rows, p->width, size));
+    expect_indices(c, INDICES, p->index_dtype, p->indices, p->rows);
+    expect_optional(c, WEIGHTS, PRODUCT(c, p->indices, size));
+    expect_optional(c, GRAD, result);
+    expect_output(c, OUT, given[GRAD].data ? PRODUCT(c, p->indices, p->width, size == 8 ? 8 : 4) : result, 0);
+    if (!given[OFFSETS].data || !expect_integer(c, p->offsets_dtype)) return;
+    expect_input(c, OFFSETS, PRODUCT(c, p->offsets, dtype_size(p->offsets_dtype)));
+    for (int64_t at = 0, least = 0; ok(c) && at < p->offsets; at++) {
+        const int64_t offset = index_at(p->offsets_dtype, given[OFFSETS].data, at), most = at ? p->indices : 0;
+        (void)REQUIRE_AS(c, FC_BAD_INDEX, OFFSETS, offset >= least && offset <= most,
+                         "holds %" PRId64 " at %" PRId64 ", expected one from %" PRId64 " to %" PRId64, offset, at,
+                         least, most);
+        least = offset;
+    }
 }
 
 void fc_check_nonzero(checker *c, const fc_nonzero_params *p) {

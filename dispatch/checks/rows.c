@@ -13,6 +13,10 @@ void fc_check_softmax(checker *c, const fc_softmax_params *p) {
     expect_same_size(c, 1, rows_bytes(c, p->dtype, p->rows, p->width), true);
 }
 
+void fc_check_column_softmax(checker *c, const fc_column_softmax_params *p) {
+    expect_same_size(c, 1, rows_bytes(c, p->dtype, PRODUCT(c, p->outer, p->length), p->inner), true);
+}
+
 void fc_check_softmax_backward(checker *c, const fc_softmax_backward_params *p) {
     expect_same_size(c, 2, rows_bytes(c, p->dtype, p->rows, p->width), true);
 }

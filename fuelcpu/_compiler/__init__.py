@@ -10,13 +10,14 @@ from fuelcpu._compiler.evaluation import evaluate, key_of
 from fuelcpu._compiler.ir import Buffer, External, Form, Graph, Kind, Node, Position, Value, Weight, form_of
 from fuelcpu._compiler.lower import COPY, node_of
 from fuelcpu._compiler.passes import Settings, drop_dead, optimise
+from fuelcpu._compiler.passes.unpacking import as_constant
 from fuelcpu._core.errors import blaming
 from fuelcpu._runtime import Program
 
 __all__ = [
     "COPY", "Buffer", "Builder", "External", "Form", "Graph", "Kind", "Node", "Position", "Settings", "Value", "Weight",
-    "arrays", "compile_graph", "drop_dead", "evaluate", "form_of", "integer_products", "key_of", "node_of",
-    "size_as_operand", "size_as_value", "weights",
+    "arrays", "as_constant", "compile_graph", "drop_dead", "evaluate", "form_of", "integer_products", "key_of",
+    "node_of", "size_as_operand", "size_as_value", "weights",
 ]  # fmt: skip
 
 

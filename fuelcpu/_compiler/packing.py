@@ -12,18 +12,21 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fuelcpu import PackedWeight, ops
+from fuelcpu import PackedWeight, QuantizedWeight, ops
 from fuelcpu._core.dtypes import Array, as_dtype
 from fuelcpu._core.errors import FuelValueError
 from fuelcpu._core.geometry import Shape
 from fuelcpu._core.native import lib
 from fuelcpu._core.runtime import int16_pays, rounding_pays
-from fuelcpu._core.weight_formats import FORMATS, GGML_FORMATS
+from fuelcpu._core.weight_formats import FORMATS, GGML_FORMATS, Coding
 from fuelcpu.ops._packed import pack_for_rotation, pack_for_rounding, pack_int16_filters
 
-Use = Literal["layer", "experts", "pointwise", "filters", "recurrent"]
-"""A linear layer `[n, k]`, experts `[experts, n, k]`, a 1x1 convolution as a layer, any other convolution, or the
-weight of a state, whose errors would build up."""
+Use = Literal["layer", "experts", "pointwise", "filters", "recurrent", "table"]
+"""A linear layer `[n, k]`, experts `[experts, n, k]`, a 1x1 convolution as a layer, any other convolution, the
+weight of a state, whose errors would build up, or rows that are only looked up."""
+
+Held = PackedWeight | QuantizedWeight | Array
+"""A weight as we keep it. A table keeps its rows in order."""
 
 _BY_WIDTH = ("q2_k", "q3_k", "q4_k", "q4_0", "q4_1", "q5_k", "q5_0", "q5_1", "q6_k", "q8_0")
 _WIDER = {
@@ -36,21 +39,33 @@ _WIDER = {
     "q8_1": "q8_0",
 }
 _LEAST_INPUTS = 16
+_LEAST_TABLE_ELEMENTS = 1 << 22
 _NF4_BLOCK = 64
 _PIECE_ELEMENTS = 1 << 17  # A piece and its copies stay in the L2 cache.
 _MOST_ERROR_GROWTH = 1.25
 
 
 def formats_for(
-    precision: str | None, use: Use, shape: Shape, *, decides_choice: bool = False, is_outer: bool = False
+    precision: str | None,
+    use: Use,
+    shape: Shape,
+    *,
+    decides_choice: bool = False,
+    is_outer: bool = False,
+    is_looked_up: bool = False,
 ) -> tuple[str, ...]:
     """The formats that a weight may take, narrowest first. With none, its values stay exact.
 
     A layer `decides_choice` if its result is ranked, as a router's is. It `is_outer` if it is a deep model's first
-    or last.
+    or last. It `is_looked_up` if it is a table of embeddings, or is tied to one.
     """
     if precision is None or use == "recurrent":
         return ()
+    if is_looked_up and precision not in ("bf16", "int16"):  # Nothing averages out the errors of one row.
+        precision = "q8_0" if _WIDER.get(precision, precision) == "q8_0" else "q6_k"
+    if use == "table":
+        is_coded = precision in _BY_WIDTH and math.prod(shape) >= _LEAST_TABLE_ELEMENTS
+        return _BY_WIDTH[_BY_WIDTH.index(precision) :] if is_coded else ()
     if precision == "int16" and not int16_pays():
         return ()
     # int16 is the more exact of the two, and the faster unless the CPU has a bf16 dot.
@@ -85,6 +100,44 @@ def packed(weight: Array, use: Use, formats: Sequence[str]) -> PackedWeight:
             if _suits_blocks(weight, format):
                 return ops.pack(ops.quantize(weight, format, _NF4_BLOCK))
     return ops.pack(_narrowest_exact(weight) if use in ("layer", "experts") else weight)
+
+
+def as_table(weight: Array, formats: Sequence[str]) -> QuantizedWeight | Array:
+    for format in formats if weight.dtype != np.float64 else ():
+        with suppress(FuelValueError):
+            if _suits_blocks(weight, format):
+                return ops.quantize(weight, format)
+    return weight.copy()
+
+
+def is_rotated(coding: Coding) -> bool:
+    return coding.format == "int8" and bool(coding.block_size)
+
+
+def values_of(weight: Held, dtype: Any) -> Array:
+    """A new array."""
+    if isinstance(weight, np.ndarray):
+        return weight.copy()
+    values: Array = ops.dequantize(weight) if weight.format else weight.unpack()  # type: ignore[union-attr]
+    if is_rotated(weight._coding):
+        values = ops.mul(ops.hadamard(values, None, weight._coding.block_size), weight._parts[-1])
+    return values if values.dtype == as_dtype(dtype) else ops.cast(values, dtype)
+
+
+def stored(weight: Held) -> tuple[Any, ...]:
+    """What `restored` makes the same weight of, on any CPU. A `PackedWeight`'s own pickle has only its values."""
+    if not isinstance(weight, PackedWeight):
+        return weight, "table", None
+    if not is_rotated(weight._coding):
+        return weight, weight._coding.rounding, None
+    return weight.unpack(), "rotated", (weight._parts[-1], weight._coding.block_size)
+
+
+def restored(weight: Any, kind: str, rotation: Any) -> Held:
+    if kind == "rotated":
+        return pack_for_rotation(weight, *rotation)
+    pack = {"to_bf16": pack_for_rounding, "to_int16": pack_int16_filters}.get(kind)
+    return pack(weight.unpack()) if pack else weight
 
 
 def _pieces(shape: Shape) -> Iterator[tuple[Any, ...]]:

@@ -149,6 +149,7 @@ VARIANCE = Routine("variance", flops=4, optional="root correction", works_in="f6
 ARG_EXTREME = Routine("arg_extreme", flops=1, optional="from_bool")
 
 SOFTMAX = Routine("softmax", flops=5, in_place=True, dense_rows="input out")
+COLUMN_SOFTMAX = Routine("column_softmax", flops=5, in_place=True, in_table=False)
 SOFTMAX_BACKWARD = Routine("softmax_backward", "y grad", 5, in_place=True, dense_rows="y grad out")
 CROSS_ENTROPY = Routine("cross_entropy", "logits targets", 5, dense_rows="logits")
 CROSS_ENTROPY_BACKWARD = Routine("cross_entropy_backward", "logits targets", 5, dense_rows="logits out")
@@ -172,7 +173,7 @@ BATCH_NORM_BACKWARD = _over_channels(
     writes="out weight_gradient? bias_gradient?", key="T T T T T T W W",
 )  # fmt: skip
 
-TOP_K = Routine("top_k", flops=2, writes="out indices?", key="T T u32", dense_rows="input")
+TOP_K = Routine("top_k", flops=2, optional="of_integers", writes="out indices?", key="T T u32", dense_rows="input")
 SAMPLE = Routine("sample", "logits uniform", 12, key="T f64 u32", dense_rows="logits")
 ROUTE = Routine("route", "logits bias?", 12, writes="out weights?", key="T u32 f32")
 
@@ -181,7 +182,15 @@ WRITE_SLICE = _bytes("write_slice", "source", optional="modulus", writes="dest",
 WRITE_ROWS = _bytes("write_rows", "source indices", writes="dest", any_strides="dest")
 INDEX_SELECT = _bytes("index_select", "source indices", any_strides="source")
 GATHER = _bytes("gather", "source indices", any_strides="source")
-INDEX_ADD = Routine("index_add", "base indices src", 1, in_place=True, any_strides="base out")
+INDEX_ADD = Routine("index_add", "base indices src", 1, "reduction skips_base", in_place=True, any_strides="base out")
+SCATTER_REDUCE = Routine("scatter_reduce", "base indices src", 1, in_place=True, key="T i64 T T")
+EMBEDDING_BAG = Routine(
+    "embedding_bag",
+    "table indices offsets? weights? grad?",
+    _times(1, "indices width"),
+    "offsets offsets_dtype",
+    key="T i64 T",
+)
 ROLL = _bytes("roll")
 CONCAT = _bytes("concat", "*inputs")
 TRIANGULAR = _bytes("triangular")

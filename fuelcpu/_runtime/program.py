@@ -6,6 +6,7 @@ copy of the program's block. So threads can run one program at different sizes.
 
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
 from time import perf_counter_ns
@@ -117,9 +118,16 @@ class BoundProgram:
         return Timing(np.zeros(len(self.steps)), {})
 
     def run(
-        self, inputs: list[Any], address_of: Callable[[Any], int] | None = None, timing: Timing | None = None
+        self,
+        inputs: list[Any],
+        address_of: Callable[[Any], int] | None = None,
+        timing: Timing | None = None,
+        marker: Callable[[str], AbstractContextManager[Any]] | None = None,
     ) -> list[Any]:
-        """Gives the slots as the call leaves them. Without `address_of`, those that C uses must hold buffers."""
+        """Gives the slots as the call leaves them. Without `address_of`, those that C uses must hold buffers.
+
+        With a `marker`, each of our ops runs by itself, inside the context that this gives for its name.
+        """
         slots = inputs + self.slots
         read = slots.__getitem__
         try:
@@ -131,8 +139,11 @@ class BoundProgram:
         try:
             for at, stage in enumerate(self.program.stages):
                 if type(stage) is Segment:
-                    bases = map(read, stage.slots)
-                    self._replay(at, stage, arena, [*map(address_of, bases)] if address_of else [*bases], timing)
+                    bases = [*map(address_of, map(read, stage.slots))] if address_of else [*map(read, stage.slots)]
+                    if marker:
+                        self._replay_marked(at, stage, arena, bases, marker)
+                    else:
+                        self._replay(at, self.words[stage.start :], stage.steps, arena, bases, timing)
                 elif type(stage) is ExternalStep:
                     start = timing and perf_counter_ns()
                     slots[stage.result] = stage.function(*map(read, stage.slots))
@@ -144,19 +155,29 @@ class BoundProgram:
             arenas.give_back(arena)
         return slots
 
-    def _replay(self, at: int, segment: Segment, arena: Any, bases: list[Any], timing: Timing | None) -> None:
+    def _replay_marked(self, at: int, segment: Segment, arena: Any, bases: list[Any], marker: Any) -> None:
+        """In a copy of the block, the word before each node in turn makes that node a segment of one."""
+        words, node, first = self.words.copy(), segment.start + 1, segment.steps.start
+        for _ in range(words[segment.start]):
+            values, steps = words[node + words[node] :][:2].tolist()
+            words[node - 1] = 1
+            with marker(self.steps[first + steps - 1].op):
+                self._replay(at, words[node - 1 :], slice(first, first + steps), arena, bases, None)
+            node, first = node + 1 + 2 * values, first + steps
+
+    def _replay(self, at: int, words: Array, steps: slice, arena: Any, bases: list[Any], timing: Timing | None) -> None:
         if bases and type(bases[0]) is int and 0 in bases:
             raise self._failure(FuelValueError("a tensor has no memory"), at)
-        times = np.zeros(segment.steps.stop - segment.steps.start + 1, np.int64) if timing else None
-        if failure := native.replay(self.words[segment.start :], times, arena, *bases):
+        times = np.zeros(steps.stop - steps.start + 1, np.int64) if timing else None
+        if failure := native.replay(words, times, arena, *bases):
             callbacks.reraise()
-            step = self.steps[number := segment.steps.start + failure[0]]
+            step = self.steps[number := steps.start + failure[0]]
             blame(
                 f"{self.program.name}: step {number}, {step.op}", error := native.error_from(failure[1:], step._names)
             )
             raise error if isinstance(error, MemoryError) else self._failure(error, at + 1)
         if timing and times is not None:
-            timing.ours[segment.steps] = np.diff(times) / 1e9
+            timing.ours[steps] = np.diff(times) / 1e9
 
     def _failure(self, error: FuelError, stages_begun: int) -> StepFailure:
         return StepFailure(error, any(stage.writes_argument for stage in self.program.stages[:stages_begun]))

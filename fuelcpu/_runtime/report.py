@@ -21,7 +21,7 @@ from fuelcpu._runtime.profile_page import (
 from fuelcpu._runtime.program import BoundProgram, Timing
 from fuelcpu._runtime.steps import Segment
 
-_Table = tuple[str, tuple[str, ...], list[Any], tuple[int, ...]]
+Table = tuple[str, tuple[str, ...], list[Any], tuple[int, ...]]
 
 
 class GraphCall(Protocol):
@@ -56,12 +56,18 @@ class Report:
         counts = f"{len(self.steps)} steps, {left or 'none'} of them left to {self._HOST}"
         return f"{terminal.duration(seconds)} in {counts}, on {self.threads} threads with {isa()}."
 
-    def _tables(self) -> Iterator[_Table]:
+    def _tables(self) -> Iterator[Table]:
         def took(steps: Any) -> str:
             return terminal.duration(sum(step["seconds"] for step in steps))
 
-        graphs = [(at, x.role, len(x.steps), took(x.steps), x.graph_break) for at, x in enumerate(self.graphs, 1)]
-        yield "Graphs", ("graph", "role", "steps", "time", "break"), graphs, (1, 4)
+        alike: dict[tuple[str, int, str], list[GraphCall]] = {}
+        for graph in self.graphs:
+            alike.setdefault((graph.role, len(graph.steps), graph.graph_break), []).append(graph)
+        graphs = [
+            (role, len(calls), steps, took(step for call in calls for step in call.steps), why)
+            for (role, steps, why), calls in alike.items()
+        ]
+        yield "Graphs", ("role", "calls", "steps", "time", "break"), graphs, (0, 4)
         left = [
             (op, count, took(step for step in self.steps if (step["op"], step.get("why")) == (op, why)), why)
             for (op, why), count in self._left_to_host().items()

@@ -11,12 +11,14 @@ from fuelcpu.check._arguments import Arguments, finite, rule, wide
 from fuelcpu.check._arithmetic import Budget, Expectation, Sum
 
 
-@rule(ops.avg_pool2d, ops.adaptive_avg_pool2d, ops.avg_pool2d_backward, ops.adaptive_avg_pool2d_backward)
+@rule(
+    ops.avg_pool2d, ops.avg_pool3d, ops.adaptive_avg_pool2d, ops.avg_pool2d_backward, ops.adaptive_avg_pool2d_backward
+)
 def _average(given: Arguments) -> Expectation:
     name, value = next(iter(given)), given.exactly()
     magnitude = given.changed(**{name: np.abs(finite(given[name]))}).exactly()
     areas = math.prod(np.shape(given[name])[2:]) / max(math.prod(value.shape[2:]), 1)
-    count = math.prod(np.broadcast_to(given["kernel"], 2)) if "kernel" in given else 4 * max(areas, 1)
+    count = math.prod(np.broadcast_to(given["kernel"], value.ndim - 2)) if "kernel" in given else 4 * max(areas, 1)
     total = Sum(count + 4, magnitude, magnitude)
     return Expectation(value, lambda b: b.error(total) + 2 * b.h * magnitude + b.gap)
 

@@ -138,6 +138,32 @@ def _conv1d(given: Arguments) -> Expectation:
     )
 
 
+@rule(ops.conv3d)
+def _conv3d(given: Arguments) -> Expectation:
+    """It is judged as the convolution of images that have each window's slices for channels."""
+    x, weight = np.asarray(given["x"]), wide(given["weight"])
+    sliding = {name: np.broadcast_to(given[name], 3).tolist() for name in ("stride", "padding", "dilation")}
+    (stride, margin, gap), taps = (values[0] for values in sliding.values()), weight.shape[2]
+    x = np.pad(x, [(0, 0), (0, 0), (margin, margin), (0, 0), (0, 0)])
+    slices = np.arange(0, x.shape[2] - (taps - 1) * gap, stride)[:, None] + np.arange(taps) * gap
+    planes = {
+        "x": x[:, :, slices].swapaxes(1, 2).reshape(len(x) * len(slices), x.shape[1] * taps, *x.shape[3:]),
+        "weight": weight.reshape(len(weight), weight.shape[1] * taps, *weight.shape[3:]),
+    }
+    flat = _convolution(given.changed("conv2d", **planes, **{name: (*z[1:],) for name, z in sliding.items()}))
+    allowance, terms = flat.allowance, flat.terms
+    assert allowance and terms  # noqa: PT018
+
+    def as_volumes(images: Any) -> Any:
+        return np.reshape(images, (len(x), len(slices), *flat.value.shape[1:])).swapaxes(1, 2)
+
+    return flat._replace(
+        value=as_volumes(flat.value),
+        allowance=lambda b: as_volumes(allowance(b)),
+        terms=lambda at: terms((at[0] * len(slices) + at[2], at[1], *at[3:])),
+    )
+
+
 def _one_hot(shape: Sequence[int], at: tuple[int, ...]) -> Array:
     hot = np.zeros(shape)
     hot[at] = 1

@@ -79,6 +79,20 @@ def _scatter(given: Arguments) -> Expectation:
     )
 
 
+@rule(ops.embedding_bag, ops.embedding_bag_backward, ops.scatter_reduce)
+def _gathered_sums(given: Arguments) -> Expectation:
+    """Maxima are exact, though their gradients add up. A mean errs as its sum does, and by a division."""
+    way, value = "mode" if "mode" in given else "reduce", given.exactly()
+    if given[way] not in ("sum", "mean") and "grad" not in given:
+        return Expectation(value)
+    summed = [name for name in ("base", "src", "grad" if "grad" in given else "table") if name in given]
+    summed += ["per_sample_weights"] * (given.get("per_sample_weights") is not None)
+    magnitude = given.changed(**{name: np.abs(finite(given[name])) for name in summed}).exactly()
+    ones = {name: np.ones_like(finite(given[name])) for name in summed}
+    count = given.changed(**ones, **{way: "sum"}).exactly()
+    return Expectation(value, lambda b: b.error(Sum(count + 2, magnitude, magnitude, b.u * count * magnitude / 2)))
+
+
 @rule(ops.selective_scan, ops.ssd_chunk_scan)
 def _scan(given: Arguments) -> list[Expectation]:
     """A device may keep its state in the working type, where each step's rounding lasts as long as the state does."""

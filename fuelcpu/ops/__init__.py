@@ -6,6 +6,7 @@ import typing as _typing
 from fuelcpu._core.pickled_names import publish as _publish
 from fuelcpu.ops import (  # noqa: F401
     _attention,
+    _bags,
     _bits,
     _channels,
     _choice,
@@ -24,10 +25,12 @@ from fuelcpu.ops import (  # noqa: F401
     _resample,
     _rows,
     _scan,
+    _volumes,
 )  # fmt: skip
 
 if _typing.TYPE_CHECKING:
     from fuelcpu.ops._attention import *
+    from fuelcpu.ops._bags import *
     from fuelcpu.ops._bits import *
     from fuelcpu.ops._channels import *
     from fuelcpu.ops._choice import *
@@ -45,6 +48,7 @@ if _typing.TYPE_CHECKING:
     from fuelcpu.ops._resample import *
     from fuelcpu.ops._rows import *
     from fuelcpu.ops._scan import *
+    from fuelcpu.ops._volumes import *
 else:
     __all__ = sorted(_registry.OPS)
     globals().update({name: getattr(_sys.modules[op.body.__module__], name) for name, op in _registry.OPS.items()})

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fuelcpu._core import routines, scalars
-from fuelcpu._core.dtypes import Array
+from fuelcpu._core.dtypes import FLOATS, Array
 from fuelcpu._core.errors import FuelValueError
 from fuelcpu.ops._registry import family
 from fuelcpu.ops._runner import Call, Planner, run, run_for_all
@@ -23,7 +23,8 @@ _VOCABULARY = "*m:rows=4 n:vocab=151936"
 
 @Planner("x")
 def _top_k(x: Spec, k: Any, nan: Any) -> Call:
-    fields = x.rows()
+    is_integer = x.tag((*FLOATS, "i64")) == "i64"
+    fields = (x._replace(dtype=np.dtype(np.float64)) if is_integer else x).rows() | {"of_integers": is_integer}
     shape = (*x.shape[:-1], k := scalars.integer("k", k, 0, fields["width"]))
     return Call(
         routines.TOP_K, fields | {"k": k, "propagate_nan": propagates(nan)}, shape, x.dtype, extras=[(shape, _U32)]
@@ -34,7 +35,7 @@ def _top_k(x: Spec, k: Any, nan: Any) -> Call:
 def top_k(x: Operand, k: int, nan: str = "skip") -> tuple[Array, ...]:
     """`(values, uint32 indices)` of the k greatest along the last axis, best first. The lowest index wins a tie.
 
-    NaN ranks below every number, or above with `nan="propagate"`.
+    x holds floats or int64. NaN ranks below every number, or above with `nan="propagate"`.
     """
     return run_for_all(_top_k, (k, nan), x)
 

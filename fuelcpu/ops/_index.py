@@ -105,6 +105,28 @@ def scatter_add(base: Operand, indices: Indices, src: Operand, axis: int, *, out
     return run(_index_add, (axis, True), out, base, indices, src)
 
 
+_REDUCTIONS = {"sum": "sum", "mean": "mean", "max": "max", "min": "min", "amax": "max", "amin": "min"}
+
+
+@Planner("base indices src")
+def _scatter_reduce(base: Spec, indices: Spec, src: Spec, axis: Any, reduce: Any, include_self: Any) -> Call:
+    fields = _index_add.plan(base, indices, src, axis, len(indices.shape) != 1).fields
+    fields = fields | {"reduction": _REDUCTIONS[scalars.one_of("reduce", reduce, _REDUCTIONS)]}
+    fields["skips_base"] = not scalars.flag("include_self", include_self)
+    return Call(routines.SCATTER_REDUCE, fields, base.shape, base.dtype)
+
+
+@_op(Sample(MATRIX, axes="mn m:m mn", axis=0, reduce="max"), axes="", moves=False)
+def scatter_reduce(
+    base: Operand, indices: Indices, src: Operand, axis: int, reduce: str, include_self: bool = True, *, out: Out = None
+) -> Array:
+    """`scatter_add` by "sum", "mean", "max" or "min", or with flat indices `index_add`. NaN spreads, as in PyTorch.
+
+    Without `include_self`, base is kept only where no index points.
+    """
+    return run(_scatter_reduce, (axis, reduce, include_self), out, base, indices, src)
+
+
 @Planner("source indices dest")
 def _write_rows(source: Spec, indices: Spec, dest: Spec) -> Call:
     dest.expect_rank(1, or_more=True)

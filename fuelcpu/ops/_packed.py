@@ -273,7 +273,8 @@ class PackedWeight:
         """The codes and the extras of a quantised weight's rows. Codes that are floats come widened."""
         if self._coding.kind.rows:
             codes = run(_block_rows, (self._coding,), None, self._parts[0], indices)
-            return [codes, *(run(_panel_rows, (self.shape[0],), None, x[..., None], indices) for x in self._parts[1:])]
+            extras = self._parts[1 : 1 + len(self._coding.kind.extras)]
+            return [codes, *(run(_panel_rows, (self.shape[0],), None, x[..., None], indices) for x in extras)]
         if self._coding.kind.pack is routines.PACK:
             return [self._dense_rows(indices)]
         return [run(_panel_rows, (self.shape[0],), None, part, indices) for part in self._parts]

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
 from fuelcpu._core import routines, scalars
 from fuelcpu._core.dtypes import Array
-from fuelcpu._core.geometry import ranked
+from fuelcpu._core.geometry import around_axis, ranked
+from fuelcpu._core.sizes import sample_of
 from fuelcpu.ops._registry import family
 from fuelcpu.ops._runner import Call, Planner, contiguous_copy, intake, run
 from fuelcpu.ops._samples import LOGITS, LONG_ROWS, MATRIX, Sample
@@ -17,16 +19,25 @@ from fuelcpu.ops._types import Indices, Operand, Out
 
 _op = family("rows")
 
+_FEWEST_COLUMNS = 8
+
 
 @Planner("x")
 def _softmax(x: Spec, log: bool) -> Call:
     return Call(routines.SOFTMAX, {**x.rows(), "log": log}, x.shape, x.dtype)
 
 
+@Planner("x")
+def _column_softmax(x: Spec, axis: int, log: bool) -> Call:
+    return Call(routines.COLUMN_SOFTMAX, {"dtype": x.tag(), "log": log, **around_axis(x.shape, axis)}, x.shape, x.dtype)
+
+
 def _softmax_along(x: Any, axis: Any, log: bool, out: Any) -> Array:
     if type(axis) is not int or axis != -1:
         x = intake("x", x)
         if (axis := Spec("x", x.shape, x.dtype).axis(axis)) < x.ndim - 1:
+            if sample_of(math.prod(x.shape[axis + 1 :])) >= _FEWEST_COLUMNS:
+                return run(_column_softmax, (axis, log), out, x)
             return contiguous_copy(run(_softmax, (log,), None, x.swapaxes(axis, -1)).swapaxes(axis, -1), out)
     return run(_softmax, (log,), out, x)
 

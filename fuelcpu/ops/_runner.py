@@ -31,6 +31,7 @@ INTEGRAL_OPERANDS = {
     "ids",
     "k_len",
     "indices",
+    "offsets",
     "positions",
     "targets",
     "cond",

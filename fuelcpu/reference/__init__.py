@@ -7,6 +7,7 @@ import typing as _typing
 
 from fuelcpu.reference import (  # noqa: F401
     _attention,
+    _bags,
     _channels,
     _choice,
     _common,
@@ -19,10 +20,12 @@ from fuelcpu.reference import (  # noqa: F401
     _resample,
     _rows,
     _scan,
+    _volumes,
 )
 
 if _typing.TYPE_CHECKING:
     from fuelcpu.reference._attention import *
+    from fuelcpu.reference._bags import *
     from fuelcpu.reference._channels import *
     from fuelcpu.reference._choice import *
     from fuelcpu.reference._conv import *
@@ -34,6 +37,7 @@ if _typing.TYPE_CHECKING:
     from fuelcpu.reference._resample import *
     from fuelcpu.reference._rows import *
     from fuelcpu.reference._scan import *
+    from fuelcpu.reference._volumes import *
 else:
     __all__ = sorted(_common.OPS)
     globals().update(_common.OPS)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fuelcpu.reference._common import Array, op, op_with_several_results, wide
+from fuelcpu.reference._common import Array, is_integral, number, op, op_with_several_results, wide
 
 
 def _best_first(x: Array, nan: str = "skip") -> Array:
@@ -15,8 +15,9 @@ def _best_first(x: Array, nan: str = "skip") -> Array:
 
 @op_with_several_results
 def top_k(x: Any, k: int, nan: str = "skip") -> Any:
-    order = _best_first(wide(x), nan)[..., :k]
-    return np.take_along_axis(wide(x), order, -1), order.astype(np.uint32)
+    x = number(x)
+    order = (np.argsort(~x, -1, kind="stable") if is_integral(x) else _best_first(x, nan))[..., :k]
+    return np.take_along_axis(x, order, -1), order.astype(np.uint32)
 
 
 def distribution(

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fuelcpu.reference._common import Array, op, plain, scalar, wide
+from fuelcpu.reference._common import Array, op, plain, scalar, total, wide
 
 
 def _mean(x: Array) -> Any:
@@ -27,7 +27,7 @@ def _weighted(y: Array, weight: Any, bias: Any = None) -> Array:
 @op
 def softmax(x: Any, axis: int = -1) -> Any:
     exponentials = np.exp(_below_maximum(x, axis))
-    return exponentials / exponentials.sum(axis, keepdims=True)
+    return exponentials / total(exponentials, axis, keepdims=True)
 
 
 @op
@@ -37,7 +37,7 @@ def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6) -> Any:
 
 @op
 def log_softmax(x: Any, axis: int = -1) -> Any:
-    return _below_maximum(x, axis) - np.log(np.exp(_below_maximum(x, axis)).sum(axis, keepdims=True))
+    return _below_maximum(x, axis) - np.log(total(np.exp(_below_maximum(x, axis)), axis, keepdims=True))
 
 
 @op

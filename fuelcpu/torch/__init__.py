@@ -1,8 +1,14 @@
-"""The PyTorch backend: `model.compile(backend="fuelcpu")`. PyTorch finds it by name, with no import."""
+"""PyTorch on our kernels: `optimize(model)`, or `model.compile(backend="fuelcpu")`, which needs no import."""
 
 from fuelcpu.torch._backend import backend
+
+# Pickles of optimised models and stored graphs find these here.
+from fuelcpu.torch._entry_points import CompiledForward  # noqa: F401
 from fuelcpu.torch._explain import Explanation, GraphReport, explain
+from fuelcpu.torch._optimize import optimize, pack_loaded, unpack_state  # noqa: F401
+from fuelcpu.torch._packed_tensor import PackedTensor, restore_weight  # noqa: F401
+from fuelcpu.torch._storing import StoredGraph  # noqa: F401
 
-__all__ = ["Explanation", "GraphReport", "backend", "explain"]
+__all__ = ["Explanation", "GraphReport", "backend", "explain", "optimize"]
 
-backend.__module__ = explain.__module__ = __name__
+backend.__module__ = explain.__module__ = optimize.__module__ = __name__

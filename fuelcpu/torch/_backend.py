@@ -7,13 +7,16 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 
 from fuelcpu._compiler import weights
+from fuelcpu.torch import _handles, _recurrent
 from fuelcpu.torch._frozen import compiles_so_far
-from fuelcpu.torch._graph import CompiledGraph
 from fuelcpu.torch._options import Options, parse
+from fuelcpu.torch._packed_tensor import refuse_write
+from fuelcpu.torch._storing import StoredGraph, caching
 from fuelcpu.torch._training import decompositions, partition
 
 _warned: set[int] = set()
@@ -29,6 +32,11 @@ def _ending(module: GraphModule) -> str:
     return "".join([*reason.reason.splitlines()[:1], *places])
 
 
+def _records_gradients(module: GraphModule) -> bool:
+    results = (node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes)
+    return any(getattr(x, "grad_fn", None) is not None for x in results)
+
+
 def _warn_of_dropped(precision: str) -> None:
     if compiles_so_far() not in _warned:
         _warned.add(compiles_so_far())
@@ -41,22 +49,25 @@ def _warn_of_dropped(precision: str) -> None:
 
 def _compile(
     role: str, options: Options, ending: str, buffers: Collection[int], module: GraphModule, examples: Sequence[Any]
-) -> CompiledGraph:
+) -> StoredGraph:
     context = TracingContext.try_get()
     fixed = context.fw_metadata.static_input_indices if role != "backward" and context and context.fw_metadata else ()
     for node in module.graph.find_nodes(op="placeholder"):
         node.meta["is_buffer"] = getattr(node.meta.get("desc"), "idx", None) in buffers
-    if role == "forward" and options.precision and fixed:
-        _warn_of_dropped(options.precision)
-    return CompiledGraph(module, frozenset(fixed), options if role == "inference" else parse(None), role, ending)
+    applied = options if role == "inference" else Options(False, None, options.strict)
+    return StoredGraph(module, frozenset(fixed), applied, role, ending)
 
 
 def compilers(options: Options, ending: str = "", buffers: Collection[int] = ()) -> dict[str, Any]:
     """The arguments of AOTAutograd. `buffers` has the places of Dynamo's inputs that are not parameters."""
+
+    def compiler(*settings: Any) -> SerializableAOTDispatchCompiler:
+        return SerializableAOTDispatchCompiler(StoredGraph, partial(_compile, *settings))
+
     return {
-        "inference_compiler": partial(_compile, "inference", options, ending, buffers),
-        "fw_compiler": partial(_compile, "forward", options, ending, ()),
-        "bw_compiler": partial(_compile, "backward", options, "", ()),
+        "inference_compiler": compiler("inference", options, ending, buffers),
+        "fw_compiler": compiler("forward", options, ending, ()),
+        "bw_compiler": compiler("backward", options, "", ()),
         "partition_fn": partition,
         "decompositions": decompositions(),
         "keep_inference_input_mutations": True,
@@ -66,9 +77,17 @@ def compilers(options: Options, ending: str = "", buffers: Collection[int] = ())
 def backend(
     module: GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
-    """What `torch.compile(backend="fuelcpu")` finds. The options are "freeze" and "precision". `mode` is ignored."""
+    """What `torch.compile(backend="fuelcpu")` finds. `Options` lists the options, and `mode` is ignored."""
     buffers = {at for at, x in enumerate(inputs) if not isinstance(x, torch.nn.Parameter)}
-    return aot_autograd(**compilers(parse(options), _ending(module), buffers))(module, inputs)  # type: ignore[no-any-return]
+    parsed, ending = parse(options), _ending(module)
+    if parsed.precision and len(buffers) < len(inputs) and _records_gradients(module):
+        _warn_of_dropped(parsed.precision)
+    for node in module.graph.find_nodes(op="call_function", target=_handles.values):
+        if not (values := node.meta["example_value"]).is_inference() and values._version:
+            refuse_write()
+    _recurrent.keep_whole(module)
+    with caching(parsed, ending, sorted(buffers)):
+        return aot_autograd(**compilers(parsed, ending, buffers))(module, inputs)  # type: ignore[no-any-return]
 
 
 def _reset() -> None:

@@ -1,16 +1,25 @@
 """`explain`: what the backend makes of a model, and where the time goes."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
 from time import perf_counter
 from typing import Any
 
 import torch
+from torch._dynamo import OptimizedModule
+from torch.nn import Module
+from torch.utils._python_dispatch import _disable_current_modes
 
-from fuelcpu._runtime import Report, Segment, hosts_step, timed_steps
-from fuelcpu.torch._backend import backend
-from fuelcpu.torch._graph import CompiledGraph, Found, observer
+from fuelcpu._runtime import Report, Segment, Table, hosts_step, timed_steps
+from fuelcpu.torch._entry_points import CompiledForward, compiled_apart, entry_points
+from fuelcpu.torch._graph import CompiledGraph, Found
+from fuelcpu.torch._observers import graph_observer, layer_observer
 from fuelcpu.torch._options import parse
+from fuelcpu.torch._packed_tensor import PackedTensor
+from fuelcpu.torch._uncaptured import Uncaptured
 
 
 @dataclass(frozen=True)
@@ -20,34 +29,50 @@ class GraphReport:
     __module__ = "fuelcpu.torch"
 
     role: str
-    """ "inference", "forward" or "backward"."""
+    """ "inference", "forward" or "backward". A packed layer that ran outside any graph is a "layer"."""
     graph_break: str
     """Why Dynamo ended it early, if it did."""
     steps: list[dict[str, Any]]
     """In order. Each has `op`, `call`, `fused`, `seconds`, `flops`, `bytes`, and `why` if PyTorch ran it."""
 
 
+@dataclass(frozen=True)
 class Explanation(Report):
     """Print it, or save it as a page."""
 
     __module__ = "fuelcpu.torch"
     _HOST = "PyTorch"
 
+    not_captured: dict[tuple[str, str], Counter[str]] = field(default_factory=dict)
+    """How often each op ran outside all graphs, by the part of the model that called it and the reason."""
+
     @property
     def left_to_pytorch(self) -> dict[tuple[str, str], int]:
-        """How often PyTorch ran each op, by the op and the reason."""
+        """How often PyTorch ran each op of the graphs, by the op and the reason."""
         return self._left_to_host()
 
     def _summary(self) -> str:
-        return super()._summary() if self.graphs else "Dynamo captured no graph, so all of it ran in PyTorch."
+        if not self.graphs:
+            return "Dynamo captured no graph, so all of it ran in PyTorch."
+        outside = sum(ops.total() for ops in self.not_captured.values())
+        return super()._summary() + f" PyTorch ran {outside} more ops outside the graphs." * bool(outside)
+
+    def _tables(self) -> Iterator[Table]:
+        rows = [
+            (part, ops.total(), ", ".join(op.removeprefix("aten.") for op, _ in ops.most_common(4)), why)
+            for (part, why), ops in self.not_captured.items()
+        ]
+        yield "Not captured", ("part", "ops", "such as", "because"), rows, (0, 2, 3)
+        yield from super()._tables()
 
 
-def observed(call: Callable[[], Any]) -> tuple[Any, list[GraphReport]]:
+def observed(call: Callable[[], Any], outside: Uncaptured | None = None) -> tuple[Any, list[GraphReport]]:
     """The result of a function, and the graphs that it ran."""
     reports = []
 
-    def observe(graph: CompiledGraph, found: Found, inputs: list[Any]) -> Any:
-        if isinstance(found, str):
+    @_disable_current_modes()
+    def observe_graph(graph: CompiledGraph, find: Callable[[], Found], inputs: list[Any]) -> Any:
+        if isinstance(found := find(), str):
             start, results = perf_counter(), graph.run(found, inputs)
             steps = [hosts_step("PyTorch", "the whole graph", found, perf_counter() - start)]
         else:
@@ -59,18 +84,63 @@ def observed(call: Callable[[], Any]) -> tuple[Any, list[GraphReport]]:
         reports.append(GraphReport(graph.role, graph.ending, steps))
         return results
 
-    token = observer.set(observe)
+    def observe_layer(op: str, seconds: float) -> None:
+        step = {"op": op, "call": op, "fused": [], "seconds": seconds, "flops": 0, "bytes": 0}
+        reports.append(GraphReport("layer", "", [step]))
+        if outside:
+            outside.layers_run += 1
+
+    tokens = graph_observer.set(observe_graph), layer_observer.set(observe_layer)
     try:
         return call(), reports
     finally:
-        observer.reset(token)
+        graph_observer.reset(tokens[0])
+        layer_observer.reset(tokens[1])
+
+
+def _is_prepared(model: Module) -> bool:
+    """Whether its user has compiled or optimised any of it."""
+    return any(isinstance(x, PackedTensor) for x in model.parameters()) or any(
+        isinstance(part, OptimizedModule)
+        or part._compiled_call_impl
+        or type(vars(part).get("forward")) is CompiledForward
+        for part in model.modules()
+    )
+
+
+@contextmanager
+def _compiled_meanwhile(model: Module, options: Mapping[str, Any]) -> Iterator[None]:
+    parts = [*entry_points(model)]
+    try:
+        for part in parts:
+            CompiledForward.install(part, options)
+        yield
+    finally:
+        for part in parts:
+            CompiledForward.remove(part)
 
 
 def explain(
     model: Callable[..., Any], *args: Any, options: Mapping[str, Any] | None = None, **kwargs: Any
 ) -> Explanation:
-    """Calls a model or a function once through the backend, and reports what ran."""
+    """Calls a model, one of its methods or a function once through the backend, and reports what ran.
+
+    A model that has been compiled or optimised is called as it is. Anything else is compiled just for this call.
+    """
     parse(options)
-    compiled = torch.compile(model, backend=backend, options=options and dict(options))
-    _, graphs = observed(lambda: compiled(*args, **kwargs))
-    return Explanation(getattr(model, "__name__", type(model).__name__), torch.get_num_threads(), graphs)
+    owner = model if isinstance(model, Module) else getattr(model, "__self__", None)
+    owner, outside = owner if isinstance(owner, Module) else None, Uncaptured()
+
+    def run(function: Callable[..., Any]) -> list[GraphReport]:
+        with outside:
+            return observed(partial(function, *args, **kwargs), outside)[1]
+
+    if owner is not None and _is_prepared(owner):
+        graphs = run(model)
+    elif owner is not None and owner is not model and getattr(model, "__name__", "") != "forward":
+        with _compiled_meanwhile(owner, options or {}):  # A method such as `generate` calls the model many times.
+            graphs = run(model)
+    else:
+        graphs = run(compiled_apart(model, options or {}))
+    parts = outside.parts(owner, [graph.graph_break for graph in graphs if graph.graph_break])
+    return Explanation(getattr(model, "__name__", type(model).__name__), torch.get_num_threads(), graphs, parts)

@@ -27,7 +27,8 @@ def compiles_so_far() -> int:
 def _frozen_weight(tensor: torch.Tensor) -> weights.FrozenWeight:
     """The storage is the owner, since PyTorch refuses to swap a tensor to which there is a weak reference."""
     storage = tensor.untyped_storage()
-    return weights.FrozenWeight(as_array("a weight", tensor), storage, storage.data_ptr())
+    values = tensor if any(tensor.stride()) else tensor.as_strided((), ())  # A handle repeats one element.
+    return weights.FrozenWeight(as_array("a weight", values), storage, storage.data_ptr())
 
 
 def note_writes(changed: Sequence[torch.Tensor]) -> None:

@@ -1,4 +1,7 @@
-"""The ops that `_training.py` puts in a graph, as PyTorch would compute them. They run only if we refuse a call."""
+"""The ops that we put in PyTorch's graphs, as PyTorch would compute them. These run only if we refuse a call.
+
+They are registered with PyTorch, so that a graph that holds them can be stored.
+"""
 
 from typing import Any
 
@@ -7,15 +10,39 @@ from torch import Tensor
 
 from fuelcpu.torch._nodes import aten
 
+library = torch.library.Library("fuelcpu", "DEF")
 
+
+def define(schema: str) -> Any:
+    def register(function: Any) -> Any:
+        library.impl(name := library.define(f"{function.__name__}{schema}"), function, "CompositeExplicitAutograd")
+        return getattr(torch.ops.fuelcpu, name).default
+
+    return register
+
+
+@define("(Tensor grad, Tensor x, SymInt[] normalised, Tensor? weight, float eps) -> (Tensor, Tensor, Tensor)")
 def layer_norm_backward(grad: Tensor, x: Tensor, normalised: list[int], weight: Tensor | None, eps: float) -> Any:
     weight = x.new_ones(normalised) if weight is None else weight
     _, *statistics = aten.native_layer_norm(x, normalised, weight, weight, eps)
     return aten.native_layer_norm_backward(grad, x, normalised, *statistics, weight, weight, [True] * 3)
 
 
+@define("(Tensor grad, Tensor x, int[] kernel, int[] stride, int[] padding, int[] dilation, bool ceil) -> Tensor")
 def max_pool_backward(grad: Tensor, x: Tensor, *window: Any) -> Tensor:
     return aten.max_pool2d_with_indices_backward(grad, x, *window, aten.max_pool2d_with_indices(x, *window)[1])
+
+
+@define(
+    "(Tensor grad, Tensor table, Tensor indices, Tensor offsets, int mode, Tensor? weights, bool has_last_offset, "
+    "int padding) -> Tensor"
+)
+def embedding_bag_backward(grad: Tensor, table: Tensor, indices: Tensor, offsets: Tensor, *options: Any) -> Tensor:
+    mode, weights, _, padding = options
+    _, *bookkeeping = aten._embedding_bag(table, indices, offsets, False, mode, False, *options[1:])
+    return aten._embedding_bag_backward(
+        grad, indices, offsets, *bookkeeping, len(table), False, mode, False, weights, padding
+    )
 
 
 def dropout_mask(keep: float, shape: Any, strides: Any) -> Tensor:

@@ -1,9 +1,6 @@
 """What AOTAutograd calls in place of a graph."""
 
-import ctypes
-import sys
 from collections.abc import Callable, Collection
-from contextvars import ContextVar
 from functools import partial
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -11,14 +8,15 @@ from typing import Any, TypeVar
 import torch
 from torch.fx import GraphModule
 
-from fuelcpu._core.errors import FuelError
-from fuelcpu._core.runtime import using_threads
-from fuelcpu._runtime import BoundProgram, ProgramCache, Timing
+from fuelcpu._core.errors import FuelError, FuelValueError
+from fuelcpu._runtime import BoundProgram, ExternalStep, ProgramCache, Timing
 from fuelcpu.torch._aten import Unsupported
 from fuelcpu.torch._frozen import ByWeights
+from fuelcpu.torch._observers import graph_observer
 from fuelcpu.torch._options import Options
 from fuelcpu.torch._plan import Plan
 from fuelcpu.torch._survey import Survey
+from fuelcpu.torch._threads import on_pytorchs_threads
 from fuelcpu.torch._translation import Unsuitable
 
 _MOST_REFUSALS = 256
@@ -28,23 +26,6 @@ _dtype = attrgetter("dtype")
 
 Found = tuple[Plan, BoundProgram] | str
 """A plan for a call, or the reason why there is none."""
-
-
-def _find_openmp() -> int:
-    """The address of the `GOMP_parallel` that PyTorch calls, or 0. GNU's, LLVM's and Intel's runtimes all export it.
-
-    On Linux a preloaded runtime comes before the one that PyTorch was linked with. Windows finds none.
-    """
-    for library in [None] * (sys.platform == "linux") + [torch._C.__file__]:
-        if entry := getattr(ctypes.CDLL(library), "GOMP_parallel", None):
-            return ctypes.cast(entry, ctypes.c_void_p).value or 0
-    return 0
-
-
-_OPENMP = _find_openmp()
-
-observer: ContextVar[Callable[..., Any] | None] = ContextVar("observer", default=None)
-"""If there is one, it gets the graph, what was `Found`, and the inputs. It runs them."""
 
 
 def _unless_refused(make: Callable[[], _Made]) -> _Made | str:
@@ -60,7 +41,7 @@ def _unless_refused(make: Callable[[], _Made]) -> _Made | str:
 class CompiledGraph:
     def __init__(self, module: GraphModule, fixed: Collection[int], options: Options, role: str, ending: str) -> None:
         self.module, self.role, self.ending, self._precision = module, role, ending, options.precision
-        self._boxed_call = True  # Dynamo's wrappers copy only an instance's attributes.
+        self._is_strict = options.strict
         self._survey = _unless_refused(partial(Survey, module, fixed, options.freeze))
         self._plans = ProgramCache[Plan]()
         self._by_weights: ByWeights | None = None
@@ -70,13 +51,21 @@ class CompiledGraph:
     def __call__(self, boxed: list[Any]) -> Any:
         inputs = boxed.copy()
         boxed.clear()
-        with using_threads(torch.get_num_threads(), _OPENMP):
-            found, observe = self._plan_for(inputs), observer.get()
-            return observe(self, found, inputs) if observe else self.run(found, inputs)
+        with on_pytorchs_threads():
+            if observe := graph_observer.get():
+                return observe(self, partial(self._plan_for, inputs), inputs)
+            return self.run(self._plan_for(inputs), inputs)
+
+    def _refuse_if_strict(self, what: str) -> None:
+        if self._is_strict:
+            raise FuelValueError(f"fuelcpu: strict is set, and PyTorch would run {what}")
 
     def run(self, found: Found, inputs: list[Any], timing: Timing | None = None) -> Any:
         if isinstance(found, str):
+            self._refuse_if_strict(f"the whole graph, because {found}")
             return self.module.forward(*inputs)
+        if self._is_strict and (left := [x for x in found[0].program.stages if type(x) is ExternalStep and x.why]):
+            self._refuse_if_strict("; ".join(dict.fromkeys(f"{step.name}, because {step.why}" for step in left)))
         try:
             return found[0].run(found[1], inputs, timing)
         except Unsuitable as stop:
@@ -84,6 +73,7 @@ class CompiledGraph:
         results = self.module.forward(*inputs)
         if after_write:
             raise RuntimeError(f"{why}, after an input had been changed")
+        self._refuse_if_strict(f"the whole graph, because {why}")
         return results
 
     def _plan_for(self, inputs: list[Any]) -> Found:

@@ -11,6 +11,7 @@ from fuelcpu._core.weight_formats import precision_name
 class Options(NamedTuple):
     freeze: bool
     precision: str | None
+    strict: bool = False
 
 
 def parse(given: Mapping[str, Any] | None) -> Options:
@@ -19,4 +20,4 @@ def parse(given: Mapping[str, Any] | None) -> Options:
         for name in given:
             scalars.one_of("an option", name, Options._fields)
         freeze, precision = scalars.flag("freeze", given.get("freeze", False)), precision_name(given.get("precision"))
-    return Options(freeze or bool(precision), precision)
+        return Options(freeze or bool(precision), precision, scalars.flag("strict", given.get("strict", False)))

@@ -8,6 +8,7 @@ import torch
 from fuelcpu._compiler import Settings, compile_graph
 from fuelcpu._runtime import BoundProgram, StepFailure, Timing
 from fuelcpu.torch._frozen import note_writes
+from fuelcpu.torch._observers import is_profiling, profiled
 from fuelcpu.torch._survey import Survey
 from fuelcpu.torch._translation import Translation, Unsuitable, has_layout
 
@@ -26,7 +27,7 @@ class Plan:
             self._tensors, self._span_bytes = [*spans], slot_for((*spans.values(),)) - len(inputs)
             self._written_rows = [row for row, (at, size) in enumerate(spans.items()) if at in self.written and size]
         self.program = compile_graph(graph, Settings(precision=precision))
-        self.frozen = {buffer.slot for buffer in graph.consumed if buffer.slot is not None}
+        self.frozen = {buffer.slot for buffer in graph.consumed if buffer.slot is not None} | {*survey.handles.values()}
         """The inputs whose values have gone into the program."""
 
     def fits(self, bound: BoundProgram, tensors: list[torch.Tensor]) -> bool:
@@ -44,7 +45,7 @@ class Plan:
         if self.written and self._overlaps(bound, inputs):
             raise Unsuitable("an input that it changes shares memory with another")
         try:
-            slots = bound.run(inputs, _address, timing)
+            slots = bound.run(inputs, _address, timing, profiled if is_profiling() and not timing else None)
         except StepFailure as failure:
             raise Unsuitable(failure.error, failure.after_write) from None
         finally:

@@ -8,7 +8,7 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.fx import Graph, GraphModule, Node
 
 from fuelcpu._core.dtypes import as_dtype
-from fuelcpu.torch import _fused
+from fuelcpu.torch import _fused, _handles
 from fuelcpu.torch._aten import Site, Unsupported, rule_for
 from fuelcpu.torch._nodes import (
     DTYPES,
@@ -37,7 +37,7 @@ _ONLY_CHECKING = (aten._assert_tensor_metadata.default, aten.sym_constrain_range
 class Call:
     """A node that has work to do."""
 
-    def __init__(self, node: Node, refusal: str | None, in_place: bool) -> None:
+    def __init__(self, node: Node, refusal: str | None) -> None:
         self.node, self.refusal, self.is_view = node, refusal, is_view(node)
         self.rule, self.args = rule_for(node.target), arguments(node)
         named = {x.name for x in node.target._schema.arguments if x.kwarg_only} if node.kwargs and not refusal else ()
@@ -45,7 +45,7 @@ class Call:
         results = value if isinstance(value := example(node), list | tuple) else [value]
         dtypes = [as_dtype(x.dtype) if getattr(x, "dtype", None) in DTYPES else None for x in results]
         used = frozenset(user.args[1] for user in node.users if user.target is operator.getitem and user.users)
-        self.site = Site(next(iter(dtypes), None), dtypes, used, in_place, node)  # type: ignore[arg-type]
+        self.site = Site(next(iter(dtypes), None), dtypes, used, node)  # type: ignore[arg-type]
         self.sources = node.all_input_nodes
 
 
@@ -68,6 +68,9 @@ class Survey:
         }
         self.varying = {node: at for node, at in self.tensors.items() if node not in steady}
         self.frozen = {node for node in steady - self.written if freeze and example(node).dtype in FLOATS}
+        unpackings = graph.find_nodes(op="call_function", target=_handles.values)
+        self.handles = {node: self.inputs[node.args[0]] for node in unpackings if node.args[0] in self.inputs}
+        """For each node that gives a packed weight's values, the input that has its handle."""
         self.escaping = {*map(root_of, graph.output_node().all_input_nodes)}
         """The nodes whose memory the caller gets."""
 
@@ -81,7 +84,7 @@ class Survey:
         }
         self.numbers = {node for node in self.formulas if node not in self.plain and _is_arithmetic(node)}
         self.calls = {
-            node: Call(node, self._refusal(node), self._overwrites_input(node))
+            node: Call(node, self._refusal(node))
             for node in graph.nodes
             if node.op == "call_function" and node not in self.numbers and node.target not in _ONLY_CHECKING
         }
@@ -89,7 +92,7 @@ class Survey:
         self.results = graph.output_node().args[0]
 
     def _refusal(self, node: Node) -> str | None:
-        if not rule_for(node.target) and node.target is not aten.copy_.default:
+        if not rule_for(node.target) and node.target is not aten.copy_.default and node not in self.handles:
             draws = node.target is _fused.dropout_mask or is_random(node)
             return "it draws PyTorch's random numbers" if draws else "we have no kernel for it"
         sources = [] if node.target is operator.getitem else node.all_input_nodes
@@ -100,18 +103,6 @@ class Survey:
                 if why := oddity(value) or (None if self.symbols.decide(value) else "its sizes depend on data"):
                     return why
         return None
-
-    def _overwrites_input(self, node: Node) -> bool:
-        """Then a cache is updated where it lies."""
-        if not node.args or not isinstance(dest := node.args[0], Node) or dest not in self.written:
-            return False
-        others = [
-            user for user in dest.users if user is not node and not (writes(user) and user.args[:2] == (dest, node))
-        ]
-        alone = node.all_input_nodes.count(dest) == [*parts(node.args)].count(dest) == 1
-        return (
-            alone and len(others) + 2 == len(dest.users) and all(user < node and not is_view(user) for user in others)
-        )
 
 
 def _is_token(node: Node) -> bool:

@@ -51,6 +51,22 @@ def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
         is_pool = node.target is aten.max_pool2d_with_indices_backward.default and is_plain(node)
         if is_pool and _made_by(node.args[-1], aten.max_pool2d_with_indices.default):
             become(node, _fused.max_pool_backward, *node.args[:-1])
+        if node.target is aten._embedding_bag_backward.default and is_plain(node):
+            grad, indices, offsets, places, *_, by_frequency, mode, _, weights, padding = arguments(node)
+            if (forward := _made_by(places, aten._embedding_bag.default)) and not by_frequency:
+                table, has_last_offset = forward.args[0], arguments(forward)[7]
+                become(
+                    node,
+                    _fused.embedding_bag_backward,
+                    grad,
+                    table,
+                    indices,
+                    offsets,
+                    mode,
+                    weights,
+                    has_last_offset,
+                    padding,
+                )
     return default_partition(joint, *args, **kwargs)
 
 

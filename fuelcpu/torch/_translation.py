@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node, map_arg
 from torch.fx.node import map_aggregate
 
-from fuelcpu._compiler import Buffer, Builder, Form, Graph, Kind, Value, arrays, form_of
+from fuelcpu._compiler import Buffer, Builder, Form, Graph, Kind, Value, arrays, as_constant, form_of
 from fuelcpu._core.dtypes import as_dtype
 from fuelcpu._core.errors import FuelError
 from fuelcpu._core.geometry import Shape
@@ -20,6 +20,7 @@ from fuelcpu.torch import _fused
 from fuelcpu.torch._aten import Unsupported
 from fuelcpu.torch._aten.arrays import to
 from fuelcpu.torch._aten.table import expect
+from fuelcpu.torch._handles import weight_of
 from fuelcpu.torch._nodes import aten, example, name_of, root_of
 from fuelcpu.torch._survey import Call, Survey
 
@@ -173,6 +174,12 @@ class Translation:
         """Gives the reason if it cannot."""
         if call.refusal:
             return call.refusal
+        if call.node in self.survey.handles:
+            weight = weight_of(self.inputs[self.survey.handles[call.node]])
+            self.values[call.node] = as_constant(self.builder, weight, call.site.dtype).reshape(
+                self.layout(call.node)[0]
+            )
+            return None
         operands, count = [*map(self.value, call.sources)], len(self.graph.nodes)
         try:
             made = self._translated(call, operands)
@@ -182,7 +189,7 @@ class Translation:
             del self.graph.nodes[count:]
             return str(refusal)
         if self.changing and call.rule and not call.is_view:
-            made = self._apart(made, call.site.in_place and len(self.graph.nodes) > count)
+            made = self._apart(made)
         self.values[call.node] = made
         return None
 
@@ -197,11 +204,11 @@ class Translation:
             self.slots[call.node] = self.slots[call.args[0]]
         return made
 
-    def _apart(self, made: Any, in_place: bool) -> Any:
+    def _apart(self, made: Any) -> Any:
         """A copy that was left as a view of an input would change with it."""
         if isinstance(made, list | tuple):
-            return [self._apart(x, False) for x in made]
-        return arrays.scratch(made) if made is not None and made.buffer.root in self.changing and not in_place else made
+            return [self._apart(x) for x in made]
+        return arrays.scratch(made) if made is not None and made.buffer.root in self.changing else made
 
     def _write(self, dest: Value, source: Value) -> Value:
         arrays.copy_into(dest, to(source, dest.dtype))

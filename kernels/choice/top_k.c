@@ -10,7 +10,12 @@ static void choose_rows(const void *job, int64_t begin, int64_t end, void *scrat
     const ranking r = lay_out_ranking(p->width, scratch, &(int64_t){0});
     for (int64_t row = begin; row < end; row++) {
         const char *x = viewed_at(&frame->buffers[X], row * p->width * size);
-        read_keys(&r, p->dtype, x, p->width, p->propagate_nan ? HIGHEST_KEY : LOWEST_KEY);
+        if (FC_WIDE && p->of_integers) {
+            memcpy(r.keys, x, (size_t)p->width * sizeof *r.keys);
+            store_vector(r.keys + p->width, (vu8)(LOWEST_KEY + (vint){0}));
+        } else {
+            read_keys(&r, p->dtype, x, p->width, p->propagate_nan ? HIGHEST_KEY : LOWEST_KEY);
+        }
         const ranked *best = find_best(&r, p->width, p->k);
         for (int64_t at = row * p->k; at < (row + 1) * p->k; at++, best++) {
             const uint32_t index = index_of(*best);

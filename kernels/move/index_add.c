@@ -1,5 +1,5 @@
-// index_add and scatter_add. A task owns a block of the destination and takes the indices in order, so sums need
-// no atomics and do not depend on threads. A narrow type's block is held in f32 until the end.
+// index_add, scatter_add and scatter_reduce. A task owns a block of the destination and takes the indices in order, so
+// sums need no atomics and do not depend on threads. A narrow type's block is held in f32 until the end.
 #include "kernels/move/index_add.h"
 
 #include "kernels/convert.h"
@@ -14,6 +14,7 @@ typedef struct {
     int64_t block_rows, block_columns, row_blocks, column_blocks;
     int64_t planes; // a block that is all of a small plane takes this many of them
     bool staged;
+    int64_t staged_bytes;
 } plan;
 
 typedef struct {
@@ -50,6 +51,46 @@ FC_INLINE void add_source(fc_dtype dtype, fc_dtype index_dtype, const fc_frame *
     }
 }
 
+FC_INLINE bool only_adds(const fc_index_add_params *p) { return p->reduction == FC_SUM && !p->skips_base; }
+
+FC_INLINE vreal combined(const fc_index_add_params *p, vreal so_far, vreal x, int64_t count) {
+    if (p->skips_base && count == 0) return x;
+    if (p->reduction != FC_MAX && p->reduction != FC_MIN) return so_far + x;
+    return choose(x != x, x, p->reduction == FC_MAX ? greater_of(x, so_far) : lesser_of(x, so_far));
+}
+
+// `counts` has room for a count of each index's target: an element, or else a row.
+static void reduce_source(const fc_frame *frame, block b, int64_t *counts) {
+    const fc_index_add_params *p = frame->params;
+    const int64_t run = p->per_element ? 1 : b.columns, runs = b.columns / run;
+    for (; b.planes > 0; b.planes--, b.outer++, b.sums += b.rows * b.sums_row) {
+        memset(counts, 0, (size_t)(b.rows * runs) * sizeof *counts);
+        for (int64_t from = 0; from < p->indices; from++) {
+            for (int64_t column = 0; column < runs; column++) {
+                const int64_t first = (b.outer * p->indices + from) * p->inner + b.column + column;
+                const int64_t row =
+                    index_at(p->index_dtype, operand(frame, INDICES), p->per_element ? first : from) - b.row;
+                if ((uint64_t)row >= (uint64_t)b.rows) continue;
+                real *sums = b.sums + row * b.sums_row + column;
+                const int64_t count = counts[row * runs + column]++;
+                if (run == 1)
+                    *sums =
+                        combined(p, splat(*sums), splat(load_one(p->dtype, operand(frame, SOURCE), first)), count)[0];
+                for (int64_t at = 0, some; run > 1 && (some = min_i64(LANES, run - at)) > 0; at += LANES)
+                    store_some(REAL_DTYPE, sums, at, some,
+                               combined(p, load_some(REAL_DTYPE, sums, at, some),
+                                        load_some(p->dtype, operand(frame, SOURCE), first + at, some), count));
+            }
+        }
+        for (int64_t row = 0; p->reduction == FC_MEAN && row < b.rows; row++) {
+            for (int64_t column = 0; column < runs; column++) {
+                const real divisor = (real)max_i64(counts[row * runs + column] + !p->skips_base, 1);
+                for (int64_t at = 0; at < run; at++) b.sums[row * b.sums_row + column + at] /= divisor;
+            }
+        }
+    }
+}
+
 FC_INLINE void add_planes(fc_dtype dtype, fc_dtype index_dtype, const fc_frame *frame, block b) {
     for (; b.planes > 0; b.planes--, b.outer++, b.sums += b.rows * b.sums_row) add_source(dtype, index_dtype, frame, b);
 }
@@ -78,7 +119,10 @@ static void add_blocks(const void *context, int64_t begin, int64_t end, void *sc
         int64_t runs = b.columns == p->inner ? 1 : b.rows, run = b.planes * b.rows * b.columns / runs;
         for (int64_t at = 0; b.sums != base && at < runs; at++)
             widen(p->dtype, b.sums + at * b.sums_row, element_at(p->dtype, base, at * p->inner), run);
-        WITH_INDEX_DTYPE(p->index_dtype, add_source_by, job->frame, b);
+        if (only_adds(p))
+            WITH_INDEX_DTYPE(p->index_dtype, add_source_by, job->frame, b);
+        else
+            reduce_source(job->frame, b, (int64_t *)((char *)scratch + job->staged_bytes));
         for (int64_t at = 0; !in_place && at < runs; at++)
             narrow(p->dtype, element_at(p->dtype, out, at * p->inner), b.sums + at * b.sums_row, run);
     }
@@ -107,9 +151,13 @@ static fc_status add_densely(const fc_frame *frame) {
             added = job.planes * p->indices * job.block_columns / job.row_blocks;
     double cycles =
         40 + traffic_cycles(2 * held * REAL_BYTES) + (double)added * (p->per_element || p->inner == 1 ? 2 : 0.3);
+    job.staged_bytes = job.staged ? round_up(held * REAL_BYTES, CACHE_LINE) : 0;
+    const int64_t counts = only_adds(p) ? 0 : job.block_rows * (p->per_element ? job.block_columns : 1);
     return fc_parallel(add_blocks, &job, ceil_div(p->outer, job.planes) * job.row_blocks * job.column_blocks, cycles,
-                       job.staged ? held * REAL_BYTES : 0);
+                       job.staged_bytes + 8 * counts);
 }
+
+fc_status FC_NAME(scatter_reduce)(const fc_frame *frame) { return add_densely(frame); }
 
 static fc_status copy_base(const fc_frame *frame, const fc_view *like) {
     int64_t from[FC_MAX_RANK], to[FC_MAX_RANK];

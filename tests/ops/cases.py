@@ -572,6 +572,59 @@ CASES = [
         for shape in [(5, None), (None, 19)]
         for op, result in [("rms_norm_backward_weight", None), *(("layer_norm_backward_weights", at) for at in (0, 1))]
     ),
+    *(
+        Case(
+            op,
+            lambda new, n, make=make, op=op: (
+                *[new.integers(4, n)] * (op != "embedding_bag"),
+                new.integers(7, n),
+                *make(new),
+            ),
+            ulps=1,
+            large=9001,
+        )
+        for op in ("embedding_bag", "embedding_bag_backward")
+        for make in [
+            lambda new: (new.indices(7, 4, 4), None, "mean"),
+            lambda new: (new.indices(7, 9), np.array([0, 2, 2, 7], np.int32), "max", None, False, 3),
+            lambda new: (new.indices(7, 9), np.array([0, 0, 3, 4, 8]), "sum", new.integers(9), True, -1),
+        ]
+    ),
+    Case("embedding_bag", lambda new, n: (new(50, 19), new.indices(50, n, 5)), slack=8, large=9001),
+    *(
+        Case(
+            "scatter_reduce",
+            lambda new, n, own=own: (
+                new.integers(2, 5, n),
+                new.indices(5, *((2, 6, n) if own else [6])),
+                new.integers(2, 6, n),
+                1,
+            ),
+            ulps=1,
+            options={"reduce": way, "include_self": keeps},
+            large=9001,
+        )
+        for own in (False, True)
+        for way, keeps in [("max", False), ("amin", True), ("mean", True), ("mean", False)]
+    ),
+    Case(
+        "scatter_reduce",
+        lambda new, n: (new.special(n), new.indices(n, 2 * n), new.special(2 * n), 0, "max"),
+        shortest=1,
+    ),
+    Case(
+        "conv3d",
+        lambda new, n: (new(2, 4, 5, 4, n + 3), new(6, 2, 2, 3, 3, scale=0.2), new(6), (2, 1, 1), 1, (2, 1, 1), 2),
+        slack=32,
+        large=601,
+    ),
+    Case("max_pool3d", lambda new, n: (new(2, 2, 5, 4, n + 2), (3, 2, 3), (2, 1, 2), 1), large=3001),
+    Case("avg_pool3d", lambda new, n: (new(2, 2, 5, 4, n + 2), 3, 2, 1, False), slack=16, large=3001),
+    *(
+        Case(op, lambda new, n, shape=shape: (new(*(size or n for size in shape), scale=3), 1), slack=16, large=9001)
+        for op in ("softmax", "log_softmax")
+        for shape in [(2, 3, None), (1, None, 11)]
+    ),
     Case("embedding_backward", lambda new, n: (new.integers(2, 9, n), new.indices(5, 2, 9), 7, 3), large=9001),
     *(
         Case("gated_delta_rule", delta(*sizes), slack=64, large=large, result=result)

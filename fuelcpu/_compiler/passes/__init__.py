@@ -12,6 +12,7 @@ from fuelcpu._compiler.passes.broadcasts import compact_broadcasts
 from fuelcpu._compiler.passes.chains import fuse_chains
 from fuelcpu._compiler.passes.cleanup import drop_dead, drop_repeated
 from fuelcpu._compiler.passes.constants import fold_constants
+from fuelcpu._compiler.passes.copies import update_in_place
 from fuelcpu._compiler.passes.epilogues import fuse_biases, fuse_epilogues, fuse_gates
 from fuelcpu._compiler.passes.gated_layers import gate_layers
 from fuelcpu._compiler.passes.in_place import write_in_place
@@ -23,6 +24,7 @@ from fuelcpu._compiler.passes.products import generalise_products
 from fuelcpu._compiler.passes.quantised import recognise_integer_products
 from fuelcpu._compiler.passes.rope import recognise_rope
 from fuelcpu._compiler.passes.softmax import recognise_softmax
+from fuelcpu._compiler.passes.unpacking import use_packed_weights
 from fuelcpu._compiler.passes.wanted_rows import keep_wanted_rows
 
 if TYPE_CHECKING:
@@ -42,6 +44,7 @@ class Settings(NamedTuple):
 
 def optimise(graph: Graph, settings: Settings) -> None:
     drop_dead(graph)
+    update_in_place(graph)
     if settings.fuse:
         for rewrite in (
             recognise_integer_products, compact_broadcasts, drop_repeated, recognise_norms, recognise_activations,
@@ -49,6 +52,7 @@ def optimise(graph: Graph, settings: Settings) -> None:
         ):  # fmt: skip
             rewrite(graph)
     generalise_products(graph, reorders=settings.fuse)
+    use_packed_weights(graph)
     if settings.fuse:
         fuse_biases(graph, settings.table)
         fold_batch_norms(graph)

@@ -9,6 +9,7 @@ from fuelcpu._compiler import weights
 from fuelcpu._compiler.arrays import compact
 from fuelcpu._compiler.evaluation import evaluate, key_of
 from fuelcpu._compiler.ir import Buffer, Graph, Kind, Node, Value, form_of
+from fuelcpu._compiler.passes.unpacking import UNPACK
 from fuelcpu._core.native import span_of
 
 _MOST_ADDED_ELEMENTS = 1 << 16
@@ -23,7 +24,7 @@ def _foldable(graph: Graph) -> dict[Buffer, Node]:
             continue
         if all(x.buffer.kind is Kind.CONSTANT or x.buffer in found for x in node.reads):
             given = sum(compact(x).size for x in node.reads)
-            if node.result.size <= given + _MOST_ADDED_ELEMENTS:
+            if node.result.size <= given + _MOST_ADDED_ELEMENTS or node.op is UNPACK:
                 found |= {x.buffer: node for x in node.results}
     return found
 

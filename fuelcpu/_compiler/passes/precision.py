@@ -22,9 +22,11 @@ from fuelcpu._compiler.lower import COPY, changed
 from fuelcpu._compiler.passes.cleanup import drop_dead
 from fuelcpu._compiler.passes.products import CONV, LINEAR
 from fuelcpu._core.conv_geometry import parse_layout
+from fuelcpu._core.dtypes import Array
+from fuelcpu._core.sizes import Symbols
 from fuelcpu.ops._tracing import tracing
 
-_DEEP = 8
+DEEP = 8
 # Our ops, and those that a front end may run as external steps with names such as "aten.polar".
 _PERIODIC = {"sin", "cos", "rem", "tan", "polar", "remainder", "fmod"}
 _RANKING = {"top_k", "route", "argmax", "argmin", "topk", "sort", "argsort", "kthvalue"}
@@ -66,7 +68,7 @@ def _use_of_weight(graph: Graph, node: Node) -> packing.Use | None:
     if not graph.is_constant(parts) or (name == "conv2d" and parse_layout(node.arguments["layout"])[1] != (0, 1, 2, 3)):
         return None
     if name == "index_select":  # A quantised table is packed, so that one which is tied to a layer is held once.
-        return "layer" if type(weight) is Weight else None
+        return "layer" if type(weight) is Weight and node.fused != ("unpack",) else None
     return "pointwise" if name == "linear" and node.fused[:1] in (("conv2d",), ("conv_transpose2d",)) else _USES[name]
 
 
@@ -107,7 +109,7 @@ def _outer_layers(graph: Graph) -> set[Buffer]:
     for node in graph.nodes:
         inputs, outputs = _inputs_and_outputs(node)
         depths |= dict.fromkeys(outputs, max((depths.get(x, 0) for x in inputs), default=0) + (node.op is LINEAR))
-    if max(depths.values(), default=0) < _DEEP:
+    if max(depths.values(), default=0) < DEEP:
         return set()
     copies = [node for node in graph.nodes if node.op is COPY and node.reads[1].buffer.kind is Kind.RESULT]
     first = {node.result.buffer for node in graph.nodes if node.op is LINEAR and depths[node.result.buffer] == 1}
@@ -123,7 +125,7 @@ def _stems(graph: Graph) -> set[Buffer]:
         mixed.update(outputs if is_product or not is_raw else ())
         stems.update([node.result.buffer] if node.op is CONV and is_raw else ())
         products += is_product
-    return stems if products >= _DEEP else set()
+    return stems if products >= DEEP else set()
 
 
 def choose_formats(graph: Graph, precision: str | None) -> Formats:
@@ -154,6 +156,13 @@ def _packed(graph: Graph, weight: Any, choice: Choice) -> PackedWeight:
 
     coding, parts = weight if type(weight) is Weight else (choice, [weight])
     return weights.derived((coding, *(key_of(graph, x) for x in parts)), pack)
+
+
+def packed_constant(array: Array, choice: Choice) -> packing.Held:
+    """For a weight outside any graph. Graphs that pack the same values in the same way share it."""
+    if choice.use == "table":
+        return packing.as_table(array, choice.formats)
+    return _packed(Graph("", Symbols(()), 0), Value.holding(array), choice)
 
 
 def pack_weights(graph: Graph, formats: Formats) -> None:

@@ -15,7 +15,7 @@ from fuelcpu.onnx._known import is_known, items_of, known
 from fuelcpu.onnx._rules.common import axes_of, axis_of, expect, positions, to
 from fuelcpu.onnx._rules.table import Number, Numbers, Raw, Site, translates
 
-_REDUCTIONS = {"reduction": ("none", "add")}
+_REDUCTIONS = {"reduction": ("none", "add", "max", "min")}
 
 
 def from_front(indices: X, size: Any) -> X:
@@ -85,7 +85,11 @@ def scattered(x: X, count: int, places: X, updates: X, reduction: str = "none") 
         ops.write_rows(_joined(copy := scratch(x), count), rows, places.reshape((places.size,)))
         return copy
     if not is_float(x.dtype):
-        raise Unsupported("fuelcpu lacks scattered sums of integers")
+        raise Unsupported("fuelcpu lacks scatters that reduce integers")
+    if reduction != "add":
+        return ops.scatter_reduce(_joined(x, count), places.reshape((places.size,)), rows, 0, reduction).reshape(
+            x.shape
+        )
     return ops.index_add(_joined(x, count), places.reshape((places.size,)), rows, 0).reshape(x.shape)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from fuelcpu import ops
 from fuelcpu._compiler.arrays import X, is_float, is_value, moved, with_axis, without_axes
-from fuelcpu.torch import _fused
+from fuelcpu.ops._registry import OPS
 from fuelcpu.torch._aten.arrays import to
 from fuelcpu.torch._aten.pointwise import ne, where
 from fuelcpu.torch._aten.reductions import reduce
@@ -48,6 +48,8 @@ def _convolution(site: Site, x: X, weight: Any, bias: X, *options: Any) -> X:
         and not (any(padding) or transposed)
     ):
         return _of_patches(x, weight, bias)
+    if x.ndim == 5 and not transposed:  # In its steps, so that the convolution of images among them can be packed.
+        return OPS["conv3d"].body(x, weight, bias, *map(_pair, (stride, padding, dilation)), groups)
     stride, padding, dilation, extra = _sliding(x.ndim, stride, padding, dilation, extra)
     image, weight = _image(x), _image(weight)
     if transposed:
@@ -103,7 +105,7 @@ def _max_pool(site: Site, x: X, *options: Any) -> list[X]:
     return [_batched(ops.max_pool2d, x, *window, nan="propagate"), None]
 
 
-@translates(_fused.max_pool_backward)
+@translates("fuelcpu::max_pool_backward")
 def _max_pool_backward(site: Site, grad: X, x: X, *options: Any) -> X:
     padded, window = _for_maxima(where(ne(x, x), math.inf, x), *options)
     result = _batched(ops.max_pool2d_backward, padded, _image_batch(grad), *window)
@@ -125,6 +127,28 @@ def _average_pool_backward(site: Site, grad: X, x: X, *options: Any) -> X:
     *window, pads, divisor = options
     expect(divisor is None, "it has a divisor")
     return _batched(ops.avg_pool2d_backward, grad, _image_batch(x).shape, *_window(x, *window), pads)
+
+
+def _pool_volumes(op: Any, x: X, kernel: Any, stride: Any, padding: Any, ceil: bool, **options: Any) -> X:
+    window = [(*given,) * (3 // len(given)) for given in (kernel, stride or kernel, padding)]
+    sides = zip(x.shape[-3:], *window, strict=True)
+    expect(
+        not ceil or not any((size + 2 * pad - taps) % step for size, taps, step, pad in sides), "it rounds its size up"
+    )
+    return op(x, *window, **options) if x.ndim == 5 else without_axes(op(with_axis(x, 0), *window, **options), [0])
+
+
+@translates("max_pool3d_with_indices")
+def _max_pool3d(site: Site, x: X, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> list[X]:
+    expect(1 not in site.used and set(dilation) == {1}, "its indices are read, or it is dilated")
+    return [_pool_volumes(ops.max_pool3d, x, kernel, stride, padding, ceil, nan="propagate"), None]
+
+
+@translates("avg_pool3d")
+def _average_pool3d(site: Site, x: X, *options: Any) -> X:
+    *window, pads, divisor = options
+    expect(divisor is None, "it has a divisor")
+    return _pool_volumes(ops.avg_pool3d, x, *window, count_include_pad=pads)
 
 
 @translates("_adaptive_avg_pool2d")

@@ -1,5 +1,6 @@
 """Ops that read or write by index. A bad index stops the plan, and PyTorch then raises its own error."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from fuelcpu._compiler.arrays import (
     I64,
     X,
     at_least_1d,
+    compact,
     expanded,
     inverse,
     is_value,
@@ -18,8 +20,8 @@ from fuelcpu._compiler.arrays import (
     with_axis,
     without_axes,
 )
+from fuelcpu._core.sizes import always_equal
 from fuelcpu.torch._aten.arrays import full, to
-from fuelcpu.torch._aten.movement import writable
 from fuelcpu.torch._aten.pointwise import (
     MEAN_LOSS,
     NO_REDUCTION,
@@ -61,10 +63,19 @@ def _cropped(x: X, shape: Any, but: int | None = None) -> X:
     return x
 
 
+def _per_slice(indices: X, axis: int) -> X:
+    """Indices that were expanded from a vector along the axis, as that vector. Any others stay as they are."""
+    others = [at for at in range(indices.ndim) if at != axis % indices.ndim]
+    if all(compact(indices).shape[at] == 1 for at in others):
+        return without_axes(indices, others)
+    return indices
+
+
 @translates("gather")
 def _gather(site: Site, x: X, axis: int, indices: X, sparse_grad: bool = False) -> X:
     places = at_least_1d(indices)
-    return ops.gather(_cropped(at_least_1d(x), places.shape, axis), places, axis).reshape(indices.shape)
+    x, places = _cropped(at_least_1d(x), places.shape, axis), _per_slice(places, axis)
+    return (ops.index_select if places.ndim == 1 else ops.gather)(x, places, axis).reshape(indices.shape)
 
 
 def _flat_places(indices: list[X], sizes: list[int], wraps: bool) -> X:
@@ -80,21 +91,33 @@ def _flat_places(indices: list[X], sizes: list[int], wraps: bool) -> X:
     return where(valid, places, -1)
 
 
-def _advanced(x: X, given: list[X]) -> tuple[list[int], int, int, X]:
-    """The order that puts the indexed axes together, where they then start, their count, and the places in them."""
+def _advanced(x: X, given: list[X]) -> tuple[tuple[int, ...], int, X, list[int]]:
+    """x's shape with the axes from the first indexed one to the last joined, that axis, and the places in it.
+
+    Axes between indexed ones are indexed in full, so x is never transposed. The last item puts the axes of
+    `index_select`'s result in PyTorch's order.
+    """
     axes = [axis for axis, index in enumerate(given) if index is not None]
     expect(all(given[axis].dtype.kind == "i" for axis in axes), "it indexes by a mask")
-    start = axes[0] if axes[-1] - axes[0] < len(axes) else 0
-    order = [axis for axis in range(x.ndim) if axis not in axes]
-    order[start:start] = axes
-    return order, start, len(axes), _flat_places([given[axis] for axis in axes], [x.shape[axis] for axis in axes], True)
+    first, end = axes[0], axes[-1] + 1
+    gaps = [axis for axis in range(first, end) if axis not in axes]
+    indices = {axis: given[axis].reshape((*given[axis].shape, *[1] * len(gaps))) for axis in axes}
+    indices |= {axis: _along(x.shape[axis], len(gaps) - 1 - at) for at, axis in enumerate(gaps)}
+    places = _flat_places([indices[axis] for axis in range(first, end)], [*x.shape[first:end]], True)
+    order = [*range(x.ndim - (end - first) + places.ndim)]
+    if gaps:
+        order[: first + places.ndim - len(gaps)] = *order[first : first + places.ndim - len(gaps)], *order[:first]
+    return (*x.shape[:first], math.prod(x.shape[first:end]), *x.shape[end:]), first, places, order
+
+
+def _along(size: int, axes_after: int) -> X:
+    return ops.arange(size).reshape((size, *[1] * axes_after))
 
 
 @translates("index.Tensor _unsafe_index.Tensor")
 def _index(site: Site, x: X, given: list[X]) -> X:
-    order, start, count, places = _advanced(x, given)
-    x = x.transpose(order)
-    return ops.index_select(x.reshape((*x.shape[:start], -1, *x.shape[start + count :])), places, start)
+    joined, axis, places, order = _advanced(x, given)
+    return ops.index_select(x.reshape(joined), places, axis).transpose(order)
 
 
 @translates("index_put _unsafe_index_put")
@@ -102,25 +125,20 @@ def _index_put(site: Site, x: X, given: list[X], values: X, accumulate: bool) ->
     if len(given) == 1 and given[0].dtype.kind == "b" and values.size == 1 and not accumulate:
         mask = given[0].reshape(given[0].shape + (1,) * (x.ndim - given[0].ndim))
         return where(mask, to(values, x.dtype).reshape(()), x)
-    order, start, count, places = _advanced(x, given)
-    before, after = (tuple(x.shape[axis] for axis in axes) for axes in (order[:start], order[start + count :]))
-    shape = (*before, *places.shape, *after)
-    values = expanded(without_axes(to(values, x.dtype), range(max(values.ndim - len(shape), 0))), shape)
-    values, places = values.reshape((*before, -1, *after)), places.reshape(-1)
-    if count == 1 and not accumulate:
-        return _index_copy(site, x, start, places, values)
-    x = x.transpose(order)
-    flat = x.reshape((*before, -1, *after))
+    joined, axis, places, order = _advanced(x, given)
+    picked = (*joined[:axis], *places.shape, *joined[axis + 1 :])
+    values = without_axes(to(values, x.dtype), range(max(values.ndim - len(picked), 0)))
+    values = expanded(values, tuple(picked[at] for at in order)).transpose(inverse(order))
+    values, places = values.reshape((*joined[:axis], places.size, *joined[axis + 1 :])), places.reshape(-1)
     if accumulate:
-        flat = ops.index_add(flat, places, values, start)
-    else:
-        flat = _index_copy(site._replace(in_place=False), flat, start, places, values)
-    return flat.reshape(x.shape).transpose(inverse(order))
+        return ops.index_add(x.reshape(joined), places, values, axis).reshape(x.shape)
+    ops.write_rows(moved((copy := scratch(x)).reshape(joined), axis, 0), moved(values, axis, 0), places)
+    return copy
 
 
 @translates("index_copy")
 def _index_copy(site: Site, x: X, axis: int, indices: X, source: X) -> X:
-    x = writable(site, x)
+    x = scratch(x)
     ops.write_rows(moved(at_least_1d(x), axis, 0), moved(at_least_1d(source), axis, 0), at_least_1d(indices))
     return x
 
@@ -144,7 +162,7 @@ def _index_add(site: Site, x: X, axis: int, indices: X, source: X, alpha: float 
 
 def _scatter_places(x: X, axis: int, indices: X) -> X:
     shape = at_least_1d(indices).shape
-    along = [ops.arange(size).reshape((size,) + (1,) * (len(shape) - at - 1)) for at, size in enumerate(shape)]
+    along = [_along(size, len(shape) - at - 1) for at, size in enumerate(shape)]
     along[axis] = at_least_1d(indices)
     return _flat_places(along, [*at_least_1d(x).shape], False).reshape(-1)
 
@@ -157,10 +175,41 @@ def _scatter(site: Site, x: X, axis: int, indices: X, source: Any) -> X:
     return copy
 
 
-@translates("scatter_add")
-def _scatter_add(site: Site, x: X, axis: int, indices: X, source: X) -> X:
-    values = _cropped(at_least_1d(source), at_least_1d(indices).shape).reshape(-1)
-    return ops.index_add(x.reshape(-1), _scatter_places(x, axis, indices), values, 0).reshape(x.shape)
+@translates("scatter_add scatter_reduce.two")
+def _scatter_reduce(
+    site: Site, x: X, axis: int, indices: X, source: X, way: str = "sum", include_self: bool = True
+) -> X:
+    base, places = at_least_1d(x), at_least_1d(indices)
+    values = _cropped(at_least_1d(source), places.shape)
+    if always_equal(_cropped(base, places.shape, axis).shape, base.shape):
+        places = _per_slice(places, axis)
+    else:
+        base, places, values, axis = base.reshape(-1), _scatter_places(x, axis, indices), values.reshape(-1), 0
+    return _index_reduce(site, base, axis, places, values, way, include_self).reshape(x.shape)
+
+
+@translates("index_reduce")
+def _index_reduce(site: Site, x: X, axis: int, indices: X, source: X, way: str, include_self: bool = True) -> X:
+    expect(way != "prod", "it multiplies")
+    base, indices, source = map(at_least_1d, (x, indices, source))
+    if way == "sum" and include_self:
+        return (ops.index_add if indices.ndim == 1 else ops.scatter_add)(base, indices, source, axis)
+    return ops.scatter_reduce(base, indices, source, axis, way, include_self).reshape(x.shape)
+
+
+def bag_options(mode: int, weights: X, has_last_offset: bool, padding: int) -> tuple[Any, ...]:
+    return ("sum", "mean", "max")[mode], weights, has_last_offset, padding if padding >= 0 else None
+
+
+@translates("_embedding_bag _embedding_bag_forward_only")
+def _bags(site: Site, table: X, indices: X, offsets: X, _: bool, mode: int, __: bool, *options: Any) -> list[X]:
+    expect(site.used <= {0}, "its bookkeeping is read")
+    return [ops.embedding_bag(table, indices, offsets, *bag_options(mode, *options)), None, None, None]
+
+
+@translates("fuelcpu::embedding_bag_backward")
+def _bags_backward(site: Site, grad: X, table: X, indices: X, offsets: X, *options: Any) -> X:
+    return ops.embedding_bag_backward(grad, table, indices, offsets, *bag_options(*options))
 
 
 def _classes(scores: X, targets: X, weights: X, ignored: int) -> tuple[X, X, X]:

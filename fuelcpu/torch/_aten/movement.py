@@ -111,12 +111,8 @@ for _name, _mode in {"reflection": "reflect", "replication": "replicate"}.items(
     translates(" ".join(f"{_name}_pad{rank}d_backward" for rank in (1, 2, 3)))(partial(_pad_backward, _mode))
 
 
-def writable(site: Site, x: X) -> X:
-    return x if site.in_place else scratch(x)
-
-
 def _overwrite(view: Any, site: Site, x: X, source: X, *where: Any) -> X:
-    assign(view(site, x := writable(site, x), *where), source)
+    assign(view(site, x := scratch(x), *where), source)
     return x
 
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from fuelcpu import ops
 from fuelcpu._compiler.arrays import F32, F64, X, at_least_1d, expanded, moved, working
-from fuelcpu.torch import _fused
 from fuelcpu.torch._aten.arrays import to
 from fuelcpu.torch._aten.pointwise import add, div, eq, mul, scaled, sub, where, wide
 from fuelcpu.torch._aten.reductions import reduce
@@ -20,10 +19,13 @@ def _along(op: Any, axis: int, x: X, *others: X) -> X:
     return moved(op(*rows), -1, axis).reshape(x.shape)
 
 
+def _softmax(op: Any, site: Site, x: X, axis: int, _: bool = False) -> X:
+    x = to(x, site.dtype)
+    return op(x, axis) if x.form.is_dense and x.ndim > 1 and axis % x.ndim < x.ndim - 1 else _along(op, axis, x)
+
+
 for _name in ("softmax", "log_softmax"):
-    translates(f"_{_name}")(
-        partial(lambda op, site, x, axis, _: _along(op, axis, to(x, site.dtype)), getattr(ops, _name))
-    )
+    translates(f"_{_name}")(partial(_softmax, getattr(ops, _name)))
     translates(f"_{_name}_backward_data")(
         partial(
             lambda op, s, grad, y, axis, _: to(_along(op, axis, y, grad), s.dtype), getattr(ops, f"{_name}_backward")
@@ -34,7 +36,7 @@ for _name in ("softmax", "log_softmax"):
 @translates("_safe_softmax")
 def _safe_softmax(site: Site, x: X, axis: int, dtype: Any) -> X:
     hidden = eq(reduce(ops.max, x := to(x, site.dtype), axis, nan="propagate"), -math.inf)
-    return where(hidden, 0, _along(ops.softmax, axis, x))
+    return where(hidden, 0, _softmax(ops.softmax, site, x, axis))
 
 
 def _as_rows(x: X, normalised: Any) -> X:
@@ -62,7 +64,7 @@ def _layer_norm(site: Site, x: X, normalised: list[int], weight: X, bias: X, eps
     return [y, *_statistics(site, rows, -1, eps, rows.shape[:-1] + (1,) * len(normalised))]
 
 
-@translates(_fused.layer_norm_backward)
+@translates("fuelcpu::layer_norm_backward")
 def _layer_norm_backward(site: Site, grad: X, x: X, normalised: list[int], weight: X, eps: float) -> list[X]:
     rows, grad, weight = (_as_rows(each, normalised) for each in (x, grad, weight))
     weighted = grad

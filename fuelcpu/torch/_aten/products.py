@@ -10,6 +10,7 @@ from fuelcpu.torch._aten.arrays import assign, to
 from fuelcpu.torch._aten.indexing import group_of_each_row
 from fuelcpu.torch._aten.pointwise import add, div, eq, lt, scaled, sub, where, wide
 from fuelcpu.torch._aten.table import Site, expect, translates
+from fuelcpu.torch._recurrent import run_layers
 
 
 @translates("mm bmm mv dot vdot")
@@ -53,6 +54,18 @@ def _solve(site: Site, a: X, b: X, upper: bool, left: bool = True, unitriangular
         if not unitriangular:
             assign(row, div(row, sliced(factors, -1, at, at + 1)))
     return x
+
+
+@translates("fuelcpu::recurrent")
+def _recurrent(site: Site, cell: str, x: X, states: list[X], weights: list[X], *options: Any) -> list[X]:
+    has_biases, _, bidirectional = options
+    step, layers = 2 + 2 * has_biases, []
+    for at in range(0, len(weights), step << bidirectional):
+        layer = weights[at : at + (step << bidirectional)]
+        w_ih, w_hh, *biases = (ops.concat([with_axis(w, 0) for w in layer[kind::step]]) for kind in range(step))
+        b_ih, b_hh = (biases[0].reshape(-1), biases[1]) if has_biases else (None, None)
+        layers.append([(w_ih.reshape(-1, w_ih.shape[2]), w_hh, b_ih, b_hh)])
+    return run_layers(cell, x, states, layers)
 
 
 def _scores(q: X, mask: X, causal: bool, scale: float | None) -> dict[str, Any]:

@@ -119,10 +119,7 @@ def _cumsum(site: Site, x: X, axis: int) -> X:
 def _ranking(keys: X, count: int, largest: bool) -> X:
     """The places of the best along the last axis. Ties keep their order, and NaN is the greatest."""
     if keys.dtype == I64:
-        # A double holds each half exactly.
-        by_low = _ranking(to(ops.rem(keys, 1 << 32), F64), keys.shape[-1], largest)
-        high = ops.gather(to(ops.floor_div(keys, 1 << 32), F64), by_low, -1)
-        return ops.gather(by_low, _ranking(high, count, largest), -1)
+        return ops.top_k(keys if largest else ops.sub(-1, keys), count)[1]
     keys = keys if is_float(keys.dtype) else to(keys, F64)
     return ops.top_k(keys, count, "propagate")[1] if largest else ops.top_k(ops.neg(keys), count)[1]
 

@@ -30,8 +30,6 @@ class Site(NamedTuple):
     dtypes: list[Any]
     used: frozenset[int]
     """Which of several results are read."""
-    in_place: bool
-    """Its result is about to be copied over its first argument, which nothing else needs."""
     node: Any
 
 
@@ -41,7 +39,7 @@ class Rule(NamedTuple):
 
 
 TABLE: dict[Any, Rule] = {}
-"""By an overload's name, such as "aten::add.Tensor", or by a function of `_fused.py`."""
+"""By an overload's name, such as "aten::add.Tensor", or by a Python function."""
 
 
 def translates(ops: Any, takes_empty: bool = False) -> Callable[[Function], Function]:

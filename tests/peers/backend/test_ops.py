@@ -11,7 +11,8 @@ OURS = """
     bitwise_or bitwise_xor bmm cat ceil clamp clamp_max clamp_min clone constant_pad_nd cos cumsum diagonal
     diagonal_scatter div.floor_rounding div.no_rounding_mode div.trunc_rounding dot eq erf exp exp2 expand expm1 eye
     fill flip floor floor_divide full full_like gather ge gt histc index_add index_copy index_fill index_put
-    index_select isinf isnan le linalg.solve_triangular linalg.vector_norm log log10 log1p log2 log_softmax logical_and
+    index_reduce.amax index_reduce.amin index_reduce.mean scatter_reduce.amax scatter_reduce.amin scatter_reduce.mean
+    scatter_reduce.sum index_select isinf isnan le linalg.solve_triangular linalg.vector_norm log log10 log1p log2 log_softmax logical_and
     logical_not logical_or logical_xor logsumexp long lt masked_fill matmul max.reduction_no_dim max.reduction_with_dim
     maximum mean min.reduction_with_dim minimum mm mul mv native_layer_norm ne neg new_full new_ones ones_like permute
     pow reciprocal remainder repeat reshape roll round rsqrt rsub scalar_tensor scatter scatter_add select
@@ -23,7 +24,7 @@ LAYERS = """
     adaptive_avg_pool2d avg_pool2d batch_norm conv1d conv2d conv_transpose1d conv_transpose2d cross_entropy dropout elu
     embedding gelu glu group_norm hardsigmoid hardswish hardtanh instance_norm interpolate.bicubic interpolate.bilinear
     interpolate.nearest layer_norm leaky_relu linear max_pool2d mish mse_loss nll_loss pad.reflect pad.replicate relu
-    rms_norm scaled_dot_product_attention silu smooth_l1_loss softplus softshrink
+    avg_pool3d conv3d embedding_bag max_pool3d rms_norm scaled_dot_product_attention silu smooth_l1_loss softplus softshrink
 """
 BY_NAME = {op.full_name: op for op in op_db}
 MAPPED = [*OURS.split(), *(f"nn.functional.{name}" for name in LAYERS.split())]

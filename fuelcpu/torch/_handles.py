@@ -1,0 +1,41 @@
+"""How a packed weight gets into PyTorch's graphs, which take only tensors.
+
+Its handle is a tensor of the weight's shape in which every element is the same number, and takes 8 bytes. A graph
+calls `values` on it. The backend reads the number, and so knows which weight that is.
+"""
+
+import itertools
+import weakref
+
+import torch
+from torch import Tensor
+
+from fuelcpu._compiler import packing
+from fuelcpu._core.interop import to_torch
+from fuelcpu.torch._fused import define
+
+_weights: dict[int, packing.Held] = {}
+_numbers = itertools.count(1)
+
+
+def new_handle(weight: packing.Held, shape: tuple[int, ...]) -> Tensor:
+    """It keeps the weight alive. As a parameter, it has fixed sizes for Dynamo."""
+    _weights[number := next(_numbers)] = weight
+    with torch.inference_mode(False):
+        handle = torch.nn.Parameter(torch.full((), number, device="cpu").expand(shape), requires_grad=False)
+    weakref.finalize(handle.untyped_storage(), _weights.pop, number).atexit = False
+    return handle
+
+
+def weight_of(handle: Tensor) -> packing.Held:
+    return _weights[int(handle.as_strided((), ()))]
+
+
+@define("(Tensor handle, ScalarType dtype) -> Tensor")
+def values(handle: Tensor, dtype: torch.dtype) -> Tensor:
+    return to_torch(packing.values_of(weight_of(handle), dtype)).view(handle.shape)  # type: ignore[no-any-return]
+
+
+@torch.library.register_fake("fuelcpu::values")
+def _shape(handle: Tensor, dtype: torch.dtype) -> Tensor:
+    return handle.new_empty(handle.shape, dtype=dtype)

@@ -1,0 +1,168 @@
+"""Runs layers on packed weights outside any graph. What is not taken here, PyTorch runs on the weight's values.
+
+PyTorch's autograd and autocast lie above ATen's ops, so they work as ever. The functions that skip them are taken
+only where they have nothing to do.
+"""
+
+from collections.abc import Callable
+from functools import wraps
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fuelcpu import PackedWeight, ops
+from fuelcpu._compiler import packing
+from fuelcpu._core.errors import FuelError
+from fuelcpu._core.interop import as_array, to_torch
+from fuelcpu.torch import _recurrent
+from fuelcpu.torch._aten.indexing import bag_options
+from fuelcpu.torch._nodes import aten, parts
+from fuelcpu.torch._observers import is_profiling, layer_observer, profiled
+from fuelcpu.torch._packed_tensor import LAYERS, PackedTensor
+from fuelcpu.torch._threads import on_pytorchs_threads
+
+
+def _runs(*functions: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """If one of our ops refuses, PyTorch gets the call, and raises its own error."""
+
+    def register(layer: Callable[..., Any]) -> None:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            try:
+                with on_pytorchs_threads():
+                    return layer(*args, **kwargs)
+            except MemoryError:
+                raise
+            except FuelError:
+                return NotImplemented
+
+        @wraps(layer)
+        def observed(*args: Any, **kwargs: Any) -> Any:
+            if not (observe := layer_observer.get()) and not is_profiling():
+                return run(*args, **kwargs)
+            with profiled(name), torch.utils._python_dispatch._disable_current_modes():
+                start, result = perf_counter(), run(*args, **kwargs)
+            if observe and result is not NotImplemented:
+                observe(name, perf_counter() - start)
+            return result
+
+        LAYERS.update(dict.fromkeys(functions, observed))
+
+    return register
+
+
+def _whole(w: Any) -> Any:
+    """The packed weight, if this is all of it, in order."""
+    is_whole = type(w) is PackedTensor and w.is_contiguous() and w.numel() == w.handle.numel()
+    return w.weight if is_whole and (*filter((1).__ne__, w.shape),) == (*filter((1).__ne__, w.handle.shape),) else None
+
+
+def _matrix(w: Any) -> tuple[Any, slice] | None:
+    """For a view of some whole rows of a matrix or of one expert: that weight, and the rows."""
+    if type(w) is not PackedTensor or w.ndim != 2 or not w.is_contiguous() or w.choice.use in ("filters", "recurrent"):
+        return None
+    (*experts, n, k), (first, rest) = w.handle.shape, divmod(w.storage_offset(), w.shape[1])
+    if rest or w.shape[1] != k or first % n + len(w) > n:
+        return None
+    return w.weight._expert(first // n) if experts else w.weight, slice(first % n, first % n + len(w))
+
+
+def _product(x: Tensor, w: Any, bias: Tensor | None) -> Any:
+    is_usual = type(w) is PackedTensor and w.is_parameter and not w.is_transposed and w.choice.use == "layer"
+    if not (found := (w.weight, None) if is_usual else _matrix(w)):
+        return NotImplemented
+    if type(x) is not Tensor or x.dtype != w.dtype or (bias is not None and bias.dtype != x.dtype):
+        return NotImplemented
+    (weight, rows), takes_bias = found, bias is None or bias.ndim == 1
+    y = x.new_empty((*x.shape[:-1], weight.shape[0]))
+    if takes_bias and (is_usual or len(w) == weight.shape[0]):
+        ops.linear(x, weight, bias, out=y)
+        return y
+    ops.linear(x, weight, out=y)
+    return y[..., rows].contiguous().add_(0 if bias is None else bias)
+
+
+@_runs(functional.linear, aten.linear.default, name="linear")
+def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Any:
+    wants_gradient = torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad))
+    return NotImplemented if wants_gradient or torch.is_autocast_enabled("cpu") else _product(input, weight, bias)
+
+
+@_runs(aten.mm.default, aten.addmm.default, name="linear")
+def _matrix_product(*given: Tensor, beta: float = 1, alpha: float = 1) -> Any:
+    *bias, x, w = given
+    return _product(x, w.t(), *bias or [None]) if beta == alpha == 1 else NotImplemented
+
+
+@_runs(aten._grouped_mm.default, name="grouped_linear")
+def _experts(x: Tensor, w: Tensor, ends: Tensor | None = None, bias: Any = None, out_dtype: Any = None) -> Any:
+    weight = _whole(w.mT) if w.ndim == 3 and x.ndim == 2 and x.dtype == w.dtype else None
+    if weight is None or ends is None or bias is not None or out_dtype not in (None, x.dtype):
+        return NotImplemented
+    groups = np.searchsorted(as_array("offs", ends), np.arange(len(x)), "right")
+    used, out = int(np.count_nonzero(groups < len(w))), x.new_zeros((len(x), 1, w.shape[2]))
+    ops.grouped_linear(x[:used], weight, groups[:used, None], out=out[:used])
+    return out[:, 0]
+
+
+def _table(w: Any) -> Any:
+    weight = _whole(w)
+    return (
+        None if weight is None or (isinstance(weight, PackedWeight) and packing.is_rotated(weight._coding)) else weight
+    )
+
+
+@_runs(aten.embedding.default, name="index_select")
+def _embedding(table: Tensor, indices: Tensor, *_: Any) -> Any:
+    if (weight := _table(table)) is None or indices.dtype not in (torch.int64, torch.int32):
+        return NotImplemented
+    return to_torch(ops.index_select(weight, indices)).to(table.dtype)
+
+
+@_runs(aten._embedding_bag_forward_only.default, name="embedding_bag")
+def _bags(table: Tensor, indices: Tensor, offsets: Tensor, *given: Any) -> Any:
+    defaults = False, 0, False, None, False, -1
+    _, mode, _, *options = *given, *defaults[len(given) :]
+    if (weight := _table(table)) is None:
+        return NotImplemented
+    y = to_torch(ops.embedding_bag(weight, indices, offsets, *bag_options(mode, *options))).to(table.dtype)
+    return y, *(indices.new_empty(0) for _ in range(3))
+
+
+@_runs(aten.convolution.default, name="convolution")
+def _convolution(x: Tensor, w: Tensor, bias: Tensor | None, *options: Any) -> Any:
+    *sliding, transposed, _, groups = options
+    if (weight := _whole(w)) is None or transposed or w.shape != weight.shape:
+        return NotImplemented
+    sliding = [given[0] if len(given) == 1 else (*given,) for given in sliding]
+    if w.ndim == 4 and x.is_contiguous(memory_format=torch.channels_last) and not x.is_contiguous():
+        y = ops.conv2d(x.permute(0, 2, 3, 1), weight, bias, *sliding, groups, layout="b01f_oi01_b01f")
+        return to_torch(y).permute(0, 3, 1, 2)
+    return to_torch((ops.conv1d, ops.conv2d, ops.conv3d)[w.ndim - 3](x, weight, bias, *sliding, groups))
+
+
+def _recurrent_layers(cell: str, x: Tensor, *given: Any) -> Any:
+    """A `PackedSequence` comes as its rows, and the number of them at each time."""
+    counts, (states, weights, has_biases, *options) = (None, given) if type(given[2]) is bool else (given[0], given[1:])
+    if not _recurrent.is_ours(x, states, weights, has_biases, *options):
+        return NotImplemented
+    groups, step, directions = [], 2 + 2 * has_biases, 1 + options[3]
+    for at in range(0, len(weights), step):
+        w_ih, w_hh, b_ih, b_hh = *weights[at : at + step], *[None] * (4 - step)
+        if _whole(w_ih) is None or _whole(w_hh) is None:
+            return NotImplemented
+        groups.append((w_ih.weight, w_hh.weight, b_ih, None if b_hh is None else b_hh[None]))
+    time, lengths = int(counts is None and options[4]), None
+    if counts is not None:
+        x, lengths = torch._pad_packed_sequence(x, counts, False, 0, -1)
+    layers = [groups[at : at + directions] for at in range(0, len(groups), directions)]
+    x, *states = (as_array("an input", each) for each in (x.transpose(0, time), *parts(states)))
+    y, *last = map(to_torch, _recurrent.run_layers(cell, x, states, layers, lengths))
+    return y.transpose(0, time) if lengths is None else torch._pack_padded_sequence(y, lengths, False)[0], *last
+
+
+for _function, _cell in _recurrent.CELLS.items():
+    _runs(_function, name=_cell)(lambda *given, cell=_cell: _recurrent_layers(cell, *given))

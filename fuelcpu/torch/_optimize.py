@@ -1,0 +1,141 @@
+"""`optimize`: packs a model's weights in place, and compiles what libraries call."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import nn
+
+from fuelcpu._compiler import packing
+from fuelcpu._compiler.passes.precision import DEEP, Choice
+from fuelcpu._core import scalars
+from fuelcpu._core.errors import FuelTypeError, blaming
+from fuelcpu.torch import _layers  # noqa: F401  It registers them.
+from fuelcpu.torch._entry_points import CompiledForward, entry_points
+from fuelcpu.torch._nodes import oddity
+from fuelcpu.torch._options import parse
+from fuelcpu.torch._packed_tensor import PackedTensor
+from fuelcpu.torch._threads import on_pytorchs_threads
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+class _Place(NamedTuple):
+    module: nn.Module
+    name: str
+    use: packing.Use
+    is_transposed: bool = False
+
+
+def _places(module: nn.Module) -> Iterator[_Place]:
+    """Where the module itself holds weights that we can pack."""
+    if isinstance(module, nn.Linear):
+        yield _Place(module, "weight", "layer")
+    elif type(module).__name__ == "Conv1D" and hasattr(module, "nf"):  # GPT-2's linear layer
+        yield _Place(module, "weight", "layer", is_transposed=True)
+    elif isinstance(module, nn.MultiheadAttention):
+        yield from (_Place(module, f"{name}_proj_weight", "layer") for name in ("in", "q", "k", "v"))
+    elif isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+        yield _Place(module, "weight", "filters")
+    elif isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is None:
+        yield _Place(module, "weight", "table")
+    elif isinstance(module, nn.LSTM | nn.GRU) and not module.proj_size:
+        uses: dict[str, packing.Use] = {"weight_ih": "layer", "weight_hh": "recurrent"}
+        yield from (_Place(module, name, uses[name[:9]]) for name in module._parameters if name[:9] in uses)
+    elif hasattr(module, "num_experts"):
+        for name, x in module.named_parameters(recurse=False):
+            if x.ndim == 3 and len(x) == module.num_experts and min(x.shape[1:]) >= 8:
+                yield _Place(module, name, "experts", getattr(module, "is_transposed", False))
+
+
+def _weights(model: nn.Module) -> list[list[_Place]]:
+    """The places of each weight, of which a tied one has several. A computed weight, as under weight norm, has none."""
+    found: dict[int, list[_Place]] = {}
+    for place in (place for module in model.modules() for place in _places(module)):
+        x = place.module._parameters.get(place.name)
+        if type(x) is nn.Parameter and x.is_floating_point() and x.numel() and not oddity(x):
+            found.setdefault(id(x), []).append(place)
+    return [*found.values()]
+
+
+def _pack(model: nn.Module, precision: str | None, trace: bool) -> None:
+    """With no graph to show a layer's role, the order and the neighbours of its module stand in."""
+    weights = _weights(model)
+    products = [place.module for places in weights for place in places if place.use != "table"]
+    products = [module for module in model.modules() if module in {*products}] if len(products) >= DEEP else []
+    routers = {x for parent in model.modules() if hasattr(parent, "experts") for x in parent.children()}
+    holders: dict[int, list[tuple[nn.Module, str]]] = {}
+    for module in model.modules():
+        for name, x in module._parameters.items():
+            holders.setdefault(id(x), []).append((module, name))
+    for places in weights:
+        module, name, use, is_transposed = min(places, key=lambda place: place.use == "table")
+        x = getattr(module, name)
+        is_first, is_tied_table = module in products[:1], any(place.use == "table" for place in places)
+        role = {"decides_choice": use == "layer" and module in routers, "is_looked_up": is_tied_table}
+        role["is_outer"] = is_first or module in products[-1:]
+        formats = packing.formats_for(precision, use, (x.mT if is_transposed else x).shape, **role)
+        if use == "filters" and (trace or x.ndim == 5):  # The compiler packs them, once it has folded batch norms in.
+            use, formats = "table", ()
+        elif use == "filters" and (is_first or x.ndim == 3):
+            formats = ()
+        packed = PackedTensor.of(x, Choice(use, formats), is_transposed)
+        for holder, key in holders[id(x)]:
+            holder._parameters[key] = packed  # type: ignore[assignment]
+            if isinstance(holder, nn.RNNBase):
+                holder._init_flat_weights()
+            if not any(
+                getattr(hook, "hook", None) is pack_loaded for hook in holder._load_state_dict_pre_hooks.values()
+            ):
+                holder.register_load_state_dict_pre_hook(pack_loaded)
+
+
+def pack_loaded(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A hook. PyTorch then finds the parameter itself in the state, and has nothing to copy."""
+    for name, weight in module._parameters.items():
+        given = state.get(prefix + name)
+        if isinstance(weight, PackedTensor) and isinstance(given, torch.Tensor) and given.shape == weight.shape:
+            weight.load(given.clone() if isinstance(given, PackedTensor) else given)
+            state[prefix + name] = weight
+
+
+def unpack_state(model: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    """A hook. Tied weights share their values, which is how savers know them."""
+    unpacked: dict[int, torch.Tensor] = {}
+    for name, x in state.items():
+        if isinstance(x, PackedTensor) and name.startswith(prefix):
+            if id(x.handle) not in unpacked:
+                unpacked[id(x.handle)] = x.unpacked().contiguous()
+            state[name] = unpacked[id(x.handle)]
+
+
+def optimize(model: _Model, precision: str | None = None, *, trace: bool = True, strict: bool = False) -> _Model:
+    """Prepares a model for inference, in place, and returns it.
+
+    Its weights are replaced by packed ones, in `precision` if that is given. With `trace`, the parts of it that
+    libraries call are compiled too, each at its first call. `strict` is the backend's option.
+    """
+    options = parse({"freeze": True, "precision": precision, "strict": strict})
+    with blaming("optimize"):
+        if not isinstance(model, nn.Module):
+            raise FuelTypeError(f"model is a {type(model).__name__}, expected a torch.nn.Module")
+        if isinstance(model, torch.jit.ScriptModule):
+            raise FuelTypeError("model is TorchScript, expected the module that it was made from")
+        if any(isinstance(x, PackedTensor) for x in model.parameters()) and precision:
+            raise FuelTypeError("model has packed weights already, expected one whose precision is yet to be chosen")
+        scalars.one_of("trace, under strict,", scalars.flag("trace", trace), [True, strict is not False])
+        with torch.no_grad(), on_pytorchs_threads():
+            _pack(model, options.precision, trace)
+    for x in (*model.parameters(), *model.buffers()):
+        if type(x) is not PackedTensor and not oddity(x):
+            x.requires_grad_(False)
+            if not x.untyped_storage().resizable():  # It would keep the whole of a checkpoint's file mapped.
+                x.data = x.clone()
+    if unpack_state not in model._state_dict_hooks.values():
+        model.register_state_dict_post_hook(unpack_state)
+    for part in entry_points(model):
+        CompiledForward.install(part, options._asdict()) if trace else CompiledForward.remove(part)
+    return model
+
+
+pack_loaded.__module__ = unpack_state.__module__ = "fuelcpu.torch"  # Pickles of models name them.

@@ -1,0 +1,212 @@
+"""`PackedTensor`: the parameter that `optimize` leaves in place of a weight.
+
+It has the weight's shape and dtype, and no memory of PyTorch's. Layers run on the packed weight. Any other op that
+reads it gets its values, and one that would write to it raises. Dynamo sees an ordinary object, and traces its methods.
+"""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch._dynamo.variables.builder import VariableBuilder
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fuelcpu._compiler import packing
+from fuelcpu._compiler.passes.precision import Choice, packed_constant
+from fuelcpu._core import scalars
+from fuelcpu._core.errors import FuelValueError, blaming
+from fuelcpu._core.interop import as_array
+from fuelcpu.torch import _handles
+from fuelcpu.torch._nodes import aten
+
+_PICKLE_VERSION = 1
+
+LAYERS: dict[Any, Callable[..., Any]] = {}
+"""What runs a function of PyTorch's, or an op of ATen's, on a packed weight. It may give NotImplemented."""
+
+_METHODS = """
+    __getitem__ __matmul__ __rmatmul__ __add__ __radd__ __sub__ __mul__ __rmul__ __truediv__ chunk clone contiguous
+    detach double expand flatten float permute reshape split squeeze t to transpose type_as unsqueeze view
+"""
+_READING_MEMORY = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__)
+
+
+def refuse_write() -> None:
+    raise FuelValueError("fuelcpu: this weight is packed, and cannot be changed. Use load_state_dict to replace it")
+
+
+class PackedTensor(Tensor):
+    """It is a view, with any strides, of the dense values that `handle` stands for."""
+
+    __module__ = "fuelcpu.torch"
+
+    weight: packing.Held
+    handle: Tensor
+    choice: Choice
+    is_transposed: bool
+    """Whether the parameter has the last two axes of the weight swapped."""
+    is_parameter: bool
+    value_dtype: torch.dtype
+
+    @classmethod
+    def of(cls, values: Tensor, choice: Choice, is_transposed: bool = False) -> Self:
+        rows = values.mT if is_transposed else values
+        return cls._holding(_packed(rows, choice), (*rows.shape,), values.dtype, choice, is_transposed)
+
+    @classmethod
+    def _holding(cls, weight: Any, shape: Any, dtype: torch.dtype, choice: Choice, is_transposed: bool) -> Self:
+        form = torch.empty(shape, dtype=dtype, device="meta")
+        made = cls._like(form.mT if is_transposed else form)
+        made.weight, made.handle, made.choice = weight, _handles.new_handle(weight, shape), choice
+        made.is_transposed, made.is_parameter, made._is_param = is_transposed, True, True
+        return made
+
+    @classmethod
+    def _like(cls, form: Tensor) -> Self:
+        with torch.inference_mode(False):
+            made: Self = Tensor._make_wrapper_subclass(
+                cls, form.shape, form.stride(), form.storage_offset(), dtype=form.dtype, device="cpu"
+            )
+        made.value_dtype = form.dtype
+        return made
+
+    def _viewed(self, form: Tensor) -> Self:
+        view = self._like(form)
+        view.weight, view.handle, view.choice = self.weight, self.handle, self.choice
+        view.is_transposed, view.is_parameter = self.is_transposed, False
+        return view
+
+    def load(self, values: Tensor) -> None:
+        """Graphs see the new handle. A view that was taken earlier keeps the old values."""
+        rows = values.detach().to("cpu", self.dtype)
+        self.weight = _packed(rows.mT if self.is_transposed else rows, self.choice)
+        self.handle = _handles.new_handle(self.weight, (*self.handle.shape,))
+
+    def unpacked(self) -> Tensor:
+        """A new tensor of its values."""
+        whole: Tensor = _handles.values(self.handle, self.value_dtype)
+        if self.is_parameter:
+            return whole.mT if self.is_transposed else whole
+        return whole.as_strided(self.shape, self.stride(), self.storage_offset())
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            return func(*_unpacked(args), **{name: _unpacked(x) for name, x in kwargs.items()})
+        with torch._C.DisableTorchFunctionSubclass():
+            if (layer := LAYERS.get(func)) and (result := layer(*args, **kwargs)) is not NotImplemented:
+                return result
+            return func(args[0].unpacked(), *args[1:], **kwargs) if func in _READING_MEMORY else func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if (layer := LAYERS.get(func)) and (result := layer(*args, **kwargs)) is not NotImplemented:
+            return result
+        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:  # Under inference_mode, none has been.
+            return result
+        if func is aten.copy_.default and args[0] is args[1]:
+            return args[0]
+        given = dict(zip((x.name for x in func._schema.arguments), args, strict=False)) | kwargs
+        written = [given.get(x.name) for x in func._schema.arguments if x.is_write]
+        if any(isinstance(x, cls) for x in tree_leaves(written)):
+            refuse_write()
+        if func.is_view and isinstance(source := args[0], cls):
+            whole = torch.empty(source.handle.shape, dtype=source.dtype, device="meta")
+            forms = func(whole.as_strided(source.shape, source.stride(), source.storage_offset()), *args[1:], **kwargs)
+            if all(form.dtype == source.dtype for form in tree_leaves(forms)):
+                return tree_map_only(Tensor, source._viewed, forms)
+        args, kwargs = tree_map_only(cls, cls.unpacked, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        format = getattr(self.weight, "format", None) or self.weight.dtype
+        return f"PackedTensor({format}, shape={(*self.shape,)}, dtype={self.dtype})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A packed weight never changes, so copies share it."""
+        if not self.is_parameter:
+            return self.clone()
+        return self._holding(self.weight, (*self.handle.shape,), self.dtype, self.choice, self.is_transposed)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if not self.is_parameter:
+            return self.clone().__reduce_ex__(protocol)
+        form = (*self.handle.shape,), self.dtype, (*self.choice,), self.is_transposed
+        return restore_weight, (_PICKLE_VERSION, packing.stored(self.weight), *form)
+
+    # Dynamo cannot follow the attributes that are written in C, so those that models use are written again here.
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        return self.value_dtype
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if values is not self:  # `Module.to` sets it even if nothing changes.
+            refuse_write()
+
+
+def _traced_on_values(name: str) -> Any:
+    inherited = getattr(Tensor, name)
+
+    def method(self: PackedTensor, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return getattr(self.unpacked(), name)(*_unpacked(args), **kwargs)
+        return inherited(self, *args, **kwargs)
+
+    def attribute(self: PackedTensor) -> Any:
+        return getattr(self.unpacked(), name) if torch.compiler.is_compiling() else inherited.__get__(self)
+
+    return method if callable(inherited) else property(attribute)
+
+
+for _name in (
+    *_METHODS.split(),
+    "T",
+    "mT",
+    "device",
+    "dim",
+    "is_cuda",
+    "ndim",
+    "numel",
+    "requires_grad",
+    "shape",
+    "size",
+):
+    setattr(PackedTensor, _name, _traced_on_values(_name))
+
+
+def _mark_unless_packed(builder: Any, value: Any, guard: bool, mark: Any = VariableBuilder.mark_static_input) -> None:
+    """Dynamo takes every parameter for an input of its graph, and fails on a tied one that it has traced as an object."""
+    if not isinstance(value, PackedTensor):
+        mark(builder, value, guard)
+
+
+VariableBuilder.mark_static_input = _mark_unless_packed  # type: ignore[assignment]
+
+
+def _unpacked(x: Any) -> Any:
+    if isinstance(x, list | tuple):
+        return type(x)([_unpacked(item) for item in x])
+    return x.unpacked() if isinstance(x, PackedTensor) else x
+
+
+def _packed(rows: Tensor, choice: Choice) -> packing.Held:
+    values = as_array("a weight", rows.detach().contiguous())
+    return packed_constant(values[None] if choice.use == "recurrent" else values, choice)
+
+
+def restore_weight(version: int, stored: Any, shape: Any, dtype: Any, choice: Any, is_transposed: bool) -> PackedTensor:
+    """Pickles of optimised models call this."""
+    with blaming("PackedTensor"):
+        scalars.one_of("the pickle's format version", version, [_PICKLE_VERSION])
+    return PackedTensor._holding(packing.restored(*stored), shape, dtype, Choice(*choice), is_transposed)
+
+
+restore_weight.__module__ = "fuelcpu.torch"

@@ -1,0 +1,89 @@
+"""Lets PyTorch store our graphs: in AOTAutograd's cache, and in the files of `aot_compile`.
+
+What is stored is the graph of ATen ops, which takes PyTorch seconds to trace. Our own plan is made again.
+"""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
+from torch._inductor.output_code import OutputCode
+from torch._subclasses import FakeTensorMode
+from torch.fx import GraphModule
+from torch.fx._graph_pickler import GraphPickler, Options
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from fuelcpu._core import scalars
+from fuelcpu._core.errors import blaming
+from fuelcpu.torch import _options
+from fuelcpu.torch._graph import CompiledGraph
+
+_FORMAT_VERSION = 1
+_KEPT = Options(ops_filter=None, node_metadata_key_filter={"val", "is_buffer"}.__contains__)
+
+
+class StoredGraph(OutputCode):
+    __module__ = "fuelcpu.torch"
+
+    def __init__(self, module: GraphModule, fixed: frozenset[int], options: Any, role: str, ending: str) -> None:
+        super().__init__()
+        self._boxed_call, self._pickled = True, b""
+        self._settings = fixed, options._asdict(), role, ending
+        self._graph: CompiledGraph | None = CompiledGraph(module, fixed, options, role, ending)
+
+    def __call__(self, inputs: Any) -> Any:
+        return (self._graph or self._load())(inputs)
+
+    def _load(self) -> CompiledGraph:
+        fixed, options, role, ending = self._settings
+        with torch.inference_mode(False), torch.utils._python_dispatch._disable_current_modes():
+            module: Any = GraphPickler.loads(self._pickled, FakeTensorMode(shape_env=ShapeEnv()))
+        module.recompile()
+        self._graph = CompiledGraph(module, fixed, _options.parse(options), role, ending)
+        return self._graph
+
+    def prepare_for_serialization(self) -> None:
+        try:
+            self._pickled = self._pickled or GraphPickler.dumps(self._graph and self._graph.module, _KEPT)
+        except Exception as error:  # The graph still runs, as under any other reason not to cache it.
+            raise BypassAOTAutogradCache(f"fuelcpu cannot store the graph: {error}") from error
+
+    def post_compile(self, *_: Any) -> None:
+        """It is loaded when it is first called, which a backward graph may never be."""
+
+    def set_triton_bundle(self, _: Any) -> None:
+        """It has no such kernels."""
+
+    def __copy__(self) -> "StoredGraph":
+        """PyTorch prepares a copy. Preparing changes nothing here that a call needs."""
+        return self
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        self.prepare_for_serialization()
+        return _FORMAT_VERSION, self._pickled, self._settings
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        with blaming("fuelcpu"):
+            scalars.one_of("the stored graph's format version", state[0], [_FORMAT_VERSION])
+        OutputCode.__init__(self)
+        self._boxed_call, self._graph, (_, self._pickled, self._settings) = True, None, state
+
+
+@cache
+def _digest_of_source() -> str:
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
+
+
+@contextmanager
+def caching(*settings: Any) -> Iterator[None]:
+    """PyTorch's key names no backend, so ours adds all that a graph of ours depends on."""
+    tag = repr((torch.compiler.config.cache_key_tag, _digest_of_source(), *settings))
+    whole = torch._functorch.config.patch(bundled_autograd_cache=True, force_non_lazy_backward_lowering=True)
+    with whole, torch.compiler.config.patch(cache_key_tag=tag):
+        yield
