@@ -69,11 +69,16 @@ def with_backend(name: str, format: str, threads: int) -> Timed:
     """transformers' own `generate`, on a static cache."""
     import torch
     from transformers import AutoModelForCausalLM
-    from transformers.generation import BaseStreamer
 
     torch.set_num_threads(threads)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
     model.compile(backend="fuelcpu", options={"precision": format})
+    return timed_generate(model, cache_implementation="static")
+
+
+def timed_generate(model: Any, **options: Any) -> Timed:
+    import torch
+    from transformers.generation import BaseStreamer
 
     class Clock(BaseStreamer):  # type: ignore[misc]
         def put(self, tokens: Any) -> None:
@@ -85,9 +90,7 @@ def with_backend(name: str, format: str, threads: int) -> Timed:
     def timed(tokens: list[int], count: int) -> list[float]:
         times.clear()
         counts = {"min_new_tokens": count, "max_new_tokens": count}
-        model.generate(
-            torch.tensor([tokens]), **counts, do_sample=False, cache_implementation="static", streamer=Clock()
-        )
+        model.generate(torch.tensor([tokens]), **counts, do_sample=False, streamer=Clock(), **options)
         return times
 
     times: list[float] = []

@@ -156,7 +156,9 @@ def _narrowest_exact(weight: Array) -> Array:
     bits = weight.view(np.uint32)
     for name, spare_bits in {"bf16": 0xFFFF, "f16": 0x1FFF}.items():
         # Most weights fail this test, which spares the slow import of bf16's dtype.
-        if not any(np.bitwise_or.reduce(bits[at], None) & spare_bits for at in [first_row, *_pieces(weight.shape)]):
+        if not any(np.bitwise_or.reduce(some, None) & spare_bits for some in (bits[first_row], bits)):
+            if name == "bf16":
+                return ops.cast(weight, name)
             narrow = np.empty(weight.shape, as_dtype(name))
             if all(_is_same(weight[at], ops.cast(weight[at], name, out=narrow[at])) for at in _pieces(weight.shape)):
                 return narrow

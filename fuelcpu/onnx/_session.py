@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from fuelcpu._compiler import Settings
 from fuelcpu._core import scalars
+from fuelcpu._core.collector import collector_paused
 from fuelcpu._core.errors import blaming
 from fuelcpu._core.native import lib
 from fuelcpu._core.runtime import get_num_threads, using_threads
@@ -56,6 +57,7 @@ class InferenceSession:
     `precision` narrows its weights as they load, as the PyTorch backend's option does.
     """
 
+    @collector_paused()
     def __init__(
         self,
         path_or_bytes: str | os.PathLike[str] | bytes,

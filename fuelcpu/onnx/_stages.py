@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fuelcpu._compiler import Builder, Graph, Kind, Settings, Value, compile_graph, form_of
+from fuelcpu._core.collector import collector_paused
 from fuelcpu._core.errors import FuelError, FuelValueError
 from fuelcpu._core.sizes import Size, Symbols, sample_of
 from fuelcpu._runtime import BoundProgram, Program, ProgramCache, StepFailure
@@ -171,6 +172,7 @@ class Stage:
             found = self._plans.find(key, (*sizes,))
             return found or self._plans.add(key, self._compile(engine, key, sizes), (*sizes,))
 
+    @collector_paused()
     def _compile(self, engine: Engine, patterns: tuple[Any, ...], sizes: list[int]) -> Plan:
         count = sum(len(x) - 1 if x[0] is None else 1 for x in patterns)
         graph = Graph(engine.name, symbols := Symbols(sizes), count)

@@ -12,6 +12,7 @@ from torch._guards import TracingContext
 from torch.fx import GraphModule
 
 from fuelcpu._compiler import weights
+from fuelcpu._core.collector import collector_paused
 from fuelcpu.torch import _handles, _recurrent
 from fuelcpu.torch._frozen import compiles_so_far
 from fuelcpu.torch._options import Options, parse
@@ -86,7 +87,7 @@ def backend(
         if not (values := node.meta["example_value"]).is_inference() and values._version:
             refuse_write()
     _recurrent.keep_whole(module)
-    with caching(parsed, ending, sorted(buffers)):
+    with collector_paused(), caching(parsed, ending, sorted(buffers)):
         return aot_autograd(**compilers(parsed, ending, buffers))(module, inputs)  # type: ignore[no-any-return]
 
 

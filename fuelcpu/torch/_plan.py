@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from fuelcpu._compiler import Settings, compile_graph
+from fuelcpu._core.collector import collector_paused
 from fuelcpu._runtime import BoundProgram, StepFailure, Timing
 from fuelcpu.torch._frozen import note_writes
 from fuelcpu.torch._observers import is_profiling, profiled
@@ -16,6 +17,7 @@ _address = torch.Tensor.data_ptr
 
 
 class Plan:
+    @collector_paused()
     def __init__(self, survey: Survey, inputs: list[Any], precision: str | None) -> None:
         translation = Translation(survey, inputs)
         self._results, graph, slot_for = translation.translate(), translation.graph, translation.builder.slot_for

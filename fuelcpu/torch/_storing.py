@@ -19,12 +19,29 @@ from torch.fx._graph_pickler import GraphPickler, Options
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from fuelcpu._core import scalars
+from fuelcpu._core.collector import collector_paused
 from fuelcpu._core.errors import blaming
 from fuelcpu.torch import _options
 from fuelcpu.torch._graph import CompiledGraph
+from fuelcpu.torch._nodes import example, is_plain
 
 _FORMAT_VERSION = 1
 _KEPT = Options(ops_filter=None, node_metadata_key_filter={"val", "is_buffer"}.__contains__)
+
+
+def _pickled(graph: Any) -> bytes:
+    """Nodes whose examples are alike share one, since each takes PyTorch long to make again."""
+    first: dict[Any, Any] = {}
+    examples = {node: example(node) for node in graph.module.graph.nodes if is_plain(node)}
+    try:
+        for node, x in examples.items():
+            numbers = (*x.shape, *x.stride(), x.storage_offset())
+            form = x.dtype, *(number.node.expr if isinstance(number, torch.SymInt) else number for number in numbers)
+            node.meta["val"] = first.setdefault(form, x)
+        return GraphPickler.dumps(graph.module, _KEPT)  # type: ignore[no-any-return]
+    finally:
+        for node, x in examples.items():
+            node.meta["val"] = x
 
 
 class StoredGraph(OutputCode):
@@ -39,6 +56,7 @@ class StoredGraph(OutputCode):
     def __call__(self, inputs: Any) -> Any:
         return (self._graph or self._load())(inputs)
 
+    @collector_paused()
     def _load(self) -> CompiledGraph:
         fixed, options, role, ending = self._settings
         with torch.inference_mode(False), torch.utils._python_dispatch._disable_current_modes():
@@ -49,7 +67,7 @@ class StoredGraph(OutputCode):
 
     def prepare_for_serialization(self) -> None:
         try:
-            self._pickled = self._pickled or GraphPickler.dumps(self._graph and self._graph.module, _KEPT)
+            self._pickled = self._pickled or _pickled(self._graph)
         except Exception as error:  # The graph still runs, as under any other reason not to cache it.
             raise BypassAOTAutogradCache(f"fuelcpu cannot store the graph: {error}") from error
 
