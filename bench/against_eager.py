@@ -4,18 +4,17 @@ It lists those that are over 1.5 times slower. Our time is that of the steps, wi
 graph pays once.
 """
 
+import ctypes
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from contest import arguments
-from torch._functorch.aot_autograd import aot_function
 
-from fuelcpu.torch._backend import compilers
 from fuelcpu.torch._explain import observed
-from fuelcpu.torch._options import parse
 
 MOST_RATIO, LEAST_SECONDS = 1.5, 5e-6
 LAYOUTS: dict[str, Callable[[], Any]] = {
@@ -29,44 +28,50 @@ LAYOUTS: dict[str, Callable[[], Any]] = {
 
 # x and y are alike, m is a mask, i has an index along the rows for each element, and r one for each row. v has x's
 # values as images, and u as volumes.
-UNARY = "abs ceil cos erf exp exp2 expm1 floor log log10 log1p log2 neg reciprocal round rsqrt sigmoid sign sin sqrt"
-UNARY += " tan tanh trunc isinf isnan atan tril triu"
-OPS = [
-    *(f"torch.{name}(x)" for name in UNARY.split()),
-    *(f"F.{name}(x)" for name in "elu gelu hardsigmoid hardswish hardtanh leaky_relu mish relu silu softplus".split()),
-    *(f"torch.{name}(x, y)" for name in "add sub mul div maximum pow remainder floor_divide eq lt atan2".split()),
-    *(
-        f"torch.{name}(x, {axis})"
-        for name in "sum mean amax argmax var logsumexp cumsum softmax log_softmax max sort".split()
-        for axis in (0, 1)
+NAMES_BY_CALL = {
+    "torch.{}(x)": "abs atan ceil cos erf exp exp2 expm1 floor isinf isnan log log10 log1p log2 neg reciprocal round "
+    "rsqrt sigmoid sign sin sqrt tan tanh tril triu trunc",
+    "F.{}(x)": "elu gelu hardsigmoid hardswish hardtanh leaky_relu mish relu silu softplus",
+    "torch.{}(x, y)": "add sub mul div maximum pow remainder floor_divide eq lt atan2",
+    **dict.fromkeys(
+        ["torch.{}(x, 0)", "torch.{}(x, 1)"], "sum mean amax argmax var logsumexp cumsum softmax log_softmax max sort"
     ),
-    *"""x.sum(); x.max(); x.norm(); m.any(1); m.sum(0); m & ~m; i & 3; i // 3; x.clamp(0, 1); x ** 2; x.long(); x.bfloat16()
-    torch.where(m, x, y); x.masked_fill(m, 0); x.addcmul(x, y); x.lerp(y, 0.3); x.topk(3); i.topk(3); x.flatten().topk(5)
-    i.flatten().topk(5); x.clone(); x.T.contiguous(); x.flip(0); x.flip(1); x.roll(1, 1); x.repeat(2, 1); torch.cat([x, y])
-    torch.cat([x, y], 1); torch.stack([x, y], 2); F.pad(x, (1, 1)); F.pad(x[None], (1, 1), "reflect"); torch.zeros_like(x)
-    x[r]; x[:, i[0]]; x[r[:, None], i]; x.gather(1, i); x.gather(0, r[:, None].expand_as(x)); x.scatter(1, i, 1.0)
-    x.scatter_add(1, i, y); x.scatter_add(0, r[:, None].expand_as(x), y); x.scatter_reduce(1, i, y, "amax")
-    x.scatter_reduce(0, r[:, None].expand_as(x), y, "mean"); x.index_add(0, r, y); x.index_fill(0, r, 0); F.embedding(r, x)
-    F.embedding_bag(r[None], x); x.index_put((r,), y, True); x.histc(10, -1, 1); F.layer_norm(x, x.shape[1:])
-    F.rms_norm(x, x.shape[1:]); F.cross_entropy(x, i[:, 0]); F.mse_loss(x, y); F.normalize(x); F.glu(x[:, :6])
-    x @ y[:5].T; x.T @ y[:, :5]; x @ y[0]; F.group_norm(v, 1); F.instance_norm(v); v.softmax(1); F.max_pool2d(v, 2)
-    F.avg_pool2d(v, 2); F.adaptive_avg_pool2d(v, 2); F.interpolate(v, scale_factor=2.0)
-    F.interpolate(v, scale_factor=2.0, mode="bilinear"); F.conv2d(v, v[:1, :, :2, :2]); F.max_pool3d(u, 2)
-    F.avg_pool3d(u, 2); F.conv3d(u, u[:, :, :2, :2, :2]); F.scaled_dot_product_attention(*[v[..., :200, :64]] * 3)
-    """.strip().replace("\n    ", "; ").split("; "),
-]  # fmt: skip
+}
+OTHERS = """
+    x.sum(); x.max(); x.norm(); m.any(1); m.sum(0); m & ~m; i & 3; i // 3; x.clamp(0, 1); x ** 2; x.long()
+    x.bfloat16(); torch.where(m, x, y); x.masked_fill(m, 0); x.addcmul(x, y); x.lerp(y, 0.3); x.topk(3); i.topk(3)
+    x.flatten().topk(5); i.flatten().topk(5); x.clone(); x.T.contiguous(); x.flip(0); x.flip(1); x.roll(1, 1)
+    x.repeat(2, 1); torch.cat([x, y]); torch.cat([x, y], 1); torch.stack([x, y], 2); F.pad(x, (1, 1))
+    F.pad(x[None], (1, 1), "reflect"); torch.zeros_like(x); x[r]; x[:, i[0]]; x[r[:, None], i]; x.gather(1, i)
+    x.gather(0, r[:, None].expand_as(x)); x.scatter(1, i, 1.0); x.scatter_add(1, i, y)
+    x.scatter_add(0, r[:, None].expand_as(x), y); x.scatter_reduce(1, i, y, "amax")
+    x.scatter_reduce(0, r[:, None].expand_as(x), y, "mean"); x.index_add(0, r, y); x.index_fill(0, r, 0)
+    F.embedding(r, x); F.embedding_bag(r[None], x); x.index_put((r,), y, True); x.histc(10, -1, 1)
+    F.layer_norm(x, x.shape[1:]); F.rms_norm(x, x.shape[1:]); F.cross_entropy(x, i[:, 0]); F.mse_loss(x, y)
+    F.normalize(x); F.glu(x[:, :6]); x @ y[:5].T; x.T @ y[:, :5]; x @ y[0]; F.group_norm(v, 1); F.instance_norm(v)
+    v.softmax(1); F.max_pool2d(v, 2); F.avg_pool2d(v, 2); F.adaptive_avg_pool2d(v, 2)
+    F.interpolate(v, scale_factor=2.0); F.interpolate(v, scale_factor=2.0, mode="bilinear")
+    F.conv2d(v, v[:1, :, :2, :2]); F.max_pool3d(u, 2); F.avg_pool3d(u, 2); F.conv3d(u, u[:, :, :2, :2, :2])
+    F.scaled_dot_product_attention(*[v[..., :200, :64]] * 3)
+"""
+OPS = [call.format(name) for call, names in NAMES_BY_CALL.items() for name in names.split()]
+OPS += [text for line in OTHERS.strip().splitlines() for text in line.strip().split("; ")]
 
 
 def operands(make: Callable[[], Any]) -> dict[str, Any]:
-    x, y = make().abs_().add_(0.1), make()
+    x, y = make(), make()
     rows, columns = x.shape
     v = x[: rows // 2 * 2].unflatten(0, (1, 2, -1)) if rows > 3 else x[:, 1:].unflatten(1, (400, -1))[None]
     indices = {"i": torch.randint(columns, x.shape), "r": torch.randint(rows, (rows,))}
     return {"x": x, "y": y, "m": y > 0, "v": v, "u": v[None], **indices}
 
 
-def best(measure: Callable[[], float]) -> float:
-    return min(measure() for _ in range(4))
+def best(measure: Callable[[Any], float], call: Callable[[], Any]) -> float:
+    return min(measure(call) for _ in range(4))
+
+
+def our_seconds(call: Callable[[], Any]) -> float:
+    return float(sum(step["seconds"] for graph in observed(call)[1] for step in graph.steps))
 
 
 def eager_seconds(call: Callable[[], Any]) -> float:
@@ -77,20 +82,19 @@ def eager_seconds(call: Callable[[], Any]) -> float:
 
 def timings(text: str, inputs: dict[str, dict[str, Any]]) -> Iterator[tuple[str, float, float]]:
     """For each layout, our steps' time and eager's."""
-    code = compile(text, "<op>", "eval")
+    function = eval(f"lambda x, y, m, v, u, i, r: {text}", {"torch": torch, "F": F})
+    compiled = torch.compile(function, backend="fuelcpu", dynamic=False)
     for layout, given in inputs.items():
-        used = {name: x for name, x in given.items() if name in code.co_names}
+        ours, theirs = partial(compiled, **given), partial(function, **given)
+        yield layout, best(our_seconds, ours), best(eager_seconds, theirs)
 
-        def function(used: dict[str, Any] = used) -> Any:
-            result = eval(code, {"torch": torch, "F": F}, used)
-            return (*result,) if isinstance(result, tuple) else result
 
-        compiled = aot_function(function, **compilers(parse(None)))
-
-        def our_seconds(compiled: Any = compiled, used: Any = used) -> float:
-            return sum(step["seconds"] for graph in observed(lambda: compiled(used))[1] for step in graph.steps)
-
-        yield layout, best(our_seconds), best(lambda: eager_seconds(function))
+def keep_freed_memory() -> None:
+    """Whether glibc gives a result fresh pages is luck, for both sides, and costs more than most of these ops."""
+    trim_threshold, mmap_threshold = -1, -3
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(trim_threshold, 1 << 30)
+        mallopt(mmap_threshold, 1 << 25)
 
 
 def main() -> None:
@@ -99,6 +103,8 @@ def main() -> None:
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     torch.manual_seed(0)
+    keep_freed_memory()
+    torch.compiler.config.force_disable_caches = True
     inputs, ratios = {name: operands(make) for name, make in LAYOUTS.items()}, []
     for text in (text for text in OPS if args.k in text):
         found = [*timings(text, inputs)]
@@ -107,7 +113,9 @@ def main() -> None:
             print(f"{text:50}", *(f"{name} {ours / theirs:.1f} ({ours * 1e6:.0f} us)" for name, ours, theirs in slow))
     slower = sum(ratio < 1 / MOST_RATIO for ratio in ratios)
     mean = torch.tensor(ratios).log().mean().exp()
-    print(f"{len(ratios)} cases: {mean:.2f} times eager's speed as a geometric mean, and {slower} over 1.5 times slower")
+    print(
+        f"{len(ratios)} cases: {mean:.2f} times eager's speed as a geometric mean, and {slower} over 1.5 times slower"
+    )
 
 
 if __name__ == "__main__":

@@ -154,6 +154,26 @@ def log(x: Operand, *, out: Out = None) -> Array:
     """The natural logarithm."""
 
 
+@formula(7, 2, flops=10)
+def exp2(x: Operand, *, out: Out = None) -> Array:
+    """2 to the power x. It is exact on whole numbers."""
+
+
+@formula(7, 4, flops=10)
+def expm1(x: Operand, *, out: Out = None) -> Array:
+    """exp(x) - 1, which keeps its digits near 0."""
+
+
+@formula(3, 2, flops=4)
+def hardsigmoid(x: Operand, *, out: Out = None) -> Array:
+    """clamp(x + 3, 0, 6) / 6."""
+
+
+@formula(3, 3, flops=5)
+def hardswish(x: Operand, *, out: Out = None) -> Array:
+    """x * hardsigmoid(x)."""
+
+
 @formula(9, 3, flops=10, axes="*n:+")
 def log2(x: Operand, *, out: Out = None) -> Array:
     """The logarithm to base 2. It is exact on powers of 2."""

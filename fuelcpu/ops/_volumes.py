@@ -104,7 +104,7 @@ def max_pool3d(
     x: Operand, kernel: Pair, stride: Pair | None = None, padding: Pair = 0, *, nan: str = "skip", out: Out = None
 ) -> Array:
     """`max_pool2d` for x `[n, c, depth, h, w]`."""
-    y = _pooled(lambda *given: max_pool2d(*given, nan=nan), _volumes("x", x), kernel, stride, padding)
+    y = _pooled(partial(max_pool2d, nan=nan), _volumes("x", x), kernel, stride, padding)
     return y if out is None else contiguize(y, out=out)
 
 
@@ -122,5 +122,5 @@ def avg_pool3d(
     x = _volumes("x", x)
     working = Spec("x", x.shape, x.dtype).working_dtype()
     wide = x if x.dtype == working else cast(x, working)
-    y = _pooled(lambda *given: avg_pool2d(*given, count_include_pad=count_include_pad), wide, kernel, stride, padding)
+    y = _pooled(partial(avg_pool2d, count_include_pad=count_include_pad), wide, kernel, stride, padding)
     return y if out is None and wide is x else cast(y, x.dtype, out=out)

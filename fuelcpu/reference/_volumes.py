@@ -15,7 +15,8 @@ def _taps(x: Array, kernel: Any, stride: Any, padding: Any, dilation: Any, fill:
     x = np.pad(x, [(0, 0), (0, 0), *zip(padding, padding, strict=True)], constant_values=fill)
     spans = x.shape[2:] - (kernel - 1) * dilation
     for tap in np.ndindex(*kernel):
-        yield tap, x[(..., *map(slice, tap * dilation, tap * dilation + spans, stride))]
+        met: Any = (..., *map(slice, tap * dilation, tap * dilation + spans, stride))
+        yield tap, x[met]
 
 
 @op

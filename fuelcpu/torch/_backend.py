@@ -13,12 +13,13 @@ from torch.fx import GraphModule
 
 from fuelcpu._compiler import weights
 from fuelcpu._core.collector import collector_paused
-from fuelcpu.torch import _handles, _recurrent
+from fuelcpu.torch import _handles
 from fuelcpu.torch._frozen import compiles_so_far
 from fuelcpu.torch._options import Options, parse
 from fuelcpu.torch._packed_tensor import refuse_write
 from fuelcpu.torch._storing import StoredGraph, caching
 from fuelcpu.torch._training import decompositions, partition
+from fuelcpu.torch._whole_ops import keep_whole
 
 _warned: set[int] = set()
 """The values of `compiles_so_far` at which a dropped precision has been warned of."""
@@ -86,8 +87,8 @@ def backend(
     for node in module.graph.find_nodes(op="call_function", target=_handles.values):
         if not (values := node.meta["example_value"]).is_inference() and values._version:
             refuse_write()
-    _recurrent.keep_whole(module)
-    with collector_paused(), caching(parsed, ending, sorted(buffers)):
+    keep_whole(module)
+    with collector_paused(), caching(inputs, parsed, ending, sorted(buffers)):
         return aot_autograd(**compilers(parsed, ending, buffers))(module, inputs)  # type: ignore[no-any-return]
 
 

@@ -6,7 +6,7 @@ sentence-transformers call `forward`. So each such part gets a `forward` that is
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -28,7 +28,7 @@ def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def compiled_apart(function: Callable[..., Any], options: Mapping[str, Any], **settings: Any) -> Callable[..., Any]:
     """With a limit on recompiling of its own. Dynamo also counts the graphs of each code object, so that is new too."""
-    own_call = type(_call)(_call.__code__.replace(), _call.__globals__)
+    own_call = FunctionType(_call.__code__.replace(), _call.__globals__)
     apart = {"isolate_recompiles": True, "recompile_limit": _MOST_GRAPHS}
     return MethodType(torch.compile(own_call, backend=backend, options=dict(options), **apart, **settings), function)
 

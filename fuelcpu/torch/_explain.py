@@ -70,7 +70,7 @@ def observed(call: Callable[[], Any], outside: Uncaptured | None = None) -> tupl
     """The result of a function, and the graphs that it ran."""
     reports = []
 
-    @_disable_current_modes()
+    @_disable_current_modes()  # type: ignore[untyped-decorator]
     def observe_graph(graph: CompiledGraph, find: Callable[[], Found], inputs: list[Any]) -> Any:
         if isinstance(found := find(), str):
             start, results = perf_counter(), graph.run(found, inputs)

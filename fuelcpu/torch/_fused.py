@@ -3,6 +3,7 @@
 They are registered with PyTorch, so that a graph that holds them can be stored.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from fuelcpu.torch._nodes import aten
 library = torch.library.Library("fuelcpu", "DEF")
 
 
-def define(schema: str) -> Any:
+def define(schema: str) -> Callable[[Callable[..., Any]], Any]:
     def register(function: Any) -> Any:
         library.impl(name := library.define(f"{function.__name__}{schema}"), function, "CompositeExplicitAutograd")
         return getattr(torch.ops.fuelcpu, name).default

@@ -36,6 +36,8 @@ def values(handle: Tensor, dtype: torch.dtype) -> Tensor:
     return to_torch(packing.values_of(weight_of(handle), dtype)).view(handle.shape)  # type: ignore[no-any-return]
 
 
-@torch.library.register_fake("fuelcpu::values")
 def _shape(handle: Tensor, dtype: torch.dtype) -> Tensor:
     return handle.new_empty(handle.shape, dtype=dtype)
+
+
+torch.library.register_fake(values, _shape)

@@ -124,8 +124,8 @@ def _embedding(table: Tensor, indices: Tensor, *_: Any) -> Any:
 
 @_runs(aten._embedding_bag_forward_only.default, name="embedding_bag")
 def _bags(table: Tensor, indices: Tensor, offsets: Tensor, *given: Any) -> Any:
-    defaults = False, 0, False, None, False, -1
-    _, mode, _, *options = *given, *defaults[len(given) :]
+    defaults: tuple[Any, ...] = False, 0, False, None, False, -1
+    _, mode, _, *options = given + defaults[len(given) :]
     if (weight := _table(table)) is None:
         return NotImplemented
     y = to_torch(ops.embedding_bag(weight, indices, offsets, *bag_options(mode, *options))).to(table.dtype)
@@ -137,11 +137,12 @@ def _convolution(x: Tensor, w: Tensor, bias: Tensor | None, *options: Any) -> An
     *sliding, transposed, _, groups = options
     if (weight := _whole(w)) is None or transposed or w.shape != weight.shape:
         return NotImplemented
-    sliding = [given[0] if len(given) == 1 else (*given,) for given in sliding]
+    stride, padding, dilation = (given[0] if len(given) == 1 else (*given,) for given in sliding)
+    convolve: Any = (ops.conv1d, ops.conv2d, ops.conv3d)[w.ndim - 3]
     if w.ndim == 4 and x.is_contiguous(memory_format=torch.channels_last) and not x.is_contiguous():
-        y = ops.conv2d(x.permute(0, 2, 3, 1), weight, bias, *sliding, groups, layout="b01f_oi01_b01f")
+        y = convolve(x.permute(0, 2, 3, 1), weight, bias, stride, padding, dilation, groups, layout="b01f_oi01_b01f")
         return to_torch(y).permute(0, 3, 1, 2)
-    return to_torch((ops.conv1d, ops.conv2d, ops.conv3d)[w.ndim - 3](x, weight, bias, *sliding, groups))
+    return to_torch(convolve(x, weight, bias, stride, padding, dilation, groups))
 
 
 def _recurrent_layers(cell: str, x: Tensor, *given: Any) -> Any:
@@ -151,7 +152,8 @@ def _recurrent_layers(cell: str, x: Tensor, *given: Any) -> Any:
         return NotImplemented
     groups, step, directions = [], 2 + 2 * has_biases, 1 + options[3]
     for at in range(0, len(weights), step):
-        w_ih, w_hh, b_ih, b_hh = *weights[at : at + step], *[None] * (4 - step)
+        w_ih, w_hh = weights[at : at + 2]
+        b_ih, b_hh = weights[at + 2 : at + 4] if has_biases else (None, None)
         if _whole(w_ih) is None or _whole(w_hh) is None:
             return NotImplemented
         groups.append((w_ih.weight, w_hh.weight, b_ih, None if b_hh is None else b_hh[None]))

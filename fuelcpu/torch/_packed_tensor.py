@@ -36,12 +36,13 @@ def refuse_write() -> None:
     raise FuelValueError("fuelcpu: this weight is packed, and cannot be changed. Use load_state_dict to replace it")
 
 
-class PackedTensor(Tensor):
+class PackedTensor(Tensor):  # type: ignore[misc]
     """It is a view, with any strides, of the dense values that `handle` stands for."""
 
     __module__ = "fuelcpu.torch"
 
-    weight: packing.Held
+    weight: Any
+    """As `packing.Held` has it."""
     handle: Tensor
     choice: Choice
     is_transposed: bool
@@ -183,7 +184,7 @@ for _name in (
 
 
 def _mark_unless_packed(builder: Any, value: Any, guard: bool, mark: Any = VariableBuilder.mark_static_input) -> None:
-    """Dynamo takes every parameter for an input of its graph, and fails on a tied one that it has traced as an object."""
+    """Dynamo takes every parameter for an input of its graph, and fails on a tied one that it took for an object."""
     if not isinstance(value, PackedTensor):
         mark(builder, value, guard)
 

@@ -1,12 +1,10 @@
-"""PyTorch's LSTM and GRU as one op for each call. Left alone, AOTAutograd would unroll them for each length."""
+"""PyTorch's LSTM and GRU, as one op for each call and on our kernels."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
 
 from fuelcpu import ops
 from fuelcpu.torch._fused import define
@@ -26,10 +24,12 @@ def recurrent(cell: str, x: Tensor, states: list[Tensor], weights: list[Tensor],
     return [y.contiguous(), *(state.contiguous() for state in last)]
 
 
-@torch.library.register_fake("fuelcpu::recurrent")
 def _shapes(cell: str, x: Tensor, states: list[Tensor], weights: list[Tensor], *options: Any) -> list[Tensor]:
     width = states[0].shape[2] * (1 + options[2])
     return [x.new_empty((*x.shape[:2], width)), *(state.new_empty(state.shape) for state in states)]
+
+
+torch.library.register_fake(recurrent, _shapes)
 
 
 def is_ours(x: Tensor, states: Any, weights: Sequence[Tensor], has_biases: bool, layers: int, *options: Any) -> bool:
@@ -64,28 +64,3 @@ def run_layers(cell: str, x: Any, states: Sequence[Any], layers: Sequence[Any], 
             done += w_hh.shape[0]
         x = ops.concat(results, 2) if len(results) > 1 else results[0]
     return [x, *(ops.concat(each) if len(each) > 1 else each[0] for each in zip(*lasts, strict=True))]
-
-
-def keep_whole(module: GraphModule) -> None:
-    """For a graph of Dynamo's, which holds these only under `torch._dynamo.config.allow_rnn`."""
-    graph, changes = module.graph, False
-    if any("autocast" in str(node.target) or "grad_enabled" in str(node.target) for node in graph.nodes):
-        return
-    for node in [node for cell in CELLS for node in graph.find_nodes(op="call_function", target=cell)]:
-        examples = torch.fx.map_arg(node.args, lambda x: x.meta["example_value"])
-        if len(examples) != 9 or type(examples[3]) is not bool or not is_ours(*examples):
-            continue
-        x, states, weights, has_biases, layers, _, _, bidirectional, batch_first = node.args
-        with graph.inserting_before(node):
-            x = graph.call_function(torch.transpose, (x, 0, int(batch_first)))
-            given = CELLS[node.target], x, [*parts(states)], [*weights], has_biases, layers, bidirectional
-            results = graph.call_function(recurrent, given)
-            y, *last = (graph.call_function(operator.getitem, (results, at)) for at in range(1 + len(given[2])))
-            y = graph.call_function(torch.transpose, (y, 0, int(batch_first)))
-        for user in [*node.users]:
-            user.replace_all_uses_with([y, *last][user.args[1]])
-            graph.erase_node(user)
-        graph.erase_node(node)
-        changes = True
-    if changes:
-        module.recompile()

@@ -4,7 +4,7 @@ What is stored is the graph of ATen ops, which takes PyTorch seconds to trace. O
 """
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -23,7 +23,7 @@ from fuelcpu._core.collector import collector_paused
 from fuelcpu._core.errors import blaming
 from fuelcpu.torch import _options
 from fuelcpu.torch._graph import CompiledGraph
-from fuelcpu.torch._nodes import example, is_plain
+from fuelcpu.torch._nodes import example, is_plain, oddity
 
 _FORMAT_VERSION = 1
 _KEPT = Options(ops_filter=None, node_metadata_key_filter={"val", "is_buffer"}.__contains__)
@@ -44,7 +44,7 @@ def _pickled(graph: Any) -> bytes:
             node.meta["val"] = x
 
 
-class StoredGraph(OutputCode):
+class StoredGraph(OutputCode):  # type: ignore[misc]
     __module__ = "fuelcpu.torch"
 
     def __init__(self, module: GraphModule, fixed: frozenset[int], options: Any, role: str, ending: str) -> None:
@@ -98,10 +98,20 @@ def _digest_of_source() -> str:
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
 
 
+def _share_memory(inputs: Sequence[Any]) -> bool:
+    storages = [x.untyped_storage() for x in inputs if type(x) in (torch.Tensor, torch.nn.Parameter) and not oddity(x)]
+    return len({*map(id, storages)}) < len(storages)
+
+
 @contextmanager
-def caching(*settings: Any) -> Iterator[None]:
-    """PyTorch's key names no backend, so ours adds all that a graph of ours depends on."""
+def caching(inputs: Sequence[Any], *settings: Any) -> Iterator[None]:
+    """PyTorch's key names no backend, so ours adds all that a graph of ours depends on.
+
+    Nor does it tell which inputs share memory, though a graph that writes to one depends on that. Such a graph is not
+    cached.
+    """
     tag = repr((torch.compiler.config.cache_key_tag, _digest_of_source(), *settings))
     whole = torch._functorch.config.patch(bundled_autograd_cache=True, force_non_lazy_backward_lowering=True)
-    with whole, torch.compiler.config.patch(cache_key_tag=tag):
+    alone = torch._functorch.config.patch({"enable_autograd_cache": False} if _share_memory(inputs) else {})
+    with whole, alone, torch.compiler.config.patch(cache_key_tag=tag):
         yield

@@ -33,7 +33,7 @@ def _callers(frame: FrameType | None) -> tuple[Module | None, bool]:
     return module, is_compiled
 
 
-class Uncaptured(TorchDispatchMode):
+class Uncaptured(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.layers_run = 0

@@ -88,6 +88,11 @@ FC_INLINE vreal formula_round(arguments x) { return round_even(x.a); }
 
 FC_INLINE vreal formula_exp(arguments x) { return exponential(x.a); }
 FC_INLINE vreal formula_log(arguments x) { return logarithm(x.a); }
+FC_INLINE vreal formula_exp2(arguments x) { return with_plain_nan(power_of_two(x.a)); }
+FC_INLINE vreal formula_expm1(arguments x) { return with_plain_nan(exp_minus_one(x.a)); }
+FC_INLINE vreal sixths(vreal x) { return lesser_of(splat(6), greater_of(splat(0), x + 3)); }
+FC_INLINE vreal formula_hardsigmoid(arguments x) { return sixths(x.a) / 6; }
+FC_INLINE vreal formula_hardswish(arguments x) { return with_plain_nan(x.a * (sixths(x.a) / 6)); }
 FC_INLINE vreal formula_log2(arguments x) { return log_in_base(x.a, &BASE_TWO); }
 FC_INLINE vreal formula_log10(arguments x) { return log_in_base(x.a, &BASE_TEN); }
 FC_INLINE vreal formula_sin(arguments x) { return sine(x.a, false); }

@@ -113,10 +113,12 @@ FC_INLINE void multiply_strip(fc_dtype dtype, int rows, const product *p, strip 
         multiply_tile((tile_shape){dtype, rows, wide}, p, s, column, LANES);
     for (; column + PANEL <= p->columns; column += PANEL)
         multiply_tile((tile_shape){dtype, rows, PANEL_VECTORS}, p, s, column, LANES);
+    // A last whole vector that overlaps those before it is faster than part of one, and stores the same bits again.
+    const bool overlaps = p->mode == SUM_STORE && p->b_panel == PANEL && p->columns > LANES && p->columns % LANES;
     for (; PANEL_VECTORS > 2 && column + 2 * LANES <= p->columns; column += 2 * LANES)
         multiply_tile((tile_shape){dtype, rows, 2}, p, s, column, LANES);
-    for (; column + LANES <= p->columns; column += LANES)
-        multiply_tile((tile_shape){dtype, rows, 1}, p, s, column, LANES);
+    for (; column + (overlaps ? 1 : LANES) <= p->columns; column += LANES)
+        multiply_tile((tile_shape){dtype, rows, 1}, p, s, min_i64(column, p->columns - LANES), LANES);
     if (column < p->columns) multiply_tile((tile_shape){dtype, rows, 1}, p, s, column, (p->columns - column) % LANES);
 }
 

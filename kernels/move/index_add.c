@@ -60,26 +60,24 @@ FC_INLINE vreal combined(const fc_index_add_params *p, vreal so_far, vreal x, in
 }
 
 // `counts` has room for a count of each index's target: an element, or else a row.
-static void reduce_source(const fc_frame *frame, block b, int64_t *counts) {
-    const fc_index_add_params *p = frame->params;
+FC_INLINE void reduce_source_as(fc_dtype dtype, fc_dtype index_dtype, const fc_frame *frame, block b, int64_t *counts) {
+    const fc_index_add_params copy = *(const fc_index_add_params *)frame->params, *p = &copy;
+    const void *indices = operand(frame, INDICES), *source = operand(frame, SOURCE);
     const int64_t run = p->per_element ? 1 : b.columns, runs = b.columns / run;
     for (; b.planes > 0; b.planes--, b.outer++, b.sums += b.rows * b.sums_row) {
         memset(counts, 0, (size_t)(b.rows * runs) * sizeof *counts);
         for (int64_t from = 0; from < p->indices; from++) {
             for (int64_t column = 0; column < runs; column++) {
                 const int64_t first = (b.outer * p->indices + from) * p->inner + b.column + column;
-                const int64_t row =
-                    index_at(p->index_dtype, operand(frame, INDICES), p->per_element ? first : from) - b.row;
+                const int64_t row = index_at(index_dtype, indices, p->per_element ? first : from) - b.row;
                 if ((uint64_t)row >= (uint64_t)b.rows) continue;
                 real *sums = b.sums + row * b.sums_row + column;
                 const int64_t count = counts[row * runs + column]++;
-                if (run == 1)
-                    *sums =
-                        combined(p, splat(*sums), splat(load_one(p->dtype, operand(frame, SOURCE), first)), count)[0];
+                if (run == 1) *sums = combined(p, splat(*sums), splat(load_one(dtype, source, first)), count)[0];
                 for (int64_t at = 0, some; run > 1 && (some = min_i64(LANES, run - at)) > 0; at += LANES)
                     store_some(REAL_DTYPE, sums, at, some,
                                combined(p, load_some(REAL_DTYPE, sums, at, some),
-                                        load_some(p->dtype, operand(frame, SOURCE), first + at, some), count));
+                                        load_some(dtype, source, first + at, some), count));
             }
         }
         for (int64_t row = 0; p->reduction == FC_MEAN && row < b.rows; row++) {
@@ -89,6 +87,16 @@ static void reduce_source(const fc_frame *frame, block b, int64_t *counts) {
             }
         }
     }
+}
+
+static void reduce_source(const fc_frame *frame, block b, int64_t *counts) {
+    const fc_index_add_params *p = frame->params;
+    if (p->dtype == REAL_DTYPE && p->index_dtype == FC_I64 && p->inner == 1)
+        reduce_source_as(REAL_DTYPE, FC_I64, frame, (block){b.outer, b.planes, b.row, b.rows, 0, 1, b.sums, 1}, counts);
+    else if (p->dtype == REAL_DTYPE && p->index_dtype == FC_I64)
+        reduce_source_as(REAL_DTYPE, FC_I64, frame, b, counts);
+    else
+        reduce_source_as(p->dtype, p->index_dtype, frame, b, counts);
 }
 
 FC_INLINE void add_planes(fc_dtype dtype, fc_dtype index_dtype, const fc_frame *frame, block b) {

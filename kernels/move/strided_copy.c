@@ -3,6 +3,8 @@
 // lines.
 #include "kernels/move/strided_copy.h"
 
+#include <stdlib.h>
+
 #include "native/cpu.h"
 #include "native/transpose.h"
 
@@ -69,6 +71,14 @@ FC_INLINE void copy_line(int64_t size, char *restrict to, int64_t to_step, const
     }
 }
 
+// It reads nothing after the last element.
+FC_INLINE void copy_every_other(real *to, const real *from, int64_t count) {
+    int64_t at = 0;
+    for (; at + LANES < count; at += LANES)
+        store(to + at, even_lanes(load(from + 2 * at), load(from + 2 * at + LANES)));
+    for (; at < count; at++) memcpy(to + at, from + 2 * at, REAL_BYTES);
+}
+
 FC_INLINE void copy_tile(int64_t size, plane target, plane source, int64_t rows, int64_t columns) {
     const int64_t to_step = target.column, from_step = source.column;
     const bool dense = to_step == size, small = __builtin_constant_p(size);
@@ -79,6 +89,8 @@ FC_INLINE void copy_tile(int64_t size, plane target, plane source, int64_t rows,
             copy_run(to, from, columns * size);
         else if (small && dense && from_step == -size)
             copy_line(size, to, size, from, -size, columns);
+        else if (small && size == REAL_BYTES && dense && from_step == 2 * size)
+            copy_every_other((real *)to, (const real *)from, columns);
         else if (small && dense && from_step == 0)
             copy_line(size, to, size, from, 0, columns);
         else
@@ -119,8 +131,19 @@ static void copy_tiles(const void *job, int64_t begin, int64_t end, void *scratc
     if (p->streaming) finish_streaming();
 }
 
+static walk in_order_of_target(walk space) {
+    walk ordered = {0};
+    while (space.rank > 0) {
+        int outermost = 0;
+        for (int axis = 1; axis < space.rank; axis++)
+            if (llabs(space.axes[axis].stride[TO]) > llabs(space.axes[outermost].stride[TO])) outermost = axis;
+        walk_append(&ordered, walk_remove(&space, outermost));
+    }
+    return ordered;
+}
+
 fc_status copy_strided(char *to, const char *from, const walk *space, int64_t item_bytes) {
-    plan p = {.to = to, .from = from, .item_bytes = item_bytes, .outer = *space};
+    plan p = {.to = to, .from = from, .item_bytes = item_bytes, .outer = in_order_of_target(*space)};
     int64_t total_bytes = walk_size(space) * item_bytes;
     if (total_bytes == 0) return FC_OK;
     p.columns = walk_pop(&p.outer);

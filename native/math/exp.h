@@ -75,3 +75,18 @@ FC_INLINE vreal exponential(vreal x) {
     return join_exp(split_exp(x, splat(0)));
 #endif
 }
+
+// The result is exact for a whole x. Two factors reach both ends of the range.
+FC_INLINE vreal power_of_two(vreal x) {
+    const vreal limit = splat(2 * EXPONENT_BIAS - 4), shift = splat(INTEGER_SHIFT + EXPONENT_BIAS);
+    x = lesser_of(limit, greater_of(-limit, x));
+    const vreal first = mul_add(x, splat(0.5f), shift), rest = x - (first - shift), second = rest + shift;
+    const vreal near_one = 1 + expm1_near_zero((x - ((first - shift) + (second - shift))) * LN2);
+    return near_one * (vreal)((vbits)first << FRACTION_BITS) * (vreal)((vbits)second << FRACTION_BITS);
+}
+
+FC_INLINE vreal exp_minus_one(vreal x) {
+    const exp_parts parts = split_exp(greater_of(splat(-EXP_NORMAL_LIMIT), x), splat(0));
+    const vreal result = choose(x == 0, x, mul_add(parts.power, parts.excess, parts.power - 1));
+    return FC_UNLIKELY(any_set(x > EXP_NORMAL_LIMIT)) ? choose(x > EXP_NORMAL_LIMIT, exponential(x), result) : result;
+}

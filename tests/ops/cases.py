@@ -203,7 +203,8 @@ CASES = [
     *(Case(op, special) for op in ("neg", "abs", "relu", "step", "sign", "floor", "ceil", "round")),
     *(Case(op, special, ulps=0.5) for op in ("sqr", "sqrt", "recip")),
     *(Case(op, special, ulps=3) for op in ("rsqrt", "exp", "log", "sin", "cos", "tanh", "erf", "sigmoid", "softplus")),
-    *(Case(op, special, ulps=3) for op in ("log2", "log10", "atan")),
+    *(Case(op, special, ulps=3) for op in ("log2", "log10", "atan", "exp2", "hardsigmoid", "hardswish")),
+    Case("expm1", special, ulps=4),
     Case("atan2", two, ulps=3),
     *(Case(op, special, slack=4) for op in ("gelu_tanh", "gelu_erf")),
     *(

@@ -34,7 +34,7 @@ def by_mpmath(function):
 # What f64 is judged by: extended precision, or mpmath for what NumPy lacks.
 PRECISE = {
     "exp": np.exp, "log": np.log, "sin": np.sin, "cos": np.cos, "tanh": np.tanh, "rsqrt": lambda x: 1 / np.sqrt(x),
-    "atan": np.arctan, "log2": np.log2, "log10": np.log10,
+    "exp2": np.exp2, "expm1": np.expm1, "atan": np.arctan, "log2": np.log2, "log10": np.log10,
     "sigmoid": long_sigmoid, "silu": lambda x: x * long_sigmoid(x), "softplus": lambda x: np.logaddexp(x, 0),
     "gelu_tanh": lambda x: x * long_sigmoid(np.sqrt(2 / np.arctan(LONG(1))) * (x + LONG("0.044715") * x**3)),
     "erf": by_mpmath(mp.erf), "gelu_erf": by_mpmath(lambda x: x * mp.ncdf(max(min(x, 50), -50))),

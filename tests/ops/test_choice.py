@@ -89,3 +89,13 @@ def test_a_nan_logit_spoils_its_own_weights(options, isa):
     assert np.isnan(weights).tolist() == [[False] * 3, [True] * 3, [False] * 3]
     assert len(set(ids[1].tolist()) & set(range(20))) == 3
     np.testing.assert_array_equal(ids[::2], reference.route(logits, 3, **options)[0][::2])
+
+
+@pytest.mark.parametrize("width", [5, 16384, 16387, 50_000])
+@pytest.mark.parametrize("spread", [3, 2**63])
+def test_top_k_of_integers_and_of_long_rows(width, spread, isa):
+    x = np.random.default_rng(0).integers(-spread, spread - 1, (2, width), endpoint=True)
+    x[1, -1], x[1, 0] = 2**63 - 1, -(2**63)
+    for values in (x, x.astype(np.float32)):
+        for k in (5, min(width, 1024), min(width, 1025)):
+            np.testing.assert_equal(ops.top_k(values, k), reference.top_k(values, k))

@@ -23,6 +23,10 @@ def _compacted(rewriter: Rewriter, node: Node) -> Any:
         for neutral, other in (node.reads, node.reads[::-1]):
             if rewriter.number(neutral):
                 return expanded(other, node.result.shape)
+    if node.op.name == "where" and (flag := rewriter.number(node.reads[0])) is not None:
+        chosen = [*node.arguments.values()][1 if flag else 2]
+        if type(chosen) is Value and chosen.dtype == node.result.dtype:
+            return expanded(chosen, node.result.shape)
     smaller = {name: compact(x) for name, x in node.arguments.items() if type(x) is Value and compact(x) != x}
     return expanded(rewriter.repeat(node, **smaller), node.result.shape) if smaller else None
 

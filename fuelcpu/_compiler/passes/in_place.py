@@ -34,6 +34,8 @@ def _took_over(maker: Node, copy: Node) -> bool:
     if not source.is_whole or source.buffer.kind is not Kind.TEMPORARY or not _may_write_to(maker, dest):
         return False
     if not dest.form.is_dense:
+        if maker.op.name in ("index_add", "scatter_add") and maker.reads[0] != dest:  # They are slow on a whole view.
+            return False
         if source.form is not maker.call.results[0] or not (call := writing_to(maker.call, dest.form)):
             return False
         maker.call = call

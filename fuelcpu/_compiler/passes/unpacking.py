@@ -37,8 +37,10 @@ def as_constant(builder: Builder, weight: packing.Held, dtype: Dtype) -> X:
     if isinstance(weight, np.ndarray):
         builder.graph.parameters.add((value := Value.holding(weight)).buffer)
         return value
-    is_packed = isinstance(weight, PackedWeight)
-    held = builder.weight(weight) if is_packed else Weight(weight._coding, (*map(Value.holding, weight._parts),))
+    if isinstance(weight, PackedWeight):
+        held = builder.weight(weight)
+    else:
+        held = Weight(weight._coding, (*map(Value.holding, weight._parts),))
     return builder.apply(UNPACK, (held, dtype.name), {})
 
 

@@ -18,11 +18,6 @@ def _log1p(x: X) -> X:
     return ops.where(ops.logical_or(ops.eq(near, 1), ops.eq(x, math.inf)), x, corrected)
 
 
-def _expm1(x: X) -> X:
-    half = ops.tanh(ops.mul(x, 0.5))
-    return ops.where(ops.lt(x, 1), ops.div(ops.mul(half, 2), ops.sub(1, half)), ops.sub(ops.exp(x), 1))
-
-
 def _odd(x: X, of_size: X) -> X:
     return ops.where(ops.eq(x, 0), x, ops.mul(ops.sign(x), of_size))
 
@@ -34,7 +29,7 @@ def _half_exp(size: X) -> X:
 
 
 def _sinh(x: X) -> X:
-    excess = _expm1(size := ops.abs(x))
+    excess = ops.expm1(size := ops.abs(x))
     small = ops.mul(ops.add(excess, ops.div(excess, ops.add(excess, 1))), 0.5)
     return _odd(x, ops.where(ops.gt(size, 40), _half_exp(size), small))
 
@@ -70,7 +65,7 @@ _KERNELS: dict[str, Callable[[X], X]] = {
 }  # fmt: skip
 _FORMULAS: dict[str, Callable[[X], X]] = {
     "Log1p": _log1p,
-    "Expm1": _expm1,
+    "Expm1": ops.expm1,
     "Tan": lambda x: ops.div(ops.sin(x), ops.cos(x)),
     "Asin": lambda x: ops.atan2(x, _cosine_of_asin(x)),
     "Acos": lambda x: ops.atan2(_cosine_of_asin(x), x),
@@ -81,7 +76,7 @@ _FORMULAS: dict[str, Callable[[X], X]] = {
     "Atanh": lambda x: ops.mul(ops.sub(_log1p(x), _log1p(ops.neg(x))), 0.5),
     "Softsign": lambda x: ops.div(x, ops.add(ops.abs(x), 1)),
     "Mish": lambda x: ops.mul(x, ops.tanh(ops.softplus(x))),
-    "HardSwish": lambda x: ops.mul(x, hard_sigmoid(x, 1 / 6, 0.5)),
+    "HardSwish": ops.hardswish,
 }
 
 
@@ -118,7 +113,7 @@ def _prelu(site: Site, x: X, slope: X) -> X:
 
 def _exponential_unit(x: X, scale: float, alpha: float = 1, gain: float = 1) -> X:
     wide = widened(x)
-    below = ops.mul(_expm1(ops.div(wide, alpha) if alpha != 1 else wide), scale * gain)
+    below = ops.mul(ops.expm1(ops.div(wide, alpha) if alpha != 1 else wide), scale * gain)
     return to(ops.where(ops.gt(wide, 0), ops.mul(wide, gain) if gain != 1 else wide, below), x.dtype)
 
 

@@ -178,3 +178,4 @@ def _resize(mode: str, site: Site, x: X, size: list[int], *options: Any) -> X:
 
 for _mode in ("nearest", "bilinear", "bicubic"):
     translates(f"upsample_{_mode}2d")(partial(_resize, _mode))
+translates("fuelcpu::resize")(lambda site, x, size, mode, corners: ops.resize(x, size, mode, corners))

@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any
 
 from fuelcpu import ops
-from fuelcpu._compiler.arrays import F64, I64, X, expanded, is_float, is_value, scratch, sliced, with_axis
-from fuelcpu._core.sizes import Size
+from fuelcpu._compiler.arrays import F64, I64, X, expanded, inverse, is_float, is_value, scratch, sliced, with_axis
+from fuelcpu._core.sizes import Size, sample_of
 from fuelcpu.torch._aten.arrays import assign, full, to
 from fuelcpu.torch._aten.pointwise import eq, fill_value
 from fuelcpu.torch._aten.table import Site, expect, translates
@@ -66,9 +66,11 @@ def _repeat(site: Site, x: X, counts: list[int]) -> X:
 
 @translates("flip")
 def _flip(site: Site, x: X, axes: list[int]) -> X:
+    order = sorted(range(x.ndim), key=lambda axis: -sample_of(x.strides[axis]))  # The result keeps x's layout.
+    x = x.transpose(order)
     for axis in axes if x.shape else ():
-        x = ops.flip(x, axis)
-    return x
+        x = ops.flip(x, order.index(axis % x.ndim))
+    return x.transpose(inverse(order))
 
 
 @translates("roll")

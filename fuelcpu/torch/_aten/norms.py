@@ -8,6 +8,7 @@ import numpy as np
 
 from fuelcpu import ops
 from fuelcpu._compiler.arrays import F32, F64, X, at_least_1d, expanded, moved, working
+from fuelcpu._core.sizes import always_equal
 from fuelcpu.torch._aten.arrays import to
 from fuelcpu.torch._aten.pointwise import add, div, eq, mul, scaled, sub, where, wide
 from fuelcpu.torch._aten.reductions import reduce
@@ -21,7 +22,8 @@ def _along(op: Any, axis: int, x: X, *others: X) -> X:
 
 def _softmax(op: Any, site: Site, x: X, axis: int, _: bool = False) -> X:
     x = to(x, site.dtype)
-    return op(x, axis) if x.form.is_dense and x.ndim > 1 and axis % x.ndim < x.ndim - 1 else _along(op, axis, x)
+    is_outer = x.ndim > 1 and axis % x.ndim < x.ndim - 1 and not always_equal(x.strides[axis], x.itemsize)
+    return op(x, axis) if is_outer else _along(op, axis, x)
 
 
 for _name in ("softmax", "log_softmax"):

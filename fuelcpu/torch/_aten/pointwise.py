@@ -99,26 +99,25 @@ def _log1p(x: X) -> X:
     return ops.where(ops.logical_or(ops.eq(total, 1), ops.eq(x, math.inf)), x, corrected)
 
 
-@_composite("expm1")
-def _expm1(x: X) -> X:
-    half = ops.tanh(ops.mul(x, 0.5))
-    return ops.where(ops.lt(x, 1), ops.div(ops.mul(half, 2), ops.sub(1, half)), ops.sub(ops.exp(x), 1))
-
-
-_composite("exp2")(lambda x: ops.pow(2.0, x))
+for _name in ("exp2", "expm1", "hardsigmoid", "hardswish"):
+    _composite(_name)(getattr(ops, _name))
 _composite("tan")(lambda x: ops.div(ops.sin(x), ops.cos(x)))
 _composite("mish")(lambda x: ops.mul(x, ops.tanh(ops.softplus(x))))
-_composite("hardsigmoid")(lambda x: ops.div(ops.clamp(ops.add(x, 3), 0, 6), 6))
-_composite("hardswish")(lambda x: ops.div(ops.mul(x, ops.clamp(ops.add(x, 3), 0, 6)), 6))
-_composite("leaky_relu")(lambda x, slope: ops.where(ops.gt(x, 0), x, ops.mul(x, slope)))
 _composite("tanh_backward")(lambda grad, y: ops.mul(grad, ops.sub(1, ops.sqr(y))))
 _composite("sigmoid_backward")(lambda grad, y: ops.mul(ops.mul(grad, ops.sub(1, y)), y))
 _composite("native_dropout_backward")(lambda grad, kept, scale: ops.mul(grad, ops.mul(kept, scale)))
 
 
+@_composite("leaky_relu")
+def _leaky_relu(x: X, slope: float) -> X:
+    below = ops.mul(x, slope)
+    return ops.maximum(x, below) if 0 < slope <= 1 else ops.where(ops.gt(x, 0), x, below)
+
+
 @_composite("elu")
 def _elu(x: X, alpha: float, scale: float, input_scale: float) -> X:
-    return ops.where(ops.gt(x, 0), scaled(x, scale), scaled(_expm1(scaled(x, input_scale)), alpha * scale))
+    below = ops.expm1(scaled(ops.minimum(x, 0, nan="propagate"), input_scale))
+    return ops.add(scaled(ops.relu(x), scale), scaled(below, alpha * scale))
 
 
 @_composite("softplus")

@@ -7,24 +7,26 @@ from torch.testing._internal.common_methods_invocations import op_db
 from tests.peers.backend.samples import check, samples_of
 
 OURS = """
-    abs add addcdiv addcmul addmm addmv addr all amax amin any arange argmax argmin baddbmm bitwise_and bitwise_not
-    bitwise_or bitwise_xor bmm cat ceil clamp clamp_max clamp_min clone constant_pad_nd cos cumsum diagonal
-    diagonal_scatter div.floor_rounding div.no_rounding_mode div.trunc_rounding dot eq erf exp exp2 expand expm1 eye
-    fill flip floor floor_divide full full_like gather ge gt histc index_add index_copy index_fill index_put
-    index_reduce.amax index_reduce.amin index_reduce.mean scatter_reduce.amax scatter_reduce.amin scatter_reduce.mean
-    scatter_reduce.sum index_select isinf isnan le linalg.solve_triangular linalg.vector_norm log log10 log1p log2 log_softmax logical_and
-    logical_not logical_or logical_xor logsumexp long lt masked_fill matmul max.reduction_no_dim max.reduction_with_dim
-    maximum mean min.reduction_with_dim minimum mm mul mv native_layer_norm ne neg new_full new_ones ones_like permute
-    pow reciprocal remainder repeat reshape roll round rsqrt rsub scalar_tensor scatter scatter_add select
-    select_scatter sigmoid sign sin slice slice_scatter softmax sort split split_with_sizes sqrt squeeze stack std
-    std_mean sub sum t tan tanh topk transpose tril triu trunc unbind unfold unsqueeze var var_mean where zeros_like
-    __getitem__ _native_batch_norm_legit torch.ops.aten._safe_softmax.default
+    __getitem__ _native_batch_norm_legit abs add addcdiv addcmul addmm addmv addr all amax amin any arange argmax
+    argmin baddbmm bitwise_and bitwise_not bitwise_or bitwise_xor bmm cat ceil clamp clamp_max clamp_min clone
+    constant_pad_nd cos cumsum diagonal diagonal_scatter div.floor_rounding div.no_rounding_mode div.trunc_rounding dot
+    eq erf exp exp2 expand expm1 eye fill flip floor floor_divide full full_like gather ge gt histc index_add
+    index_copy index_fill index_put index_reduce.amax index_reduce.amin index_reduce.mean index_select isinf isnan le
+    linalg.solve_triangular linalg.vector_norm log log10 log1p log2 log_softmax logical_and logical_not logical_or
+    logical_xor logsumexp long lt masked_fill matmul max.reduction_no_dim max.reduction_with_dim maximum mean
+    min.reduction_with_dim minimum mm mul mv native_layer_norm ne neg new_full new_ones ones_like permute pow
+    reciprocal remainder repeat reshape roll round rsqrt rsub scalar_tensor scatter scatter_add scatter_reduce.amax
+    scatter_reduce.amin scatter_reduce.mean scatter_reduce.sum select select_scatter sigmoid sign sin slice
+    slice_scatter softmax sort split split_with_sizes sqrt squeeze stack std std_mean sub sum t tan tanh topk
+    torch.ops.aten._safe_softmax.default transpose tril triu trunc unbind unfold unsqueeze var var_mean where
+    zeros_like
 """
 LAYERS = """
-    adaptive_avg_pool2d avg_pool2d batch_norm conv1d conv2d conv_transpose1d conv_transpose2d cross_entropy dropout elu
-    embedding gelu glu group_norm hardsigmoid hardswish hardtanh instance_norm interpolate.bicubic interpolate.bilinear
-    interpolate.nearest layer_norm leaky_relu linear max_pool2d mish mse_loss nll_loss pad.reflect pad.replicate relu
-    avg_pool3d conv3d embedding_bag max_pool3d rms_norm scaled_dot_product_attention silu smooth_l1_loss softplus softshrink
+    adaptive_avg_pool2d avg_pool2d avg_pool3d batch_norm conv1d conv2d conv3d conv_transpose1d conv_transpose2d
+    cross_entropy dropout elu embedding embedding_bag gelu glu group_norm hardsigmoid hardswish hardtanh instance_norm
+    interpolate.bicubic interpolate.bilinear interpolate.nearest layer_norm leaky_relu linear max_pool2d max_pool3d
+    mish mse_loss nll_loss pad.reflect pad.replicate relu rms_norm scaled_dot_product_attention silu smooth_l1_loss
+    softplus softshrink
 """
 BY_NAME = {op.full_name: op for op in op_db}
 MAPPED = [*OURS.split(), *(f"nn.functional.{name}" for name in LAYERS.split())]

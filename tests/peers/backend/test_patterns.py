@@ -102,7 +102,7 @@ def linear_rows(report):
         (lambda y, _: -y[:, ::2], 10),
         (lambda y, _: -y[0], 5),
         (lambda y, _: -y.softmax(1)[:, 0], 10),
-        (lambda y, _: -y.view(5, 2, 8)[:, 0], 10),
+        (lambda y, _: -y.view(5, 2, 8)[:, 0], 5),
         (lambda y, _: (-y[:, 0], y), 10),
         (lambda y, hidden: (-y[:, 0], hidden), 10),
         (lambda y, _: -y[:, 0].as_strided((2, 2), (8, 1)), 10),

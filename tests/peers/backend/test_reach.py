@@ -1,4 +1,4 @@
-"""What keeps a model out of eager PyTorch, or says that it is there: `strict`, `explain`, the profiler and the cache."""
+"""What keeps a model out of eager PyTorch, or says that it is there: `strict`, `explain`, profiles and the cache."""
 
 import os
 import re
@@ -187,3 +187,17 @@ def test_bags_train_on_our_kernels():
     got, report = reported(lambda: torch.autograd.grad(compiled(indices, offsets).square().sum(), bag.weight))
     assert_agree(got, torch.autograd.grad(bag(indices, offsets).square().sum(), bag.weight))
     assert not report.left_to_pytorch
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_resize_is_one_step(mode, layout):
+    def function(x):
+        doubled = nn.functional.interpolate(x, scale_factor=2, mode=mode)
+        return doubled, nn.functional.interpolate(
+            x, (x.shape[2] + 4, 5), mode=mode, align_corners=mode != "nearest" or None
+        )
+
+    for side in (6, 9):
+        report = checked(function, torch.randn(2, 3, side, 7).to(memory_format=layout))
+        assert kernels(report).count("resize") == 2
