@@ -69,6 +69,8 @@ foreach path : found['baseline']
     baseline_sources += path == 'dispatch/routines.c' ? [] : path
 endforeach
 
+baseline_arguments = []
+
 isas = {'generic': []}
 if host_machine.cpu_family() == 'x86_64'
     # Generic tuning would split every unaligned 32-byte access in two.
@@ -81,6 +83,10 @@ if host_machine.cpu_family() == 'x86_64'
     isas += {'avx2': avx2, 'avx512': avx512}
 elif host_machine.cpu_family() == 'aarch64'
     isas += {'neon': system == 'darwin' ? [] : ['-march=armv8.2-a+dotprod']}  # Every Arm Mac has SDOT.
+endif
+
+if get_option('simulate_threads')
+    baseline_arguments += '-DFC_SIMULATE_THREADS'
 endif
 
 only_isa = get_option('only_isa')
@@ -110,8 +116,8 @@ endif
 target = get_option('target_python')
 if target == ''
     numpy_headers = run_command(py, '-c', 'import numpy; print(numpy.get_include())', check: true).stdout().strip()
-    py.extension_module('_fuelcpu_native', module_sources, c_args: ['-isystem', numpy_headers], link_with: libraries,
-                        dependencies: needs, limited_api: '3.11', install: true)
+    py.extension_module('_fuelcpu_native', module_sources, c_args: [baseline_arguments, '-isystem', numpy_headers],
+                        link_with: libraries, dependencies: needs, limited_api: '3.11', install: true)
 else
     shared_library(
         '_fuelcpu_native', module_sources, name_prefix: '', name_suffix: system == 'windows' ? 'pyd' : 'abi3.so',

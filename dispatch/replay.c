@@ -1,11 +1,11 @@
 // Runs a compiled plan: a flat list of calls, each of which still goes through the door and its checks.
 #include <stdlib.h>
-#include <time.h>
 
 #include "dispatch/call.h"
 #include "native/error.h"
 #include "native/indices.h"
 #include "native/interrupt.h"
+#include "native/workers.h"
 
 enum { USER_ROUTINE = -1, MOST_PATCHED_BYTES = 2048 };
 
@@ -91,12 +91,6 @@ static fc_status run_step(const step **next, memory m, fc_buffer *buffers, fc_vi
     return fc_call(s->routine, buffers, s->operands, params, s->params_bytes, error);
 }
 
-static int64_t nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
-}
-
 static fc_status run_step_of_many_operands(const step **next, memory m, fc_error *error) {
     const int64_t count = (*next)->operands;
     fc_buffer *buffers = malloc((size_t)count * (sizeof(fc_buffer) + sizeof(fc_view)));
@@ -115,7 +109,7 @@ int64_t fc_replay(const int64_t *segment, void *const *bases, int64_t *times, fc
         const step *s = (const step *)(lowered + 1);
         for (int64_t left = lowered->steps; left > 0; left--, index++) {
             if (fc_interrupted()) return index << 8 | FC_INTERRUPTED;
-            if (times) times[index] = nanoseconds();
+            if (times) times[index] = fc_nanoseconds();
             fc_buffer buffers[FC_MAX_BUFFERS];
             fc_view views[FC_MAX_BUFFERS];
             const fc_status status = s->operands > FC_MAX_BUFFERS ? run_step_of_many_operands(&s, m, error)
@@ -124,6 +118,6 @@ int64_t fc_replay(const int64_t *segment, void *const *bases, int64_t *times, fc
         }
         node = (const int64_t *)(m.values + lowered->values);
     }
-    if (times) times[index] = nanoseconds();
+    if (times) times[index] = fc_nanoseconds();
     return 0;
 }

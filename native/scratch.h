@@ -6,6 +6,7 @@ typedef enum {
     SCRATCH_TASK,   // private to the thread's current task
     SCRATCH_SHARED, // the calling thread's, shared with its tasks for the length of one call
     SCRATCH_OUTER,  // the same, for a routine that calls others
+    SCRATCH_JOB,    // the pool's own
     SCRATCH_KINDS,
 } scratch_kind;
 

@@ -65,5 +65,5 @@ def program(tmp_path_factory):
 def test_all_but_efficiency_cores_count(program, levels, expected):
     settings = {"hw.nperflevels": str(len(levels))} if levels else {}
     for at, (name, cores) in enumerate(levels):
-        settings |= {f"hw.perflevel{at}.logicalcpu": str(cores)} | ({f"hw.perflevel{at}.name": name} if name else {})
+        settings |= {f"hw.perflevel{at}.physicalcpu": str(cores)} | ({f"hw.perflevel{at}.name": name} if name else {})
     assert int(subprocess.check_output([program], env=settings)) == expected

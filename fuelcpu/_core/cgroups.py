@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 
-def _read(path: bytes) -> bytes:
+def read_bytes(path: bytes) -> bytes:
     """Bytes, because a group's name need not be text."""
     try:
         with open(path, "rb") as file:
@@ -25,7 +25,7 @@ def _unescaped(path: bytes) -> bytes:
 
 def _mounts(root: bytes, controllers: bytes) -> Iterator[tuple[bytes, bytes]]:
     """Each mount of a hierarchy, as the group at its top and its folder. Version 2 names no controllers."""
-    if not (table := _read(root + b"/proc/self/mountinfo")):
+    if not (table := read_bytes(root + b"/proc/self/mountinfo")):
         yield b"/", b"/sys/fs/cgroup/" + controllers
     for line in table.split(b"\n"):
         mount, _, system = (half.split(b" ") for half in line.partition(b" - "))
@@ -38,7 +38,7 @@ def _mounts(root: bytes, controllers: bytes) -> Iterator[tuple[bytes, bytes]]:
 
 def _folders(root: bytes) -> Iterator[bytes]:
     """Those of this process's groups, and of the visible groups above them."""
-    for line in (_read(root + b"/proc/self/cgroup") or b"0::/").split(b"\n"):
+    for line in (read_bytes(root + b"/proc/self/cgroup") or b"0::/").split(b"\n"):
         controllers, colon, group = line.partition(b":")[2].partition(b":")
         if not colon or (controllers and b"cpu" not in controllers.split(b",")):
             continue
@@ -52,7 +52,7 @@ def _folders(root: bytes) -> Iterator[bytes]:
 def quotas(root: str = "") -> Iterator[int]:
     """The whole cores that each group allows."""
     for folder in _folders(os.fsencode(root)):
-        words = _read(folder + b"/cpu.max").split()
-        words = words or [_read(folder + b"/cpu.cfs_%s_us" % name).strip() for name in (b"quota", b"period")]
+        words = read_bytes(folder + b"/cpu.max").split()
+        words = words or [read_bytes(folder + b"/cpu.cfs_%s_us" % name).strip() for name in (b"quota", b"period")]
         if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
             yield max(int(words[0]) // int(words[1]), 1)

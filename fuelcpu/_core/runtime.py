@@ -4,7 +4,7 @@ import itertools
 import os
 from collections.abc import Mapping
 
-from fuelcpu._core import cgroups, scalars
+from fuelcpu._core import cgroups, scalars, topology
 from fuelcpu._core.errors import FuelValueError, blaming
 from fuelcpu._core.native import ffi, lib
 
@@ -92,5 +92,5 @@ def default_threads(environment: Mapping[str, str], cores: int) -> int:
 
 _cores = core_budget()
 lib.fc_set_core_budget(_cores)
-set_num_threads(min(default_threads(os.environ, _cores), lib.FC_MAX_THREADS))
+set_num_threads(min(default_threads(os.environ, topology.best_thread_count(_cores)), lib.FC_MAX_THREADS))
 use_isa(os.environ.get("FUELCPU_ISA", "").strip().lower() or supported_isas()[-1])

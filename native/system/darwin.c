@@ -27,7 +27,7 @@ int fc_count_own_cores(void) {
     int cores = 0;
     for (int level = 0; level < setting("hw.nperflevels"); level++) {
         char key[48];
-        snprintf(key, sizeof key, "hw.perflevel%d.logicalcpu", level);
+        snprintf(key, sizeof key, "hw.perflevel%d.physicalcpu", level);
         if (!is_efficiency_level(level)) cores += (int)setting(key);
     }
     return cores;
