@@ -56,7 +56,7 @@ wheels: $(VENV)/.ready
 bench: install $(VENV)/.rivals
 	$(BIN)/python bench/all_peers.py --against all --html build/bench.html --json > build/bench.json
 	$(BIN)/python bench/figures.py build/bench.json
-	for name in cliffs scaling layers new_shapes llm so400m mnist models training accuracy llm_1b against_eager; do $(BIN)/python bench/$$name.py || exit; done
+	for name in cliffs scaling layers new_shapes llm so400m mnist models training accuracy llm_1b against_eager many_cores; do $(BIN)/python bench/$$name.py || exit; done
 
 # Needs Debian or Ubuntu on x86-64, and root the first time.
 test-emulated: install

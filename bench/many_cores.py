@@ -126,7 +126,8 @@ def table(call: Call, counts: list[int], shown: int, by_step: bool) -> Iterator[
         )
 
     speed_ups = "".join(f"{totals[1][0] / totals[threads][0]:6.1f}" for threads in counts)
-    yield f"{totals[1][0] / 1e6:7.1f} {speed_ups}   {figures(totals[1], totals[shown])}"
+    ours = (totals[1] - by_count[1]["Python"])[0] / (totals[shown] - by_count[shown]["Python"])[0]
+    yield f"{totals[1][0] / 1e6:7.1f} {speed_ups}   {figures(totals[1], totals[shown])}; {ours:.1f}x without Python"
     for name, row in sorted(by_count[shown].items(), key=lambda item: -item[1][0])[: 8 * by_step]:
         yield f"    {name:38} {by_count[1][name][0] / row[0]:5.1f}x {figures(by_count[1][name], row)}"
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,17 @@ NOT_NEEDED = (
     "inv_freq", "input_scale", "output_scale", "output_zero_point", "output_global_scale", "q_scale", "k_scale",
     "v_scale", "q_zero_point", "k_zero_point", "v_zero_point",
 )  # fmt: skip
+
+
+def joined(weights: Sequence[Any]) -> Any:
+    """All their rows, or None unless they are alike, and are arrays or GGML's blocks."""
+    first = weights[0]
+    if all(isinstance(w, np.ndarray) and w.dtype == first.dtype for w in weights):
+        return np.concatenate(weights)
+    if all(isinstance(w, QuantizedWeight) and w.format == first.format and w.format[0] == "q" for w in weights):
+        data = np.concatenate([w.data for w in weights])
+        return QuantizedWeight.from_ggml(data, first.format, (len(data), first.shape[1]))
+    return None
 
 
 class Store:
@@ -48,12 +60,30 @@ class Store:
         misfit = ("k" in self.format.lower() or "xs" in self.format.lower()) and weight.shape[-1] % 256
         return ops.quantize(weight, "q8_0" if misfit else self.format)
 
-    def dense(self, name: str, biased: bool = False) -> Callable[[Array], Array]:
-        weight, bias = ops.pack(self.narrowed(self[f"{name}.weight"])), self.get(f"{name}.bias")
+    def layer(self, name: str, biased: bool) -> tuple[Any, Any]:
+        weight, bias = self.narrowed(self[f"{name}.weight"]), self.get(f"{name}.bias")
         # Quantising tools store a bias of zeros for a layer that has none.
         if not self.config.get("stores_its_biases") and (bias is None if biased else bias is not None and bias.any()):
             raise ValueError(f"the checkpoint and its config disagree on whether there is a {name}.bias")
-        return partial(ops.linear, w=weight, bias=bias)
+        return weight, bias
+
+    def dense(self, name: str, biased: bool = False) -> Callable[[Array], Array]:
+        weight, bias = self.layer(name, biased)
+        return partial(ops.linear, w=ops.pack(weight), bias=bias)
+
+    def side_by_side(self, names: Sequence[str], biased: bool) -> Callable[[Array], list[Array]]:
+        """Layers that read one input. As one product, if their weights can be joined, they wake the threads once."""
+        weights, biases = zip(*(self.layer(name, biased) for name in names), strict=True)
+        if (whole := joined(weights)) is None or any(bias is not None for bias in biases):
+            layers = [*zip(map(ops.pack, weights), biases, strict=True)]
+            return lambda x: [ops.linear(x, weight, bias) for weight, bias in layers]
+        packed, edges = ops.pack(whole), [*pairwise(accumulate((w.shape[0] for w in weights), initial=0))]
+
+        def apply(x: Array) -> list[Array]:
+            y = ops.linear(x, packed)
+            return [y[:, start:end] for start, end in edges]
+
+        return apply
 
     def experts(self, name: str, part: str) -> Any:
         if (stacked := self.get(f"{name}.{part}.weight")) is not None:
@@ -99,8 +129,9 @@ def check_heads(store: Store, counts: dict[str, int], head_dim: int) -> None:
 def feed_forward(store: Store, name: str) -> Callable[[Array], Array]:
     config, parts = store.config, ("gate_proj", "up_proj", "down_proj")
     if f"{name}.gate.weight" not in store.unused:
-        gate, up, down = (store.dense(f"{name}.{part}", config.get("mlp_bias", False)) for part in parts)
-        return lambda x: down(ops.silu_mul(gate(x), up(x)))
+        gate_and_up = store.side_by_side([f"{name}.{part}" for part in parts[:2]], config.get("mlp_bias", False))
+        down = store.dense(f"{name}.down_proj", config.get("mlp_bias", False))
+        return lambda x: down(ops.silu_mul(*gate_and_up(x)))
     router, (gates, ups, downs) = (
         ops.pack(store[f"{name}.gate.weight"]),
         [store.experts(f"{name}.experts", x) for x in parts],
@@ -121,14 +152,14 @@ class Layer:
         self.eps, self.interleaved = config["rms_norm_eps"], config.get("rope_interleaved", False)
         self.attention_norm = store[f"{name}.input_layernorm.weight"]
         biased = kind not in ("mistral", "qwen2") and config.get("attention_bias", False)
-        self.q, self.k, self.v = (store.dense(f"{name}.self_attn.{x}_proj", biased or kind == "qwen2") for x in "qkv")
+        self.qkv = store.side_by_side([f"{name}.self_attn.{x}_proj" for x in "qkv"], biased or kind == "qwen2")
         self.output = store.dense(f"{name}.self_attn.o_proj", biased)
         self.head_norms = [store[f"{name}.self_attn.{x}_norm.weight"] for x in "qk" if kind.startswith("qwen3")]
         self.mlp_norm, self.mlp = store[f"{name}.post_attention_layernorm.weight"], feed_forward(store, f"{name}.mlp")
 
     def __call__(self, x: Array, cos: Array, sin: Array, positions: Array, attend: Attend) -> Array:
         normed = ops.rms_norm(x, self.attention_norm, self.eps)
-        q, k, v = (layer(normed).reshape(x.shape[0], -1, cos.shape[1]) for layer in (self.q, self.k, self.v))
+        q, k, v = (y.reshape(x.shape[0], -1, cos.shape[1]) for y in self.qkv(normed))
         if self.head_norms:
             q, k = ops.rms_norm(q, self.head_norms[0], self.eps), ops.rms_norm(k, self.head_norms[1], self.eps)
         q, k = (ops.rope(heads, cos, sin, self.interleaved, positions.reshape(-1, 1)) for heads in (q, k))

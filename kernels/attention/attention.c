@@ -7,7 +7,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-enum { PIECE_KEYS = 5 * KEY_TILE, MOST_PIECES = 64, MOST_ROWS_IN_PIECES = 64 };
+enum { MOST_TILES_IN_A_PIECE = 5, PIECES_WANTED = 16, MOST_PIECES = 64, MOST_ROWS_IN_PIECES = 64 };
 
 typedef struct {
     kv_head head; // its first
@@ -210,8 +210,22 @@ static void merge_heads(const void *context, int64_t begin, int64_t end, void *s
     }
 }
 
-// `wanted` tiles would keep the threads busy. Tiles, unlike pieces, leave the bits alone.
-static void cut(sequence *s, int64_t wanted) {
+// How many tiles of each head's rows keep the threads busy. Each tile reads, and may code, all the keys again.
+static int64_t tiles_for_threads(const fc_attention_params *p, int64_t rows) {
+    const int64_t threads = fc_get_num_threads(), heads = p->batch * p->kv_heads;
+    const int64_t most = threads > 1 ? ceil_div(4 * threads, heads) : 1, rows_for_keys = p->rounds ? 10 : 4;
+    if (p->window_right >= 0 || p->ragged) return most; // The tiles differ in cost, so many are needed.
+    int64_t best = 1, least = INT64_MAX;
+    for (int64_t tiles = ceil_div(rows, QUERY_TILE), last = tiles + most; tiles <= last; tiles++) {
+        const int64_t tile_rows = round_up(ceil_div(rows, tiles), PANEL), items = heads * ceil_div(rows, tile_rows);
+        const int64_t span = ceil_div(items, threads) * (tile_rows + rows_for_keys);
+        if (span < least) least = span, best = tiles;
+    }
+    return best;
+}
+
+// Tiles, unlike pieces, leave the bits alone. So pieces depend on neither the threads nor the batch.
+static void cut(sequence *s, const fc_attention_params *p) {
     const int64_t rows = s->head.rows;
     s->pieces = 1;
     if (rows == 0) return;
@@ -220,11 +234,15 @@ static void cut(sequence *s, int64_t wanted) {
     // More rows make a piece's state larger, so there are fewer of them.
     const int64_t weight = rows <= FEW_QUERY_ROWS ? 1 : 4;
     if (rows <= MOST_ROWS_IN_PIECES) {
-        int64_t pieces = min_i64(ceil_div(keys, PIECE_KEYS * weight), MOST_PIECES / weight);
+        const int64_t tiles =
+            rows > FEW_QUERY_ROWS ? MOST_TILES_IN_A_PIECE : ceil_div(p->kv_heads * keys, PIECES_WANTED * KEY_TILE);
+        const int64_t most_keys = min_i64(tiles, MOST_TILES_IN_A_PIECE) * KEY_TILE * weight;
+        int64_t pieces = min_i64(ceil_div(keys, most_keys), MOST_PIECES / weight);
         s->piece_keys = round_up(ceil_div(keys, pieces), KEY_TILE);
         s->pieces = ceil_div(keys, s->piece_keys);
     }
-    int64_t tiles = s->pieces > 1 || rows <= FEW_QUERY_ROWS ? 1 : max_i64(ceil_div(rows, QUERY_TILE), wanted);
+    int64_t tiles =
+        s->pieces > 1 || rows <= FEW_QUERY_ROWS ? 1 : max_i64(ceil_div(rows, QUERY_TILE), tiles_for_threads(p, rows));
     s->tile_rows = round_up(ceil_div(rows, tiles), PANEL);
     s->tiles = ceil_div(rows, s->tile_rows);
 }
@@ -236,7 +254,7 @@ static fc_status attend_sequences(plan *job) {
     int64_t items = 0, states = 0, bytes = 0;
     double cycles = 0;
     for (sequence *s = job->sequences; s < job->sequences + job->count; s++) {
-        cut(s, fc_get_num_threads() > 1 ? ceil_div(4 * fc_get_num_threads(), all_heads) : 1);
+        cut(s, p);
         s->first_item = items;
         s->first_state = states;
         const bool plenty = p->batch * s->pieces >= 2 * fc_get_num_threads() - 1;
