@@ -131,7 +131,8 @@ endif
 
 install_subdir('fuelcpu', install_dir: py.get_install_dir(), install_tag: 'python-runtime',
                exclude_directories: ['__pycache__', '_compiler/__pycache__', '_core/__pycache__', 'bench/__pycache__',
-                                     'check/__pycache__', 'dispatch/__pycache__',
+                                     'check/__pycache__', 'check/_explore/__pycache__', 'check/_functions/__pycache__',
+                                     'check/_judge/__pycache__', 'check/_rules/__pycache__', 'dispatch/__pycache__',
                                      'dispatch/_kernels/__pycache__', 'graph/__pycache__',
                                      'ops/__pycache__', 'pool/__pycache__', 'reference/__pycache__',
                                      '_runtime/__pycache__', '_compiler/passes/__pycache__',

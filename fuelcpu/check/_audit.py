@@ -9,10 +9,10 @@ import numpy as np
 
 from fuelcpu._core.errors import FuelError, FuelTypeError, blaming
 from fuelcpu.check._arguments import Arguments, on_host
-from fuelcpu.check._arithmetic import Profile, as_profile
 from fuelcpu.check._aten import TRANSLATIONS
-from fuelcpu.check._compare import compare_given
+from fuelcpu.check._judge.compare import compare_given
 from fuelcpu.check._report import Report
+from fuelcpu.check._rules.arithmetic import Profile, as_profile
 
 
 class Audit:

@@ -15,7 +15,7 @@ from fuelcpu._core.dtypes import Array, short_name
 from fuelcpu._core.errors import FuelValueError
 from fuelcpu._core.versioned import parse_versioned
 from fuelcpu._core.weight_formats import FORMATS, Coding
-from fuelcpu.check._arithmetic import Profile
+from fuelcpu.check._rules.arithmetic import Profile
 from fuelcpu.ops._quantized import matrix_shape
 
 _CASE_VERSION = 2

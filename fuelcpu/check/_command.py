@@ -14,9 +14,9 @@ from typing import Any
 from fuelcpu._core import scalars
 from fuelcpu._core.cli import Parser
 from fuelcpu._core.errors import FuelError, FuelValueError
-from fuelcpu.check._arithmetic import PROFILES
-from fuelcpu.check._compare import compare
 from fuelcpu.check._files import DTYPES, Found, read, typed
+from fuelcpu.check._judge.compare import compare
+from fuelcpu.check._rules.arithmetic import PROFILES
 from fuelcpu.ops._registry import OPS
 
 _LONGEST_SETTING = 64

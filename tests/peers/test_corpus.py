@@ -10,8 +10,8 @@ from fuelcpu import FuelError, check, ops
 
 
 def tally(cases, libraries, seed):
-    from fuelcpu.check._function import judge_function
-    from fuelcpu.check._reading import read
+    from fuelcpu.check._functions.reading import read
+    from fuelcpu.check._functions.trial import judge_function
     from tests.peers import corpus
 
     counts, surprises = Counter(), []

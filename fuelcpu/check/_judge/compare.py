@@ -6,13 +6,13 @@ import numpy as np
 
 from fuelcpu._core.errors import FuelError, FuelValueError, blaming
 from fuelcpu.check._arguments import Arguments, is_float, is_weight, several
-from fuelcpu.check._arithmetic import Budget, Profile, as_profile
-from fuelcpu.check._diagnosis import Evidence, likely_cause, matching_variant
-from fuelcpu.check._expectations import expectations
-from fuelcpu.check._findings import Findings, as_result, severity
-from fuelcpu.check._judge import judge
-from fuelcpu.check._pieces import Piece, data_bytes, pieces
+from fuelcpu.check._judge.diagnosis import Evidence, likely_cause, matching_variant
+from fuelcpu.check._judge.findings import Findings, as_result, severity
+from fuelcpu.check._judge.scoring import judge
 from fuelcpu.check._report import Report
+from fuelcpu.check._rules.arithmetic import Budget, Profile, as_profile
+from fuelcpu.check._rules.expectations import expectations
+from fuelcpu.check._rules.pieces import Piece, data_bytes, pieces
 
 
 class Mismatch(FuelError, AssertionError):

@@ -6,7 +6,7 @@ import numpy as np
 
 from fuelcpu._core.dtypes import Array
 from fuelcpu.check._arguments import Arguments, finite, is_float, wide
-from fuelcpu.check._arithmetic import Budget
+from fuelcpu.check._rules.arithmetic import Budget
 
 LARGE_SCORES = "the scores are so large that rounding them may change a probability by half; scale q down"
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from fuelcpu import ops, reference
 from fuelcpu.check._arguments import Arguments, finite, rule, wide
-from fuelcpu.check._arithmetic import Budget, Expectation, limits
+from fuelcpu.check._rules.arithmetic import Budget, Expectation, limits
 
 
 def activation_error(budget: Budget, activation: str | None, x: Any, y: Any) -> Any:

@@ -8,10 +8,10 @@ from fuelcpu._core.dtypes import Array, short_name
 from fuelcpu._core.errors import FuelTypeError
 from fuelcpu._core.interop import as_array
 from fuelcpu.check._arguments import is_float, on_host, wide
-from fuelcpu.check._arithmetic import Profile
-from fuelcpu.check._diagnosis import clusters
-from fuelcpu.check._judge import Judgement, worst_places
+from fuelcpu.check._judge.diagnosis import clusters
+from fuelcpu.check._judge.scoring import Judgement, worst_places
 from fuelcpu.check._report import VERDICTS, Report, error_map
+from fuelcpu.check._rules.arithmetic import Profile
 
 _WORST = 5
 

@@ -8,16 +8,16 @@ import numpy as np
 from fuelcpu._core.dtypes import Array, Dtype
 from fuelcpu._core.errors import FuelValueError, blaming
 from fuelcpu.check._arguments import finite, has_floats, is_float
-from fuelcpu.check._arithmetic import Expectation, Profile, as_profile, limits, ulp
-from fuelcpu.check._blame import blame, last_op
-from fuelcpu.check._compare import demand_pass
-from fuelcpu.check._diagnosis import Evidence, other_profiles
-from fuelcpu.check._findings import Findings, as_result, severity
-from fuelcpu.check._judge import UNLUCKY, VAGUE, Judgement, score, score_exactly
-from fuelcpu.check._machine import results_of
-from fuelcpu.check._reading import Function, arrays_in, read
+from fuelcpu.check._functions.blame import blame, last_op
+from fuelcpu.check._functions.machine import results_of
+from fuelcpu.check._functions.reading import Function, arrays_in, read
+from fuelcpu.check._functions.simulation import Simulation
+from fuelcpu.check._judge.compare import demand_pass
+from fuelcpu.check._judge.diagnosis import Evidence, other_profiles
+from fuelcpu.check._judge.findings import Findings, as_result, severity
+from fuelcpu.check._judge.scoring import UNLUCKY, VAGUE, Judgement, score, score_exactly
 from fuelcpu.check._report import Report
-from fuelcpu.check._simulation import Simulation
+from fuelcpu.check._rules.arithmetic import Expectation, Profile, as_profile, limits, ulp
 
 _FEW_RUNS, _RUNS = 6, 16
 _DEVIATIONS, _TYPICAL, _LOUD = 10, 0.2, 8

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from fuelcpu._core.dtypes import Array, short_name
-from fuelcpu.check import _attention, _attention_gradients, _choice, _elementwise, _layers, _products, _rows, _sums  # noqa: F401  # for their rules
 from fuelcpu.check._arguments import RULES, Arguments, is_float, several
-from fuelcpu.check._arithmetic import Expectation, Profile
+from fuelcpu.check._rules import attention, attention_gradients, choice, elementwise, layers, products, rows, sums  # noqa: F401  # for their rules
+from fuelcpu.check._rules.arithmetic import Expectation, Profile
 
 
 def values_of(given: Arguments) -> list[Array]:
@@ -33,8 +33,8 @@ def _allow_flushed_inputs(given: Arguments, expected: list[Expectation]) -> list
 def expectations(given: Arguments, profile: Profile) -> list[Expectation]:
     arrays = [x for x in given.values() if hasattr(x, "shape")]
     if arrays and all(isinstance(x, np.ndarray) and x.dtype.kind in "iub" for x in arrays):
-        return [_elementwise.exact(given)]
-    usual: Callable[[Arguments], Any] = _elementwise.exact if given.definition.exact else _elementwise.single
+        return [elementwise.exact(given)]
+    usual: Callable[[Arguments], Any] = elementwise.exact if given.definition.exact else elementwise.single
     found = RULES.get(given.op, usual)(given)
     expected = found if isinstance(found, list) else [found]
     return _allow_flushed_inputs(given, expected) if profile.flush_subnormals else expected

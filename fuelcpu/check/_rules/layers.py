@@ -8,7 +8,7 @@ import numpy as np
 from fuelcpu import ops, reference
 from fuelcpu._core.dtypes import Array
 from fuelcpu.check._arguments import Arguments, finite, rule, wide
-from fuelcpu.check._arithmetic import Budget, Expectation, Sum
+from fuelcpu.check._rules.arithmetic import Budget, Expectation, Sum
 
 
 @rule(

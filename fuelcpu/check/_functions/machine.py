@@ -12,10 +12,10 @@ from fuelcpu._core.dtypes import Array, Dtype, as_dtype
 from fuelcpu._core.errors import FuelValueError
 from fuelcpu._core.native import span_of
 from fuelcpu.check._arguments import Arguments, has_floats, is_float, several, wide
-from fuelcpu.check._arithmetic import limits
-from fuelcpu.check._choice import chosen
-from fuelcpu.check._pieces import Piece, data_bytes, pieces
-from fuelcpu.check._reading import Function
+from fuelcpu.check._functions.reading import Function
+from fuelcpu.check._rules.arithmetic import limits
+from fuelcpu.check._rules.choice import chosen
+from fuelcpu.check._rules.pieces import Piece, data_bytes, pieces
 from fuelcpu.ops._registry import OPS
 
 

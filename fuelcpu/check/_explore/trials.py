@@ -13,7 +13,7 @@ from fuelcpu._core import scalars
 from fuelcpu._core.dtypes import Array
 from fuelcpu._core.geometry import Shape
 from fuelcpu.check._arguments import is_float
-from fuelcpu.check._recipes import SIZES, TILED, Fill, Rng
+from fuelcpu.check._explore.recipes import SIZES, TILED, Fill, Rng
 from fuelcpu.ops._registry import OpDef
 from fuelcpu.ops._samples import Draw, Recipe, Sample, parse_recipe, shapes_of
 

@@ -13,8 +13,8 @@ import numpy as np
 from fuelcpu import ops
 from fuelcpu._core.dtypes import Array
 from fuelcpu.check._arguments import Arguments, finite, is_float, rule, wide
-from fuelcpu.check._arithmetic import Budget, Expectation, Sum
-from fuelcpu.check._scores import LARGE_SCORES, Scores, scale_of, swing, windows
+from fuelcpu.check._rules.arithmetic import Budget, Expectation, Sum
+from fuelcpu.check._rules.scores import LARGE_SCORES, Scores, scale_of, swing, windows
 from fuelcpu.ops._types import is_several
 
 _SCORE_OPTIONS = ("scale", "causal", "align", "window", "softcap", "alibi_slopes", "mask", "k_len", "sinks")

@@ -10,11 +10,11 @@ import numpy as np
 from fuelcpu import reference
 from fuelcpu._core.dtypes import Array, as_dtype
 from fuelcpu.check._arguments import Arguments, finite, is_float, wide
-from fuelcpu.check._arithmetic import PROFILES, Budget, Expectation, Profile, ulp
-from fuelcpu.check._expectations import values_of
-from fuelcpu.check._judge import score
-from fuelcpu.check._scores import for_rows
-from fuelcpu.check._variants import rescaled, variants
+from fuelcpu.check._judge.scoring import score
+from fuelcpu.check._judge.variants import rescaled, variants
+from fuelcpu.check._rules.arithmetic import PROFILES, Budget, Expectation, Profile, ulp
+from fuelcpu.check._rules.expectations import values_of
+from fuelcpu.check._rules.scores import for_rows
 from fuelcpu.ops._registry import OPS
 
 _ROWS_TRIED = 16

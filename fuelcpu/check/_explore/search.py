@@ -16,14 +16,14 @@ from fuelcpu._core import scalars
 from fuelcpu._core.dtypes import is_torch_dtype, short_name
 from fuelcpu._core.errors import FuelError, FuelValueError, blaming
 from fuelcpu.check._arguments import Arguments, on_host
-from fuelcpu.check._arithmetic import Profile, as_profile
 from fuelcpu.check._cases import load_case
-from fuelcpu.check._compare import compare_given
-from fuelcpu.check._function import judge_function
-from fuelcpu.check._reading import arrays_in, name_of, read
-from fuelcpu.check._recipes import STYLES, styles
+from fuelcpu.check._explore.recipes import STYLES, styles
+from fuelcpu.check._explore.trials import Case, from_recipe, from_sample, given_cases, needs_sample
+from fuelcpu.check._functions.reading import arrays_in, name_of, read
+from fuelcpu.check._functions.trial import judge_function
+from fuelcpu.check._judge.compare import compare_given
 from fuelcpu.check._report import Report
-from fuelcpu.check._trials import Case, from_recipe, from_sample, given_cases, needs_sample
+from fuelcpu.check._rules.arithmetic import Profile, as_profile
 from fuelcpu.ops._registry import OPS
 from fuelcpu.ops._samples import Draw, parse_recipe
 

@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from fuelcpu import ops, reference
 from fuelcpu.check._arguments import Arguments, finite, rule, wide
-from fuelcpu.check._arithmetic import Budget, Expectation, Profile, Sum
+from fuelcpu.check._rules.arithmetic import Budget, Expectation, Profile, Sum
 
 _MOST_WIDENED = 1 << 15
 

@@ -13,13 +13,13 @@ from fuelcpu import ops
 from fuelcpu._compiler import Buffer, Node
 from fuelcpu._core.dtypes import Array
 from fuelcpu.check._arguments import Arguments, finite, has_floats, is_float
-from fuelcpu.check._arithmetic import Budget, Expectation, Profile
-from fuelcpu.check._expectations import expectations
-from fuelcpu.check._judge import serial_extra
-from fuelcpu.check._machine import Machine, assembled, is_conversion, results_of
-from fuelcpu.check._noise import Wobble, compact, round_somehow
-from fuelcpu.check._pieces import Piece
-from fuelcpu.check._reading import Function
+from fuelcpu.check._functions.machine import Machine, assembled, is_conversion, results_of
+from fuelcpu.check._functions.noise import Wobble, compact, round_somehow
+from fuelcpu.check._functions.reading import Function
+from fuelcpu.check._judge.scoring import serial_extra
+from fuelcpu.check._rules.arithmetic import Budget, Expectation, Profile
+from fuelcpu.check._rules.expectations import expectations
+from fuelcpu.check._rules.pieces import Piece
 
 _DEVIATION, _SHARED = 0.3, 0.15  # of an op's allowance
 _SAMPLE = 1024

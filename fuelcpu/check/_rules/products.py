@@ -17,8 +17,8 @@ from fuelcpu._core.dtypes import Array
 from fuelcpu._core.native import lib
 from fuelcpu._core.weight_formats import FORMATS, WHOLE_ROW
 from fuelcpu.check._arguments import Arguments, finite, is_float, rule, wide
-from fuelcpu.check._arithmetic import Budget, Expectation, Sum, ulp
-from fuelcpu.check._elementwise import activation_error
+from fuelcpu.check._rules.arithmetic import Budget, Expectation, Sum, ulp
+from fuelcpu.check._rules.elementwise import activation_error
 
 Terms = Callable[[tuple[int, ...]], Array]
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fuelcpu._core.dtypes import Array, Dtype
-from fuelcpu.check._arithmetic import limits, ulp
+from fuelcpu.check._rules.arithmetic import limits, ulp
 
 _CHUNK, _SIGNS = 1 << 14, 1 << 18
 _DROPPED_BITS = np.uint64(48)

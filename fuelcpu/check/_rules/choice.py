@@ -7,7 +7,7 @@ import numpy as np
 from fuelcpu import ops
 from fuelcpu._core.dtypes import Array
 from fuelcpu.check._arguments import Arguments, finite, rule, wide
-from fuelcpu.check._arithmetic import Budget, Expectation
+from fuelcpu.check._rules.arithmetic import Budget, Expectation
 from fuelcpu.reference._choice import distribution, routing_scores
 
 

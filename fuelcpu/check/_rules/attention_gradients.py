@@ -12,8 +12,8 @@ import numpy as np
 from fuelcpu import ops
 from fuelcpu._core.dtypes import Array
 from fuelcpu.check._arguments import Arguments, finite, rule
-from fuelcpu.check._arithmetic import Budget, Expectation, Sum
-from fuelcpu.check._scores import Scores, swing
+from fuelcpu.check._rules.arithmetic import Budget, Expectation, Sum
+from fuelcpu.check._rules.scores import Scores, swing
 
 _SCORES_AT_ONCE = 1 << 15
 

@@ -8,7 +8,7 @@ import numpy as np
 from fuelcpu import reference
 from fuelcpu._core.dtypes import Array, short_name
 from fuelcpu.check._arguments import is_float
-from fuelcpu.check._arithmetic import Budget, Expectation, Sum, limits, ulp
+from fuelcpu.check._rules.arithmetic import Budget, Expectation, Sum, limits, ulp
 
 _CHUNK, _CELLS = 1 << 15, 1 << 13
 VAGUE = "rounding may be as large as the result, so a wrong one could pass; use inputs that cancel less"

@@ -11,11 +11,11 @@ from fuelcpu._compiler import Node
 from fuelcpu._core.dtypes import Array
 from fuelcpu._core.errors import FuelError
 from fuelcpu.check._arguments import Arguments, finite, is_float, wide
-from fuelcpu.check._arithmetic import ulp
-from fuelcpu.check._diagnosis import Evidence
-from fuelcpu.check._machine import Machine, is_conversion, results_of
-from fuelcpu.check._reading import Function
-from fuelcpu.check._variants import rescaled, variants
+from fuelcpu.check._functions.machine import Machine, is_conversion, results_of
+from fuelcpu.check._functions.reading import Function
+from fuelcpu.check._judge.diagnosis import Evidence
+from fuelcpu.check._judge.variants import rescaled, variants
+from fuelcpu.check._rules.arithmetic import ulp
 
 _NUDGE = 0.02
 _WEAK, _PLAIN, _CERTAIN = 0.25, 0.8, 0.985  # shares of the errors. A fault of any size is never certain

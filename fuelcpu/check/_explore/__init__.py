@@ -1,0 +1,1 @@
+"""Searches for inputs on which a kernel fails."""

@@ -1,0 +1,1 @@
+"""Judges a function of several ops, by running it with errors of the allowed size."""

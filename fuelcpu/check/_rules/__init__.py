@@ -1,0 +1,1 @@
+"""What each op's result should be, and how far a device may be from that."""
