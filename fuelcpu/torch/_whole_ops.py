@@ -39,11 +39,14 @@ def _keep_resize(node: Node) -> None:
     bound.apply_defaults()
     x, size, scale, mode, align_corners, _, antialias = bound.arguments.values()
     image, given = _examples(x), size if scale is None else scale
-    sides = [*given] if isinstance(given, list | tuple) else [given] * 2
+    is_pair = isinstance(examples := _examples(given), list | tuple)
     if image.ndim != 4 or image.dtype not in FLOATS or oddity(image) or _examples(node).requires_grad or antialias:
         return
-    if mode not in ("nearest", "bilinear", "bicubic") or any(isinstance(side, Tensor) for side in _examples(sides)):
+    if mode not in ("nearest", "bilinear", "bicubic") or any(isinstance(side, Tensor) for side in parts(examples)):
         return
+    if is_pair and isinstance(given, Node):  # Such as `other.shape[2:]`.
+        given = [node.graph.call_function(operator.getitem, (given, axis)) for axis in (0, 1)]
+    sides = [*given] if is_pair else [given] * 2
     if scale is not None:
         if not all(isinstance(factor, int | float) and factor % 1 == 0 for factor in sides):
             return
@@ -64,7 +67,7 @@ def _keep_recurrent(node: Node) -> None:
     y, *last = (graph.call_function(operator.getitem, (results, at)) for at in range(1 + len(states)))
     y = graph.call_function(torch.transpose, (y, 0, int(batch_first)))
     for user in [*node.users]:
-        user.replace_all_uses_with([y, *last][user.args[1]])
+        user.replace_all_uses_with([y, *last][user.args[1]], propagate_meta=True)
         graph.erase_node(user)
     graph.erase_node(node)
 

@@ -201,3 +201,10 @@ def test_a_resize_is_one_step(mode, layout):
     for side in (6, 9):
         report = checked(function, torch.randn(2, 3, side, 7).to(memory_format=layout))
         assert kernels(report).count("resize") == 2
+
+
+def test_a_resize_to_the_size_of_another_image():
+    def function(x, other):
+        return nn.functional.interpolate(x, other.shape[2:], mode="bilinear") + other
+
+    assert "resize" in kernels(checked(function, torch.randn(2, 3, 4, 5), torch.randn(2, 3, 7, 9), dynamic=True))
