@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
@@ -18,6 +19,9 @@ from fuelcpu.torch._packed_tensor import PackedTensor
 from fuelcpu.torch._threads import on_pytorchs_threads
 
 _Model = TypeVar("_Model", bound=nn.Module)
+
+_in_states = WeakValueDictionary[tuple[int, int], torch.Tensor]()
+"""The values that `unpack_state` has given, by the ids of the state and of the weight's handle."""
 
 
 class _Place(NamedTuple):
@@ -84,9 +88,8 @@ def _pack(model: nn.Module, precision: str | None, trace: bool) -> None:
             holder._parameters[key] = packed  # type: ignore[assignment]
             if isinstance(holder, nn.RNNBase):
                 holder._init_flat_weights()
-            if not any(
-                getattr(hook, "hook", None) is pack_loaded for hook in holder._load_state_dict_pre_hooks.values()
-            ):
+            if unpack_state not in holder._state_dict_hooks.values():
+                holder.register_state_dict_post_hook(unpack_state)
                 holder.register_load_state_dict_pre_hook(pack_loaded)
 
 
@@ -99,14 +102,14 @@ def pack_loaded(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) 
             state[prefix + name] = weight
 
 
-def unpack_state(model: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+def unpack_state(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
     """A hook. Tied weights share their values, which is how savers know them."""
-    unpacked: dict[int, torch.Tensor] = {}
     for name, x in state.items():
-        if isinstance(x, PackedTensor) and name.startswith(prefix):
-            if id(x.handle) not in unpacked:
-                unpacked[id(x.handle)] = x.unpacked().contiguous()
-            state[name] = unpacked[id(x.handle)]
+        if name.startswith(prefix) and isinstance(x, PackedTensor):
+            values = _in_states.get(key := (id(state), id(x.handle)))
+            if values is None or not any(values is each for each in state.values()):  # An id may be used again.
+                values = _in_states[key] = x.unpacked()
+            state[name] = values
 
 
 def optimize(model: _Model, precision: str | None = None, *, trace: bool = True, strict: bool = False) -> _Model:
@@ -131,8 +134,6 @@ def optimize(model: _Model, precision: str | None = None, *, trace: bool = True,
             x.requires_grad_(False)
             if not x.untyped_storage().resizable():  # It would keep the whole of a checkpoint's file mapped.
                 x.data = x.clone()
-    if unpack_state not in model._state_dict_hooks.values():
-        model.register_state_dict_post_hook(unpack_state)
     for part in entry_points(model):
         CompiledForward.install(part, options._asdict()) if trace else CompiledForward.remove(part)
     return model
