@@ -79,8 +79,8 @@ class CompiledForward:
         return type(self.module).forward(self.module, *args, **kwargs)
 
     def _run(self, args: Any, kwargs: Any) -> Any:
-        # A float that Dynamo takes for dynamic makes it trace twice.
-        with torch._dynamo.config.patch(allow_rnn=True, specialize_float=True):
+        # A float that Dynamo takes for dynamic makes it trace twice. By default it misses a hook that is added later.
+        with torch._dynamo.config.patch(allow_rnn=True, specialize_float=True, skip_nnmodule_hook_guards=False):
             if self._compiled:
                 return self._compiled(*args, **kwargs)
             with self._first_call:  # Threads that start together would each trace.
