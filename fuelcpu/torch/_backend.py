@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import SkipFrame
 from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
 from torch._guards import TracingContext
 from torch.fx import GraphModule
@@ -37,6 +38,16 @@ def _ending(module: GraphModule) -> str:
 def _records_gradients(module: GraphModule) -> bool:
     results = (node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes)
     return any(getattr(x, "grad_fn", None) is not None for x in results)
+
+
+def _check_packed_weights(module: GraphModule) -> None:
+    """A graph has only a copy of such a weight's values, so a write to them would be lost, in it or after it."""
+    results = [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
+    for node in module.graph.find_nodes(op="call_function", target=_handles.values):
+        if not (values := node.meta["example_value"]).is_inference() and values._version:
+            refuse_write()
+        if any(isinstance(x, torch.Tensor) and torch._C._is_alias_of(x, values) for x in results):
+            raise SkipFrame("fuelcpu: a view of a packed weight would leave the graph")
 
 
 def _warn_of_dropped(precision: str) -> None:
@@ -84,9 +95,7 @@ def backend(
     parsed, ending = parse(options), _ending(module)
     if parsed.precision and len(buffers) < len(inputs) and _records_gradients(module):
         _warn_of_dropped(parsed.precision)
-    for node in module.graph.find_nodes(op="call_function", target=_handles.values):
-        if not (values := node.meta["example_value"]).is_inference() and values._version:
-            refuse_write()
+    _check_packed_weights(module)
     keep_whole(module)
     with collector_paused(), caching(inputs, parsed, ending, sorted(buffers)):
         return aot_autograd(**compilers(parsed, ending, buffers))(module, inputs)  # type: ignore[no-any-return]

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.nn import functional
 
 from fuelcpu import PackedWeight, ops
@@ -25,12 +26,16 @@ from fuelcpu.torch._observers import is_profiling, layer_observer, profiled
 from fuelcpu.torch._packed_tensor import LAYERS, PackedTensor
 from fuelcpu.torch._threads import on_pytorchs_threads
 
+_AUTOCAST = (torch.float32, torch.bfloat16, torch.float16)
+
 
 def _runs(*functions: Any, name: str) -> Callable[[Callable[..., Any]], None]:
     """If one of our ops refuses, PyTorch gets the call, and raises its own error."""
 
     def register(layer: Callable[..., Any]) -> None:
         def run(*args: Any, **kwargs: Any) -> Any:
+            if torch._C._len_torch_dispatch_stack():  # A mode, such as that of `make_fx`, would not see our kernel.
+                return NotImplemented
             try:
                 with on_pytorchs_threads():
                     return layer(*args, **kwargs)
@@ -54,18 +59,28 @@ def _runs(*functions: Any, name: str) -> Callable[[Callable[..., Any]], None]:
     return register
 
 
+def _is_recorded() -> bool:
+    """Whether `torch.jit.trace` or forward-mode autograd needs to see ATen's ops."""
+    return bool(torch._C._is_tracing() or forward_ad._current_level >= 0)
+
+
+def _is_in_order(w: PackedTensor) -> bool:
+    """Whether its rows follow each other as those of the packed weight do."""
+    return bool(w.ndim > 1 and w.mT.is_contiguous() if w.is_transposed else w.is_contiguous())
+
+
 def _whole(w: Any) -> Any:
     """The packed weight, if this is all of it, in order."""
-    is_whole = type(w) is PackedTensor and w.is_contiguous() and w.numel() == w.handle.numel()
+    is_whole = type(w) is PackedTensor and _is_in_order(w) and w.numel() == w.handle.numel()
     return w.weight if is_whole and (*filter((1).__ne__, w.shape),) == (*filter((1).__ne__, w.handle.shape),) else None
 
 
 def _matrix(w: Any) -> tuple[Any, slice] | None:
     """For a view of some whole rows of a matrix or of one expert: that weight, and the rows."""
-    if type(w) is not PackedTensor or w.ndim != 2 or not w.is_contiguous() or w.choice.use in ("filters", "recurrent"):
+    if type(w) is not PackedTensor or w.ndim != 2 or not _is_in_order(w) or w.choice.use in ("filters", "recurrent"):
         return None
     (*experts, n, k), (first, rest) = w.handle.shape, divmod(w.storage_offset(), w.shape[1])
-    if rest or w.shape[1] != k or first % n + len(w) > n:
+    if rest or w.shape[1] != k or first % n + len(w) > n or (w.is_transposed and len(w) < n):
         return None
     return w.weight._expert(first // n) if experts else w.weight, slice(first % n, first % n + len(w))
 
@@ -88,13 +103,28 @@ def _product(x: Tensor, w: Any, bias: Tensor | None) -> Any:
 @_runs(functional.linear, aten.linear.default, name="linear")
 def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Any:
     wants_gradient = torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad))
-    return NotImplemented if wants_gradient or torch.is_autocast_enabled("cpu") else _product(input, weight, bias)
+    if wants_gradient or _is_recorded():
+        return NotImplemented
+    if not torch.is_autocast_enabled("cpu"):
+        return _product(input, weight, bias)
+    if not all(x is None or x.dtype in _AUTOCAST for x in (input, weight, bias)):
+        return NotImplemented
+    # Autocast would unpack the weight to narrow it.
+    y = _product(input.to(weight.dtype), weight, None if bias is None else bias.to(weight.dtype))
+    return y if y is NotImplemented else y.to(torch.get_autocast_dtype("cpu"))
 
 
 @_runs(aten.mm.default, aten.addmm.default, name="linear")
 def _matrix_product(*given: Tensor, beta: float = 1, alpha: float = 1) -> Any:
     *bias, x, w = given
     return _product(x, w.t(), *bias or [None]) if beta == alpha == 1 else NotImplemented
+
+
+@_runs(aten.bmm.default, name="linear")
+def _batch_of_products(x: Tensor, w: Tensor) -> Any:
+    """For an input that is not contiguous, `matmul` repeats the weight along the batch."""
+    is_repeated = x.ndim == w.ndim == 3 and len(x) == len(w) > 0 and (len(w) == 1 or not w.stride(0))
+    return _product(x, w[0].t(), None) if is_repeated else NotImplemented
 
 
 @_runs(aten._grouped_mm.default, name="grouped_linear")
@@ -109,14 +139,18 @@ def _experts(x: Tensor, w: Tensor, ends: Tensor | None = None, bias: Any = None,
 
 
 def _table(w: Any) -> Any:
-    weight = _whole(w)
+    weight = _whole(w) if type(w) is PackedTensor and w.shape == w.handle.shape else None
     return (
         None if weight is None or (isinstance(weight, PackedWeight) and packing.is_rotated(weight._coding)) else weight
     )
 
 
-@_runs(aten.embedding.default, name="index_select")
-def _embedding(table: Tensor, indices: Tensor, *_: Any) -> Any:
+@_runs(aten.embedding.default, aten.index.Tensor, name="index_select")
+def _embedding(table: Tensor, given: Tensor | list[Tensor], *_: Any) -> Any:
+    """Some models index their table of positions, as `weight[positions]`."""
+    indices, *others = given if isinstance(given, list | tuple) else [given]
+    if others or table.ndim != 2:
+        return NotImplemented
     if (weight := _table(table)) is None or indices.dtype not in (torch.int64, torch.int32):
         return NotImplemented
     return to_torch(ops.index_select(weight, indices)).to(table.dtype)
@@ -148,7 +182,7 @@ def _convolution(x: Tensor, w: Tensor, bias: Tensor | None, *options: Any) -> An
 def _recurrent_layers(cell: str, x: Tensor, *given: Any) -> Any:
     """A `PackedSequence` comes as its rows, and the number of them at each time."""
     counts, (states, weights, has_biases, *options) = (None, given) if type(given[2]) is bool else (given[0], given[1:])
-    if not _recurrent.is_ours(x, states, weights, has_biases, *options):
+    if _is_recorded() or not _recurrent.is_ours(x, states, weights, has_biases, *options):
         return NotImplemented
     groups, step, directions = [], 2 + 2 * has_biases, 1 + options[3]
     for at in range(0, len(weights), step):

@@ -9,7 +9,10 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.variables.builder import VariableBuilder
+from torch._dynamo.variables.builtin import BuiltinVariable
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fuelcpu._compiler import packing
@@ -26,8 +29,9 @@ LAYERS: dict[Any, Callable[..., Any]] = {}
 """What runs a function of PyTorch's, or an op of ATen's, on a packed weight. It may give NotImplemented."""
 
 _METHODS = """
-    __getitem__ __matmul__ __rmatmul__ __add__ __radd__ __sub__ __mul__ __rmul__ __truediv__ chunk clone contiguous
-    detach double expand flatten float permute reshape split squeeze t to transpose type_as unsqueeze view
+    __getitem__ __matmul__ __rmatmul__ __add__ __radd__ __sub__ __mul__ __rmul__ __truediv__ abs bfloat16 chunk clamp
+    clone contiguous detach double expand expand_as flatten float half index_select matmul mean mm narrow new_empty
+    new_ones new_zeros norm permute pow repeat reshape split squeeze sum t to transpose type_as unbind unsqueeze view
 """
 _READING_MEMORY = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__)
 
@@ -37,7 +41,7 @@ def refuse_write() -> None:
 
 
 class PackedTensor(Tensor):  # type: ignore[misc]
-    """It is a view, with any strides, of the dense values that `handle` stands for."""
+    """It is a view, with any strides, of the dense values that `handle` stands for, laid out as the parameter was."""
 
     __module__ = "fuelcpu.torch"
 
@@ -58,7 +62,7 @@ class PackedTensor(Tensor):  # type: ignore[misc]
     @classmethod
     def _holding(cls, weight: Any, shape: Any, dtype: torch.dtype, choice: Choice, is_transposed: bool) -> Self:
         form = torch.empty(shape, dtype=dtype, device="meta")
-        made = cls._like(form.mT if is_transposed else form)
+        made = cls._like(form.mT.contiguous() if is_transposed else form)
         made.weight, made.handle, made.choice = weight, _handles.new_handle(weight, shape), choice
         made.is_transposed, made.is_parameter, made._is_param = is_transposed, True, True
         return made
@@ -87,19 +91,29 @@ class PackedTensor(Tensor):  # type: ignore[misc]
     def unpacked(self) -> Tensor:
         """A new tensor of its values."""
         whole: Tensor = _handles.values(self.handle, self.value_dtype)
-        if self.is_parameter:
-            return whole.mT if self.is_transposed else whole
-        return whole.as_strided(self.shape, self.stride(), self.storage_offset())
+        whole = whole.mT if self.is_transposed else whole
+        if self.is_parameter:  # A graph must see the weight itself, and no copy.
+            return whole if torch.compiler.is_dynamo_compiling() else whole.contiguous()
+        return whole.contiguous().as_strided(self.shape, self.stride(), self.storage_offset())
+
+    def share_memory_(self) -> Self:
+        """A packed weight never changes, so processes have nothing to tell each other."""
+        return self
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             return func(*_unpacked(args), **{name: _unpacked(x) for name, x in kwargs.items()})
         with torch._C.DisableTorchFunctionSubclass():
             if (layer := LAYERS.get(func)) and (result := layer(*args, **kwargs)) is not NotImplemented:
                 return result
-            return func(args[0].unpacked(), *args[1:], **kwargs) if func in _READING_MEMORY else func(*args, **kwargs)
+            if func not in _READING_MEMORY:
+                return func(*args, **kwargs)
+            result = func(args[0].unpacked(), *args[1:], **kwargs)
+        if func is Tensor.numpy:  # A write to it would be lost.
+            result.flags.writeable = False
+        return result
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -153,18 +167,28 @@ class PackedTensor(Tensor):  # type: ignore[misc]
             refuse_write()
 
 
+def _never_compile_alone(*functions: Any) -> None:
+    """Dynamo may still trace one as part of its caller. Between graphs it runs as it is, with all that it calls."""
+    for function in functions:
+        set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+
+
+_never_compile_alone(PackedTensor.__torch_function__, PackedTensor.__torch_dispatch__, vars(PackedTensor)["data"].fget)
+
+
 def _traced_on_values(name: str) -> Any:
     inherited = getattr(Tensor, name)
 
     def method(self: PackedTensor, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             return getattr(self.unpacked(), name)(*_unpacked(args), **kwargs)
         return inherited(self, *args, **kwargs)
 
     def attribute(self: PackedTensor) -> Any:
-        return getattr(self.unpacked(), name) if torch.compiler.is_compiling() else inherited.__get__(self)
+        return getattr(self.unpacked(), name) if torch.compiler.is_dynamo_compiling() else inherited.__get__(self)
 
-    return method if callable(inherited) else property(attribute)
+    _never_compile_alone(method, attribute)
+    return method if callable(inherited) else property(attribute, inherited.__set__)
 
 
 for _name in (
@@ -189,7 +213,17 @@ def _mark_unless_packed(builder: Any, value: Any, guard: bool, mark: Any = Varia
         mark(builder, value, guard)
 
 
+def _operate_on_values(
+    operator: Any, tracer: Any, args: Any, kwargs: Any, operate: Any = BuiltinVariable._handle_insert_op_in_graph
+) -> Any:
+    """Dynamo swaps the operands if the first is an object. It would take `weight @ x` for `x @ weight`."""
+    if args and isinstance(vars(args[0].realize()).get("value"), PackedTensor):
+        args = [args[0].call_method(tracer, "unpacked", [], {}), *args[1:]]
+    return operate(operator, tracer, args, kwargs)
+
+
 VariableBuilder.mark_static_input = _mark_unless_packed  # type: ignore[assignment]
+BuiltinVariable._handle_insert_op_in_graph = _operate_on_values  # type: ignore[assignment]
 
 
 def _unpacked(x: Any) -> Any:
