@@ -11,8 +11,12 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from transformers.pytorch_utils import Conv1D
 
 from fuelcpu import FuelError
+from fuelcpu._compiler import packing
 from fuelcpu.torch import explain, optimize
 from tests.peers.backend.harness import assert_agree, bert, kernels, llama, resnet, text
 
@@ -176,6 +180,8 @@ def test_state_comes_out_plain_and_is_packed_again(trace, tmp_path):
         lambda w: w.data.add_(1),
         lambda w: w.detach()[3].zero_(),
         lambda w: w.view(-1).copy_(torch.ones(w.numel())),
+        lambda w: w.data.flatten().zero_(),
+        lambda w: w.contiguous().zero_(),
         lambda w: w.__setitem__((0, 0), 1),
         lambda w: setattr(w, "data", torch.zeros(w.shape)),
         lambda w: torch.add(torch.ones(w.shape), 1, out=w),
@@ -184,8 +190,9 @@ def test_state_comes_out_plain_and_is_packed_again(trace, tmp_path):
     ],
 )
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_any_other_write_raises(write, mode):
-    layer = optimize(nn.Linear(16, 16), trace=False)
+@pytest.mark.parametrize("kind", [nn.Linear, Conv1D])
+def test_any_other_write_raises(write, mode, kind):
+    layer = optimize(kind(16, 16), trace=False)
     with mode(), pytest.raises(FuelError, match="load_state_dict"):
         write(layer.weight)
 
@@ -218,6 +225,116 @@ def test_narrow_models_moves_and_errors(trace):
         model[1](torch.ones(2, 5, dtype=torch.bfloat16))
     with pytest.raises(FuelError, match="packed"):
         model.float()
+
+
+class Using(nn.Linear):
+    def __init__(self, function):
+        super().__init__(16, 16)
+        self.function = function
+
+    def forward(self, x):
+        return self.function(self.weight, x)
+
+
+def test_a_weight_stays_the_left_operand():
+    model, x = Using(lambda w, x: (w @ x, w - x, w < x, w.sum(0) * x)), torch.randn(16, 16)
+    wanted = model(x)
+    assert_agree(optimize(model)(x), wanted)
+    assert not explain(model, x).not_captured
+
+
+def add_in_place(w, x):
+    w += x
+    return x + 1
+
+
+def write_after_a_break(w, x):
+    values = w.data
+    torch._dynamo.graph_break()
+    return values.add_(x)
+
+
+@pytest.mark.parametrize("write", [add_in_place, write_after_a_break])
+def test_tracing_loses_no_write(write):
+    with pytest.raises(Exception, match="load_state_dict"):
+        optimize(Using(write))(torch.randn(16, 16))
+
+
+def test_layers_between_graphs_are_not_traced():
+    def pieces(w, x):
+        for rows in w.chunk(2):
+            torch._dynamo.graph_break()
+            y = x @ rows.T
+        return y
+
+    model, x = Using(pieces), torch.randn(3, 16)
+    wanted = model(x)
+    assert_agree(optimize(model)(x), wanted)
+    assert [graph.role for graph in explain(model, x).graphs] == ["layer"] * 2
+
+
+def test_a_write_raises_while_another_thread_compiles(monkeypatch):
+    layer = optimize(nn.Linear(16, 16), trace=False)
+    monkeypatch.setattr(torch.compiler, "_is_compiling_flag", True)
+    with pytest.raises(FuelError, match="load_state_dict"):
+        layer.weight.data.zero_()
+
+
+def test_what_libraries_do_to_parameters():
+    layer = optimize(nn.Linear(16, 16), trace=False).share_memory()
+    layer.weight.requires_grad = False
+    assert not layer.weight.detach().numpy().flags.writeable
+
+
+def test_the_state_of_a_part_is_plain_and_tied():
+    state = optimize(nn.Sequential(gpt2()), trace=False)[0].state_dict()
+    assert {*map(type, state.values())} == {torch.Tensor}
+    assert state["lm_head.weight"] is state["transformer.wte.weight"]
+
+
+def test_a_hook_that_is_added_later_runs():
+    model, x = optimize(layers(16, 1)), torch.randn(2, 16)
+    model(x)
+    model[0].register_forward_hook(lambda module, given, y: y * 0)
+    assert not model(x).any()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_tracers_and_tangents_see_the_layers():
+    def recorded(model):
+        with forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(model(forward_ad.make_dual(x, y))).tangent
+        return tangent, torch.jit.trace(model, x)(y), make_fx(model)(x)(y)
+
+    plain, (x, y) = layers(16), torch.randn(2, 3, 16)
+    assert_agree(recorded(optimize(copy.deepcopy(plain), trace=False)), recorded(plain))
+
+
+def test_common_uses_do_not_unpack(monkeypatch):
+    def uses(layer):
+        return (
+            F.linear(x.transpose(0, 1), layer.weight.detach()),
+            x.transpose(0, 1) @ layer.weight.T,
+            layer.weight[rows],
+        )
+
+    plain, x, rows = nn.Linear(16, 16), torch.randn(3, 5, 16), torch.tensor([3, 1])
+    layer = optimize(copy.deepcopy(plain), trace=False)
+    assert_agree((layer.weight[:, rows], layer.weight[-rows]), (plain.weight[:, rows], plain.weight[-rows]))
+    monkeypatch.delattr(packing, "values_of")
+    assert_agree(uses(layer), uses(plain))
+    with torch.autocast("cpu"):
+        assert_agree(layer(x), plain(x))
+
+
+def test_one_recurrent_layer_feeds_another():
+    class Stacked(nn.ModuleList):
+        def forward(self, x):
+            return self[1](*self[0](x))
+
+    model, x = Stacked([nn.LSTM(8, 8), nn.LSTM(8, 8)]), torch.randn(5, 2, 8)
+    wanted = model(x)
+    assert_agree(optimize(model)(x), wanted)
 
 
 def test_wrong_calls():
