@@ -6,7 +6,7 @@ export PATH := $(BIN):$(PATH)
 PIP := $(BIN)/python -m pip install --quiet
 C_FILES = $(shell find native kernels dispatch tests -name '*.[ch]')
 
-.PHONY: install demo test lint format test-peers test-packaging test-emulated test-sanitized test-release test-exhaustive wheels bench clean
+.PHONY: install demo test lint format test-peers test-packaging test-emulated test-sanitized test-release test-exhaustive test-recordings wheels bench clean
 
 $(VENV)/.ready: requirements-dev.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -44,6 +44,9 @@ $(VENV)/.rivals: $(VENV)/.peers
 	$(PIP) llama-cpp-python jax scikit-learn
 	$(PIP) --no-deps openvino
 	touch $@
+
+test-recordings: install
+	$(BIN)/python -m pytest -q tests/check/test_recordings.py -m recordings --recordings="$(or $(FOLDER),$(error name a FOLDER=))"
 
 test-exhaustive: install $(VENV)/.rivals
 	$(BIN)/python -m pytest -q -m exhaustive

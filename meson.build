@@ -47,7 +47,7 @@ f32_only = [
     'kernels/matmul/int16.c',
     'kernels/quantized/',
 ]
-f64_only = ['kernels/reduce/variance.c', 'kernels/scan/selective.c', 'kernels/scan/ssd']
+f64_only = ['kernels/matmul/matrix_unit.c', 'kernels/reduce/variance.c', 'kernels/scan/selective.c', 'kernels/scan/ssd']
 
 sources_by_type = {}
 foreach wide, excluded : {'0': f64_only, '1': f32_only}

@@ -96,7 +96,7 @@ def logged(call: Callable[[], Any]) -> tuple[int, Any, list[tuple[str, int, int]
     BoundProgram._replay = replay_segment  # type: ignore[method-assign]
     jobs = np.array((ctypes.c_int64 * 4 * count.value).in_dll(library, "fc_simulated_jobs")).reshape(-1, 4)
     steps = [(step, *times[at : at + 2]) for x, some, times in segments for at, step in enumerate(x.steps[some])]
-    return took, jobs, [(f"{step.op} {step._results[0][1] if step._results else ''}", *ends) for step, *ends in steps]
+    return took, jobs, [(f"{x.op} {x._results[0][1] if x._results else ''}", begun, ended) for x, begun, ended in steps]
 
 
 def estimates(call: Callable[[], Any]) -> dict[str, Any]:
@@ -118,7 +118,7 @@ def estimates(call: Callable[[], Any]) -> dict[str, Any]:
 
 def table(call: Call, counts: list[int], shown: int, by_step: bool) -> Iterator[str]:
     by_count = {threads: estimates(partial(call, threads)) for threads in (1, *counts)}
-    totals = {threads: sum(steps.values()) for threads, steps in by_count.items()}
+    totals = {threads: np.sum([*steps.values()], 0) for threads, steps in by_count.items()}
 
     def figures(alone: Any, many: Any) -> str:
         return (

@@ -462,3 +462,12 @@ typedef fc_bundle_params fc_bn_backprop_params;      // x's memory, dy's, latche
 typedef struct {
     int64_t dtype, integers, parts, part_bytes, rounds;
 } fc_probe_params;
+
+enum { FC_MOST_TERMS_IN_A_STEP = 32 };
+
+// a [matrices, m, k], b [matrices, k, n], c and out [matrices, m, n], all f32. fuelcpu/check/_matrix_units.py explains
+// the unit's parameters. A sum overflows where a float type with that least exponent does.
+typedef struct {
+    int64_t matrices, m, n, k, chain_terms, split_terms, a_least_exponent, b_least_exponent;
+    int64_t block, window, kept, least_top_exponent, rounds, sum_least_exponent;
+} fc_matrix_unit_params;

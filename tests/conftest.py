@@ -1,5 +1,6 @@
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -17,6 +18,7 @@ def pytest_addoption(parser):
     parser.addoption("--only-levels", action="store_true", help="run only the tests that ask for `every_level`")
     parser.addoption("--fuzz-trials", type=int, default=12, help="how many changed calls each byte kernel gets")
     parser.addoption("--fuzz-seed", type=int, default=0)
+    parser.addoption("--recordings", type=Path, help="the folder for the tests that are marked `recordings`")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -25,6 +27,12 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_generate_tests(metafunc):
+    if "recording" in metafunc.fixturenames:
+        folder = metafunc.config.getoption("recordings")
+        paths = sorted(folder.glob("*.npz")) if folder else []
+        if folder and not paths:
+            raise pytest.UsageError(f"{folder} has no .npz files")
+        metafunc.parametrize("recording", paths, ids=lambda path: path.stem)
     if "isa" in metafunc.fixturenames:
         isas = metafunc.config.getoption("isa") or fuelcpu.supported_isas()
         # The finer levels of one build differ only in the products, whose tests ask for `every_level`.

@@ -19,7 +19,7 @@ PAGES = {
     "fuelcpu.byte_kernels": "byte-kernels",
     "fuelcpu.dispatch": "byte-kernels",
     "fuelcpu.graph": "compile",
-    "fuelcpu.check": "checking",
+    "fuelcpu.check": "checking gpus",
     "fuelcpu.pool": "pool",
     "fuelcpu.pbp": "ops",
     "fuelcpu.torch": "pytorch",

@@ -280,3 +280,4 @@ BN_GRADIENT_SUMS = _bytes("bn_gradient_sums", "x dy means_and_inverses", 7, "tra
 BN_BACKPROP = _bytes("bn_backprop", "x dy latches", 6, "transposed counts")
 
 PROBE = Routine("probe")
+MATRIX_UNIT = Routine("matrix_unit", "a b c", _times(2, "matrices m n k"), works_in="f64", in_table=False)

@@ -6,6 +6,7 @@ from fuelcpu.check._command import main
 from fuelcpu.check._explore.search import explore, replay
 from fuelcpu.check._functions.trial import assert_function, function
 from fuelcpu.check._judge.compare import Mismatch, assert_matches, compare
+from fuelcpu.check._matrix_units import emulate_matmul
 from fuelcpu.check._report import Report
 from fuelcpu.check._rules.arithmetic import Profile
 
@@ -18,6 +19,7 @@ __all__ = [
     "assert_matches",
     "audit_torch",
     "compare",
+    "emulate_matmul",
     "explore",
     "function",
     "main",

@@ -8,7 +8,7 @@ import numpy as np
 
 from fuelcpu import PackedWeight, QuantizedWeight, ops, reference
 from fuelcpu._core import scalars
-from fuelcpu._core.dtypes import Array, Dtype
+from fuelcpu._core.dtypes import Array, Dtype, short_name
 from fuelcpu._core.errors import FuelTypeError
 from fuelcpu._core.interop import as_array
 from fuelcpu.ops._registry import OPS
@@ -118,6 +118,16 @@ class Arguments(dict[str, Any]):
             changes["arrays"] = [wide(x) if is_float(x) else x for x in self["arrays"]]  # type: ignore[assignment]
         other = self.changed(**changes)
         other.declared, other.whole = self.dtype, self.whole or self
+        return other
+
+    def in_one_type(self) -> "Arguments":
+        """Widened, if a device's op takes types that ours does not: e5m2, or a bias of another type."""
+        kinds = {short_name(x.dtype) for x in self.values() if is_float(x)}
+        odd_bias = self.definition.costly and is_float(self.get("bias")) and self["bias"].dtype != self.dtype
+        if self.op == "cast" or not (odd_bias or "f8e5m2" in kinds):
+            return self
+        other = self.mapped(lambda x: x.astype(np.float64 if "f64" in kinds else np.float32))
+        other.declared = self.dtype
         return other
 
     def mapped(self, function: Callable[[Array], Array]) -> "Arguments":

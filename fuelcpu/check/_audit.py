@@ -3,16 +3,35 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from fuelcpu._core.errors import FuelError, FuelTypeError, blaming
-from fuelcpu.check._arguments import Arguments, on_host
-from fuelcpu.check._aten import TRANSLATIONS
+from fuelcpu._core.errors import FuelError, blaming
+from fuelcpu.check._arguments import Arguments, has_floats
+from fuelcpu.check._functions.machine import Machine, results_of
+from fuelcpu.check._functions.reading import Function, arrays_in, read
+from fuelcpu.check._functions.trial import judge_function
 from fuelcpu.check._judge.compare import compare_given
+from fuelcpu.check._judge.findings import as_result
 from fuelcpu.check._report import Report
-from fuelcpu.check._rules.arithmetic import Profile, as_profile
+from fuelcpu.check._rules.arithmetic import PROFILES, Profile, as_profile
+
+_MOST_KEPT = 512
+
+
+def _judged(function: Function, gots: list[Any], profile: Profile) -> Report:
+    """A call that is one of our ops gets that op's own rule, which is sharper than a function's."""
+    working = [at for at, node in enumerate(function.nodes) if not node.op.moves]
+    if len(working) == len(gots) == 1 and working[0] == len(function.nodes) - 1:
+        (result,), machine = function.results, Machine(function)
+        for node in function.nodes[:-1]:
+            machine.store(machine.computed(node, machine.call(node)))
+        given, made = machine.call(function.nodes[-1]), results_of(function.nodes[-1])[0]
+        is_whole = made.buffer is result.buffer and made.form.size == result.form.size
+        if isinstance(given, Arguments) and is_whole and made.form.is_dense and result.form.is_dense:
+            got = as_result(gots[0]).reshape(made.form.shape)
+            return compare_given(given.widened() if working[0] else given, got, profile)
+    return judge_function(function, gots, profile)
 
 
 class Audit:
@@ -20,6 +39,8 @@ class Audit:
 
     def __init__(self, profile: Profile | None) -> None:
         self._profile = profile
+        self._functions: dict[Any, Function | None] = {}
+        """What each kind of call comes to in our ops."""
         self.checked: Counter[str] = Counter()
         self.unchecked: Counter[str] = Counter()
         self.failures: list[Report] = []
@@ -37,12 +58,36 @@ class Audit:
         skipped = ", ".join(f"{name} ({count})" for name, count in self.unchecked.most_common()) or "none"
         return "\n".join([counts, f"not checked: {skipped}", *map(str, self.failures[:1])])
 
-    def _judge(self, name: str, given: Arguments | None, result: Any) -> None:
+    def _function_of(self, call: Any) -> Function | None:
+        if call.kind not in self._functions:
+            if len(self._functions) >= _MOST_KEPT:
+                self._functions.clear()
+            try:
+                function = read(call.on_host, call.tensors, is_torch=True)
+                without_data: Any = function.arguments | dict.fromkeys([*function.arguments][: len(call.tensors)])
+                self._functions[call.kind] = function._replace(name=call.name, arguments=without_data)
+            except (FuelError, RuntimeError):  # We have no rule for it, or PyTorch cannot trace it without its data.
+                self._functions[call.kind] = None
+        if not (known := self._functions[call.kind]):
+            return None
+        return known._replace(
+            arguments=known.arguments | dict(zip(known.arguments, map(as_result, call.operands), strict=False))
+        )
+
+    def _default_profile(self, call: Any, function: Function) -> Profile:
+        if call.gpu:
+            known = PROFILES.get(call.gpu, PROFILES["tf32"])
+            return replace(known, tf32=known.tf32 and call.allows_tf32)
+        dtypes = [x.form.dtype for x in function.arguments if has_floats(x.form.dtype)]
+        return PROFILES["tensor_core" if function.has_fp8 or any(x.itemsize < 4 for x in dtypes) else "ieee"]
+
+    def _judge(self, name: str, call: Any, function: Function | None, result: Any) -> None:
         try:
-            if given is None:
-                raise FuelTypeError("no such op")
-            profile = self._profile or ("tensor_core" if given.dtype.itemsize < 4 else "ieee")
-            report = compare_given(given, result[0] if isinstance(result, tuple) else result, profile)
+            if not function:
+                self.unchecked[name] += 1
+                return
+            profile = self._profile or self._default_profile(call, function)
+            report = _judged(function, arrays_in(call.judged(result)), profile)
         except FuelError:
             self.unchecked[name] += 1
             return
@@ -51,50 +96,34 @@ class Audit:
         {"fail": self.failures, "inconclusive": self.inconclusive}.get(report.verdict, []).append(report)
 
 
-def _as_ours(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
-    """The op may write to its inputs, so then they are copied."""
-    schema = function._schema
-
-    def host(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [host(item) for item in value]
-        value = on_host("", value)
-        return value.copy() if schema.is_mutable and isinstance(value, np.ndarray) else value
-
-    if function.namespace != "aten" or not (translate := TRANSLATIONS.get(function._opname.removesuffix("_"))):
-        return None
-    named = {argument.name: argument.default_value for argument in schema.arguments}
-    named |= dict(zip(named, args, strict=False)) | kwargs
-    try:
-        call = translate(**{name: host(value) for name, value in named.items() if name != "out"})
-        return Arguments(*call) if call else None
-    except (TypeError, NotImplementedError):  # An overload with other parameters, or a tensor with no data.
-        return None
-
-
 @contextmanager
 def audit_torch(profile: str | Profile | None = None) -> Iterator[Audit]:
     """Checks each PyTorch op that runs in the block, on any device, against that op's own inputs.
 
-    The default profile is "tensor_core" for narrow floats, as PyTorch needs, and otherwise "ieee".
+    The default profile is that of the tensors' GPU. Elsewhere it is "tensor_core" for narrow floats, as PyTorch needs,
+    and otherwise "ieee".
     """
     from torch.utils._python_dispatch import TorchDispatchMode
+
+    from fuelcpu.torch._audited import AuditedCall, as_plain_program, only_views
 
     with blaming("audit_torch"):
         audit = Audit(None if profile is None else as_profile(profile))
 
     class Auditing(TorchDispatchMode):  # type: ignore[misc]
-        def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             kwargs = kwargs or {}
-            if not hasattr(function, "_schema") or function.is_view or function._opname in ("_unsafe_view", "detach_"):
-                return function(*args, **kwargs)
-            if (given := _as_ours(function, args, kwargs)) is None:
-                # In inference mode, ops such as linear arrive whole.
-                with self:
-                    if (result := function.decompose(*args, **kwargs)) is not NotImplemented:
-                        return result
-            result = function(*args, **kwargs)
-            audit._judge(str(function), given, result)
+            if not hasattr(op, "_schema") or only_views(op):
+                return op(*args, **kwargs)
+            with self:  # In inference mode, ops such as linear arrive whole.
+                if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
+            with as_plain_program():
+                call = AuditedCall.of(op, args, kwargs)
+                function = audit._function_of(call) if call else None
+            result = op(*args, **kwargs)
+            with as_plain_program():
+                audit._judge(str(op), call, function, result)
             return result
 
     with Auditing():

@@ -18,10 +18,11 @@ from fuelcpu._core.weight_formats import FORMATS, Coding
 from fuelcpu.check._rules.arithmetic import Profile
 from fuelcpu.ops._quantized import matrix_shape
 
-_CASE_VERSION = 2
+_CASE_VERSION = 3
+_LATER_FIELDS = {"winograd": 2, "gpu": 3, "quantized_activations": 3}
 _SCHEMA = {
     "op": str,
-    "options": {"profile": {f"{item.name}?": bool for item in fields(Profile)}, "*": object},
+    "options": {"profile": {f"{item.name}?": bool for item in fields(Profile)} | {"gpu?": str}, "*": object},
     "arrays": {"*": [object]},
     "groups?": {"*": {"format?": str, "shape?": [int], "block_size?": int, "scale?": float}},
 }
@@ -30,8 +31,8 @@ _SCHEMA = {
 def save_case(path: Path, op: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> None:
     """The arrays go as bytes, and `case` is JSON that says what they are.
 
-    Version 2 adds `groups`, for an input that is a list or a quantised weight, and the profile's `winograd`. A case
-    that needs neither is written as version 1.
+    Version 2 adds `groups`, for an input that is a list or a quantised weight, and the profile's `winograd`. Version 3
+    adds its `gpu` and `quantized_activations`. A case is written in the oldest version that holds it.
     """
     arrays, groups = dict[str, Array](), dict[str, Any]()
     for at, x in enumerate(inputs):
@@ -44,9 +45,9 @@ def save_case(path: Path, op: str, inputs: Sequence[Any], options: Mapping[str, 
             )
     arrays |= {name: x for name, x in options.items() if isinstance(x, np.ndarray)}
     plain, profile = {name: x for name, x in options.items() if name not in arrays}, asdict(options["profile"])
-    if not profile["winograd"]:
-        del profile["winograd"]
-    head = {"format_version": 2, "groups": groups} if groups or "winograd" in profile else {"format_version": 1}
+    profile = {name: x for name, x in profile.items() if name not in _LATER_FIELDS or x != getattr(Profile(), name)}
+    version = max(1 + bool(groups), *(_LATER_FIELDS.get(name, 1) for name in profile))
+    head: dict[str, Any] = {"format_version": version} | ({"groups": groups} if version > 1 else {})
     kinds = {name: [short_name(x.dtype), x.shape] for name, x in arrays.items()}
     text = json.dumps(
         head | {"op": op, "options": plain | {"profile": profile}, "arrays": kinds},

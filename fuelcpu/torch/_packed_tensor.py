@@ -128,11 +128,14 @@ class PackedTensor(Tensor):  # type: ignore[misc]
         written = [given.get(x.name) for x in func._schema.arguments if x.is_write]
         if any(isinstance(x, cls) for x in tree_leaves(written)):
             refuse_write()
-        if func.is_view and isinstance(source := args[0], cls):
+        if (func.is_view or func._opname.startswith("unsafe_split")) and isinstance(source := args[0], cls):
             whole = torch.empty(source.handle.shape, dtype=source.dtype, device="meta")
             forms = func(whole.as_strided(source.shape, source.stride(), source.storage_offset()), *args[1:], **kwargs)
-            if all(form.dtype == source.dtype for form in tree_leaves(forms)):
-                return tree_map_only(Tensor, source._viewed, forms)
+            if any(form.dtype != source.dtype for form in tree_leaves(forms)):  # A write to a copy would be lost.
+                raise FuelValueError(
+                    "fuelcpu: this weight is packed. Clone it to view its bits, or use load_state_dict"
+                )
+            return tree_map_only(Tensor, source._viewed, forms)
         args, kwargs = tree_map_only(cls, cls.unpacked, (args, kwargs))
         return func(*args, **kwargs)
 

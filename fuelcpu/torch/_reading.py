@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
 from torch.func import functional_call, functionalize
-from torch.fx import Graph
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
@@ -16,12 +16,11 @@ from fuelcpu._compiler import Graph as OurGraph
 from fuelcpu._compiler import Value
 from fuelcpu._core.errors import FuelValueError
 from fuelcpu.torch._aten import Unsupported, rule_for
-from fuelcpu.torch._nodes import aten, example
+from fuelcpu.torch._narrow_types import DECOMPOSITIONS, FP8, hold_in_f32
+from fuelcpu.torch._nodes import aten
 from fuelcpu.torch._survey import Survey
 from fuelcpu.torch._training import decompositions
 from fuelcpu.torch._translation import Translation
-
-_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 def _on_host(tensor: torch.Tensor) -> torch.Tensor:
@@ -32,21 +31,16 @@ def _on_host(tensor: torch.Tensor) -> torch.Tensor:
 def _decompositions() -> dict[Any, Any]:
     """The backend could leave an op to PyTorch, where we must take it in pieces."""
     more = dict(core_aten_decompositions()) | get_decompositions([aten.native_layer_norm_backward])
-    return {op: pieces for op, pieces in more.items() if not rule_for(op)} | decompositions()
-
-
-def _drop_last_casts(graph: Graph) -> None:
-    """The backend has no fp8, and the judge takes a result's last rounding out anyway."""
-    for node in (output := graph.output_node()).all_input_nodes:
-        if node.target is aten._to_copy.default and example(node).dtype in _FP8:
-            output.replace_input_with(node, node.args[0])
-    graph.eliminate_dead_code()
+    return {op: pieces for op, pieces in more.items() if not rule_for(op)} | decompositions() | DECOMPOSITIONS
 
 
 def read(
     fn: Callable[..., Any], args: Sequence[Any], results_of: Callable[[Any], list[Any]]
-) -> tuple[OurGraph, dict[Value, torch.Tensor], list[Value]]:
-    """The graph, the arguments' values and the results. A module's state counts as more arguments. Nothing is run."""
+) -> tuple[OurGraph, dict[Value, torch.Tensor], list[Value], dict[str, Any]]:
+    """The graph, the arguments' values, the results, and what else the judge must know.
+
+    A module's state counts as more arguments. Nothing is run.
+    """
     state = dict(fn.named_parameters()) | dict(fn.named_buffers()) if isinstance(fn, torch.nn.Module) else {}
     leaves, structure = tree_flatten(tree_map_only(torch.Tensor, _on_host, (tuple(args), state)))
     places = [at for at, x in enumerate(leaves) if torch.is_tensor(x)]
@@ -60,13 +54,17 @@ def read(
     tensors, faking = [leaves[at] for at in places], {"tracing_mode": "fake", "_allow_non_fake_inputs": True}
     with enable_python_dispatcher():
         module = make_fx(flat, _decompositions(), **faking)(*tensors)
-        tensors = [x.detach() for x in tensors]
+        has_fp8 = hold_in_f32(module)
+        tensors = [x.detach().float() if x.dtype in FP8 else x.detach() for x in tensors]
         module = make_fx(functionalize(module), _decompositions(), **faking)(*tensors)
-    _drop_last_casts(module.graph)
+    rankings = module.graph.find_nodes(op="call_function", target=aten.topk.default)
+    in_any_order = any(node.args[4:] == (False,) for node in rankings)
     try:
         translation = Translation(Survey(module, (), freeze=False), tensors)
         inputs, results = translation.read()
     except Unsupported as error:
         raise FuelValueError(f"fn cannot be judged, because {error}") from None
     arguments = {x: tensor for x, tensor in zip(inputs, tensors, strict=True) if x is not None}
-    return translation.graph, arguments, results
+    closed_over = ((node.target, x) for node, x in translation.values.items() if node.op == "get_attr")
+    arguments |= {x: attrgetter(name)(module).detach() for name, x in closed_over}
+    return translation.graph, arguments, results, {"has_fp8": has_fp8, "ranks_in_any_order": in_any_order}

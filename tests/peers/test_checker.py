@@ -115,7 +115,6 @@ def test_an_audit_passes_a_real_model_and_names_a_wrong_op(mode, torch):
     assert audit.first_failure is None
     assert audit.checked["aten.mm.default"] == 28
     assert any("attention" in name for name in audit.checked)
-    assert audit.unchecked
     with torch.no_grad(), SlightlyWrong(), check.audit_torch() as audit:
         model.float()(tokens)
     assert [report.op for report in audit.failures] == ["silu"] * 4

@@ -14,14 +14,13 @@ from fuelcpu.check._arguments import Arguments, finite, is_float, wide
 from fuelcpu.check._functions.machine import Machine, is_conversion, results_of
 from fuelcpu.check._functions.reading import Function
 from fuelcpu.check._judge.diagnosis import Evidence
-from fuelcpu.check._judge.variants import rescaled, variants
+from fuelcpu.check._judge.variants import rescaled, tf32_variants, variants
 from fuelcpu.check._rules.arithmetic import ulp
 
 _NUDGE = 0.02
 _WEAK, _PLAIN, _CERTAIN = 0.25, 0.8, 0.985  # shares of the errors. A fault of any size is never certain
 _SUMMED_AXIS = {"linear": ("x", -1), "matmul": ("a", -1), "fused_linear": ("a", -1), "conv2d": ("x", 1)}
 _TAILS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64)
-_TF32_BITS = np.uint32(0xFFFFE000)
 
 
 class _Fault(NamedTuple):
@@ -31,8 +30,6 @@ class _Fault(NamedTuple):
     """Only the direction in which it moves the result is known."""
     stronger: Iterable["_Fault"] = ()
     """To try in turn, for as long as the fit improves."""
-    may_be_meant: bool = False
-    """A profile allows it, so it settles nothing."""
 
 
 def _label(function: Function, at: int) -> str:
@@ -79,10 +76,6 @@ class _Errors:
         return 0.98 * max(size * float(along.sum()) / self._total, 0.95 * by_rows), size
 
 
-def _as_tf32(x: Array, nearest: bool) -> Array:
-    return ((x.astype(np.float32).view(np.uint32) + np.uint32(nearest << 12)) & _TF32_BITS).view(np.float32)
-
-
 def _without_tail(given: Arguments, count: int) -> Arguments:
     name, axis = _SUMMED_AXIS.get(given.op) or ("x", np.ravel(given["axis"] if given["axis"] is not None else -1)[-1])
     np.moveaxis(x := np.array(given[name]), axis, -1)[..., -count:] = 0
@@ -111,14 +104,13 @@ def _faults(machine: Machine, node: Node, given: Arguments, right: list[Array]) 
         yield altered("a wrong scale", lambda y: y * (1 + _NUDGE), True)
     if given.dtype.itemsize > 2 and not given.definition.exact:
         yield from (altered(f"its result is rounded to {x}", partial(ops.cast, dtype=x)) for x in ("bf16", "f16"))
-        for nearest in (False, True) if given.definition.costly else ():
-            yield instead("TF32 operands", given.mapped(partial(_as_tf32, nearest=nearest)), may_be_meant=True)
+        yield from (instead(*variant) for variant in tf32_variants(given))
 
 
 def blame(function: Function, index: int, seen: Evidence, allowance: Array) -> tuple[str, bool]:
     """The best explanation, and whether it accounts for nearly all of the errors."""
     errors, machine = _Errors(seen, allowance), Machine(function)
-    best = (_WEAK, f"{last_op(function, index)}, or one before it: no known fault of one op fits", False)
+    best = (_WEAK, f"{last_op(function, index)}, or one before it: no known fault of one op fits")
 
     shares: dict[int, float] = {}
 
@@ -132,7 +124,7 @@ def blame(function: Function, index: int, seen: Evidence, allowance: Array) -> t
         shares[at] = max(shares.get(at, 0), share)
         if share > best[0] + 0.005:
             hedge = f", which explains {share:.0%} of the errors" * (share < _PLAIN)
-            best = share, f"{_label(function, at)}: {fault.cause}{hedge}", fault.may_be_meant
+            best = share, f"{_label(function, at)}: {fault.cause}{hedge}"
         return share, size
 
     for at, node in enumerate(function.nodes):
@@ -146,8 +138,8 @@ def blame(function: Function, index: int, seen: Evidence, allowance: Array) -> t
             if best[0] > _CERTAIN:
                 return best[1], True
         machine.store(right)
-    share, cause, may_be_meant = best
+    share, cause = best
     rivals = [_label(function, at) for at, other in shares.items() if other > max(share - 0.005, _WEAK)]
     if rivals := [label for label in rivals if not cause.startswith(label)]:
         cause += f". As good a fit: {'; '.join(rivals[-3:])}"
-    return cause, share > _PLAIN and not may_be_meant
+    return cause, share > _PLAIN

@@ -11,7 +11,7 @@ from fuelcpu._compiler import COPY, Buffer, Node, Position, Value, Weight, form_
 from fuelcpu._core.dtypes import Array, Dtype, as_dtype
 from fuelcpu._core.errors import FuelValueError
 from fuelcpu._core.native import span_of
-from fuelcpu.check._arguments import Arguments, has_floats, is_float, several, wide
+from fuelcpu.check._arguments import Arguments, finite, has_floats, is_float, several, wide
 from fuelcpu.check._functions.reading import Function
 from fuelcpu.check._rules.arithmetic import limits
 from fuelcpu.check._rules.choice import chosen
@@ -25,6 +25,11 @@ def _held(dtype: Dtype) -> Dtype:
 
 def results_of(node: Node) -> list[Value]:
     return [node.written] if node.written else node.results[: node.call.result_count]
+
+
+def _fits_fp8(x: Any) -> bool:
+    """Whether each value has at most four significant bits."""
+    return is_float(x) and not (np.frexp(finite(x))[0] * 16 % 1).any()
 
 
 def is_conversion(given: Arguments) -> bool:
@@ -111,6 +116,8 @@ class Machine:
         given = Arguments(name, (), arguments).general()
         floats = (x.form.dtype for x in node.reads if has_floats(x.form.dtype))
         given.declared = np.dtype(np.float32) if name in ("index_select", "dequantize") else next(floats, None)
+        if self.function.has_fp8 and name in ("matmul", "linear") and all(map(_fits_fp8, [*given.values()][:2])):
+            given.declared = as_dtype("f8e4m3")
         return given
 
     def in_pieces(self, node: Node, given: Arguments, thrift: int = 1) -> Iterator[Piece]:
@@ -129,8 +136,11 @@ class Machine:
         values, places = given.changed(x=x[..., order]).run()
         indices = order[places].astype(places.dtype)
         for theirs in (other.reshape(indices.shape) for other in self.function.choices if other.size == indices.size):
-            is_as_good = (chosen(x, theirs) == values).all(-1, keepdims=True)
-            indices = np.where(is_as_good, theirs.astype(indices.dtype), indices)
+            picked = chosen(x, theirs)
+            ranked = -np.sort(-picked) if self.function.ranks_in_any_order else picked
+            is_as_good = (ranked == -np.sort(-values) if self.function.ranks_in_any_order else ranked == values).all(-1)
+            indices = np.where(is_as_good[..., None], theirs.astype(indices.dtype), indices)
+            values = np.where(is_as_good[..., None], picked, values)
         return [values, indices]
 
     def store(self, arrays: Sequence[Array]) -> None:

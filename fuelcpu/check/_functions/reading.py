@@ -12,11 +12,14 @@ from fuelcpu._core.errors import FuelTypeError, FuelValueError
 from fuelcpu._core.interop import as_array
 from fuelcpu._core.native import span_of
 from fuelcpu._core.sizes import Symbols
-from fuelcpu.check._arguments import on_host
+from fuelcpu.check._arguments import has_floats, on_host
 from fuelcpu.graph._arguments import ArrayKind, parse
 from fuelcpu.graph._traced import Traced
 from fuelcpu.graph._tracer import Tracer
 from fuelcpu.ops._tracing import tracing
+
+Reading = tuple[Graph, dict[Value, Any], list[Value], dict[str, Any]]
+"""A graph, its arguments, its results, and more fields of a `Function`."""
 
 
 class Function(NamedTuple):
@@ -28,6 +31,10 @@ class Function(NamedTuple):
     """The arguments that it changes and does not return."""
     choices: Sequence[Array] = ()
     """The device's integer results, which show how it breaks ties."""
+    has_fp8: bool = False
+    """Whether it has fp8 values, which may be held in wider arrays."""
+    ranks_in_any_order: bool = False
+    """Whether it has a `topk(sorted=False)`."""
 
 
 def name_of(fn: Any) -> str:
@@ -75,38 +82,40 @@ class _Reader(Tracer):
         return super().destination(x, name) if type(x) is Traced else self.value_of(x, name)
 
 
-def _with_our_ops(fn: Any, args: Sequence[Any]) -> tuple[Graph, dict[Value, Any], list[Value]]:
+def _with_our_ops(fn: Any, args: Sequence[Any]) -> Reading:
     given = parse(name_of(fn), _brought_home(tuple(args), {}), {})
     reader = _Reader(name_of(fn), given, Symbols())
     returned = reader.call(fn, (form_of(*kind[:3]) for kind in given.kinds if type(kind) is ArrayKind))
     with tracing(reader):
         results = [reader.value_of(x) for x in arrays_in(returned)]
-    return reader.graph, dict(zip(reader.arguments, given.arrays, strict=True)), results
+    return reader.graph, dict(zip(reader.arguments, given.arrays, strict=True)), results, {}
 
 
-def _with_pytorch(fn: Any, args: Sequence[Any]) -> tuple[Graph, dict[Value, Any], list[Value]]:
+def _with_pytorch(fn: Any, args: Sequence[Any]) -> Reading:
     from fuelcpu.torch._reading import read
 
     return read(fn, args, arrays_in)
 
 
-def read(fn: Callable[..., Any], args: Sequence[Any]) -> Function:
+def read(fn: Callable[..., Any], args: Sequence[Any], is_torch: bool = False) -> Function:
     if not callable(fn):
         raise FuelTypeError(f"fn is a {type(fn).__name__}, expected a function")
     if not isinstance(args, list | tuple):
         raise FuelTypeError(f"args is a {type(args).__name__}, expected a tuple of fn's arguments")
     torch = sys.modules.get("torch")
     has_tensors = bool(torch and any(map(torch.is_tensor, arrays_in(args))))
-    is_torch = bool(torch and has_tensors and isinstance(fn, torch.nn.Module))
+    is_torch |= bool(torch and has_tensors and isinstance(fn, torch.nn.Module))
     try:
-        graph, arguments, results = (_with_pytorch if is_torch else _with_our_ops)(fn, args)
+        graph, arguments, results, traits = (_with_pytorch if is_torch else _with_our_ops)(fn, args)
     except (TypeError, AttributeError):
         if is_torch or not has_tensors:
             raise
-        graph, arguments, results = _with_pytorch(fn, args)
+        graph, arguments, results, traits = _with_pytorch(fn, args)
     written = [x for x in arguments if x.buffer in graph.written and x not in results]
     if not (results or written):
         raise FuelValueError("fn returns no array and writes to no argument, expected something to judge")
     drop_dead(graph, results + written)
     arrays = {value: as_array("an argument", x) for value, x in arguments.items()}
-    return Function(name_of(fn), graph.nodes, arrays, results, written)
+    if any(x.dtype.itemsize == 1 and has_floats(x.dtype) for x in arrays.values()):
+        traits["has_fp8"] = True
+    return Function(name_of(fn), graph.nodes, arrays, results, written, **traits)

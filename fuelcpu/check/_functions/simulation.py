@@ -5,6 +5,7 @@ A formula for each op would have to take errors as independent, which they stop 
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -20,9 +21,10 @@ from fuelcpu.check._judge.scoring import serial_extra
 from fuelcpu.check._rules.arithmetic import Budget, Expectation, Profile
 from fuelcpu.check._rules.expectations import expectations
 from fuelcpu.check._rules.pieces import Piece
+from fuelcpu.check._rules.products import chain_errors
 
 _DEVIATION, _SHARED = 0.3, 0.15  # of an op's allowance
-_SAMPLE = 1024
+_SAMPLE, _TYPICAL_OF_A_BOUND = 1024, 0.4
 
 
 def _only_moves(node: Node) -> bool:
@@ -62,7 +64,7 @@ def _with_drift(expected: Expectation, budget: Budget) -> Array:
 def _shared_error(expected: Expectation, budget: Budget, allowance: Array) -> float:
     """Rounding to nearest has no bias, so narrow intermediates do not count."""
     assert expected.allowance
-    if budget.h:
+    if budget.h and budget.dtype.itemsize > 1:
         unbiased = budget._replace(profile=replace(budget.profile, narrow_intermediates=False))
         allowance = np.broadcast_to(expected.allowance(unbiased), allowance.shape)
     some = slice(None, None, allowance.size // _SAMPLE | 1)
@@ -74,7 +76,9 @@ def _shared_error(expected: Expectation, budget: Budget, allowance: Array) -> fl
 class Simulation:
     """`values` has the function's results with nothing rounded, and then the arguments that it writes."""
 
-    def __init__(self, function: Function, profile: Profile, lenient: bool = False) -> None:
+    def __init__(self, function: Function, profile: Profile, lenient: bool = False, chain: int | None = None) -> None:
+        """With `chain`, products of fp8 lose what one long chain does, on that one of the profile's units."""
+        self._chain, self.losses = chain, dict[int, Array]()
         self.function, self._profile, self._lenient = function, profile, lenient
         self._used, self._wobbles = _computed_with(function.nodes), dict[tuple[int, int], Wobble]()
         machine = Machine(function)
@@ -89,11 +93,16 @@ class Simulation:
     def _measured(self, at: int, parts: Iterator[Piece]) -> Iterator[tuple[Piece, list[Array]]]:
         forms = [x.form for x in results_of(self.function.nodes[at])]
         for piece in parts:
-            budget = Budget(self._profile, piece.given.dtype, self._lenient)
+            budget = Budget(
+                self._profile, piece.given.dtype, self._lenient, forms[0].dtype if has_floats(forms[0].dtype) else None
+            )
             found = expectations(piece.given.widened(), self._profile)
             for index, (expected, form) in enumerate(zip(found, forms, strict=True)):
                 if expected.allowance:
-                    allowance = _with_drift(expected, budget)
+                    expected = expected._replace(**expected.under(budget))
+                    # An allowance that was measured lies further out among the errors than a bound does.
+                    sharpness = min(expected.typical / _TYPICAL_OF_A_BOUND, 1) if expected.replay else 1
+                    allowance = sharpness * _with_drift(expected, budget)
                     if (at, index) not in self._wobbles:
                         shared = _shared_error(expected, budget, allowance)
                         self._wobbles[at, index] = Wobble(np.zeros(form.shape, np.uint16), shared)
@@ -101,7 +110,14 @@ class Simulation:
                     if form.dtype.itemsize == 8:  # Its rounding is too fine to be shown on a grid.
                         own = own + budget.u * np.abs(finite(expected.value))
                     self._wobbles[at, index].deviations[piece.place(form.shape)] = compact(own)
-            yield piece, [expected.value for expected in found]
+            values = [expected.value for expected in found]
+            for errors in (
+                () if self._chain is None else islice(chain_errors(piece.given, budget), self._chain, self._chain + 1)
+            ):
+                losses = self.losses.setdefault(at, np.zeros(forms[0].shape, np.float32))
+                losses[piece.place(losses.shape)] = errors = errors.reshape(values[0].shape)
+                values[0] = values[0] + errors
+            yield piece, values
 
     def _with_rounded_numbers(self, given: Any, share: float) -> Any:
         """A library may round a plain number to the arrays' type, or keep it in the working type."""
@@ -118,6 +134,8 @@ class Simulation:
         for at, node in enumerate(self.function.nodes):
             given = self._with_rounded_numbers(machine.call(node), rng.choice([-1, 1]) if gain else 1)
             arrays = machine.computed(node, given)
+            if at in self.losses:
+                arrays[0] += self.losses[at]
             for index, (array, value) in enumerate(zip(arrays, results_of(node), strict=True)):
                 if gain and (wobble := self._wobbles.get((at, index))):
                     wobble.disturb(array, gain, rng)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fuelcpu._core.dtypes import Array, Dtype
+from fuelcpu._core.dtypes import Array, Dtype, as_dtype
 from fuelcpu._core.errors import FuelValueError, blaming
 from fuelcpu.check._arguments import finite, has_floats, is_float
 from fuelcpu.check._functions.blame import blame, last_op
@@ -17,7 +17,8 @@ from fuelcpu.check._judge.diagnosis import Evidence, other_profiles
 from fuelcpu.check._judge.findings import Findings, as_result, severity
 from fuelcpu.check._judge.scoring import UNLUCKY, VAGUE, Judgement, score, score_exactly
 from fuelcpu.check._report import Report
-from fuelcpu.check._rules.arithmetic import Expectation, Profile, as_profile, limits, ulp
+from fuelcpu.check._rules.arithmetic import Budget, Expectation, Profile, as_profile, limits, ulp
+from fuelcpu.check._rules.products import LONG_CHAIN
 
 _FEW_RUNS, _RUNS = 6, 16
 _DEVIATIONS, _TYPICAL, _LOUD = 10, 0.2, 8
@@ -82,8 +83,10 @@ class _Spread:
 
 
 class _Trial:
-    def __init__(self, function: Function, gots: list[Array], profile: Profile, lenient: bool = False) -> None:
-        self.simulation, declared = Simulation(function, profile, lenient), function.results + function.written
+    def __init__(
+        self, function: Function, gots: list[Array], profile: Profile, lenient: bool = False, chain: int | None = None
+    ) -> None:
+        self.simulation, declared = Simulation(function, profile, lenient, chain), function.results + function.written
         self.spreads = [
             _Spread(got, value, like.form.dtype, profile.flush_subnormals)
             for got, value, like in zip(gots, self.simulation.values, declared, strict=False)
@@ -117,9 +120,23 @@ def _can_jump(function: Function) -> bool:
     return not all(map(has_floats, made)) or any(node.name in _JUMPS for node in function.nodes)
 
 
+def _as_long_chains(function: Function, gots: list[Array], profile: Profile, promoted: _Trial) -> _Trial | None:
+    """The trial that explains the result by sums of fp8 that are never promoted, if one does."""
+    units = Budget(profile, as_dtype("f8e4m3")).units if function.has_fp8 else []
+    for chain in (at for at, unit in enumerate(units) if unit.is_short):
+        if (trial := _Trial(function, gots, profile, chain=chain)).simulation.losses and trial.is_close():
+            trial.after(range(_FEW_RUNS, _RUNS))
+            if trial.holds and any(found.scores.rough for found in promoted.found):
+                trial.found = [found._replace(verdict="inconclusive", advice=LONG_CHAIN) for found in trial.found]
+            return trial
+    return None
+
+
 def _tried(function: Function, gots: list[Array], profile: Profile) -> _Trial:
     """Each stage runs only if the one before left the result unexplained."""
     trial = _Trial(function, gots, profile)
+    if not trial.holds and (chained := _as_long_chains(function, gots, profile, trial)):
+        return chained
     if not trial.holds:
         trial.after(range(1), gain=0)
     if not trial.holds and (trial.excess < 3 or _can_jump(function)):
@@ -140,20 +157,21 @@ def _lenient_advice(function: Function) -> str:
     return UNLUCKY + has_convolution * '; or if the device uses Winograd\'s F(4x4), pass profile="winograd"'
 
 
-def _cause(function: Function, trial: _Trial, index: int, profile: Profile) -> str | None:
+def _cause(function: Function, trial: _Trial, index: int, profile: Profile) -> tuple[str | None, str | None]:
+    """The fault that gives the device's values, or else advice."""
     spread, found = trial.spreads[index], trial.found[index]
     seen = Evidence(spread.got, (...,), spread.value, found.scores.ratios > 1)
     if (cause := seen.cause_in_storing()) or not is_float(spread.got):
-        return f"{last_op(function, index)}: {cause or 'its choices differ'}"
+        return f"{last_op(function, index)}: {cause or 'its choices differ'}", None
     cause, is_plain = blame(function, index, seen, np.broadcast_to(found.allowance, spread.got.shape))
     if is_plain:
-        return cause
+        return cause, None
     if narrower := seen.narrower_type():
-        return f"{last_op(function, index)}: {narrower}"
+        return f"{last_op(function, index)}: {narrower}", None
     for liberty, other in other_profiles(profile).items() if trial.excess < 1e4 else ():
         if _Trial(function, [x.got for x in trial.spreads], other).is_close():
-            return f"{liberty}. Most at fault is {cause}"
-    return cause
+            return None, f"{liberty}. Most at fault is {cause}"
+    return None, f"look at {cause}"
 
 
 def judge_function(function: Function, got: Any, profile: Profile, explains: bool = True) -> Report:
@@ -175,7 +193,7 @@ def judge_function(function: Function, got: Any, profile: Profile, explains: boo
             result.add(found, spread.value)
         report = max((x.finished() for x in results), key=severity)
         if report.verdict == "fail" and explains:
-            report.cause = _cause(function, trial, report.output, profile)
+            report.cause, report.advice = _cause(function, trial, report.output, profile)
     if unjudged := len(declared) - len(gots):
         report.findings.append(f"fn writes {unjudged} more of its arguments: put them after the results to judge them")
     return report

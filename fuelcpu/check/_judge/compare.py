@@ -6,7 +6,8 @@ import numpy as np
 
 from fuelcpu._core.errors import FuelError, FuelValueError, blaming
 from fuelcpu.check._arguments import Arguments, is_float, is_weight, several
-from fuelcpu.check._judge.diagnosis import Evidence, likely_cause, matching_variant
+from fuelcpu.check._judge.diagnosis import Evidence, likely_cause, looser_profile, matching_variant
+from fuelcpu.check._judge.emulated import as_long_chain, same_bits
 from fuelcpu.check._judge.findings import Findings, as_result, severity
 from fuelcpu.check._judge.scoring import judge
 from fuelcpu.check._report import Report
@@ -47,7 +48,10 @@ def _judge_piece(piece: Piece, results: list[Findings], budget: Budget) -> dict[
     worst = {}
     for index, (result, expected) in enumerate(zip(results, expectations(piece.given, budget.profile), strict=False)):
         place = piece.place(result.got.shape)
+        budget = budget._replace(result_dtype=result.got.dtype if is_float(result.got) else None)
         found = judge(result.got[place], expected, budget, piece.given.definition.moves)
+        if found.verdict != "pass" and budget.unit and budget.unit.is_short:
+            found = as_long_chain(piece.given, result.got[place], expected, budget, found)
         if found.verdict != "fail" and found.scores.rough and piece.given.op == "attention":
             # Rounding large scores may err as much as a mistake does, but it does not imitate one.
             seen = Evidence(result.got, place, expected.value, found.scores.ratios > 1)
@@ -59,7 +63,7 @@ def _judge_piece(piece: Piece, results: list[Findings], budget: Budget) -> dict[
 
 
 def compare_given(given: Arguments, got: Any, profile: str | Profile) -> Report:
-    budget = Budget(as_profile(profile), given.dtype)
+    budget, as_given, given = Budget(as_profile(profile), given.dtype), given, given.in_one_type()
     with np.errstate(all="ignore"):
         results = _findings(given, got, budget.profile)
         if misshapen := [result.report for result in results if result.report.findings]:
@@ -73,7 +77,12 @@ def compare_given(given: Arguments, got: Any, profile: str | Profile) -> Report:
         if report.output in suspects and (found := results[report.output].decisive) and not found.scores.holds:
             (piece, expected), whole = suspects[report.output], arrays[report.output]
             evidence = Evidence(whole, piece.place(whole.shape), expected.value, found.scores.ratios > 1)
-            report.cause = likely_cause(piece.given, report.output, evidence, expected, budget)
+            if report.verdict == "fail":
+                budget = budget._replace(result_dtype=whole.dtype if is_float(whole) else None)
+                report.cause = likely_cause(piece.given, report.output, evidence, expected, found.allowance)
+                report.advice = looser_profile(evidence, expected, budget)
+        if report.verdict != "fail" and (bits := same_bits(as_given, arrays[0], budget.profile)):
+            report.findings.append(bits)
     return report
 
 

@@ -1,17 +1,17 @@
 """Where a wrong result's failures cluster, and which known fault would explain them."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from fuelcpu import reference
-from fuelcpu._core.dtypes import Array, as_dtype
+from fuelcpu._core.dtypes import Array
 from fuelcpu.check._arguments import Arguments, finite, is_float, wide
 from fuelcpu.check._judge.scoring import score
-from fuelcpu.check._judge.variants import rescaled, variants
+from fuelcpu.check._judge.short_sums import Sums
+from fuelcpu.check._judge.variants import rescaled, tf32_variants, variants
 from fuelcpu.check._rules.arithmetic import PROFILES, Budget, Expectation, Profile, ulp
 from fuelcpu.check._rules.expectations import values_of
 from fuelcpu.check._rules.scores import for_rows
@@ -49,23 +49,6 @@ def clusters(op: str, failing: Array) -> list[str]:
             end = f", the last {size - first}" if last == size - 1 else f", the first {last + 1}" * int(first == 0)
             found.append(f"only {name}s {first} to {last} of {size}{end}")
     return found
-
-
-def _dropped_tail(got: Array, expected: Expectation, failing: Array) -> str | None:
-    """Looks for the one prefix of their terms that some failing elements all match."""
-    assert expected.terms
-    places, tails = np.flatnonzero(failing), Counter[int]()
-    places = places[:: -(-len(places) // min(expected.replays or 32, 32))]
-    for at in (tuple(map(int, np.unravel_index(place, got.shape))) for place in places):
-        missing, ours = expected.terms(at)[0][::-1].cumsum(), wide(got[at]).reshape(1)
-        error = expected.value[at] - ours
-        tails.update(np.flatnonzero(np.abs(missing - error) < 0.01 * np.abs(error) + ulp(ours, got.dtype) / 2) + 1)
-    tail, votes = min(tails.items(), key=lambda item: (-item[1], item[0]), default=(0, 0))
-    return (
-        f"a dropped tail: each sum lacks its last {f'{tail} terms' if tail > 1 else 'term'}"
-        if votes >= 0.8 * len(places)
-        else None
-    )
 
 
 class Evidence:
@@ -106,18 +89,20 @@ class Evidence:
 
     def narrower_type(self) -> str | None:
         for narrow in ("bf16", "f16") if self.got.itemsize > 2 else ():
-            if np.array_equal(self.ours, reference.cast(self.ours, narrow)):
+            held = np.array_equal(self.ours, reference.cast(self.ours, narrow))
+            if held and self.favours(self.ours, reference.cast(self.right, narrow), self.right):
                 return f"a narrower type: every value is a {narrow}. If that is the result's type, pass it uncast"
         return None
 
 
 def other_profiles(profile: Profile) -> dict[str, Profile]:
-    """Looser ones, by the cause that passing under each would show."""
-    causes = {
-        'narrow intermediates or a truncating accumulator: it passes under profile="tensor_core"': "tensor_core",
-        'TF32: it passes under profile="tf32"': "tf32",
+    """Looser ones, by the advice to give if a result passes under them."""
+    liberties = {"tensor_core": "narrow intermediates and a matrix unit's sums", "tf32": "TF32 operands"}
+    return {
+        f'it passes under profile="{name}", which allows {what}': PROFILES[name]
+        for name, what in liberties.items()
+        if (profile.gpu or not profile.tf32) and PROFILES[name] != profile
     }
-    return {cause: PROFILES[name] for cause, name in causes.items() if not profile.tf32 and PROFILES[name] != profile}
 
 
 def matching_variant(given: Arguments, index: int, seen: Evidence) -> str | None:
@@ -143,30 +128,31 @@ def matching_variant(given: Arguments, index: int, seen: Evidence) -> str | None
     return None
 
 
-def likely_cause(given: Arguments, index: int, seen: Evidence, expected: Expectation, budget: Budget) -> str | None:
+def likely_cause(given: Arguments, index: int, seen: Evidence, expected: Expectation, allowance: Any) -> str | None:
+    """A fault is named only if making it gives the device's values."""
     got, ours, right = seen.got, seen.ours, seen.right
-
-    def allowed_by(other: Budget) -> bool:
-        assert expected.allowance
-        sampled = np.broadcast_to(expected.allowance(other), got.shape).ravel()[seen.some]
-        some = expected._replace(value=expected.value.ravel()[seen.some])
-        return score(got.ravel()[seen.some], some, sampled, other.profile.flush_subnormals).holds
-
     if (cause := seen.cause_in_storing(given["x"] if given.op == "cast" else None)) or not is_float(got):
         return cause
     if cause := matching_variant(given, index, seen):
         return cause
-    if expected.terms and seen.failing.any() and (tail := _dropped_tail(got, expected, seen.failing)):
-        return tail
+    sums = Sums(got, expected, allowance, seen.failing) if expected.terms else None
+    if sums and (cause := sums.dropped_tail()):
+        return cause
     if abs((factor := ours @ right / (right @ right or 1)) - 1) > 1e-3 and seen.favours(ours, factor * right, right):
         return f"a wrong scale: it is {factor:.5g} times the expected result"
+    for cause, variant in tf32_variants(given):
+        if seen.favours(ours, seen.sample(values_of(variant)[index]), right):
+            return cause
     if not expected.allowance:
         return None
-    if cause := seen.narrower_type():
-        return cause
-    for cause, profile in other_profiles(budget.profile).items():
-        if allowed_by(budget._replace(profile=profile)):
-            return cause
-    if any(allowed_by(budget._replace(accumulator=as_dtype(narrow))) for narrow in ("f16", "bf16")):
-        return "perhaps a narrow accumulator: the errors are no larger than those of sums kept in 16 bits"
+    return seen.narrower_type() or (sums.narrow_accumulator() if sums else None)
+
+
+def looser_profile(seen: Evidence, expected: Expectation, budget: Budget) -> str | None:
+    for advice, profile in other_profiles(budget.profile).items() if expected.allowance else ():
+        assert expected.allowance
+        sampled = np.broadcast_to(expected.allowance(other := budget._replace(profile=profile)), seen.got.shape)
+        some = expected._replace(value=expected.value.ravel()[seen.some], **expected.under(other))
+        if score(seen.got.ravel()[seen.some], some, sampled.ravel()[seen.some], profile.flush_subnormals).holds:
+            return advice
     return None

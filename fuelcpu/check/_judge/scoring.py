@@ -113,9 +113,14 @@ def worst_places(ratios: Array, count: int) -> list[tuple[int, ...]]:
 
 def serial_extra(expected: Expectation, budget: Budget, at: tuple[int, ...], allowance: float) -> float:
     """What replaying one element's sums adds to its allowance."""
+    if expected.replay:
+        return max(expected.replay(budget, at) - allowance, 0)
     assert expected.terms
-    main, *others = (Sum.replayed(terms, budget.working) for terms in expected.terms(at))
-    return float(max(budget.error(main).item() - allowance, 0) + sum(other.drift.item() for other in others))
+    every_sum = expected.terms(at)
+    main, *others = (Sum.replayed(terms, budget.working) for terms in every_sum)
+    balance = abs(np.sign(np.nan_to_num(every_sum[0])).sum()) / max(main.count, 1)
+    own = budget.error(main) + budget.truncation(main.count, balance) * main.reach
+    return float(max(own.item() - allowance, 0) + sum(other.drift.item() for other in others))
 
 
 def _with_replays(expected: Expectation, budget: Budget, scores: Scores, allowance: Any) -> tuple[Any, Any]:
@@ -126,6 +131,8 @@ def _with_replays(expected: Expectation, budget: Budget, scores: Scores, allowan
         extras.append(serial_extra(expected, budget, at, allowance[at]))
         if len(places) >= 8 and scores.ratios[at] * allowance[at] > 4 * (allowance[at] + extras[-1]):
             break  # The rest cannot save it.
+        if len(places) >= 8 and expected.replay and not any(extras[-8:]):
+            break  # They are like the sample, on which the allowances were measured.
     growths = np.nan_to_num([extra / allowance[at] for at, extra in zip(places, extras, strict=True)], nan=0, posinf=0)
     bounds = np.asarray(allowance * growths.min()), np.asarray(allowance * growths.max())
     for at, extra in zip(places, extras, strict=True):
@@ -147,6 +154,7 @@ def judge(got: Array, expected: Expectation, budget: Budget, signed_zeros: bool)
         scores = score_exactly(got, value, signed_zeros, flushes and not signed_zeros)
         return Judgement("pass" if scores.holds else "fail", scores)
     allowed, expected = expected.allowance, expected if budget.h else expected._replace(lean=0.0)
+    expected = expected._replace(**expected.under(budget))
     allowance, most = np.broadcast_to(allowed(budget), got.shape), 0.0
     scores = score(got, expected, allowance, flushes)
     if not scores.within and not scores.misplaced and expected.replays:
@@ -158,7 +166,8 @@ def judge(got: Array, expected: Expectation, budget: Budget, signed_zeros: bool)
     if scores.misplaced or abs(scores.bias) > scores.bias_limit:
         return Judgement("fail", scores, allowance)
     if not scores.within:
-        lenient = np.maximum(allowed(budget._replace(lenient=True)) + most, allowance)
-        if not score(got, expected, lenient, flushes).within:
+        lenient = budget._replace(lenient=True)
+        largest = np.maximum(allowed(lenient) + most * (not expected.replay), allowance)
+        if not score(got, expected._replace(**expected.under(lenient)), largest, flushes).within:
             return Judgement("fail", scores, allowance)
     return Judgement("inconclusive", scores, allowance, expected.doubt(budget) or (VAGUE if scores.holds else UNLUCKY))

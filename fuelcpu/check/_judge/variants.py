@@ -5,7 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from fuelcpu.check._arguments import Arguments
+from fuelcpu.check._arguments import Arguments, is_float
+from fuelcpu.check._matrix_units import as_tf32
+from fuelcpu.check._rules.scores import windows
 
 _OTHER_GELU = {"gelu_tanh": "gelu_erf", "gelu_erf": "gelu_tanh"}
 _ACTIVATIONS = ("relu", "silu", "gelu_erf")
@@ -41,6 +43,13 @@ def variants(given: Arguments) -> Iterator[tuple[str, Arguments]]:
         yield from _attention_variants(given)
 
 
+def tf32_variants(given: Arguments) -> Iterator[tuple[str, Arguments]]:
+    if given.definition.costly and given.dtype.itemsize > 2:
+        for nearest in (False, True):
+            factors = {name: as_tf32(x, nearest).astype(x.dtype) for name, x in [*given.items()][:2] if is_float(x)}
+            yield "TF32 operands", given.changed(**factors)
+
+
 def rescaled(attention: Arguments, factor: float) -> Arguments:
     usual = max(np.shape(attention["q"])[-1], 1) ** -0.5
     return attention.changed(scale=factor * (usual if attention["scale"] is None else attention["scale"]))
@@ -66,7 +75,7 @@ def _attention_variants(given: Arguments) -> Iterator[tuple[str, Arguments]]:
         yield "a missing causal mask", given.changed(causal=False)
         yield "a shifted mask: each query sees one future key", given.changed(causal=False, window=(left, 1))
         if given["mask"] is None:
-            ahead = np.arange(1 - queries, keys) - (live - queries) * (given["align"] != "top_left")
+            ahead = np.arange(1 - queries, keys) - windows(given, np.arange(1), live)[0].item()
             earlier = sliding_window_view(ahead < 0, keys)[::-1]
             yield "a shifted mask: no query sees its own key", given.changed(mask=earlier)
     for width in (left + 1, left - 1) if left else ():

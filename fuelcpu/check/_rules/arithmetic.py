@@ -8,7 +8,8 @@ import ml_dtypes
 import numpy as np
 
 from fuelcpu._core import scalars
-from fuelcpu._core.dtypes import Array, Dtype
+from fuelcpu._core.dtypes import Array, Dtype, short_name
+from fuelcpu.check._matrix_units import UNITS, Unit
 from fuelcpu.reference._common import rounding_errors
 
 
@@ -25,6 +26,14 @@ class Profile:
     """The f32 operands of products may be cut to 10 fraction bits."""
     winograd: bool = False
     """A 3x3 convolution may use F(4x4), with the other liberties taken on its transforms. F(2x2) needs no leave."""
+    gpu: str | None = None
+    """Products may err only as this GPU's do, and attention keeps its scores in f32."""
+    quantized_activations: bool | None = None
+    """What a quantised weight multiplies may be rounded to 8 bits. None allows it unless accumulators truncate."""
+
+    def __post_init__(self) -> None:
+        if self.gpu is not None:
+            scalars.one_of("gpu", self.gpu, UNITS)
 
     def __str__(self) -> str:
         return next((name for name, known in PROFILES.items() if known == self), repr(self))
@@ -35,6 +44,7 @@ PROFILES = {
     "tensor_core": Profile(True, True, True),
     "tf32": Profile(True, True, True, True),
     "winograd": Profile(winograd=True),
+    **{gpu: Profile(True, True, True, "f32" in units, gpu=gpu) for gpu, units in UNITS.items()},
 }
 _LANES, _REPLAYED_AT_ONCE = 16, 1 << 15
 
@@ -98,8 +108,8 @@ class Budget(NamedTuple):
     dtype: Dtype
     lenient: bool = False
     """For what is honest but unlikely, such as an order of summation that groups like signs."""
-    accumulator: Any = None
-    """A narrower type than the working one, to test that as a cause."""
+    result_dtype: Dtype | None = None
+    """The type that the device gave, if that may be another."""
     bf16_factors: bool = False
     """The call itself lets the factors of its products be rounded to bf16."""
 
@@ -120,6 +130,37 @@ class Budget(NamedTuple):
         )
 
     @property
+    def score_h(self) -> float:
+        """The roundoff of attention's scores."""
+        return 0.0 if self.profile.gpu else self.h
+
+    @property
+    def result(self) -> Dtype:
+        return self.result_dtype or self.dtype
+
+    @property
+    def units(self) -> list[Unit]:
+        """The matrix units that products of this type may run on, if those are known, from the least exact."""
+        profile, kind = self.profile, short_name(self.dtype)
+        if profile.gpu:
+            return [UNITS[profile.gpu][kind]] if kind in UNITS[profile.gpu] and (kind != "f32" or profile.tf32) else []
+        is_fp8 = profile.truncating_accumulators and self.dtype.itemsize == 1
+        return [UNITS[gpu][kind] for gpu in ("ada", "h100") if is_fp8 and kind in UNITS[gpu]]
+
+    @property
+    def unit(self) -> Unit | None:
+        return next(iter(self.units), None)
+
+    @property
+    def flushes_f16(self) -> bool:
+        return self.profile.gpu == "mi250" and self.dtype == np.float16
+
+    @property
+    def quantizes_activations(self) -> bool:
+        asked = self.profile.quantized_activations
+        return not self.profile.truncating_accumulators if asked is None else asked
+
+    @property
     def tiny(self) -> float:
         """What underflow can cost an intermediate. f16's subnormals are normal in the working type, and so are kept."""
         return max(float(limits(self.working).tiny), 2 * self.gap)
@@ -127,7 +168,7 @@ class Budget(NamedTuple):
     @property
     def gap(self) -> float:
         """The same where nothing is flushed: half the spacing of subnormals."""
-        return float(limits(self.dtype if self.h else self.working).tiny) * (self.h or self.u)
+        return float(limits(self.dtype if self.h else self.working).tiny) * (self.flushes_f16 or self.h or self.u)
 
     @property
     def cut(self) -> float:
@@ -137,20 +178,31 @@ class Budget(NamedTuple):
         return 2.0**-9 if self.profile.tf32 and self.dtype == np.float32 else 0.0
 
     def error(self, total: Sum) -> Any:
-        u = float(limits(self.accumulator).epsneg) if self.accumulator else self.u
         # No partial sum can pass the sum of the terms of one sign.
         reach = (np.maximum(total.magnitude, total.reach) + total.reach) / 2 if self.lenient else total.reach
-        error = 2 * u * np.sqrt(total.count) * reach
-        if self.profile.truncating_accumulators:
-            error = error + u * total.count * total.reach
+        error = 2 * self.u * np.sqrt(total.count) * reach
         # Where a partial sum may overflow, anything goes.
         return np.where(total.magnitude > np.float64(limits(self.working).max), np.inf, error + total.drift)
 
+    def underflow(self, count: Any) -> Any:
+        return count * float(limits(self.working).tiny) * (1 if self.profile.flush_subnormals else self.u)
+
+    def truncation(self, count: Any, balance: Any) -> Any:
+        """What a matrix unit's cuts cost, over the reach.
+
+        `balance` is 1 if the terms share a sign, and near 0 if their cuts cancel. Those of the sum never do.
+        """
+        if self.unit and self.unit.is_short:
+            return 2.0**-self.unit.kept * (4 + 8 * balance)
+        return self.profile.truncating_accumulators * self.u * count * (0.25 + balance)
+
     def product_error(self, total: Sum) -> Any:
-        error = self.error(total) + total.count * float(limits(self.working).tiny) * (
-            1 if self.profile.flush_subnormals else self.u
-        )
-        return error + self.cut * np.minimum(total.magnitude, 2 * total.reach) if self.cut else error
+        error = self.error(total) + self.underflow(total.count)
+        if not (self.profile.truncating_accumulators or self.cut):
+            return error
+        balance = np.fmin(np.divide(total.reach, total.magnitude), 1)
+        cut = self.cut * (np.minimum(total.magnitude, 2 * total.reach) + 1.5 * balance * total.reach)
+        return error + cut + self.truncation(total.count, balance) * total.reach
 
 
 class Expectation(NamedTuple):
@@ -175,3 +227,7 @@ class Expectation(NamedTuple):
     """The most that the RMS of many errors may be of their allowances."""
     lean: float = 0.0
     """How far, in ulps, narrow intermediates that the elements share may move their mean."""
+    under: Callable[[Budget], dict[str, Any]] = lambda budget: {}
+    """The fields that depend on the budget."""
+    replay: Callable[[Budget, tuple[int, ...]], float] | None = None
+    """One element's allowance from summing it in the honest ways, in place of what its `terms` give."""

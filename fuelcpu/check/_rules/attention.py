@@ -14,7 +14,7 @@ from fuelcpu import ops
 from fuelcpu._core.dtypes import Array
 from fuelcpu.check._arguments import Arguments, finite, is_float, rule, wide
 from fuelcpu.check._rules.arithmetic import Budget, Expectation, Sum
-from fuelcpu.check._rules.scores import LARGE_SCORES, Scores, scale_of, swing, windows
+from fuelcpu.check._rules.scores import LARGE_SCORES, Scores, scale_of, swing, windows, with_f32_scores
 from fuelcpu.ops._types import is_several
 
 _SCORE_OPTIONS = ("scale", "causal", "align", "window", "softcap", "alibi_slopes", "mask", "k_len", "sinks")
@@ -61,7 +61,7 @@ class _Attention:
         d = self.q.shape[-1]
         dot = self.product_error(b, Sum(d, np.sqrt(d) * self.spread, self.score + 2 * self.spread))
         # The few roundings of a peaked row are bounded, where many add up to a normal distribution's tail.
-        narrow = np.minimum(1.4 * np.sqrt(1 + 1 / self.focus), 3) * b.h * np.hypot(self.score, self.spread)
+        narrow = np.minimum(1.4 * np.sqrt(1 + 1 / self.focus), 3) * b.score_h * np.hypot(self.score, self.spread)
         return dot + narrow + b.u * (8 + 2 * self.score + 3 * self.distance)
 
     def sum_error(self, b: Budget) -> Any:
@@ -114,7 +114,7 @@ def _forward(given: Arguments) -> list[Expectation]:
         return error + 3 * b.h * spread + b.gap * underflow
 
     rows = a.lse.size
-    results = [Expectation(a.out, allowance, rows, a.terms, 8, doubt=a.doubt)]
+    results = [Expectation(a.out, allowance, rows, a.terms, 8, doubt=a.doubt, under=with_f32_scores)]
     if given.get("return_lse"):
         results.append(
             Expectation(
@@ -131,6 +131,7 @@ def _joined(parts: Sequence[Expectation], join: Callable[[list[Any]], Array], ro
         join([part.value for part in parts]),
         lambda b: join([part.allowance(b) for part in parts if part.allowance]),
         rows,
+        under=with_f32_scores,
         doubt=lambda b: next(filter(None, (part.doubt(b) for part in parts)), None),
     )
 

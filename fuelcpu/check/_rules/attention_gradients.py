@@ -13,7 +13,7 @@ from fuelcpu import ops
 from fuelcpu._core.dtypes import Array
 from fuelcpu.check._arguments import Arguments, finite, rule
 from fuelcpu.check._rules.arithmetic import Budget, Expectation, Sum
-from fuelcpu.check._rules.scores import Scores, swing
+from fuelcpu.check._rules.scores import Scores, swing, with_f32_scores
 
 _SCORES_AT_ONCE = 1 << 15
 
@@ -43,9 +43,10 @@ def _block_errors(b: Budget, scores: Scores, q: Array, k: Array, v: Array, grad:
 
     # The two passes may sum a score in different orders. They round it alike, so the row's total takes that back.
     p_error = p_squares * (swing(b, _of_sum(b, q.shape[1]) * np.sqrt(sizes + 16)) ** 2 + of_keys + narrow)
-    if b.h:
-        rounded = np.minimum(p * swing(b, 4.5 * b.h * np.sqrt(np.maximum(sizes, finite(top) ** 2))), 1) ** 2
-        p_error += rounded * (1 - p) ** 2 + p_squares * np.maximum(_total(rounded) - rounded, 0) + underflow
+    p_error += underflow * bool(b.h)
+    if b.score_h:
+        rounded = np.minimum(p * swing(b, 4.5 * b.score_h * np.sqrt(np.maximum(sizes, finite(top) ** 2))), 1) ** 2
+        p_error += rounded * (1 - p) ** 2 + p_squares * np.maximum(_total(rounded) - rounded, 0)
 
     dp, dp_terms = grad @ v.T, grad * grad @ (v * v).T
     d = _total(p * dp)
@@ -86,6 +87,8 @@ def _backward(given: Arguments) -> list[Expectation]:
         return [np.sqrt(error) + own * np.abs(finite(x)) + b.tiny for error, x in zip(errors, values, strict=True)]
 
     def expectation(which: int, value: Array) -> Expectation:
-        return Expectation(value, lambda b: allowances(b)[which], value.size // max(value.shape[-1], 1))
+        return Expectation(
+            value, lambda b: allowances(b)[which], value.size // max(value.shape[-1], 1), under=with_f32_scores
+        )
 
     return [expectation(which, value) for which, value in enumerate(values)]

@@ -5,7 +5,7 @@ magnitudes and squares gives each sum's bounds.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -13,16 +13,23 @@ import numpy as np
 
 from fuelcpu import ops
 from fuelcpu._core.conv_geometry import parse_layout
-from fuelcpu._core.dtypes import Array
+from fuelcpu._core.dtypes import Array, as_dtype
 from fuelcpu._core.native import lib
 from fuelcpu._core.weight_formats import FORMATS, WHOLE_ROW
 from fuelcpu.check._arguments import Arguments, finite, is_float, rule, wide
-from fuelcpu.check._rules.arithmetic import Budget, Expectation, Sum, ulp
+from fuelcpu.check._matrix_units import PROMOTED_TERMS, product_on
+from fuelcpu.check._rules.arithmetic import Budget, Expectation, Sum, limits, ulp
 from fuelcpu.check._rules.elementwise import activation_error
+from fuelcpu.check._rules.factors import factors_of
+from fuelcpu.check._rules.units import Measured, measured, replayed
 
 Terms = Callable[[tuple[int, ...]], Array]
 
-_MOST_TERMS, _CONVOLUTION_REPLAYS = 1 << 22, 8
+LONG_CHAIN = (
+    "a long chain of fp8 steps loses this much, as the hardware is built; "
+    "promote the sums to f32 every 128 terms, as use_fast_accum=False does"
+)
+_MOST_TERMS, _CONVOLUTION_REPLAYS, _TERMS_OF_AN_INSTRUCTION = 1 << 22, 8, 32
 _WINOGRAD_ADVICE = (
     "only Winograd's F(4x4) or an unlucky order of summation would err this much; "
     'if the device may use the first, pass profile="winograd" or a Profile with winograd=True'
@@ -42,7 +49,7 @@ def _bilinear(
     given: Arguments, product: Callable[[Array, Array], Array], pair: Sequence[Any], count: int, terms: Terms,
     replays: int, bias_axis: int = -1, extra: Callable[[Budget], Any] = lambda budget: 0.0,
 ) -> Expectation:  # fmt: skip
-    sums = product(*map(wide, pair))
+    sums = plain = product(*map(wide, pair))
     sizes = [magnitudes(x) for x in pair]
     sizes = [x.astype(np.result_type(*sizes), copy=False) for x in sizes]
     magnitude, reach = product(*sizes), np.sqrt(product(*(x * x for x in sizes))) + np.abs(sums)
@@ -61,14 +68,57 @@ def _bilinear(
         if given.dtype.itemsize < 4:
             rounded = [before, sums] if activation else [before]
     value, total = getattr(ops, activation)(sums) if activation else sums, Sum(max(count, 2), magnitude, reach)
+    factors = cache(lambda: factors_of(given) if value.size else None)
+
+    @cache
+    def on_unit(b: Budget) -> Measured | None:
+        return measured(found, b) if b.unit and (found := factors()) else None
+
+    def roundings(b: Budget) -> Any:
+        """Of sums to the result's type, before the op is done with them."""
+        error = sum(ulp(finite(x), b.result) for x in rounded)
+        if b.h and b.result.itemsize < 4:
+            narrow = b.result if b.result.itemsize == 2 else as_dtype("bf16")
+            early = [sums] * bool(activation) + ([] if bias is None else [plain])
+            error = error + sum(ulp(finite(x), narrow) for x in early) * (0.6 if b.profile.gpu else 1.5)
+        if b.unit and b.unit.is_short and b.result == np.float16 and count <= _TERMS_OF_AN_INSTRUCTION:
+            error = error + ulp(finite(reach), b.result)  # It may have an f16 accumulator.
+        return error
 
     def allowance(b: Budget) -> Any:
-        error = b.product_error(total) + extra(b) + sum(ulp(finite(x), given.dtype) for x in rounded)
-        if b.h and (activation or bias is not None):
-            error = error + 2 * b.h * (np.abs(sums) + (0 if bias is None else np.abs(bias)))
+        own = b.product_error(total)
+        if found := on_unit(b):
+            own = np.where(np.isinf(own), own, found.share * reach + b.underflow(count))
+        error = own + extra(b) + roundings(b)
         return 1.13 * error + activation_error(b, activation, sums, value) if activation else error
 
-    return Expectation(value, allowance, terms=lambda at: [terms(at)], replays=replays)
+    def under(b: Budget) -> dict[str, Any]:
+        if not (b.unit or b.profile.truncating_accumulators):
+            return {}
+        roundoff = float(limits(b.result).epsneg)
+        if not ((found := on_unit(b)) and (whole := factors())):
+            balance = finite(np.abs(sums) / magnitude).mean() if sums.size else 0
+            return {"lean": (b.truncation(count, balance) - b.truncation(count, 0)) / roundoff / 2}
+        is_alone = not (activation or np.any(extra(b)) or np.any(roundings(b)))
+        return {
+            "typical": found.typical if is_alone else max(found.typical, 0.4),
+            "lean": 2 * found.bias / roundoff,
+            "replay": lambda b, at: replayed(whole, b, int(np.ravel_multi_index(at, value.shape))),
+        } | ({"doubt": lambda _: LONG_CHAIN} if b.unit and b.unit.is_short and count > PROMOTED_TERMS else {})
+
+    return Expectation(value, allowance, terms=lambda at: [terms(at)], replays=replays, under=under)
+
+
+def chain_errors(given: Arguments, budget: Budget, of_any_length: bool = False) -> Iterator[Array]:
+    """What each short accumulator that the device may have would lose, in one chain, or else in the usual long ones."""
+    is_plain = given.op != "conv2d" and not given.get("activation") and any(unit.is_short for unit in budget.units)
+    if is_plain and (factors := factors_of(given)) and factors.left.shape[-1] > PROMOTED_TERMS:
+        left, right = finite(factors.left), finite(factors.right)
+        exact, k = ops.matmul(left, right), left.shape[-1]
+        lengths = [PROMOTED_TERMS << doublings for doublings in range(1, 8) if PROMOTED_TERMS << doublings < k]
+        others = [*((length, 1) for length in lengths), *((None, splits) for splits in (2, 3, 5))] * of_any_length
+        for way in [(None, 1), *others]:
+            yield from (product_on(unit, left, right, 0, *way) - exact for unit in budget.units)
 
 
 def _replays(count: int) -> int:
@@ -118,10 +168,12 @@ def _linear(given: Arguments) -> Expectation:
         noise = 8 * np.sqrt(product(squares / 32760**2, finite(w) ** 2) / 12)
     if format:  # Decoded weights may be rounded to the activations' type.
         spread = np.sqrt(product(finite(x) ** 2, finite(w) ** 2))
-    count = x.shape[-1]
-    return _bilinear(
-        given, product, (x, w), count, terms, _replays(count), extra=lambda b: noise + (6 * b.h + 4 * b.u) * spread
-    )
+    fits = not format or given.dtype.itemsize > 2 or np.array_equal(w, wide(ops.cast(w, given.dtype)))
+
+    def of_format(b: Budget) -> Any:
+        return noise * (format == "int16" or b.quantizes_activations) + (6 * b.h * (not fits) + 4 * b.u) * spread
+
+    return _bilinear(given, product, (x, w), x.shape[-1], terms, _replays(x.shape[-1]), extra=of_format)
 
 
 @rule(ops.conv1d)

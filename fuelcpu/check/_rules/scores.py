@@ -16,6 +16,11 @@ def swing(budget: Budget, score_error: Any) -> Any:
     return np.expm1(np.minimum(score_error * (1 + budget.lenient * np.minimum(2 * score_error, 1)), 40))
 
 
+def with_f32_scores(budget: Budget) -> dict[str, Any]:
+    """Only the rounding of probabilities is then left, whose errors lie well within their bound."""
+    return {"typical": 0.18} if budget.h and not budget.score_h else {}
+
+
 def scale_of(given: Arguments) -> float:
     return float(max(np.shape(given["q"])[-1], 1) ** -0.5 if given["scale"] is None else given["scale"])
 

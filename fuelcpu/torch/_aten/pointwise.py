@@ -262,14 +262,16 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     translates(f"{_name}.Tensor,Scalar")(partial(_compare, getattr(ops, _name)))
 
 
-def _logic(op: Any, site: Site, *operands: Any) -> X:
-    expect(site.dtype == BOOL, "it is on the bits of integers")
-    return op(*(to(x, BOOL) for x in operands))
+def _bitwise(name: str, site: Site, *operands: Any) -> X:
+    op = getattr(ops, f"logical_{name}" if site.dtype == BOOL else f"bitwise_{name}")
+    return op(*(to(x, site.dtype) for x in operands))
 
 
 for _name in ("and", "or", "xor"):
-    translates(f"logical_{_name} bitwise_{_name}.Tensor,Scalar")(partial(_logic, getattr(ops, f"logical_{_name}")))
-translates("logical_not bitwise_not")(partial(_logic, ops.logical_not))
+    translates(f"logical_{_name} bitwise_{_name}.Tensor,Scalar")(partial(_bitwise, _name))
+translates("logical_not bitwise_not")(partial(_bitwise, "not"))
+for _name in ("left_shift", "right_shift"):
+    translates(f"bitwise_{_name}.Tensor,Tensor_Scalar __{_name[0]}shift__.Tensor,Scalar")(partial(_bitwise, _name))
 
 
 @translates("isnan")

@@ -8,7 +8,8 @@ from tests.peers.backend.samples import check, samples_of
 
 OURS = """
     __getitem__ _native_batch_norm_legit abs add addcdiv addcmul addmm addmv addr all amax amin any arange argmax
-    argmin baddbmm bitwise_and bitwise_not bitwise_or bitwise_xor bmm cat ceil clamp clamp_max clamp_min clone
+    argmin baddbmm bitwise_and bitwise_left_shift bitwise_right_shift
+    bitwise_not bitwise_or bitwise_xor bmm cat ceil clamp clamp_max clamp_min clone
     constant_pad_nd cos cumsum diagonal diagonal_scatter div.floor_rounding div.no_rounding_mode div.trunc_rounding dot
     eq erf exp exp2 expand expm1 eye fill flip floor floor_divide full full_like gather ge gt histc index_add
     index_copy index_fill index_put index_reduce.amax index_reduce.amin index_reduce.mean index_select isinf isnan le
@@ -47,7 +48,7 @@ def run_samples(op, dtypes, most):
 @pytest.mark.parametrize("name", MAPPED)
 def test_a_few_samples(name):
     assert run_samples(
-        BY_NAME[name], [torch.float32, torch.bfloat16, torch.bool if "bitwise" in name else torch.int64], 3
+        BY_NAME[name], [torch.float32, torch.bfloat16, torch.int64, *[torch.bool] * ("bitwise" in name)], 3
     )
 
 

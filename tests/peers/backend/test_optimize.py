@@ -186,6 +186,8 @@ def test_state_comes_out_plain_and_is_packed_again(trace, tmp_path):
         lambda w: setattr(w, "data", torch.zeros(w.shape)),
         lambda w: torch.add(torch.ones(w.shape), 1, out=w),
         lambda w: torch._foreach_mul_([w], 2),
+        lambda w: w.unsafe_chunk(2)[0].zero_(),
+        lambda w: w.view(torch.int32).zero_(),
         nn.init.normal_,
     ],
 )

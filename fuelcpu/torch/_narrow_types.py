@@ -1,0 +1,74 @@
+"""Takes fp8 and products of mixed types out of a graph that `check.function` reads, since the backend has neither.
+
+An fp8 tensor is held in f32. A cast to fp8 becomes the arithmetic that rounds alike.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from fuelcpu._core.errors import FuelValueError
+from fuelcpu.torch._nodes import aten, example
+
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+def _scaled_product(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Any = None, scale_result: Any = None,
+    out_dtype: Any = None, use_fast_accum: bool = False,
+) -> Tensor:  # fmt: skip
+    by_rows = scale_a.shape == (a.shape[0], 1) and scale_b.shape == (1, b.shape[1])
+    if scale_result is not None or not (by_rows or scale_a.numel() == scale_b.numel() == 1):
+        raise FuelValueError("fn calls torch._scaled_mm with other scales, expected one for each operand, or each row")
+    product = a.float() @ b.float() * (scale_a * scale_b)
+    return (product if bias is None else product + bias.float()).to(out_dtype or a.dtype)
+
+
+def _wide_product(a: Tensor, b: Tensor, out_dtype: torch.dtype) -> Tensor:
+    return a.to(out_dtype) @ b.to(out_dtype)
+
+
+def _wide_sum_and_product(x: Tensor, a: Tensor, b: Tensor, out_dtype: torch.dtype, **factors: Any) -> Tensor:
+    return (torch.addmm if a.ndim == 2 else torch.baddbmm)(*(each.to(out_dtype) for each in (x, a, b)), **factors)
+
+
+DECOMPOSITIONS = {
+    aten._scaled_mm.default: _scaled_product,
+    **dict.fromkeys([aten.mm.dtype, aten.bmm.dtype], _wide_product),
+    **dict.fromkeys([aten.addmm.dtype, aten.baddbmm.dtype], _wide_sum_and_product),
+}
+
+
+def _rounded(x: Tensor, most: float, least: float, eps: float) -> Tensor:
+    x = x.float().clamp(-most, most)
+    spacing = x.abs().clamp(least).log2().floor().exp2() * eps
+    return (x / spacing).round() * spacing
+
+
+def _is_fp8(node: Any) -> bool:
+    return getattr(example(node), "dtype", None) in FP8
+
+
+def hold_in_f32(module: GraphModule) -> bool:
+    """For inputs that have been widened. Gives whether there was any fp8."""
+    graph = module.graph
+    for node in (narrow := [node for node in graph.nodes if _is_fp8(node)]):
+        if any(x.target is aten.view.dtype for x in (node, *node.users)):
+            raise FuelValueError("fn views the bits of fp8, expected a cast. View an argument before the call")
+        if node.op == "get_attr":
+            setattr(module, node.target, getattr(module, node.target).float())
+        if node.kwargs.get("dtype") in FP8:
+            node.update_kwarg("dtype", torch.float32)
+        source_at = {aten._to_copy.default: 0, aten.copy_.default: 1}.get(node.target)
+        # The judge takes a result's last rounding out.
+        if source_at is not None and any(user.op != "output" for user in node.users):
+            info, source = torch.finfo(example(node).dtype), node.args[source_at]
+            most = info.max if example(node).dtype == torch.float8_e4m3fn else math.inf
+            with graph.inserting_before(node):
+                rounded: Node = graph.call_function(_rounded, (source, most, info.tiny, info.eps))
+            node.update_arg(source_at, rounded)
+    module.recompile()
+    return bool(narrow)
