@@ -105,7 +105,7 @@ def audit_torch(profile: str | Profile | None = None) -> Iterator[Audit]:
     """
     from torch.utils._python_dispatch import TorchDispatchMode
 
-    from fuelcpu.torch._audited import AuditedCall, as_plain_program, only_views
+    from fuelcpu.torch._audited import AuditedCall, as_plain_program, in_pieces, only_views
 
     with blaming("audit_torch"):
         audit = Audit(None if profile is None else as_profile(profile))
@@ -116,7 +116,7 @@ def audit_torch(profile: str | Profile | None = None) -> Iterator[Audit]:
             if not hasattr(op, "_schema") or only_views(op):
                 return op(*args, **kwargs)
             with self:  # In inference mode, ops such as linear arrive whole.
-                if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+                if (result := in_pieces(op, args, kwargs)) is not NotImplemented:
                     return result
             with as_plain_program():
                 call = AuditedCall.of(op, args, kwargs)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -23,6 +24,7 @@ _NVIDIA = {
     (10, 0): "b200",
 }
 _AMD = {"gfx90a": "mi250", "gfx942": "mi300"}
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _GPU_ATTENTIONS = {f"_scaled_dot_product_{name}_attention" for name in ("flash", "efficient", "cudnn")}
 
 
@@ -38,6 +40,17 @@ def as_plain_program() -> Iterator[None]:
 
 def only_views(op: Any) -> bool:
     return bool(op.is_view or op._opname == "_unsafe_view" or torch.Tag.inplace_view in op.tags)
+
+
+def in_pieces(op: Any, args: Any, kwargs: Any) -> Any:
+    """Runs an op that has no kernel but PyTorch's own sequence of other ops. NotImplemented for any other."""
+    has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    if not (torch._C._dispatch_has_kernel(op.name()) and has(_COMPOSITE)):
+        return NotImplemented
+    tensors = (x for x in tree_flatten((args, kwargs))[0] if isinstance(x, Tensor))
+    if any(x.is_nested or has(torch._C._dispatch_key_for_device(x.device.type)) for x in tensors):
+        return NotImplemented
+    return op._op_dk(_COMPOSITE, *args, **kwargs)
 
 
 def gpu_of(device: torch.device) -> str | None:

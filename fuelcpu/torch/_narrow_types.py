@@ -35,17 +35,30 @@ def _wide_sum_and_product(x: Tensor, a: Tensor, b: Tensor, out_dtype: torch.dtyp
     return (torch.addmm if a.ndim == 2 else torch.baddbmm)(*(each.to(out_dtype) for each in (x, a, b)), **factors)
 
 
+def _log_sum_exp(x: Tensor, dim: list[int], keepdim: bool = False) -> Any:
+    """PyTorch rounds each step to a narrow type."""
+    if x.dtype not in (torch.float16, torch.bfloat16) or not x.numel():
+        return NotImplemented
+    top = x.amax(dim, keepdim=True)
+    top = top.masked_fill(top.abs() == math.inf, 0)
+    logs = (x - top).exp().sum(dim, keepdim).log()
+    return logs + top.reshape(logs.shape)
+
+
 DECOMPOSITIONS = {
+    aten.logsumexp.default: _log_sum_exp,
     aten._scaled_mm.default: _scaled_product,
     **dict.fromkeys([aten.mm.dtype, aten.bmm.dtype], _wide_product),
     **dict.fromkeys([aten.addmm.dtype, aten.baddbmm.dtype], _wide_sum_and_product),
 }
 
 
-def _rounded(x: Tensor, most: float, least: float, eps: float) -> Tensor:
-    x = x.float().clamp(-most, most)
-    spacing = x.abs().clamp(least).log2().floor().exp2() * eps
-    return (x / spacing).round() * spacing
+def _rounded(x: Tensor, most: float, least: float, eps: float, saturates: bool) -> Tensor:
+    x = x.float().clamp(-most, most) if saturates else x.float()
+    spacing = x.abs().clamp(least, most).log2().floor().exp2() * eps
+    x = (x / spacing).round() * spacing
+    # The next value past the largest is a seventh more. A bound between them is safe from simulated errors.
+    return x if saturates else torch.where(x.abs() > most * (1 + eps / 4), x * math.inf, x)
 
 
 def _is_fp8(node: Any) -> bool:
@@ -66,9 +79,9 @@ def hold_in_f32(module: GraphModule) -> bool:
         # The judge takes a result's last rounding out.
         if source_at is not None and any(user.op != "output" for user in node.users):
             info, source = torch.finfo(example(node).dtype), node.args[source_at]
-            most = info.max if example(node).dtype == torch.float8_e4m3fn else math.inf
+            saturates = example(node).dtype == torch.float8_e4m3fn
             with graph.inserting_before(node):
-                rounded: Node = graph.call_function(_rounded, (source, most, info.tiny, info.eps))
+                rounded: Node = graph.call_function(_rounded, (source, info.max, info.tiny, info.eps, saturates))
             node.update_arg(source_at, rounded)
     module.recompile()
     return bool(narrow)

@@ -286,3 +286,44 @@ def test_a_saved_case_keeps_its_gpu(tmp_path):
     check.explore("matmul", lambda a, b: -kernel(a, b), "bf16", profile="a100").save(tmp_path / "case.npz")
     report = check.replay(tmp_path / "case.npz", kernel)
     assert (report.verdict, report.profile) == ("pass", "a100")
+
+
+@pytest.mark.parametrize("rank", [1, 3])
+def test_a_wrong_convolution_of_another_rank_fails(rank):
+    rng, op = np.random.default_rng(0), f"conv{rank}d"
+    x, weight = (typed(rng.standard_normal((2, 3, *[side] * rank)), "f16") for side in (5, 2))
+    got = getattr(ops, op)(x, weight)
+    assert check.assert_matches(op, got, x, weight, profile="a100")
+    got.flat[-1] += 1
+    assert check.compare(op, got, x, weight, profile="a100").verdict == "fail"
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_product_whose_rows_are_mostly_zero(seed):
+    a, b = pair("f16", 400, 200, 64, seed=seed)
+    a[:-1] = 0
+    got = check.emulate_matmul(a[:, ::-1], b[::-1])
+    assert verdict(got, a, b, "h100") == "pass"
+    assert verdict(got + 5 * (got - wide(a) @ wide(b)).astype(np.float32), a, b, "h100") == "fail"
+
+
+@pytest.mark.parametrize(("gpu", "dtype", "bias_size"), [("ada", "f8e4m3", 1), ("h100", "f8e5m2", 0)])
+def test_sums_that_are_nearly_all_exact(gpu, dtype, bias_size):
+    for seed in range(30):
+        a, b = pair(dtype, 40, 2, 40, "heavy tails" if bias_size else "normal", seed)
+        bias = typed(np.random.default_rng(seed).standard_normal(40) * bias_size, dtype)
+        got = check.emulate_matmul(a, b, gpu=gpu) + bias.astype(np.float32)
+        assert check.assert_matches("linear", got, a, b.T, bias, profile=gpu)
+
+
+def test_one_value_does_not_show_a_wrong_scale():
+    a, b = pair("f32", 1, 9, 4)
+    assert check.compare("matmul", (a @ b)[:, :1] + 1, a, b[:, :1]).cause is None
+    assert "a wrong scale" in check.compare("matmul", a @ b * 2, a, b).cause
+
+
+def test_exploring_e5m2():
+    def kernel(a, b):
+        return check.emulate_matmul(a, b, promote_every=128)
+
+    assert check.explore("matmul", kernel, "f8e5m2", profile="h100", trials=4)

@@ -126,3 +126,47 @@ def test_an_audit_of_a_training_step(torch):
     print(audit)
     assert audit.first_failure is None
     assert audit.checked.total() > 5 * audit.unchecked.total() > 0
+
+
+def test_a_cast_to_e5m2_overflows(torch):
+    def narrowed(x):
+        return x.to(torch.float8_e5m2).float()
+
+    x = torch.tensor([0, 1.3, 57344, 61000, 62000, -1e6, torch.inf])
+    assert check.assert_function(narrowed, (x,), narrowed(x))
+    assert check.function(narrowed, (x,), narrowed(x).clamp(-57344, 57344)).verdict != "pass"
+
+
+@pytest.mark.parametrize("largest", [True, False])
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_an_unsorted_ranking_along_any_axis_and_without_its_indices(torch, axis, largest):
+    def ranked(x):
+        return x.topk(4, axis, largest, sorted=False)
+
+    torch.manual_seed(0)
+    x = torch.randn(7, 8, 9)
+    values, indices = (part.roll(1, axis) for part in ranked(x))
+    assert check.assert_function(ranked, (x,), (values, indices))
+    assert check.assert_function(lambda x: ranked(x)[0], (x,), values)
+    assert check.function(lambda x: ranked(x)[0], (x,), values * 1.001).verdict == "fail"
+
+
+def test_an_audit_allows_pytorchs_narrow_steps(torch):
+    torch.manual_seed(0)
+    x = torch.randn(16, 40).bfloat16()
+    with check.audit_torch() as audit:
+        x**3, x**-2, x.logsumexp(1), x.half().logsumexp((0, 1), True), x.float().logsumexp(0)
+    assert (audit.failures, audit.unchecked.total()) == ([], 0)
+
+
+def test_an_audit_runs_the_kernels_that_the_program_would(torch):
+    def results():
+        torch.manual_seed(0)
+        x = torch.randn(4, 3, 5, 5, requires_grad=True)
+        y = torch.nn.functional.silu(torch.nn.BatchNorm2d(3)(x))
+        return y, *torch.autograd.grad(y, x, x)
+
+    with check.audit_torch() as audit:
+        audited = results()
+    assert all(map(torch.equal, audited, results()))
+    assert audit.checked["aten.silu_backward.default"] == 1

@@ -65,7 +65,7 @@ class _Subject:
     def _judge_of(self, case: Case, options: dict[str, Any], explains: bool) -> Callable[[Any], Report]:
         """It raises if the case is no valid call."""
         if isinstance(self.op, str):
-            (given := Arguments(self.op, tuple(case.inputs), options)).run()
+            (given := Arguments(self.op, tuple(case.inputs), options)).in_one_type().run()
             return partial(compare_given, given, profile=self.profile)
         fn = partial(self.op, **options) if options else self.op
         try:

@@ -36,6 +36,23 @@ def is_conversion(given: Arguments) -> bool:
     return given.op == "cast" and has_floats(as_dtype(given["dtype"]))
 
 
+def _layouts(ranking: Array, shape: tuple[int, ...]) -> Iterator[Array]:
+    """With each axis last along which it may have been made."""
+    yield ranking.reshape(shape)
+    for axis in range(ranking.ndim - 1):
+        if ranking.shape[axis] == shape[-1]:
+            yield from (x.reshape(shape) for x in (np.moveaxis(ranking, axis, -1), ranking.swapaxes(axis, -1)))
+
+
+def _in_order_of(theirs: Array, values: Array, indices: Array) -> Array:
+    """The indices of `values`, ordered as `theirs` is. -1 in a row that is not near those values or their negatives."""
+    ascending, ordered = np.take_along_axis(indices, values.argsort(), -1), np.full(indices.shape, -1)
+    for signed in (-theirs, theirs):
+        is_alike = np.isclose(np.sort(signed), np.sort(values), rtol=0.02, atol=0).all(-1, keepdims=True)
+        ordered = np.where(is_alike, np.take_along_axis(ascending, signed.argsort().argsort(), -1), ordered)
+    return ordered
+
+
 def _unrounded(given: Arguments) -> list[Array]:
     if not is_conversion(given):
         return several((given if given.op == "index_select" else given.widened()).run())
@@ -135,12 +152,18 @@ class Machine:
         order = self._rng.permutation(x.shape[-1]) if self._rng else np.arange(x.shape[-1])
         values, places = given.changed(x=x[..., order]).run()
         indices = order[places].astype(places.dtype)
-        for theirs in (other.reshape(indices.shape) for other in self.function.choices if other.size == indices.size):
+
+        def tried(theirs: Array) -> tuple[Array, Array, Any]:
+            if is_float(theirs):
+                theirs = _in_order_of(finite(theirs), finite(values), indices)
             picked = chosen(x, theirs)
-            ranked = -np.sort(-picked) if self.function.ranks_in_any_order else picked
-            is_as_good = (ranked == -np.sort(-values) if self.function.ranks_in_any_order else ranked == values).all(-1)
-            indices = np.where(is_as_good[..., None], theirs.astype(indices.dtype), indices)
-            values = np.where(is_as_good[..., None], picked, values)
+            same = np.sort(picked) == np.sort(values) if self.function.ranks_in_any_order else picked == values
+            return theirs.astype(indices.dtype), picked, same.all(-1, keepdims=True)
+
+        # Indices come last, and so prevail. Of the layouts, the one that fits most rows is taken for the device's.
+        for other in sorted((y for y in self.function.choices if y.size == indices.size), key=is_float, reverse=True):
+            theirs, picked, is_as_good = max(map(tried, _layouts(other, indices.shape)), key=lambda x: int(x[2].sum()))
+            indices, values = np.where(is_as_good, theirs, indices), np.where(is_as_good, picked, values)
         return [values, indices]
 
     def store(self, arrays: Sequence[Array]) -> None:

@@ -30,7 +30,7 @@ class Function(NamedTuple):
     written: list[Value]
     """The arguments that it changes and does not return."""
     choices: Sequence[Array] = ()
-    """The device's integer results, which show how it breaks ties."""
+    """The device's integer results, which show how it breaks ties. Its floats too, if they may show its order."""
     has_fp8: bool = False
     """Whether it has fp8 values, which may be held in wider arrays."""
     ranks_in_any_order: bool = False

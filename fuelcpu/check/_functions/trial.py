@@ -186,7 +186,9 @@ def judge_function(function: Function, got: Any, profile: Profile, explains: boo
     ]
     if misshapen := [result.report for result in results if result.report.findings]:
         return misshapen[0]
-    function = function._replace(choices=[x for x in gots if x.dtype.kind in "iu"])
+    function = function._replace(
+        choices=[x for x in gots if x.dtype.kind in "iu" or (function.ranks_in_any_order and is_float(x))]
+    )
     with np.errstate(all="ignore"):
         trial = _tried(function, gots, profile)
         for result, found, spread in zip(results, trial.found, trial.spreads, strict=True):

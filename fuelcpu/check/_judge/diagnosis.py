@@ -87,6 +87,15 @@ class Evidence:
             return "truncation: the last rounding goes toward zero"
         return None
 
+    def wrong_scale(self) -> float | None:
+        """Some factor fits any one value, so it must also fit the others where one outweighs them."""
+        ours, right = self.ours, self.right
+        factor, others = float(ours @ right / (right @ right or 1)), np.abs(right) < np.abs(right).max(initial=0)
+        if not others.any() and np.count_nonzero(right) > 1:
+            others = ~others
+        fits = (self.favours(ours[some], factor * right[some], right[some]) for some in (..., others))
+        return factor if abs(factor - 1) > 1e-3 and all(fits) else None
+
     def narrower_type(self) -> str | None:
         for narrow in ("bf16", "f16") if self.got.itemsize > 2 else ():
             held = np.array_equal(self.ours, reference.cast(self.ours, narrow))
@@ -138,7 +147,7 @@ def likely_cause(given: Arguments, index: int, seen: Evidence, expected: Expecta
     sums = Sums(got, expected, allowance, seen.failing) if expected.terms else None
     if sums and (cause := sums.dropped_tail()):
         return cause
-    if abs((factor := ours @ right / (right @ right or 1)) - 1) > 1e-3 and seen.favours(ours, factor * right, right):
+    if factor := seen.wrong_scale():
         return f"a wrong scale: it is {factor:.5g} times the expected result"
     for cause, variant in tf32_variants(given):
         if seen.favours(ours, seen.sample(values_of(variant)[index]), right):

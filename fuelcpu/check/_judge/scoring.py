@@ -84,12 +84,13 @@ def score(got: Array, expected: Expectation, allowance: Any, flushes: bool = Fal
     if counts.sum() >= 256 and len(means) >= 16:
         bias, bias_limit = means.mean(), 0.25 + expected.lean + 6 * means.std() / math.sqrt(len(means))
     independent = max(expected.independent or got.size, 1)
+    rms_limit = expected.typical * math.sqrt(expected.live) + 0.6 / math.sqrt(independent)
     total, hidden, error, unbounded = norms
     rough = bool(error > 0.01 * total)
     vague = bool((hidden > 0.75 * total and (rough or unbounded)) or error > 0.1 * total > 0)
     return Scores(
         ratios.reshape(got.shape), float(ratios.max(initial=0)), math.sqrt(squares / max(got.size, 1)),
-        expected.typical + 0.6 / math.sqrt(independent), float(bias), bias_limit, int(misplaced), vague, rough,
+        rms_limit, float(bias), bias_limit, int(misplaced), vague, rough,
     )  # fmt: skip
 
 

@@ -225,6 +225,8 @@ class Expectation(NamedTuple):
     """Of an exact result, the elements that are as good as the value."""
     typical: float = 0.4
     """The most that the RMS of many errors may be of their allowances."""
+    live: float = 1.0
+    """The share of the elements that `typical` speaks of. The others are sums of zeros."""
     lean: float = 0.0
     """How far, in ulps, narrow intermediates that the elements share may move their mean."""
     under: Callable[[Budget], dict[str, Any]] = lambda budget: {}

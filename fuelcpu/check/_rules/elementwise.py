@@ -32,6 +32,8 @@ def single(given: Arguments) -> Expectation:
             return size * (3 * budget.u if budget.dtype.itemsize < 4 else 2.0**-53)
         if op.startswith("powi"):
             return size * ((2 * abs(given["n"]) + 8) * budget.u + (abs(given["n"]) + 2) * budget.h) + underflow
+        if op == "pow" and budget.h and np.isin(wide(given["b"]), (3, -2)).all():  # The square may be rounded.
+            return size * (given.definition.roundoffs * budget.u + 2 * budget.h) + underflow
         if op == "affine":
             return (3 * budget.u + 2 * budget.h) * np.abs(x * given["mul"]) + 3 * budget.u * size
         if op in ("silu", "gelu_tanh", "gelu_erf"):

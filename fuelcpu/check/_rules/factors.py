@@ -38,12 +38,26 @@ class Factors:
         matrix, row, column = np.unravel_index(flat_index, (math.prod(self.shape[:-2]), *self.shape[-2:]))
         return self._part([matrix], [row], [column])
 
+    def _terms_of_columns(self) -> Any:
+        """How many are not zero."""
+        return (self.right != 0).sum(-2)
+
     def sample(self) -> "Factors":
+        """Rows and columns are drawn by how many of their terms are not zero, since the others make no errors."""
         rng, (*batch, m, n) = np.random.default_rng(0), self.shape
         rows = min(m, _SAMPLED_ELEMENTS // min(n, _SAMPLED_SIDE))
         columns = min(n, _SAMPLED_ELEMENTS // rows)
-        counts = (math.prod(batch), _SAMPLED_ELEMENTS // (rows * columns)), (m, rows), (n, columns)
-        return self._part(*(rng.choice(size, min(size, count), replace=False) for size, count in counts))
+        of_rows, of_columns = (
+            np.broadcast_to(x, (*batch, x.shape[-1])).reshape(-1, x.shape[-1])
+            for x in ((self.left != 0).sum(-1), self._terms_of_columns())
+        )
+
+        def drawn(weights: Array, count: int) -> Any:
+            shares = weights / weights.sum() if weights.any() else None
+            return rng.choice(len(weights), min(np.count_nonzero(weights) or 1, count), replace=False, p=shares)
+
+        matrices = drawn(of_rows.mean(1) * of_columns.mean(1), _SAMPLED_ELEMENTS // (rows * columns))
+        return self._part(matrices, drawn(of_rows[matrices].sum(0), rows), drawn(of_columns[matrices].sum(0), columns))
 
 
 class Patches(Factors):
@@ -61,6 +75,10 @@ class Patches(Factors):
         super().__init__(
             left, np.empty((count, 0, self._sources.shape[1])), None if bias is None else np.reshape(bias, (-1, 1))
         )
+
+    def _terms_of_columns(self) -> Any:
+        pixels = (self._images != 0).sum(1).reshape(len(self._images), -1)
+        return sum(pixels[:, tap] * (tap >= 0) for tap in self._sources)
 
     def _columns(self, matrix: tuple[Any, ...], columns: Any) -> Any:
         image, sources = self._images[matrix], self._sources[:, columns]

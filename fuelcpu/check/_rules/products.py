@@ -102,6 +102,7 @@ def _bilinear(
         is_alone = not (activation or np.any(extra(b)) or np.any(roundings(b)))
         return {
             "typical": found.typical if is_alone else max(found.typical, 0.4),
+            "live": float(np.mean(reach > 0)) if is_alone else 1.0,
             "lean": 2 * found.bias / roundoff,
             "replay": lambda b, at: replayed(whole, b, int(np.ravel_multi_index(at, value.shape))),
         } | ({"doubt": lambda _: LONG_CHAIN} if b.unit and b.unit.is_short and count > PROMOTED_TERMS else {})
@@ -176,18 +177,29 @@ def _linear(given: Arguments) -> Expectation:
     return _bilinear(given, product, (x, w), x.shape[-1], terms, _replays(x.shape[-1]), extra=of_format)
 
 
+def _rearranged(flat: Expectation, arranged: Callable[[Any], Array], place: Callable[[Any], Any]) -> Expectation:
+    """A 2D convolution's expectation in another shape. `place` gives an element's index in the old one."""
+    allowance, terms = flat.allowance, flat.terms
+    assert allowance and terms  # noqa: PT018
+
+    def under(budget: Budget) -> dict[str, Any]:
+        fields = flat.under(budget)
+        return fields | ({"replay": lambda b, at: fields["replay"](b, place(at))} if "replay" in fields else {})
+
+    return flat._replace(
+        value=arranged(flat.value),
+        allowance=lambda b: arranged(allowance(b)),
+        terms=lambda at: terms(place(at)),
+        under=under,
+    )
+
+
 @rule(ops.conv1d)
 def _conv1d(given: Arguments) -> Expectation:
     planes = {"x": np.asarray(given["x"])[:, :, None], "weight": wide(given["weight"])[:, :, None]}
     margins = ((0, 0), tuple(np.broadcast_to(given["padding"], 2).tolist()))
     flat = _convolution(given.changed("conv2d", **planes, stride=(1, given["stride"]), padding=margins))
-    allowance, terms = flat.allowance, flat.terms
-    assert allowance and terms  # noqa: PT018
-    return flat._replace(
-        value=flat.value[:, :, 0],
-        allowance=lambda b: allowance(b)[:, :, 0],
-        terms=lambda at: terms((*at[:2], 0, at[2])),
-    )
+    return _rearranged(flat, lambda images: images[:, :, 0], lambda at: (*at[:2], 0, at[2]))
 
 
 @rule(ops.conv3d)
@@ -203,17 +215,11 @@ def _conv3d(given: Arguments) -> Expectation:
         "weight": weight.reshape(len(weight), weight.shape[1] * taps, *weight.shape[3:]),
     }
     flat = _convolution(given.changed("conv2d", **planes, **{name: (*z[1:],) for name, z in sliding.items()}))
-    allowance, terms = flat.allowance, flat.terms
-    assert allowance and terms  # noqa: PT018
 
     def as_volumes(images: Any) -> Any:
         return np.reshape(images, (len(x), len(slices), *flat.value.shape[1:])).swapaxes(1, 2)
 
-    return flat._replace(
-        value=as_volumes(flat.value),
-        allowance=lambda b: as_volumes(allowance(b)),
-        terms=lambda at: terms((at[0] * len(slices) + at[2], at[1], *at[3:])),
-    )
+    return _rearranged(flat, as_volumes, lambda at: (at[0] * len(slices) + at[2], at[1], *at[3:]))
 
 
 def _one_hot(shape: Sequence[int], at: tuple[int, ...]) -> Array:

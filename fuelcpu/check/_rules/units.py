@@ -13,7 +13,7 @@ from fuelcpu.check._matrix_units import PLAIN_LOOP, PROMOTED_TERMS, as_tf32, pro
 from fuelcpu.check._rules.arithmetic import Budget
 from fuelcpu.check._rules.factors import Factors
 
-_STRIDE = 32
+_STRIDE, _MANY = 32, 256
 _MEANS, _DEVIATIONS, _TYPICAL = 2, 7, 1.5
 
 
@@ -32,10 +32,10 @@ def _honest_errors(factors: Factors, budget: Budget) -> Iterator[Array]:
     is_short = budget.units[0].is_short
     exact, across = ops.matmul(left, right) + addend, np.argsort(np.arange(left.shape[-1]) % _STRIDE, kind="stable")
     pair = (as_tf32(left), as_tf32(right)) if budget.cut else (left, right)
-    sums = [
-        product_on(unit, *pair, addend, PROMOTED_TERMS if is_short and not budget.lenient else None)
-        for unit in budget.units
-    ]
+    chain = PROMOTED_TERMS if is_short and not budget.lenient else None
+    sums = [product_on(unit, *pair, addend, chain) for unit in budget.units]
+    if addend.any():  # It may also be added last.
+        sums += [product_on(unit, *pair, 0, chain) + addend.astype(np.float32) for unit in budget.units]
     if not is_short:
         orders = (left, right), (left[..., across], right[..., across, :])
         sums += [product_on(PLAIN_LOOP, a, b, addend) for a, b in orders]
@@ -52,7 +52,9 @@ def measured(factors: Factors, budget: Budget) -> Measured:
     doubt = 1 + 4 / math.sqrt(count)  # A small sample may happen to err little.
     share = doubt * max(_MEANS * abs(x.mean()) + _DEVIATIONS * x.std() for x in shares) + budget.u
     rms = max(np.sqrt(np.mean(x * x)) for x in shares)
-    return Measured(share, min(_TYPICAL * doubt * rms / share, 1), max(abs(x.mean()) for x in shares))
+    # Where most sums are exact, the sample may have missed the few that are not.
+    typical = max(_TYPICAL * doubt * rms / share, 2 / math.sqrt(max(count, _MANY)))
+    return Measured(share, min(typical, 1), max(abs(x.mean()) for x in shares))
 
 
 def replayed(factors: Factors, budget: Budget, flat_index: int) -> float:
