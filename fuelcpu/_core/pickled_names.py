@@ -11,6 +11,7 @@ MOVED = {
     "fuelcpu._conv_geometry": "fuelcpu._core.conv_geometry",
     "fuelcpu._interop": "fuelcpu._core.interop",
     "fuelcpu._layout": "fuelcpu._core.layout",
+    **{f"fuelcpu.check._{name}": "fuelcpu.check" for name in ("arithmetic", "compare", "function")},
     "fuelcpu.graph._ir": "fuelcpu.graph",
 }
 """From a module that pickles of version 0.1.0 name to the one that has its functions and classes today."""

@@ -3,7 +3,7 @@
 from fuelcpu._core.pickled_names import publish as _publish
 from fuelcpu.check._audit import Audit, audit_torch
 from fuelcpu.check._command import main
-from fuelcpu.check._explore.search import explore, replay
+from fuelcpu.check._explore import explore, replay
 from fuelcpu.check._functions.trial import assert_function, function
 from fuelcpu.check._judge.compare import Mismatch, assert_matches, compare
 from fuelcpu.check._matrix_units import emulate_matmul

@@ -27,7 +27,7 @@ class Measured(NamedTuple):
 
 
 def _honest_errors(factors: Factors, budget: Budget) -> Iterator[Array]:
-    """Those of the units, and of plain loops along the terms and across them, which a kernel may use in its place."""
+    """Those of the units, and of plain loops forward, backward and across the terms, which a kernel may use instead."""
     left, right, addend = finite(factors.left), finite(factors.right), finite(factors.addend)
     is_short = budget.units[0].is_short
     exact, across = ops.matmul(left, right) + addend, np.argsort(np.arange(left.shape[-1]) % _STRIDE, kind="stable")
@@ -37,8 +37,8 @@ def _honest_errors(factors: Factors, budget: Budget) -> Iterator[Array]:
     if addend.any():  # It may also be added last.
         sums += [product_on(unit, *pair, 0, chain) + addend.astype(np.float32) for unit in budget.units]
     if not is_short:
-        orders = (left, right), (left[..., across], right[..., across, :])
-        sums += [product_on(PLAIN_LOOP, a, b, addend) for a, b in orders]
+        orders = slice(None), slice(None, None, -1), across
+        sums += [product_on(PLAIN_LOOP, left[..., order], right[..., order, :], addend) for order in orders]
     return (finite((exact - x) * np.where(exact < 0, -1, 1)) for x in sums)
 
 
