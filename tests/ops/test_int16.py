@@ -106,7 +106,7 @@ def test_a_convolution_errs_by_under_2e_4(inputs, outputs, taps, options, pixels
     assert_same_bits(ops.conv2d(x[1:], packed, bias, **options), got[1:])
 
 
-@pytest.mark.parametrize(("inputs", "outputs", "groups"), [(3, 64, 1), (32, 4, 1), (32, 80, 2), (1, 32, 32)])
+@pytest.mark.parametrize(("inputs", "outputs", "groups"), [(3, 64, 1), (32, 4, 1), (32, 84, 2), (1, 32, 32)])
 def test_a_convolution_that_would_not_gain_stays_in_f32(inputs, outputs, groups, isa):
     new = Inputs("f32")
     x, w = new(1, inputs * groups, 9, 9), new(outputs, inputs, 3, 3)
