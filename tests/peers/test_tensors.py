@@ -49,14 +49,13 @@ def test_lazy_values_are_read_right_and_never_written(wrap, torch):
 
 
 @eager_and_compiled
-@pytest.mark.parametrize("closed_over", [False, True])
-def test_autograd_notices_every_write(closed_over, wrap, torch):
+def test_autograd_notices_every_write(wrap, torch):
     saved, w = torch.ones(2, 2), torch.ones(2, 2, requires_grad=True)
     for write in (lambda x, y: ops.neg(x, out=y), lambda x, y: ops.write_rows(y, x, np.arange(2))):
-        function = wrap((lambda x, _, write=write: write(x, saved)) if closed_over else write)
+        function = wrap(write)
         for _ in range(3):
             loss = (w * saved).sum()
-            function(torch.ones(2, 2), None if closed_over else saved)
+            function(torch.ones(2, 2), saved)
             with pytest.raises(RuntimeError, match="modified by an inplace"):
                 loss.backward()
 

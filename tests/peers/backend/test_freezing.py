@@ -1,6 +1,7 @@
 """Frozen weights never go stale, and their packed copies neither multiply nor outlive them."""
 
 import copy
+import ctypes
 import gc
 import sys
 from pathlib import Path
@@ -143,6 +144,7 @@ def test_weights_that_move_or_share_a_storage():
 
 def resident_bytes():
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # Earlier tests may have left large holes in the heap.
     return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
 
 
