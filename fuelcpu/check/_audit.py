@@ -82,10 +82,10 @@ class Audit:
         return PROFILES["tensor_core" if function.has_fp8 or any(x.itemsize < 4 for x in dtypes) else "ieee"]
 
     def _judge(self, name: str, call: Any, function: Function | None, result: Any) -> None:
+        if not function:
+            self.unchecked[name] += 1
+            return
         try:
-            if not function:
-                self.unchecked[name] += 1
-                return
             profile = self._profile or self._default_profile(call, function)
             report = _judged(function, arrays_in(call.judged(result)), profile)
         except FuelError:

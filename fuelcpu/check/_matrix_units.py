@@ -39,6 +39,9 @@ class Unit(NamedTuple):
     def is_short(self) -> bool:
         return self.kept < 23
 
+    def into_f16(self) -> "Unit":
+        return self._replace(kept=10, rounds=True, sum_least_exponent=_LEAST_EXPONENTS["f16"])
+
 
 def _by_type(half: Unit, tf32: Unit | None = None, fp8: Unit | None = None) -> dict[str, Unit]:
     units = {"f16": half, "bf16": half, "f32": tf32, "f8e4m3": fp8, "f8e5m2": fp8}
@@ -107,7 +110,7 @@ def _unit_for(gpu: str, a: Array, b: Array, accumulator: str) -> Unit:
     if types[0] in ("bf16", "f32"):
         raise FuelTypeError(f"a has dtype {types[0]}, expected f16 or fp8 with an f16 accumulator")
     least_top = unit.least_top_exponent if unit.is_short else 4 - unit.window
-    return unit._replace(kept=10, rounds=True, sum_least_exponent=-14, least_top_exponent=least_top)
+    return unit.into_f16()._replace(least_top_exponent=least_top)
 
 
 def _addend(c: Any, a: Array, b: Array) -> Array:

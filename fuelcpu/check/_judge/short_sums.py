@@ -8,11 +8,11 @@ import numpy as np
 
 from fuelcpu._core.dtypes import Array, as_dtype
 from fuelcpu.check._arguments import finite, wide
-from fuelcpu.check._matrix_units import Unit, product_on
+from fuelcpu.check._matrix_units import PLAIN_LOOP, product_on
 from fuelcpu.check._rules.arithmetic import Expectation, ulp
 
 _MOST_PLACES, _FEWEST_PLACES, _STEPS = 32, 4, [1 << power for power in range(13)]
-_NARROW = {"f16": Unit(1, kept=10, rounds=True, sum_least_exponent=-14), "bf16": Unit(1, kept=7, rounds=True)}
+_NARROW = {"f16": PLAIN_LOOP.into_f16(), "bf16": PLAIN_LOOP._replace(kept=7)}
 
 
 class Sums:
@@ -59,6 +59,7 @@ class Sums:
     def narrow_accumulator(self) -> str | None:
         longest = max(map(len, self.terms))
         terms = np.array([np.pad(x, (0, longest - len(x))) for x in self.terms])
-        tried = ((self._distance(sums - terms.sum(1)), how) for how, sums in self._narrowly(terms))
+        exact = terms.sum(1)
+        tried = ((self._distance(sums - exact), how) for how, sums in self._narrowly(terms))
         distance, how = min(tried, default=(1, ""))
         return f"a narrow accumulator: {how}" if len(terms) >= _FEWEST_PLACES and distance < 0.1 else None
