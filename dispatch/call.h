@@ -13,6 +13,9 @@ fc_status fc_call(int64_t routine, const fc_buffer *buffers, int64_t count, cons
 // Whether the routine works on this view as its operand `slot` of `count`. If not, `fc_call` gives FC_NOT_DENSE.
 int fc_takes_view(int64_t routine, int64_t slot, int64_t count, const fc_view *view);
 
+// In a program, the routine of a step that calls a user's function.
+enum { FC_USER_ROUTINE = -1 };
+
 // Runs a segment of a program. It gives 0, or the failed step's number times 256 plus its status. `times`, unless it is
 // NULL, gets the nanosecond at which each step began, and then that of the end.
 int64_t fc_replay(const int64_t *segment, void *const *bases, int64_t *times, fc_error *error);
@@ -32,10 +35,18 @@ int fc_isa_runs_with(int index, uint32_t features);
 int fc_get_isa(void);
 void fc_set_isa(int index);
 
+// Facts about the instruction set in use.
+int64_t fc_vector_bytes(void);
+int fc_rounding_pays(void); // whether a product of f32 gains from rounding its factors to bf16
+int fc_int16_pays(void);    // and from coding them in int16
+
 // How many rows of a weight make one packed panel.
 int64_t fc_panel_width(fc_dtype dtype);
-// A panel of GGML blocks is a quarter of this many rows, and one of NF4 codes is this many.
-int64_t fc_vector_bytes(void);
+int64_t fc_quantized_panel_width(fc_product product);
+
+// See kernels/weight_layout.h.
+int fc_can_pair_channels(int64_t inputs);
+int64_t fc_int16_words(int64_t k, int64_t block_size);
 
 // The elements in a block, and the bytes that it takes, raw or packed.
 int64_t fc_block_size(fc_block_format format);

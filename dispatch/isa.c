@@ -1,7 +1,8 @@
-// The choice of instruction set.
+// The choice of instruction set, and the layout of packed weights, which depends on it.
 #include "dispatch/isa.h"
 
 #include "dispatch/call.h"
+#include "kernels/weight_layout.h"
 #include "native/base.h"
 #include "native/cpu.h"
 
@@ -60,3 +61,13 @@ void fc_set_isa(int index) {
 const fc_routines *fc_active_routines(int wide) { return isas[active].routines[wide]; }
 int64_t fc_panel_width(fc_dtype dtype) { return fc_active_routines(dtype == FC_F64)->panel_width; }
 int64_t fc_vector_bytes(void) { return fc_active_routines(0)->vector_bytes; }
+int fc_rounding_pays(void) { return fc_active_routines(0)->rounding_pays(); }
+int fc_int16_pays(void) { return fc_active_routines(0)->int16_pays; }
+
+int64_t fc_quantized_panel_width(fc_product product) {
+    if (product == FC_BY_QMATMUL) return fc_vector_bytes() / 4;
+    return product == FC_BY_BLOCKWISE_MATMUL ? fc_vector_bytes() : fc_panel_width(FC_F32);
+}
+
+int fc_can_pair_channels(int64_t inputs) { return can_pair_channels(inputs); }
+int64_t fc_int16_words(int64_t k, int64_t block_size) { return int16_words(k, block_size); }

@@ -7,7 +7,7 @@
 #include "native/interrupt.h"
 #include "native/workers.h"
 
-enum { USER_ROUTINE = -1, MOST_PATCHED_BYTES = 2048 };
+enum { MOST_PATCHED_BYTES = 2048 };
 
 // fuelcpu/_compiler/encode.py writes a program, as one block of 64-bit words that may be copied anywhere. A segment of
 // it is the number of its nodes, and then for each node the distance in words from there to its lowering, and its
@@ -81,7 +81,7 @@ static fc_status run_step(const step **next, memory m, fc_buffer *buffers, fc_vi
         x = (const operand *)(shape + 2 * x->rank);
     }
     *next = (const step *)x;
-    if (s->routine == USER_ROUTINE) return call_user(params, buffers, s->operands, error);
+    if (s->routine == FC_USER_ROUTINE) return call_user(params, buffers, s->operands, error);
 
     int64_t patched[MOST_PATCHED_BYTES / 8];
     if (s->patches) params = memcpy(patched, params, (size_t)min_i64(s->params_bytes, sizeof patched));

@@ -256,8 +256,8 @@ typedef struct {
 // unused. A residual is added before the activation, to one matrix of the working type.
 typedef struct {
     int64_t dtype, b_dtype, bias_dtype, activation, b_packed;
-    int64_t b_ordinary; // as `pack` found it
-    int64_t rounds;     // an f32 a may be rounded to a packed b's bf16, where that is faster
+    int64_t b_no_specials; // as `pack` found it
+    int64_t rounding;      // an f32 a may be rounded to a packed b's bf16, where that is faster
     int64_t m, n, k, rank, batch[FC_MAX_RANK];
     fc_matrix_strides a, b;
     double b_scale; // 0 for none
@@ -283,9 +283,10 @@ typedef enum {
     FC_TQ2_0
 } fc_block_format;
 
-// The `format` of NF4's routines. An element is its code's level times its block's f32 scale. In the affine formats
-// the level is the code less a zero point, which follows each scale. Except in NF4, a row's last block may be short.
-typedef enum { FC_NF4, FC_FP4, FC_E2M1, FC_AFFINE4, FC_AFFINE8, FC_F8E4M3_BLOCKS } fc_scaled_format;
+// The blockwise formats, which keep their f32 scales apart from their codes. An element is its code's level times its
+// block's scale. In the affine formats the level is the code less a zero point, which follows each scale. Except in
+// NF4, a row's last block may be short.
+typedef enum { FC_NF4, FC_FP4, FC_E2M1, FC_AFFINE4, FC_AFFINE8, FC_F8E4M3_BLOCKS } fc_blockwise_format;
 
 // x [m, k], blocks [n, k], bias? [n], out [m, n]. The routines below read only the fields that concern them.
 //
@@ -297,24 +298,26 @@ typedef struct {
     int64_t index_dtype, indices, gated;
 } fc_qmatmul_params;
 
-typedef fc_qmatmul_params fc_quantize_params;          // w, blocks
-typedef fc_qmatmul_params fc_dequantize_params;        // blocks, out (f32)
-typedef fc_qmatmul_params fc_pack_blocks_params;       // blocks, packed
-typedef fc_qmatmul_params fc_packed_block_rows_params; // packed, indices, blocks
-typedef fc_qmatmul_params fc_nf4_matmul_params;        // x, codes, absmax, bias?, out
-typedef fc_qmatmul_params fc_nf4_quantize_params;      // w, absmax, codes
-typedef fc_qmatmul_params fc_nf4_dequantize_params;    // codes, absmax, out (f32)
-typedef fc_qmatmul_params fc_int8_quantize_params;     // w, scales, codes
-typedef fc_qmatmul_params fc_int8_dequantize_params;   // codes, scales, out (f32)
-typedef fc_qmatmul_params fc_int8_pack_params;         // codes, packed
-typedef fc_qmatmul_params fc_int8_rows_params;         // packed, indices, codes
-typedef fc_qmatmul_params fc_int16_quantize_params;    // w, blocks
-typedef fc_qmatmul_params fc_int16_dequantize_params;  // blocks, out (f32)
-typedef fc_qmatmul_params fc_int16_matmul_params;      // x, blocks, bias?, residual?, out
+typedef fc_qmatmul_params fc_quantize_params;             // w, blocks
+typedef fc_qmatmul_params fc_dequantize_params;           // blocks, out (f32)
+typedef fc_qmatmul_params fc_pack_blocks_params;          // blocks, packed
+typedef fc_qmatmul_params fc_packed_block_rows_params;    // packed, indices, blocks
+typedef fc_qmatmul_params fc_blockwise_matmul_params;     // x, codes, scales, bias?, out
+typedef fc_qmatmul_params fc_nf4_quantize_params;         // w, absmax, codes
+typedef fc_qmatmul_params fc_blockwise_dequantize_params; // codes, scales, out (f32)
+typedef fc_qmatmul_params fc_int8_quantize_params;        // w, scales, codes
+typedef fc_qmatmul_params fc_int8_dequantize_params;      // codes, scales, out (f32)
+typedef fc_qmatmul_params fc_int8_pack_params;            // codes, packed
+typedef fc_qmatmul_params fc_int8_rows_params;            // packed, indices, codes
+typedef fc_qmatmul_params fc_int16_quantize_params;       // w, blocks
+typedef fc_qmatmul_params fc_int16_dequantize_params;     // blocks, out (f32)
+typedef fc_qmatmul_params fc_int16_matmul_params;         // x, blocks, bias?, residual?, out
 
 // x, codes, scales [n], balance? [k], bias?, residual?, out. With a balance, x is first multiplied by it and rotated as
 // `hadamard` does, in runs of `block_size`.
 typedef fc_qmatmul_params fc_int8_matmul_params;
+
+enum { FC_MOST_INTEGER_PRODUCT_DEPTH = 1 << 17 };
 
 // x [m, k], codes (i8 [n, k]), x_zero (f32), x_scale? (f32), w_zero? (i32 [n]), offsets? (i32 [n]), scales? (f32 [n]),
 // bias?, residual?, out. The sum of (x - x_zero) * (codes - w_zero), plus the offset, is exact in i32, where it wraps.
@@ -331,12 +334,12 @@ typedef struct {
     int64_t row, column; // the strides of a weight to pack
 } fc_pack_params;
 
-typedef enum { FC_BY_MATMUL, FC_BY_QMATMUL, FC_BY_NF4_MATMUL, FC_BY_INT8_MATMUL, FC_BY_INT16_MATMUL } fc_product;
+typedef enum { FC_BY_MATMUL, FC_BY_QMATMUL, FC_BY_BLOCKWISE_MATMUL, FC_BY_INT8_MATMUL, FC_BY_INT16_MATMUL } fc_product;
 
 // x [tokens, k], or with `own_rows` [tokens, slots, k]; each expert's weight, end to end; their scales?; bias?
 // [experts, n]; ids [tokens, slots]; out [tokens, slots, n]
 typedef struct {
-    int64_t product, format, block_size, packed, ordinary, rounds, dtype, weight_dtype, bias_dtype, index_dtype;
+    int64_t product, format, block_size, packed, no_specials, rounding, dtype, weight_dtype, bias_dtype, index_dtype;
     int64_t experts, tokens, slots, own_rows, n, k;
     double scale; // 0 for none
 } fc_grouped_linear_params;
@@ -362,7 +365,7 @@ typedef struct {
     int64_t alignment, window_left, window_right, mask_dtype, mask_broadcast, sinks_dtype, lengths_dtype, lengths_step;
     double scale, softcap; // 0 for no cap
     int64_t gradients;     // a bit each for q, k and v
-    int64_t rounds;        // an fc_rounding for both products, where that is faster; int16 stands in for bf16
+    int64_t rounding;      // an fc_rounding for both products, where that is faster; int16 stands in for bf16
     // For a paged cache, which has a block size. If it is `ragged`, `queries` counts the whole batch's.
     int64_t block_size, blocks, table_width, table_dtype, ragged, query_lengths_dtype;
 } fc_attention_params;
@@ -402,15 +405,21 @@ typedef struct {
     int64_t dtype, activation, batch, channels, length, taps, padded;
 } fc_causal_conv_params;
 
+// The partitions of an accelerator's memory, which the Pool engine and the partition tiles of convolutions model.
+enum { FC_PARTITIONS = 128 };
+
+// A 3x3 convolution with fewer input or output channels gains nothing from Winograd's method.
+enum { FC_LEAST_WINOGRAD_CHANNELS = 16 };
+
 // x, weight, bias?, Winograd's transformed weight?, the weight's panels?, out. Shapes are in the order batch, channel,
 // height, width, and an order lists those axes as they lie, from the outermost. `tile_rows`, unless 0, sums in
 // partition tiles.
 typedef struct {
     int64_t dtype, activation, transposed, winograd, tile_rows, groups;
-    int64_t ordinary; // as `pack` found the panels
+    int64_t no_specials; // as `pack` found the panels
     // An fc_rounding that the panels and the transformed weight have had, and that f32 x may have. In bf16 the latter
     // holds pairs of channels. In int16 both hold blocks of channels for each tap or point.
-    int64_t rounds;
+    int64_t rounding;
     int64_t x_shape[4], w_shape[4], out_shape[4], x_order[4], w_order[4], out_order[4];
     int64_t stride[2], before[2], after[2], dilation[2];
 } fc_conv_params;

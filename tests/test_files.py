@@ -75,7 +75,7 @@ def test_a_pipe():
         ("a.npy", lambda data: data * 2, "more follows the array"),
         ("a.npy", lambda data: b"", "truncated"),
         ("a.npy", lambda data: data.replace(b"3), }" + b" " * 16, b"3" + b"0" * 16 + b"), }"), "damaged"),
-        ("a.safetensors", lambda data: b"\xff" * 16, "its header ends"),
+        ("a.safetensors", lambda data: b"\xff" * 16, "header too large"),
         ("a.safetensors", lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
     ],
 )
@@ -90,7 +90,7 @@ def test_safetensors_arrays_may_not_overlap():
     header = {name: {"dtype": "U8", "shape": [2], "data_offsets": [at, at + 2]} for at, name in enumerate("ab")}
     text = json.dumps(header).encode()
     Path("a.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + bytes(4))
-    with pytest.raises(FuelError, match="a overlaps b"):
+    with pytest.raises(FuelError, match=r"a\.safetensors: .*invalid offset for tensor `b`"):
         arrays_in("a.safetensors")
 
 
@@ -146,9 +146,9 @@ def test_extra_keys_are_ignored(kind, encoding):
     [
         ("report", '"max_ratio"', '"max_raito"', "it has max_raito, expected max_ratio"),
         ("report", '"fail"', '"failed"', "verdict is 'failed'"),
-        ("profile", '"flops": 20,', "", r"it lacks steps\[1\].flops"),
+        ("profile", '"flops": 20,', "", r"missing required field `flops` - at `\$.steps\[1\]`"),
         ("profile", '"avx2",', '"avx2"', "line 5 column 2"),
-        ("bench", "194.4135851345105", "null", "limits.arithmetic.f32 is null, expected a number"),
+        ("bench", "194.4135851345105", "null", r"Expected `float`, got `null` - at `\$.limits.arithmetic.f32`"),
     ],
 )
 def test_a_mistake_in_json_is_named(kind, old, new, cause):

@@ -1,6 +1,6 @@
 #include "dispatch/call.h"
 #include "dispatch/checks/check.h"
-#include "kernels/quantized/geometry.h"
+#include "kernels/weight_layout.h"
 
 // Small enough that the positions of windows cannot overflow.
 #define FARTHEST (INT64_C(1) << 31)
@@ -64,18 +64,18 @@ void fc_check_conv(checker *c, const fc_conv_params *p) {
     if (!expect_buffers(c, 6)) return;
     check_shapes(c, p);
     expect_range(c, "the activation", p->activation, 0, FC_ACTIVATIONS - 1);
-    expect_range(c, "a partition tile's rows", p->tile_rows, 0, 128);
+    expect_range(c, "a partition tile's rows", p->tile_rows, 0, FC_PARTITIONS);
     expect_input(c, 1, operand_bytes(c, p, p->w_shape, p->w_order));
     expect_optional(c, 2, PRODUCT(c, p->out_shape[1], dtype_size(p->dtype)));
     const int64_t padded = round_up(PRODUCT(c, p->w_shape[0]), ok(c) ? fc_panel_width(p->dtype) : 1);
-    REQUIRE(c, !p->rounds || (p->dtype == FC_F32 && p->w_shape[1] % 2 == 0 && p->w_shape[1] >= 16),
+    REQUIRE(c, !p->rounding || (p->dtype == FC_F32 && can_pair_channels(p->w_shape[1])),
             "rounding takes f32, and an even number of input channels from 16");
-    expect_range(c, "the rounding", p->rounds, FC_EXACT, FC_TO_INT16);
+    expect_range(c, "the rounding", p->rounding, FC_EXACT, FC_TO_INT16);
     const int64_t inputs = PRODUCT(c, p->w_shape[1]);
-    const int64_t halves = p->rounds == FC_TO_INT16 ? 2 * int16_words(inputs, FC_INT16_FILTER_BLOCK) : inputs;
-    expect_optional(c, 3, PRODUCT(c, 16, padded, halves, p->rounds ? 2 : c->wide ? 8 : 4));
+    const int64_t halves = p->rounding == FC_TO_INT16 ? 2 * int16_words(inputs, FC_INT16_FILTER_BLOCK) : inputs;
+    expect_optional(c, 3, PRODUCT(c, 16, padded, halves, p->rounding ? 2 : c->wide ? 8 : 4));
     expect_optional(c, 4,
-                    PRODUCT(c, padded, halves, p->w_shape[2], p->w_shape[3], p->rounds ? 2 : dtype_size(p->dtype)));
+                    PRODUCT(c, padded, halves, p->w_shape[2], p->w_shape[3], p->rounding ? 2 : dtype_size(p->dtype)));
     expect_output(c, 5, operand_bytes(c, p, p->out_shape, p->out_order), 0);
 }
 

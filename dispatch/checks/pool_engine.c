@@ -6,7 +6,7 @@ static int64_t expect_walk(checker *c, int64_t slot, const fc_lane_walk *w, int6
     (void)REQUIRE_AS(c, FC_BAD_DTYPE, slot, is_float || (w->dtype >= FC_U8 && w->dtype <= FC_I32),
                      "has dtype code %" PRId64 ", expected that of f32, bf16, f16 or an integer of up to 32 bits",
                      w->dtype);
-    expect_range(c, "lanes", lanes, 1, 128);
+    expect_range(c, "lanes", lanes, 1, FC_PARTITIONS);
     for (int axis = 0; axis < 4; axis++) {
         expect_range(c, "a num", w->nums[axis], 1, UINT16_MAX);
         expect_range(c, "a step", w->steps[axis], INT16_MIN, INT16_MAX);

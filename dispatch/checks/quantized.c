@@ -11,7 +11,8 @@ static int64_t weight_bytes(checker *c, int64_t format, int64_t n, int64_t k, bo
     if (!expect_range(c, "the format", format, FC_Q4_0, FC_TQ2_0)) return 0;
     int64_t size = fc_block_size(format), rows = PRODUCT(c, n);
     REQUIRE(c, k % size == 0, "k is %" PRId64 ", expected a multiple of the block's %" PRId64, k, size);
-    return PRODUCT(c, packed ? round_up(rows, fc_vector_bytes() / 4) : rows, k / size, fc_block_bytes(format, packed));
+    return PRODUCT(c, packed ? round_up(rows, fc_quantized_panel_width(FC_BY_QMATMUL)) : rows, k / size,
+                   fc_block_bytes(format, packed));
 }
 
 static void expect_narrow_or_f32(checker *c, int64_t dtype) { expect_companion(c, "the float operand", dtype, FC_F32); }
@@ -62,9 +63,9 @@ void fc_check_packed_block_rows(checker *c, const fc_packed_block_rows_params *p
 }
 
 // The size of the codes, and in `scales` that of the scales.
-static int64_t nf4_bytes(checker *c, int64_t format, int64_t n, int64_t k, int64_t block_size, bool packed,
-                         int64_t *scales) {
-    int64_t rows = round_up(PRODUCT(c, n), packed ? fc_vector_bytes() : 1);
+static int64_t blockwise_bytes(checker *c, int64_t format, int64_t n, int64_t k, int64_t block_size, bool packed,
+                               int64_t *scales) {
+    int64_t rows = round_up(PRODUCT(c, n), packed ? fc_quantized_panel_width(FC_BY_BLOCKWISE_MATMUL) : 1);
     expect_range(c, "block_size", block_size, 1, INT64_MAX);
     if (!expect_range(c, "the format", format, FC_NF4, FC_F8E4M3_BLOCKS)) return *scales = 0;
     const int together = codes_in_a_byte(format);
@@ -75,16 +76,16 @@ static int64_t nf4_bytes(checker *c, int64_t format, int64_t n, int64_t k, int64
 }
 
 // Checks the scales in `slot`, and returns the size of the codes.
-static int64_t expect_absmax(checker *c, int64_t slot, const fc_qmatmul_params *p) {
+static int64_t expect_block_scales(checker *c, int64_t slot, const fc_qmatmul_params *p) {
     int64_t scales;
-    const int64_t codes = nf4_bytes(c, p->format, p->n, p->k, p->block_size, p->packed, &scales);
+    const int64_t codes = blockwise_bytes(c, p->format, p->n, p->k, p->block_size, p->packed, &scales);
     expect_input(c, slot, scales);
     return codes;
 }
 
-void fc_check_nf4_matmul(checker *c, const fc_nf4_matmul_params *p) {
+void fc_check_blockwise_matmul(checker *c, const fc_blockwise_matmul_params *p) {
     expect_buffers(c, 5);
-    expect_input(c, 1, expect_absmax(c, 2, p));
+    expect_input(c, 1, expect_block_scales(c, 2, p));
     expect_layer(c, p, 3, false);
 }
 
@@ -93,18 +94,18 @@ void fc_check_nf4_quantize(checker *c, const fc_nf4_quantize_params *p) {
     expect_narrow_or_f32(c, p->dtype);
     expect_input(c, 0, PRODUCT(c, p->n, p->k, dtype_size(p->dtype)));
     expect_range(c, "the format", p->format, FC_NF4, FC_NF4);
-    expect_output(c, 2, expect_absmax(c, 1, p), 0);
+    expect_output(c, 2, expect_block_scales(c, 1, p), 0);
 }
 
-void fc_check_nf4_dequantize(checker *c, const fc_nf4_dequantize_params *p) {
+void fc_check_blockwise_dequantize(checker *c, const fc_blockwise_dequantize_params *p) {
     expect_buffers(c, 3);
-    expect_input(c, 0, expect_absmax(c, 1, p));
+    expect_input(c, 0, expect_block_scales(c, 1, p));
     expect_output(c, 2, PRODUCT(c, p->n, p->k, 4), 0);
 }
 
 static int64_t int8_bytes(checker *c, int64_t n, int64_t k, bool packed) {
     if (PRODUCT(c, n, k) == 0) return 0;
-    return packed ? PRODUCT(c, round_up(n, fc_panel_width(FC_F32)), round_up(k, 4)) : n * k;
+    return packed ? PRODUCT(c, round_up(n, fc_quantized_panel_width(FC_BY_INT8_MATMUL)), round_up(k, 4)) : n * k;
 }
 
 void fc_check_int8_matmul(checker *c, const fc_int8_matmul_params *p) {
@@ -126,7 +127,7 @@ void fc_check_integer_product(checker *c, const fc_integer_product_params *p) {
     REQUIRE(c, given[SCALES].data || !(given[BIAS].data || given[RESIDUAL].data || p->activation),
             "integer sums take no bias, residual or activation");
     expect_range(c, "the activation", p->activation, 0, FC_ACTIVATIONS - 1);
-    expect_range(c, "k", p->k, 1, 1 << 17);
+    expect_range(c, "k", p->k, 1, FC_MOST_INTEGER_PRODUCT_DEPTH);
     expect_input(c, X, PRODUCT(c, p->m, p->k, given[X_SCALE].data ? 4 : 1));
     expect_input(c, CODES, int8_bytes(c, p->n, p->k, p->packed));
     expect_input(c, X_ZERO, 4);
@@ -168,7 +169,8 @@ static int64_t int16_bytes(checker *c, int64_t n, int64_t k, int64_t block_size,
     REQUIRE(c, block_size == FC_INT16_BLOCK || block_size == FC_INT16_FILTER_BLOCK,
             "block_size is %" PRId64 ", expected %d or %d", block_size, FC_INT16_FILTER_BLOCK, FC_INT16_BLOCK);
     if (PRODUCT(c, n, k) == 0 || !ok(c)) return 0;
-    return PRODUCT(c, round_up(n, packed ? fc_panel_width(FC_F32) : 1), int16_words(k, block_size), 4);
+    return PRODUCT(c, round_up(n, packed ? fc_quantized_panel_width(FC_BY_INT16_MATMUL) : 1),
+                   int16_words(k, block_size), 4);
 }
 
 void fc_check_int16_matmul(checker *c, const fc_int16_matmul_params *p) {
@@ -201,7 +203,8 @@ static int64_t expert_bytes(checker *c, const fc_grouped_linear_params *p, int64
     }
     expect_narrow_or_f32(c, p->dtype);
     if (p->product == FC_BY_QMATMUL) return weight_bytes(c, p->format, p->n, p->k, p->packed);
-    if (p->product == FC_BY_NF4_MATMUL) return nf4_bytes(c, p->format, p->n, p->k, p->block_size, p->packed, extra);
+    if (p->product == FC_BY_BLOCKWISE_MATMUL)
+        return blockwise_bytes(c, p->format, p->n, p->k, p->block_size, p->packed, extra);
     if (p->product == FC_BY_INT16_MATMUL) return int16_bytes(c, p->n, p->k, p->block_size, p->packed);
     *extra = PRODUCT(c, p->n, 4);
     return int8_bytes(c, p->n, p->k, p->packed);

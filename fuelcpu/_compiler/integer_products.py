@@ -17,6 +17,7 @@ from fuelcpu._core import routines
 from fuelcpu._core.dtypes import Array, short_name
 from fuelcpu._core.errors import FuelValueError
 from fuelcpu._core.geometry import activation_name
+from fuelcpu._core.native import lib
 from fuelcpu._core.sizes import has_sizes
 from fuelcpu._core.weight_formats import Coding
 from fuelcpu.ops import _packed
@@ -27,7 +28,6 @@ from fuelcpu.ops._tracing import active_tracer
 from fuelcpu.ops._types import Operand
 
 U8, I8, I32 = map(np.dtype, (np.uint8, np.int8, np.int32))
-_DEEPEST = 1 << 17
 
 
 @Planner("x w x_zero x_scale? w_zero? offsets? scales? bias? residual?")
@@ -54,7 +54,8 @@ INTEGER_LINEAR = OpDef(_integer_linear, "quantised", name="integer_linear")
 
 
 def takes(x: X, weight: X) -> bool:
-    is_sized = not has_sizes(weight.shape) and weight.size and max(weight.shape[0], weight[0].size) <= _DEEPEST
+    deepest = lib.FC_MOST_INTEGER_PRODUCT_DEPTH
+    is_sized = not has_sizes(weight.shape) and weight.size and max(weight.shape[0], weight[0].size) <= deepest
     return bool(x.ndim and is_sized and x.dtype in (U8, I8) and weight.dtype in (U8, I8))
 
 

@@ -1,20 +1,21 @@
 """Reads .npy, .npz and safetensors files, one array at a time. Nothing is ever unpickled."""
 
 import io
-import json
 import math
+import shutil
+import tempfile
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
 
-from fuelcpu._core.dtypes import NUMPY_NAMES, Array, as_dtype
+from fuelcpu._core.dtypes import Array, as_dtype
 from fuelcpu._core.errors import FuelError, FuelValueError, blaming
+from fuelcpu._core.safetensors_files import StoredTensor, map_tensors
 
 Loaders = dict[str, Callable[[], Array]]
 
@@ -71,27 +72,12 @@ def _npz(file: IO[bytes]) -> Loaders:
 
 
 def _safetensors(file: IO[bytes]) -> Loaders:
-    """The safetensors package is no dependency of ours, and cannot give NumPy fp8."""
+    """Each array is a copy, so that the caller may overwrite the file."""
+    return {name: partial(_copy_of, tensor) for name, tensor in map_tensors(Path(file.name))[0].items()}
 
-    def load(name: str) -> Array:
-        (begin, end), code = header[name]["data_offsets"], header[name]["dtype"]
-        if (dtype := code.lower().replace("_", "")) not in (*NUMPY_NAMES, "bool"):
-            raise FuelValueError(f"it holds {code}, expected bool or one of {', '.join(NUMPY_NAMES)}")
-        if not 0 <= begin <= end <= size - start:
-            raise ValueError(f"the array ends at byte {start + end} of {size}")
-        file.seek(start + begin)
-        return np.frombuffer(file.read(end - begin), as_dtype(dtype)).reshape(header[name]["shape"])
 
-    start, size = 8 + int.from_bytes(file.read(8), "little"), file.seek(0, io.SEEK_END)
-    if start > size:
-        raise ValueError(f"its header ends at byte {start} of {size}")
-    file.seek(8)
-    header = json.loads(file.read(start - 8))
-    spans = sorted((*entry["data_offsets"], name) for name, entry in header.items() if name != "__metadata__")
-    for (_, end, first), (begin, _, second) in pairwise(spans):
-        if begin < end:
-            raise ValueError(f"{first} overlaps {second}")
-    return {name: partial(load, name) for name in header if name != "__metadata__"}
+def _copy_of(tensor: StoredTensor) -> Array:
+    return tensor.array().copy()
 
 
 _FORMATS: dict[str, Callable[[IO[bytes]], Loaders]] = {
@@ -107,10 +93,22 @@ def _guarded(kind: str, name: str, load: Callable[[], Array]) -> Array:
 
 
 @contextmanager
+def _seekable(path: Path) -> Iterator[IO[bytes]]:
+    """The file itself, or a temporary copy if it is a pipe."""
+    with path.open("rb") as file:
+        if file.seekable():
+            yield file
+            return
+        with tempfile.NamedTemporaryFile() as copy:
+            shutil.copyfileobj(file, copy)
+            copy.seek(0)
+            yield copy
+
+
+@contextmanager
 def open_arrays(path: Path) -> Iterator[ArrayFile]:
     """The contents decide the format, and failing that the name. Errors raised inside get the file's name."""
-    with blaming(str(path)), path.open("rb") as opened:
-        file = opened if opened.seekable() else io.BytesIO(opened.read())
+    with blaming(str(path)), _seekable(path) as file:
         head = file.read(64)
         file.seek(0)
         if head.startswith(b"version https://git-lfs"):

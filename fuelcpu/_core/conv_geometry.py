@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 from fuelcpu._core import scalars
 from fuelcpu._core.errors import FuelValueError
 from fuelcpu._core.geometry import Fields, Shape
+from fuelcpu._core.native import lib
 
 DEFAULT_LAYOUT = "bf01_oi01_bf01"
-PARTITIONS = 128
+PARTITIONS: int = lib.FC_PARTITIONS
 
 PBP_DTYPES = ("f32", "bf16", "f16")
 PBP_LAYOUTS = {

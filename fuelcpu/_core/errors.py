@@ -21,9 +21,10 @@ class FuelMemoryError(FuelError, MemoryError):
     """Memory that could not be allocated."""
 
 
-def blame(op: str, error: FuelError) -> None:
+def blame(op: str, error: FuelError, instead_of: str = "") -> None:
+    """Starts the error's message with the name of `op`."""
     if error.args and not str(error.args[0]).startswith(f"{op}: "):
-        error.args = (f"{op}: {error.args[0]}",)
+        error.args = (f"{op}: {str(error.args[0]).removeprefix(f'{instead_of}: ')}",)
 
 
 class blaming:

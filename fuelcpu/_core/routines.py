@@ -198,14 +198,16 @@ PAD = _bytes("pad", "input fill_bytes?", optional="dtype")
 PAD_BACKWARD = Routine("pad_backward", flops=1, optional="item_bytes")
 
 _product = partial(Routine, flops=_product_flops, overhead_ns=100)
-MATMUL = _product("matmul", "a b bias? residual?", optional="activation b_packed b_ordinary rounds b_scale rank batch")
-PACK = Routine("pack", optional="unpack row column", writes="out ordinary?")
+MATMUL = _product(
+    "matmul", "a b bias? residual?", optional="activation b_packed b_no_specials rounding b_scale rank batch"
+)
+PACK = Routine("pack", optional="unpack row column", writes="out no_specials?")
 PACKED_ROWS = Routine("packed_rows", "packed indices")
 PANEL_ROWS = _bytes("panel_rows", "panels indices")
 
 GROUPED_LINEAR = Routine(
     "grouped_linear", "x w scales? bias? ids", _times(2, "tokens slots n k"),
-    "product format block_size packed ordinary rounds scale", key="T T i64 T",
+    "product format block_size packed no_specials rounding scale", key="T T i64 T",
 )  # fmt: skip
 
 # These share one struct.
@@ -215,11 +217,16 @@ QUANTIZE = _bytes("quantize", optional=f"block_size packed {_LAYER} {_LOOKUP}")
 DEQUANTIZE = _bytes("dequantize", optional=f"{QUANTIZE.optional} dtype")
 PACK_BLOCKS = _bytes("pack_blocks", optional=DEQUANTIZE.optional)
 PACKED_BLOCK_ROWS = _bytes("packed_block_rows", "packed indices", optional=f"block_size packed dtype {_LAYER}")
-NF4_MATMUL = _product("nf4_matmul", "x w absmax bias?", optional=f"format packed activation {_LOOKUP}", works_in="f32")
+BLOCKWISE_MATMUL = _product(
+    "blockwise_matmul", "x w block_scales bias?", optional=f"format packed activation {_LOOKUP}", works_in="f32"
+)
 NF4_QUANTIZE = _bytes("nf4_quantize", "w absmax", optional=f"format packed {_LAYER} {_LOOKUP}")
-NF4_DEQUANTIZE = _bytes("nf4_dequantize", "w absmax", optional=f"{NF4_QUANTIZE.optional} dtype")
+BLOCKWISE_DEQUANTIZE = _bytes("blockwise_dequantize", "w block_scales", optional=f"{NF4_QUANTIZE.optional} dtype")
 INT8_MATMUL = _product(
-    "int8_matmul", "x w scales balance? bias? residual?", optional=f"{NF4_MATMUL.optional} block_size", works_in="f32"
+    "int8_matmul",
+    "x w scales balance? bias? residual?",
+    optional=f"{BLOCKWISE_MATMUL.optional} block_size",
+    works_in="f32",
 )
 INTEGER_PRODUCT = _product(
     "integer_product", "x w x_zero x_scale? w_zero? offsets? scales? bias? residual?", works_in="f32", in_table=False
@@ -228,11 +235,11 @@ INT8_QUANTIZE = _bytes("int8_quantize", "w scales", optional=f"format {QUANTIZE.
 INT8_DEQUANTIZE = _bytes("int8_dequantize", "w scales", optional=f"format {DEQUANTIZE.optional}")
 INT8_PACK = _bytes("int8_pack", optional=INT8_DEQUANTIZE.optional)
 INT8_ROWS = _bytes("int8_rows", "packed indices", optional=f"format {PACKED_BLOCK_ROWS.optional}")
-INT16_MATMUL = _product("int16_matmul", "x w bias? residual?", optional=NF4_MATMUL.optional, works_in="f32")
+INT16_MATMUL = _product("int16_matmul", "x w bias? residual?", optional=BLOCKWISE_MATMUL.optional, works_in="f32")
 INT16_QUANTIZE = _bytes("int16_quantize", optional=NF4_QUANTIZE.optional)
-INT16_DEQUANTIZE = _bytes("int16_dequantize", optional=NF4_DEQUANTIZE.optional)
+INT16_DEQUANTIZE = _bytes("int16_dequantize", optional=BLOCKWISE_DEQUANTIZE.optional)
 
-_MASK, _RAGGED = "mask_dtype mask_broadcast sinks_dtype rounds", "ragged query_lengths_dtype"
+_MASK, _RAGGED = "mask_dtype mask_broadcast sinks_dtype rounding", "ragged query_lengths_dtype"
 _PAGES = f"block_size blocks table_width table_dtype lengths_dtype lengths_step {_RAGGED}"
 _attention = partial(Routine, flops=_attention_flops, overhead_ns=200, dense_rows="q k v mask grad out")
 ATTENTION = _attention(
@@ -262,7 +269,10 @@ RECURRENCE = Routine(
 CAUSAL_CONV = Routine("causal_conv", "x weight bias? state?", _times(2, "batch channels length taps"), "padded")
 
 _conv = partial(
-    Routine, flops=_conv_flops, optional="activation transposed winograd tile_rows ordinary rounds", overhead_ns=100
+    Routine,
+    flops=_conv_flops,
+    optional="activation transposed winograd tile_rows no_specials rounding",
+    overhead_ns=100,
 )
 CONV = _conv("conv", "x weight bias? transformed? panels?")
 CONV_WEIGHT_GRADIENT = _conv("conv_weight_gradient", "x grad")

@@ -60,13 +60,12 @@ def isa() -> str:
 
 def rounding_pays() -> bool:
     """Whether products of bf16 are faster than those of f32."""
-    both = lib.FC_HAS_AVX512 | lib.FC_HAS_BF16_DOT
-    return bool(lib.fc_enabled_features() & both == both)
+    return bool(lib.fc_rounding_pays())
 
 
 def int16_pays() -> bool:
-    """Whether products of int16 are faster than those of f32, as they are on every x86 and on no Arm core."""
-    return "neon" not in supported_isas()
+    """Whether products of int16 are faster than those of f32."""
+    return bool(lib.fc_int16_pays())
 
 
 def use_isa(name: str) -> None:

@@ -1,61 +1,40 @@
-"""Reads the JSON that fuelcpu writes, and holds it to a schema.
-
-A schema is `str`, `int`, `float`, `bool` or `object`; a list of one schema; or a dict of them. In a dict, a key that
-ends in "?" may be absent or null. Keys that it lacks are dropped, unless "*" gives a schema for them.
-"""
+"""Reads the JSON that fuelcpu writes, as a dataclass or a `TypedDict` whose annotations are the schema."""
 
 import json
-import reprlib
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from fuelcpu._core import scalars
 from fuelcpu._core.errors import FuelValueError
 
-_EXPECTED = {
-    dict: "an object",
-    list: "a list",
-    str: "a string",
-    int: "an integer",
-    float: "a number",
-    bool: "a boolean",
-}
+Kind = TypeVar("Kind")
 
 
-def _fields(where: str, found: dict[str, Any], schema: dict[str, Any]) -> dict[str, Any]:
+def _refuse_misspelt_keys(found: dict[str, Any], kind: Any) -> None:
+    """Unknown keys are ignored, so a misspelt optional field would silently take its default."""
     from difflib import get_close_matches
 
-    known = {key.removesuffix("?"): key for key in schema if key != "*"}
-    others, fields = [name for name in found if name not in known], {}
-    for name, key in known.items():
-        if name not in found and (near := get_close_matches(name, others, 1, 0.8)):
-            raise FuelValueError(f"it has {where}{near[0]}, expected {where}{name}")
-        if name not in found and name == key:
-            raise FuelValueError(f"it lacks {where}{name}")
-        if name == key or found.get(name) is not None:
-            fields[name] = _conformed(where + name, found[name], schema[key])
-    return fields | {name: _conformed(where + name, found[name], schema["*"]) for name in others if "*" in schema}
+    unknown = found.keys() - kind.__annotations__.keys()
+    for name in (name for name in kind.__annotations__ if name not in found):
+        if near := get_close_matches(name, unknown, 1, 0.8):
+            raise FuelValueError(f"it has {near[0]}, expected {name}")
 
 
-def _conformed(where: str, value: Any, schema: Any) -> Any:
-    kind = schema if isinstance(schema, type) else type(schema)
-    # JSON has one kind of number, and no NaN or infinity.
-    if kind is float and ((type(value) is int and abs(value) < 1e308) or value in ("nan", "inf", "-inf")):
-        return float(value)
-    if kind is int and type(value) is float and value.is_integer():
-        return int(value)
-    if kind not in (object, type(value)):
-        raise FuelValueError(
-            f"{where} is {'null' if value is None else reprlib.repr(value)}, expected {_EXPECTED[kind]}"
-        )
-    if kind is list:
-        return [_conformed(f"{where}[{at}]", item, schema[0]) for at, item in enumerate(value)]
-    return _fields(f"{where}.", value, schema) if kind is dict else value
+def converted(found: Any, kind: type[Kind]) -> Kind:
+    """Checks parsed JSON against `kind`. The strings "nan" and "inf" count as numbers, since JSON lacks them."""
+    import msgspec
+
+    if isinstance(found, dict):
+        _refuse_misspelt_keys(found, kind)
+    try:
+        return msgspec.convert(found, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise FuelValueError(str(error)) from None
 
 
-def parse_versioned(text: str | bytes, version: int, writer: str, schema: dict[str, Any]) -> dict[str, Any]:
-    """The fields but for `format_version`. Bytes may be in UTF-16, as PowerShell redirects output."""
+def parse_versioned(text: str | bytes, version: int, writer: str, kind: type[Kind]) -> Kind:
+    """Accepts any `format_version` up to `version`. Bytes may be in UTF-16, as PowerShell redirects output."""
     try:
         fields = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -63,8 +42,8 @@ def parse_versioned(text: str | bytes, version: int, writer: str, schema: dict[s
     if not isinstance(fields, dict) or "format_version" not in fields:
         raise FuelValueError(f"it has no format_version, expected the output of {writer}")
     scalars.one_of("format_version", fields.pop("format_version"), range(1, version + 1))
-    return _fields("", fields, schema)
+    return converted(fields, kind)
 
 
-def read_versioned(path: str | PathLike[str], version: int, writer: str, schema: dict[str, Any]) -> dict[str, Any]:
-    return parse_versioned(Path(path).read_bytes(), version, writer, schema)
+def read_versioned(path: str | PathLike[str], version: int, writer: str, kind: type[Kind]) -> Kind:
+    return parse_versioned(Path(path).read_bytes(), version, writer, kind)

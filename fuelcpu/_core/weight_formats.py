@@ -25,7 +25,7 @@ class WeightFormat(NamedTuple):
     code_bits: int = 0
     """0 for a row of `BLOCK_FORMATS` in C, which has its geometry."""
     extras: tuple[str, ...] = ()
-    """The f32 arrays beside the codes: "absmax" for blocks of a size that the user chooses, or "scales" for rows."""
+    """What errors call the f32 arrays beside the codes, which hold a scale for each block or each row."""
     activation_block: int = 0
     """Its product quantises the activations to 8 bits, in blocks of this size, or of a WHOLE_ROW."""
     spelling: str = ""
@@ -35,11 +35,12 @@ class WeightFormat(NamedTuple):
     only_read: bool = False
     """`quantize` does not make it."""
     has_zero_points: bool = False
-    """Each block's follows its scale in "absmax"."""
+    """Each block's zero point follows its scale, in the same array."""
 
     @property
     def has_block_size(self) -> bool:
-        return "absmax" in self.extras
+        """Whether it is blockwise: the blocks' size is chosen for each weight, and their scales lie apart."""
+        return self.multiply is routines.BLOCKWISE_MATMUL
 
     @property
     def takes_residual(self) -> bool:
@@ -61,9 +62,10 @@ def _decoded_only(format: WeightFormat) -> WeightFormat:
     return format._replace(only_read=True, spelling="")
 
 
-def _scaled(name: str, bits: int, has_zero_points: bool = False) -> WeightFormat:
-    used = routines.NF4_MATMUL, None, routines.NF4_QUANTIZE, routines.NF4_DEQUANTIZE
-    return WeightFormat(name, *used, "u8", bits, ("absmax",), only_read=name != "nf4", has_zero_points=has_zero_points)
+def _blockwise(name: str, bits: int, has_zero_points: bool = False) -> WeightFormat:
+    used = routines.BLOCKWISE_MATMUL, None, routines.NF4_QUANTIZE, routines.BLOCKWISE_DEQUANTIZE
+    extras = ("absmax" if name == "nf4" else "block_scales",)
+    return WeightFormat(name, *used, "u8", bits, extras, only_read=name != "nf4", has_zero_points=has_zero_points)
 
 
 _ROWS = [
@@ -75,9 +77,9 @@ _ROWS = [
     _ggml("q6_k", 256, "q6k"),
     *(_ggml(name)._replace(spelling="") for name in ("iq4_nl", "iq4_xs", "mxfp4")),
     *(_decoded_only(_ggml(name)) for name in ("nvfp4", "tq1_0", "tq2_0")),
-    *(_scaled(name, 4) for name in ("nf4", "fp4", "e2m1")),
-    *(_scaled(f"affine{bits}", bits, has_zero_points=True) for bits in (4, 8)),
-    _scaled("f8e4m3_blocks", 8),
+    *(_blockwise(name, 4) for name in ("nf4", "fp4", "e2m1")),
+    *(_blockwise(f"affine{bits}", bits, has_zero_points=True) for bits in (4, 8)),
+    _blockwise("f8e4m3_blocks", 8),
     WeightFormat("f8e4m3", routines.MATMUL, routines.PACK, element="f8e4m3", code_bits=8),
     WeightFormat(
         "int8", routines.INT8_MATMUL, routines.INT8_PACK, routines.INT8_QUANTIZE, routines.INT8_DEQUANTIZE, "u8", 8,
@@ -110,7 +112,7 @@ class Coding(NamedTuple):
     block_size: int = 0
     scale: float = 0
     packed: bool = False
-    ordinary: bool = False
+    no_specials: bool = False
     """Packing found no value that needs a slower path: an fp8 NaN, or a bf16 below 2**-50."""
     order: bytes = b""
     """If its columns are stored out of order, the one that each stands for, as int32."""
@@ -138,22 +140,19 @@ class Coding(NamedTuple):
         return -(-self.shape[-1] // self.block_size) * (1 + self.kind.has_zero_points)
 
     def panel_width(self) -> int:
-        """For a format whose packing only transposes."""
-        return int(lib.fc_panel_width(lib.FC_F32) if self.format == "int16" else lib.fc_vector_bytes())
+        """The rows of the weight in one packed panel."""
+        return int(lib.fc_quantized_panel_width(getattr(lib, f"FC_BY_{self.kind.multiply.name.upper()}")))
 
     def panels(self) -> Shape:
-        """The shape in bytes of what the format's own `pack` makes."""
-        if self.kind.code_bits:
-            width, row_bytes = lib.fc_panel_width(lib.FC_F32), -(-self.shape[1] // 4) * 4
-        else:
-            width, row_bytes = lib.fc_vector_bytes() // 4, self.row_bytes()
-        return -(-self.shape[0] // width), row_bytes, width
+        """The shape in bytes of what the format's own `pack` makes. A row of int8 is padded to whole words."""
+        row_bytes = -(-self.shape[1] // 4) * 4 if self.kind.code_bits else self.row_bytes()
+        return -(-self.shape[0] // self.panel_width()), row_bytes, self.panel_width()
 
     def row_bytes(self) -> int:
         """The bytes of codes that a row takes. It checks that k fits the format."""
         k, kind = self.shape[-1], self.kind
-        if kind.name == "int16":  # Two codes to a word, and a word for each block's scale.
-            return 4 * (-(-k // 2) + -(-k // scalars.integer("block_size", self.block_size, 1)))
+        if kind.name == "int16":
+            return 4 * int(lib.fc_int16_words(k, scalars.integer("block_size", self.block_size, 1)))
         if kind.code_bits:
             block_size = scalars.integer("block_size", self.block_size, 1) if kind.has_block_size else 1
             size = math.lcm(8 // kind.code_bits, 1 if kind.only_read else block_size)

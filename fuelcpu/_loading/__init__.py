@@ -7,8 +7,8 @@ from types import MappingProxyType
 from typing import Any
 
 from fuelcpu._core.errors import FuelTypeError, blaming
-from fuelcpu._loading import folders, gguf_files, safetensors_files, schemes
-from fuelcpu._loading.files import Contents, is_gguf
+from fuelcpu._loading import folders, gguf_files, schemes
+from fuelcpu._loading.files import Contents, is_gguf, read_safetensors
 
 
 class Weights(Mapping[str, Any]):
@@ -49,6 +49,6 @@ def load_weights(path: str | PathLike[str]) -> Weights:
             return Weights(path, folders.read(path))
         if is_gguf(path):
             return Weights(path, gguf_files.read(path))
-        tensors, metadata = safetensors_files.read(path)
+        tensors, metadata = read_safetensors(path)
         with blaming(str(path)):
             return Weights(path, Contents(schemes.joined(tensors, None), metadata))

@@ -7,7 +7,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fuelcpu._core.dtypes import Array
 from fuelcpu._core.errors import FuelError, FuelValueError, blaming
+from fuelcpu._core.safetensors_files import map_tensors
 
 Makers = dict[str, Callable[[], Any]]
 
@@ -53,6 +55,18 @@ def is_gguf(path: Path) -> bool:
             if start.lower().startswith(mark.lower()):
                 raise FuelValueError(mistake)
     return start.startswith(b"GGUF") or path.suffix.lower() == ".gguf"
+
+
+def read_safetensors(path: Path) -> tuple[dict[str, Array], dict[str, Any]]:
+    """The tensors, as views of the file, and its metadata. Scales in E8M0 come as their bytes."""
+    is_gguf(path)
+    with reading(path, "safetensors"):
+        tensors, metadata = map_tensors(path)
+        arrays = {}
+        for name, tensor in tensors.items():
+            with blaming(name):
+                arrays[name] = tensor.data.reshape(tensor.shape) if tensor.code == "F8_E8M0" else tensor.array()
+        return arrays, metadata
 
 
 def read_settings(path: Path) -> dict[str, Any]:

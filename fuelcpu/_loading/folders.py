@@ -5,8 +5,8 @@ from typing import Any
 
 from fuelcpu._core.dtypes import Array
 from fuelcpu._core.errors import FuelValueError, blaming
-from fuelcpu._loading import gguf_files, safetensors_files, schemes
-from fuelcpu._loading.files import Contents, read_settings
+from fuelcpu._loading import gguf_files, schemes
+from fuelcpu._loading.files import Contents, read_safetensors, read_settings
 
 _TOOLS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 
@@ -35,7 +35,7 @@ def _indexed(index: Path) -> dict[str, Array]:
     files = read_settings(index).get("weight_map")
     if not isinstance(files, dict) or not files or not all(isinstance(name, str) for name in files.values()):
         raise FuelValueError(f"{index}: it has no weight_map from tensors to files")
-    shards = {name: safetensors_files.read(index.parent / name)[0] for name in dict.fromkeys(files.values())}
+    shards = {name: read_safetensors(index.parent / name)[0] for name in dict.fromkeys(files.values())}
     for tensor, name in files.items():
         if tensor not in shards[name]:
             raise FuelValueError(f"{index.parent / name}: it lacks {tensor}, which the index puts there")
@@ -67,7 +67,7 @@ def read(folder: Path) -> Contents:
     config = read_settings(folder / "config.json")
     if (entry := _entry(folder, config)).suffix == ".gguf":
         return gguf_files.read(entry)
-    tensors = _indexed(entry) if entry.suffix == ".json" else safetensors_files.read(entry)[0]
+    tensors = _indexed(entry) if entry.suffix == ".json" else read_safetensors(entry)[0]
     settings = _quantization(folder, config)
     with blaming(str(folder)):
         return Contents(schemes.joined(tensors, settings), config)

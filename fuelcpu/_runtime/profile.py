@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from fuelcpu._core import scalars, terminal
 from fuelcpu._core.errors import blaming
@@ -18,11 +18,23 @@ from fuelcpu._runtime.steps import Step
 from fuelcpu.ops._formulas import FORMULAS
 
 _FORMAT_VERSION = 1
-_SCHEMA = {
-    "name": str, "isa": str, "threads": int, "arena_bytes": int, "peak_live_bytes": int,
-    "steps": [{"op": str, "call": str, "fused": [str], "seconds": float, "flops": int, "bytes": int}],
-    "buffers": [{"name": str, "offset": int, "bytes": int, "first_step": int, "last_step": int}],
-}  # fmt: skip
+
+
+class TimedStep(TypedDict):
+    op: str
+    call: str
+    fused: list[str]
+    seconds: float
+    flops: int
+    bytes: int
+
+
+class PlacedBuffer(TypedDict):
+    name: str
+    offset: int
+    bytes: int
+    first_step: int
+    last_step: int
 
 
 @dataclass(frozen=True)
@@ -36,10 +48,8 @@ class Profile:
     threads: int
     arena_bytes: int
     peak_live_bytes: int
-    steps: list[dict[str, Any]]
-    """Each has `op`, `call`, `fused`, `seconds`, `flops` and `bytes`."""
-    buffers: list[dict[str, Any]]
-    """Each temporary has `name`, `offset`, `bytes`, `first_step` and `last_step`."""
+    steps: list[TimedStep]
+    buffers: list[PlacedBuffer]
 
     @property
     def seconds(self) -> float:
@@ -62,7 +72,7 @@ class Profile:
     def load(cls, path: str | PathLike[str]) -> "Profile":
         """Reads the JSON that `save` wrote."""
         with blaming(f"Profile.load: {path}"):
-            profile = cls(**read_versioned(path, _FORMAT_VERSION, "Profile.save", _SCHEMA))
+            profile = read_versioned(path, _FORMAT_VERSION, "Profile.save", cls)
             for at, buffer in enumerate(profile.buffers):
                 scalars.integer(f"buffers[{at}].first_step", buffer["first_step"], 0, len(profile.steps) - 1)
             return profile
@@ -77,7 +87,7 @@ def _flops(step: Step) -> int:
     return int(each * step._results[0][1].size if formulas else call.routine.count_flops(step._fields, shapes))
 
 
-def _timed(step: Step, seconds: float) -> dict[str, Any]:
+def _timed(step: Step, seconds: float) -> TimedStep:
     routine, flops = step._call.routine, _flops(step)
     moved = sum(form.nbytes for _, form in (*step._operands, *step._results))
     if routine and (routine.writes == "dest" or routine.reads.endswith(("indices", "positions?"))):
@@ -87,13 +97,13 @@ def _timed(step: Step, seconds: float) -> dict[str, Any]:
         unchosen = max(experts - step._fields["tokens"] * step._fields["slots"], 0)
         moved -= step._operands[1][1].nbytes * unchosen // experts
     # With a run-time length, the shapes no longer say how much work there was.
-    work = {"flops": flops, "bytes": 0 if routine and callable(routine.flops) and not flops else moved}
-    return {"op": step.op, "call": repr(step), "fused": list(step.fused), "seconds": float(seconds), **work}
+    moved = 0 if routine and callable(routine.flops) and not flops else moved
+    return TimedStep(op=step.op, call=repr(step), fused=[*step.fused], seconds=float(seconds), flops=flops, bytes=moved)
 
 
 def profile_of(bound: BoundProgram, seconds: Iterable[float]) -> Profile:
     buffers = [
-        {"name": f"t{at}", "offset": offset, "bytes": size, "first_step": first, "last_step": last}
+        PlacedBuffer(name=f"t{at}", offset=offset, bytes=size, first_step=first, last_step=last)
         for at, (first, last, size, offset) in enumerate(bound.placement.blocks.tolist())
     ]
     timed = [_timed(step, time) for step, time in zip(bound.steps, seconds, strict=True)]

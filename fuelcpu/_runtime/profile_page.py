@@ -1,7 +1,7 @@
 """A profile as a table and as a page."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from fuelcpu._core.pages import Markup, bar, colour, page, svg, table, tag
@@ -13,13 +13,13 @@ FUSION_COLUMNS = ("ops", "became", "times")
 _LEFT, _WIDTH, _LANE, _ARENA_HEIGHT = 150, 1000, 22, 220
 
 
-def _rates(steps: Sequence[dict[str, Any]]) -> list[str]:
+def _rates(steps: Sequence[Mapping[str, Any]]) -> list[str]:
     nanoseconds = max(sum(step["seconds"] for step in steps) * 1e9, 1)
     totals = (sum(step[work] for step in steps) for work in ("flops", "bytes"))
     return [f"{total / nanoseconds:.1f}" if total else "" for total in totals]
 
 
-def kernel_rows(steps: Sequence[dict[str, Any]]) -> Iterator[tuple[list[Any], float]]:
+def kernel_rows(steps: Sequence[Mapping[str, Any]]) -> Iterator[tuple[list[Any], float]]:
     """The cells for each kernel, costliest first, and its share of the time."""
     times: Counter[str] = Counter()
     for step in steps:
@@ -29,17 +29,17 @@ def kernel_rows(steps: Sequence[dict[str, Any]]) -> Iterator[tuple[list[Any], fl
         yield [op, len(calls), duration(seconds), f"{share:.1%}", *_rates(calls)], share
 
 
-def fusion_rows(steps: Sequence[dict[str, Any]]) -> list[tuple[str, str, int]]:
+def fusion_rows(steps: Sequence[Mapping[str, Any]]) -> list[tuple[str, str, int]]:
     fusions = Counter((" + ".join(step["fused"]), step["op"]) for step in steps if step["fused"])
     return [(*pair, count) for pair, count in fusions.items()]
 
 
-def kernel_table(steps: Sequence[dict[str, Any]]) -> Markup:
+def kernel_table(steps: Sequence[Mapping[str, Any]]) -> Markup:
     rows = [[*row, bar(share, colour(at))] for at, (row, share) in enumerate(kernel_rows(steps))]
     return table([*KERNEL_COLUMNS, ""], rows, (0, len(KERNEL_COLUMNS)))
 
 
-def step_list(steps: Sequence[dict[str, Any]]) -> Markup:
+def step_list(steps: Sequence[Mapping[str, Any]]) -> Markup:
     rows = [(at, step["call"], duration(step["seconds"]), *_rates([step])) for at, step in enumerate(steps)]
     return tag("details", tag("summary", "Every step"), table(["", "call", "time", *KERNEL_COLUMNS[-2:]], rows, (1,)))
 

@@ -1,7 +1,7 @@
 """The report of a front end's `explain`: what a call ran, and where the time went."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -30,7 +30,7 @@ class GraphCall(Protocol):
     @property
     def graph_break(self) -> str: ...
     @property
-    def steps(self) -> list[dict[str, Any]]: ...
+    def steps(self) -> list[Mapping[str, Any]]: ...
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Report:
     graphs: Sequence[GraphCall]
 
     @property
-    def steps(self) -> list[dict[str, Any]]:
+    def steps(self) -> list[Mapping[str, Any]]:
         """Those of all the graphs."""
         return [step for graph in self.graphs for step in graph.steps]
 
@@ -90,11 +90,11 @@ class Report:
         Path(path).write_text(pages.page(f"{self.name} on fuelcpu", *body), encoding="utf-8")
 
 
-def hosts_step(host: str, op: str, why: str, seconds: float) -> dict[str, Any]:
+def hosts_step(host: str, op: str, why: str, seconds: float) -> Mapping[str, Any]:
     return {"op": op, "call": f"{op} in {host}", "fused": [], "seconds": seconds, "flops": 0, "bytes": 0, "why": why}
 
 
-def timed_steps(host: str, bound: BoundProgram, timing: Timing) -> Iterator[dict[str, Any]]:
+def timed_steps(host: str, bound: BoundProgram, timing: Timing) -> Iterator[Mapping[str, Any]]:
     ours = profile_of(bound, timing.ours)
     for at, stage in enumerate(bound.program.stages):
         if isinstance(stage, Segment):

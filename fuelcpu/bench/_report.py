@@ -1,9 +1,9 @@
 """A run's results as rows of text, and beside an earlier run's. A report is the dict that `--json` prints."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 from fuelcpu._core import terminal
 from fuelcpu._core.errors import FuelValueError, blaming
@@ -13,20 +13,39 @@ FORMAT_VERSION = 1
 COLUMNS = ("case", "dtype", "sizes", "time", "rate", "of limit", "error")
 _WIDTHS = (-26, -6, -17, 9, 13, 11, 6)
 _LEAST_CHANGE = 0.05
-# What a comparison reads.
-_SCHEMA = {
-    "results": [
-        {"op": str, "variant?": str, "dtype": str, "shapes": [[int]], "seconds": float, "spread?": float, "*": object}
-    ],
-    "limits?": {"arithmetic": {"f32": float, "*": object}, "*": object},
-    "*": object,
-}
 
 Report = dict[str, Any]
 Result = dict[str, Any]
 
 
-def title(result: Result) -> str:
+class _EarlierResult(TypedDict):
+    op: str
+    variant: NotRequired[str]
+    dtype: str
+    shapes: list[list[int]]
+    seconds: float
+    spread: NotRequired[float]
+
+
+class _Peaks(TypedDict):
+    f32: float
+
+
+class _Limits(TypedDict):
+    arithmetic: _Peaks
+
+
+class EarlierReport(TypedDict):
+    """What a comparison reads of a stored report."""
+
+    results: list[_EarlierResult]
+    limits: NotRequired[_Limits]
+    cpu: NotRequired[Any]
+    isa: NotRequired[Any]
+    threads: NotRequired[Any]
+
+
+def title(result: Mapping[str, Any]) -> str:
     return f"{result['op']} {result.get('variant', '')}".strip()
 
 
@@ -62,13 +81,13 @@ def line(own: Sequence[str], others: Iterable[str]) -> str:
     return "  ".join([*padded, *(cell.rjust(8) for cell in others)]).rstrip()
 
 
-def _key(result: Result) -> str:
+def _key(result: Mapping[str, Any]) -> str:
     return json.dumps([title(result), result["dtype"], result["shapes"]])
 
 
-def load(path: Path) -> Report:
+def load(path: Path) -> EarlierReport:
     with blaming(str(path)):
-        report = read_versioned(path, FORMAT_VERSION, "fuelcpu-bench --json", _SCHEMA)
+        report = read_versioned(path, FORMAT_VERSION, "fuelcpu-bench --json", EarlierReport)
         divisors = {f"results[{at}].seconds": x["seconds"] for at, x in enumerate(report["results"])}
         if "limits" in report:
             divisors["limits.arithmetic.f32"] = report["limits"]["arithmetic"]["f32"]
@@ -78,7 +97,7 @@ def load(path: Path) -> Report:
         return report
 
 
-def change(result: Result, old: Report, new: Report) -> dict[str, Any] | None:
+def change(result: Result, old: EarlierReport, new: Report) -> dict[str, Any] | None:
     """It is noise unless it exceeds the spread of both runs, and the drift of the machine's own peak between them."""
     if not (before := next((x for x in old["results"] if _key(x) == _key(result)), None)):
         return None

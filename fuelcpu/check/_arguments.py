@@ -60,7 +60,7 @@ def several(results: Any) -> list[Any]:
 def wide(value: Any) -> Array:
     if hasattr(value, "unpack"):
         value = value.unpack()
-    return np.asarray(ops.dequantize(value) if hasattr(value, "absmax") else value, np.float64)
+    return np.asarray(ops.dequantize(value) if isinstance(value, QuantizedWeight) else value, np.float64)
 
 
 def finite(value: Any) -> Array:

@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
@@ -13,19 +13,29 @@ from fuelcpu._core import scalars
 from fuelcpu._core.array_files import from_raw, open_arrays
 from fuelcpu._core.dtypes import Array, short_name
 from fuelcpu._core.errors import FuelValueError
-from fuelcpu._core.versioned import parse_versioned
+from fuelcpu._core.versioned import converted, parse_versioned
 from fuelcpu._core.weight_formats import FORMATS, Coding
 from fuelcpu.check._rules.arithmetic import Profile
 from fuelcpu.ops._quantized import matrix_shape
 
 _CASE_VERSION = 3
 _LATER_FIELDS = {"winograd": 2, "gpu": 3, "quantized_activations": 3}
-_SCHEMA = {
-    "op": str,
-    "options": {"profile": {f"{item.name}?": bool for item in fields(Profile)} | {"gpu?": str}, "*": object},
-    "arrays": {"*": [object]},
-    "groups?": {"*": {"format?": str, "shape?": [int], "block_size?": int, "scale?": float}},
-}
+
+
+class _WeightCoding(TypedDict, total=False):
+    format: str | None
+    shape: list[int]
+    block_size: int
+    scale: float
+
+
+class _Case(TypedDict):
+    op: str
+    options: dict[str, Any]
+    arrays: dict[str, tuple[str, list[int]]]
+    """The dtype and shape of each."""
+    groups: NotRequired[dict[str, _WeightCoding]]
+    """The inputs that are made of several arrays. A plain list has an empty coding."""
 
 
 def save_case(path: Path, op: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> None:
@@ -68,14 +78,14 @@ def load_case(path: Path) -> tuple[str, list[Any], dict[str, Any]]:
     with open_arrays(path) as (_, stored):
         if "case" not in stored:
             raise FuelValueError("it holds no case, expected a .npz from Report.save")
-        case = parse_versioned(str(stored.pop("case")()), _CASE_VERSION, "Report.save", _SCHEMA)
+        case = parse_versioned(str(stored.pop("case")()), _CASE_VERSION, "Report.save", _Case)
         arrays: dict[str, Any] = {}
-        for name, kind in case["arrays"].items():
-            dtype, shape = scalars.sequence(f"arrays.{name}", kind, 2)
+        for name, (dtype, shape) in case["arrays"].items():
             data = stored[scalars.one_of("an array's name", name, stored)]()
             arrays[name] = from_raw(data, dtype, scalars.sizes(f"the shape of {name}", shape))
         for at, coding in case.get("groups", {}).items():
             parts = [arrays.pop(name) for name in list(arrays) if name.startswith(f"{at}.")]
-            arrays[at] = _weight(coding, parts) if coding else parts
+            arrays[at] = _weight({**coding}, parts) if coding else parts
+        profile = converted(case["options"].get("profile"), Profile)
     inputs = [arrays.pop(name) for name in sorted(filter(str.isdigit, arrays), key=int)]
-    return case["op"], inputs, case["options"] | arrays
+    return case["op"], inputs, case["options"] | arrays | {"profile": profile}

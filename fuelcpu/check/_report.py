@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -19,12 +19,6 @@ from fuelcpu.check._cases import save_case
 VERDICTS = ("pass", "inconclusive", "fail")  # from best to worst
 
 _FORMAT_VERSION = 1
-_SCHEMA = {
-    "op": str, "verdict": str, "profile": str, "shape": [int], "dtype": str, "output?": int, "findings?": [str],
-    "cause?": str, "clusters?": [str], "advice?": str, "max_ratio?": float, "rms_ratio?": float, "source?": str,
-    "worst?": [{"index": [int], "got": float, "expected": float, "allowance": float, "ratio": float}],
-    "error_map?": [[float]],
-}  # fmt: skip
 _MAP_SIDE = 64
 _WORST_COLUMNS = ("index", "got", "expected", "allowance", "ratio")
 _SHADES = (
@@ -33,6 +27,14 @@ _SHADES = (
     (10, "#fdae6b", "up to 10"),
     (math.inf, "#cb181d", "more"),
 )
+
+
+class WorstElement(TypedDict):
+    index: list[int]
+    got: float
+    expected: float
+    allowance: float
+    ratio: float
 
 
 def error_map(ratios: Array) -> list[list[float]]:
@@ -70,7 +72,7 @@ class Report:
     advice: str | None = None
     max_ratio: float = math.inf
     rms_ratio: float = math.inf
-    worst: list[dict[str, Any]] = field(default_factory=list)
+    worst: list[WorstElement] = field(default_factory=list)
     error_map: list[list[float]] = field(default_factory=list)
     source: str | None = None
     """The PyTorch op, or the trial of `explore`."""
@@ -151,6 +153,6 @@ class Report:
     def load(cls, path: str | PathLike[str]) -> "Report":
         """Reads the JSON that `save` wrote."""
         with blaming(f"Report.load: {path}"):
-            report = cls(**read_versioned(path, _FORMAT_VERSION, "Report.save", _SCHEMA))
+            report = read_versioned(path, _FORMAT_VERSION, "Report.save", cls)
             scalars.one_of("verdict", report.verdict, VERDICTS)
             return report

@@ -14,7 +14,7 @@ from fuelcpu._core.dtypes import Array, Dtype, as_dtype
 from fuelcpu._core.errors import FuelValueError, blaming
 from fuelcpu._core.geometry import Shape
 from fuelcpu._core.layout import Layout
-from fuelcpu._core.native import ffi
+from fuelcpu._core.native import ffi, lib
 from fuelcpu._core.routines import PACKET_HEAD
 from fuelcpu._core.storage import CpuStorageBytes
 from fuelcpu._runtime import as_callback
@@ -25,8 +25,6 @@ from fuelcpu.ops._registry import OpDef
 from fuelcpu.ops._runner import contiguous_copy, intake
 from fuelcpu.ops._tracing import Symbolic, active_tracer
 from fuelcpu.ops._types import Operands
-
-_USER_ROUTINE = -1
 
 
 @dataclass(eq=False)
@@ -48,7 +46,7 @@ class HostCall:
         in_c = self.entry and self.entry._address
         address = in_c or int(ffi.cast("uintptr_t", self._callback))
         values = [scalars.real(name, value) for name, value in self.fields.items()] if in_c else []
-        self.packet = PACKET_HEAD.pack(_USER_ROUTINE, 1, 0) + struct.pack(f"Q{len(values)}d", address, *values)
+        self.packet = PACKET_HEAD.pack(lib.FC_USER_ROUTINE, 1, 0) + struct.pack(f"Q{len(values)}d", address, *values)
         return active_tracer().record(self, [*(f"inputs[{at}]" for at in range(len(inputs))), "out"], inputs)
 
 

@@ -38,7 +38,7 @@ class Explanation(Report):
 class _PlanReport:
     role: str
     graph_break: str
-    steps: list[dict[str, Any]]
+    steps: list[Mapping[str, Any]]
 
 
 class IOBinding:
@@ -139,8 +139,10 @@ class InferenceSession:
             slots = bound.run(inputs, None, timing := bound.new_timing())
             steps = [*timed_steps("NumPy", bound, timing)]
             if (report := reports.setdefault(bound, _PlanReport("inference", ending, steps))).steps is not steps:
-                for total, step in zip(report.steps, steps, strict=True):
-                    total.update({name: total[name] + step[name] for name in ("seconds", "flops", "bytes")})
+                report.steps[:] = (
+                    {**total, **{name: total[name] + step[name] for name in ("seconds", "flops", "bytes")}}
+                    for total, step in zip(report.steps, steps, strict=True)
+                )
             return slots
 
         self._results(input_feed, _PLAIN_RUN)

@@ -75,7 +75,7 @@ def _attention(q: Spec, k: Spec, v: Spec, slopes: Any, mask: Any, sinks: Any, le
     *options, k_len, return_lse, precision = rest
     fields = _dense_fields(q, k, v, slopes, mask, *options) | _sink_fields(q, sinks)
     if precision is not None:
-        fields["rounds"] = "to_" + scalars.one_of("precision", precision, ("bf16", "int16"))
+        fields["rounding"] = "to_" + scalars.one_of("precision", precision, ("bf16", "int16"))
     if lengths:
         lengths.expect_shape((1,) if lengths.shape == (1,) else q.shape[:1])
         fields |= {"lengths_dtype": lengths.index_tag(), "lengths_step": lengths.shape != (1,)}

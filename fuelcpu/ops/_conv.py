@@ -59,8 +59,10 @@ def _conv2d_fields(x: Spec, weight: Spec, *options: Any) -> Fields:
 
 @Planner("x weight bias? transformed? panels?")
 def _conv2d(x: Spec, weight: Spec, bias: Spec | None, _transformed: Any, _panels: Any, *options: Any) -> Call:
-    *rest, winograd, ordinary, rounds = options
-    return _conv(x, bias, _conv2d_fields(x, weight, *rest) | {"ordinary": ordinary, "rounds": rounds}, winograd)
+    *rest, winograd, no_specials, rounding = options
+    return _conv(
+        x, bias, _conv2d_fields(x, weight, *rest) | {"no_specials": no_specials, "rounding": rounding}, winograd
+    )
 
 
 @_op(
@@ -90,7 +92,7 @@ def conv2d(
     """
     usual = layout is None or (isinstance(layout, str) and "_oi01_" in layout)
     panels, transformed, *_ = *(weight._parts[1:] if usual and isinstance(weight, PackedWeight) else ()), None, None
-    found = (weight._coding.ordinary, weight._coding.rounding) if isinstance(weight, PackedWeight) else (False, 0)
+    found = (weight._coding.no_specials, weight._coding.rounding) if isinstance(weight, PackedWeight) else (False, 0)
     options = (stride, padding, dilation, groups, activation, layout, winograd, *found)
     return run(_conv2d, options, out, x, _unpacked(weight), bias, transformed, panels)
 

@@ -92,7 +92,7 @@ def _panel_rows(panels: Spec, indices: Spec, n: int) -> Call:
 
 
 def _transposed_panels(rows: Array, width: int) -> Array:
-    """NF4 and int16 need nothing but this."""
+    """All the packing that int16 and the blockwise formats need."""
     panels, whole = _zeroed_panels(len(rows), width, rows.shape[1], rows.dtype), len(rows) // width
     write_slice(panels, rows[: whole * width].reshape(whole, width, rows.shape[1]).mT, (0, 0, 0))
     if whole < len(panels):
@@ -100,7 +100,7 @@ def _transposed_panels(rows: Array, width: int) -> Array:
     return panels
 
 
-@Planner("w absmax")
+@Planner("w scales")
 def encode(w: Spec, *rest: Any) -> Call:
     coding = rest[-1]
     fields = {**coding.fields(), "dtype": w.tag()}
@@ -121,11 +121,6 @@ def _int16_filters(w: Array, has_points: bool) -> Iterator[Array]:
         points, is_mask = run(_winograd_filters, ((16, *w.shape[:2]), False), None, w)
         if not is_mask:
             yield _int16_panels(points.swapaxes(0, 1))
-
-
-def _pairs_channels(inputs: int) -> bool:
-    """As its namesake in C."""
-    return inputs % 2 == 0 and inputs >= 16
 
 
 class PackedWeight:
@@ -175,7 +170,7 @@ class PackedWeight:
 
     def _pack_experts(self, expert_at: Callable[[int], Any]) -> None:
         """Each part has the experts for its first axis."""
-        ordinary = True
+        no_specials = True
         for at in range(scalars.integer("the number of experts", self.shape[0], 1)):
             expert = object.__new__(PackedWeight)
             expert._lay_out(expert_at(at))
@@ -183,8 +178,8 @@ class PackedWeight:
                 self._parts = tuple(_aligned_zeros((self.shape[0], *x.shape), x.dtype) for x in expert._parts)
             for ours, theirs in zip(self._parts, expert._parts, strict=True):
                 ours[at] = theirs
-            ordinary &= expert._coding.ordinary
-        self._coding = self._coding._replace(ordinary=ordinary)
+            no_specials &= expert._coding.no_specials
+        self._coding = self._coding._replace(no_specials=no_specials)
 
     def _expert(self, index: int) -> PackedWeight:
         expert = object.__new__(PackedWeight)
@@ -207,20 +202,20 @@ class PackedWeight:
         outputs, inputs, *taps = w.shape
         if inputs < 2 or not w.size:
             return (w,)
-        has_points = taps == [3, 3] and min(outputs, inputs) >= 16
+        has_points = taps == [3, 3] and min(outputs, inputs) >= lib.FC_LEAST_WINOGRAD_CHANNELS
         if self._coding.rounding == "to_int16":
             return w, *_int16_filters(w, has_points)
-        rounds = self._coding.rounding == "to_bf16" and w.ndim == 4
-        together = 2 if (rounds or short_name(w.dtype) == "bf16") and _pairs_channels(inputs) else 1
+        to_bf16 = self._coding.rounding == "to_bf16" and w.ndim == 4
+        together = 2 if (to_bf16 or short_name(w.dtype) == "bf16") and lib.fc_can_pair_channels(inputs) else 1
         steps = w.reshape(outputs, inputs // together, together, -1).mT.reshape(outputs, -1)
-        panels = self._dense_panels(cast(steps, "bf16") if rounds else steps)
+        panels = self._dense_panels(cast(steps, "bf16") if to_bf16 else steps)
         if not has_points:
             return w, panels
         points = _zeroed_panels(outputs, panels.shape[2], 16 * inputs, Spec("w", w.shape, w.dtype).working_dtype())
         _, is_mask = run(_winograd_filters, (points.shape,), points, w)
         if is_mask:
             return w, panels
-        if rounds:
+        if to_bf16:
             pairs = points.reshape(len(points), -1, 2, points.shape[2]).mT
             points = cast(pairs, "bf16", out=_aligned_zeros(pairs.shape, panels.dtype))
         return w, panels, points
@@ -228,8 +223,8 @@ class PackedWeight:
     def _dense_panels(self, w: Array) -> Array:
         tag = Spec("w", w.shape, w.dtype).tag()
         panels = _zeroed_panels(len(w), lib.fc_panel_width(getattr(lib, f"FC_{tag.upper()}")), w.shape[1], w.dtype)
-        _, ordinary = run(_pack, (panels.shape, w.strides), panels, w)
-        self._coding = self._coding._replace(ordinary=bool(ordinary))
+        _, no_specials = run(_pack, (panels.shape, w.strides), panels, w)
+        self._coding = self._coding._replace(no_specials=bool(no_specials))
         return panels
 
     @property
@@ -244,7 +239,7 @@ class PackedWeight:
 
     @property
     def dtype(self) -> Dtype:
-        """The type that the weight is stored in: uint8 for blocks, NF4 and int8, and int32 for int16's words."""
+        """The type that the weight is stored in: uint8 for most quantised codes, and int32 for int16's words."""
         return self._parts[0].dtype
 
     @property
@@ -254,7 +249,7 @@ class PackedWeight:
 
     def unpack(self) -> Any:
         """The array or `QuantizedWeight` that was packed, with the same values."""
-        coding = self._coding._replace(packed=False, ordinary=False)
+        coding = self._coding._replace(packed=False, no_specials=False)
         with tracing(None):
             if self.format and len(self.shape) == 3:
                 experts = [self._expert(at).unpack()._parts for at in range(self.shape[0])]
@@ -301,14 +296,16 @@ class PackedWeight:
 def pack_for_rounding(w: Operand) -> PackedWeight:
     """Weights in bf16, or f32 filters, whose products also round an f32 input where that is faster."""
     w, packed = intake("w", w), object.__new__(PackedWeight)
-    packed._lay_out(w, "to_bf16" if w.ndim < 4 or _pairs_channels(w.shape[1]) else "exact")
+    packed._lay_out(w, "to_bf16" if w.ndim < 4 or lib.fc_can_pair_channels(w.shape[1]) else "exact")
     return packed
 
 
 def pack_int16_filters(w: Operand) -> PackedWeight:
     """Finite f32 filters of four axes, whose convolutions are in int16 if they have enough channels to gain by it."""
     w, packed = intake("w", w), object.__new__(PackedWeight)
-    packed._lay_out(w, "to_int16" if _pairs_channels(w.shape[1]) and w.shape[1] >= _LEAST_INT16_CHANNELS else "exact")
+    packed._lay_out(
+        w, "to_int16" if lib.fc_can_pair_channels(w.shape[1]) and w.shape[1] >= _LEAST_INT16_CHANNELS else "exact"
+    )
     return packed
 
 

@@ -31,9 +31,7 @@ GATED = ("gated",)
 
 
 @Planner("a b bias? -?")
-def _matmul(
-    a: Spec, b: Spec, bias: Spec | None, _: None, a_strides: Shape, b_strides: Shape, activation: Any = None
-) -> Call:
+def _matmul(a: Spec, b: Spec, bias: Spec | None, _: None, a_strides: Shape, b_strides: Shape, activation: Any) -> Call:
     tag = a.tag((*FLOATS, "i8", "u8") if bias is None and activation is None else FLOATS)
     b.expect_dtype_of(a)
     a.expect_rank(1, or_more=True)
@@ -74,11 +72,12 @@ def matmul(
     return run(_matmul, (a.strides, b.strides, activation), out, a, b, bias, None)
 
 
-@_op(Sample("m:m=16 k:k=2048 n:n=2048"), axes="*mk kn n")
+@_op(Sample("m:m=16 k:k=2048 n:n=2048"), axes="*mk kn n", wraps="matmul")
 def fused_linear(a: Operand, b: Operand, bias: Operand, *, out: Out = None) -> Array:
     """matmul(a, b) + bias, for b `[..., k, n]` and bias `[n]`, with no rounding to a narrow type in between."""
-    a, b = intake("a", a), intake("b", b)
-    return run(_matmul, (a.strides, b.strides), out, a, b, intake("bias", bias), None)
+    if bias is None:
+        raise FuelTypeError("bias is None, expected an array")
+    return matmul(a, b, bias=bias, out=out)
 
 
 def _layer_fields(x: Spec, shape: Shape, bias: Spec | None, activation: Any, residual: Spec | None = None) -> Fields:
@@ -113,7 +112,9 @@ def _dense(
         fields |= {"dtype": x.tag(QUANTIZED_INPUTS), "b_dtype": coding.kind.element, "b_scale": coding.scale}
     else:
         fields["b_dtype"] = w.companion_tag(x.tag())
-    fields |= {"b_packed": coding.packed, "b_ordinary": coding.ordinary, "rounds": coding.rounding} if coding else {}
+    fields |= (
+        {"b_packed": coding.packed, "b_no_specials": coding.no_specials, "rounding": coding.rounding} if coding else {}
+    )
     steps, in_place = readable_strides(w, strides)
     if in_place:
         fields["b"] = {"row": steps[1], "column": steps[0]}
@@ -233,7 +234,9 @@ def _grouped(x: Spec, w: Spec, _scales: Any, bias: Spec | None, ids: Spec, codin
         fields["weight_dtype"] = w.companion_tag(x.tag())
     if bias:
         bias.expect_shape((experts, n))
-    fields |= {"packed": coding.packed, "ordinary": coding.ordinary, "rounds": coding.rounding} if coding else {}
+    fields |= (
+        {"packed": coding.packed, "no_specials": coding.no_specials, "rounding": coding.rounding} if coding else {}
+    )
     fields |= {"experts": experts, "tokens": math.prod(ids.shape[:-1]), "slots": ids.shape[-1], "n": n, "k": k}
     fields["bias_dtype"] = bias.companion_tag(x.tag()) if bias else x.tag()
     return Call(routines.GROUPED_LINEAR, fields, (*ids.shape, n), x.dtype)
@@ -260,15 +263,16 @@ def grouped_linear(x: Operand, w: Weight, ids: Indices, bias: Operand | None = N
     *(_quantized_layer(format, "decode", 1) for format in QUANTIZABLE if FORMATS[format].activation_block),
     _quantized_layer("int16", "decode", 1),
     *(_quantized_layer(format, "prompt", 128) for format in ("q4_0", "q8_0", "q4_k", "int8", "int16")),
+    wraps="linear",
 )
 def qmatmul(x: Operand, w: Weight, *, out: Out = None) -> Array:
     """x @ w.T for a `QuantizedWeight`, packed or not. With a GGML format, int8 or int16, x is quantised first."""
     if not (isinstance(w, (PackedWeight, QuantizedWeight)) and w.format):
         raise FuelTypeError(f"w is a {type(w).__name__} that is not quantised, expected a QuantizedWeight")
-    return _apply(x, w, None, None, out)
+    return linear(x, w, out=out)
 
 
-@_quantized_op(_layer("", 1, 2048, 2048, weight="nf4", arrange=lambda x, w: [x, w.data, w.absmax]))
+@_quantized_op(_layer("", 1, 2048, 2048, weight="nf4", arrange=lambda x, w: [x, w.data, w.absmax]), wraps="linear")
 def nf4_matmul(x: Operand, packed: Operand, absmax: Operand, block_size: int = 64, *, out: Out = None) -> Array:
     """x @ w.T for NF4 codes `[n, k / 2]`, with even k in the low nibble, and f32 scales `[n, k / block_size]`."""
     packed, absmax = intake("packed", packed), intake("absmax", absmax)
@@ -280,4 +284,4 @@ def nf4_matmul(x: Operand, packed: Operand, absmax: Operand, block_size: int = 6
     coding.row_bytes()
     if scales.size != (expected := math.prod(coding.shape) // coding.block_size):
         raise FuelValueError(f"absmax holds {scales.size} scales, expected {expected} for nf4 of shape {coding.shape}")
-    return run(_PLANNERS[coding.format][0], (coding, None), out, x, packed, absmax, None)
+    return linear(x, QuantizedWeight._of_parts(coding, (packed, absmax)), out=out)

@@ -32,7 +32,7 @@ _OVERFLOWING_SCALE = _LARGEST_F32 / 127
 """This quotient is rounded up, so 127 times it is infinite."""
 
 
-@Planner("w absmax")
+@Planner("w scales")
 def _decode(*parts_and_options: Any) -> Call:
     *_, coding, shape = parts_and_options
     return Call(coding.kind.decode, coding.fields(), shape, np.dtype(np.float32))

@@ -73,6 +73,13 @@ class QuantizedWeight:
     def _of(cls, coding: Coding, data: Any, *extras: Any) -> Self:
         return cls.__new__(cls)._hold(coding, data, *extras)
 
+    @classmethod
+    def _of_parts(cls, coding: Coding, parts: tuple[Array, ...]) -> Self:
+        """Takes the parts unchecked and as they are, so they may be traced."""
+        weight = cls.__new__(cls)
+        weight._coding, weight._parts = coding, parts
+        return weight
+
     def _hold(self, coding: Coding, data: Any, *extras: Any) -> Self:
         self._coding, self._parts = coding, (_rows_of("data", _bytes_of(data), coding, coding.row_bytes(), "bytes"),)
         for name, extra in zip(coding.kind.extras, extras, strict=False):

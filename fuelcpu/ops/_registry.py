@@ -36,6 +36,8 @@ class OpDef:
     costly: bool = False
     """NumPy is too slow a reference for it at real sizes."""
     makes_weight: bool = False
+    wraps: str = ""
+    """The more general op that its body calls. A trace records that op, so the compiler never meets this one."""
     refuses: str = ""
     """The kinds of dtype, as NumPy has them, of which its operands may hold values that are errors."""
 
@@ -112,16 +114,16 @@ class OpDef:
 
     def public(self) -> Any:
         """The function that users call. It puts the op's name before each error's message."""
-        body = self.body
+        body, is_recorded = self.body, not self.wraps
 
         @functools.wraps(body)
         def function(*args: Any, **kwargs: Any) -> Any:
             try:
-                if tracers and (tracer := active_tracer()):
+                if tracers and is_recorded and (tracer := active_tracer()):
                     return tracer.apply(self, args, kwargs)
                 return body(*args, **kwargs)
             except FuelError as error:
-                blame(self.name, error)
+                blame(self.name, error, instead_of=self.wraps)
                 raise
 
         return function

@@ -4,8 +4,10 @@ from typing import Any, NamedTuple
 
 from fuelcpu._core import scalars
 from fuelcpu._core.errors import blaming
+from fuelcpu._core.native import lib
 
-PARTITIONS, REGISTERS, REGISTER_MARK = 128, 64, 0x80000000
+PARTITIONS: int = lib.FC_PARTITIONS
+REGISTERS, REGISTER_MARK = 64, 0x80000000
 
 
 class Memory(NamedTuple):

@@ -32,7 +32,7 @@ class GraphReport:
     """ "inference", "forward" or "backward". A packed layer that ran outside any graph is a "layer"."""
     graph_break: str
     """Why Dynamo ended it early, if it did."""
-    steps: list[dict[str, Any]]
+    steps: list[Mapping[str, Any]]
     """In order. Each has `op`, `call`, `fused`, `seconds`, `flops`, `bytes`, and `why` if PyTorch ran it."""
 
 

@@ -213,7 +213,7 @@ static void merge_heads(const void *context, int64_t begin, int64_t end, void *s
 // How many tiles of each head's rows keep the threads busy. Each tile reads, and may code, all the keys again.
 static int64_t tiles_for_threads(const fc_attention_params *p, int64_t rows) {
     const int64_t threads = fc_get_num_threads(), heads = p->batch * p->kv_heads;
-    const int64_t most = threads > 1 ? ceil_div(4 * threads, heads) : 1, rows_for_keys = p->rounds ? 10 : 4;
+    const int64_t most = threads > 1 ? ceil_div(4 * threads, heads) : 1, rows_for_keys = p->rounding ? 10 : 4;
     if (p->window_right >= 0 || p->ragged) return most; // The tiles differ in cost, so many are needed.
     int64_t best = 1, least = INT64_MAX;
     for (int64_t tiles = ceil_div(rows, QUERY_TILE), last = tiles + most; tiles <= last; tiles++) {

@@ -242,7 +242,7 @@ void stage_query(const attention *call, const void *row, real scale, real *to);
 // These keys of `cache` as dense rows of the working type: where they lie if they are so already, or else in `tile`.
 const real *stage_cache(const kv_head *h, const kv_cache *cache, range keys, real *tile);
 
-// Keys as rows of bf16 words for the dot instruction, word_row() apart. It says whether they are ordinary.
+// Keys as rows of bf16 words for the dot instruction, word_row() apart. It says whether they are free of specials.
 bool pair_keys(const kv_head *h, range keys, real *words);
 FC_INLINE int64_t word_row(int64_t head_dim) { return round_up(head_dim / 2 + 1, LANES); } // with room for a scale
 

@@ -43,12 +43,12 @@ void open_band(band *b, const kv_head *h, range rows, bool scales_after, real *d
 void pair_queries(band *b, bool rounds, real *dense, real *rows) {
     const attention *call = b->h->call;
     const int64_t d = call->p->head_dim;
-    bool ordinary = HAS_BF16_DOT;
-    for (int64_t row = 0; ordinary && !rounds && row < b->rows; row++)
-        ordinary = are_ordinary(FC_BF16, query_row(call->p, call->q, b->queries[row].index), d);
+    bool no_specials = HAS_BF16_DOT;
+    for (int64_t row = 0; no_specials && !rounds && row < b->rows; row++)
+        no_specials = has_no_specials(FC_BF16, query_row(call->p, call->q, b->queries[row].index), d);
     if (!rounds) narrow(FC_BF16, dense, dense, b->columns * d);
     memset(rows, 0, (size_t)(PANEL * word_row(d)) * REAL_BYTES);
-    if (!ordinary ||
+    if (!no_specials ||
         !pair_rows(rows, word_row(d), (matrix){dense, rounds ? FC_F32 : FC_BF16, false, d, 1}, b->columns, d))
         b->words = NULL;
     if (!b->words) return;

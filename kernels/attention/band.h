@@ -43,8 +43,8 @@ typedef struct {
 // Fills all but the two addresses, and leaves the queries in `dense`, as [columns][head_dim], too.
 void open_band(band *b, const kv_head *h, range rows, bool scales_after, real *dense);
 
-// Fills `words` for a band of one panel, or drops them if its queries are not ordinary. `dense` is as open_band left
-// it, and `rows` is room for as many keys.
+// Fills `words` for a band of one panel, or drops them if its queries are not free of specials. `dense` is as open_band
+// left it, and `rows` is room for as many keys.
 void pair_queries(band *b, bool rounds, real *dense, real *rows);
 
 // Between [columns][head_dim] and panels of [head_dim][PANEL]. Results, on the way back, are as wide as values.

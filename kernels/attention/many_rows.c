@@ -109,10 +109,10 @@ int64_t bands_scratch(int64_t width) {
 // The call's rounding, or a finer one, where that is faster.
 static fc_rounding rounding_for(const kv_head *h) {
     const fc_attention_params *p = h->call->p;
-    if (!p->rounds || h->call->shrinks || p->head_dim % 2) return FC_EXACT;
+    if (!p->rounding || h->call->shrinks || p->head_dim % 2) return FC_EXACT;
     // A band of under half a panel would waste what the dot gains.
     if (h->rows <= PANEL / 2) return FC_EXACT;
-    if (p->rounds == FC_TO_BF16 && (p->kv_dtype == FC_F32 || p->kv_dtype == FC_BF16) && rounding_pays())
+    if (p->rounding == FC_TO_BF16 && (p->kv_dtype == FC_F32 || p->kv_dtype == FC_BF16) && rounding_pays())
         return FC_TO_BF16;
     return INT16_PAYS && h->rows >= FEWEST_INT16_ROWS && p->head_dim <= FC_INT16_BLOCK ? FC_TO_INT16 : FC_EXACT;
 }

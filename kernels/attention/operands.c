@@ -36,14 +36,14 @@ const real *stage_cache(const kv_head *h, const kv_cache *cache, range keys, rea
 
 bool pair_keys(const kv_head *h, range keys, real *words) {
     const int64_t d = h->call->p->head_dim;
-    bool ordinary = HAS_BF16_DOT;
-    for (int64_t key = keys.begin; ordinary && key < keys.end;) {
+    bool no_specials = HAS_BF16_DOT;
+    for (int64_t key = keys.begin; no_specials && key < keys.end;) {
         const key_run run = run_from(h, &h->call->k, key, keys.end);
-        ordinary = pair_rows(words + (key - keys.begin) * word_row(d), word_row(d),
-                             (matrix){run.first, h->call->p->kv_dtype, false, run.stride, 1}, run.count, d);
+        no_specials = pair_rows(words + (key - keys.begin) * word_row(d), word_row(d),
+                                (matrix){run.first, h->call->p->kv_dtype, false, run.stride, 1}, run.count, d);
         key += run.count;
     }
-    return ordinary;
+    return no_specials;
 }
 
 FC_INLINE void pair_values_of(fc_dtype dtype, const kv_head *h, range keys, real *words) {

@@ -81,7 +81,7 @@ static void stage_pixels(real *to, int64_t stride, matrix x, int64_t pixels, int
 static bool stage_channels_last(const windows *w, const box *b, run down, run across, const void *corner,
                                 int64_t channels, bool as_words, real *to) {
     const int64_t pixel = b->axes[WIDTH].place, pixels = across.end - across.begin;
-    bool ordinary = true;
+    bool no_specials = true;
     for (int64_t row = 0; row < down.length; row++, to += b->axes[HEIGHT].place) {
         if (row < down.begin || row >= down.end || !pixels) {
             clear(to, across.length * pixel);
@@ -91,18 +91,18 @@ static bool stage_channels_last(const windows *w, const box *b, run down, run ac
                           w->x.dtype, false, across.step * w->x.step[WIDTH], w->x.channel};
         clear(to, across.begin * pixel);
         if (HAS_BF16_DOT && as_words)
-            ordinary &= pair_rows(to + across.begin * pixel, pixel, x, pixels, channels);
+            no_specials &= pair_rows(to + across.begin * pixel, pixel, x, pixels, channels);
         else
             stage_pixels(to + across.begin * pixel, pixel, x, pixels, channels);
         clear(to + across.end * pixel, (across.length - across.end) * pixel);
     }
-    return ordinary;
+    return no_specials;
 }
 
 bool stage_box(const windows *w, const box *b, const patch *p, int64_t channel, int64_t channels, bool as_words,
                real *to) {
     const box_axis *y = &b->axes[HEIGHT], *x = &b->axes[WIDTH];
-    bool ordinary = true;
+    bool no_specials = true;
     if (b->channel != 1 && touches_padding(w, p)) memset(to, 0, (size_t)b->items * REAL_BYTES);
     for (int64_t image = 0; image < p->images; image++) {
         for (int64_t index = 0; index < y->runs * x->runs; index++) {
@@ -112,7 +112,7 @@ bool stage_box(const windows *w, const box *b, const patch *p, int64_t channel, 
             const void *corner = reads ? pixel_at(&w->x, p->image + image, channel, down.source, across.source) : NULL;
             real *first = to + image * b->image + row * y->tap + column * x->tap;
             if (b->channel == 1)
-                ordinary &= stage_channels_last(w, b, down, across, corner, channels, as_words, first);
+                no_specials &= stage_channels_last(w, b, down, across, corner, channels, as_words, first);
             else if (reads)
                 copy_block(&(block_copy){first + down.begin * y->place + across.begin, corner, channels,
                                          down.end - down.begin, across.end - across.begin, b->channel, y->place,
@@ -120,7 +120,7 @@ bool stage_box(const windows *w, const box *b, const patch *p, int64_t channel, 
                            w->x.dtype, 1);
         }
     }
-    return ordinary;
+    return no_specials;
 }
 
 FC_INLINE void store_pixels(fc_dtype dtype, char *to, int64_t step, const real *from, int64_t stride, int64_t pixels,

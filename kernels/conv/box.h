@@ -27,7 +27,7 @@ box lay_out_box(const windows *w, int64_t channels, int64_t pixel_items);
 // Where the window of each of a patch's pixels starts.
 void list_starts(const box *b, const patch *p, int64_t *starts);
 
-// With `as_words`, it stages bf16 channels in pairs, and says whether they are ordinary, as pairs.h means it.
+// With `as_words`, it stages bf16 channels in pairs, and says whether they are free of specials, as pairs.h means it.
 bool stage_box(const windows *w, const box *b, const patch *p, int64_t channel, int64_t channels, bool as_words,
                real *to);
 

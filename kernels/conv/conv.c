@@ -61,7 +61,7 @@ void join_rows(convolution *conv) {
 fc_status convolve_directly(convolution conv, int64_t tile_rows) {
     join_rows(&conv);
     if (suits_panels(&conv))
-        return suits_pointwise(&conv) && !tile_rows && !conv.rounds && !conv.in_int16
+        return suits_pointwise(&conv) && !tile_rows && !conv.in_bf16 && !conv.in_int16
                    ? convolve_pointwise(&conv)
                    : convolve_by_panels(&conv, tile_rows);
     if (!suits_depthwise(&conv) || tile_rows) return convolve_by_taps(conv, tile_rows);
@@ -97,11 +97,11 @@ fc_status FC_NAME(conv)(const fc_frame *frame) {
     convolution conv = ordinary_convolution(p, operand(frame, X), operand(frame, WEIGHT), operand(frame, OUT));
     const real *transformed = operand(frame, TRANSFORMED);
     conv.panels = p->transposed ? NULL : operand(frame, PANELS);
-    conv.ordinary = p->ordinary;
+    conv.no_specials = p->no_specials;
     const bool may_round = conv.panels && !p->tile_rows && fills_panels(&conv);
-    conv.rounds = may_round && p->rounds == FC_TO_BF16 && rounding_pays();
-    conv.in_int16 = may_round && p->rounds == FC_TO_INT16 && !FC_WIDE;
-    if (p->rounds && !conv.rounds && !conv.in_int16) conv.panels = transformed = NULL;
+    conv.in_bf16 = may_round && p->rounding == FC_TO_BF16 && rounding_pays();
+    conv.in_int16 = may_round && p->rounding == FC_TO_INT16 && !FC_WIDE;
+    if (p->rounding && !conv.in_bf16 && !conv.in_int16) conv.panels = transformed = NULL;
     real *bias = NULL;
     if (operand(frame, BIAS)) {
         if (p->dtype != REAL_DTYPE && !(bias = malloc((size_t)p->out_shape[1] * REAL_BYTES))) return FC_NO_MEMORY;

@@ -1,5 +1,6 @@
 // One convolution that gathers: a whole ordinary one, or one phase of a transposed one.
 #pragma once
+#include "kernels/weight_layout.h"
 #include <stdatomic.h>
 #include <stdlib.h>
 
@@ -21,8 +22,8 @@ typedef struct {
     images weight;                   // with filters for images
     int64_t group_stride;            // of the weight
     const void *panels;              // if given, the filters packed as a matrix, in the order of their steps
-    bool ordinary;                   // as in fc_conv_params
-    bool rounds, in_int16;           // the panels and x are rounded to bf16, or are coded in int16
+    bool no_specials;                // as in fc_conv_params
+    bool in_bf16, in_int16;          // the panels and x are rounded to bf16, or are coded in int16
     const real *bias;
     fc_activation activation;
 } convolution;
@@ -96,9 +97,8 @@ typedef struct {
     bool in_pairs;     // two channels take each tap together, as the bf16 dot instruction does
 } step_order;
 
-// `PackedWeight` follows the same rule.
 FC_INLINE bool pairs_channels(const convolution *conv) {
-    return (conv->weight.dtype == FC_BF16 || conv->rounds) && conv->inputs % 2 == 0 && conv->inputs >= 16;
+    return (conv->weight.dtype == FC_BF16 || conv->in_bf16) && can_pair_channels(conv->inputs);
 }
 
 // `strides` are those of a channel, a row of taps and a tap. With none, the input is staged as windows.h has it.

@@ -2,7 +2,7 @@
 #include "kernels/conv/conv.h"
 #include "kernels/convert.h"
 
-enum { LONGEST_RUN = 288, PARTITIONS = 128 };
+enum { LONGEST_RUN = 288 };
 
 int64_t steps_bytes(const convolution *conv) { return 3 * round_up(8 * (step_count(conv) + 1), CACHE_LINE); }
 
@@ -21,11 +21,11 @@ steps list_steps(const convolution *conv, step_order order, const int64_t stride
     int64_t **lists[] = {&s.offsets, &s.weight_offsets, &s.run_ends};
     for (int at = 0; at < 3; at++) *lists[at] = carve(memory, 8 * (count + 1));
     if (order.tile_rows && count) {
-        for (int64_t first = 0; first < conv->inputs; first += PARTITIONS) {
+        for (int64_t first = 0; first < conv->inputs; first += FC_PARTITIONS) {
             for (int64_t top = 0; top < height; top += order.tile_rows) {
                 for (int64_t column = 0; column < width; column++) {
                     for (int64_t row = top; row < min_i64(top + order.tile_rows, height); row++)
-                        for (int64_t channel = first; channel < min_i64(first + PARTITIONS, conv->inputs); channel++)
+                        for (int64_t channel = first; channel < min_i64(first + FC_PARTITIONS, conv->inputs); channel++)
                             add_tap(&s, conv, strides, channel, row, column);
                     s.run_ends[s.runs++] = s.count;
                 }

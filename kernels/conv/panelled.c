@@ -20,7 +20,7 @@ typedef struct {
     convolution conv;
     steps steps;
     box box;
-    bool in_place, dots, ordinary;
+    bool in_place, dots, no_specials;
     gathering gathers;
     matrix filters;
     int64_t group_stride; // of the filters
@@ -111,13 +111,13 @@ static void convolve_patches(const void *context, int64_t begin, int64_t end, vo
         g.starts = starts, g.reals = staged;
         list_starts(&job->box, &p, starts);
         block work = {.a.dtype = w->x.dtype, .rows = pixels_of(&p), .k = job->steps.count, .staging = scratch};
-        work.gathers = &g, work.ordinary = job->ordinary;
+        work.gathers = &g, work.no_specials = job->no_specials;
         if (job->dots && stage_box(w, &job->box, &p, group * conv->inputs, conv->inputs, true, staged + job->box.items))
             g.words = staged + job->box.items;
-        work.rounds = g.words && (conv->rounds || job->ordinary);
+        work.in_bf16 = g.words && (conv->in_bf16 || job->no_specials);
         if (job->in_place)
             g.reals = tap_at(w, p.image, group * conv->inputs, p.first[HEIGHT], p.first[WIDTH], 0, 0);
-        else if (!work.rounds)
+        else if (!work.in_bf16)
             stage_box(w, &job->box, &p, group * conv->inputs, conv->inputs, false, staged);
         if (conv->in_int16) code_box(job, &p, staged);
 
@@ -184,7 +184,7 @@ static void list_gathering(plan *job, int64_t tile_rows, char **memory) {
 
 static fc_status convolve_part(const convolution *conv, int64_t tile_rows, const void *panels) {
     plan job = {*conv, .dots = HAS_BF16_DOT && pairs_channels(conv) && !tile_rows && has_bf16_dot()};
-    job.ordinary = panels && conv->ordinary;
+    job.no_specials = panels && conv->no_specials;
     const int64_t pixel_bytes = conv->inputs * spread_of(&conv->w) * REAL_BYTES;
     job.parts =
         cut_for_panels(conv, &job.conv.w, clamp_i64(BOX_BYTES / pixel_bytes, FEWEST_PIXELS, MOST_PIXELS - LANES));

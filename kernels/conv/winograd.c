@@ -8,7 +8,7 @@
 #include "kernels/matmul/int16.h"
 #include "kernels/matmul/pairs.h"
 
-enum { FEWEST_CHANNELS = 16, FEWEST_TILES = 16, MOST_TILES = 56 };
+enum { FEWEST_TILES = 16, MOST_TILES = 56 };
 
 typedef struct {
     const convolution *conv;
@@ -42,7 +42,7 @@ static transformed place_points(const plan *job, int64_t channels, char *memory,
 // With no memory, it only measures.
 static workspace lay_out_workspace(const plan *job, char *memory) {
     workspace w = {0};
-    w.inputs = place_points(job, job->conv->inputs >> job->conv->rounds, memory, &w.bytes);
+    w.inputs = place_points(job, job->conv->inputs >> job->conv->in_bf16, memory, &w.bytes);
     w.sums = place_points(job, job->width, memory, &w.bytes);
     w.staged = w.pixels =
         place(memory, &w.bytes, max_i64(job->box.items, 4 * job->most_tiles * job->width) * REAL_BYTES);
@@ -54,7 +54,7 @@ bool suits_winograd(const convolution *conv) {
     int64_t tiles = 1;
     for (const window_axis *a = conv->w.axes; a < conv->w.axes + 2; a++)
         tiles *= a->taps == 3 && a->stride == 1 && a->dilation == 1 && a->count >= 4 ? (a->count + 1) / 2 : 0;
-    return conv->inputs >= FEWEST_CHANNELS && conv->outputs >= FEWEST_CHANNELS && tiles >= FEWEST_TILES;
+    return min_i64(conv->inputs, conv->outputs) >= FC_LEAST_WINOGRAD_CHANNELS && tiles >= FEWEST_TILES;
 }
 
 FC_INLINE void transform_tile(bool rounds, const real *from, int64_t down, int64_t across, real *to, int64_t point) {
@@ -108,7 +108,7 @@ FC_INLINE void transform_inputs_as(bool rounds, const plan *job, const workspace
 }
 
 FC_NOINLINE void transform_inputs(const plan *job, const workspace *w, const patch *p, int64_t group) {
-    if (CAN_ROUND && job->conv->rounds)
+    if (CAN_ROUND && job->conv->in_bf16)
         transform_inputs_as(true, job, w, p, group);
     else
         transform_inputs_as(false, job, w, p, group);
@@ -121,7 +121,7 @@ FC_NOINLINE void transform_inputs(const plan *job, const workspace *w, const pat
 
 static void multiply_points(const plan *job, const workspace *w, int64_t tiles, const real *filters, int64_t columns) {
     const int64_t inputs = depth_of(job->conv), stride = panel_items(job->conv);
-    panel_product p = {job->conv->rounds ? BF16_WORDS : REAL_STEPS, .rows = tiles, .a_row = w->inputs.tile,
+    panel_product p = {job->conv->in_bf16 ? BF16_WORDS : REAL_STEPS, .rows = tiles, .a_row = w->inputs.tile,
                        .c_row = w->sums.tile};
     for (int point = 0; point < POINTS; point++, filters += inputs * PANEL) {
         for (int64_t column = 0; column < columns; column += PANEL) {

@@ -11,7 +11,7 @@ enum { POINTS = 16 };
 
 // Of each point's product. Rounded channels go in pairs.
 FC_INLINE int64_t depth_of(const convolution *conv) {
-    return conv->in_int16 ? int16_words(conv->inputs, FC_INT16_FILTER_BLOCK) : conv->inputs >> conv->rounds;
+    return conv->in_int16 ? int16_words(conv->inputs, FC_INT16_FILTER_BLOCK) : conv->inputs >> conv->in_bf16;
 }
 
 // A panel of transformed filters is [point][input channel][PANEL].

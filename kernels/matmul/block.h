@@ -28,7 +28,7 @@ typedef struct {
     const int64_t *starts, *offsets;
     const int64_t *run_ends; // if given, the sum that starts at step p ends here, and not DEPTH_BLOCK steps on
     int64_t slab_depth;      // the steps whose elements fit the cache together
-    // If given, the same as words of ordinary bf16, of which word p / 2 holds steps p and p + 1.
+    // If given, the same as words of bf16 without specials, of which word p / 2 holds steps p and p + 1.
     const real *words;
     const int64_t *word_offsets;
 } gathering;
@@ -52,8 +52,8 @@ struct block {
     void *out;
     int64_t out_row;
     // For compute_by_panels.
-    bool ordinary; // b is packed, and known to be so as pairs.h means it
-    bool rounds;   // it takes the bf16 dot whatever b's values, and rounds an f32 a for that
+    bool no_specials; // b is packed, and known to be so as pairs.h means it
+    bool in_bf16;     // it takes the bf16 dot whatever b's values, and rounds an f32 a for that
     const gathering *gathers;
     decoder *decode;
 };

@@ -77,15 +77,15 @@ static void stream_packed(const block *work, slab *s, piece part, step_kind kind
 static void multiply_packed(const block *work, slab *s, piece part, piece next) {
     const matrix b = corner(work->b, part.step, part.column);
     const bool dots = s->words && part.depth % 2 == 0 &&
-                      (work->ordinary || work->rounds ||
-                       (work->rows > STREAMED_ROWS && are_ordinary(FC_BF16, b.data, part.depth * PANEL)));
-    if (work->rows <= STREAMED_ROWS && !work->gathers && (b.dtype != FC_F8E4M3 || work->ordinary)) {
+                      (work->no_specials || work->in_bf16 ||
+                       (work->rows > STREAMED_ROWS && has_no_specials(FC_BF16, b.data, part.depth * PANEL)));
+    if (work->rows <= STREAMED_ROWS && !work->gathers && (b.dtype != FC_F8E4M3 || work->no_specials)) {
         stream_packed(work, s, part, dots ? BF16_WORDS : widened_kind(b.dtype));
         return;
     }
     panel_product p = product_of(work, s, part, dots ? BF16_WORDS : REAL_STEPS);
     p.b = dots || b.dtype == REAL_DTYPE ? b.data : staged_b(work);
-    if (p.b != b.data) widen_panel(staged_b(work), b, part.depth, work->ordinary);
+    if (p.b != b.data) widen_panel(staged_b(work), b, part.depth, work->no_specials);
     // After the last piece, the next block's first follows.
     const void *from = next.depth ? corner(work->b, next.step, next.column).data : corner(b, part.depth, 0).data;
     p.fetch = fetch_evenly(
@@ -112,7 +112,7 @@ static void multiply_unpacked(const block *work, slab *s, piece part, piece next
     bool dots = HAS_BF16_DOT && s->words && part.depth % 2 == 0;
     for (int64_t at = 0; HAS_BF16_DOT && dots && at < part.columns; at += PANEL) {
         pair_steps(panels + at / PANEL * stride, corner(b, 0, at), part.depth, min_i64(PANEL, part.columns - at));
-        dots = are_ordinary(FC_BF16, panels + at / PANEL * stride, part.depth * PANEL);
+        dots = has_no_specials(FC_BF16, panels + at / PANEL * stride, part.depth * PANEL);
     }
     if (work->decode)
         work->decode(work, panels, part.step, part.depth, part.column, part.columns);
@@ -148,12 +148,12 @@ static void finish_columns(const block *work, int64_t begin, int64_t end) {
 
 static int64_t piece_width(const block *work) {
     if (!work->b.packed) return work->decode || work->b.column == 1 ? STAGED_COLUMNS : PANEL;
-    return work->gathers || (work->b.dtype == FC_F8E4M3 && !work->ordinary) ? PANEL : streamed_columns(work->rows);
+    return work->gathers || (work->b.dtype == FC_F8E4M3 && !work->no_specials) ? PANEL : streamed_columns(work->rows);
 }
 
 void compute_by_panels(const block *work) {
-    const bool dots = work->rounds || (HAS_BF16_DOT && work->a.dtype == FC_BF16 && work->b.dtype == FC_BF16 &&
-                                       !work->decode && work->rows > 2 && has_bf16_dot());
+    const bool dots = work->in_bf16 || (HAS_BF16_DOT && work->a.dtype == FC_BF16 && work->b.dtype == FC_BF16 &&
+                                        !work->decode && work->rows > 2 && has_bf16_dot());
     const int64_t width = piece_width(work),
                   deepest = work->gathers ? work->gathers->slab_depth : slab_depth(work->rows);
     for (int64_t first = 0, done = 0, finished = 0; first < work->k; first += deepest) {

@@ -42,7 +42,8 @@ static fc_status multiply_rows(const fc_frame *frame, int64_t expert, void *x, v
     const fc_buffer pairs[] = {input, weight, bias, {0}, result};
     if (p->product == FC_BY_INT16_MATMUL) return FC_NAME(int16_matmul)(&(fc_frame){pairs, 5, &coded, frame->error});
     if (p->product == FC_BY_QMATMUL) return FC_NAME(qmatmul)(&(fc_frame){blocks, 4, &coded, frame->error});
-    if (p->product == FC_BY_NF4_MATMUL) return FC_NAME(nf4_matmul)(&(fc_frame){scaled, 5, &coded, frame->error});
+    if (p->product == FC_BY_BLOCKWISE_MATMUL)
+        return FC_NAME(blockwise_matmul)(&(fc_frame){scaled, 5, &coded, frame->error});
     if (p->product == FC_BY_INT8_MATMUL) return FC_NAME(int8_matmul)(&(fc_frame){bytes, 7, &coded, frame->error});
 #endif
     const fc_buffer plain[] = {input, weight, bias, {0}, result};
@@ -50,14 +51,14 @@ static fc_status multiply_rows(const fc_frame *frame, int64_t expert, void *x, v
                                     p->weight_dtype,
                                     p->bias_dtype,
                                     .b_packed = p->packed,
-                                    .b_ordinary = p->ordinary,
+                                    .b_no_specials = p->no_specials,
                                     .m = rows,
                                     .n = p->n,
                                     .k = p->k,
                                     .a = {p->k, 1},
                                     .b = {1, p->k},
                                     .b_scale = p->scale,
-                                    .rounds = p->rounds};
+                                    .rounding = p->rounding};
     return FC_NAME(matmul)(&(fc_frame){plain, 5, &dense, frame->error});
 }
 

@@ -22,7 +22,7 @@ enum {
 typedef struct {
     products all;
     block_method *method;
-    bool ordinary, rounds, by_rows;
+    bool no_specials, in_bf16, by_rows;
     int64_t block_rows, block_columns, row_blocks, column_blocks, column_unit;
     int64_t sums_row, sums_items;
     // For a deep product: the block in hand, and its pieces' sums.
@@ -50,8 +50,8 @@ static block block_at(const plan *job, int64_t item, real *bias) {
                   .scale = (real)p->b_scale,
                   .activation = p->activation,
                   .out_row = p->n,
-                  .ordinary = job->ordinary,
-                  .rounds = job->rounds};
+                  .no_specials = job->no_specials,
+                  .in_bf16 = job->in_bf16};
     work.a.data = element_at(p->dtype, work.a.data, at.offset[A]);
     work.b.data = element_at(p->b_dtype, work.b.data, at.offset[B]);
     work.out = element_at(p->dtype, operand(job->all.frame, OUT), (batch * job->all.m + row) * p->n + column);
@@ -161,7 +161,7 @@ static fc_status pack_if_reused(plan *job, int64_t n, int64_t k) {
     if (job->method != compute_by_panels || b->packed || k > DEEP || bytes > MOST_PACKED_BYTES) return FC_OK;
     if (job->all.batch.rank > 0 || job->all.m <= MOST_STAGING_SLABS * SLAB_ROWS) return FC_OK;
     void *panels = fc_scratch(SCRATCH_SHARED, bytes);
-    const fc_status status = panels ? pack_matrix(panels, *b, k, n, &job->ordinary) : FC_NO_MEMORY;
+    const fc_status status = panels ? pack_matrix(panels, *b, k, n, &job->no_specials) : FC_NO_MEMORY;
     *b = packed_matrix(panels, b->dtype, k);
     return status;
 }
@@ -195,9 +195,9 @@ fc_status FC_NAME(matmul)(const fc_frame *frame) {
     plan job;
     job.all.frame = frame;
     job.all.m = p->m;
-    job.ordinary = p->b_ordinary;
-    job.rounds =
-        p->rounds && p->dtype == FC_F32 && p->a.column == 1 && p->b_packed && p->b_dtype == FC_BF16 && rounding_pays();
+    job.no_specials = p->b_no_specials;
+    job.in_bf16 = p->rounding && p->dtype == FC_F32 && p->a.column == 1 && p->b_packed && p->b_dtype == FC_BF16 &&
+                  rounding_pays();
     job.all.a = (matrix){operand(frame, A), p->dtype, false, p->a.row, p->a.column};
     job.all.b = p->b_packed ? packed_matrix(operand(frame, B), p->b_dtype, p->k)
                             : (matrix){operand(frame, B), p->b_dtype, false, p->b.row, p->b.column};

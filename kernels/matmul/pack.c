@@ -5,7 +5,7 @@
 #include "kernels/matmul/pairs.h"
 #include "kernels/move/strided_copy.h"
 
-enum { FROM_SLOT, TO_SLOT, ORDINARY_SLOT };
+enum { FROM_SLOT, TO_SLOT, NO_SPECIALS_SLOT };
 
 // Of a b that is dense along its rows, neighbouring panels are packed together, so that each page is read in long runs.
 enum { ROW_MAJOR_BYTES = 1024, ROW_MAJOR_STEPS = 32 };
@@ -41,13 +41,14 @@ static void pack_columns(const void *context, int64_t begin, int64_t end, void *
                 const matrix from = corner(job->b, step, column);
                 char *to = job->panels + (column * job->depth + step * PANEL) * size;
                 pack_piece(to, from, depth, live);
-                if (is_paired(dtype) && !are_ordinary(dtype, to, depth * PANEL) && !*job->unusual) *job->unusual = true;
+                if (is_paired(dtype) && !has_no_specials(dtype, to, depth * PANEL) && !*job->unusual)
+                    *job->unusual = true;
             }
         }
     }
 }
 
-fc_status pack_matrix(void *panels, matrix b, int64_t depth, int64_t columns, bool *ordinary) {
+fc_status pack_matrix(void *panels, matrix b, int64_t depth, int64_t columns, bool *no_specials) {
     const int64_t size = dtype_size(b.dtype);
     const int64_t width =
         b.column == 1 ? shared_part(max_i64(columns, 1), ROW_MAJOR_BYTES / size, PANEL, fc_get_num_threads()) : PANEL;
@@ -55,7 +56,7 @@ fc_status pack_matrix(void *panels, matrix b, int64_t depth, int64_t columns, bo
     const fc_status status =
         fc_parallel(pack_columns, &(plan){panels, b, depth, columns, width, &unusual},
                     depth ? ceil_div(columns, width) : 0, traffic_cycles(4 * width * depth * size), 0);
-    *ordinary = !unusual;
+    *no_specials = !unusual;
     return status;
 }
 
@@ -77,10 +78,10 @@ static void unpack_panels(const void *frame, int64_t begin, int64_t end, void *s
 fc_status FC_NAME(pack)(const fc_frame *frame) {
     const fc_pack_params *p = frame->params;
     const matrix weight = {operand(frame, FROM_SLOT), p->dtype, false, p->column, p->row};
-    bool ordinary = false;
+    bool no_specials = false;
     const fc_status status = p->unpack ? fc_parallel(unpack_panels, frame, p->k ? ceil_div(p->n, PANEL) : 0,
                                                      traffic_cycles(4 * PANEL * p->k * dtype_size(p->dtype)), 0)
-                                       : pack_matrix(operand(frame, TO_SLOT), weight, p->k, p->n, &ordinary);
-    if (frame->count > ORDINARY_SLOT) *(uint8_t *)operand(frame, ORDINARY_SLOT) = ordinary;
+                                       : pack_matrix(operand(frame, TO_SLOT), weight, p->k, p->n, &no_specials);
+    if (frame->count > NO_SPECIALS_SLOT) *(uint8_t *)operand(frame, NO_SPECIALS_SLOT) = no_specials;
     return status;
 }

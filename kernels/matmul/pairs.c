@@ -97,7 +97,7 @@ bool pair_rows(real *to, int64_t stride, matrix a, int64_t rows, int64_t depth) 
     return !any_set(unusual != 0);
 }
 
-FC_INLINE bool are_ordinary_as(fc_dtype dtype, const char *codes, int64_t bytes) {
+FC_INLINE bool has_no_specials_as(fc_dtype dtype, const char *codes, int64_t bytes) {
     vi32 unusual = {0};
     int64_t at = 0;
     UNROLL_BY_4
@@ -106,8 +106,9 @@ FC_INLINE bool are_ordinary_as(fc_dtype dtype, const char *codes, int64_t bytes)
     return !any_set(unusual != 0);
 }
 
-bool are_ordinary(fc_dtype dtype, const void *codes, int64_t count) {
-    return dtype == FC_BF16 ? are_ordinary_as(FC_BF16, codes, 2 * count) : are_ordinary_as(FC_F8E4M3, codes, count);
+bool has_no_specials(fc_dtype dtype, const void *codes, int64_t count) {
+    return dtype == FC_BF16 ? has_no_specials_as(FC_BF16, codes, 2 * count)
+                            : has_no_specials_as(FC_F8E4M3, codes, count);
 }
 
 // The instruction is documented as two FMAs in a row, which is the order of every other path. Since a row's bits

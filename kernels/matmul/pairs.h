@@ -1,7 +1,7 @@
 // Panels of bf16 or fp8 that hold their steps in pairs, as steps.h describes.
 //
-// Values are `ordinary` if the fast paths take them exactly: an fp8 that is not NaN, and a bf16 that is 0 or above
-// 2^-50. The dot instruction flushes subnormals, which sums of products of such numbers never come near.
+// A special is a value that the fast paths cannot take exactly: an fp8 NaN, or a bf16 below 2^-50 that is not 0.
+// The dot instruction flushes subnormals, which sums of products of such numbers never come near.
 #pragma once
 #include "kernels/matmul/panels.h"
 #include "kernels/matmul/steps.h"
@@ -13,7 +13,7 @@ FC_INLINE vi32 unusual_codes(fc_dtype dtype, vu8 codes) {
 #define pair_steps FC_PASTE(fc_pair_steps, FC_ISA, f32)
 #define unpair_steps FC_PASTE(fc_unpair_steps, FC_ISA, f32)
 #define pair_rows FC_PASTE(fc_pair_rows, FC_ISA, f32)
-#define are_ordinary FC_PASTE(fc_are_ordinary, FC_ISA, f32)
+#define has_no_specials FC_PASTE(fc_has_no_specials, FC_ISA, f32)
 #define has_bf16_dot FC_PASTE(fc_has_bf16_dot, FC_ISA, f32)
 
 // One panel, from up to DEPTH_BLOCK steps and up to PANEL columns of a b that is not packed. Other columns are zeros.
@@ -22,11 +22,12 @@ void pair_steps(void *panel, matrix b, int64_t depth, int64_t columns);
 // The reverse, to [depth][PANEL] in the same type.
 void unpair_steps(fc_dtype dtype, void *to, const void *panel, int64_t depth);
 
-// Rows of bf16 as rows of words, `stride` words apart, each with room for whole vectors. It says if they are ordinary.
-// Where rounding pays it also takes f32, which counts as ordinary, and needs room for itself unless its rows are dense.
+// Rows of bf16 as rows of words, `stride` words apart, each with room for whole vectors. It says if they are free of
+// specials. Where rounding pays it also takes f32, which counts as free of specials, and needs room for itself unless
+// its rows are dense.
 bool pair_rows(real *to, int64_t stride, matrix a, int64_t rows, int64_t depth);
 
-bool are_ordinary(fc_dtype dtype, const void *codes, int64_t count);
+bool has_no_specials(fc_dtype dtype, const void *codes, int64_t count);
 
 // Whether the instruction is there, and gives the bits of FMAs.
 bool has_bf16_dot(void);

@@ -85,12 +85,12 @@ FC_INLINE void widen_pairs(step_kind kind, real *to, const char *from, int64_t d
     for (int v = 0; depth && v < PANEL_VECTORS; v++) store(to + v * LANES, load_lone_step(kind, from, v));
 }
 
-void widen_panel(real *panel, matrix b, int64_t depth, bool ordinary) {
+void widen_panel(real *panel, matrix b, int64_t depth, bool no_specials) {
     if (!is_paired(b.dtype)) {
         widen(b.dtype, panel, b.data, depth * PANEL);
     } else if (b.dtype == FC_BF16) {
         widen_pairs(BF16_STEPS, panel, b.data, depth);
-    } else if (ordinary) {
+    } else if (no_specials) {
         widen_pairs(F8_STEPS, panel, b.data, depth);
     } else {
         _Alignas(CACHE_LINE) uint8_t plain[DEPTH_BLOCK * PANEL];

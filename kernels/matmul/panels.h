@@ -31,8 +31,8 @@ FC_INLINE matrix packed_matrix(const void *panels, fc_dtype dtype, int64_t depth
 #define stage_rows FC_NAME(stage_rows)
 #define gather_block FC_NAME(gather_block)
 
-// Packs all of b on the pool's threads, and finds whether it is `ordinary`, as pairs.h means it.
-fc_status pack_matrix(void *panels, matrix b, int64_t depth, int64_t columns, bool *ordinary);
+// Packs all of b on the pool's threads, and finds whether it is free of specials, as pairs.h means it.
+fc_status pack_matrix(void *panels, matrix b, int64_t depth, int64_t columns, bool *no_specials);
 
 // Up to DEPTH_BLOCK steps of one panel, on this thread.
 void pack_piece(void *to, matrix b, int64_t depth, int64_t columns);
@@ -46,8 +46,8 @@ FC_INLINE int64_t panel_stride(int64_t depth) { return (depth + 1) * PANEL; }
 // Widens `depth` by `columns` of a b that is not packed into panels of [depth][PANEL], for depth up to DEPTH_BLOCK.
 void stage_panels(real *panels, matrix b, int64_t depth, int64_t columns);
 
-// The same for one packed panel. It is faster if b is known to be `ordinary`.
-void widen_panel(real *panel, matrix b, int64_t depth, bool ordinary);
+// The same for one packed panel. It is faster if b is known to be free of specials.
+void widen_panel(real *panel, matrix b, int64_t depth, bool no_specials);
 
 // Widens `rows` by `columns` of x into dense rows that lie `stride` apart.
 void stage_rows(real *to, int64_t stride, matrix x, int64_t rows, int64_t columns);

@@ -2,6 +2,7 @@
 // and `min` belong to its group, and a format may lack any factor. The level is the code, or its entry in a table.
 #pragma once
 #include "kernels/params.h"
+#include "kernels/weight_layout.h"
 #include "native/base.h"
 
 typedef enum {
@@ -92,12 +93,7 @@ FC_INLINE packed_fields packed_fields_of(block_format f) {
     return at;
 }
 
-FC_INLINE int codes_in_a_byte(fc_scaled_format format) { return format >= FC_AFFINE8 ? 1 : 2; }
-FC_INLINE int floats_in_a_block(fc_scaled_format format) {
+FC_INLINE int codes_in_a_byte(fc_blockwise_format format) { return format >= FC_AFFINE8 ? 1 : 2; }
+FC_INLINE int floats_in_a_block(fc_blockwise_format format) {
     return format == FC_AFFINE4 || format == FC_AFFINE8 ? 2 : 1;
-}
-
-// The 32-bit words of a row of int16 blocks, as kernels/matmul/int16.h describes them.
-FC_INLINE int64_t int16_words(int64_t k, int64_t block_size) {
-    return k / 2 + k % 2 + k / block_size + (k % block_size > 0);
 }

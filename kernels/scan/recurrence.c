@@ -190,11 +190,11 @@ static fc_status pack_weight(plan *job) {
     const int64_t bytes = job->padded_columns * p->hidden * dtype_size(p->dtype);
     char *panels = fc_scratch(SCRATCH_OUTER, p->directions * bytes);
     fc_status status = panels ? FC_OK : FC_NO_MEMORY;
-    bool ordinary;
+    bool no_specials;
     for (int64_t direction = 0; !status && direction < p->directions; direction++) {
         const void *weight = element_at(p->dtype, job->panels, direction * job->columns * p->hidden);
         status = pack_matrix(panels + direction * bytes, (matrix){weight, p->dtype, false, 1, p->hidden}, p->hidden,
-                             job->columns, &ordinary);
+                             job->columns, &no_specials);
     }
     job->panels = panels;
     return status;

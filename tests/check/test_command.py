@@ -135,9 +135,9 @@ def test_only_the_named_array_is_read(capsys):
     np.savez("a.npz", **dict.fromkeys(names, x), z=np.complex64([1j]), pickled=np.array([{}]), text=np.array("a"))
     with zipfile.ZipFile("a.npz", "a") as archive:
         archive.writestr("notes.txt", "no array")
-    codes = {"x": "F32", "z": "C64", "scales": "F8_E8M0", "codes": "F4"}
+    codes = {"x": ("F32", 2), "z": ("C64", 1), "scales": ("F8_E8M0", 8), "codes": ("F4", 16)}
     spans = {name: [8 * at, 8 * at + 8] for at, name in enumerate(codes)}
-    header = json.dumps({name: {"dtype": codes[name], "shape": [2], "data_offsets": spans[name]} for name in codes})
+    header = json.dumps({x: {"dtype": code, "shape": [n], "data_offsets": spans[x]} for x, (code, n) in codes.items()})
     Path("a.safetensors").write_bytes(len(header).to_bytes(8, "little") + header.encode() + x.tobytes() * 4)
     for argument in ("a.safetensors:x", *(f"a.npz:{name}" for name in names)):
         assert passed_as(f"abs {argument} --got {argument}", capsys) == "f32"

@@ -33,9 +33,9 @@ QUANTIZED, NF4 = ops.quantize(new(16, 32), "q8_0"), ops.quantize(W, "nf4", 16)
         (lambda x, y: ops.relu(ops.linear(x, W, None, "silu")), ["linear", "relu"]),
         (lambda x, y: [total := x + y, ops.layer_norm(total)], ["add", "layer_norm"]),
         (lambda x, y: ops.relu(ops.matmul(x, y) + BIAS), ["matmul"]),
-        (lambda x, y: ops.relu(ops.fused_linear(x, W, BIAS)), ["fused_linear"]),
-        (lambda x, y: ops.relu(ops.qmatmul(x.reshape(8, 32), QUANTIZED) + BIAS), ["qmatmul"]),
-        (lambda x, y: ops.relu(ops.nf4_matmul(x, NF4.data, NF4.absmax, 16) + BIAS), ["nf4_matmul"]),
+        (lambda x, y: ops.relu(ops.fused_linear(x, W, BIAS)), ["matmul"]),
+        (lambda x, y: ops.relu(ops.qmatmul(x.reshape(8, 32), QUANTIZED) + BIAS), ["linear"]),
+        (lambda x, y: ops.relu(ops.nf4_matmul(x, NF4.data, NF4.absmax, 16) + BIAS), ["linear"]),
         (
             lambda x, y: ops.silu(ops.conv_transpose2d(x.reshape(1, 4, 8, 8), FILTERS) + y[:1, :1, None]),
             ["conv_transpose2d"],

@@ -1,6 +1,5 @@
 """Leaves four kinds of product, each of which takes a bias and an activation: linear, matmul, and two convolutions."""
 
-from collections.abc import Callable
 from typing import Any
 
 from fuelcpu._compiler.ir import Graph, Node, Value, Weight
@@ -8,8 +7,7 @@ from fuelcpu._compiler.lower import changed
 from fuelcpu._core.conv_geometry import window
 from fuelcpu._core.dtypes import FLOATS, short_name
 from fuelcpu._core.sizes import always_equal, sample_of
-from fuelcpu._core.weight_formats import Coding
-from fuelcpu.ops._registry import OPS, OpDef
+from fuelcpu.ops._registry import OPS
 
 LINEAR, PRODUCT, CONV, TRANSPOSED = (OPS[name] for name in ("linear", "matmul", "conv2d", "conv_transpose2d"))
 _WIDEST_VECTOR = 16
@@ -21,19 +19,6 @@ def _as_transposed(grad: Value, weight: Any, input_shape: Any, **options: Any) -
     axes = zip(input_shape[2:], grad.shape[2:], slide.stride, slide.extents(kernel), strict=True)
     extra = tuple(size - (count - 1) * stride - extent for size, count, stride, extent in axes)
     return {"x": grad, "weight": weight, "output_padding": extra, **options}
-
-
-def _as_nf4_layer(x: Value, packed: Value, absmax: Value, block_size: int) -> dict[str, Any]:
-    rows, half = map(int, packed.shape)
-    return {"x": x, "w": Weight(Coding("nf4", (rows, 2 * half), block_size), (packed, absmax))}
-
-
-_GENERAL_FORMS: dict[OpDef, tuple[OpDef, Callable[..., dict[str, Any]]]] = {
-    OPS["fused_linear"]: (PRODUCT, dict),
-    OPS["qmatmul"]: (LINEAR, dict),
-    OPS["nf4_matmul"]: (LINEAR, _as_nf4_layer),
-    OPS["conv2d_backward_input"]: (TRANSPOSED, _as_transposed),
-}
 
 
 def _as_layer(graph: Graph, node: Node, reorders: bool) -> Node:
@@ -61,6 +46,6 @@ def _as_layer(graph: Graph, node: Node, reorders: bool) -> Node:
 def generalise_products(graph: Graph, reorders: bool) -> None:
     """Unless it `reorders`, each product keeps its order of summation."""
     for at, node in enumerate(graph.nodes):
-        if general := _GENERAL_FORMS.get(node.op):
-            node = changed(node, general[0], **general[1](**node.arguments))
+        if node.op is OPS["conv2d_backward_input"]:
+            node = changed(node, TRANSPOSED, **_as_transposed(**node.arguments))
         graph.nodes[at] = _as_layer(graph, node, reorders) if node.op is PRODUCT else node

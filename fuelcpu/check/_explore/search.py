@@ -182,7 +182,7 @@ def replay(path: str | PathLike[str], kernel: Kernel, fn: Kernel | None = None) 
     with blaming(str(path)):
         if fn is None and op not in OPS:
             raise FuelValueError(f"op is {op!r}, expected a name in fuelcpu.ops, or else the function as fn")
-        subject = _Subject(fn or op, kernel, Profile(**options.pop("profile")), options)
+        subject = _Subject(fn or op, kernel, options.pop("profile"), options)
         if (report := subject.attempt(Case(inputs, {}))) is None:
             raise subject.refusal or FuelValueError("it holds no inputs")
         return report

@@ -19,7 +19,7 @@ from fuelcpu.check._rules.arithmetic import ulp
 
 _NUDGE = 0.02
 _WEAK, _PLAIN, _CERTAIN = 0.25, 0.8, 0.985  # shares of the errors. A fault of any size is never certain
-_SUMMED_AXIS = {"linear": ("x", -1), "matmul": ("a", -1), "fused_linear": ("a", -1), "conv2d": ("x", 1)}
+_SUMMED_AXIS = {"linear": ("x", -1), "matmul": ("a", -1), "conv2d": ("x", 1)}
 _TAILS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64)
 
 

@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from fuelcpu import QuantizedWeight
 from fuelcpu._core.dtypes import Array, short_name
 from fuelcpu._core.errors import FuelTypeError
 from fuelcpu._core.interop import as_array
 from fuelcpu.check._arguments import is_float, on_host, wide
 from fuelcpu.check._judge.diagnosis import clusters
 from fuelcpu.check._judge.scoring import Judgement, worst_places
-from fuelcpu.check._report import VERDICTS, Report, error_map
+from fuelcpu.check._report import VERDICTS, Report, WorstElement, error_map
 from fuelcpu.check._rules.arithmetic import Profile
 
 _WORST = 5
@@ -18,7 +19,7 @@ _WORST = 5
 
 def as_result(got: Any) -> Array:
     got = got.unpack() if hasattr(got, "unpack") else got
-    return as_array("got", wide(got) if hasattr(got, "absmax") else on_host("got", got))
+    return as_array("got", wide(got) if isinstance(got, QuantizedWeight) else on_host("got", got))
 
 
 def severity(report: Report) -> tuple[int, float]:
@@ -52,8 +53,10 @@ class Findings:
         self._ratios[place], self._misplaced = ratios, self._misplaced + found.scores.misplaced
         origin, allowance = [part.start for part in place[:-1]] or 0, np.broadcast_to(found.allowance, got.shape)
         for at in worst_places(ratios, _WORST) if found.verdict != "pass" else ():
-            numbers = {"got": got, "expected": value, "allowance": allowance, "ratio": ratios}
-            entry = {"index": np.add(at, origin).tolist()} | {name: float(x[at]) for name, x in numbers.items()}
+            entry = WorstElement(
+                index=np.add(at, origin).tolist(), got=float(got[at]), expected=float(value[at]),
+                allowance=float(allowance[at]), ratio=float(ratios[at]),
+            )  # fmt: skip
             self.report.worst += [entry] * bool(ratios[at] > 0)
         if is_worst := not self.decisive or _severity(found) > _severity(self.decisive):
             self.decisive = found

@@ -1,4 +1,4 @@
-"""GGML, int8, int16 and NF4 weights."""
+"""GGML, int8, int16 and blockwise weights."""
 
 from functools import partial
 from typing import Annotated
@@ -35,7 +35,9 @@ for _format in (format for format in GGML_FORMATS.values() if format.spelling):
     _block_product((), name=f"qmatmul_{_format.spelling}_f32")(partial(_qmatmul, quant_type=_format.name))
 
 
-@_product("nf4_matmul", routines.NF4_MATMUL, "activations w_packed absmax out", keys("T u8 f32 T", QUANTIZED_INPUTS))
+@_product(
+    "nf4_matmul", routines.BLOCKWISE_MATMUL, "activations w_packed absmax out", keys("T u8 f32 T", QUANTIZED_INPUTS)
+)
 def _nf4_matmul(call: Operands, batch: Size, m: Size, n: Size, k: Size, block_size: Size) -> Fields:
     return {"dtype": call.dtype, "bias_dtype": call.dtype, "m": batch * m, "n": n, "k": k, "block_size": block_size}
 
@@ -52,7 +54,9 @@ def _packed_block_rows(call: Operands, n: Size, k: Size, quant_type: Format, n_i
     return {"format": quant_type, "n": n, "k": k, "index_dtype": "u32", "indices": n_indices}
 
 
-@_conversion("nf4_dequantize", routines.NF4_DEQUANTIZE, "w_packed absmax out", keys("u8 T T", ["f32"]), max_ulp=0.5)
+@_conversion(
+    "nf4_dequantize", routines.BLOCKWISE_DEQUANTIZE, "w_packed absmax out", keys("u8 T T", ["f32"]), max_ulp=0.5
+)
 @_conversion("nf4_quantize", routines.NF4_QUANTIZE, "w absmax out", keys("T f32 u8", _SOURCES))
 def _convert_nf4(call: Operands, n: Size, k: Size, block_size: Size) -> Fields:
     return {"dtype": call.dtypes[0], "n": n, "k": k, "block_size": block_size}

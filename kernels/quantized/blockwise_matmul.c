@@ -1,13 +1,13 @@
-// Products with NF4 weights and their kin, in f32 throughout. Those with a table keep the dense driver's order, so a
-// row's bits do not depend on its batch. A packed panel is VECTOR_BYTES rows of the weight, transposed: a vector of
+// Products with weights in a blockwise format, in f32 throughout. Those with a table keep the dense driver's order, so
+// a row's bits do not depend on its batch. A packed panel is VECTOR_BYTES rows of the weight, transposed: a vector of
 // codes for each byte of a row, and apart from them VECTOR_BYTES scales, and then any zero points, for each block.
 // Raw weights are transposed on the way.
 #include "kernels/convert.h"
 #include "kernels/matmul/block.h"
 #include "kernels/move/strided_copy.h"
-#include "kernels/quantized/nf4.h"
+#include "kernels/quantized/blockwise.h"
 
-enum { X, CODES, ABSMAX, BIAS, OUT };
+enum { X, CODES, SCALES, BIAS, OUT };
 enum { WIDTH = VECTOR_BYTES, BLOCK_COLUMNS = 512, DIRECT_ROWS = 3 };
 
 typedef struct {
@@ -21,7 +21,7 @@ typedef struct {
     int64_t column;
     real bias[BLOCK_COLUMNS], scales[2 * (DEPTH_BLOCK + 1) * WIDTH];
     uint8_t codes[DEPTH_BLOCK * WIDTH];
-    nf4_tables tables;
+    level_tables tables;
     _Alignas(CACHE_LINE) real sums[];
 } workspace;
 
@@ -33,11 +33,11 @@ typedef struct {
 } piece;
 
 static piece piece_at(const fc_frame *frame, workspace *w, int64_t column, int64_t step) {
-    const fc_nf4_matmul_params *p = frame->params;
+    const fc_blockwise_matmul_params *p = frame->params;
     const int64_t floats = floats_in_a_block(p->format), shift = codes_in_a_byte(p->format) - 1;
     const int64_t blocks = ceil_div(p->k, p->block_size), first = step / p->block_size, lanes = p->packed ? WIDTH : 1;
     piece part = {(uint8_t *)operand(frame, CODES) + ((column * p->k + step * lanes) >> shift),
-                  (real *)operand(frame, ABSMAX) + (column * blocks + first * lanes) * floats,
+                  (real *)operand(frame, SCALES) + (column * blocks + first * lanes) * floats,
                   min_i64(DEPTH_BLOCK, p->k - step), p->block_size, (first + 1) * p->block_size - step};
     if (p->packed) return part;
     const int64_t rows = min_i64(WIDTH, p->n - column),
@@ -68,7 +68,7 @@ FC_INLINE void gather_nibbles(vreal sums[2][4]) {
 
 // Adds one row's products to `to`, for a format with no table. A block's scale and zero point go on its sum, since
 // on each weight they would leave the CPU, and not the memory, as the limit. Blocks are whole bytes.
-FC_INLINE void add_by_blocks(fc_scaled_format format, piece part, const real *a, real *to) {
+FC_INLINE void add_by_blocks(fc_blockwise_format format, piece part, const real *a, real *to) {
     const int together = codes_in_a_byte(format), floats = floats_in_a_block(format);
     for (int64_t step = 0, end = part.left_in_block; step < part.depth; end += part.block_size) {
         vreal sums[2][4] = {{{0}}}, totals[2] = {{0}};
@@ -99,7 +99,7 @@ FC_INLINE void add_by_blocks(fc_scaled_format format, piece part, const real *a,
     }
 }
 
-FC_INLINE void stage_by_blocks(fc_scaled_format format, piece part, real *to, int64_t stride) {
+FC_INLINE void stage_by_blocks(fc_blockwise_format format, piece part, real *to, int64_t stride) {
     const int floats = floats_in_a_block(format);
     for (int64_t step = 0, end = part.left_in_block; step < part.depth; end += part.block_size) {
         vreal scales[4], zeros[4];
@@ -140,12 +140,12 @@ FC_INLINE void load_scales(int rows, const real *from, vreal scales[4]) {
 }
 
 // Decodes a piece. With rows, it adds their products to `to`, [rows][stride]; with none, it stages panels there.
-FC_INLINE void decode_piece(int rows, const nf4_tables *given, piece part, const real *a, real *to, int64_t stride) {
-    const nf4_tables tables = *given;
+FC_INLINE void decode_piece(int rows, const level_tables *given, piece part, const real *a, real *to, int64_t stride) {
+    const level_tables tables = *given;
     vreal sums[DIRECT_ROWS][4] = {{{0}}}, scales[4];
     load_scales(rows, part.scales, scales);
     for (int64_t pair = 0; pair < part.depth; pair += 2, part.codes += WIDTH) {
-        const nf4_codes bytes = load_codes_for_lookup(part.codes, takes_codes_as_they_lie(rows));
+        const nibble_codes bytes = load_codes_for_lookup(part.codes, takes_codes_as_they_lie(rows));
         fetch_lines(part.codes, 2048, 1);
         UNROLL
         for (int half = 0; half < 2; half++) {
@@ -154,7 +154,7 @@ FC_INLINE void decode_piece(int rows, const nf4_tables *given, piece part, const
                 part.left_in_block = part.block_size - 1;
             }
             vreal values[4];
-            look_up_nf4(&tables, bytes, half, values);
+            look_up_levels(&tables, bytes, half, values);
             UNROLL
             for (int v = 0; v < 4; v++) {
                 vreal weights = values[v] * scales[v];
@@ -181,7 +181,7 @@ FC_INLINE void decode_piece(int rows, const nf4_tables *given, piece part, const
 
 static void compute_direct(const fc_frame *frame, workspace *w, const block *work, int64_t column) {
     enum { SLAB = STAGING_ITEMS / DIRECT_ROWS / DEPTH_BLOCK * DEPTH_BLOCK };
-    const fc_scaled_format format = ((const fc_nf4_matmul_params *)frame->params)->format;
+    const fc_blockwise_format format = ((const fc_blockwise_matmul_params *)frame->params)->format;
     memset(work->sums, 0, (size_t)(work->rows * work->sums_row) * REAL_BYTES);
     for (int64_t first = 0; first < work->k; first += SLAB) {
         const int64_t last = min_i64(first + SLAB, work->k);
@@ -212,7 +212,7 @@ static void decode_panels(const block *work, real *panels, int64_t step, int64_t
                           int64_t columns) {
     workspace *w = (workspace *)work->staging;
     const int64_t stride = panel_stride(depth);
-    const fc_scaled_format format = ((const fc_nf4_matmul_params *)w->frame->params)->format;
+    const fc_blockwise_format format = ((const fc_blockwise_matmul_params *)w->frame->params)->format;
     for (int64_t at = 0; at < columns; at += WIDTH) {
         const piece part = piece_at(w->frame, w, w->column + column + at, step);
         if (has_table(format))
@@ -225,10 +225,10 @@ static void decode_panels(const block *work, real *panels, int64_t step, int64_t
 static void compute_blocks(const void *context, int64_t begin, int64_t end, void *scratch) {
     const plan *job = context;
     const fc_frame *frame = job->frame;
-    const fc_nf4_matmul_params *p = frame->params;
+    const fc_blockwise_matmul_params *p = frame->params;
     workspace *w = scratch;
     w->frame = frame;
-    w->tables = make_nf4_tables(p->format);
+    w->tables = make_level_tables(p->format);
     for (int64_t item = begin; item < end; item++) {
         const int64_t row = item / job->column_blocks * job->block_rows,
                       column = item % job->column_blocks * job->block_columns;
@@ -254,8 +254,8 @@ static void compute_blocks(const void *context, int64_t begin, int64_t end, void
     }
 }
 
-fc_status FC_NAME(nf4_matmul)(const fc_frame *frame) {
-    const fc_nf4_matmul_params *p = frame->params;
+fc_status FC_NAME(blockwise_matmul)(const fc_frame *frame) {
+    const fc_blockwise_matmul_params *p = frame->params;
     plan job = {frame, even_part(p->m, SLAB_ROWS, 1)};
     job.block_columns = shared_part(p->n, BLOCK_COLUMNS, WIDTH, fc_get_num_threads());
     job.column_blocks = ceil_div(p->n, job.block_columns);

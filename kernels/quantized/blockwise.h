@@ -1,4 +1,4 @@
-// The sixteen levels of NF4 and its kin, and their lookup.
+// The levels that the codes of the blockwise formats stand for, and their lookup.
 #pragma once
 #include "kernels/quantized/geometry.h"
 #include "kernels/routine.h"
@@ -27,48 +27,48 @@ static const float FP4_VALUES[16] = {0, 0.0625f / 12,  8.f / 12,  1,  4.f / 12, 
 static const float E2M1_VALUES[16] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6, -0.f, -0.5f, -1, -1.5f, -2, -3, -4, -6};
 static const float CODE_VALUES[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 
-FC_INLINE bool has_table(fc_scaled_format format) { return format < FC_AFFINE4; }
-FC_INLINE const float *table_of(fc_scaled_format format) {
+FC_INLINE bool has_table(fc_blockwise_format format) { return format < FC_AFFINE4; }
+FC_INLINE const float *table_of(fc_blockwise_format format) {
     return format == FC_NF4    ? NF4_VALUES
            : format == FC_FP4  ? FP4_VALUES
            : format == FC_E2M1 ? E2M1_VALUES
                                : CODE_VALUES;
 }
 
-FC_INLINE vreal byte_levels(fc_scaled_format format, const uint8_t *codes) {
+FC_INLINE vreal byte_levels(fc_blockwise_format format, const uint8_t *codes) {
     if (format == FC_F8E4M3_BLOCKS) return load_as(FC_F8E4M3, codes);
     return __builtin_convertvector(load_bytes_as_i32(codes) & 0xFF, vreal);
 }
 
 #if VECTOR_BYTES == 64
 // One vector holds all the values.
-typedef vf32 nf4_tables;
+typedef vf32 level_tables;
 
 typedef struct {
     vi32 words[4];
-} nf4_codes;
+} nibble_codes;
 
-FC_INLINE nf4_tables make_nf4_tables(fc_scaled_format format) { return load(table_of(format)); }
+FC_INLINE level_tables make_level_tables(fc_blockwise_format format) { return load(table_of(format)); }
 
-FC_INLINE nf4_codes load_codes_for_lookup(const uint8_t *address, bool as_they_lie) {
-    return (nf4_codes){{load_bytes_as_i32(address), load_bytes_as_i32(address + LANES),
-                        load_bytes_as_i32(address + 2 * LANES), load_bytes_as_i32(address + 3 * LANES)}};
+FC_INLINE nibble_codes load_codes_for_lookup(const uint8_t *address, bool as_they_lie) {
+    return (nibble_codes){{load_bytes_as_i32(address), load_bytes_as_i32(address + LANES),
+                           load_bytes_as_i32(address + 2 * LANES), load_bytes_as_i32(address + 3 * LANES)}};
 }
 
-FC_INLINE void look_up_nf4(const nf4_tables *tables, nf4_codes bytes, bool high, vreal values[4]) {
+FC_INLINE void look_up_levels(const level_tables *tables, nibble_codes bytes, bool high, vreal values[4]) {
     UNROLL
     for (int v = 0; v < 4; v++) values[v] = look_up_words(*tables, high ? bytes.words[v] >> 4 : bytes.words[v]);
 }
 #else
-typedef vu8 nf4_codes;
+typedef vu8 nibble_codes;
 
 // The values as four tables of bytes, because a byte shuffle is the one lookup that these CPUs all do quickly.
 typedef struct {
     vu8 bytes[4];
-} nf4_tables;
+} level_tables;
 
-FC_INLINE nf4_tables make_nf4_tables(fc_scaled_format format) {
-    nf4_tables tables;
+FC_INLINE level_tables make_level_tables(fc_blockwise_format format) {
+    level_tables tables;
     for (int byte = 0; byte < 4; byte++)
         for (int at = 0; at < VECTOR_BYTES; at++)
             tables.bytes[byte][at] = ((const uint8_t *)&table_of(format)[at % 16])[byte];
@@ -86,7 +86,7 @@ FC_INLINE vu8 load_codes_for_lookup(const void *address, bool as_they_lie) {
 }
 
 // The values of the low or the high nibbles, in the order that the bytes had in memory.
-FC_INLINE void look_up_nf4(const nf4_tables *tables, vu8 bytes, bool high, vreal values[4]) {
+FC_INLINE void look_up_levels(const level_tables *tables, vu8 bytes, bool high, vreal values[4]) {
     vu8 codes = (high ? (vu8)((vu16)bytes >> 4) : bytes) & 15, found[4];
     UNROLL
     for (int byte = 0; byte < 4; byte++) found[byte] = look_up_bytes(tables->bytes[byte], codes);

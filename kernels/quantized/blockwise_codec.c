@@ -1,8 +1,8 @@
-// To NF4, and from it and its kin, a tile of one row at a time.
+// To NF4, and from any blockwise format, a tile of one row at a time.
 #include <stdatomic.h>
 
 #include "kernels/convert.h"
-#include "kernels/quantized/nf4.h"
+#include "kernels/quantized/blockwise.h"
 #include "native/error.h"
 
 enum { TILE = 1024 };
@@ -29,8 +29,8 @@ FC_INLINE void rescale(const fc_qmatmul_params *p, real *to, const real *from, c
 
 static void decode_rows(const void *job, int64_t begin, int64_t end, void *scratch) {
     const fc_frame *frame = job;
-    const fc_nf4_dequantize_params *p = frame->params;
-    const nf4_tables tables = make_nf4_tables(p->format);
+    const fc_blockwise_dequantize_params *p = frame->params;
+    const level_tables tables = make_level_tables(p->format);
     const int together = codes_in_a_byte(p->format);
     uint8_t codes[TILE] = {0};
     vreal values[TILE / LANES];
@@ -45,7 +45,7 @@ static void decode_rows(const void *job, int64_t begin, int64_t end, void *scrat
                 for (int64_t at = 0; at < count / 2; at++)
                     memcpy(codes + 2 * at, &(uint16_t){(uint16_t)(bytes[at] | bytes[at] >> 4 << 8)}, 2);
                 for (int64_t at = 0; at < count; at += VECTOR_BYTES)
-                    look_up_nf4(&tables, load_codes_for_lookup(codes + at, false), false, values + at / LANES);
+                    look_up_levels(&tables, load_codes_for_lookup(codes + at, false), false, values + at / LANES);
             }
             rescale(p, (real *)operand(frame, 2) + row * p->k + first, (real *)values, operand(frame, 1), row, first,
                     count, false);
@@ -53,8 +53,8 @@ static void decode_rows(const void *job, int64_t begin, int64_t end, void *scrat
     }
 }
 
-fc_status FC_NAME(nf4_dequantize)(const fc_frame *frame) {
-    const fc_nf4_dequantize_params *p = frame->params;
+fc_status FC_NAME(blockwise_dequantize)(const fc_frame *frame) {
+    const fc_blockwise_dequantize_params *p = frame->params;
     return fc_parallel(decode_rows, frame, p->n, (double)p->k / 2, 0);
 }
 
