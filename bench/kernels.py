@@ -1,10 +1,13 @@
-"""Prints the table, the chart and the losses of docs/performance.md, from a report with peers.
+"""Times every kernel beside all the peers, and prints the chart, the table and the losses of docs/performance.md.
 
-python bench/all_peers.py --against all --json > bench.json && python bench/figures.py bench.json
+It leaves the whole report in build/, as bench.json and bench.html.
 """
 
 import argparse
+import json
 import statistics
+import subprocess
+import sys
 from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
@@ -51,8 +54,12 @@ def ratios_by_family(report: _report.Report) -> dict[str, list[Ratio]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("report", type=Path)
-    report = _report.load(parser.parse_args().report)
+    parser.parse_args()
+    (build := Path(__file__).parent.parent / "build").mkdir(exist_ok=True)
+    command = [sys.executable, str(Path(__file__).with_name("all_peers.py")), "--against", "all", "--json"]
+    text = subprocess.run([*command, "--html", str(build / "bench.html")], check=True, stdout=subprocess.PIPE).stdout
+    (build / "bench.json").write_bytes(text)
+    report = json.loads(text)
     families = ratios_by_family(report)
     means = {name: statistics.geometric_mean(x.speed_up for x in ratios) for name, ratios in families.items()}
     print(*_report.heading(report), sep="\n")

@@ -5,7 +5,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from functools import cache
-from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import torch
 import transformers
 from contest import arguments, take_turns
 
-PEERS = ["eager", "inductor", "onnxruntime", "onnxruntime int8", "openvino", "openvino bf16"]
+PEERS = ["eager", "onnxruntime", "onnxruntime int8", "openvino", "openvino bf16"]
 OURS = ["fuelcpu", "fuelcpu int16", "fuelcpu bf16", "fuelcpu int8"]
 TIERS = {"exact": 1e-4, "close": 1e-3, "fast": 4e-2}
 MODELS: dict[str, Any] = {
@@ -41,11 +41,11 @@ class Body(torch.nn.Module):  # type: ignore[misc]
 
 
 def inputs_for(name: str, *shape: int) -> tuple[Any, ...]:
-    """This project's manual, in a batch that is a quarter padding, or else smooth noise."""
+    """Python's own manual, in a batch that is a quarter padding, or else smooth noise."""
     if len(shape) > 2:
         noise = torch.randn(shape, generator=torch.Generator().manual_seed(0)).cumsum(-1)
         return (noise / noise.std(),)
-    (batch, length), manual = shape, (Path(__file__).parent.parent / "docs/compile.md").read_text("utf-8")
+    (batch, length), manual = shape, " ".join(topics["execmodel"].split())
     ids = transformers.AutoTokenizer.from_pretrained(name)(manual, return_tensors="pt", verbose=False)["input_ids"][0]
     lengths = length - length * torch.arange(batch) // (2 * batch)
     return ids[: batch * length].reshape(shape), (torch.arange(length) < lengths[:, None]).long()
@@ -111,8 +111,10 @@ def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("-k", default="", help="only the models whose name has this in it")
     parser.add_argument("--without", nargs="*", default=[], choices=PEERS[1:] + OURS[1:])
+    parser.add_argument("--inductor", action="store_true", help="add Inductor, which takes minutes to compile")
     args = parser.parse_args()
     peers, ours = ([name for name in side if name not in args.without] for side in (PEERS, OURS))
+    peers += ["inductor"] * args.inductor
     columns = [f"{tier}: {what}" for tier in TIERS for what in ("best peer", "ours", "ratio")]
     print("| model | eager |", " | ".join(columns), "|\n|" + " --- |" * (2 + len(columns)))
     ratios: dict[str, list[float]] = {tier: [] for tier in TIERS}
