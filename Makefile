@@ -15,7 +15,7 @@ $(VENV)/.ready: requirements-dev.txt
 
 $(VENV)/.peers: $(VENV)/.ready
 	$(PIP) torch==2.13.0
-	$(PIP) transformers huggingface_hub tokenizers safetensors jinja2 gguf bitsandbytes pillow onnx onnxruntime \
+	$(PIP) transformers huggingface_hub tokenizers jinja2 gguf bitsandbytes pillow onnx onnxruntime \
 		'dask[distributed]' expecttest onnxscript sentence-transformers peft accelerate
 	$(PIP) pydantic loguru psutil mmh3 py-rust-stemmers requests click
 	$(PIP) --no-deps mlxtend compressed-tensors fastembed magika piper-tts
@@ -41,8 +41,8 @@ test-packaging: install
 
 # llama-cpp-python is compiled for this CPU, which takes several minutes the first time.
 $(VENV)/.rivals: $(VENV)/.peers
-	$(PIP) llama-cpp-python jax scikit-learn
-	$(PIP) --no-deps openvino
+	$(PIP) llama-cpp-python jax scikit-learn ctranslate2
+	$(PIP) --no-deps openvino silero-vad rapidocr
 	touch $@
 
 test-recordings: install
@@ -56,10 +56,12 @@ wheels: $(VENV)/.ready
 	$(PIP) ziglang==0.17.1 wheel auditwheel patchelf
 	$(BIN)/python tools/build_wheels.py
 
+# Every figure of docs/performance.md. `make bench BENCHES=traffic` runs one script.
+BENCHES := traffic onnx_files models llm_1b llm accuracy training new_shapes kernels many_cores layers \
+	against_eager cliffs scaling so400m mnist quantizers
+
 bench: install $(VENV)/.rivals
-	$(BIN)/python bench/all_peers.py --against all --html build/bench.html --json > build/bench.json
-	$(BIN)/python bench/figures.py build/bench.json
-	for name in cliffs scaling layers new_shapes llm so400m mnist models training accuracy llm_1b against_eager many_cores; do $(BIN)/python bench/$$name.py || exit; done
+	for name in $(BENCHES); do echo "== $$name"; $(BIN)/python bench/$$name.py || exit; done
 
 # Needs Debian or Ubuntu on x86-64, and root the first time.
 test-emulated: install
@@ -68,13 +70,26 @@ test-emulated: install
 test-sanitized: install
 	bash tests/release/sanitizers.sh quick
 
-test-release: install wheels
+# Each part is a target of its own, so `make -j2 test-release` runs two at a time, and one can be repeated.
+WHEEL_TESTS := $(addprefix test-wheel-,linux arm windows macos)
+SANITIZED_TESTS := $(addprefix test-sanitized-,address avx512 neon thread)
+PORTABILITY_TESTS := $(addprefix test-portability-,oldest newest)
+.PHONY: test-workflow $(WHEEL_TESTS) $(SANITIZED_TESTS) $(PORTABILITY_TESTS)
+
+test-release: test-workflow $(WHEEL_TESTS) $(SANITIZED_TESTS) $(PORTABILITY_TESTS)
+
+test-workflow:
 	test -x build/actionlint/bin/actionlint || micromamba create -qy -p build/actionlint -c conda-forge actionlint
 	build/actionlint/bin/actionlint
-	for system in linux arm windows macos; do bash tests/release/wheels.sh $$system || exit; done
-	for mode in address avx512 neon thread; do bash tests/release/sanitizers.sh $$mode || exit; done
-	bash tests/release/portability.sh oldest
-	bash tests/release/portability.sh newest
+
+$(WHEEL_TESTS): test-wheel-%: wheels
+	bash tests/release/wheels.sh $*
+
+$(SANITIZED_TESTS): test-sanitized-%: install
+	bash tests/release/sanitizers.sh $*
+
+$(PORTABILITY_TESTS): test-portability-%: $(VENV)/.ready
+	bash tests/release/portability.sh $*
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .

@@ -2,8 +2,9 @@
 
 install_packages() {
     if ! dpkg -s "$@" >/dev/null 2>&1; then
-        apt-get update -qq
-        DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >/dev/null
+        # apt fails if another of these scripts is using it.
+        flock /var/lib/apt apt-get update -qq
+        DEBIAN_FRONTEND=noninteractive flock /var/lib/apt apt-get install -y -qq --no-install-recommends "$@" >/dev/null
     fi
 }
 
@@ -19,7 +20,17 @@ arm=$PWD/build/arm
 # An arm64 Python and our dependencies, unpacked into a folder. It needs neither multiarch nor binfmt.
 unpack_arm_python() {
     install_packages qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross
-    [ ! -f "$arm/ready" ] || return 0
+    mkdir -p "$arm"
+    {
+        flock 9
+        unpack_arm_python_once
+    } 9>"$arm/lock"
+}
+
+# The mark holds the list of packages, so that a longer list is installed again.
+unpack_arm_python_once() {
+    local packages=(numpy cffi ml_dtypes safetensors msgspec pytest mpmath)
+    [ "$(cat "$arm/ready" 2>/dev/null)" != "${packages[*]}" ] || return 0
     local apt=(apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64 -o APT::Sandbox::User=root
                -o "Dir::State::Lists=$arm/lists" -o "Dir::State::Status=$arm/status" -o "Dir::Cache=$arm/cache")
     mkdir -p "$arm/lists/partial" "$arm/cache/archives/partial"
@@ -27,8 +38,8 @@ unpack_arm_python() {
     "${apt[@]}" update
     "${apt[@]}" -y --download-only --no-install-recommends install python3 libstdc++6 >/dev/null
     for package in "$arm"/cache/archives/*.deb; do dpkg -x "$package" "$arm/root"; done
-    install_for_arm "$arm/site" numpy cffi ml_dtypes pytest mpmath
-    touch "$arm/ready"
+    install_for_arm "$arm/site" --upgrade "${packages[@]}"
+    echo "${packages[*]}" >"$arm/ready"
 }
 
 install_for_arm() {

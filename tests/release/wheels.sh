@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs a wheel from dist/ outside the checkout, and runs the README's first example on it.
-#   linux    in a new environment, and then the same from the checkout's git URL
+#   linux    in a new environment, with the manual's PyTorch and ONNX examples; then the same from the git URL
 #   arm      under qemu, and then the products' tests
 #   windows  under wine, and then the tests. Further arguments go to pytest
 #   macos    which cannot be run, so its headers, symbols and libraries are read
@@ -26,10 +26,12 @@ case $system in
 linux)
     needs_glibc_2_28_at_most "$root"/dist/*manylinux*x86_64.whl
     python -m venv venv
+    venv/bin/pip install -q torch==2.13.0 onnx onnxscript pytest
     for source in "$root"/dist/*manylinux*x86_64.whl "git+file://$root"; do
         venv/bin/pip uninstall -qy fuelcpu
         venv/bin/pip install -q "$source"
         venv/bin/python first.py
+        venv/bin/python -m pytest -q -m peers -k 'README or pytorch or onnx' tests/test_docs.py
     done
     ;;
 arm)
@@ -48,7 +50,7 @@ windows)
     export WINEPATH="Z:$place/python;Z:$place/python/Library/bin;Z:$place/python/Scripts"
     cp -r "$folder/python" python
     pip install -q --no-warn-conflicts --target python/Lib/site-packages --only-binary :all: --python-version 3.11 --platform win_amd64 \
-        pip numpy cffi ml_dtypes numba pytest mpmath colorama threadpoolctl meson
+        pip numpy cffi ml_dtypes safetensors msgspec numba pytest mpmath colorama threadpoolctl meson
     # Python takes a file for an invalid handle, so its output goes through a pipe.
     windows() { wine "$@" </dev/null 2>&1 | cat; }
     windows python/python.exe -m pip install -q --no-index --no-deps "Z:$(echo "$root"/dist/*win_amd64.whl)"
