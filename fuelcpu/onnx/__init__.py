@@ -1,4 +1,4 @@
-"""Runs .onnx files. It has the names of ONNX Runtime that its callers use. See docs/onnx.md."""
+"""Runs .onnx files through ONNX Runtime's interface: `import fuelcpu.onnx as ort`. See docs/onnx.md."""
 
 from importlib import import_module as _import_module
 from typing import Any as _Any
@@ -35,7 +35,7 @@ _publish(__name__, __all__)
 
 
 def __getattr__(name: str) -> _Any:
-    """`backend` loads on first use, since it imports all of the `onnx` package."""
+    """Imports `backend` on first use, since it imports all of the `onnx` package."""
     if name == "backend":
         return _import_module("fuelcpu.onnx.backend")
     raise AttributeError(f"module 'fuelcpu.onnx' has no attribute {name!r}")

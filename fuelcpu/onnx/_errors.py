@@ -1,27 +1,27 @@
-"""The errors of a session. But for `Unsupported`, they have the names of ONNX Runtime's."""
+"""The errors that a session raises. All but `Unsupported` are named as in ONNX Runtime."""
 
 from fuelcpu._core.errors import FuelError
 
 
 class NoSuchFile(FuelError, FileNotFoundError):
-    """A model, or its external data, that is not there."""
+    """The model's file, or a file of its external data, does not exist."""
 
 
 class InvalidProtobuf(FuelError):
-    """Bytes that are no model."""
+    """The bytes are not an ONNX model: they may be damaged, cut short, or a Git LFS pointer."""
 
 
 class InvalidGraph(FuelError):
-    """A model that breaks the rules of ONNX, or one of our limits."""
+    """The model breaks the rules of ONNX, or exceeds one of fuelcpu's limits."""
 
 
 class Unsupported(FuelError, NotImplementedError):
-    """Ops, attributes or types that we lack."""
+    """The model needs ops, attributes or types that fuelcpu lacks."""
 
 
 class InvalidArgument(FuelError):
-    """Inputs that the model does not take."""
+    """The inputs do not suit the model: one is missing or unknown, or has a wrong type, size or index."""
 
 
 class Fail(FuelError):
-    """A run that was asked to stop."""
+    """The run was stopped by `RunOptions.terminate`."""

@@ -16,12 +16,15 @@ from fuelcpu.onnx._errors import InvalidGraph, InvalidProtobuf, NoSuchFile
 from fuelcpu.onnx._types import NIBBLES, dtype_of
 
 _TYPED_FIELDS = {1: "float_data", 7: "int64_data", 11: "double_data", 12: "uint64_data", 13: "uint64_data"}
-"""Every other type has its bits in int32_data."""
+"""The TensorProto field that holds each type's elements. Every other type has its bits in int32_data."""
 
 
 @cache
-def messages() -> Any:
-    """The `onnx` package's protobuf classes. They are loaded alone, since all of it takes longer than most models."""
+def protobuf_classes() -> Any:
+    """Returns the `onnx` package's module of protobuf classes.
+
+    Only that module is loaded, since importing the whole package takes longer than loading most models.
+    """
     if loaded := sys.modules.get("onnx.onnx_ml_pb2"):
         return loaded
     if not (package := find_spec("onnx")) or not package.origin:
@@ -32,8 +35,8 @@ def messages() -> Any:
 
 
 def read_model(source: Any) -> tuple[Any, Path | None]:
-    """A ModelProto, and the path that it came from."""
-    model = messages().ModelProto()
+    """Parses a path or bytes. Returns the ModelProto, and the path if there was one."""
+    model = protobuf_classes().ModelProto()
     from google.protobuf.message import DecodeError
 
     if not isinstance(source, str | os.PathLike | bytes):
@@ -54,13 +57,16 @@ def read_model(source: Any) -> tuple[Any, Path | None]:
 
 
 def expect_text(*names: str | bytes) -> None:
-    """Protobuf gives bytes for a string that is not UTF-8."""
+    """Refuses strings that are not UTF-8, which protobuf returns as bytes."""
     if bytes in map(type, names):
         raise InvalidProtobuf(f"the model is damaged: {next(x for x in names if type(x) is bytes)!r} is not UTF-8")
 
 
 def _data_file(location: str, model: Path | None) -> Path:
-    """A link may lead only to where the model really lies, as those in Hugging Face's cache do."""
+    """Resolves the location of external data, which must be inside the model's folder.
+
+    A link may lead out of it only to the folder where the model really lies, as links in Hugging Face's cache do.
+    """
     if model is None:
         raise InvalidGraph(f"its data is in {location!r}, so the model must be opened by its path")
     folder = Path(os.path.realpath(model.parent))
@@ -93,6 +99,7 @@ def _typed_bytes(tensor: Any, dtype: Dtype) -> Array:
 
 
 def read_tensor(tensor: Any, model: Path | None) -> Array:
+    """Converts a TensorProto to an array, after checking its size. 4-bit integers are widened to bytes."""
     nibbles, shape = NIBBLES.get(tensor.data_type), tuple(tensor.dims)
     dtype, size = as_dtype(nibbles) if nibbles else dtype_of(tensor.data_type), math.prod(shape)
     count = (size + 1) // 2 if nibbles else size * dtype.itemsize

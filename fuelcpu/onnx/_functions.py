@@ -1,19 +1,19 @@
-"""The functions by which ONNX defines some ops in terms of others. Only these import all of the `onnx` package."""
+"""Finds the functions by which ONNX defines some ops in terms of others. This imports all of the `onnx` package."""
 
 from collections.abc import Mapping, Sequence
 from importlib import import_module
 from typing import Any
 
 from fuelcpu.onnx._errors import Unsupported
-from fuelcpu.onnx._files import messages
+from fuelcpu.onnx._files import protobuf_classes
 from fuelcpu.onnx._model import Node
 from fuelcpu.onnx._types import code_of
 
 
 def definition_of(proto: Any, attributes: Mapping[str, Any], inputs: Sequence[int | None]) -> bytes:
-    """The NodeProto, as the function that it may lie in has made it."""
+    """Serialises a NodeProto, with the attributes and absent inputs that any enclosing function call has resolved."""
     names = ["" if value is None else name for name, value in zip(proto.input, inputs, strict=False)]
-    made = messages().NodeProto(op_type=proto.op_type, domain=proto.domain, input=names, output=proto.output)
+    made = protobuf_classes().NodeProto(op_type=proto.op_type, domain=proto.domain, input=names, output=proto.output)
     for name, attribute in attributes.items():
         made.attribute.append(attribute)
         made.attribute[-1].name = name
@@ -36,7 +36,10 @@ def has_function(node: Node) -> bool:
 
 
 def function_for(node: Node, kinds: Sequence[Any]) -> Any:
-    """A FunctionProto, for inputs of these dtypes and shapes. A size that varies is None, as is an absent input."""
+    """Returns the FunctionProto that defines a node's op.
+
+    `kinds` has each input's dtype and shape, or None for an absent input. A size that varies is None too.
+    """
     helper, schema = import_module("onnx.helper"), _schema(node)
 
     def nearest(versions: list[int]) -> int:
@@ -44,7 +47,9 @@ def function_for(node: Node, kinds: Sequence[Any]) -> Any:
 
     body = b""
     if schema and schema.has_context_dependent_function:
-        types = [helper.make_tensor_type_proto(code_of(x[0]), x[1]) if x else messages().TypeProto() for x in kinds]
+        types = [
+            helper.make_tensor_type_proto(code_of(x[0]), x[1]) if x else protobuf_classes().TypeProto() for x in kinds
+        ]
         version, texts = (
             nearest(schema.context_dependent_function_opset_versions),
             (x.SerializeToString() for x in types),
@@ -54,6 +59,6 @@ def function_for(node: Node, kinds: Sequence[Any]) -> Any:
         body = schema.get_function_with_opset_version(nearest(schema.function_opset_versions))
     if not body:
         raise Unsupported("fuelcpu lacks this form of the op")
-    function = messages().FunctionProto.FromString(body)
+    function = protobuf_classes().FunctionProto.FromString(body)
     function.attribute_proto.extend(x.default_value for x in schema.attributes.values() if x.default_value.name)
     return function

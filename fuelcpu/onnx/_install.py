@@ -16,7 +16,7 @@ class _TypeHelper:
 
 
 def install() -> None:
-    """Makes `import onnxruntime` give `fuelcpu.onnx`. Call it before importing any library that uses that."""
+    """Makes `import onnxruntime` give `fuelcpu.onnx`. Call this before importing any library that uses ONNX Runtime."""
     ours = sys.modules["fuelcpu.onnx"]
     if sys.modules.setdefault("onnxruntime", ours) is not ours:
         raise FuelError("install: onnxruntime has been imported already, expected this call to come first")

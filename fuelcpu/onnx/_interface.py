@@ -1,4 +1,4 @@
-"""What a model says of its inputs and outputs, and the check of a call's inputs against that."""
+"""A model's declared inputs, outputs and metadata, and the check of a call's inputs against the declarations."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ from fuelcpu.onnx._types import dtype_of, tensor_name
 
 @dataclass(frozen=True)
 class NodeArg:
-    """An input or an output. Its `shape` has a number for a fixed size, and a name or None for any other."""
+    """Describes an input or an output. `shape` has a number for a fixed size, and a name or None for any other."""
 
     name: str
     type: str
@@ -23,7 +23,7 @@ class NodeArg:
 
 @dataclass(frozen=True)
 class ModelMetadata:
-    """What the model's maker wrote into it."""
+    """The names, descriptions, version and custom entries that are stored in a model's file."""
 
     producer_name: str
     graph_name: str
@@ -41,12 +41,14 @@ def metadata_of(model: Any) -> ModelMetadata:
 
 
 def tensor_type_of(info: Any) -> Any:
-    """Of a ValueInfoProto that is a tensor or a sequence of them. Otherwise None."""
+    """Returns the tensor type of a ValueInfoProto that is a tensor or a sequence of tensors, and otherwise None."""
     kind = info.type.sequence_type.elem_type if info.type.HasField("sequence_type") else info.type
     return kind.tensor_type if kind.HasField("tensor_type") else None
 
 
 class Declaration:
+    """The name, dtype and shape that a model declares for one input or output."""
+
     def __init__(self, info: Any) -> None:
         tensor = tensor_type_of(info)
         self.name, self.is_sequence, self._code = info.name, info.type.HasField("sequence_type"), tensor.elem_type
@@ -64,7 +66,10 @@ class Declaration:
         )
 
     def checked(self, given: Any) -> Any:
-        """A dense array of the declared type, or a list of them. Nothing but a nested list is converted."""
+        """Checks an input, and returns it as a contiguous array, or a list of them for a sequence.
+
+        Only Python's lists, tuples and numbers are converted to the declared dtype.
+        """
         if not self.is_sequence:
             return self._tensor(given)
         if not isinstance(given, list | tuple):
@@ -81,11 +86,11 @@ class Declaration:
             raise InvalidArgument(f"the input {self.name!r} has dtype {x.dtype}, expected {self.dtype}")
         shape = x.shape
         if self.rank is not None and len(shape) != self.rank:
-            raise self._misfit(x)
+            raise self._shape_error(x)
         for axis, size in self._fixed:
             if shape[axis] != size:
-                raise self._misfit(x)
+                raise self._shape_error(x)
         return np.asarray(x, order="C")
 
-    def _misfit(self, x: Array) -> InvalidArgument:
+    def _shape_error(self, x: Array) -> InvalidArgument:
         return InvalidArgument(f"the input {self.name!r} has shape {list(x.shape)}, expected {self.shape}")

@@ -1,6 +1,7 @@
-"""Small tensors whose elements are known while a plan is made, as shapes are. Arithmetic on them leaves no step.
+"""Constant folding for known tensors: small ones, such as shapes, whose elements are known at compile time.
 
-Such a tensor is a NumPy array, or `Sizes` if some element is symbolic.
+Arithmetic on them adds no step to a plan. A known tensor is a NumPy array, or a `SymbolicArray` if some element is a
+symbolic size.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,10 +13,11 @@ from fuelcpu._core.dtypes import Array, Dtype
 from fuelcpu._core.sizes import Size
 
 MOST_KNOWN = 64
+"""The most elements in a tensor that is folded."""
 
 
-class Sizes:
-    """It has the views that arrays and values have."""
+class SymbolicArray:
+    """A known tensor with some symbolic elements. Like an array or a `Value`, it can be reshaped and indexed."""
 
     __slots__ = ("dtype", "items")
 
@@ -26,11 +28,11 @@ class Sizes:
     ndim = property(lambda self: self.items.ndim)
     size = property(lambda self: self.items.size)
 
-    def reshape(self, shape: Sequence[int]) -> "Sizes":
-        return Sizes(self.items.reshape(shape), self.dtype)
+    def reshape(self, shape: Sequence[int]) -> "SymbolicArray":
+        return SymbolicArray(self.items.reshape(shape), self.dtype)
 
-    def transpose(self, order: Sequence[int]) -> "Sizes":
-        return Sizes(self.items.transpose(order), self.dtype)
+    def transpose(self, order: Sequence[int]) -> "SymbolicArray":
+        return SymbolicArray(self.items.transpose(order), self.dtype)
 
     def __getitem__(self, index: Any) -> Any:
         return known(self.items[index], self.dtype)
@@ -40,26 +42,27 @@ class Sizes:
 
 
 def known(items: Any, dtype: Dtype) -> Any:
-    """From numbers and sizes, in nested lists or an array."""
+    """Makes a known tensor from numbers and symbolic sizes, given in nested lists or an array."""
     items = np.asarray(items, object)
-    return Sizes(items, dtype) if Size in map(type, items.flat) else items.astype(dtype)
+    return SymbolicArray(items, dtype) if Size in map(type, items.flat) else items.astype(dtype)
 
 
 def is_known(x: Any) -> bool:
-    return type(x) is np.ndarray or type(x) is Sizes
+    return type(x) is np.ndarray or type(x) is SymbolicArray
 
 
 def items_of(x: Any) -> Array:
-    return x.items if type(x) is Sizes else x.astype(object)  # type: ignore[no-any-return]
+    """Returns a known tensor's elements as an array of Python objects."""
+    return x.items if type(x) is SymbolicArray else x.astype(object)  # type: ignore[no-any-return]
 
 
-def are_whole(operands: Sequence[Any]) -> bool:
+def are_known_integers(operands: Sequence[Any]) -> bool:
     return all(is_known(x) and x.dtype.kind in "iub" and x.size <= MOST_KNOWN for x in operands)
 
 
 def folded(function: Callable[..., Any], operands: Sequence[Any], dtype: Dtype) -> Any:
-    """The function of each element of integer operands, which broadcast. None if a kernel must do it."""
-    if not are_whole(operands):
+    """Applies a function elementwise, with broadcasting, to known integer tensors. Returns None if it cannot."""
+    if not are_known_integers(operands):
         return None
     try:
         return known(np.frompyfunc(function, len(operands), 1)(*map(items_of, operands)), dtype)

@@ -7,7 +7,7 @@ PROVIDER = "CPUExecutionProvider"
 
 
 class GraphOptimizationLevel(IntEnum):
-    """At ORT_DISABLE_ALL nothing is fused. The other levels are all the same."""
+    """ORT_DISABLE_ALL turns off the compiler's rewrites, such as fusion. The other levels are all the same."""
 
     ORT_DISABLE_ALL = 0
     ORT_ENABLE_BASIC = 1
@@ -17,7 +17,7 @@ class GraphOptimizationLevel(IntEnum):
 
 
 class ExecutionMode(IntEnum):
-    """Steps always run in order, each on all of the session's threads."""
+    """Has no effect: steps always run in order, each on all of the session's threads."""
 
     ORT_SEQUENTIAL = 0
     ORT_PARALLEL = 1
@@ -25,7 +25,11 @@ class ExecutionMode(IntEnum):
 
 @dataclass
 class SessionOptions:
-    """`intra_op_num_threads` is the session's thread count, where 0 stands for the process's."""
+    """Options for an `InferenceSession`. Only two have an effect.
+
+    `intra_op_num_threads` is the session's thread count, where 0 stands for the process's. `graph_optimization_level`
+    can turn off the compiler's rewrites.
+    """
 
     intra_op_num_threads: int = 0
     inter_op_num_threads: int = 0
@@ -40,17 +44,20 @@ class SessionOptions:
     _entries: dict[str, str] = field(default_factory=dict, repr=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
-        """Keeps an entry, which has no effect."""
+        """Stores a configuration entry, which has no effect."""
         self._entries[key] = value
 
     def get_session_config_entry(self, key: str) -> str:
-        """An entry that was added."""
+        """Returns the value that `add_session_config_entry` stored for a key."""
         return self._entries[key]
 
 
 @dataclass
 class RunOptions:
-    """Setting `terminate`, from any thread, stops a run before its next plan or its loop's next turn."""
+    """Options for `InferenceSession.run`. Only `terminate` has an effect.
+
+    Setting it, from any thread, stops a run before its next plan or the next iteration of its loop.
+    """
 
     terminate: bool = False
     log_severity_level: int = -1
@@ -58,32 +65,32 @@ class RunOptions:
     _entries: dict[str, str] = field(default_factory=dict, repr=False)
 
     def add_run_config_entry(self, key: str, value: str) -> None:
-        """Keeps an entry, which has no effect. Arenas shrink by themselves."""
+        """Stores a configuration entry, which has no effect. Memory arenas shrink without being asked."""
         self._entries[key] = value
 
     def get_run_config_entry(self, key: str) -> str:
-        """An entry that was added."""
+        """Returns the value that `add_run_config_entry` stored for a key."""
         return self._entries[key]
 
 
 def get_available_providers() -> list[str]:
-    """Just the CPU."""
+    """Returns ["CPUExecutionProvider"], the only provider."""
     return [PROVIDER]
 
 
 def get_all_providers() -> list[str]:
-    """Just the CPU."""
+    """Returns ["CPUExecutionProvider"], the only provider."""
     return [PROVIDER]
 
 
 def get_device() -> str:
-    """Always "CPU"."""
+    """Returns "CPU"."""
     return "CPU"
 
 
 def disable_telemetry_events() -> None:
-    """There are none to disable."""
+    """Does nothing, since fuelcpu has no telemetry."""
 
 
 def set_default_logger_severity(level: int) -> None:
-    """There is no log."""
+    """Does nothing, since fuelcpu keeps no log."""

@@ -1,4 +1,4 @@
-"""From protobuf graphs to blocks: it numbers the values, sorts the nodes, inlines functions, and lists what we lack."""
+"""Reads protobuf graphs into blocks: numbers values, sorts nodes, inlines functions, and lists what we lack."""
 
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
@@ -12,7 +12,7 @@ import numpy as np
 from fuelcpu._compiler import Value
 from fuelcpu.onnx import _functions
 from fuelcpu.onnx._errors import InvalidGraph, Unsupported
-from fuelcpu.onnx._files import expect_text, messages, read_tensor
+from fuelcpu.onnx._files import expect_text, protobuf_classes, read_tensor
 from fuelcpu.onnx._interface import tensor_type_of
 from fuelcpu.onnx._known import MOST_KNOWN
 from fuelcpu.onnx._model import Block, Constants, Node
@@ -21,9 +21,9 @@ from fuelcpu.onnx._types import NIBBLES, TYPE_CODES
 
 OPSETS = range(7, 30)
 MOST_DEPTH = 24
-"""Of subgraphs and functions within each other."""
+"""The deepest that subgraphs and functions may be nested."""
 MOST_NODES = 1_000_000
-"""Once functions are inlined."""
+"""The most nodes that a model may have once its functions are inlined."""
 
 _PLAIN_ATTRIBUTES = {1: "f", 2: "i", 6: "floats", 7: "ints"}
 _STRING, _TENSOR, _GRAPH, _STRINGS = 3, 4, 5, 8
@@ -34,7 +34,7 @@ class _Context(NamedTuple):
     scope: MutableMapping[str, int | None]
     opsets: Mapping[str, int]
     attributes: Mapping[str, Any]
-    """Of the call, inside a function."""
+    """Inside a function, the attributes of the node that calls it."""
     depth: int
 
 
@@ -53,15 +53,17 @@ def _nested(nodes: Any) -> Iterator[Any]:
             yield from _nested(graph.node)
 
 
-def _in_order(nodes: Sequence[Any]) -> Sequence[Any]:
-    makers = {name: at for at, node in enumerate(nodes) for name in node.output if name}
+def _topologically_sorted(nodes: Sequence[Any]) -> Sequence[Any]:
+    producers = {name: at for at, node in enumerate(nodes) for name in node.output if name}
     sources = {}
     for at, node in enumerate(nodes):
         inner = [*_nested([node])] if node.op_type in ("If", "Loop", "Scan") else [node]
         own = {name for each in inner[1:] for name in each.output}
         graphs = [graph for each in inner for graph in _subgraphs(each)] if len(inner) > 1 else []
         own.update(x.name for graph in graphs for x in (*graph.input, *graph.initializer))
-        sources[at] = [makers[name] for each in inner for name in each.input if name in makers and name not in own]
+        sources[at] = [
+            producers[name] for each in inner for name in each.input if name in producers and name not in own
+        ]
     if all(source < at for at, before in sources.items() for source in before):
         return nodes
     try:
@@ -85,63 +87,67 @@ def _without_dead(nodes: list[Node], outputs: list[int]) -> list[Node]:
 
 
 class Reader:
-    """It stays with the session, to read the functions that define ops once their inputs' types are known."""
+    """Reads a ModelProto into a `Block` and its `Constants`.
+
+    The session keeps the reader, because a function that defines an op is read only once its inputs' types are known.
+    """
 
     def __init__(self, path: Path | None) -> None:
         self.constants, self._path = Constants(), path
-        self._numbers, self._lacking = count(), dict[str, None]()
+        self._numbers, self._unsupported = count(), dict[str, None]()
         self._nibbles: set[int] = set()
-        """The constants that had 4 bits. They are bytes now, which only dequantising takes for the same."""
+        """The 4-bit constants. They are widened to bytes, which is right only for the ops that dequantise."""
         self._functions: dict[tuple[str, str, str], Any] = {}
 
     def read(self, model: Any) -> Block:
-        """The block's inputs are those without a default."""
+        """Returns the model's main block, or raises an error that lists all we lack. Initializers are not inputs."""
         opsets = _opsets(model.opset_import)
         if opsets.get("", OPSETS[0]) not in OPSETS:
-            self._lacking[f"opset {opsets['']} (it has {OPSETS[0]} to {OPSETS[-1]})"] = None
+            self._unsupported[f"opset {opsets['']} (it has {OPSETS[0]} to {OPSETS[-1]})"] = None
         for info in (*model.graph.input, *model.graph.output):
             if tensor := tensor_type_of(info):
-                self._has_type(tensor.elem_type)
+                self._check_type(tensor.elem_type)
             else:
-                self._lacking[f"the kind of value that {info.name!r} is"] = None
+                self._unsupported[f"the kind of value that {info.name!r} is"] = None
         self._functions = {(x.domain, x.name, x.overload): x for x in model.functions}
-        if self._functions and self._size(model.graph.node, {}, 0) > MOST_NODES:
+        if self._functions and self._inlined_size(model.graph.node, {}, 0) > MOST_NODES:
             raise InvalidGraph(f"its functions expand to over {MOST_NODES} nodes")
         block = self._graph(model.graph, _Context({}, opsets, {}, 0))
         self._functions = {}  # They would keep the whole message alive.
-        self._refuse_what_is_lacking()
+        self._raise_if_unsupported()
         return block
 
     def expansion(self, node: Node, function: Any) -> Block:
-        """A block that makes the node's outputs by a FunctionProto."""
-        attributes = {x.name: x for x in messages().NodeProto.FromString(node.definition).attribute}
+        """Returns a block that computes the node's outputs by inlining a FunctionProto."""
+        attributes = {x.name: x for x in protobuf_classes().NodeProto.FromString(node.definition).attribute}
         nodes: list[Node] = []
         results = self._inline(function, node.inputs, attributes, _Context({}, {"": node.opset}, {}, 0), nodes)
-        self._refuse_what_is_lacking()
-        return self._assigning(nodes, results, node.outputs)
+        self._raise_if_unsupported()
+        return self._inline_block(nodes, results, node.outputs)
 
-    def _refuse_what_is_lacking(self) -> None:
-        lacking, self._lacking = self._lacking, {}
+    def _raise_if_unsupported(self) -> None:
+        lacking, self._unsupported = self._unsupported, {}
         if lacking:
             raise Unsupported(f"the model needs what fuelcpu lacks: {'; '.join(lacking)}")
 
-    def _has_type(self, code: int) -> bool:
+    def _check_type(self, code: int) -> bool:
+        """Returns whether we support an element type, and notes it for the error if not."""
         if code not in TYPE_CODES:
-            kinds = messages().TensorProto.DataType
-            self._lacking[f"the type {kinds.Name(code).lower() if code in kinds.values() else code}"] = None
+            kinds = protobuf_classes().TensorProto.DataType
+            self._unsupported[f"the type {kinds.Name(code).lower() if code in kinds.values() else code}"] = None
         return code in TYPE_CODES
 
-    def _size(self, nodes: Any, known: dict[Any, int], depth: int) -> int:
+    def _inlined_size(self, nodes: Any, known: dict[Any, int], depth: int) -> int:
         if depth > MOST_DEPTH:
             raise InvalidGraph(f"its functions call each other in a circle, or over {MOST_DEPTH} deep")
         keys = [(node.domain, node.op_type, node.overload) for node in _nested(nodes)]
         for key in keys:
             if key in self._functions and key not in known:
-                known[key] = self._size(self._functions[key].node, known, depth + 1)
+                known[key] = self._inlined_size(self._functions[key].node, known, depth + 1)
         return sum(known.get(key, 0) + 1 for key in keys)
 
     def _tensor(self, tensor: Any) -> Any:
-        is_known = tensor.data_type in NIBBLES or self._has_type(tensor.data_type)
+        is_known = tensor.data_type in NIBBLES or self._check_type(tensor.data_type)
         return read_tensor(tensor, self._path) if is_known else np.zeros(())
 
     def _constant(self, array: Any, code: int = 0) -> int:
@@ -183,8 +189,8 @@ class Reader:
         self._add_all(function.node, _Context(scope, opsets, defaults | attributes, context.depth + 1), nodes)
         return [scope.get(name) for name in function.output]
 
-    def _assigning(self, nodes: list[Node], results: Sequence[Any], outputs: Sequence[Any]) -> Block:
-        """A block that runs as part of the one around it, and leaves its results in that one's values."""
+    def _inline_block(self, nodes: list[Node], results: Sequence[Any], outputs: Sequence[Any]) -> Block:
+        """Returns a block that runs inside the enclosing one, and assigns its `results` to that block's `outputs`."""
         pairs = [(result, output) for result, output in zip(results, outputs, strict=False) if output is not None]
         if len(results) < len(outputs) or any(result is None for result, _ in pairs):
             raise InvalidGraph(f"a subgraph or a function does not make all {len(outputs)} outputs of its node")
@@ -201,19 +207,23 @@ class Reader:
         if kind == _GRAPH:
             return self._graph(attribute.g, context._replace(depth=context.depth + 1))
         if kind != _TENSOR:
-            self._lacking[f"the kind of attribute that {attribute.name!r} is"] = None
+            self._unsupported[f"the kind of attribute that {attribute.name!r} is"] = None
         return self._tensor(attribute.t) if kind == _TENSOR else np.zeros(())
 
     def _add_all(self, protos: Any, context: _Context, nodes: list[Node]) -> None:
         if context.depth > MOST_DEPTH:
             raise InvalidGraph(f"its subgraphs and functions are nested over {MOST_DEPTH} deep")
-        on_host: dict[Any, Node] = {}
-        for proto in _in_order([*protos]):
-            results = self._add(proto, context, nodes, on_host)
+        seen: dict[Any, Node] = {}
+        for proto in _topologically_sorted([*protos]):
+            results = self._add(proto, context, nodes, seen)
             context.scope.update(zip(proto.output, results, strict=False))
 
-    def _add(self, proto: Any, context: _Context, nodes: list[Node], on_host: dict[Any, Node]) -> Sequence[int | None]:
-        """Gives the node's outputs."""
+    def _add(self, proto: Any, context: _Context, nodes: list[Node], seen: dict[Any, Node]) -> Sequence[int | None]:
+        """Reads one NodeProto, and returns the numbers of its outputs.
+
+        A function call is inlined, and a pure node whose inputs are all constant goes to `constants` instead of
+        `nodes`.
+        """
         named = {x.name: context.attributes.get(x.ref_attr_name) if x.ref_attr_name else x for x in proto.attribute}
         given = {name: x for name, x in named.items() if x is not None}
         expect_text(proto.op_type, proto.domain, proto.name, *given)
@@ -236,36 +246,39 @@ class Reader:
         node = Node(op, proto.name, opset, inputs, outputs, attributes, rule := RULES.get(op), uses)
         for name in attributes.keys() & _TYPE_ATTRIBUTES:
             if type(attributes[name]) is int and attributes[name]:
-                self._has_type(attributes[name])
+                self._check_type(attributes[name])
         if op.endswith("GatherBlockQuantized") and not self._nibbles.isdisjoint(inputs[:1]):
             attributes["bits"] = 0  # Its rule must know that each byte now holds one code.
         elif not uses.isdisjoint(self._nibbles) and not op.endswith("DequantizeLinear"):
-            self._lacking[f"{op} on 4-bit integers"] = None
+            self._unsupported[f"{op} on 4-bit integers"] = None
         problems = rule.problems(node) if rule else [op]
         if (problems or (rule and rule.may_decline)) and not any(type(x) is Block for x in attributes.values()):
             node.definition = _functions.definition_of(proto, given, inputs)
         if problems:
             node.rule = rule = None
             if not (node.definition and _functions.has_function(node)):
-                self._lacking |= dict.fromkeys(problems)
+                self._unsupported |= dict.fromkeys(problems)
         outputs = self._without_invariants(node) if op == "Loop" and rule else outputs
         self._adopt_subgraphs(node)
         if rule and rule.is_pure and not rule.may_decline and all(x in self.constants for x in node.uses):
-            self.constants.makers |= {x: node for x in outputs if x is not None}
-        elif op == "NonZero" and on_host.setdefault((op, *inputs), node) is not node:
-            return on_host[op, *inputs].outputs  # Each one ends a plan, and exporters repeat them.
+            self.constants.producers |= {x: node for x in outputs if x is not None}
+        elif op == "NonZero" and seen.setdefault((op, *inputs), node) is not node:
+            return seen[op, *inputs].outputs  # Each one ends a plan, and exporters repeat them.
         else:
             nodes.append(node)
         return outputs
 
     def _literal(self, name: str, value: Any) -> Any:
         if name.startswith("value_string"):
-            self._lacking["the type string"] = None
+            self._unsupported["the type string"] = None
             return np.zeros(())
         return np.asarray(value, {"value_f": np.float32, "value_i": np.int64}.get(name[:7]))
 
     def _without_invariants(self, loop: Node) -> list[int | None]:
-        """Has the body take from around it what it carries unchanged, as weights often are. Gives all the outputs."""
+        """Removes the loop-carried values that never change, as is common for weights. Returns all the outputs.
+
+        The body reads those values from the enclosing scope instead.
+        """
         body, outputs = loop.attributes["body"], loop.outputs.copy()
         if type(body) is not Block or not len(body.inputs) == len(loop.inputs) <= len(body.outputs) + 1:
             return outputs
@@ -273,7 +286,7 @@ class Reader:
             if body.outputs[at - 1] == body.inputs[at] and (outer := loop.inputs[at]) is not None:
                 copy = _identity(outer, body.inputs[at])
                 if outer in self.constants:
-                    self.constants.makers[body.inputs[at]] = copy
+                    self.constants.producers[body.inputs[at]] = copy
                 else:
                     body.nodes.insert(0, copy)
                 outputs[at - 2] = outer
@@ -281,8 +294,9 @@ class Reader:
         return outputs
 
     def _adopt_subgraphs(self, node: Node) -> None:
+        """Adds what a node's subgraphs read to its `uses`, and makes the branches of an `If` assign its outputs."""
         for name, block in node.attributes.items():
             if type(block) is Block:
                 node.uses |= block.needs() - {*block.inputs}
                 if node.op == "If":
-                    node.attributes[name] = self._assigning(block.nodes, block.outputs, node.outputs)
+                    node.attributes[name] = self._inline_block(block.nodes, block.outputs, node.outputs)

@@ -1,4 +1,4 @@
-"""`InferenceSession`."""
+"""`InferenceSession`, which loads a model and runs it."""
 
 import os
 import warnings
@@ -19,17 +19,20 @@ from fuelcpu.onnx._files import read_model
 from fuelcpu.onnx._interface import Declaration, ModelMetadata, NodeArg, metadata_of
 from fuelcpu.onnx._options import PROVIDER, RunOptions, SessionOptions
 from fuelcpu.onnx._reader import Reader
-from fuelcpu.onnx._stages import Engine, Run
+from fuelcpu.onnx._stages import Engine, RunContext
 
-_PLAIN_RUN = Run()
+_DEFAULT_CONTEXT = RunContext()
 
 
 class MissingInput(InvalidArgument, ValueError):
-    """ONNX Runtime raises a ValueError for this alone."""
+    """An input is missing. This is the one bad argument for which ONNX Runtime raises a ValueError."""
 
 
 class Explanation(Report):
-    """Print it, or save it as a page. Each of its graphs is one plan, with the time of all the turns that it took."""
+    """The report from `InferenceSession.explain`. Print it, or `save` it as an HTML page.
+
+    Each of its graphs is one plan. The times of a plan that ran repeatedly, as a loop's body does, are summed.
+    """
 
     _HOST = "NumPy"
 
@@ -42,7 +45,7 @@ class _PlanReport:
 
 
 class IOBinding:
-    """Some libraries make one and, on a CPU, never use it. It binds nothing."""
+    """A stub that binds nothing. Some libraries make an `IOBinding` and, on a CPU, never use it."""
 
     def __init__(self, session: "InferenceSession") -> None:
         pass
@@ -52,9 +55,10 @@ class IOBinding:
 
 
 class InferenceSession:
-    """A model from a path, or from its bytes. Several threads may call it at once.
+    """Loads an ONNX model from a path or from bytes, to be run with `run`. Several threads may call it at once.
 
-    `precision` narrows its weights as they load, as the PyTorch backend's option does.
+    `precision`, such as "int16", "int8" or "q4_k", narrows the weights as the PyTorch backend's option does. The model
+    always runs on the CPU: any other provider gets a warning, and `provider_options` is ignored.
     """
 
     @collector_paused()
@@ -88,33 +92,41 @@ class InferenceSession:
         self._output_values = {x.name: value for x, value in zip(self._outputs, root.outputs, strict=True)}
         self._repeats_outputs = len({*root.outputs}) < len(root.outputs)
         self._engine = Engine(path.name if path else "the model", reader, root, settings)
-        self._first_stage = self._engine.stage(((root, 0),), self._switches(self._engine.needs(((root, 0),))))
+        self._first_stage = self._engine.stage(((root, 0),), self._scalar_inputs(self._engine.needs(((root, 0),))))
         for value, declared in self._inputs:
             if declared.rank is None:
-                self._engine.foresee(value)
-            self._engine.foresee(value, (axis for axis, size in enumerate(declared.shape) if type(size) is not int))
+                self._engine.mark_varying(value)
+            self._engine.mark_varying(
+                value, (axis for axis, size in enumerate(declared.shape) if type(size) is not int)
+            )
 
-    def _switches(self, used: set[int]) -> list[int]:
-        """A lone integer or flag usually picks a branch or sets a size. Reading it from the start saves a stage."""
+    def _scalar_inputs(self, used: set[int]) -> list[int]:
+        """Returns the inputs that are a single integer or flag.
+
+        Such an input usually picks a branch or sets a size, so reading its value from the start saves a stage.
+        """
         lone = [(value, x) for value, x in self._inputs if value in used and x.rank is not None and not x.is_sequence]
         return [value for value, x in lone if x.dtype.kind in ("iub" if not x.shape else "b" * (x.shape == [1]))]
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
     ) -> list[Any]:
-        """The outputs with those names, or all of them, as new arrays."""
+        """Runs the model on the inputs in `input_feed`, which maps names to arrays.
+
+        Returns a list of new arrays: the outputs in `output_names`, or all outputs if that is None or empty.
+        """
         try:
             wanted = (
                 [*map(self._output_values.__getitem__, output_names)] if output_names else self._engine.root.outputs
             )
         except KeyError as error:
             raise InvalidArgument(f"the model has no output {error}, only {[*self._output_values]}") from None
-        results = self._results(input_feed, Run(run_options) if run_options else _PLAIN_RUN)
+        results = self._results(input_feed, RunContext(run_options) if run_options else _DEFAULT_CONTEXT)
         if self._repeats_outputs:
             return [results[value].copy() for value in wanted]
         return [*map(results.__getitem__, wanted)]
 
-    def _results(self, feed: Mapping[str, Any], run: Run) -> dict[int, Any]:
+    def _results(self, feed: Mapping[str, Any], run: RunContext) -> dict[int, Any]:
         try:
             values = {value: declared.checked(feed[declared.name]) for value, declared in self._inputs}
         except KeyError:
@@ -135,42 +147,42 @@ class InferenceSession:
         """Runs the model twice, and reports the steps of the second run."""
         reports: dict[Any, _PlanReport] = {}
 
-        def observe(bound: BoundProgram, inputs: list[Any], ending: str) -> list[Any]:
+        def observe(bound: BoundProgram, inputs: list[Any], end_reason: str) -> list[Any]:
             slots = bound.run(inputs, None, timing := bound.new_timing())
             steps = [*timed_steps("NumPy", bound, timing)]
-            if (report := reports.setdefault(bound, _PlanReport("inference", ending, steps))).steps is not steps:
+            if (report := reports.setdefault(bound, _PlanReport("inference", end_reason, steps))).steps is not steps:
                 report.steps[:] = (
                     {**total, **{name: total[name] + step[name] for name in ("seconds", "flops", "bytes")}}
                     for total, step in zip(report.steps, steps, strict=True)
                 )
             return slots
 
-        self._results(input_feed, _PLAIN_RUN)
-        self._results(input_feed, Run(None, observe))
+        self._results(input_feed, _DEFAULT_CONTEXT)
+        self._results(input_feed, RunContext(None, observe))
         return Explanation(self._engine.name, self._threads or get_num_threads(), [*reports.values()])
 
     def get_inputs(self) -> list[NodeArg]:
-        """Those that a call must give."""
+        """Describes the inputs that `run` needs. Initializers are not among them."""
         return [declared.described() for _, declared in self._inputs]
 
     def get_outputs(self) -> list[NodeArg]:
-        """In the order that `run` gives them."""
+        """Describes the outputs, in the order that `run` returns them by default."""
         return [declared.described() for declared in self._outputs]
 
     def get_modelmeta(self) -> ModelMetadata:
-        """What the model's maker wrote into it."""
+        """Returns the metadata that is stored in the model's file."""
         return self._metadata
 
     def get_session_options(self) -> SessionOptions:
-        """Changing them now has no effect."""
+        """Returns the options that the session was made with. Changing them now has no effect."""
         return self._options
 
     def get_providers(self) -> list[str]:
-        """Just the CPU."""
+        """Returns ["CPUExecutionProvider"], the only provider."""
         return [PROVIDER]
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        """There are none."""
+        """Returns the CPU provider's options, which are empty."""
         return {PROVIDER: {}}
 
     def __reduce__(self) -> NoReturn:

@@ -10,19 +10,22 @@ from fuelcpu._core.errors import FuelError
 from fuelcpu._core.sizes import Size
 from fuelcpu.onnx._errors import InvalidArgument, InvalidGraph, Unsupported
 from fuelcpu.onnx._functions import function_for
-from fuelcpu.onnx._known import Sizes, is_known
+from fuelcpu.onnx._known import SymbolicArray, is_known
 from fuelcpu.onnx._model import Block, Node
 from fuelcpu.onnx._reader import MOST_DEPTH, Reader
 from fuelcpu.onnx._rules.table import NeedsValues, Site
 
-Place = tuple[tuple[Block, int], ...]
-"""The next node of a block, after the same for each block around that."""
+Cursor = tuple[tuple[Block, int], ...]
+"""A position in nested blocks: each block with the index of its next node, outermost first."""
 
 _MOST_DEPTH = 2 * MOST_DEPTH
 
 
-def refusal(node: Node, error: Exception) -> Exception:
-    """The error that a caller gets. Python's own mean that the node is malformed, or does not suit its inputs."""
+def node_error(node: Node, error: Exception) -> Exception:
+    """Converts an error from a node's rule to the error that the caller gets, which names the node.
+
+    An error of Python's own means that the node is malformed, or does not suit its inputs.
+    """
     if isinstance(error, MemoryError | Unsupported | InvalidGraph):
         return type(error)(f"{node}: {error}") if isinstance(error, FuelError) else error
     detail = error if isinstance(error, FuelError) else f"it is malformed, or its inputs do not fit it ({error!r})"
@@ -30,14 +33,20 @@ def refusal(node: Node, error: Exception) -> Exception:
 
 
 class Translation:
+    """Records the nodes of one plan into a `Builder`. Indexing it by a value's number gives the translated value."""
+
     def __init__(self, reader: Reader, expansions: dict[Any, Block], builder: Builder, values: dict[int, Any]) -> None:
         """Each of `values` is a `Value`, a known tensor, or a list of those."""
         self._reader, self._constants, self._expansions = reader, reader.constants, expansions
         self.builder, self.values = builder, values
 
-    def advance(self, place: Place) -> tuple[Place, Node | None, set[int]]:
-        """Gives where it stopped, a node just before that for the host to run, and the values to read from there on."""
-        frames = [*place]
+    def advance(self, cursor: Cursor) -> tuple[Cursor, Node | None, set[int]]:
+        """Translates nodes from a cursor until the outermost block ends or the plan must end.
+
+        Returns the cursor where it stopped, the node just before that if the host must run it, and the values whose
+        elements the next stage must read.
+        """
+        frames = [*cursor]
         while True:
             block, at = frames.pop()
             inner = None
@@ -68,7 +77,7 @@ class Translation:
             if (last := waiting[-1]) in self._constants.given:
                 self.values[last] = self._constants.given[last]
             elif last not in self.values:
-                node = self._constants.makers[last]
+                node = self._constants.producers[last]
                 if missing := [x for x in node.uses if x not in self.values]:
                     waiting += missing
                     continue
@@ -76,7 +85,7 @@ class Translation:
             waiting.pop()
 
     def _translate(self, node: Node) -> Block | None:
-        """Gives a block if that is to run in the node's place."""
+        """Translates one node, or returns a block to translate instead: a branch, or ONNX's function for the op."""
         site = Site(self, node, [*map(self.__getitem__, node.inputs)])
         try:
             made = node.rule.apply(site) if node.rule else NotImplemented
@@ -95,7 +104,7 @@ class Translation:
         except NeedsValues:
             raise
         except Exception as error:
-            raise refusal(node, error) from error
+            raise node_error(node, error) from error
         return None
 
     def _expansion(self, site: Site) -> Block:
@@ -105,11 +114,11 @@ class Translation:
             self._expansions[key] = self._reader.expansion(site.node, function_for(site.node, kinds))
         return self._expansions[key]
 
-    def lifted(self, x: Any) -> Any:
-        """As a `Value`, which ops take."""
+    def as_value(self, x: Any) -> Any:
+        """Converts a known tensor to a `Value`, which ops take. Anything else is returned as is."""
         if type(x) is np.ndarray:
             return self.builder.constant(x)
-        if type(x) is not Sizes:
+        if type(x) is not SymbolicArray:
             return x
         parts: list[Any] = [
             size_as_value(item) if type(item) is Size else self.builder.constant(np.array(item, np.int64))
@@ -119,7 +128,7 @@ class Translation:
         return (joined if x.dtype == np.int64 else ops.cast(joined, x.dtype)).reshape(x.shape)
 
     def elements(self, x: Any) -> Any:
-        """As a known tensor, or None if only a run can give them."""
+        """Returns x as a known tensor, or None if only a run can give its elements."""
         if is_known(x):
             return x
         if type(x) is Value and not x.size:

@@ -11,11 +11,11 @@ _TYPES = {
     12: ("uint32", "u32"), 13: ("uint64", "u64"), 16: ("bfloat16", "bf16"), 17: ("float8e4m3fn", "f8e4m3"),
     19: ("float8e5m2", "f8e5m2"),
 }  # fmt: skip
-"""By their codes: ONNX's name, and ours."""
+"""ONNX's name and ours for each type, by ONNX's code."""
 
 TYPE_CODES = frozenset(_TYPES)
 NIBBLES = {21: "u8", 22: "i8"}
-"""4-bit integers, which only a constant may hold. It becomes bytes as it loads."""
+"""The 4-bit integer types, which only a constant may have, and the byte type that each is widened to on loading."""
 
 
 @cache

@@ -16,7 +16,7 @@ class _Prepared(BackendRep):  # type: ignore[misc]
         self._session = session
 
     def run(self, inputs: Any, **_: Any) -> Any:
-        """`inputs` is one array, a list of them in the graph's order, or a dict."""
+        """Runs the model. `inputs` is one array, a list of them in the graph's order, or a dict."""
         if not isinstance(inputs, Mapping):
             names = [x.name for x in self._session.get_inputs()]
             inputs = dict(zip(names, [inputs] if isinstance(inputs, np.ndarray) else inputs, strict=False))
@@ -27,12 +27,12 @@ class _Prepared(BackendRep):  # type: ignore[misc]
 class _Backend(Backend):  # type: ignore[misc]
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        """Only "CPU"."""
+        """Whether the device is "CPU", the only one that is supported."""
         return device.partition(":")[0] == "CPU"
 
     @classmethod
     def prepare(cls, model: Any, device: str = "CPU", precision: str | None = None, **_: Any) -> _Prepared:
-        """From a ModelProto, a path or bytes, to an object with `run(inputs)`."""
+        """Loads a ModelProto, a path or bytes, and returns an object with `run(inputs)`."""
         if not cls.supports_device(device):
             raise Unsupported(f"device is {device!r}, expected 'CPU'")
         source = model.SerializeToString() if hasattr(model, "SerializeToString") else model

@@ -1,4 +1,4 @@
-"""One call of a PyTorch op on any device, as a function of CPU tensors that `audit_torch` can read."""
+"""PyTorch's side of `audit_torch`: turns a call of an op, on any device, into a traceable function of CPU tensors."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,7 +30,10 @@ _GPU_ATTENTIONS = {f"_scaled_dot_product_{name}_attention" for name in ("flash",
 
 @contextmanager
 def as_plain_program() -> Iterator[None]:
-    """Inside a dispatch mode, half of PyTorch's dispatcher is off, and tracing needs it. Autocast must stay off."""
+    """Lets code inside a dispatch mode trace as if it were outside one.
+
+    A dispatch mode turns off parts of PyTorch's dispatcher that tracing needs. Autocast must stay off.
+    """
     with (
         _disable_current_modes(), enable_reentrant_dispatch(), torch.inference_mode(False), torch.no_grad(),
         torch._C._DisableAutocast(),
@@ -39,11 +42,12 @@ def as_plain_program() -> Iterator[None]:
 
 
 def only_views(op: Any) -> bool:
+    """Whether an op computes no values: it returns a view, or changes only the shape and strides of its operand."""
     return bool(op.is_view or op._opname == "_unsafe_view" or torch.Tag.inplace_view in op.tags)
 
 
 def in_pieces(op: Any, args: Any, kwargs: Any) -> Any:
-    """Runs an op that has no kernel but PyTorch's own sequence of other ops. NotImplemented for any other."""
+    """Runs a composite op as PyTorch's own sequence of other ops. Returns NotImplemented if the op has a kernel."""
     has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
     if not (torch._C._dispatch_has_kernel(op.name()) and has(_COMPOSITE)):
         return NotImplemented
@@ -54,7 +58,7 @@ def in_pieces(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def gpu_of(device: torch.device) -> str | None:
-    """The name of its profile, or "other" for a GPU that has none."""
+    """Returns the name of the checker's profile for a GPU, "other" if it has no profile, or None if it is no GPU."""
     if device.type != "cuda":
         return None
     properties = torch.cuda.get_device_properties(device)
@@ -70,6 +74,11 @@ def _attention_on_cpu(given: dict[str, Any]) -> Any:
 
 
 class AuditedCall:
+    """One call of an ATen op, with its input tensors on the CPU.
+
+    Calls with equal `kind` differ only in their tensors' values, so they can share one trace.
+    """
+
     def __init__(self, op: Any, leaves: list[Any], structure: Any) -> None:
         self.op, self.name, self._structure = op, op._opname, structure
         tensors = [x for x in leaves if isinstance(x, Tensor)]
@@ -81,7 +90,7 @@ class AuditedCall:
 
     @classmethod
     def of(cls, op: Any, args: Any, kwargs: Any) -> Self | None:
-        """None if the result does not follow from the values of plain tensors."""
+        """Captures a call, or returns None if its result does not follow from the values of plain tensors."""
         leaves, structure = tree_flatten((args, kwargs))
         tensors = [x for x in leaves if isinstance(x, Tensor)]
         plain = all(
@@ -96,7 +105,7 @@ class AuditedCall:
 
     @property
     def operands(self) -> list[Tensor]:
-        """As the function that was read holds them."""
+        """The input tensors as the traced function takes them, with fp8 widened to f32."""
         return [x.float() if x.dtype in FP8 else x for x in self.tensors]
 
     @property
@@ -105,11 +114,15 @@ class AuditedCall:
         return bool(settings.fp32_precision == "tf32")
 
     def judged(self, results: Any) -> Any:
-        """A forward op's further results are what it saves for its gradient, in a form that differs by device."""
+        """Returns the results that should be checked.
+
+        A forward op's further results are what it saves for its gradient, in a form that differs by device.
+        """
         all_count = "backward" in self.name or self.name == "topk"
         return results[0] if isinstance(results, tuple) and not all_count else results
 
     def on_host(self, *tensors: Tensor) -> Any:
+        """Repeats the call on these CPU tensors. This is the function that the checker traces."""
         fresh = (x.clone() if self.op._schema.is_mutable else x for x in tensors)
         leaves = [next(fresh) if x is Tensor else x for x in self._leaves]
         args, kwargs = tree_map_only(

@@ -23,11 +23,11 @@ from fuelcpu.torch._training import decompositions, partition
 from fuelcpu.torch._whole_ops import keep_whole
 
 _warned: set[int] = set()
-"""The values of `compiles_so_far` at which a dropped precision has been warned of."""
+"""The values of `compiles_so_far` at which we have already warned that `precision` is ignored."""
 
 
-def _ending(module: GraphModule) -> str:
-    """Why Dynamo ended the graph, if it did so early."""
+def _graph_break_reason(module: GraphModule) -> str:
+    """Returns the reason for the graph break that ended this graph, or "" if there was none."""
     reason = getattr(module, "compile_subgraph_reason", None)
     if not (reason and reason.graph_break):
         return ""
@@ -41,7 +41,10 @@ def _records_gradients(module: GraphModule) -> bool:
 
 
 def _check_packed_weights(module: GraphModule) -> None:
-    """A graph has only a copy of such a weight's values, so a write to them would be lost, in it or after it."""
+    """Refuses a graph that writes to a packed weight, and skips one that returns a view of such a weight.
+
+    A graph has only a copy of the weight's values, so a write to them would be lost, whether in the graph or after it.
+    """
     results = [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
     for node in module.graph.find_nodes(op="call_function", target=_handles.values):
         if not (values := node.meta["example_value"]).is_inference() and values._version:
@@ -50,7 +53,7 @@ def _check_packed_weights(module: GraphModule) -> None:
             raise SkipFrame("fuelcpu: a view of a packed weight would leave the graph")
 
 
-def _warn_of_dropped(precision: str) -> None:
+def _warn_of_ignored_precision(precision: str) -> None:
     if compiles_so_far() not in _warned:
         _warned.add(compiles_so_far())
         warnings.warn(
@@ -61,25 +64,31 @@ def _warn_of_dropped(precision: str) -> None:
 
 
 def _compile(
-    role: str, options: Options, ending: str, buffers: Collection[int], module: GraphModule, examples: Sequence[Any]
+    role: str,
+    options: Options,
+    graph_break: str,
+    buffers: Collection[int],
+    module: GraphModule,
+    examples: Sequence[Any],
 ) -> StoredGraph:
+    """Wraps one ATen graph from AOTAutograd. Only an inference graph gets the options `freeze` and `precision`."""
     context = TracingContext.try_get()
     fixed = context.fw_metadata.static_input_indices if role != "backward" and context and context.fw_metadata else ()
     for node in module.graph.find_nodes(op="placeholder"):
         node.meta["is_buffer"] = getattr(node.meta.get("desc"), "idx", None) in buffers
     applied = options if role == "inference" else Options(False, None, options.strict)
-    return StoredGraph(module, frozenset(fixed), applied, role, ending)
+    return StoredGraph(module, frozenset(fixed), applied, role, graph_break)
 
 
-def compilers(options: Options, ending: str = "", buffers: Collection[int] = ()) -> dict[str, Any]:
-    """The arguments of AOTAutograd. `buffers` has the places of Dynamo's inputs that are not parameters."""
+def compilers(options: Options, graph_break: str = "", buffers: Collection[int] = ()) -> dict[str, Any]:
+    """Returns the keyword arguments for AOTAutograd. `buffers` has the indices of the inputs that are no parameters."""
 
     def compiler(*settings: Any) -> SerializableAOTDispatchCompiler:
         return SerializableAOTDispatchCompiler(StoredGraph, partial(_compile, *settings))
 
     return {
-        "inference_compiler": compiler("inference", options, ending, buffers),
-        "fw_compiler": compiler("forward", options, ending, ()),
+        "inference_compiler": compiler("inference", options, graph_break, buffers),
+        "fw_compiler": compiler("forward", options, graph_break, ()),
         "bw_compiler": compiler("backward", options, "", ()),
         "partition_fn": partition,
         "decompositions": decompositions(),
@@ -90,15 +99,19 @@ def compilers(options: Options, ending: str = "", buffers: Collection[int] = ())
 def backend(
     module: GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
-    """What `torch.compile(backend="fuelcpu")` finds. `Options` lists the options, and `mode` is ignored."""
+    """Compiles a graph that Dynamo has captured. `torch.compile(backend="fuelcpu")` calls this function.
+
+    The options are `freeze` (treat the weights as constants, and pack them), `precision` (also narrow them, as to
+    "int16" or "q4_k") and `strict` (raise instead of leaving an op to PyTorch). `mode` is ignored.
+    """
     buffers = {at for at, x in enumerate(inputs) if not isinstance(x, torch.nn.Parameter)}
-    parsed, ending = parse(options), _ending(module)
+    parsed, graph_break = parse(options), _graph_break_reason(module)
     if parsed.precision and len(buffers) < len(inputs) and _records_gradients(module):
-        _warn_of_dropped(parsed.precision)
+        _warn_of_ignored_precision(parsed.precision)
     _check_packed_weights(module)
     keep_whole(module)
-    with collector_paused(), caching(inputs, parsed, ending, sorted(buffers)):
-        return aot_autograd(**compilers(parsed, ending, buffers))(module, inputs)  # type: ignore[no-any-return]
+    with collector_paused(), caching(inputs, parsed, graph_break, sorted(buffers)):
+        return aot_autograd(**compilers(parsed, graph_break, buffers))(module, inputs)  # type: ignore[no-any-return]
 
 
 def _reset() -> None:

@@ -18,7 +18,7 @@ _MOST_GRAPHS = 64
 
 
 def entry_points(model: Module) -> Iterator[Module]:
-    """The model, and the whole models inside it. Those of transformers, encoders included, name their main input."""
+    """Yields the model, and each transformers model inside it, encoders included. Those have a `main_input_name`."""
     return (part for part in model.modules() if part is model or hasattr(type(part), "main_input_name"))
 
 
@@ -26,22 +26,25 @@ def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-def compiled_apart(function: Callable[..., Any], options: Mapping[str, Any], **settings: Any) -> Callable[..., Any]:
-    """With a limit on recompiling of its own. Dynamo also counts the graphs of each code object, so that is new too."""
+def compile_isolated(function: Callable[..., Any], options: Mapping[str, Any], **settings: Any) -> Callable[..., Any]:
+    """Compiles a function with a recompile limit of its own.
+
+    Dynamo also counts graphs for each code object, so the function is called through a new code object.
+    """
     own_call = FunctionType(_call.__code__.replace(), _call.__globals__)
     apart = {"isolate_recompiles": True, "recompile_limit": _MOST_GRAPHS}
     return MethodType(torch.compile(own_call, backend=backend, options=dict(options), **apart, **settings), function)
 
 
 class CompiledForward:
-    """It takes the place of a module's `forward`. A copy, or a pickle, compiles again."""
+    """Replaces a module's `forward`, and compiles it on the first call. A copy or a pickle compiles again."""
 
     __module__ = "fuelcpu.torch"
 
     def __init__(self, module: Module, options: Mapping[str, Any], earlier: Any = None) -> None:
         self.module, self.options = module, options
         self.earlier = earlier
-        """What some other library had put in that place."""
+        """The `forward` that another library had set on the module before us, if any."""
         self._compiled: Callable[..., Any] | None = None
         self._first_call = threading.RLock()
 
@@ -64,7 +67,7 @@ class CompiledForward:
 
     @property
     def __wrapped__(self) -> Any:
-        """Libraries read its signature, to learn which arguments the model takes."""
+        """The uncompiled `forward`. Libraries read its signature to learn which arguments the model takes."""
         return self.earlier or MethodType(type(self.module).forward, self.module)
 
     @property
@@ -79,12 +82,12 @@ class CompiledForward:
         return type(self.module).forward(self.module, *args, **kwargs)
 
     def _run(self, args: Any, kwargs: Any) -> Any:
-        # A float that Dynamo takes for dynamic makes it trace twice. By default it misses a hook that is added later.
+        # Dynamo traces twice if it treats a float as dynamic, and by default has no guard for hooks added later.
         with torch._dynamo.config.patch(allow_rnn=True, specialize_float=True, skip_nnmodule_hook_guards=False):
             if self._compiled:
                 return self._compiled(*args, **kwargs)
-            with self._first_call:  # Threads that start together would each trace.
-                compiled = self._compiled or compiled_apart(self.__wrapped__, self.options, dynamic=True)
+            with self._first_call:  # Without the lock, threads that start together would each trace.
+                compiled = self._compiled or compile_isolated(self.__wrapped__, self.options, dynamic=True)
                 try:
                     return compiled(*args, **kwargs)
                 finally:

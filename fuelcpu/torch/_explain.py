@@ -14,31 +14,34 @@ from torch.nn import Module
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fuelcpu._runtime import Report, Segment, Table, hosts_step, timed_steps
-from fuelcpu.torch._entry_points import CompiledForward, compiled_apart, entry_points
-from fuelcpu.torch._graph import CompiledGraph, Found
+from fuelcpu.torch._entry_points import CompiledForward, compile_isolated, entry_points
+from fuelcpu.torch._graph import CompiledGraph, PlanOrReason
 from fuelcpu.torch._observers import graph_observer, layer_observer
 from fuelcpu.torch._options import parse
 from fuelcpu.torch._packed_tensor import PackedTensor
-from fuelcpu.torch._uncaptured import Uncaptured
+from fuelcpu.torch._uncaptured import UncapturedOps
 
 
 @dataclass(frozen=True)
 class GraphReport:
-    """One call of one graph."""
+    """The steps that ran in one call of one graph, with their times."""
 
     __module__ = "fuelcpu.torch"
 
     role: str
-    """ "inference", "forward" or "backward". A packed layer that ran outside any graph is a "layer"."""
+    """One of "inference", "forward" and "backward", or "layer" for a packed layer that ran outside any graph."""
     graph_break: str
-    """Why Dynamo ended it early, if it did."""
+    """The reason for the graph break that ended the graph, or "" if there was none."""
     steps: list[Mapping[str, Any]]
-    """In order. Each has `op`, `call`, `fused`, `seconds`, `flops`, `bytes`, and `why` if PyTorch ran it."""
+    """The steps in order. Each has `op`, `call`, `fused`, `seconds`, `flops`, `bytes`, and `why` if PyTorch ran it."""
 
 
 @dataclass(frozen=True)
 class Explanation(Report):
-    """Print it, or save it as a page."""
+    """The report from `explain`: which graphs ran, what was fused or left to PyTorch, and where the time went.
+
+    Print it, or `save` it as an HTML page.
+    """
 
     __module__ = "fuelcpu.torch"
     _HOST = "PyTorch"
@@ -66,22 +69,22 @@ class Explanation(Report):
         yield from super()._tables()
 
 
-def observed(call: Callable[[], Any], outside: Uncaptured | None = None) -> tuple[Any, list[GraphReport]]:
-    """The result of a function, and the graphs that it ran."""
+def observed(call: Callable[[], Any], outside: UncapturedOps | None = None) -> tuple[Any, list[GraphReport]]:
+    """Calls a function, and returns its result with a report of each graph and packed layer that ran."""
     reports = []
 
     @_disable_current_modes()  # type: ignore[untyped-decorator]
-    def observe_graph(graph: CompiledGraph, find: Callable[[], Found], inputs: list[Any]) -> Any:
+    def observe_graph(graph: CompiledGraph, find: Callable[[], PlanOrReason], inputs: list[Any]) -> Any:
         if isinstance(found := find(), str):
             start, results = perf_counter(), graph.run(found, inputs)
             steps = [hosts_step("PyTorch", "the whole graph", found, perf_counter() - start)]
         else:
             (plan, bound), timing = found, found[1].new_timing()
-            # A first run pays for fresh memory. One that has effects cannot be repeated.
+            # Warm up, since a first run pays for fresh memory. A run that may have side effects cannot be repeated.
             if not plan.written and all(isinstance(stage, Segment) or not stage.why for stage in plan.program.stages):
                 graph.run(found, inputs)
             results, steps = graph.run(found, inputs, timing), [*timed_steps("PyTorch", bound, timing)]
-        reports.append(GraphReport(graph.role, graph.ending, steps))
+        reports.append(GraphReport(graph.role, graph.graph_break, steps))
         return results
 
     def observe_layer(op: str, seconds: float) -> None:
@@ -98,8 +101,8 @@ def observed(call: Callable[[], Any], outside: Uncaptured | None = None) -> tupl
         layer_observer.reset(tokens[1])
 
 
-def _is_prepared(model: Module) -> bool:
-    """Whether its user has compiled or optimised any of it."""
+def _is_already_compiled(model: Module) -> bool:
+    """Whether the user has compiled or optimised any part of the model."""
     return any(isinstance(x, PackedTensor) for x in model.parameters()) or any(
         isinstance(part, OptimizedModule)
         or part._compiled_call_impl
@@ -109,7 +112,7 @@ def _is_prepared(model: Module) -> bool:
 
 
 @contextmanager
-def _compiled_meanwhile(model: Module, options: Mapping[str, Any]) -> Iterator[None]:
+def _temporarily_compiled(model: Module, options: Mapping[str, Any]) -> Iterator[None]:
     parts = [*entry_points(model)]
     try:
         for part in parts:
@@ -129,18 +132,18 @@ def explain(
     """
     parse(options)
     owner = model if isinstance(model, Module) else getattr(model, "__self__", None)
-    owner, outside = owner if isinstance(owner, Module) else None, Uncaptured()
+    owner, outside = owner if isinstance(owner, Module) else None, UncapturedOps()
 
     def run(function: Callable[..., Any]) -> list[GraphReport]:
         with outside:
             return observed(partial(function, *args, **kwargs), outside)[1]
 
-    if owner is not None and _is_prepared(owner):
+    if owner is not None and _is_already_compiled(owner):
         graphs = run(model)
     elif owner is not None and owner is not model and getattr(model, "__name__", "") != "forward":
-        with _compiled_meanwhile(owner, options or {}):  # A method such as `generate` calls the model many times.
+        with _temporarily_compiled(owner, options or {}):  # A method such as `generate` calls the model many times.
             graphs = run(model)
     else:
-        graphs = run(compiled_apart(model, options or {}))
+        graphs = run(compile_isolated(model, options or {}))
     parts = outside.parts(owner, [graph.graph_break for graph in graphs if graph.graph_break])
     return Explanation(getattr(model, "__name__", type(model).__name__), torch.get_num_threads(), graphs, parts)

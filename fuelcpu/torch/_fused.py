@@ -1,6 +1,6 @@
-"""The ops that we put in PyTorch's graphs, as PyTorch would compute them. These run only if we refuse a call.
+"""Custom ops that we put in PyTorch's graphs, with PyTorch implementations that run only if we refuse a call.
 
-They are registered with PyTorch, so that a graph that holds them can be stored.
+The ops are registered with PyTorch, so that a graph that holds them can be stored.
 """
 
 from collections.abc import Callable
@@ -15,6 +15,8 @@ library = torch.library.Library("fuelcpu", "DEF")
 
 
 def define(schema: str) -> Callable[[Callable[..., Any]], Any]:
+    """Returns a decorator that registers a function as the op `fuelcpu::<its name>`, and replaces it by that op."""
+
     def register(function: Any) -> Any:
         library.impl(name := library.define(f"{function.__name__}{schema}"), function, "CompositeExplicitAutograd")
         return getattr(torch.ops.fuelcpu, name).default
@@ -47,5 +49,8 @@ def embedding_bag_backward(grad: Tensor, table: Tensor, indices: Tensor, offsets
 
 
 def dropout_mask(keep: float, shape: Any, strides: Any) -> Tensor:
-    """The draws of eager dropout. It reads no tensor, so it does not cut a plan in two. The builder adds the form."""
+    """Draws the same mask as eager dropout would.
+
+    It reads no tensor, so it does not cut a plan in two. The translation appends `shape` and `strides` to the call.
+    """
     return torch.empty_strided(shape, strides, dtype=torch.bool, device="cpu").bernoulli_(keep)

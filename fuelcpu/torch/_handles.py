@@ -1,7 +1,7 @@
-"""How a packed weight gets into PyTorch's graphs, which take only tensors.
+"""Passes packed weights into PyTorch's graphs, which take only tensors.
 
-Its handle is a tensor of the weight's shape in which every element is the same number, and takes 8 bytes. A graph
-calls `values` on it. The backend reads the number, and so knows which weight that is.
+A weight's handle is a tensor of the weight's shape in which every element is the same number, so it takes 8 bytes. A
+graph calls the op `values` on the handle. The backend reads the number, and so knows which weight is meant.
 """
 
 import itertools
@@ -19,7 +19,7 @@ _numbers = itertools.count(1)
 
 
 def new_handle(weight: packing.Held, shape: tuple[int, ...]) -> Tensor:
-    """It keeps the weight alive. As a parameter, it has fixed sizes for Dynamo."""
+    """Returns a handle that keeps the weight alive. It is a parameter, so that Dynamo treats its sizes as static."""
     _weights[number := next(_numbers)] = weight
     with torch.inference_mode(False):
         handle = torch.nn.Parameter(torch.full((), number, device="cpu").expand(shape), requires_grad=False)
@@ -33,6 +33,7 @@ def weight_of(handle: Tensor) -> packing.Held:
 
 @define("(Tensor handle, ScalarType dtype) -> Tensor")
 def values(handle: Tensor, dtype: torch.dtype) -> Tensor:
+    """Unpacks the weight that a handle stands for."""
     return to_torch(packing.values_of(weight_of(handle), dtype)).view(handle.shape)  # type: ignore[no-any-return]
 
 

@@ -1,6 +1,6 @@
-"""Takes fp8 and products of mixed types out of a graph that `check.function` reads, since the backend has neither.
+"""Rewrites fp8 and mixed-type products in a graph that `check.function` reads, since the backend has neither.
 
-An fp8 tensor is held in f32. A cast to fp8 becomes the arithmetic that rounds alike.
+An fp8 tensor is held in f32. A cast to fp8 becomes f32 arithmetic that rounds in the same way.
 """
 
 import math
@@ -36,7 +36,7 @@ def _wide_sum_and_product(x: Tensor, a: Tensor, b: Tensor, out_dtype: torch.dtyp
 
 
 def _log_sum_exp(x: Tensor, dim: list[int], keepdim: bool = False) -> Any:
-    """PyTorch rounds each step to a narrow type."""
+    """Spells out `logsumexp` in f16 and bf16, where PyTorch rounds after each step."""
     if x.dtype not in (torch.float16, torch.bfloat16) or not x.numel():
         return NotImplemented
     top = x.amax(dim, keepdim=True)
@@ -53,11 +53,11 @@ DECOMPOSITIONS = {
 }
 
 
-def _rounded(x: Tensor, most: float, least: float, eps: float, saturates: bool) -> Tensor:
+def _rounded_to_fp8(x: Tensor, most: float, least: float, eps: float, saturates: bool) -> Tensor:
     x = x.float().clamp(-most, most) if saturates else x.float()
     spacing = x.abs().clamp(least, most).log2().floor().exp2() * eps
     x = (x / spacing).round() * spacing
-    # The next value past the largest is a seventh more. A bound between them is safe from simulated errors.
+    # The next value past the largest is a seventh more. Simulated errors cannot cross a threshold between the two.
     return x if saturates else torch.where(x.abs() > most * (1 + eps / 4), x * math.inf, x)
 
 
@@ -66,7 +66,10 @@ def _is_fp8(node: Any) -> bool:
 
 
 def hold_in_f32(module: GraphModule) -> bool:
-    """For inputs that have been widened. Gives whether there was any fp8."""
+    """Rewrites a graph in place to hold fp8 tensors in f32, and returns whether it had any.
+
+    The caller must widen the fp8 inputs.
+    """
     graph = module.graph
     for node in (narrow := [node for node in graph.nodes if _is_fp8(node)]):
         if any(x.target is aten.view.dtype for x in (node, *node.users)):
@@ -76,12 +79,12 @@ def hold_in_f32(module: GraphModule) -> bool:
         if node.kwargs.get("dtype") in FP8:
             node.update_kwarg("dtype", torch.float32)
         source_at = {aten._to_copy.default: 0, aten.copy_.default: 1}.get(node.target)
-        # The judge takes a result's last rounding out.
+        # A cast that only makes a result needs no rounding here: the checker takes a result's last rounding out.
         if source_at is not None and any(user.op != "output" for user in node.users):
             info, source = torch.finfo(example(node).dtype), node.args[source_at]
             saturates = example(node).dtype == torch.float8_e4m3fn
             with graph.inserting_before(node):
-                rounded: Node = graph.call_function(_rounded, (source, info.max, info.tiny, info.eps, saturates))
+                rounded: Node = graph.call_function(_rounded_to_fp8, (source, info.max, info.tiny, info.eps, saturates))
             node.update_arg(source_at, rounded)
     module.recompile()
     return bool(narrow)

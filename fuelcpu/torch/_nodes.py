@@ -1,4 +1,4 @@
-"""Questions about the nodes of PyTorch's graphs, and edits to them."""
+"""Helpers that inspect and edit the nodes of FX graphs."""
 
 import operator
 from collections.abc import Iterator
@@ -16,19 +16,20 @@ _UNDECLARED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.u
 
 
 def example(node: Any) -> Any:
-    """A tensor without data, a symbolic number, or several. What is no node stands for itself."""
+    """Returns a node's traced value: a fake tensor, a symbolic number, or several. A non-node is returned as is."""
     return node.meta.get("val") if isinstance(node, Node) else node
 
 
-def parts(value: Any) -> Iterator[Any]:
+def flattened(value: Any) -> Iterator[Any]:
+    """Yields the items of nested lists and tuples, leaving out None."""
     if isinstance(value, list | tuple):
-        yield from (part for item in value for part in parts(item))
+        yield from (part for item in value for part in flattened(item))
     elif value is not None:
         yield value
 
 
-def oddity(tensor: torch.Tensor) -> str | None:
-    """Why our kernels cannot take it."""
+def why_unsupported(tensor: torch.Tensor) -> str | None:
+    """Returns the reason why our kernels cannot take a tensor, or None if they can."""
     if tensor.device.type != "cpu":
         return f"it is on {tensor.device.type}"
     if tensor.dtype not in DTYPES:
@@ -38,7 +39,8 @@ def oddity(tensor: torch.Tensor) -> str | None:
 
 
 def is_plain(node: Any) -> bool:
-    return isinstance(value := example(node), torch.Tensor) and not oddity(value)
+    """Whether a node's value is a single tensor that our kernels can take."""
+    return isinstance(value := example(node), torch.Tensor) and not why_unsupported(value)
 
 
 def name_of(node: Node) -> str:
@@ -55,7 +57,7 @@ def is_view(node: Node) -> bool:
 
 
 def root_of(node: Node) -> Node:
-    """The node whose memory it shares."""
+    """Follows a chain of views back to the node that owns the memory."""
     while is_view(node):
         node = node.args[0]
     return node
@@ -70,7 +72,7 @@ def writes(node: Node) -> bool:
 
 
 def arguments(node: Node) -> tuple[Any, ...]:
-    """The positional ones, with their defaults."""
+    """Returns a node's positional arguments, with defaults filled in."""
     if not hasattr(node.target, "_schema"):
         return (*node.args,)
     rest = [x for x in node.target._schema.arguments[len(node.args) :] if not x.kwarg_only]
@@ -78,10 +80,10 @@ def arguments(node: Node) -> tuple[Any, ...]:
 
 
 def same_sizes(first: Any, second: Any) -> bool:
-    """For every value of their symbols."""
+    """Whether two sequences of sizes are known to be equal for every value of their symbols."""
     return len(first) == len(second) and all(statically_known_true(a == b) for a, b in zip(first, second, strict=True))
 
 
-def become(node: Node, target: Any, *args: Any) -> None:
-    """It keeps its example, and so its strides."""
+def retarget(node: Node, target: Any, *args: Any) -> None:
+    """Makes a node call another op. The node keeps its example value, and so its strides."""
     node.target, node.args, node.kwargs = target, args, {}

@@ -1,4 +1,4 @@
-"""Who may be watching a call: `explain`, or PyTorch's profiler."""
+"""Hooks through which `explain` and PyTorch's profiler watch a call."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 graph_observer: ContextVar[Callable[..., Any] | None] = ContextVar("graph_observer", default=None)
-"""If there is one, it gets a `CompiledGraph`, a function that finds its plan, and the inputs. It runs them."""
+"""If set, runs each graph. It is passed the `CompiledGraph`, a function that finds the plan, and the inputs."""
 
 layer_observer: ContextVar[Callable[[str, float], None] | None] = ContextVar("layer_observer", default=None)
-"""It is told the kernel and the seconds of each packed layer that has run outside a graph."""
+"""If set, is passed the kernel's name and the seconds of each packed layer that has run outside a graph."""
 
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 

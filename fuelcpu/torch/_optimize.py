@@ -11,60 +11,64 @@ from fuelcpu._compiler import packing
 from fuelcpu._compiler.passes.precision import DEEP, Choice
 from fuelcpu._core import scalars
 from fuelcpu._core.errors import FuelTypeError, blaming
-from fuelcpu.torch import _layers  # noqa: F401  It registers them.
+from fuelcpu.torch import _layers  # noqa: F401  Importing it registers the layers.
 from fuelcpu.torch._entry_points import CompiledForward, entry_points
-from fuelcpu.torch._nodes import oddity
+from fuelcpu.torch._nodes import why_unsupported
 from fuelcpu.torch._options import parse
 from fuelcpu.torch._packed_tensor import PackedTensor
 from fuelcpu.torch._threads import on_pytorchs_threads
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
-_in_states = WeakValueDictionary[tuple[int, int], torch.Tensor]()
-"""The values that `unpack_state` has given, by the ids of the state and of the weight's handle."""
+_unpacked_in_states = WeakValueDictionary[tuple[int, int], torch.Tensor]()
+"""The tensors that `unpack_state` has made, by the ids of the state dict and of the weight's handle."""
 
 
-class _Place(NamedTuple):
+class _WeightLocation(NamedTuple):
     module: nn.Module
     name: str
     use: packing.Use
     is_transposed: bool = False
 
 
-def _places(module: nn.Module) -> Iterator[_Place]:
-    """Where the module itself holds weights that we can pack."""
+def _packable_locations(module: nn.Module) -> Iterator[_WeightLocation]:
+    """Yields the packable weights that the module itself holds, not counting those of its children."""
     if isinstance(module, nn.Linear):
-        yield _Place(module, "weight", "layer")
+        yield _WeightLocation(module, "weight", "layer")
     elif type(module).__name__ == "Conv1D" and hasattr(module, "nf"):  # GPT-2's linear layer
-        yield _Place(module, "weight", "layer", is_transposed=True)
+        yield _WeightLocation(module, "weight", "layer", is_transposed=True)
     elif isinstance(module, nn.MultiheadAttention):
-        yield from (_Place(module, f"{name}_proj_weight", "layer") for name in ("in", "q", "k", "v"))
+        yield from (_WeightLocation(module, f"{name}_proj_weight", "layer") for name in ("in", "q", "k", "v"))
     elif isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d):
-        yield _Place(module, "weight", "filters")
+        yield _WeightLocation(module, "weight", "filters")
     elif isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is None:
-        yield _Place(module, "weight", "table")
+        yield _WeightLocation(module, "weight", "table")
     elif isinstance(module, nn.LSTM | nn.GRU) and not module.proj_size:
         uses: dict[str, packing.Use] = {"weight_ih": "layer", "weight_hh": "recurrent"}
-        yield from (_Place(module, name, uses[name[:9]]) for name in module._parameters if name[:9] in uses)
+        yield from (_WeightLocation(module, name, uses[name[:9]]) for name in module._parameters if name[:9] in uses)
     elif hasattr(module, "num_experts"):
         for name, x in module.named_parameters(recurse=False):
             if x.ndim == 3 and len(x) == module.num_experts and min(x.shape[1:]) >= 8:
-                yield _Place(module, name, "experts", getattr(module, "is_transposed", False))
+                yield _WeightLocation(module, name, "experts", getattr(module, "is_transposed", False))
 
 
-def _weights(model: nn.Module) -> list[list[_Place]]:
-    """The places of each weight, of which a tied one has several. A computed weight, as under weight norm, has none."""
-    found: dict[int, list[_Place]] = {}
-    for place in (place for module in model.modules() for place in _places(module)):
+def _packable_weights(model: nn.Module) -> list[list[_WeightLocation]]:
+    """Lists the locations of each weight. A tied weight has several, and a computed one, as under weight norm, none."""
+    found: dict[int, list[_WeightLocation]] = {}
+    for place in (place for module in model.modules() for place in _packable_locations(module)):
         x = place.module._parameters.get(place.name)
-        if type(x) is nn.Parameter and x.is_floating_point() and x.numel() and not oddity(x):
+        if type(x) is nn.Parameter and x.is_floating_point() and x.numel() and not why_unsupported(x):
             found.setdefault(id(x), []).append(place)
     return [*found.values()]
 
 
 def _pack(model: nn.Module, precision: str | None, trace: bool) -> None:
-    """With no graph to show a layer's role, the order and the neighbours of its module stand in."""
-    weights = _weights(model)
+    """Replaces the model's packable weights by `PackedTensor`s.
+
+    A layer's role decides its format. There is no graph to show the role, so it is guessed from the order of the
+    modules and from their siblings.
+    """
+    weights = _packable_weights(model)
     products = [place.module for places in weights for place in places if place.use != "table"]
     products = [module for module in model.modules() if module in {*products}] if len(products) >= DEEP else []
     routers = {x for parent in model.modules() if hasattr(parent, "experts") for x in parent.children()}
@@ -94,7 +98,10 @@ def _pack(model: nn.Module, precision: str | None, trace: bool) -> None:
 
 
 def pack_loaded(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """A hook. PyTorch then finds the parameter itself in the state, and has nothing to copy."""
+    """A `load_state_dict` hook that packs the new values of packed weights.
+
+    It puts the parameter itself in the state dict, so PyTorch has nothing to copy.
+    """
     for name, weight in module._parameters.items():
         given = state.get(prefix + name)
         if isinstance(weight, PackedTensor) and isinstance(given, torch.Tensor) and given.shape == weight.shape:
@@ -103,20 +110,27 @@ def pack_loaded(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) 
 
 
 def unpack_state(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-    """A hook. Tied weights share their values, which is how savers know them."""
+    """A `state_dict` hook that replaces packed weights by plain tensors.
+
+    Tied weights get the same tensor, which is how libraries that save models recognise them.
+    """
     for name, x in state.items():
         if name.startswith(prefix) and isinstance(x, PackedTensor):
-            values = _in_states.get(key := (id(state), id(x.handle)))
+            values = _unpacked_in_states.get(key := (id(state), id(x.handle)))
             if values is None or not any(values is each for each in state.values()):  # An id may be used again.
-                values = _in_states[key] = x.unpacked()
+                values = _unpacked_in_states[key] = x.unpacked()
             state[name] = values
 
 
 def optimize(model: _Model, precision: str | None = None, *, trace: bool = True, strict: bool = False) -> _Model:
     """Prepares a model for inference, in place, and returns it.
 
-    Its weights are replaced by packed ones, in `precision` if that is given. With `trace`, the parts of it that
-    libraries call are compiled too, each at its first call. `strict` is the backend's option.
+    The weights of its layers are replaced by packed ones, which only `load_state_dict` can change, and its parameters
+    stop requiring gradients. `precision`, such as "int16", "int8" or "q4_k", also narrows the weights.
+
+    With `trace`, the model and each transformers model inside it are compiled too, each at its first call. Without it,
+    PyTorch runs the ops between the layers. `strict` needs `trace`, and makes it an error to leave an op of a graph to
+    PyTorch.
     """
     options = parse({"freeze": True, "precision": precision, "strict": strict})
     with blaming("optimize"):
@@ -130,7 +144,7 @@ def optimize(model: _Model, precision: str | None = None, *, trace: bool = True,
         with torch.no_grad(), on_pytorchs_threads():
             _pack(model, options.precision, trace)
     for x in (*model.parameters(), *model.buffers()):
-        if type(x) is not PackedTensor and not oddity(x):
+        if type(x) is not PackedTensor and not why_unsupported(x):
             x.requires_grad_(False)
             if not x.untyped_storage().resizable():  # It would keep the whole of a checkpoint's file mapped.
                 x.data = x.clone()

@@ -15,6 +15,7 @@ class Options(NamedTuple):
 
 
 def parse(given: Mapping[str, Any] | None) -> Options:
+    """Checks the `options` of `torch.compile`. A `precision` implies `freeze`."""
     given = given or {}
     with blaming("fuelcpu"):
         for name in given:

@@ -26,7 +26,7 @@ from fuelcpu.torch._nodes import aten
 _PICKLE_VERSION = 1
 
 LAYERS: dict[Any, Callable[..., Any]] = {}
-"""What runs a function of PyTorch's, or an op of ATen's, on a packed weight. It may give NotImplemented."""
+"""Our implementation of each PyTorch function or ATen op that can use a packed weight. It may return NotImplemented."""
 
 _METHODS = """
     __getitem__ __matmul__ __rmatmul__ __add__ __radd__ __sub__ __mul__ __rmul__ __truediv__ abs bfloat16 chunk clamp
@@ -41,12 +41,16 @@ def refuse_write() -> None:
 
 
 class PackedTensor(Tensor):  # type: ignore[misc]
-    """It is a view, with any strides, of the dense values that `handle` stands for, laid out as the parameter was."""
+    """A read-only tensor whose values are stored in one of fuelcpu's packed formats.
+
+    It behaves as a view, with any strides, of the dense values that `handle` stands for, laid out as the original
+    parameter was.
+    """
 
     __module__ = "fuelcpu.torch"
 
     weight: Any
-    """As `packing.Held` has it."""
+    """The packed data, a `packing.Held`."""
     handle: Tensor
     choice: Choice
     is_transposed: bool
@@ -56,19 +60,20 @@ class PackedTensor(Tensor):  # type: ignore[misc]
 
     @classmethod
     def of(cls, values: Tensor, choice: Choice, is_transposed: bool = False) -> Self:
+        """Packs a parameter's values, for the use and in one of the formats that `choice` gives."""
         rows = values.mT if is_transposed else values
-        return cls._holding(_packed(rows, choice), (*rows.shape,), values.dtype, choice, is_transposed)
+        return cls._from_packed(_packed(rows, choice), (*rows.shape,), values.dtype, choice, is_transposed)
 
     @classmethod
-    def _holding(cls, weight: Any, shape: Any, dtype: torch.dtype, choice: Choice, is_transposed: bool) -> Self:
+    def _from_packed(cls, weight: Any, shape: Any, dtype: torch.dtype, choice: Choice, is_transposed: bool) -> Self:
         form = torch.empty(shape, dtype=dtype, device="meta")
-        made = cls._like(form.mT.contiguous() if is_transposed else form)
+        made = cls._shaped_like(form.mT.contiguous() if is_transposed else form)
         made.weight, made.handle, made.choice = weight, _handles.new_handle(weight, shape), choice
         made.is_transposed, made.is_parameter, made._is_param = is_transposed, True, True
         return made
 
     @classmethod
-    def _like(cls, form: Tensor) -> Self:
+    def _shaped_like(cls, form: Tensor) -> Self:
         with torch.inference_mode(False):
             made: Self = Tensor._make_wrapper_subclass(
                 cls, form.shape, form.stride(), form.storage_offset(), dtype=form.dtype, device="cpu"
@@ -77,19 +82,19 @@ class PackedTensor(Tensor):  # type: ignore[misc]
         return made
 
     def _viewed(self, form: Tensor) -> Self:
-        view = self._like(form)
+        view = self._shaped_like(form)
         view.weight, view.handle, view.choice = self.weight, self.handle, self.choice
         view.is_transposed, view.is_parameter = self.is_transposed, False
         return view
 
     def load(self, values: Tensor) -> None:
-        """Graphs see the new handle. A view that was taken earlier keeps the old values."""
+        """Packs new values in place of the old. Graphs see the new handle, but earlier views keep the old values."""
         rows = values.detach().to("cpu", self.dtype)
         self.weight = _packed(rows.mT if self.is_transposed else rows, self.choice)
         self.handle = _handles.new_handle(self.weight, (*self.handle.shape,))
 
     def unpacked(self) -> Tensor:
-        """A new tensor of its values."""
+        """Returns the values as a new, plain tensor."""
         whole: Tensor = _handles.values(self.handle, self.value_dtype)
         whole = whole.mT if self.is_transposed else whole
         if self.is_parameter:  # A graph must see the weight itself, and no copy.
@@ -97,7 +102,7 @@ class PackedTensor(Tensor):  # type: ignore[misc]
         return whole.contiguous().as_strided(self.shape, self.stride(), self.storage_offset())
 
     def share_memory_(self) -> Self:
-        """A packed weight never changes, so processes have nothing to tell each other."""
+        """Does nothing: a packed weight never changes, so processes have no writes to share."""
         return self
 
     @classmethod
@@ -120,7 +125,7 @@ class PackedTensor(Tensor):  # type: ignore[misc]
         kwargs = kwargs or {}
         if (layer := LAYERS.get(func)) and (result := layer(*args, **kwargs)) is not NotImplemented:
             return result
-        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:  # Under inference_mode, none has been.
+        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:  # inference_mode has not decomposed it.
             return result
         if func is aten.copy_.default and args[0] is args[1]:
             return args[0]
@@ -144,10 +149,10 @@ class PackedTensor(Tensor):  # type: ignore[misc]
         return f"PackedTensor({format}, shape={(*self.shape,)}, dtype={self.dtype})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        """A packed weight never changes, so copies share it."""
+        """Shares the packed data with the copy, since that data never changes."""
         if not self.is_parameter:
             return self.clone()
-        return self._holding(self.weight, (*self.handle.shape,), self.dtype, self.choice, self.is_transposed)
+        return self._from_packed(self.weight, (*self.handle.shape,), self.dtype, self.choice, self.is_transposed)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if not self.is_parameter:
@@ -155,7 +160,7 @@ class PackedTensor(Tensor):  # type: ignore[misc]
         form = (*self.handle.shape,), self.dtype, (*self.choice,), self.is_transposed
         return restore_weight, (_PICKLE_VERSION, packing.stored(self.weight), *form)
 
-    # Dynamo cannot follow the attributes that are written in C, so those that models use are written again here.
+    # Dynamo cannot trace attributes that are implemented in C, so those that models use are redefined in Python.
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
         return self.value_dtype
@@ -171,7 +176,10 @@ class PackedTensor(Tensor):  # type: ignore[misc]
 
 
 def _never_compile_alone(*functions: Any) -> None:
-    """Dynamo may still trace one as part of its caller. Between graphs it runs as it is, with all that it calls."""
+    """Stops Dynamo from starting a graph in these functions, or in any that they call.
+
+    Dynamo may still trace one of them as part of its caller.
+    """
     for function in functions:
         set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
@@ -179,7 +187,8 @@ def _never_compile_alone(*functions: Any) -> None:
 _never_compile_alone(PackedTensor.__torch_function__, PackedTensor.__torch_dispatch__, vars(PackedTensor)["data"].fget)
 
 
-def _traced_on_values(name: str) -> Any:
+def _traceable_member(name: str) -> Any:
+    """Returns an override of a `Tensor` method or property that acts on the unpacked values while Dynamo traces."""
     inherited = getattr(Tensor, name)
 
     def method(self: PackedTensor, *args: Any, **kwargs: Any) -> Any:
@@ -207,11 +216,11 @@ for _name in (
     "shape",
     "size",
 ):
-    setattr(PackedTensor, _name, _traced_on_values(_name))
+    setattr(PackedTensor, _name, _traceable_member(_name))
 
 
 def _mark_unless_packed(builder: Any, value: Any, guard: bool, mark: Any = VariableBuilder.mark_static_input) -> None:
-    """Dynamo takes every parameter for an input of its graph, and fails on a tied one that it took for an object."""
+    """Patches Dynamo, which takes every parameter for a graph input, and fails on a tied `PackedTensor`."""
     if not isinstance(value, PackedTensor):
         mark(builder, value, guard)
 
@@ -219,7 +228,7 @@ def _mark_unless_packed(builder: Any, value: Any, guard: bool, mark: Any = Varia
 def _operate_on_values(
     operator: Any, tracer: Any, args: Any, kwargs: Any, operate: Any = BuiltinVariable._handle_insert_op_in_graph
 ) -> Any:
-    """Dynamo swaps the operands if the first is an object. It would take `weight @ x` for `x @ weight`."""
+    """Patches Dynamo, which swaps operands if the first is an object, and would take `weight @ x` for `x @ weight`."""
     if args and isinstance(vars(args[0].realize()).get("value"), PackedTensor):
         args = [args[0].call_method(tracer, "unpacked", [], {}), *args[1:]]
     return operate(operator, tracer, args, kwargs)
@@ -241,10 +250,10 @@ def _packed(rows: Tensor, choice: Choice) -> packing.Held:
 
 
 def restore_weight(version: int, stored: Any, shape: Any, dtype: Any, choice: Any, is_transposed: bool) -> PackedTensor:
-    """Pickles of optimised models call this."""
+    """Rebuilds a `PackedTensor`. Pickles of optimised models call this."""
     with blaming("PackedTensor"):
         scalars.one_of("the pickle's format version", version, [_PICKLE_VERSION])
-    return PackedTensor._holding(packing.restored(*stored), shape, dtype, Choice(*choice), is_transposed)
+    return PackedTensor._from_packed(packing.restored(*stored), shape, dtype, Choice(*choice), is_transposed)
 
 
 restore_weight.__module__ = "fuelcpu.torch"

@@ -1,4 +1,4 @@
-"""A PyTorch function as our ops, one for one, for `check.function`."""
+"""Traces a PyTorch function into a graph of our ops, with no rewrites, for `check.function`."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -29,7 +29,7 @@ def _on_host(tensor: torch.Tensor) -> torch.Tensor:
 
 @cache
 def _decompositions() -> dict[Any, Any]:
-    """The backend could leave an op to PyTorch, where we must take it in pieces."""
+    """Returns decompositions for ops that have no rule. Unlike the backend, the checker cannot leave one to PyTorch."""
     more = dict(core_aten_decompositions()) | get_decompositions([aten.native_layer_norm_backward])
     return {op: pieces for op, pieces in more.items() if not rule_for(op)} | decompositions() | DECOMPOSITIONS
 
@@ -37,9 +37,9 @@ def _decompositions() -> dict[Any, Any]:
 def read(
     fn: Callable[..., Any], args: Sequence[Any], results_of: Callable[[Any], list[Any]]
 ) -> tuple[OurGraph, dict[Value, torch.Tensor], list[Value], dict[str, Any]]:
-    """The graph, the arguments' values, the results, and what else the judge must know.
+    """Traces a function without running its kernels. A module's parameters and buffers count as more arguments.
 
-    A module's state counts as more arguments. Nothing is run.
+    Returns the graph, the tensor for each of its arguments, its results, and further facts that the checker needs.
     """
     state = dict(fn.named_parameters()) | dict(fn.named_buffers()) if isinstance(fn, torch.nn.Module) else {}
     leaves, structure = tree_flatten(tree_map_only(torch.Tensor, _on_host, (tuple(args), state)))
@@ -50,7 +50,7 @@ def read(
         args, state = tree_unflatten([given.get(at, x) for at, x in enumerate(leaves)], structure)
         return results_of(functional_call(fn, state, args) if state else fn(*args))
 
-    # The first trace takes in any gradients that the function asks for, and the second takes out the writes.
+    # The first trace records any gradients that the function asks for, and the second removes in-place writes.
     tensors, faking = [leaves[at] for at in places], {"tracing_mode": "fake", "_allow_non_fake_inputs": True}
     with enable_python_dispatcher():
         module = make_fx(flat, _decompositions(), **faking)(*tensors)

@@ -1,4 +1,4 @@
-"""PyTorch's LSTM and GRU, as one op for each call and on our kernels."""
+"""Runs PyTorch's LSTM and GRU on our kernels. In a graph, a whole call is the one op `fuelcpu::recurrent`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fuelcpu import ops
 from fuelcpu.torch._fused import define
-from fuelcpu.torch._nodes import FLOATS, parts
+from fuelcpu.torch._nodes import FLOATS, flattened
 
 CELLS = {torch.lstm: "lstm", torch.gru: "gru"}
 
@@ -32,10 +32,12 @@ def _shapes(cell: str, x: Tensor, states: list[Tensor], weights: list[Tensor], *
 torch.library.register_fake(recurrent, _shapes)
 
 
-def is_ours(x: Tensor, states: Any, weights: Sequence[Tensor], has_biases: bool, layers: int, *options: Any) -> bool:
-    """For the arguments of `torch.lstm` or `torch.gru`: no gradient, dropout, autocast or projection."""
+def is_supported(
+    x: Tensor, states: Any, weights: Sequence[Tensor], has_biases: bool, layers: int, *options: Any
+) -> bool:
+    """Whether we can run this call of `torch.lstm` or `torch.gru`: no gradient, dropout, autocast or projection."""
     dropout, is_training, bidirectional = options[:3]
-    tensors = [x, *parts(states), *weights]
+    tensors = [x, *flattened(states), *weights]
     return (
         len(weights) == layers * (1 + bidirectional) * (2 + 2 * has_biases)
         and not (dropout and is_training)
@@ -47,7 +49,7 @@ def is_ours(x: Tensor, states: Any, weights: Sequence[Tensor], has_biases: bool,
 
 
 def run_layers(cell: str, x: Any, states: Sequence[Any], layers: Sequence[Any], lengths: Any = None) -> list[Any]:
-    """On arrays or traced values, with time first. Gives y, and the last states.
+    """Runs stacked layers on arrays or traced values, with time as the first axis. Returns y and the last states.
 
     A layer is a list of `(w_ih, w_hh, b_ih, b_hh)`: one for both directions together, or one for each. w_ih and b_ih
     are those of a linear layer, and the others are as `ops.lstm` takes them.

@@ -1,6 +1,6 @@
 """Lets PyTorch store our graphs: in AOTAutograd's cache, and in the files of `aot_compile`.
 
-What is stored is the graph of ATen ops, which takes PyTorch seconds to trace. Our own plan is made again.
+What is stored is the graph of ATen ops, which takes PyTorch seconds to trace. Our plans are compiled again.
 """
 
 import hashlib
@@ -23,14 +23,14 @@ from fuelcpu._core.collector import collector_paused
 from fuelcpu._core.errors import blaming
 from fuelcpu.torch import _options
 from fuelcpu.torch._graph import CompiledGraph
-from fuelcpu.torch._nodes import example, is_plain, oddity
+from fuelcpu.torch._nodes import example, is_plain, why_unsupported
 
 _FORMAT_VERSION = 1
-_KEPT = Options(ops_filter=None, node_metadata_key_filter={"val", "is_buffer"}.__contains__)
+_PICKLER_OPTIONS = Options(ops_filter=None, node_metadata_key_filter={"val", "is_buffer"}.__contains__)
 
 
 def _pickled(graph: Any) -> bytes:
-    """Nodes whose examples are alike share one, since each takes PyTorch long to make again."""
+    """Pickles a graph. Nodes with equal dtypes and layouts share one fake tensor, since each is slow to rebuild."""
     first: dict[Any, Any] = {}
     examples = {node: example(node) for node in graph.module.graph.nodes if is_plain(node)}
     try:
@@ -38,31 +38,33 @@ def _pickled(graph: Any) -> bytes:
             numbers = (*x.shape, *x.stride(), x.storage_offset())
             form = x.dtype, *(number.node.expr if isinstance(number, torch.SymInt) else number for number in numbers)
             node.meta["val"] = first.setdefault(form, x)
-        return GraphPickler.dumps(graph.module, _KEPT)  # type: ignore[no-any-return]
+        return GraphPickler.dumps(graph.module, _PICKLER_OPTIONS)  # type: ignore[no-any-return]
     finally:
         for node, x in examples.items():
             node.meta["val"] = x
 
 
 class StoredGraph(OutputCode):  # type: ignore[misc]
+    """A `CompiledGraph` in the picklable form that AOTAutograd's cache takes."""
+
     __module__ = "fuelcpu.torch"
 
-    def __init__(self, module: GraphModule, fixed: frozenset[int], options: Any, role: str, ending: str) -> None:
+    def __init__(self, module: GraphModule, fixed: frozenset[int], options: Any, role: str, graph_break: str) -> None:
         super().__init__()
         self._boxed_call, self._pickled = True, b""
-        self._settings = fixed, options._asdict(), role, ending
-        self._graph: CompiledGraph | None = CompiledGraph(module, fixed, options, role, ending)
+        self._settings = fixed, options._asdict(), role, graph_break
+        self._graph: CompiledGraph | None = CompiledGraph(module, fixed, options, role, graph_break)
 
     def __call__(self, inputs: Any) -> Any:
         return (self._graph or self._load())(inputs)
 
     @collector_paused()
     def _load(self) -> CompiledGraph:
-        fixed, options, role, ending = self._settings
+        fixed, options, role, graph_break = self._settings
         with torch.inference_mode(False), torch.utils._python_dispatch._disable_current_modes():
             module: Any = GraphPickler.loads(self._pickled, FakeTensorMode(shape_env=ShapeEnv()))
         module.recompile()
-        self._graph = CompiledGraph(module, fixed, _options.parse(options), role, ending)
+        self._graph = CompiledGraph(module, fixed, _options.parse(options), role, graph_break)
         return self._graph
 
     def prepare_for_serialization(self) -> None:
@@ -72,13 +74,13 @@ class StoredGraph(OutputCode):  # type: ignore[misc]
             raise BypassAOTAutogradCache(f"fuelcpu cannot store the graph: {error}") from error
 
     def post_compile(self, *_: Any) -> None:
-        """It is loaded when it is first called, which a backward graph may never be."""
+        """Does nothing. The graph is loaded at its first call, which may never come for a backward graph."""
 
     def set_triton_bundle(self, _: Any) -> None:
-        """It has no such kernels."""
+        """Does nothing, since we have no Triton kernels."""
 
     def __copy__(self) -> "StoredGraph":
-        """PyTorch prepares a copy. Preparing changes nothing here that a call needs."""
+        """Returns self. PyTorch copies a graph to prepare it for storing, but our preparing leaves it fit to call."""
         return self
 
     def __getstate__(self) -> tuple[Any, ...]:
@@ -99,16 +101,19 @@ def _digest_of_source() -> str:
 
 
 def _share_memory(inputs: Sequence[Any]) -> bool:
-    storages = [x.untyped_storage() for x in inputs if type(x) in (torch.Tensor, torch.nn.Parameter) and not oddity(x)]
+    storages = [
+        x.untyped_storage() for x in inputs if type(x) in (torch.Tensor, torch.nn.Parameter) and not why_unsupported(x)
+    ]
     return len({*map(id, storages)}) < len(storages)
 
 
 @contextmanager
 def caching(inputs: Sequence[Any], *settings: Any) -> Iterator[None]:
-    """PyTorch's key names no backend, so ours adds all that a graph of ours depends on.
+    """Sets up AOTAutograd's cache for one compile.
 
-    Nor does it tell which inputs share memory, though a graph that writes to one depends on that. Such a graph is not
-    cached.
+    PyTorch's cache key names no backend, so we add a digest of this package's source, and the settings. Nor does the
+    key tell which inputs share memory, though a graph that writes to one depends on that. So a graph whose inputs share
+    memory is not cached.
     """
     tag = repr((torch.compiler.config.cache_key_tag, _digest_of_source(), *settings))
     whole = torch._functorch.config.patch(bundled_autograd_cache=True, force_non_lazy_backward_lowering=True)

@@ -1,4 +1,4 @@
-"""What differs when gradients are wanted: PyTorch's forward and backward graphs are still one here."""
+"""Graph rewrites that mostly serve training: decompositions, backward ops that need less saved, and dropout."""
 
 import operator
 from functools import cache
@@ -10,9 +10,9 @@ from torch._functorch.partitioners import default_partition
 from torch.fx import Graph, GraphModule, Node
 
 from fuelcpu.torch import _fused
-from fuelcpu.torch._nodes import arguments, aten, become, example, is_plain, oddity, parts, root_of
+from fuelcpu.torch._nodes import arguments, aten, example, flattened, is_plain, retarget, root_of, why_unsupported
 
-_IN_PIECES = """
+_DECOMPOSED_OPS = """
     aminmax binary_cross_entropy_with_logits celu channel_shuffle count_nonzero diag_embed elu_backward frac glu
     glu_backward hardshrink hardsigmoid_backward hardswish_backward hardtanh_backward huber_loss huber_loss_backward
     isneginf isposinf leaky_relu_backward lerp log_sigmoid_forward logit mish_backward mse_loss mse_loss_backward
@@ -21,9 +21,9 @@ _IN_PIECES = """
 """
 
 
-def _if_ours(decompose: Any) -> Any:
+def _only_if_supported(decompose: Any) -> Any:
     def for_plain_tensors(*args: Any, **kwargs: Any) -> Any:
-        odd = any(oddity(x) for x in parts(args) if isinstance(x, torch.Tensor))
+        odd = any(why_unsupported(x) for x in flattened(args) if isinstance(x, torch.Tensor))
         return NotImplemented if odd else decompose(*args, **kwargs)
 
     return for_plain_tensors
@@ -31,31 +31,35 @@ def _if_ours(decompose: Any) -> Any:
 
 @cache
 def decompositions() -> dict[Any, Any]:
-    """PyTorch's own, for ops whose pieces are all in the table."""
-    found = get_decompositions([getattr(aten, name) for name in _IN_PIECES.split()])
-    return {op: _if_ours(decompose) for op, decompose in found.items()}
+    """Returns PyTorch's decompositions for ops that break down into ops that we have rules for."""
+    found = get_decompositions([getattr(aten, name) for name in _DECOMPOSED_OPS.split()])
+    return {op: _only_if_supported(decompose) for op, decompose in found.items()}
 
 
 def _made_by(saved: Node, target: Any) -> Node | None:
+    """Returns the call of `target` whose result `saved` is or views, or None."""
     saved = root_of(saved)
     return saved.args[0] if saved.target is operator.getitem and saved.args[0].target is target else None
 
 
 def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    """Our gradients need no saved statistics or indices, so the forward graph need not make them."""
+    """Splits the joint graph into a forward and a backward graph, after putting in our own backward ops.
+
+    Those need no saved statistics or indices, so the forward graph need not compute them.
+    """
     for node in joint.graph.nodes:
         if node.target is aten.native_layer_norm_backward.default and is_plain(node.args[1]):
             grad, x, normalised, mean, _, weight, *_ = node.args
             if forward := _made_by(mean, aten.native_layer_norm.default):
-                become(node, _fused.layer_norm_backward, grad, x, normalised, weight, forward.args[4])
+                retarget(node, _fused.layer_norm_backward, grad, x, normalised, weight, forward.args[4])
         is_pool = node.target is aten.max_pool2d_with_indices_backward.default and is_plain(node)
         if is_pool and _made_by(node.args[-1], aten.max_pool2d_with_indices.default):
-            become(node, _fused.max_pool_backward, *node.args[:-1])
+            retarget(node, _fused.max_pool_backward, *node.args[:-1])
         if node.target is aten._embedding_bag_backward.default and is_plain(node):
             grad, indices, offsets, places, *_, by_frequency, mode, _, weights, padding = arguments(node)
             if (forward := _made_by(places, aten._embedding_bag.default)) and not by_frequency:
                 table, has_last_offset = forward.args[0], arguments(forward)[7]
-                become(
+                retarget(
                     node,
                     _fused.embedding_bag_backward,
                     grad,
@@ -70,8 +74,8 @@ def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
     return default_partition(joint, *args, **kwargs)
 
 
-def separate_draws(graph: Graph) -> None:
-    """Leaves PyTorch only the random numbers of dropout."""
+def split_dropout(graph: Graph) -> None:
+    """Splits each dropout into a random mask, which PyTorch draws, and a multiplication, which we run."""
     for node in graph.find_nodes(op="call_function", target=aten.native_dropout.default):
         x, chance, training = arguments(node)
         if not (is_plain(x) and training and type(chance) is float and 0 < chance < 1):
@@ -84,5 +88,5 @@ def separate_draws(graph: Graph) -> None:
                 item.replace_all_uses_with(kept)
                 graph.erase_node(item)
             else:
-                become(item, aten.native_dropout_backward.default, x, kept, 1 / (1 - chance))
+                retarget(item, aten.native_dropout_backward.default, x, kept, 1 / (1 - chance))
         graph.erase_node(node)

@@ -1,4 +1,7 @@
-"""Translates a surveyed graph into the compiler's, on symbolic sizes. What we cannot run becomes an external step."""
+"""Translates a surveyed ATen graph into the compiler's graph, on symbolic sizes.
+
+An op that we cannot run becomes an external step, in which the program calls back into PyTorch.
+"""
 
 import operator
 from collections.abc import Callable
@@ -22,7 +25,7 @@ from fuelcpu.torch._aten.arrays import to
 from fuelcpu.torch._aten.table import expect
 from fuelcpu.torch._handles import weight_of
 from fuelcpu.torch._nodes import aten, example, name_of, root_of
-from fuelcpu.torch._survey import Call, Survey
+from fuelcpu.torch._survey import Survey, SurveyedOp
 
 _CPU = torch.device("cpu")
 
@@ -30,8 +33,8 @@ Layout = tuple[Shape, Shape]
 """A tensor's sizes, and its strides in elements."""
 
 
-class Unsuitable(Exception):
-    """This call cannot go on, and PyTorch must run the whole graph. That gives its own errors too."""
+class FallBackToPyTorch(Exception):
+    """Raised when a plan cannot finish a call. PyTorch then runs the whole graph, and raises its own error if any."""
 
     def __init__(self, why: object, after_write: bool = False) -> None:
         super().__init__(why)
@@ -41,7 +44,7 @@ class Unsuitable(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Slot:
-    """Stands for what a call keeps in that slot, or among the operands of an external step for one of those."""
+    """A placeholder in an external step's arguments, which each call fills with the step's operand at index `at`."""
 
     at: int
 
@@ -61,17 +64,21 @@ def _allocate(dtype: torch.dtype, layout: Layout) -> torch.Tensor:
 
 
 def _conformed(dtype: torch.dtype, may_copy: bool, x: torch.Tensor, layout: Layout) -> torch.Tensor:
-    """Kernels do not always give the strides that PyTorch foresaw, and on which it chose the views that follow."""
+    """Returns a result from PyTorch in the layout that tracing predicted, copying it if that is needed and allowed.
+
+    PyTorch's kernels do not always give the predicted strides, but the views that follow were chosen for them.
+    """
     if x.shape != layout[0] or x.dtype != dtype or x.is_neg():
-        raise Unsuitable("an op gave another shape or type than PyTorch foresaw")
+        raise FallBackToPyTorch("an op gave another shape or type than PyTorch foresaw")
     if x.stride() == layout[1] or has_layout(x, layout):
         return x
     if not may_copy:
-        raise Unsuitable("a view has other strides than PyTorch foresaw")
+        raise FallBackToPyTorch("a view has other strides than PyTorch foresaw")
     return _allocate(dtype, layout).copy_(x)
 
 
 def _filled(item: Any, operands: tuple[Any, ...]) -> Any:
+    """Replaces each `Slot` in nested arguments by its operand."""
     if isinstance(item, list | tuple):
         made = [operands[x.at] if type(x) is Slot else _filled(x, operands) for x in item]
         return made if isinstance(item, list) else tuple(made)
@@ -85,7 +92,11 @@ def _call_op(op: Callable[..., Any], args: Any, kwargs: Any, *operands: Any) -> 
 
 
 class Translation:
-    """A node has a `value` if our steps can read it, and a `slot` if PyTorch can. Views get either on first use."""
+    """Builds the compiler's graph for one call's inputs.
+
+    A node can have two forms. Its `value` is what our own steps read. Its `slot` is the index at which a running
+    program keeps the Python object that PyTorch reads. A view gets either form on first use.
+    """
 
     def __init__(self, survey: Survey, inputs: list[Any]) -> None:
         self.survey, self.inputs = survey, inputs
@@ -93,17 +104,17 @@ class Translation:
         self.builder, self.names = Builder(self.graph), survey.symbols.names(inputs, symbols.sizes)
         self.values: dict[Node, Any] = {}
         self.slots: dict[Node, int] = dict(survey.inputs)
-        self.changing: set[Buffer] = set()
-        """The inputs that the graph writes to."""
+        self.written_buffers: set[Buffer] = set()
+        """The buffers of the inputs that the graph writes to."""
         self._evaluated: dict[int, tuple[Any, ...]] = {}
 
     def translate(self) -> list[int]:
-        """Gives the slots of the results."""
+        """Translates the graph, leaving to PyTorch the ops that we cannot run. Returns the slots of the results."""
         with tracing(self.builder):
-            self.changing = {self.value(x).buffer for x in self.survey.written & self.survey.plain}
+            self.written_buffers = {self.value(x).buffer for x in self.survey.written & self.survey.plain}
             for call in self.survey.work:
-                if why := self._translate(call):
-                    self._leave(call, why)
+                if why := self._try_translate(call):
+                    self._leave_to_pytorch(call, why)
                 elif call.node in self.survey.escaping:
                     self.slot(call.node)
             results = [self.slot(x) if isinstance(x, Node) else self.graph.new_slot(x) for x in self.survey.results]
@@ -111,11 +122,11 @@ class Translation:
         return results
 
     def read(self) -> tuple[list[Any], list[Any]]:
-        """Leaves nothing to PyTorch. Gives the values of the inputs and of the results."""
+        """Translates every op for the checker, or raises. Returns the values of the inputs and of the results."""
         with tracing(self.builder):
-            self.changing = {self.value(x).buffer for x in self.survey.written}
+            self.written_buffers = {self.value(x).buffer for x in self.survey.written}
             for call in self.survey.work:
-                if why := self._translate(call):
+                if why := self._try_translate(call):
                     raise Unsupported(f"{name_of(call.node)} has no place among our ops: {why}")
             found = [*map(self.value, self.survey.inputs)], [*map_arg(self.survey.results, self.value)]
         if left := [node.name for node in self.graph.nodes if node.op.family == "host"]:
@@ -130,7 +141,7 @@ class Translation:
         return self._evaluated[id(formulas)]
 
     def layout(self, node: Node) -> Layout:
-        """What PyTorch has foreseen. An input that differs from that, as a gradient may, has its own numbers."""
+        """Returns the layout that tracing predicted. Where an input differs, as a gradient may, its own numbers win."""
         if node.op != "placeholder":
             numbers = self._numbers(node)
         else:
@@ -139,8 +150,11 @@ class Translation:
             numbers = tuple(formula if sample_of(formula) == number else number for formula, number in pairs)
         return numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]
 
-    def _views_behind(self, node: Node, done: dict[Node, Any]) -> list[Node]:
-        """Those that a view is made from and that are yet to be done, from the first. Recursion could go too deep."""
+    def _pending_bases(self, node: Node, done: dict[Node, Any]) -> list[Node]:
+        """Lists the nodes that a view is made from and that are not in `done`, earliest first.
+
+        Callers loop over these, because recursion could go too deep.
+        """
         chain: list[Node] = []
         while (call := self.survey.calls.get(node)) and call.is_view and (node := node.args[0]) not in done:
             chain.append(node)
@@ -148,17 +162,17 @@ class Translation:
 
     def value(self, node: Node) -> Any:
         if node not in self.values:
-            for each in (*self._views_behind(node, self.values), node):
+            for each in (*self._pending_bases(node, self.values), node):
                 self.values[each] = self._new_value(each)
         return self.values[node]
 
     def _new_value(self, node: Node) -> Any:
         if node in self.survey.numbers:
             return self._numbers(node)[0]
-        if (call := self.survey.calls.get(node)) and call.is_view and not self._translate(call):
+        if (call := self.survey.calls.get(node)) and call.is_view and not self._try_translate(call):
             return self.values[node]
         if node not in self.survey.plain:
-            return None  # Several results stay with PyTorch until one is picked.
+            return None  # A tuple of results stays with PyTorch until `getitem` picks one.
         slot, layout, dtype = self.slot(node), self.layout(node), example(node).dtype
         if call and call.is_view:
             slot = self.builder.external(partial(_conformed, dtype, False), [slot, self.builder.slot_for(layout)])
@@ -170,8 +184,8 @@ class Translation:
             self.graph.parameters.update([] if node.meta.get("is_buffer") else [value.buffer])
         return value
 
-    def _translate(self, call: Call) -> str | None:
-        """Gives the reason if it cannot."""
+    def _try_translate(self, call: SurveyedOp) -> str | None:
+        """Translates one op and returns None, or returns the reason why PyTorch must run it."""
         if call.refusal:
             return call.refusal
         if call.node in self.survey.handles:
@@ -182,18 +196,18 @@ class Translation:
             return None
         operands, count = [*map(self.value, call.sources)], len(self.graph.nodes)
         try:
-            made = self._translated(call, operands)
+            made = self._apply_rule(call, operands)
         except MemoryError:
             raise
         except (Unsupported, FuelError, OverflowError) as refusal:
             del self.graph.nodes[count:]
             return str(refusal)
-        if self.changing and call.rule and not call.is_view:
-            made = self._apart(made)
+        if self.written_buffers and call.rule and not call.is_view:
+            made = self._unaliased(made)
         self.values[call.node] = made
         return None
 
-    def _translated(self, call: Call, operands: list[Any]) -> Any:
+    def _apply_rule(self, call: SurveyedOp, operands: list[Any]) -> Any:
         args, kwargs = map_arg((call.args, call.kwargs), self.values.__getitem__)
         expect(call.node.target is not operator.getitem or args[0] is not None, "PyTorch made it")
         if not (call.rule and call.rule.takes_empty):
@@ -204,11 +218,11 @@ class Translation:
             self.slots[call.node] = self.slots[call.args[0]]
         return made
 
-    def _apart(self, made: Any) -> Any:
-        """A copy that was left as a view of an input would change with it."""
+    def _unaliased(self, made: Any) -> Any:
+        """Copies results that are views of an input that the graph writes to, since they would change with it."""
         if isinstance(made, list | tuple):
-            return [self._apart(x) for x in made]
-        return arrays.scratch(made) if made is not None and made.buffer.root in self.changing else made
+            return [self._unaliased(x) for x in made]
+        return arrays.scratch(made) if made is not None and made.buffer.root in self.written_buffers else made
 
     def _write(self, dest: Value, source: Value) -> Value:
         arrays.copy_into(dest, to(source, dest.dtype))
@@ -216,7 +230,7 @@ class Translation:
 
     def slot(self, node: Node) -> int:
         if node not in self.slots:
-            for each in (*self._views_behind(node, self.slots), node):
+            for each in (*self._pending_bases(node, self.slots), node):
                 self._fill_slot(each)
         return self.slots[node]
 
@@ -226,7 +240,7 @@ class Translation:
         elif node.op == "get_attr":
             self.slots[node] = self.graph.new_slot(operator.attrgetter(node.target)(self.survey.module))
         elif self.survey.calls[node].is_view or node not in self.values:
-            self._leave(self.survey.calls[node], "")
+            self._leave_to_pytorch(self.survey.calls[node], "")
         else:
             layout, dtype, value = self.layout(node), example(node).dtype, self.values[node]
             if value.shape != layout[0]:
@@ -235,7 +249,8 @@ class Translation:
             self.builder.copy(value, result.viewed(value.shape, result.strides))
             self.slots[node] = result.buffer.slot or 0
 
-    def _leave(self, call: Call, why: str) -> None:
+    def _leave_to_pytorch(self, call: SurveyedOp, why: str) -> None:
+        """Records an external step in which PyTorch runs the op."""
         node, slots = call.node, list[int]()
 
         def placeholder(x: Any) -> Any:

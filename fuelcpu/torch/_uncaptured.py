@@ -23,7 +23,7 @@ def _dynamos_reasons() -> Counter[str]:
 
 
 def _callers(frame: FrameType | None) -> tuple[Module | None, bool]:
-    """The innermost module that is being called, and whether that is inside a compiled function."""
+    """Returns the innermost module on the call stack, and whether the stack also has a compiled function."""
     module, is_compiled = None, False
     while frame:
         is_compiled |= frame.f_code.co_name == "compile_wrapper"
@@ -33,11 +33,13 @@ def _callers(frame: FrameType | None) -> tuple[Module | None, bool]:
     return module, is_compiled
 
 
-class Uncaptured(TorchDispatchMode):  # type: ignore[misc]
+class UncapturedOps(TorchDispatchMode):  # type: ignore[misc]
+    """A dispatch mode that counts the ops that PyTorch runs eagerly, by the module that calls them."""
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.layers_run = 0
-        """Its owner counts here the ops that turn out to run on our kernels."""
+        """`explain` adds one for each packed layer that runs, so that the layer's op is not counted as PyTorch's."""
         self._ops = defaultdict[tuple[Module | None, bool], Counter[str]](Counter)
         self._earlier_reasons = _dynamos_reasons()
 
@@ -52,7 +54,7 @@ class Uncaptured(TorchDispatchMode):  # type: ignore[misc]
         return result
 
     def parts(self, model: Module | None, breaks: list[str]) -> dict[tuple[str, str], Counter[str]]:
-        """The ops, by their module's name and the reason. `breaks` are those that ended the graphs that did run."""
+        """Returns op counts by module name and reason. `breaks` has the graph breaks of the graphs that ran."""
         names = {module: name for name, module in model.named_modules()} if model is not None else {}
         reasons = [text.partition("\n")[0] for text in _dynamos_reasons() - self._earlier_reasons] or breaks
         gave_up = "Dynamo gave up here: " + ("; ".join(dict.fromkeys(reasons)) or "it may have hit its recompile limit")

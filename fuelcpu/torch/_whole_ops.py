@@ -1,6 +1,6 @@
-"""Keeps some of PyTorch's functions whole, where no gradient is needed, by rewriting Dynamo's graph.
+"""Rewrites Dynamo's graph so that AOTAutograd does not decompose some functions, where no gradient is needed.
 
-AOTAutograd would unroll a recurrent layer for each length, and would turn a resize into indexing.
+It would unroll a recurrent layer for each length, and would turn a resize into indexing.
 """
 
 import inspect
@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from fuelcpu.torch import _recurrent
 from fuelcpu.torch._fused import define
-from fuelcpu.torch._nodes import FLOATS, oddity, parts
+from fuelcpu.torch._nodes import FLOATS, flattened, why_unsupported
 
 
 @define("(Tensor x, SymInt[] size, str mode, bool align_corners) -> Tensor")
@@ -35,14 +35,21 @@ def _examples(given: Any) -> Any:
 
 
 def _keep_resize(node: Node) -> None:
+    """Replaces a call of `interpolate` by `fuelcpu::resize`, if our kernel takes its arguments."""
     bound = inspect.signature(functional.interpolate).bind(*node.args, **node.kwargs)
     bound.apply_defaults()
     x, size, scale, mode, align_corners, _, antialias = bound.arguments.values()
     image, given = _examples(x), size if scale is None else scale
     is_pair = isinstance(examples := _examples(given), list | tuple)
-    if image.ndim != 4 or image.dtype not in FLOATS or oddity(image) or _examples(node).requires_grad or antialias:
+    if (
+        image.ndim != 4
+        or image.dtype not in FLOATS
+        or why_unsupported(image)
+        or _examples(node).requires_grad
+        or antialias
+    ):
         return
-    if mode not in ("nearest", "bilinear", "bicubic") or any(isinstance(side, Tensor) for side in parts(examples)):
+    if mode not in ("nearest", "bilinear", "bicubic") or any(isinstance(side, Tensor) for side in flattened(examples)):
         return
     if is_pair and isinstance(given, Node):  # Such as `other.shape[2:]`.
         given = [node.graph.call_function(operator.getitem, (given, axis)) for axis in (0, 1)]
@@ -56,12 +63,12 @@ def _keep_resize(node: Node) -> None:
 
 
 def _keep_recurrent(node: Node) -> None:
-    """Dynamo's graph holds one only under `torch._dynamo.config.allow_rnn`."""
+    """Replaces an LSTM or a GRU by `fuelcpu::recurrent`. A graph has one only under Dynamo's `allow_rnn`."""
     graph, examples = node.graph, _examples(node.args)
-    if len(examples) != 9 or type(examples[3]) is not bool or not _recurrent.is_ours(*examples):
+    if len(examples) != 9 or type(examples[3]) is not bool or not _recurrent.is_supported(*examples):
         return
     x, states, weights, has_biases, layers, _, _, bidirectional, batch_first = node.args
-    x, states = graph.call_function(torch.transpose, (x, 0, int(batch_first))), [*parts(states)]
+    x, states = graph.call_function(torch.transpose, (x, 0, int(batch_first))), [*flattened(states)]
     given = _recurrent.CELLS[node.target], x, states, [*weights], has_biases, layers, bidirectional
     results = graph.call_function(_recurrent.recurrent, given)
     y, *last = (graph.call_function(operator.getitem, (results, at)) for at in range(1 + len(states)))
@@ -76,7 +83,10 @@ _REWRITES = {functional.interpolate: _keep_resize, **dict.fromkeys(_recurrent.CE
 
 
 def keep_whole(module: GraphModule) -> None:
-    """It leaves a graph alone that switches autocast or gradients on the way, since it judges by their state now."""
+    """Replaces resizes and recurrent layers by our custom ops, in place.
+
+    The rewrites read the current autocast and gradient modes, so a graph that switches either is left alone.
+    """
     nodes = [node for target in _REWRITES for node in module.graph.find_nodes(op="call_function", target=target)]
     if nodes and not any(word in str(x.target) for x in module.graph.nodes for word in ("autocast", "grad_enabled")):
         for node in nodes:

@@ -1,4 +1,4 @@
-"""Functions of one float. Those without a kernel are a few steps in the working type, which the compiler chains."""
+"""Unary functions of floats. One without a kernel is a few steps in the working type, which the compiler fuses."""
 
 import math
 from collections.abc import Callable
@@ -12,18 +12,18 @@ _HUGE = 1e18  # Its square is finite, and adding 1 to it changes nothing.
 
 
 def _log1p(x: X) -> X:
-    """The quotient undoes the rounding of 1 + x."""
+    """Kahan's formula, in which the quotient undoes the rounding of 1 + x."""
     near = ops.add(x, 1)
     corrected = ops.mul(ops.log(near), ops.div(x, ops.sub(near, 1)))
     return ops.where(ops.logical_or(ops.eq(near, 1), ops.eq(x, math.inf)), x, corrected)
 
 
-def _odd(x: X, of_size: X) -> X:
+def _with_sign_of(x: X, of_size: X) -> X:
     return ops.where(ops.eq(x, 0), x, ops.mul(ops.sign(x), of_size))
 
 
 def _half_exp(size: X) -> X:
-    """It overflows no sooner than the result does."""
+    """Computes exp(size) / 2 in a way that overflows only if the result does."""
     root = ops.exp(ops.mul(size, 0.5))
     return ops.mul(ops.mul(root, 0.5), root)
 
@@ -31,7 +31,7 @@ def _half_exp(size: X) -> X:
 def _sinh(x: X) -> X:
     excess = ops.expm1(size := ops.abs(x))
     small = ops.mul(ops.add(excess, ops.div(excess, ops.add(excess, 1))), 0.5)
-    return _odd(x, ops.where(ops.gt(size, 40), _half_exp(size), small))
+    return _with_sign_of(x, ops.where(ops.gt(size, 40), _half_exp(size), small))
 
 
 def _cosh(x: X) -> X:
@@ -46,7 +46,7 @@ def _log_of_twice_if_huge(x: X, otherwise: X) -> X:
 def _asinh(x: X) -> X:
     square, size = ops.sqr(x), ops.abs(x)
     excess = ops.add(size, ops.div(square, ops.add(ops.sqrt(ops.add(square, 1)), 1)))
-    return _odd(x, _log_of_twice_if_huge(size, _log1p(excess)))
+    return _with_sign_of(x, _log_of_twice_if_huge(size, _log1p(excess)))
 
 
 def _acosh(x: X) -> X:
@@ -80,14 +80,14 @@ _FORMULAS: dict[str, Callable[[X], X]] = {
 }
 
 
-def _enter(name: str, function: Callable[[X], X], widens: bool) -> None:
+def _register(name: str, function: Callable[[X], X], widens: bool) -> None:
     @translates(name)
     def rule(site: Site, x: X) -> X:
         return to(function(widened(x)), x.dtype) if widens else function(x)
 
 
 for _name, _function in (_KERNELS | _FORMULAS).items():
-    _enter(_name, _function, _name in _FORMULAS)
+    _register(_name, _function, _name in _FORMULAS)
 
 
 def hard_sigmoid(x: X, alpha: float, beta: float) -> X:

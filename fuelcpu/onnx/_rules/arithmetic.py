@@ -1,4 +1,4 @@
-"""Arithmetic, comparisons and logic on elements. On known integers they are folded."""
+"""Elementwise arithmetic, comparisons and logic, with constant folding on known integers."""
 
 import math
 import operator
@@ -25,12 +25,12 @@ def _with_rank(x: X, rank: int) -> X:
 
 
 def operands(site: Site, a: Any, b: Any) -> tuple[Any, Any]:
-    """A constant of one element becomes a Python number, which takes no place among a chain's inputs."""
+    """Converts two operands for an op. A one-element constant becomes a number, which is no input of a fused chain."""
     if _is_number(b) and a.dtype == b.dtype:
-        return _with_rank(site.lifted(a), b.ndim), b.item()
+        return _with_rank(site.as_value(a), b.ndim), b.item()
     if _is_number(a) and a.dtype == b.dtype:
-        return a.item(), _with_rank(site.lifted(b), a.ndim)
-    return site.lifted(a), site.lifted(b)
+        return a.item(), _with_rank(site.as_value(b), a.ndim)
+    return site.as_value(a), site.as_value(b)
 
 
 def _binary(name: str, kernel: Callable[..., Any], on_numbers: Callable[..., Any], dtype: Any = None) -> None:
@@ -40,12 +40,12 @@ def _binary(name: str, kernel: Callable[..., Any], on_numbers: Callable[..., Any
         return kernel(*operands(site, a, b)) if known is None else known
 
 
-def _truncated(a: Any, b: Any) -> Any:
+def _truncating_div(a: Any, b: Any) -> Any:
     return a // b if (a < 0) == (b < 0) else -(-a // b)
 
 
 def divided(a: Any, b: Any) -> X:
-    """Integers' quotients go towards zero."""
+    """Divides as ONNX does, which rounds a quotient of integers towards zero."""
     dtype = (b if isinstance(a, int | float) else a).dtype
     if is_float(dtype):
         return ops.div(a, b)
@@ -58,7 +58,7 @@ def divided(a: Any, b: Any) -> X:
 _binary("Add", ops.add, operator.add)
 _binary("Sub", ops.sub, operator.sub)
 _binary("Mul", ops.mul, operator.mul)
-_binary("Div", divided, _truncated)
+_binary("Div", divided, _truncating_div)
 _binary("Equal", ops.eq, operator.eq, BOOL)
 _binary("Less", ops.lt, operator.lt, BOOL)
 _binary("LessOrEqual", ops.le, operator.le, BOOL)
@@ -79,10 +79,10 @@ def _shift(site: Site, a: X, b: X, *, direction: str) -> X:
 
 @translates("Mod")
 def _mod(site: Site, a: Raw, b: Raw, *, fmod: int = 0) -> Any:
-    known = folded((lambda a, b: a - _truncated(a, b) * b) if fmod else operator.mod, (a, b), a.dtype)
+    known = folded((lambda a, b: a - _truncating_div(a, b) * b) if fmod else operator.mod, (a, b), a.dtype)
     if known is not None:
         return known
-    a, b = site.lifted(a), site.lifted(b)
+    a, b = site.as_value(a), site.as_value(b)
     if not fmod:
         return ops.rem(a, b)
     if not is_float(a.dtype):
@@ -94,21 +94,21 @@ def _mod(site: Site, a: Raw, b: Raw, *, fmod: int = 0) -> Any:
 @translates("Pow")
 def _pow(site: Site, a: Raw, b: Raw) -> Any:
     if _is_number(b) and is_float(a.dtype):
-        return ops.pow(_with_rank(site.lifted(a), b.ndim), float(b.item()))
+        return ops.pow(_with_rank(site.as_value(a), b.ndim), float(b.item()))
     if _is_number(b) and b.item() in range(1, 9):
         known = folded(lambda base, count: base ** int(count), (a, b), a.dtype)
-        return reduce(ops.mul, [_with_rank(site.lifted(a), b.ndim)] * int(b.item())) if known is None else known
-    a, b = site.lifted(a), site.lifted(b)
+        return reduce(ops.mul, [_with_rank(site.as_value(a), b.ndim)] * int(b.item())) if known is None else known
+    a, b = site.as_value(a), site.as_value(b)
     if a.dtype == b.dtype and is_float(a.dtype):
         return ops.pow(a, b)
     power = ops.pow(to(a, F64), to(b, F64))
-    if not is_float(a.dtype):  # A whole power must not fall just short of itself.
+    if not is_float(a.dtype):  # The cast truncates, so round a power that is nearly an integer.
         nearest = ops.round(power)
         power = ops.where(ops.le(ops.abs(ops.sub(power, nearest)), ops.mul(ops.abs(nearest), 2**-49)), nearest, power)
     return to(power, a.dtype)
 
 
-def _of_many(name: str, kernel: Callable[..., Any], on_numbers: Callable[..., Any]) -> None:
+def _variadic(name: str, kernel: Callable[..., Any], on_numbers: Callable[..., Any]) -> None:
     @translates(name)
     def rule(site: Site, first: Raw, *others: Raw) -> Any:
         for other in others:
@@ -117,9 +117,9 @@ def _of_many(name: str, kernel: Callable[..., Any], on_numbers: Callable[..., An
         return first
 
 
-_of_many("Sum", ops.add, operator.add)
-_of_many("Max", partial(ops.maximum, nan="propagate"), max)
-_of_many("Min", partial(ops.minimum, nan="propagate"), min)
+_variadic("Sum", ops.add, operator.add)
+_variadic("Max", partial(ops.maximum, nan="propagate"), max)
+_variadic("Min", partial(ops.minimum, nan="propagate"), min)
 
 
 @translates("Mean")
@@ -130,7 +130,7 @@ def _mean(site: Site, *parts: X) -> X:
 @translates("Where")
 def _where(site: Site, condition: Raw, a: Raw, b: Raw) -> Any:
     known = folded(lambda flag, a, b: a if flag else b, (condition, a, b), a.dtype)
-    return ops.where(*map(site.lifted, (condition, a, b))) if known is None else known
+    return ops.where(*map(site.as_value, (condition, a, b))) if known is None else known
 
 
 @translates("Clip")
@@ -141,7 +141,7 @@ def _clip(site: Site, x: Raw, min: Raw = None, max: Raw = None) -> Any:
             usual if bound is None else bound.item() for bound, usual in [(low, -math.inf), (high, math.inf)]
         )
         if least <= most:
-            return ops.clamp(site.lifted(x), least, most)
+            return ops.clamp(site.as_value(x), least, most)
     for bound, kernel, sign in [(low, ops.maximum, 1), (high, ops.minimum, -1)]:
         if bound is not None:
             pair = x, bound.reshape(())
@@ -154,7 +154,7 @@ def _unary(name: str, kernel: Callable[[X], X], on_number: Callable[[Any], Any])
     @translates(name)
     def rule(site: Site, x: Raw) -> Any:
         known = folded(on_number, (x,), x.dtype)
-        return kernel(site.lifted(x)) if known is None else known
+        return kernel(site.as_value(x)) if known is None else known
 
 
 def _sign(x: X) -> X:
@@ -175,7 +175,7 @@ def _rounding(name: str, kernel: Callable[[X], X]) -> None:
     @translates(name)
     def rule(site: Site, x: Raw) -> Any:
         is_whole = hasattr(x, "items") and all(type(item) in (int, Size) for item in x.items.flat)
-        return x if is_whole or not is_float(x.dtype) else kernel(site.lifted(x))
+        return x if is_whole or not is_float(x.dtype) else kernel(site.as_value(x))
 
 
 _rounding("Floor", ops.floor)

@@ -7,22 +7,22 @@ from fuelcpu import ops
 from fuelcpu._compiler.arrays import BOOL, I64, X, expanded
 from fuelcpu.onnx._errors import Unsupported
 from fuelcpu.onnx._rules.common import expect, full, positions, to
-from fuelcpu.onnx._rules.indexing import written_from
+from fuelcpu.onnx._rules.indexing import write_to_cache
 from fuelcpu.onnx._rules.quantised import matmul_to_float
 from fuelcpu.onnx._rules.table import Number, Site, translates
 
 
-def _in_heads(x: X, heads: int) -> X:
-    """`[batch, heads, tokens, width]`"""
+def _split_heads(x: X, heads: int) -> X:
+    """Views x as `[batch, heads, tokens, width]`, unless it has four axes already."""
     return x if x.ndim == 4 else x.reshape((*x.shape[:2], heads, x.shape[2] // heads)).swapaxes(1, 2)
 
 
-def _in_tokens(x: X) -> X:
+def _merge_heads(x: X) -> X:
     batch, heads, tokens, width = x.shape
     return x.swapaxes(1, 2).reshape((batch, tokens, heads * width))
 
 
-def _after(past: X, new: X) -> X:
+def _with_past(past: X, new: X) -> X:
     return new if past is None or not past.size else ops.concat([past, new], 2)
 
 
@@ -36,20 +36,23 @@ def _attention(
     if site.wants(3) or (mask and mask.dtype not in (BOOL, q.dtype)) or v.dtype != q.dtype:
         return NotImplemented
     is_flat, window = q.ndim == 3, tuple(None if side < 0 else side for side in (left_window_size, right_window_size))
-    q, k, v = _in_heads(q, q_num_heads), _in_heads(k, kv_num_heads), _in_heads(v, kv_num_heads)
+    q, k, v = _split_heads(q, q_num_heads), _split_heads(k, kv_num_heads), _split_heads(v, kv_num_heads)
     if past_k and (is_causal or window != (None, None)) and k.shape[2] != q.shape[2]:
         return NotImplemented
-    k, v = _after(past_k, k), _after(past_v, v)
+    k, v = _with_past(past_k, k), _with_past(past_v, v)
     if mask and mask.shape[-1] != k.shape[2]:
         margins = [*[(0, 0)] * (mask.ndim - 1), (0, k.shape[2] - mask.shape[-1])]
         mask = ops.pad(mask, margins, value=0 if mask.dtype == BOOL else -math.inf)
     align = "bottom_right" if past_k or lengths else "top_left"
     made = ops.attention(q, k, v, scale, bool(is_causal), align, window, softcap or None, None, mask, lengths)  # type: ignore[arg-type]
-    return _in_tokens(made) if is_flat else made, k, v
+    return _merge_heads(made) if is_flat else made, k, v
 
 
 def _rotated(x: X, cos: X, sin: X, places: X, interleaved: int) -> X:
-    """x is in heads. The tables are half as wide as the part that turns, and `places` is `[batch, tokens]`."""
+    """Applies a rotary embedding to x, which is `[batch, heads, tokens, width]`.
+
+    The tables are half as wide as the part that is rotated, and `places` has the positions as `[batch, tokens]`.
+    """
     width = 2 * cos.shape[-1]
 
     def doubled(table: X) -> X:
@@ -67,13 +70,13 @@ def _rotary(
     site: Site, x: X, cos: X, sin: X, places: X = None, *, interleaved: int = 0, num_heads: int = 0,
     rotary_embedding_dim: int = 0,
 ) -> X:  # fmt: skip
-    heads = _in_heads(x, num_heads)
+    heads = _split_heads(x, num_heads)
     cos, sin = (table[..., : (rotary_embedding_dim or heads.shape[-1]) // 2] for table in (cos, sin))
     if places is None:
         places = ops.arange(math.prod(cos.shape[:2])).reshape(cos.shape[:2])
         cos, sin = (table.reshape((places.size, table.shape[2])) for table in (cos, sin))
     made = _rotated(heads, cos, sin, places, interleaved)
-    return _in_tokens(made) if x.ndim == 3 else made
+    return _merge_heads(made) if x.ndim == 3 else made
 
 
 @translates("ms:RotaryEmbedding", only={"is_packed_batching": (0,), "scale": (1,)})
@@ -81,15 +84,18 @@ def _microsoft_rotary(
     site: Site, x: X, places: X, cos: X, sin: X, *, interleaved: int = 0, is_packed_batching: int = 0,
     num_heads: int = 0, rotary_embedding_dim: int = 0, scale: float = 1,
 ) -> X:  # fmt: skip
-    heads = _in_heads(x, num_heads or x.shape[-1] // (2 * cos.shape[1]))
+    heads = _split_heads(x, num_heads or x.shape[-1] // (2 * cos.shape[1]))
     if places.ndim < 2:
         places = ops.add(ops.arange(heads.shape[2])[None], to(places, I64))
     made = _rotated(heads, cos, sin, places, interleaved)
-    return _in_tokens(made) if x.ndim == 3 else made
+    return _merge_heads(made) if x.ndim == 3 else made
 
 
 def _scores_bias(padding: X, bias: X, k: X, hidden: float) -> X:
-    """`padding` has each example's length, or a flag for each key or for each query and key."""
+    """Combines a padding mask and a bias into one additive mask, in which a masked key scores `hidden`.
+
+    `padding` has each example's length, or a flag for each key, or a flag for each query and key.
+    """
     if padding is None:
         return bias
     if padding.ndim == 1:
@@ -110,11 +116,15 @@ def _multi_head_attention(
         width = q.shape[2]
         parts = bias[:width], bias[width : 2 * width], bias[2 * width :]
         q, k, v = (ops.add(x, part) if x.ndim == 3 else x for x, part in zip((q, k, v), parts, strict=True))
-    q, k, v = _in_heads(q, num_heads), _after(past_k, _in_heads(k, num_heads)), _after(past_v, _in_heads(v, num_heads))
+    q, k, v = (
+        _split_heads(q, num_heads),
+        _with_past(past_k, _split_heads(k, num_heads)),
+        _with_past(past_v, _split_heads(v, num_heads)),
+    )
     if unidirectional and q.shape[2] + (past_k.shape[2] if past_k else 0) != k.shape[2] and q.shape[2] > 1:
         raise Unsupported("a unidirectional mask is not defined unless each query has a new key")
     mask = _scores_bias(padding, scores_bias, k, mask_filter_value)
-    return _in_tokens(ops.attention(q, k, v, scale or None, bool(unidirectional), mask=mask)), k, v
+    return _merge_heads(ops.attention(q, k, v, scale or None, bool(unidirectional), mask=mask)), k, v
 
 
 def _attention_of_packed(
@@ -160,11 +170,11 @@ def _group_query_attention(
     kv_num_heads: int, num_heads: int, do_rotary: int = 0, local_window_size: int = -1, qk_output: int = 0,
     rotary_interleaved: int = 0, scale: float = 0, smooth_softmax: int = 0, softcap: float = 0,
 ) -> tuple[X, ...]:  # fmt: skip
-    """`lasts` has the place of each example's last key. A first prompt is padded on the right."""
+    """`lasts` has the index of each example's last key. A first prompt is padded on the right."""
     if k is None or not k.size:
-        heads = _in_heads(q, num_heads + 2 * kv_num_heads)
+        heads = _split_heads(q, num_heads + 2 * kv_num_heads)
         q, k, v = heads[:, :num_heads], heads[:, num_heads:-kv_num_heads], heads[:, -kv_num_heads:]
-    q, k, v = _in_heads(q, num_heads), _in_heads(k, kv_num_heads), _in_heads(v, kv_num_heads)
+    q, k, v = _split_heads(q, num_heads), _split_heads(k, kv_num_heads), _split_heads(v, kv_num_heads)
     lengths, tokens = ops.add(to(lasts, I64).reshape((-1,)), 1), q.shape[2]
     expect(tokens <= total, "there are more new tokens than tokens in all")
     is_prompt = tokens == total
@@ -177,7 +187,7 @@ def _group_query_attention(
         if past is None or not past.size:
             return new
         room = ops.pad(past, [(0, 0), (0, 0), (0, max(total - past.shape[2], 0)), (0, 0)])
-        return written_from(room, new, starts, 2)
+        return write_to_cache(room, new, starts, 2)
 
     k, v = present(past_k, k), present(past_v, v)
     window, align = (
@@ -188,4 +198,4 @@ def _group_query_attention(
         q, k[:, :, :total], v[:, :, :total], scale or None, True, align, window, softcap or None, None,
         scores_bias and scores_bias[..., :total], lengths, sinks=sinks,
     )  # fmt: skip
-    return _in_tokens(made), k, v
+    return _merge_heads(made), k, v

@@ -1,4 +1,4 @@
-"""What several families of rules need."""
+"""Helpers that several families of rules share."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,7 +20,7 @@ def expect(holds: Any, problem: str) -> None:
 
 
 def axis_of(axis: Any, rank: int) -> int:
-    """Counted from the front."""
+    """Checks an axis, and returns it as a non-negative number."""
     expect(-rank <= (axis := int(axis)) < rank, f"the axis is {axis}, expected one in [{-rank}, {rank})")
     return int(axis % rank)
 
@@ -32,7 +32,7 @@ def axes_of(axes: Sequence[Any], rank: int) -> list[int]:
 
 
 def to(x: Any, dtype: Dtype) -> X:
-    """A value, a number or a symbolic size, as a value of that type."""
+    """Converts a `Value`, a number or a symbolic size to a `Value` of that dtype."""
     if type(x) is Size:
         return size_as_value(x, dtype)
     if type(x) is not Value:
@@ -49,11 +49,12 @@ def full(shape: Sequence[Any], number: Any, dtype: Dtype) -> X:
 
 
 def along(x: X, axis: int, rank: int) -> X:
-    """A vector or a single number, shaped to broadcast along that axis."""
+    """Reshapes a vector or a single number to broadcast along `axis`."""
     return x.reshape(()) if x.size == 1 else x.reshape((-1, *[1] * (rank - 1 - axis_of(axis, rank))))
 
 
 def positions(count: Any, axis: int, rank: int) -> X:
+    """Returns `arange(count)`, shaped to broadcast along `axis`."""
     return ops.arange(count).reshape((count, *[1] * (rank - 1 - axis)))
 
 
@@ -63,6 +64,6 @@ def is_zero(site: Site, x: Any) -> bool:
 
 
 def computed_on_host(site: Site, function: Callable[..., Any], sizes: Any, shape: Sequence[Any], dtype: Dtype) -> X:
-    """The dense array that `function(sizes)` gives in each call."""
+    """Returns a `Value` for the dense array that `function(sizes)` computes, in Python, on each call."""
     slot = site.builder.external(function, [site.builder.slot_for(sizes)], site.node.op, "it depends only on sizes")
     return Value.new(form_of((*shape,), dtype), Kind.ARGUMENT, slot)

@@ -19,6 +19,8 @@ def _if(site: Site, condition: Number, *, then_branch: Any, else_branch: Any) ->
 
 
 class _Body:
+    """The body of a `Loop` or a `Scan`. Calling it runs one iteration."""
+
     def __init__(self, host: Host, block: Any, inputs: int) -> None:
         expect(len(block.inputs) == inputs, f"its body has {len(block.inputs)} inputs, expected {inputs}")
         self._host, self._block, self._stage = host, block, host.engine.stage(((block, 0),))
@@ -28,24 +30,24 @@ class _Body:
         self._values.update(zip(self._block.inputs, inputs, strict=False))
         return [*map(self._host.engine.run(self._stage, self._values, self._host.run).__getitem__, self._block.outputs)]
 
-    def stacked(self, turns: Sequence[Sequence[Array]], first: int) -> list[Array]:
-        """Each turn's outputs from number `first` on, with the turns for a new first axis."""
-        if turns:
-            return [np.stack(parts) for parts in zip(*turns, strict=True)]
+    def stacked(self, iterations: Sequence[Sequence[Array]], first: int) -> list[Array]:
+        """Stacks the iterations' outputs along a new first axis. They are the body's outputs from number `first` on."""
+        if iterations:
+            return [np.stack(parts) for parts in zip(*iterations, strict=True)]
         return [np.zeros((0, *shape), dtype_of(code)) for code, shape in self._block.declared[first:]]
 
 
 @translates("Loop", runs_on_host=True)
 def _loop(host: Host, limit: Any = None, condition: Any = None, *carried: Any, body: Any) -> list[Any]:
-    take_turn, turns, count = _Body(host, body, 2 + len(carried)), list[list[Array]](), 0
+    run_body, iterations, count = _Body(host, body, 2 + len(carried)), list[list[Array]](), 0
     limit, condition = float("inf") if limit is None else limit.item(), _TRUE if condition is None else condition
     values, end = [*carried], 1 + len(carried)
     while count < limit and condition.item():
-        results, count = take_turn(np.array(count, np.int64), condition, *values), count + 1
+        results, count = run_body(np.array(count, np.int64), condition, *values), count + 1
         condition, values = results[0], results[1:end]
         if len(results) > end:
-            turns.append(results[end:])
-    return values + take_turn.stacked(turns, end)
+            iterations.append(results[end:])
+    return values + run_body.stacked(iterations, end)
 
 
 @translates("Scan", runs_on_host=True)
@@ -57,13 +59,13 @@ def _scan(
         return x[::-1] if directions and directions[at] else x
 
     inputs, end = [first, *others], 1 + len(others) - num_scan_inputs
-    take_turn, states, turns = _Body(host, body, len(inputs)), inputs[:end], []
+    run_body, states, iterations = _Body(host, body, len(inputs)), inputs[:end], []
     scanned = [np.moveaxis(x, scan_input_axes[at] if scan_input_axes else 0, 0) for at, x in enumerate(inputs[end:])]
     for slices in zip(*(in_order(x, at, scan_input_directions) for at, x in enumerate(scanned)), strict=True):
-        results = take_turn(*states, *(np.asarray(x, order="C") for x in slices))
+        results = run_body(*states, *(np.asarray(x, order="C") for x in slices))
         states = results[:end]
-        turns.append(results[end:])
-    outputs = [in_order(x, at, scan_output_directions) for at, x in enumerate(take_turn.stacked(turns, end))]
+        iterations.append(results[end:])
+    outputs = [in_order(x, at, scan_output_directions) for at, x in enumerate(run_body.stacked(iterations, end))]
     return states + [
         np.moveaxis(x, 0, scan_output_axes[at] if scan_output_axes else 0).copy() for at, x in enumerate(outputs)
     ]

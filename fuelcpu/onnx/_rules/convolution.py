@@ -13,7 +13,7 @@ AUTO_PADS = {"auto_pad": ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", "")}
 
 
 class Sliding(NamedTuple):
-    """Each field has an entry for each axis after the channels."""
+    """The geometry of a sliding window. Each field has an entry for each spatial axis."""
 
     kernel: list[Any]
     strides: list[int]
@@ -55,7 +55,7 @@ def convolved(x: X, weight: X, bias: X, slide: Sliding, groups: int) -> X:
         return convolved(x[:, :, None], weight[:, :, None], bias, slide.with_height(), groups)[:, :, 0]
     if x.ndim == 4:
         return ops.conv2d(x, weight, bias, slide.strides, slide.pads, slide.dilations, groups)
-    # Each tap of the first axis is a convolution over the others, whose batch takes that axis in.
+    # Sum a convolution of lower rank for each tap along the first spatial axis, with that axis folded into the batch.
     x = ops.pad(x, [(0, 0), (0, 0), slide.pads[0], *[(0, 0)] * (x.ndim - 3)])
     count, stride = (x.shape[2] - slide.extents[0]) // slide.strides[0] + 1, slide.strides[0]
     expect(count > 0, "its kernel does not fit its input")
@@ -77,8 +77,8 @@ def conv(
     return convolved(x, weight, bias, sliding(x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad), group)
 
 
-def _by_spreading(x: X, weight: X, slide: Sliding, groups: int) -> X:
-    """An ordinary convolution, of the input with zeros between its elements. Nothing is cropped."""
+def _by_inserting_zeros(x: X, weight: X, slide: Sliding, groups: int) -> X:
+    """Computes an uncropped transposed convolution as a plain one, with zeros between the input's elements."""
     sizes = [(size - 1) * stride + 1 for size, stride in zip(x.shape[2:], slide.strides, strict=True)]
     spread = scratch(full((*x.shape[:2], *sizes), 0, x.dtype))
     copy_into(spread[(..., *(slice(None, None, stride) for stride in slide.strides))], x)
@@ -107,7 +107,7 @@ def _conv_transpose(
             x, weight, slide, extra = x[:, :, None], weight[:, :, None], slide.with_height(), [0, *extra]
         made = ops.conv_transpose2d(x, weight, bias, slide.strides, slide.pads, extra, slide.dilations, group)
         return made[:, :, 0] if is_line else made
-    made = _by_spreading(x, weight, slide, group)
+    made = _by_inserting_zeros(x, weight, slide, group)
     margins = [
         (max(-before, 0), more + max(-after, 0)) for (before, after), more in zip(slide.pads, extra, strict=True)
     ]

@@ -1,4 +1,4 @@
-"""What ONNX Runtime's optimiser fuses, and saves into files. It is taken apart again, for our own passes to fuse."""
+"""The fused ops that ONNX Runtime's optimiser writes into files. Rules split them up, for our own passes to fuse."""
 
 from typing import Any
 

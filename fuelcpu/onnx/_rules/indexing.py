@@ -18,7 +18,7 @@ from fuelcpu.onnx._rules.table import Number, Numbers, Raw, Site, translates
 _REDUCTIONS = {"reduction": ("none", "add", "max", "min")}
 
 
-def from_front(indices: X, size: Any) -> X:
+def wrap_negative(indices: X, size: Any) -> X:
     indices = to(indices, I64)
     return ops.where(ops.lt(indices, 0), ops.add(indices, size), indices)
 
@@ -29,7 +29,7 @@ def _gather(site: Site, x: Raw, indices: Raw, *, axis: int = 0) -> Any:
     expect(indices.dtype.kind in "iu", f"the indices are {indices.dtype}, expected integers")
     if type(indices) is np.ndarray and is_known(x):
         return known(np.take(items_of(x), indices, axis), x.dtype)
-    x = site.lifted(x)
+    x = site.as_value(x)
     if is_known(indices) and indices.size == 1:
         (index,) = items_of(indices).flat
         if not -size <= index < size:
@@ -37,19 +37,22 @@ def _gather(site: Site, x: Raw, indices: Raw, *, axis: int = 0) -> Any:
         return x[(*[slice(None)] * axis, index, *[None] * indices.ndim)]
     elements = site.elements(indices)
     counts_from_front = type(elements) is np.ndarray and elements.min(initial=0) >= 0
-    indices = site.lifted(indices)
-    return ops.index_select(x, indices if counts_from_front else from_front(indices, size), axis)
+    indices = site.as_value(indices)
+    return ops.index_select(x, indices if counts_from_front else wrap_negative(indices, size), axis)
 
 
 @translates("GatherElements")
 def _gather_elements(site: Site, x: X, indices: X, *, axis: int = 0) -> X:
     axis = axis_of(axis, x.ndim)
     cropped = x[(*(slice(None if at == axis else size) for at, size in enumerate(indices.shape)),)]
-    return ops.gather(cropped, from_front(indices, x.shape[axis]), axis)
+    return ops.gather(cropped, wrap_negative(indices, x.shape[axis]), axis)
 
 
-def _flat_places(indices: Sequence[X], sizes: Sequence[Any], shape: Sequence[Any]) -> X:
-    """Where indices from the front point in their axes joined, or -1 if one is out of range."""
+def _flat_indices(indices: Sequence[X], sizes: Sequence[Any], shape: Sequence[Any]) -> X:
+    """Combines one non-negative index for each axis into an index into those axes flattened.
+
+    If any index is out of range, so is the result.
+    """
     places = indices[0] if indices else to(0, I64)
     for index, size in zip(indices[1:], sizes[1:], strict=True):
         fits = ops.logical_and(ops.ge(index, 0), ops.lt(index, size))
@@ -57,66 +60,66 @@ def _flat_places(indices: Sequence[X], sizes: Sequence[Any], shape: Sequence[Any
     return expanded(places, (*shape,))
 
 
-def _tuple_places(x: X, indices: X, batch: int) -> tuple[X, int]:
-    """The places that index tuples name, and how many of x's axes they join."""
+def _nd_indices(x: X, indices: X, batch: int) -> tuple[X, int]:
+    """Returns the flat indices for the index tuples of GatherND or ScatterND, and how many of x's axes they span."""
     count = batch + int(indices.shape[-1])
     expect(count <= x.ndim, f"an index has {count} parts, expected at most {x.ndim}")
     parts = [positions(x.shape[axis], axis, indices.ndim - 1) for axis in range(batch)]
-    parts += [from_front(indices[..., at], size) for at, size in enumerate(x.shape[batch:count])]
-    return _flat_places(parts, x.shape[:count], indices.shape[:-1]), count
+    parts += [wrap_negative(indices[..., at], size) for at, size in enumerate(x.shape[batch:count])]
+    return _flat_indices(parts, x.shape[:count], indices.shape[:-1]), count
 
 
-def _joined(x: X, count: int) -> X:
+def _flatten_leading(x: X, count: int) -> X:
     return x.reshape((math.prod(x.shape[:count]), *x.shape[count:]))
 
 
 @translates("GatherND")
 def _gather_nd(site: Site, x: X, indices: X, *, batch_dims: int = 0) -> X:
-    places, count = _tuple_places(x, indices, batch_dims)
-    return ops.index_select(_joined(x, count), places)
+    places, count = _nd_indices(x, indices, batch_dims)
+    return ops.index_select(_flatten_leading(x, count), places)
 
 
 def scattered(x: X, count: int, places: X, updates: X, reduction: str = "none") -> X:
-    """x with `updates` at `places` in its first `count` axes joined."""
+    """Returns x with `updates` written or reduced at `places`, which index its first `count` axes flattened."""
     rows = updates.reshape((places.size, *x.shape[count:]))
     if not rows.size:
         return x
     if reduction == "none":
-        ops.write_rows(_joined(copy := scratch(x), count), rows, places.reshape((places.size,)))
+        ops.write_rows(_flatten_leading(copy := scratch(x), count), rows, places.reshape((places.size,)))
         return copy
     if not is_float(x.dtype):
         raise Unsupported("fuelcpu lacks scatters that reduce integers")
     if reduction != "add":
-        return ops.scatter_reduce(_joined(x, count), places.reshape((places.size,)), rows, 0, reduction).reshape(
-            x.shape
-        )
-    return ops.index_add(_joined(x, count), places.reshape((places.size,)), rows, 0).reshape(x.shape)
+        return ops.scatter_reduce(
+            _flatten_leading(x, count), places.reshape((places.size,)), rows, 0, reduction
+        ).reshape(x.shape)
+    return ops.index_add(_flatten_leading(x, count), places.reshape((places.size,)), rows, 0).reshape(x.shape)
 
 
 @translates("ScatterND", only=_REDUCTIONS)
 def _scatter_nd(site: Site, x: X, indices: X, updates: X, *, reduction: str = "none") -> X:
-    places, count = _tuple_places(x, indices, 0)
+    places, count = _nd_indices(x, indices, 0)
     return scattered(x, count, places, updates, reduction)
 
 
 @translates("ScatterElements Scatter", only=_REDUCTIONS)
 def _scatter_elements(site: Site, x: X, indices: X, updates: X, *, axis: int = 0, reduction: str = "none") -> X:
     parts = [positions(size, at, x.ndim) for at, size in enumerate(indices.shape)]
-    parts[axis := axis_of(axis, x.ndim)] = from_front(indices, x.shape[axis])
-    return scattered(x, x.ndim, _flat_places(parts, x.shape, indices.shape), updates, reduction)
+    parts[axis := axis_of(axis, x.ndim)] = wrap_negative(indices, x.shape[axis])
+    return scattered(x, x.ndim, _flat_indices(parts, x.shape, indices.shape), updates, reduction)
 
 
-def written_from(cache: X, update: X, starts: X, axis: int, wraps: bool = False) -> X:
-    """The cache with each example's update along an axis, from its own start."""
+def write_to_cache(cache: X, update: X, starts: X, axis: int, wraps: bool = False) -> X:
+    """Returns the cache with each example's update written along `axis`, from that example's own start."""
     parts = [positions(size, at, axis + 1) for at, size in enumerate(update.shape[: axis + 1])]
     parts[axis] = ops.add(parts[axis], to(starts, I64).reshape((-1, *[1] * axis)))
     parts[axis] = ops.rem(parts[axis], cache.shape[axis]) if wraps else parts[axis]
-    return scattered(cache, axis + 1, _flat_places(parts, cache.shape[: axis + 1], update.shape[: axis + 1]), update)
+    return scattered(cache, axis + 1, _flat_indices(parts, cache.shape[: axis + 1], update.shape[: axis + 1]), update)
 
 
 @translates("TensorScatter", only={"mode": ("linear", "circular")})
 def _tensor_scatter(site: Site, cache: X, update: X, starts: X = None, *, axis: int = -2, mode: str = "linear") -> X:
-    return written_from(cache, update, starts or to(0, I64), axis_of(axis, cache.ndim), mode == "circular")
+    return write_to_cache(cache, update, starts or to(0, I64), axis_of(axis, cache.ndim), mode == "circular")
 
 
 @translates("ReverseSequence")
@@ -124,7 +127,7 @@ def _reverse_sequence(site: Site, x: X, lengths: X, *, batch_axis: int = 1, time
     times, lengths = positions(x.shape[time_axis], time_axis, 2), to(lengths, I64).reshape((-1, 1)[: 2 - batch_axis])
     parts = [positions(x.shape[batch_axis], batch_axis, 2)] * 2
     parts[time_axis] = ops.where(ops.lt(times, lengths), ops.sub(ops.sub(lengths, 1), times), times)
-    return ops.index_select(_joined(x, 2), _flat_places(parts, x.shape[:2], x.shape[:2]))
+    return ops.index_select(_flatten_leading(x, 2), _flat_indices(parts, x.shape[:2], x.shape[:2]))
 
 
 @translates("Trilu ms:Trilu")

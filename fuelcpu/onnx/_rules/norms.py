@@ -1,4 +1,4 @@
-"""Norms."""
+"""Layer, RMS, batch, instance, group and Lp normalisation."""
 
 import math
 from typing import Any
@@ -11,7 +11,7 @@ from fuelcpu.onnx._rules.table import Site, translates
 
 
 def normalised(kernel: Any, x: X, axis: int, epsilon: float, *vectors: X) -> X:
-    """Over the axes from `axis` on, times a weight and plus any bias."""
+    """Normalises x over the axes from `axis` on. `vectors` has a weight, and may have a bias."""
     tail, given = x.shape[(axis := axis_of(axis, x.ndim)) :], [v for v in vectors if v is not None]
     rows = x.reshape((*x.shape[:axis], math.prod(tail)))
     if all(v.ndim <= len(tail) and broadcasts(v.shape, tail) and v.dtype == x.dtype for v in given):

@@ -1,4 +1,4 @@
-"""Pools. What the kernels do not take is a reduction over a view of the windows."""
+"""Pooling. A case that the pooling kernels do not take becomes a reduction over a strided view of the windows."""
 
 import math
 from typing import Any
@@ -15,7 +15,7 @@ from fuelcpu.onnx._rules.table import Site, translates
 
 
 def _overhangs(x: X, slide: Sliding, ceil_mode: int) -> list[Any]:
-    """How far the last window of each axis reaches past the padding. It must start before the input's end."""
+    """Returns how far each axis's last window reaches past the padding. A window must start before the input ends."""
     found = []
     for size, (before, after), extent, stride in zip(
         x.shape[2:], slide.pads, slide.extents, slide.strides, strict=True
@@ -32,7 +32,7 @@ def _padded(x: X, pads: list[tuple[Any, Any]], overhangs: list[Any], value: Any)
 
 
 def _windows(x: X, slide: Sliding) -> X:
-    """`[n, c, *outputs, *kernel]`, of an input that has been padded."""
+    """Views an input that is already padded as `[n, c, *outputs, *kernel]`."""
     counts = [(n - extent) // s + 1 for n, extent, s in zip(x.shape[2:], slide.extents, slide.strides, strict=True)]
     expect(all(count > 0 for count in counts), "its kernel does not fit its input")
     steps = [
@@ -41,7 +41,7 @@ def _windows(x: X, slide: Sliding) -> X:
     return x.viewed((*x.shape[:2], *counts, *slide.kernel), (*x.strides[:2], *steps))
 
 
-def _taps(slide: Sliding) -> tuple[int, ...]:
+def _window_axes(slide: Sliding) -> tuple[int, ...]:
     return (*range(-len(slide.kernel), 0),)
 
 
@@ -49,7 +49,8 @@ def _has_kernel(x: X, slide: Sliding) -> bool:
     return x.ndim <= 4 and is_float(x.dtype) and max(slide.dilations) == 1
 
 
-def _even_pads(slide: Sliding, overhangs: list[Any]) -> list[int] | None:
+def _symmetric_pads(slide: Sliding, overhangs: list[Any]) -> list[int] | None:
+    """Returns the padding of each axis if the kernels take it: equal on both sides, and at most half a window."""
     befores, afters = ([sides[at] for sides in slide.pads] for at in (0, 1))
     is_even = always_equal(befores, afters) and always_equal(overhangs, [0] * len(overhangs))
     return (
@@ -63,7 +64,7 @@ def _pooled(kernel: Any, x: X, slide: Sliding, pads: list[int], **options: Any) 
     return kernel(x, slide.kernel, slide.strides, pads, **options)
 
 
-def _places_of_maxima(x: X, padded: X, slide: Sliding, overhangs: list[Any], by_columns: bool) -> X:
+def _indices_of_maxima(x: X, padded: X, slide: Sliding, overhangs: list[Any], by_columns: bool) -> X:
     order = [0, 1, *(reversed(range(2, x.ndim)) if by_columns else range(2, x.ndim))]
     places = ops.arange(x.size).reshape([x.shape[axis] for axis in order]).transpose(order)
     values, places = (_windows(y, slide) for y in (padded, _padded(places, slide.pads, overhangs, -1)))
@@ -79,20 +80,20 @@ def _max_pool(
 ) -> Any:  # fmt: skip
     slide = sliding(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
     overhangs = _overhangs(x, slide, ceil_mode and auto_pad in ("NOTSET", ""))
-    if _has_kernel(x, slide) and not site.wants(1) and (even := _even_pads(slide, overhangs)):
+    if _has_kernel(x, slide) and not site.wants(1) and (even := _symmetric_pads(slide, overhangs)):
         return _pooled(ops.max_pool2d, x, slide, even, nan="propagate")
     padded = _padded(x, slide.pads, overhangs, -math.inf if is_float(x.dtype) else int(np.iinfo(x.dtype).min))
     if _has_kernel(x, slide):
         maxima = _pooled(ops.max_pool2d, padded, slide, [0] * len(kernel_shape), nan="propagate")
     else:
-        maxima = ops.max(_windows(padded, slide), _taps(slide), nan="propagate")
-    return maxima, _places_of_maxima(x, padded, slide, overhangs, bool(storage_order)) if site.wants(1) else None
+        maxima = ops.max(_windows(padded, slide), _window_axes(slide), nan="propagate")
+    return maxima, _indices_of_maxima(x, padded, slide, overhangs, bool(storage_order)) if site.wants(1) else None
 
 
 def _means(x: X, slide: Sliding) -> X:
     if _has_kernel(x, slide):
         return _pooled(ops.avg_pool2d, x, slide, [0] * len(slide.kernel))
-    return ops.mean(_windows(x, slide), _taps(slide))
+    return ops.mean(_windows(x, slide), _window_axes(slide))
 
 
 @translates("AveragePool", only=AUTO_PADS)
@@ -102,7 +103,7 @@ def average_pool(
 ) -> X:  # fmt: skip
     slide = sliding(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
     overhangs = _overhangs(x, slide, ceil_mode and auto_pad in ("NOTSET", ""))
-    if _has_kernel(x, slide) and (even := _even_pads(slide, overhangs)):
+    if _has_kernel(x, slide) and (even := _symmetric_pads(slide, overhangs)):
         return _pooled(ops.avg_pool2d, x, slide, even, count_include_pad=bool(count_include_pad))
     if count_include_pad and max(slide.dilations) > 1 and any(overhangs):
         raise Unsupported("ONNX's tests and ONNX Runtime disagree on what a dilated window past the padding counts")

@@ -1,4 +1,4 @@
-"""Matrix products, and what is made of them."""
+"""Matrix products, and the ops that are built on them: Einsum and STFT."""
 
 import math
 from collections import Counter
@@ -15,7 +15,7 @@ from fuelcpu.onnx._rules.table import Number, Site, translates
 
 
 def product(a: X, b: X) -> X:
-    """Integers wrap, so they take elementwise steps."""
+    """Multiplies matrices. Integer products must wrap, so they are elementwise products and a sum."""
     if is_float(a.dtype):
         return ops.matmul(a, b)
     left, right = a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None]
@@ -44,7 +44,10 @@ def gemm(
 
 
 def _labelled(term: str, x: X) -> tuple[list[Any], X]:
-    """An ellipsis stands for axes that are numbered from its end. A repeated label takes a diagonal."""
+    """Returns the distinct labels of an Einsum term, and a view of x with an axis for each.
+
+    The axes of an ellipsis are labelled by negative numbers, counted from its end. A repeated label takes a diagonal.
+    """
     before, dots, after = term.partition("...")
     spare = x.ndim - len(before) - len(after)
     expect(spare >= 0 if dots else spare == 0, f"{term!r} does not fit {x.ndim} axes")
@@ -61,6 +64,7 @@ def _summed(labels: list[Any], x: X, needed: set[Any]) -> tuple[list[Any], X]:
 
 
 def _contracted(left: tuple[list[Any], X], right: tuple[list[Any], X], needed: set[Any]) -> tuple[list[Any], X]:
+    """Multiplies two labelled Einsum operands, and sums over the labels that are not `needed`."""
     (of_a, a), (of_b, b) = _summed(*left, needed | {*right[0]}), _summed(*right, needed | {*left[0]})
     batch, inner = ([x for x in of_a if x in of_b and (x in needed) == kept] for kept in (True, False))
     rows, columns = [x for x in of_a if x not in of_b], [x for x in of_b if x not in of_a]
@@ -103,7 +107,7 @@ def _einsum(site: Site, *inputs: X, equation: str) -> X:
 
 @lru_cache(8)
 def _fourier_basis(length: int, bins: int, dtype: Any) -> Value:
-    """From the real and imaginary parts of each sample, to those of each bin."""
+    """Returns the DFT matrix, from the real and imaginary parts of each sample to those of each frequency bin."""
     turns = np.outer(np.arange(length), np.arange(bins)) % length
     cos, sin = np.cos(2 * np.pi * turns / length), np.sin(2 * np.pi * turns / length)
     cos[4 * turns % (2 * length) == length], sin[2 * turns % length == 0] = 0, 0

@@ -1,4 +1,4 @@
-"""Quantised ops. Quantising and its inverse are spelled out, and the compiler moves them into the integer products."""
+"""Quantised ops. Quantising and dequantising become plain steps, which the compiler moves into integer products."""
 
 from functools import partial
 from typing import Any
@@ -13,9 +13,9 @@ from fuelcpu.onnx._errors import Unsupported
 from fuelcpu.onnx._rules.activations import leaky_relu
 from fuelcpu.onnx._rules.common import along, axis_of, expect, is_zero, to, widened
 from fuelcpu.onnx._rules.convolution import AUTO_PADS, convolved, sliding
-from fuelcpu.onnx._rules.indexing import from_front
+from fuelcpu.onnx._rules.indexing import wrap_negative
 from fuelcpu.onnx._rules.pooling import average_pool
-from fuelcpu.onnx._rules.reductions import normalised
+from fuelcpu.onnx._rules.reductions import softmax_like
 from fuelcpu.onnx._rules.table import Site, translates
 from fuelcpu.onnx._types import dtype_of
 from fuelcpu.ops._tracing import tracing
@@ -23,8 +23,8 @@ from fuelcpu.ops._tracing import tracing
 U8, I32 = np.dtype(np.uint8), np.dtype(np.int32)
 
 
-def _spread(values: X, x: X, axis: int, block_size: int) -> X:
-    """Scales or zero points, shaped to broadcast to x."""
+def _broadcast_scales(values: X, x: X, axis: int, block_size: int) -> X:
+    """Reshapes scales or zero points to broadcast to x, repeating each over its block if there are blocks."""
     if not block_size:
         return along(values, axis, x.ndim)
     axis = axis_of(axis, x.ndim)
@@ -51,7 +51,7 @@ def _quantize(
 ) -> X:  # fmt: skip
     dtype = zero.dtype if zero else dtype_of(output_dtype) if output_dtype else U8
     exact = dtype_of(precision) if precision else scale.dtype if is_float(scale.dtype) else F32
-    scale, zero = (values and _spread(values, x, axis, block_size) for values in (scale, zero))
+    scale, zero = (values and _broadcast_scales(values, x, axis, block_size) for values in (scale, zero))
     x, scale = to(x, exact), to(scale, exact)
     if not is_float(dtype):
         return quantised(x, scale, zero, dtype)
@@ -63,8 +63,8 @@ def _quantize(
 def _dequantize(
     site: Site, x: X, scale: X, zero: X = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> X:
-    zero = None if is_zero(site, zero) else _spread(zero, x, axis, block_size)
-    made = dequantised(x, _spread(scale, x, axis, block_size), zero)
+    zero = None if is_zero(site, zero) else _broadcast_scales(zero, x, axis, block_size)
+    made = dequantised(x, _broadcast_scales(scale, x, axis, block_size), zero)
     return to(made, dtype_of(output_dtype) if output_dtype else scale.dtype)
 
 
@@ -77,21 +77,21 @@ def _dynamic_quantize(site: Site, x: X) -> tuple[X, X, X]:
     return quantised(x, scale, zero, U8), scale, ops.cast(zero, U8)
 
 
-def _centred(x: X, zero: X) -> X:
-    """In f64, which holds any sum of their products."""
+def _minus_zero_point(x: X, zero: X) -> X:
+    """Subtracts the zero point in f64, which holds any sum of products of the results exactly."""
     return ops.sub(to(x, F64), to(zero or 0, F64))
 
 
-def _is_lone(zero: X) -> bool:
+def _is_per_tensor(zero: X) -> bool:
     return zero is None or zero.size == 1
 
 
 @translates("MatMulInteger")
 def _matmul_integer(site: Site, a: X, b: X, a_zero: X = None, b_zero: X = None) -> X:
-    if b.ndim == 2 and _is_lone(a_zero) and integer_products.takes(a, b):
+    if b.ndim == 2 and _is_per_tensor(a_zero) and integer_products.takes(a, b):
         return integer_products.linear(a, b.mT, a_zero, b_zero)
     a_zero = a_zero[:, None] if a_zero and a_zero.ndim == 1 and a.ndim > 1 else a_zero
-    return to(to(ops.matmul(_centred(a, a_zero), _centred(b, b_zero)), np.dtype(np.int64)), I32)
+    return to(to(ops.matmul(_minus_zero_point(a, a_zero), _minus_zero_point(b, b_zero)), np.dtype(np.int64)), I32)
 
 
 @translates("ConvInteger", only=AUTO_PADS)
@@ -102,7 +102,12 @@ def _conv_integer(
     slide = sliding(x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad)
     if group == 1 and integer_products.takes(x, w):
         return integer_products.convolution(x, w, x_zero, w_zero, slide.strides, slide.pads, slide.dilations)
-    return to(convolved(_centred(x, x_zero), _centred(w, w_zero and along(w_zero, 0, w.ndim)), None, slide, group), I32)
+    return to(
+        convolved(
+            _minus_zero_point(x, x_zero), _minus_zero_point(w, w_zero and along(w_zero, 0, w.ndim)), None, slide, group
+        ),
+        I32,
+    )
 
 
 def _scaled_sums(sums: X, scales: X, bias: X) -> X:
@@ -199,7 +204,7 @@ def _qlinear_leaky_relu(
 def _qlinear_softmax(
     site: Site, x: X, x_scale: X, x_zero: X = None, scale: X = None, zero: X = None, *, opset: int, axis: int = -1
 ) -> X:
-    return quantised(normalised(ops.softmax, dequantised(x, x_scale, x_zero), axis, opset), scale, zero, x.dtype)
+    return quantised(softmax_like(ops.softmax, dequantised(x, x_scale, x_zero), axis, opset), scale, zero, x.dtype)
 
 
 @translates("ms:QLinearConcat")
@@ -221,10 +226,10 @@ def _gather_blocks(
     site: Site, table: X, indices: X, scales: X, zeros: X = None, *, bits: int = 4, block_size: int = 128,
     gather_axis: int = 0, quantize_axis: int = 1,
 ) -> X:  # fmt: skip
-    """`bits` is 0 if the table's own type had 4 bits."""
+    """The reader sets `bits` to 0 if the table had a 4-bit type, whose codes it has widened to a byte each."""
 
     def rows(x: X) -> X:
-        codes = ops.index_select(x, from_front(indices, x.shape[0]))
+        codes = ops.index_select(x, wrap_negative(indices, x.shape[0]))
         if bits != 4 or x is scales:
             return codes
         pairs = ops.concat([ops.bitwise_and(codes, 15)[..., None], ops.bitwise_right_shift(codes, 4)[..., None]], -1)
@@ -232,8 +237,8 @@ def _gather_blocks(
 
     expect(table.ndim == 2, f"the table has {table.ndim} axes, expected 2")
     codes = rows(table)
-    zero = _spread(rows(zeros), codes, -1, block_size) if zeros else to(2**bits // 2, U8)
-    return to(dequantised(codes, _spread(rows(scales), codes, -1, block_size), zero), scales.dtype)
+    zero = _broadcast_scales(rows(zeros), codes, -1, block_size) if zeros else to(2**bits // 2, U8)
+    return to(dequantised(codes, _broadcast_scales(rows(scales), codes, -1, block_size), zero), scales.dtype)
 
 
 @translates("ms:MatMulNBits", only={"bits": (2, 4, 8)})

@@ -14,18 +14,18 @@ from fuelcpu.onnx._rules.table import Raw, Site, translates
 from fuelcpu.onnx._types import dtype_of
 
 _streams: dict[None, Any] = {}
-"""The shared generator, once there is one."""
+"""Holds the shared generator under the key None, once there is one."""
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_streams.clear)
 
 
 def set_seed(seed: int) -> None:
-    """Restarts the stream that every node without a seed draws from."""
+    """Seeds the random numbers of all nodes that have no `seed` attribute. They differ from ONNX Runtime's."""
     _streams[None] = np.random.default_rng(seed)
 
 
-def _drawn(site: Site, method: str, shape: Any, dtype: Dtype, seed: float | None) -> X:
+def _random_values(site: Site, method: str, shape: Any, dtype: Dtype, seed: float | None) -> X:
     streams = _streams if seed is None else site.node.state
 
     def draw(sizes: tuple[int, ...]) -> Any:
@@ -36,7 +36,7 @@ def _drawn(site: Site, method: str, shape: Any, dtype: Dtype, seed: float | None
     return computed_on_host(site, draw, (*shape,), shape, working(dtype))
 
 
-def _kind(like: Any, shape: Any, dtype: int) -> tuple[Any, Dtype]:
+def _shape_and_dtype(like: Any, shape: Any, dtype: int) -> tuple[Any, Dtype]:
     return checked_shape(shape) if like is None else like.shape, dtype_of(dtype) if dtype else getattr(
         like, "dtype", F32
     )
@@ -53,19 +53,19 @@ def _normal(
     seed: Any = None,
     shape: Any = (),
 ) -> X:
-    shape, kind = _kind(like, shape, dtype)
-    return to(ops.affine(_drawn(site, "standard_normal", shape, kind, seed), scale, mean), kind)
+    shape, kind = _shape_and_dtype(like, shape, dtype)
+    return to(ops.affine(_random_values(site, "standard_normal", shape, kind, seed), scale, mean), kind)
 
 
 @translates("RandomUniform RandomUniformLike", is_pure=False)
 def _uniform(
     site: Site, like: Raw = None, *, dtype: int = 0, high: float = 1, low: float = 0, seed: Any = None, shape: Any = ()
 ) -> X:
-    shape, kind = _kind(like, shape, dtype)
-    return to(ops.affine(_drawn(site, "random", shape, kind, seed), high - low, low), kind)
+    shape, kind = _shape_and_dtype(like, shape, dtype)
+    return to(ops.affine(_random_values(site, "random", shape, kind, seed), high - low, low), kind)
 
 
 @translates("Bernoulli", is_pure=False)
 def _bernoulli(site: Site, chances: X, *, dtype: int = 0, seed: Any = None) -> X:
-    uniform = _drawn(site, "random", chances.shape, chances.dtype, seed)
-    return to(ops.lt(uniform, to(chances, uniform.dtype)), _kind(chances, (), dtype)[1])
+    uniform = _random_values(site, "random", chances.shape, chances.dtype, seed)
+    return to(ops.lt(uniform, to(chances, uniform.dtype)), _shape_and_dtype(chances, (), dtype)[1])

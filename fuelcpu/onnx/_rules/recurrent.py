@@ -10,7 +10,7 @@ from fuelcpu.onnx._rules.common import is_zero, to
 from fuelcpu.onnx._rules.table import Raw, Site, translates
 
 _LSTM_GATES, _GRU_GATES = (0, 2, 3, 1), (1, 0, 2)
-"""Where ONNX has each of our gates."""
+"""For each gate in our order, its index in ONNX's order."""
 _DIRECTIONS = {"direction": ("forward", "reverse", "bidirectional")}
 
 
@@ -61,7 +61,7 @@ def _quantised_lstm(
     w_scale: X = None, w_zero: X = None, r_scale: X = None, r_zero: X = None, *, activations: Any = None,
     direction: str = "forward", hidden_size: int = 0, input_forget: int = 0,
 ) -> tuple[X, ...]:  # fmt: skip
-    """The weights take their values, and neither x nor the state is quantised."""
+    """Runs in floats on the dequantised weights. Neither x nor the state is quantised."""
 
     def values(codes: X, scale: X, zero: X) -> X:
         scale, zero = (to(v, F32).reshape((codes.shape[0], 1, -1)) for v in (scale, zero))

@@ -8,14 +8,14 @@ import numpy as np
 
 from fuelcpu import ops
 from fuelcpu._compiler.arrays import BOOL, F64, I64, X, is_float, moved, sliced, with_axis, without_axes
-from fuelcpu.onnx._known import are_whole, items_of, known
+from fuelcpu.onnx._known import are_known_integers, items_of, known
 from fuelcpu.onnx._rules.arithmetic import divided
 from fuelcpu.onnx._rules.common import axes_of, axis_of, full, positions, to, widened
 from fuelcpu.onnx._rules.table import Number, Numbers, Raw, Site, translates
 
 Axes = tuple[int, ...]
 Reducer = Callable[[X, Axes], X]
-"""It keeps the axes, and may give a wider type."""
+"""A reduction that keeps the reduced axes with size 1, and may return a wider type."""
 
 
 def _floats(x: X) -> X:
@@ -38,7 +38,7 @@ def _extreme(kernel: Callable[..., X], of_flags: Callable[..., X]) -> Reducer:
 
 
 def _product(x: X, axes: Axes) -> X:
-    """By halves. Each length takes a plan of its own."""
+    """Multiplies the two halves of each axis until one element is left. So each length needs a plan of its own."""
     x = widened(x)
     for axis in axes:
         if not x.shape[axis]:
@@ -59,11 +59,11 @@ def _reduction(name: str, reducer: Reducer, on_numbers: Any = None) -> None:
     @translates(name)
     def rule(site: Site, x: Raw, axes: Numbers = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
         chosen = (*axes_of(axes or (() if noop_with_empty_axes else range(x.ndim)), x.ndim),)
-        if on_numbers and x.size and x.dtype == I64 and are_whole([x]) and len(chosen) == 1:
+        if on_numbers and x.size and x.dtype == I64 and are_known_integers([x]) and len(chosen) == 1:
             total = on_numbers.reduce(items_of(x), chosen[0], keepdims=True)
             if abs(np.asarray(total).max()) < 2**63:
                 return known(total if keepdims else total.squeeze(chosen), I64)
-        made = to(reducer(site.lifted(x), chosen), x.dtype)
+        made = to(reducer(site.as_value(x), chosen), x.dtype)
         return made if keepdims else without_axes(made, chosen)
 
 
@@ -97,7 +97,7 @@ def _shifted(x: X, axis: int, count: int, fill: int) -> X:
 
 
 @translates("CumSum CumProd")
-def _running(site: Site, x: X, axis: Number, *, exclusive: int = 0, reverse: int = 0) -> X:
+def _cumulative(site: Site, x: X, axis: Number, *, exclusive: int = 0, reverse: int = 0) -> X:
     axis, dtype, multiplies = axis_of(axis, x.ndim), x.dtype, site.node.op == "CumProd"
     x = _reversed(x, axis) if reverse else x
     x = _shifted(x, axis, 1, int(multiplies)) if exclusive and x.size else x
@@ -109,8 +109,8 @@ def _running(site: Site, x: X, axis: Number, *, exclusive: int = 0, reverse: int
     return _reversed(x, axis) if reverse else x
 
 
-def _best_places(keys: X, k: Any, largest: int) -> X:
-    """NaN counts as the greatest."""
+def _top_indices(keys: X, k: Any, largest: int) -> X:
+    """Returns the indices of the k largest or smallest keys along the last axis. NaN counts as the greatest."""
     return ops.top_k(keys, k, "propagate")[1] if largest else ops.top_k(ops.neg(keys), k)[1]
 
 
@@ -118,12 +118,12 @@ def _best_places(keys: X, k: Any, largest: int) -> X:
 def _top_k(site: Site, x: X, k: Number, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[X, X]:
     rows = moved(x, axis := axis_of(axis, x.ndim), -1)
     if is_float(x.dtype) or x.itemsize < 8:
-        places = _best_places(rows if is_float(x.dtype) else to(rows, F64), k, largest)
+        places = _top_indices(rows if is_float(x.dtype) else to(rows, F64), k, largest)
     else:
         # No float holds 64 bits. Ties keep their order, so the low halves are ranked first.
-        order = _best_places(to(ops.bitwise_and(rows, 2**32 - 1), F64), rows.shape[-1], largest)
+        order = _top_indices(to(ops.bitwise_and(rows, 2**32 - 1), F64), rows.shape[-1], largest)
         high = to(ops.bitwise_right_shift(ops.gather(rows, order, -1), 32), F64)
-        places = ops.gather(order, _best_places(high, k, largest), -1)
+        places = ops.gather(order, _top_indices(high, k, largest), -1)
     return moved(ops.gather(rows, places, -1), -1, axis), moved(to(places, I64), -1, axis)
 
 
@@ -132,8 +132,8 @@ def _hardmax(x: X, axis: int) -> X:
     return to(ops.eq(best, positions(x.shape[axis], axis, x.ndim)), x.dtype)
 
 
-def normalised(kernel: Any, x: X, axis: int | None, opset: int) -> X:
-    """Before opset 13, softmax and its kin join the axis with all that follow it."""
+def softmax_like(kernel: Any, x: X, axis: int | None, opset: int) -> X:
+    """Applies Softmax, LogSoftmax or Hardmax. Before opset 13, these flatten the axis with all that follow it."""
     flattens = opset < 13
     axis = axis_of((1 if flattens else -1) if axis is None else axis, x.ndim)
     if flattens and axis < x.ndim - 1:
@@ -144,4 +144,4 @@ def normalised(kernel: Any, x: X, axis: int | None, opset: int) -> X:
 @translates("Softmax LogSoftmax Hardmax")
 def _softmax(site: Site, x: X, *, axis: int | None = None) -> X:
     kernels: dict[str, Any] = {"Softmax": ops.softmax, "LogSoftmax": ops.log_softmax, "Hardmax": _hardmax}
-    return normalised(kernels[site.node.op], x, axis, site.node.opset)
+    return softmax_like(kernels[site.node.op], x, axis, site.node.opset)

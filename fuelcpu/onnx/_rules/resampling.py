@@ -36,13 +36,13 @@ class _Method(NamedTuple):
 
 class _Axis(NamedTuple):
     scale: Fraction | None
-    """None if it is the ratio of the sizes."""
+    """The scale, or None if it is just the ratio of the output's size to the input's."""
     region: tuple[float, float]
     taps: int
 
 
-def _sources(method: _Method, axis: _Axis, size: int, count: int) -> Any:
-    """Where each output lies in the input."""
+def _source_coordinates(method: _Method, axis: _Axis, size: int, count: int) -> Any:
+    """Returns the coordinate in the input of each output element along one axis."""
     scale, name = axis.scale or Fraction(count, size), method.coordinates
     at: Array = np.arange(count, dtype=float)
     width, (start, end) = float(scale * size), axis.region
@@ -63,9 +63,9 @@ def _sources(method: _Method, axis: _Axis, size: int, count: int) -> Any:
 
 @lru_cache(64)
 def _taps(method: _Method, axis: _Axis, sizes: tuple[int, int]) -> tuple[Array, Array, Array]:
-    """For each tap and output an index and a weight, and for each output whether it lies outside the input."""
+    """Returns an index and a weight for each tap and output, and whether each output lies outside the input."""
     size, count = sizes
-    sources = _sources(method, axis, size, count)
+    sources = _source_coordinates(method, axis, size, count)
     outside = (sources < 0) | (sources > size - 1)
     if method.mode == "nearest":
         return _ROUNDINGS[method.rounding](sources).clip(0, size - 1).astype(np.int64)[None], sources, outside
@@ -112,7 +112,10 @@ def _interpolates_as_pytorch(method: _Method, sizes: list[Any]) -> bool:
 
 
 def _by_kernel(x: X, shape: list[Any], method: _Method) -> X:
-    """For scales that are the ratios of the sizes. None unless the method is one of PyTorch's."""
+    """Resizes to `shape` with `ops.resize`, which has PyTorch's methods. Returns None if it cannot take the case.
+
+    The scales must be the ratios of the sizes.
+    """
     if not 3 <= x.ndim <= 4 or not always_equal(shape[:2], x.shape[:2]) or not is_float(x.dtype) or not x.size:
         return None
     if method.mode == "nearest":
@@ -129,8 +132,8 @@ def _by_kernel(x: X, shape: list[Any], method: _Method) -> X:
     return ops.resize(images, size, mode, method.coordinates == "align_corners").reshape(shape)
 
 
-def _simplest(scale: float) -> Fraction:
-    """The fraction that an f32 was rounded from, so that 1/3 of 6 is 2."""
+def _as_fraction(scale: float) -> Fraction:
+    """Returns the simple fraction that an f32 scale was rounded from, so that 1/3 of 6 is 2."""
     expect(0 < scale < math.inf, f"a scale is {scale}, expected a positive number")
     guesses = (Fraction(scale).limit_denominator(10**digits) for digits in range(1, 5))
     return next((x for x in guesses if np.float32(float(x)) == np.float32(scale)), Fraction(scale))
@@ -139,7 +142,7 @@ def _simplest(scale: float) -> Fraction:
 def _resize_by(
     site: Site, x: X, method: _Method, targets: dict[int, Any], regions: Any = None, outside: float = 0
 ) -> X:
-    """A target is a size, a scale, or both."""
+    """Resizes x. `targets` maps each axis to a size, a scale, or a (scale, size) pair."""
     shape, scales = [*x.shape], dict[int, Fraction]()
     for at, target in targets.items():
         scale, count = (
@@ -177,7 +180,7 @@ def _resize(
     if site.node.opset < 11:
         return _upsample(site, x, roi, mode=mode)
     axes = axes_of(range(x.ndim) if axes is None else axes, x.ndim)
-    targets = sizes or [_simplest(float(scale)) for scale in scales]
+    targets = sizes or [_as_fraction(float(scale)) for scale in scales]
     if sizes and keep_aspect_ratio_policy != "stretch":
         ratios = [Fraction(int(count), int(x.shape[at])) for at, count in zip(axes, sizes, strict=True)]
         scale = min(ratios) if keep_aspect_ratio_policy == "not_larger" else max(ratios)
@@ -190,13 +193,13 @@ def _resize(
 
 @translates("Upsample", only={"mode": ("nearest", "linear")})
 def _upsample(site: Site, x: X, scales: Numbers, *, mode: str = "nearest") -> X:
-    targets = dict(zip(range(x.ndim), (_simplest(float(scale)) for scale in scales), strict=True))
+    targets = dict(zip(range(x.ndim), (_as_fraction(float(scale)) for scale in scales), strict=True))
     shrinks = min(targets.values(), default=1) < 1
     return _resize_by(site, x, _Method(mode, "asymmetric", "ceil" if shrinks else "floor"), targets)
 
 
 def _grid_taps(place: X, size: Any, nearest: bool, padding: str, align_corners: int) -> list[tuple[X, X]]:
-    """The indices along one axis, each with its weight."""
+    """Returns GridSample's indices along one axis, each with its interpolation weight."""
     length, last = to(size, place.dtype), to(size - 1, place.dtype)
     place = ops.mul(ops.add(place, 1), last if align_corners else length)
     place = ops.mul(place if align_corners else ops.sub(place, 1), 0.5)

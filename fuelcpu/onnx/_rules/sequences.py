@@ -1,4 +1,4 @@
-"""Sequences, which are lists of tensors while a plan is made. So each length takes a plan of its own."""
+"""Sequences. At compile time a sequence is a list of tensors, so each length needs a plan of its own."""
 
 from itertools import accumulate
 from typing import Any
@@ -50,7 +50,7 @@ def _erase(site: Site, tensors: Raw, position: Number = None) -> list[Any]:
 
 @translates("SplitToSequence")
 def _split(site: Site, x: Raw, split: Numbers = None, *, axis: int = 0, keepdims: int = 1) -> list[Any]:
-    x = site.lifted(x)
+    x = site.as_value(x)
     size = x.shape[axis := axis_of(axis, x.ndim)]
     if split is None and not keepdims:
         return [x[(*[slice(None)] * axis, at)] for at in range(size)]

@@ -9,7 +9,7 @@ from fuelcpu import ops
 from fuelcpu._compiler.arrays import BOOL, F64, I64, X, expanded
 from fuelcpu._core.dtypes import Dtype
 from fuelcpu._core.sizes import Size, has_sizes, sample_of
-from fuelcpu.onnx._known import MOST_KNOWN, Sizes, is_known, known
+from fuelcpu.onnx._known import MOST_KNOWN, SymbolicArray, is_known, known
 from fuelcpu.onnx._rules.common import axis_of, expect, full, positions, to
 from fuelcpu.onnx._rules.table import Number, Numbers, Raw, Site, translates
 from fuelcpu.onnx._types import dtype_of
@@ -40,7 +40,7 @@ def _size(site: Site, x: Raw) -> Any:
 def _constant_of_shape(site: Site, shape: Numbers, *, value: Any = None) -> Any:
     element = np.zeros((), np.float32) if value is None else value.reshape(())
     shape = checked_shape(shape)
-    return np.full(shape, element) if is_small(shape) else expanded(site.lifted(element), shape)
+    return np.full(shape, element) if is_small(shape) else expanded(site.as_value(element), shape)
 
 
 @translates("Range")
@@ -74,14 +74,18 @@ def _one_hot(site: Site, indices: X, depth: Number, values: X, *, axis: int = -1
 def _converted(site: Site, x: Any, dtype: Dtype, saturate: int) -> Any:
     if x.dtype == dtype:
         return x
-    if type(x) is Sizes and dtype in _EXACT_SIZES and all(abs(item) < _EXACT_SIZES[dtype] for item in x.items.flat):
-        return Sizes(x.items, dtype)
-    if type(x) is Sizes and dtype == BOOL:
+    if (
+        type(x) is SymbolicArray
+        and dtype in _EXACT_SIZES
+        and all(abs(item) < _EXACT_SIZES[dtype] for item in x.items.flat)
+    ):
+        return SymbolicArray(x.items, dtype)
+    if type(x) is SymbolicArray and dtype == BOOL:
         return x.items != 0
     if type(x) is np.ndarray and x.dtype.kind in "iub" and dtype.kind in "iub":
         return x.astype(dtype)
-    made = ops.cast(site.lifted(x), dtype, bool(saturate))
-    return site.elements(made) if is_known(x) and type(x) is not Sizes else made
+    made = ops.cast(site.as_value(x), dtype, bool(saturate))
+    return site.elements(made) if is_known(x) and type(x) is not SymbolicArray else made
 
 
 @translates("Cast")

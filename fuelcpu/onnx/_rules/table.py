@@ -1,7 +1,8 @@
-"""The table of rules. A rule is a function of a `Site`, the node's inputs in order, and its attributes by name.
+"""The table of rules, each of which translates an ONNX op into calls of our ops.
 
-Its signature is its contract: a node with other attributes, or with too few or too many inputs, is refused at load.
-An input's annotation says in what form it comes. One that older opsets have as an attribute needs no second rule.
+A rule takes a `Site`, the node's inputs in order, and its attributes by name. Its signature is its contract: a node
+with other attributes, or with too few or too many inputs, is refused at load. An input's annotation says in what form
+the rule gets it. An input that older opsets have as an attribute arrives by name, and needs no second rule.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -10,11 +11,11 @@ from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar
 from fuelcpu._compiler import Builder
 
 Raw: TypeAlias = Annotated[Any, "raw"]
-"""As it stands: a `Value`, a known tensor, or a list of those. An input with no such mark becomes a `Value`."""
+"""Marks an input that comes unconverted: a `Value`, a known tensor, or a list of those. Others become `Value`s."""
 Numbers: TypeAlias = Annotated[Any, "numbers"]
-"""Its elements as a flat list, in which an integer may be a symbolic size."""
+"""Marks an input that comes as a flat list of its elements, in which an integer may be a symbolic size."""
 Number: TypeAlias = Annotated[Any, "number"]
-"""Its one element."""
+"""Marks an input that comes as its one element."""
 
 MICROSOFT = "com.microsoft:"
 
@@ -22,13 +23,15 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class NeedsValues(Exception):
-    """The plan must end here, so that the next one knows the elements of these values."""
+    """Raised to end a plan before a node, so that the next plan can be compiled knowing these values' elements."""
 
     def __init__(self, values: set[int]) -> None:
         self.values = values
 
 
 class Site(NamedTuple):
+    """A rule's first argument: the node that is being translated, and its unconverted inputs."""
+
     translation: Any
     node: Any
     inputs: list[Any]
@@ -37,11 +40,11 @@ class Site(NamedTuple):
     def builder(self) -> Builder:
         return self.translation.builder  # type: ignore[no-any-return]
 
-    def lifted(self, x: Any) -> Any:
-        return self.translation.lifted(x)
+    def as_value(self, x: Any) -> Any:
+        return self.translation.as_value(x)
 
     def elements(self, x: Any) -> Any:
-        """A known tensor, or None if they are not known."""
+        """Returns x as a known tensor, or None if only a run can give its elements."""
         return self.translation.elements(x)
 
     def wants(self, output: int) -> bool:
@@ -49,7 +52,7 @@ class Site(NamedTuple):
 
 
 class Host(NamedTuple):
-    """In place of a site, for a rule that runs on arrays between two plans."""
+    """The first argument, in place of a `Site`, of a rule that runs in Python on arrays, between two plans."""
 
     node: Any
     values: dict[int, Any]
@@ -58,6 +61,8 @@ class Host(NamedTuple):
 
 
 class Rule:
+    """A function that translates an op, with the inputs and attributes that its signature allows."""
+
     def __init__(
         self,
         function: Callable[..., Any],
@@ -66,7 +71,11 @@ class Rule:
         is_pure: bool = True,
         runs_on_host: bool = False,
     ) -> None:
-        """`only` limits some attributes' values. A rule that `may_decline` gives NotImplemented for ONNX's function."""
+        """`only` lists the supported values of some attributes.
+
+        A rule that `may_decline` can return NotImplemented, and ONNX's function for the op is then expanded instead.
+        Only a rule that `is_pure` is treated as constant when its inputs are.
+        """
         self._function, self._only, self.may_decline = function, only or {}, may_decline
         self.is_pure, self.runs_on_host = is_pure and not runs_on_host, runs_on_host
         code = function.__code__
@@ -79,6 +88,7 @@ class Rule:
         self._required_attributes = {*code.co_varnames[code.co_argcount : named]} - {*(function.__kwdefaults__ or ())}
 
     def problems(self, node: Any) -> list[str]:
+        """Lists the ways in which a node does not fit this rule."""
         found = [f"{node.op} with {name}" for name in node.attributes if name not in self._attributes]
         for name, choices in self._only.items():
             if name in node.attributes and node.attributes[name] not in choices:
@@ -90,13 +100,14 @@ class Rule:
         return found + [f"{node.op} without {name}" for name in sorted(missing)]
 
     def apply(self, site: Site) -> Any:
+        """Calls the rule with each input in the form that its annotation asks for, or raises `NeedsValues`."""
         arguments, unknown = [], set()
         for at, x in enumerate(site.inputs):
             form = self._forms[min(at, len(self._forms) - 1)]
             if x is None or form == "raw":
                 arguments.append(x)
             elif form == "value":
-                arguments.append(site.lifted(x))
+                arguments.append(site.as_value(x))
             elif (elements := site.elements(x)) is None:
                 unknown.add(site.node.inputs[at])
             else:
@@ -117,7 +128,7 @@ RULES: dict[str, Rule] = {}
 
 
 def translates(ops: str, **details: Any) -> Callable[[_Function], _Function]:
-    """`ops` has names apart by spaces, in which "ms:" stands for ONNX Runtime's own domain."""
+    """Returns a decorator that registers a rule. `ops` has names separated by spaces, with "ms:" for com.microsoft."""
 
     def enter(function: _Function) -> _Function:
         RULES.update(dict.fromkeys(ops.replace("ms:", MICROSOFT).split(), Rule(function, **details)))

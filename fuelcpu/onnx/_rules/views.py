@@ -1,4 +1,4 @@
-"""Ops that only rearrange a tensor. They leave a known one known."""
+"""Ops that only rearrange a tensor. Most of them give a known tensor for a known input."""
 
 import math
 from itertools import accumulate
@@ -62,7 +62,7 @@ def _slice(site: Site, x: Raw, starts: Numbers, ends: Numbers, axes: Numbers = N
     for axis, start, end, step in zip(axes, starts, ends, steps or [1] * len(axes), strict=True):
         # Going backwards from before the front, Python takes nothing, and ONNX starts at the first element.
         index[axis] = slice(0 if step < 0 and start < -x.shape[axis] else start, end, int(step))
-    return (site.lifted(x) if has_sizes([starts, ends]) else x)[(*index, ...)]
+    return (site.as_value(x) if has_sizes([starts, ends]) else x)[(*index, ...)]
 
 
 @translates("Split")
@@ -75,7 +75,7 @@ def _split(site: Site, x: Raw, split: Numbers = None, *, axis: int = 0, num_outp
         len(split) == count and sum(checked_shape(split)) == size,
         f"{sample_of(split)} does not split {sample_of(size)}",
     )
-    x = site.lifted(x) if has_sizes(split) else x
+    x = site.as_value(x) if has_sizes(split) else x
     return tuple(sliced(x, axis, end - part, end) for part, end in zip(split, accumulate(split), strict=True))
 
 
@@ -84,7 +84,7 @@ def _expand(site: Site, x: Raw, shape: Numbers) -> Any:
     shape = common_shape(Spec("the input", x.shape, x.dtype), Spec("the target", checked_shape(shape), x.dtype))
     if is_known(x) and is_small(shape):
         return known(np.broadcast_to(items_of(x), shape), x.dtype)
-    return expanded(site.lifted(x), shape)
+    return expanded(site.as_value(x), shape)
 
 
 @translates("Concat")
@@ -93,7 +93,7 @@ def concat(site: Site, *parts: Raw, axis: int) -> Any:
         expect(len({x.dtype for x in parts}) == 1, "its inputs differ in type")
         return known(np.concatenate([*map(items_of, parts)], axis), parts[0].dtype)
     # Exporters join an empty cache, of any shape, to the first keys.
-    values = [site.lifted(x) for x in parts if x.size] or [*map(site.lifted, parts)]
+    values = [site.as_value(x) for x in parts if x.size] or [*map(site.as_value, parts)]
     return values[0] if len(values) == 1 else ops.concat(values, axis)
 
 

@@ -1,4 +1,4 @@
-"""ATen's ops as ours. Each module adds a family to the table."""
+"""The rules that translate ATen's ops into ours. Importing a module adds its family of rules to the table."""
 
 from fuelcpu.torch._aten import convolution, indexing, movement, norms, pointwise, products, reductions, views
 from fuelcpu.torch._aten.table import TABLE, Site, Unsupported, rule_for

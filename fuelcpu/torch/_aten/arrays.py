@@ -14,7 +14,7 @@ from fuelcpu.ops._tracing import tracing
 
 
 def rounded(number: float, dtype: Dtype) -> float:
-    """As PyTorch does it, which reaches a narrow type by way of f32."""
+    """Rounds a number to a dtype as PyTorch does, which reaches a narrow type by way of f32."""
     with tracing(None):
         return float(ops.cast(ops.cast(np.array(float(number), F64), working(dtype)), dtype))
 
@@ -24,7 +24,7 @@ def full(shape: Sequence[int], value: Any, dtype: Dtype) -> X:
 
 
 def to(x: Any, dtype: Dtype) -> X:
-    """A value, a number or a symbolic size, as PyTorch converts it."""
+    """Converts a traced value, a number or a symbolic size to a dtype, as PyTorch would."""
     if type(x) is Size:
         x = size_as_value(x)
     if not is_value(x):
@@ -32,7 +32,7 @@ def to(x: Any, dtype: Dtype) -> X:
     if x.dtype == dtype:
         return x
     if is_float(x.dtype) and dtype.kind in "iu" and dtype.itemsize < 4:
-        x = ops.cast(x, I64)  # It wraps, where ours would saturate.
+        x = ops.cast(x, I64)  # PyTorch wraps here, where our direct cast would saturate.
     return ops.cast(x, dtype)
 
 

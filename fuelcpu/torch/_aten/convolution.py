@@ -17,19 +17,19 @@ def _pair(given: Any) -> Any:
     return given[0] if len(given) == 1 else tuple(given) or None
 
 
-def _sliding(rank: int, stride: Any, padding: Any, dilation: Any, extra: Any) -> list[Any]:
-    """A signal is an image of one row."""
+def _options_in_2d(rank: int, stride: Any, padding: Any, dilation: Any, extra: Any) -> list[Any]:
+    """Returns the stride, padding, dilation and output padding in 2-D. A 1-D signal is an image of one row."""
     expect(rank in (3, 4), "it has three spatial axes")
     options = zip((stride, padding, dilation, extra), (1, 0, 1, 0), strict=True)
     return [(neutral, given[0]) if rank == 3 else _pair(given) for given, neutral in options]
 
 
-def _image(x: Any) -> Any:
+def _as_image(x: Any) -> Any:
     return with_axis(x, 2) if is_value(x) and x.ndim == 3 else x
 
 
-def _of_patches(x: X, weight: X, bias: X) -> X:
-    """Models of video cut it into boxes that do not overlap."""
+def _patch_convolution(x: X, weight: X, bias: X) -> X:
+    """Runs a 3-D convolution whose windows do not overlap, as in video models' patch embeddings, as a linear layer."""
     counts = [size // taps for size, taps in zip(x.shape[2:], weight.shape[2:], strict=True)]
     steps = [step * taps for step, taps in zip(x.strides[2:], weight.shape[2:], strict=True)]
     boxes = x.viewed((x.shape[0], *counts, *weight.shape[1:]), (x.strides[0], *steps, *x.strides[1:]))
@@ -47,11 +47,11 @@ def _convolution(site: Site, x: X, weight: Any, bias: X, *options: Any) -> X:
         and {*dilation, groups} == {1}
         and not (any(padding) or transposed)
     ):
-        return _of_patches(x, weight, bias)
-    if x.ndim == 5 and not transposed:  # In its steps, so that the convolution of images among them can be packed.
+        return _patch_convolution(x, weight, bias)
+    if x.ndim == 5 and not transposed:  # Inlined, so that the 2-D convolution inside it can be packed.
         return OPS["conv3d"].body(x, weight, bias, *map(_pair, (stride, padding, dilation)), groups)
-    stride, padding, dilation, extra = _sliding(x.ndim, stride, padding, dilation, extra)
-    image, weight = _image(x), _image(weight)
+    stride, padding, dilation, extra = _options_in_2d(x.ndim, stride, padding, dilation, extra)
+    image, weight = _as_image(x), _as_image(weight)
     if transposed:
         y = ops.conv_transpose2d(image, weight, bias, stride, padding, extra, dilation, groups)
     else:
@@ -62,8 +62,8 @@ def _convolution(site: Site, x: X, weight: Any, bias: X, *options: Any) -> X:
 @translates("convolution_backward")
 def _convolution_backward(site: Site, grad: X, x: X, weight: X, bias_sizes: Any, *options: Any) -> list[X]:
     stride, padding, dilation, transposed, extra, groups, _ = options
-    sliding = (*_sliding(x.ndim, stride, padding, dilation, extra)[:3], groups)
-    grads, image, filters = map(_image, (grad, x, weight))
+    sliding = (*_options_in_2d(x.ndim, stride, padding, dilation, extra)[:3], groups)
+    grads, image, filters = map(_as_image, (grad, x, weight))
     if transposed:
         of_x = ops.conv2d(grads, filters, None, *sliding)
         expect(of_x.shape == image.shape, "its output padding exceeds its stride")
@@ -75,7 +75,7 @@ def _convolution_backward(site: Site, grad: X, x: X, weight: X, bias_sizes: Any,
 
 
 def _batched(op: Any, x: X, *options: Any, **keywords: Any) -> X:
-    """PyTorch's pools also take an image without a batch."""
+    """Applies a pooling op to an image that may lack a batch axis, as PyTorch allows."""
     return op(x, *options, **keywords) if x.ndim == 4 else without_axes(op(with_axis(x, 0), *options, **keywords), [0])
 
 
@@ -88,8 +88,8 @@ def _window(x: X, kernel: Any, stride: Any, padding: Any, ceil: bool) -> list[An
     return window
 
 
-def _for_maxima(x: X, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> tuple[X, list[Any]]:
-    """A last window that hangs over the edge gets padding of its own."""
+def _max_pool_input(x: X, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> tuple[X, list[Any]]:
+    """Returns a max pool's input and window. With `ceil`, the input is padded for a last window that overhangs it."""
     expect(set(dilation) == {1} and is_float(x.dtype), "it is dilated, or on integers")
     window, overhang = _window(x, kernel, stride, padding, False), [(0, 0)] * (x.ndim - 2)
     for size, taps, step, pad in zip(x.shape[-2:], *window, strict=True):
@@ -101,13 +101,13 @@ def _for_maxima(x: X, kernel: Any, stride: Any, padding: Any, dilation: Any, cei
 @translates("max_pool2d_with_indices")
 def _max_pool(site: Site, x: X, *options: Any) -> list[X]:
     expect(1 not in site.used, "its indices are read")
-    x, window = _for_maxima(x, *options)
+    x, window = _max_pool_input(x, *options)
     return [_batched(ops.max_pool2d, x, *window, nan="propagate"), None]
 
 
 @translates("fuelcpu::max_pool_backward")
 def _max_pool_backward(site: Site, grad: X, x: X, *options: Any) -> X:
-    padded, window = _for_maxima(where(ne(x, x), math.inf, x), *options)
+    padded, window = _max_pool_input(where(ne(x, x), math.inf, x), *options)
     result = _batched(ops.max_pool2d_backward, padded, _image_batch(grad), *window)
     return result[..., : x.shape[-2], : x.shape[-1]]
 
@@ -161,8 +161,8 @@ def _adaptive_pool_backward(site: Site, grad: X, x: X) -> X:
     return _batched(ops.adaptive_avg_pool2d_backward, grad, _image_batch(x).shape)
 
 
-def _whole_if_so(scale: float) -> float:
-    """A product with a float would pin a symbolic size."""
+def _int_if_whole(scale: float) -> float:
+    """Makes a whole scale an int, since multiplying a symbolic size by a float would pin that size with a guard."""
     return int(scale) if float(scale).is_integer() else scale
 
 
@@ -170,7 +170,7 @@ def _resize(mode: str, site: Site, x: X, size: list[int], *options: Any) -> X:
     *corners, height, width = options
     scales = zip((height, width), x.shape[2:], size, strict=True)
     expect(
-        any(corners) or all(not scale or _whole_if_so(scale) * old == new for scale, old, new in scales),
+        any(corners) or all(not scale or _int_if_whole(scale) * old == new for scale, old, new in scales),
         "its scale is not whole",
     )
     return to(ops.resize(x, size, mode, *corners), site.dtype)

@@ -63,8 +63,8 @@ def _cropped(x: X, shape: Any, but: int | None = None) -> X:
     return x
 
 
-def _per_slice(indices: X, axis: int) -> X:
-    """Indices that were expanded from a vector along the axis, as that vector. Any others stay as they are."""
+def _unexpanded(indices: X, axis: int) -> X:
+    """If the indices are a broadcast of one vector along `axis`, returns that vector. Otherwise returns them as is."""
     others = [at for at in range(indices.ndim) if at != axis % indices.ndim]
     if all(compact(indices).shape[at] == 1 for at in others):
         return without_axes(indices, others)
@@ -74,12 +74,16 @@ def _per_slice(indices: X, axis: int) -> X:
 @translates("gather")
 def _gather(site: Site, x: X, axis: int, indices: X, sparse_grad: bool = False) -> X:
     places = at_least_1d(indices)
-    x, places = _cropped(at_least_1d(x), places.shape, axis), _per_slice(places, axis)
+    x, places = _cropped(at_least_1d(x), places.shape, axis), _unexpanded(places, axis)
     return (ops.index_select if places.ndim == 1 else ops.gather)(x, places, axis).reshape(indices.shape)
 
 
-def _flat_places(indices: list[X], sizes: list[int], wraps: bool) -> X:
-    """Where several indices point in their axes joined, or -1 if one is out of range."""
+def _flat_indices(indices: list[X], sizes: list[int], wraps: bool) -> X:
+    """Combines one index for each axis into an index into those axes flattened.
+
+    With several axes, the result is -1 where any index is out of range. With `wraps`, negative indices count from the
+    end.
+    """
     indices = [to(index, I64) for index in indices]
     if wraps:
         indices = [where(lt(index, 0), add(index, size), index) for index, size in zip(indices, sizes, strict=True)]
@@ -91,32 +95,33 @@ def _flat_places(indices: list[X], sizes: list[int], wraps: bool) -> X:
     return where(valid, places, -1)
 
 
-def _advanced(x: X, given: list[X]) -> tuple[tuple[int, ...], int, X, list[int]]:
-    """x's shape with the axes from the first indexed one to the last joined, that axis, and the places in it.
+def _advanced_indexing(x: X, given: list[X]) -> tuple[tuple[int, ...], int, X, list[int]]:
+    """Reduces advanced indexing to an `index_select` along one axis.
 
-    Axes between indexed ones are indexed in full, so x is never transposed. The last item puts the axes of
-    `index_select`'s result in PyTorch's order.
+    Returns x's shape with the axes from the first indexed one to the last flattened, the number of that axis, the
+    indices into it, and the permutation that puts the result's axes in PyTorch's order. Axes between indexed ones are
+    indexed in full, so x is never transposed.
     """
     axes = [axis for axis, index in enumerate(given) if index is not None]
     expect(all(given[axis].dtype.kind == "i" for axis in axes), "it indexes by a mask")
     first, end = axes[0], axes[-1] + 1
     gaps = [axis for axis in range(first, end) if axis not in axes]
     indices = {axis: given[axis].reshape((*given[axis].shape, *[1] * len(gaps))) for axis in axes}
-    indices |= {axis: _along(x.shape[axis], len(gaps) - 1 - at) for at, axis in enumerate(gaps)}
-    places = _flat_places([indices[axis] for axis in range(first, end)], [*x.shape[first:end]], True)
+    indices |= {axis: _broadcast_arange(x.shape[axis], len(gaps) - 1 - at) for at, axis in enumerate(gaps)}
+    places = _flat_indices([indices[axis] for axis in range(first, end)], [*x.shape[first:end]], True)
     order = [*range(x.ndim - (end - first) + places.ndim)]
     if gaps:
         order[: first + places.ndim - len(gaps)] = *order[first : first + places.ndim - len(gaps)], *order[:first]
     return (*x.shape[:first], math.prod(x.shape[first:end]), *x.shape[end:]), first, places, order
 
 
-def _along(size: int, axes_after: int) -> X:
+def _broadcast_arange(size: int, axes_after: int) -> X:
     return ops.arange(size).reshape((size, *[1] * axes_after))
 
 
 @translates("index.Tensor _unsafe_index.Tensor")
 def _index(site: Site, x: X, given: list[X]) -> X:
-    joined, axis, places, order = _advanced(x, given)
+    joined, axis, places, order = _advanced_indexing(x, given)
     return ops.index_select(x.reshape(joined), places, axis).transpose(order)
 
 
@@ -125,7 +130,7 @@ def _index_put(site: Site, x: X, given: list[X], values: X, accumulate: bool) ->
     if len(given) == 1 and given[0].dtype.kind == "b" and values.size == 1 and not accumulate:
         mask = given[0].reshape(given[0].shape + (1,) * (x.ndim - given[0].ndim))
         return where(mask, to(values, x.dtype).reshape(()), x)
-    joined, axis, places, order = _advanced(x, given)
+    joined, axis, places, order = _advanced_indexing(x, given)
     picked = (*joined[:axis], *places.shape, *joined[axis + 1 :])
     values = without_axes(to(values, x.dtype), range(max(values.ndim - len(picked), 0)))
     values = expanded(values, tuple(picked[at] for at in order)).transpose(inverse(order))
@@ -145,9 +150,9 @@ def _index_copy(site: Site, x: X, axis: int, indices: X, source: X) -> X:
 
 @translates("index_fill.int_Scalar,int_Tensor")
 def _index_fill(site: Site, x: X, axis: int, indices: X, value: Any) -> X:
-    """Unlike `index_copy`, it takes negative indices."""
+    """Unlike `index_copy`, this op takes negative indices."""
     shape = [*at_least_1d(x).shape]
-    places = _flat_places([at_least_1d(indices)], [shape[axis]], True)
+    places = _flat_indices([at_least_1d(indices)], [shape[axis]], True)
     shape[axis] = indices.size
     element = to(value, x.dtype) if is_value(value) else fill_value(value, x.dtype)
     return _index_copy(site, x, axis, places, expanded(element, (*shape,)))
@@ -160,18 +165,18 @@ def _index_add(site: Site, x: X, axis: int, indices: X, source: X, alpha: float 
     )
 
 
-def _scatter_places(x: X, axis: int, indices: X) -> X:
+def _scatter_indices(x: X, axis: int, indices: X) -> X:
     shape = at_least_1d(indices).shape
-    along = [_along(size, len(shape) - at - 1) for at, size in enumerate(shape)]
+    along = [_broadcast_arange(size, len(shape) - at - 1) for at, size in enumerate(shape)]
     along[axis] = at_least_1d(indices)
-    return _flat_places(along, [*at_least_1d(x).shape], False).reshape(-1)
+    return _flat_indices(along, [*at_least_1d(x).shape], False).reshape(-1)
 
 
 @translates("scatter.src,value")
 def _scatter(site: Site, x: X, axis: int, indices: X, source: Any) -> X:
     shape = at_least_1d(indices).shape
     values = _cropped(at_least_1d(source), shape) if is_value(source) else expanded(fill_value(source, x.dtype), shape)
-    ops.write_rows((copy := scratch(x)).reshape(-1), values.reshape(-1), _scatter_places(x, axis, indices))
+    ops.write_rows((copy := scratch(x)).reshape(-1), values.reshape(-1), _scatter_indices(x, axis, indices))
     return copy
 
 
@@ -182,9 +187,9 @@ def _scatter_reduce(
     base, places = at_least_1d(x), at_least_1d(indices)
     values = _cropped(at_least_1d(source), places.shape)
     if always_equal(_cropped(base, places.shape, axis).shape, base.shape):
-        places = _per_slice(places, axis)
+        places = _unexpanded(places, axis)
     else:
-        base, places, values, axis = base.reshape(-1), _scatter_places(x, axis, indices), values.reshape(-1), 0
+        base, places, values, axis = base.reshape(-1), _scatter_indices(x, axis, indices), values.reshape(-1), 0
     return _index_reduce(site, base, axis, places, values, way, include_self).reshape(x.shape)
 
 
@@ -212,8 +217,8 @@ def _bags_backward(site: Site, grad: X, table: X, indices: X, offsets: X, *optio
     return ops.embedding_bag_backward(grad, table, indices, offsets, *bag_options(*options))
 
 
-def _classes(scores: X, targets: X, weights: X, ignored: int) -> tuple[X, X, X]:
-    """Which examples count, their classes with an axis for those, and their weights."""
+def _nll_targets(scores: X, targets: X, weights: X, ignored: int) -> tuple[X, X, X]:
+    """Returns a mask of the examples that are not ignored, their classes shaped for `gather`, and their weights."""
     counts = ne(targets := to(targets, I64), ignored)
     classes = where(counts, targets, 0)
     weights = to(counts, scores.dtype) if weights is None else where(counts, ops.index_select(weights, classes), 0)
@@ -221,8 +226,8 @@ def _classes(scores: X, targets: X, weights: X, ignored: int) -> tuple[X, X, X]:
 
 
 @translates("nll_loss_forward nll_loss2d_forward")
-def _likelihood(site: Site, scores: X, targets: X, weights: X, reduction: int, ignored: int) -> tuple[X, X]:
-    counts, classes, weights = _classes(scores, targets, weights, ignored)
+def _nll_loss(site: Site, scores: X, targets: X, weights: X, reduction: int, ignored: int) -> tuple[X, X]:
+    counts, classes, weights = _nll_targets(scores, targets, weights, ignored)
     picked = ops.gather(scores, classes, min(scores.ndim - 1, 1)).reshape(targets.shape)
     losses = where(counts, mul(ops.neg(wide(picked)), weights), 0)
     if reduction == NO_REDUCTION and scores.ndim > 1:
@@ -232,10 +237,10 @@ def _likelihood(site: Site, scores: X, targets: X, weights: X, reduction: int, i
 
 
 @translates("nll_loss_backward nll_loss2d_backward")
-def _likelihood_backward(
+def _nll_loss_backward(
     site: Site, grad: X, scores: X, targets: X, weights: X, reduction: int, ignored: int, total: X
 ) -> X:
-    counts, classes, weights = _classes(scores, targets, weights, ignored)
+    counts, classes, weights = _nll_targets(scores, targets, weights, ignored)
     grad = div(wide(grad), wide(total)) if reduction == MEAN_LOSS else wide(grad)
     values = to(where(counts, mul(ops.neg(grad), weights), 0), site.dtype)
     zeros = full(scores.shape, 0, site.dtype)
@@ -243,5 +248,5 @@ def _likelihood_backward(
 
 
 def group_of_each_row(rows: int, ends: X) -> X:
-    """For rows that are sorted by group. Those after the last end get the number of groups."""
+    """Returns each row's group, given where each group ends. Rows after the last end get the number of groups."""
     return ops.sum(ge(with_axis(ops.arange(rows), 1), to(ends, I64)), 1)

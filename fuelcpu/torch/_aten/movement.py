@@ -86,7 +86,7 @@ translates("tril")(lambda site, x, offset: ops.tril(x, offset))
 
 
 def _margins(x: X, amounts: list[int]) -> list[tuple[int, int]]:
-    """PyTorch lists the last axis first."""
+    """Converts PyTorch's padding, which lists the last axis first, to a (before, after) pair for each axis."""
     return [(0, 0)] * (x.ndim - len(amounts) // 2) + [*zip(amounts[-2::-2], amounts[::-2], strict=True)]
 
 

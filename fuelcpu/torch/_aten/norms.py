@@ -15,7 +15,7 @@ from fuelcpu.torch._aten.reductions import reduce
 from fuelcpu.torch._aten.table import Site, expect, translates
 
 
-def _along(op: Any, axis: int, x: X, *others: X) -> X:
+def _on_last_axis(op: Any, axis: int, x: X, *others: X) -> X:
     rows = [moved(at_least_1d(each), axis, -1) for each in (x, *others)]
     return moved(op(*rows), -1, axis).reshape(x.shape)
 
@@ -23,14 +23,15 @@ def _along(op: Any, axis: int, x: X, *others: X) -> X:
 def _softmax(op: Any, site: Site, x: X, axis: int, _: bool = False) -> X:
     x = to(x, site.dtype)
     is_outer = x.ndim > 1 and axis % x.ndim < x.ndim - 1 and not always_equal(x.strides[axis], x.itemsize)
-    return op(x, axis) if is_outer else _along(op, axis, x)
+    return op(x, axis) if is_outer else _on_last_axis(op, axis, x)
 
 
 for _name in ("softmax", "log_softmax"):
     translates(f"_{_name}")(partial(_softmax, getattr(ops, _name)))
     translates(f"_{_name}_backward_data")(
         partial(
-            lambda op, s, grad, y, axis, _: to(_along(op, axis, y, grad), s.dtype), getattr(ops, f"{_name}_backward")
+            lambda op, s, grad, y, axis, _: to(_on_last_axis(op, axis, y, grad), s.dtype),
+            getattr(ops, f"{_name}_backward"),
         )
     )
 
@@ -45,12 +46,13 @@ def _as_rows(x: X, normalised: Any) -> X:
     return x if x is None or len(normalised) == 1 else x.reshape((*x.shape[: x.ndim - len(normalised)], -1))
 
 
-def _typed(site: Site, *results: X) -> list[X]:
+def _cast_results(site: Site, *results: X) -> list[X]:
+    """Casts each result that the graph reads to its expected dtype, and gives None for the others."""
     return [to(x, site.dtypes[at]) if at in site.used else None for at, x in enumerate(results)]
 
 
 def _statistics(site: Site, x: X, axes: Any, eps: float, shape: Any) -> list[X]:
-    """The mean and the reciprocal of the deviation, which are a norm's second and third results."""
+    """Returns the mean and the reciprocal standard deviation, which are a norm's second and third results."""
     if not site.used & {1, 2}:
         return [None, None]
     variance, mean = (reduce(op, wide(x), axes) for op in (ops.var, ops.mean))
@@ -77,7 +79,7 @@ def _layer_norm_backward(site: Site, grad: X, x: X, normalised: list[int], weigh
         weighted = to(mul(to(grad, factors), to(weight, factors)), dtype)
     of_x = ops.layer_norm_backward(to(rows, weighted.dtype), weighted, eps).reshape(x.shape)
     others = (y.reshape(normalised) for y in ops.layer_norm_backward_weights(rows, grad, eps))
-    return _typed(site, of_x, *others)
+    return _cast_results(site, of_x, *others)
 
 
 def _by_channel(vector: X, x: X) -> X:
@@ -107,7 +109,7 @@ def _batch_norm_training(site: Site, x: X, weight: X, bias: X, *rest: Any) -> li
     updated = [
         add(scaled(wide(old), 1 - momentum), mul(new, momentum)) for old, new in zip(running, fresh, strict=False)
     ]
-    return _typed(site, y, mean, ops.rsqrt(add(variance, eps)), *updated)
+    return _cast_results(site, y, mean, ops.rsqrt(add(variance, eps)), *updated)
 
 
 @translates("native_batch_norm_backward", takes_empty=True)
@@ -116,12 +118,12 @@ def _batch_norm_backward(site: Site, grad: X, x: X, weight: X, *rest: Any) -> li
     expect(x.size, "it is empty")
     if training:
         variance = ops.recip(ops.sqr(wide(inverse_deviation)))
-        return _typed(site, *ops.batch_norm_backward(x, grad, wide(mean), variance, weight, 0.0))
+        return _cast_results(site, *ops.batch_norm_backward(x, grad, wide(mean), variance, weight, 0.0))
     grad, axes = wide(grad), [0, *range(2, x.ndim)]
     scale = ops.rsqrt(add(_by_channel(running_variance, x), eps))
     of_weight = mul(grad, mul(sub(wide(x), _by_channel(running_mean, x)), scale))
     of_x = mul(grad, scale if weight is None else mul(scale, _by_channel(weight, x)))
-    return _typed(site, of_x, reduce(ops.sum, of_weight, axes, False), reduce(ops.sum, grad, axes, False))
+    return _cast_results(site, of_x, reduce(ops.sum, of_weight, axes, False), reduce(ops.sum, grad, axes, False))
 
 
 @translates("_weight_norm_interface")
@@ -129,4 +131,4 @@ def _weight_norm(site: Site, direction: X, length: X, axis: int) -> list[X]:
     others = [each for each in range(direction.ndim) if each != axis]
     squares = ops.sqr(direction := wide(direction))
     norm = ops.sqrt(reduce(ops.sum, squares, others) if others else squares)
-    return _typed(site, mul(direction, div(wide(length), norm)), norm)
+    return _cast_results(site, mul(direction, div(wide(length), norm)), norm)

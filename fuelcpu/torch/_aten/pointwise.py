@@ -24,6 +24,7 @@ NO_REDUCTION, MEAN_LOSS = 0, 1
 
 
 def wide(x: X) -> X:
+    """Widens a narrow float to the type that arithmetic on it is done in."""
     return to(x, working(x.dtype))
 
 
@@ -32,7 +33,7 @@ def scaled(x: X, factor: float) -> X:
 
 
 def _operands(dtype: Dtype, *given: Any) -> list[Any]:
-    """Numbers stay numbers, which our formulas take at their working precision."""
+    """Converts operands to `dtype`. Numbers stay numbers, which our ops take at their working precision."""
     number = float if is_float(dtype) else int
     has_room = working(dtype) == dtype  # A narrow float cannot hold a symbolic size, which is then pinned.
     operands = [to(x, dtype) if is_value(x) or (type(x) is Size and has_room) else number(x) for x in given]
@@ -40,17 +41,17 @@ def _operands(dtype: Dtype, *given: Any) -> list[Any]:
 
 
 def _in_type(x: Any, dtype: Dtype) -> Any:
-    """A number is rounded to a narrow type, and stays a number."""
+    """Converts a tensor to `dtype`. A number stays a number, but is rounded if the dtype is a narrow float."""
     return to(x, dtype) if is_value(x) else x if working(dtype) == dtype else rounded(x, dtype)
 
 
 def _exact_operands(dtype: Dtype, *given: Any) -> list[Any]:
-    """As PyTorch takes all operands but a second factor and a divisor."""
+    """Like `_operands`, but rounds numbers to `dtype`, as PyTorch does for all but a second factor or a divisor."""
     return _operands(dtype, *(_in_type(x, dtype) for x in given))
 
 
 def _factors(dtype: Dtype, a: Any, b: Any) -> list[Any]:
-    """A second factor or a divisor that has no axes does not promote the other, and yet keeps its own precision."""
+    """Converts the operands of a product or a quotient. A scalar `b` keeps its precision, without promoting `a`."""
     precise = is_value(b) and not b.shape and b.dtype != dtype
     return _operands(working(dtype) if precise else dtype, _in_type(a, dtype), b)
 
@@ -77,7 +78,7 @@ for _name, _op in {"floor": ops.floor, "ceil": ops.ceil, "round": ops.round, "tr
 
 
 def _composite(names: str) -> Callable[[Function], Function]:
-    """For a function of floats in several steps. It takes its operands in the working type."""
+    """Registers a function of floats that takes several steps. It gets its operands widened to the working type."""
 
     def register(function: Function) -> Function:
         def translate(site: Site, *given: Any, **options: Any) -> X:
@@ -93,7 +94,7 @@ def _composite(names: str) -> Callable[[Function], Function]:
 
 @_composite("log1p")
 def _log1p(x: X) -> X:
-    """Kahan's: the quotient undoes the rounding of 1 + x."""
+    """Kahan's formula, in which the quotient undoes the rounding of 1 + x."""
     total = ops.add(x, 1)
     corrected = ops.mul(ops.log(total), ops.div(x, ops.sub(total, 1)))
     return ops.where(ops.logical_or(ops.eq(total, 1), ops.eq(x, math.inf)), x, corrected)
@@ -195,7 +196,7 @@ def _divide(site: Site, a: X, b: Any, rounding_mode: str | None = "floor") -> X:
     if rounding_mode != "trunc":
         return _arithmetic(ops.floor_div if rounding_mode else ops.div, site, a, b)
     if is_float(site.dtype):
-        # Only with a divisor that has no axes is the quotient not rounded to a narrow type first.
+        # PyTorch rounds the quotient to a narrow type before it truncates, unless the divisor is a scalar.
         dtype = site.dtype if is_value(b) and b.shape else working(site.dtype)
         return to(_truncated(div(*_operands(dtype, *_factors(site.dtype, a, b)))), site.dtype)
     a, b = to(a, site.dtype), to(b, site.dtype)
@@ -295,7 +296,7 @@ def _masked_fill(site: Site, x: X, mask: X, value: Any) -> X:
 
 
 def fill_value(number: Any, dtype: Dtype) -> X:
-    """PyTorch refuses a number that the type cannot hold."""
+    """Converts a fill value to `dtype`. One that overflows a float is left to PyTorch, which raises its own error."""
     if type(number) is Size and dtype.itemsize >= 4:
         return to(number, dtype)
     number = int(number) if type(number) is Size else number

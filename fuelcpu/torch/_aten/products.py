@@ -41,7 +41,7 @@ def _grouped_product(site: Site, x: X, weights: X, ends: X, bias: X = None, out_
 
 @translates("linalg_solve_triangular")
 def _solve(site: Site, a: X, b: X, upper: bool, left: bool = True, unitriangular: bool = False) -> X:
-    """By substitution, with a product for each row."""
+    """Solves by substitution, with one product for each row."""
     if not left:
         return _solve(site, a.swapaxes(-1, -2), b.swapaxes(-1, -2), not upper, True, unitriangular).swapaxes(-1, -2)
     size = a.shape[-1]
@@ -68,7 +68,7 @@ def _recurrent(site: Site, cell: str, x: X, states: list[X], weights: list[X], *
     return run_layers(cell, x, states, layers)
 
 
-def _scores(q: X, mask: X, causal: bool, scale: float | None) -> dict[str, Any]:
+def _attention_options(q: X, mask: X, causal: bool, scale: float | None) -> dict[str, Any]:
     if mask is not None and mask.dtype != BOOL:
         expect(mask.dtype == q.dtype, "its mask is of another type")
     return {"scale": scale, "causal": causal, "align": "top_left", "mask": mask}
@@ -78,8 +78,8 @@ def _scores(q: X, mask: X, causal: bool, scale: float | None) -> dict[str, Any]:
 def _flash(site: Site, q: X, k: X, v: X, dropout: float, causal: bool, attn_mask: X = None, scale: Any = None) -> Any:
     expect(not dropout, "it has dropout")
     if 1 not in site.used:
-        return ops.attention(q, k, v, **_scores(q, attn_mask, causal, scale)), None
-    y, log_sums = ops.attention(q, k, v, **_scores(q, attn_mask, causal, scale), return_lse=True)
+        return ops.attention(q, k, v, **_attention_options(q, attn_mask, causal, scale)), None
+    y, log_sums = ops.attention(q, k, v, **_attention_options(q, attn_mask, causal, scale), return_lse=True)
     return y, where(eq(log_sums, -math.inf), 0, log_sums)
 
 
@@ -89,4 +89,4 @@ def _flash_backward(
     scale: Any = None,
 ) -> Any:  # fmt: skip
     expect(not dropout, "it has dropout")
-    return ops.attention_backward(q, k, v, grad, **_scores(q, attn_mask, causal, scale))
+    return ops.attention_backward(q, k, v, grad, **_attention_options(q, attn_mask, causal, scale))

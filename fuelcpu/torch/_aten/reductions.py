@@ -25,7 +25,7 @@ from fuelcpu.torch._aten.table import Site, expect, translates
 
 
 def _axes(x: X, given: Any) -> list[int]:
-    """PyTorch takes no axes to mean all, and lets a tensor without any have axis 0."""
+    """Normalises a reduction's axes. In PyTorch, no axes means all, and a scalar may be reduced along axis 0."""
     listed = [given] if isinstance(given, int) else given or range(x.ndim)
     return [axis % x.ndim for axis in listed] if x.shape else []
 
@@ -35,7 +35,10 @@ def reduce(op: Any, x: X, given: Any = None, keep: bool = True, **options: Any) 
 
 
 def _terms(x: X, dtype: Dtype) -> X:
-    """For a sum of that type. Ours of integers have 64 bits, so a later cast wraps as an earlier one would."""
+    """Converts the terms of a sum to `dtype`, unless both are integers.
+
+    Our integer sums have 64 bits, so casting the sum wraps just as casting the terms would.
+    """
     return x if dtype.kind in "iu" and not is_float(x.dtype) else to(x, dtype)
 
 
@@ -46,7 +49,7 @@ def _sum(site: Site, x: X, axes: Any = None, keep: bool = False) -> X:
 
 @translates("mean.,dim")
 def _mean(site: Site, x: X, axes: Any = None, keep: bool = False) -> X:
-    """Terms are never rounded to a narrow type of the result."""
+    """The terms are not rounded to the result's type, even if that is a narrow float."""
     return to(reduce(ops.mean, x if x.dtype == site.dtype else to(x, working(site.dtype)), axes, keep), site.dtype)
 
 
@@ -61,7 +64,7 @@ def _extreme(largest: bool, site: Site, x: X, axes: Any = None, keep: bool = Fal
     return reduce(ops.max if largest else ops.min, x, axes, keep, nan="propagate")
 
 
-def _place_of_extreme(largest: bool, site: Site, x: X, axis: int | None, keep: bool) -> X:
+def _arg_extreme(largest: bool, site: Site, x: X, axis: int | None, keep: bool) -> X:
     find = ops.argmax if largest else ops.argmin
     if axis is None or not x.shape:
         return (to(find(x.reshape(-1), 0, "propagate"), I64)).reshape((1,) * x.ndim * keep)
@@ -69,26 +72,28 @@ def _place_of_extreme(largest: bool, site: Site, x: X, axis: int | None, keep: b
     return with_axis(places, axis) if keep else places
 
 
-def _extreme_and_place(largest: bool, site: Site, x: X, axis: int, keep: bool) -> tuple[X, X]:
-    return _extreme(largest, site, x, axis, keep), _place_of_extreme(largest, site, x, axis, keep)
+def _extreme_and_index(largest: bool, site: Site, x: X, axis: int, keep: bool) -> tuple[X, X]:
+    return _extreme(largest, site, x, axis, keep), _arg_extreme(largest, site, x, axis, keep)
 
 
 for _name in ("any", "all"):
     translates(f"{_name}.,dim,dims")(partial(_logic, getattr(ops, _name)))
 for _name in ("max", "min"):
     translates(f"{_name} a{_name}")(partial(_extreme, _name == "max"))
-    translates(f"arg{_name}")(partial(_place_of_extreme, _name == "max"))
-    translates(f"{_name}.dim")(partial(_extreme_and_place, _name == "max"))
+    translates(f"arg{_name}")(partial(_arg_extreme, _name == "max"))
+    translates(f"{_name}.dim")(partial(_extreme_and_index, _name == "max"))
 
 
-def _spread(op: Any, with_mean: bool, site: Site, x: X, axes: Any, correction: Any = 1, keepdim: bool = False) -> X:
+def _variance_or_std(
+    op: Any, with_mean: bool, site: Site, x: X, axes: Any, correction: Any = 1, keepdim: bool = False
+) -> X:
     correction = 1 if correction is None else correction
     spread = reduce(op, x, axes, keepdim, correction=correction) if x.shape else op(x, correction=correction)
     return (spread, reduce(ops.mean, x, axes, keepdim)) if with_mean else spread
 
 
 for _name in ("var", "std", "var_mean", "std_mean"):
-    translates(f"{_name}.correction")(partial(_spread, getattr(ops, _name[:3]), "mean" in _name))
+    translates(f"{_name}.correction")(partial(_variance_or_std, getattr(ops, _name[:3]), "mean" in _name))
 
 
 @translates("linalg_vector_norm")
@@ -116,8 +121,8 @@ def _cumsum(site: Site, x: X, axis: int) -> X:
     return (to(ops.cumsum(at_least_1d(_terms(x, site.dtype)), axis), site.dtype)).reshape(x.shape)
 
 
-def _ranking(keys: X, count: int, largest: bool) -> X:
-    """The places of the best along the last axis. Ties keep their order, and NaN is the greatest."""
+def _top_indices(keys: X, count: int, largest: bool) -> X:
+    """Returns the indices of the top `count` keys on the last axis. Ties keep their order, and NaN is greatest."""
     if keys.dtype == I64:
         return ops.top_k(keys if largest else ops.sub(-1, keys), count)[1]
     keys = keys if is_float(keys.dtype) else to(keys, F64)
@@ -127,7 +132,7 @@ def _ranking(keys: X, count: int, largest: bool) -> X:
 @translates("topk")
 def _top(site: Site, x: X, count: int, axis: int, largest: bool, ordered: bool = True) -> tuple[X, ...]:
     expect(x.shape, "it has no axes")
-    places = _ranking(rows := moved(x, axis, -1), count, largest)
+    places = _top_indices(rows := moved(x, axis, -1), count, largest)
     return moved(ops.gather(rows, places, -1), -1, axis), moved(to(places, I64), -1, axis)
 
 

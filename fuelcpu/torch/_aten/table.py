@@ -1,8 +1,8 @@
-"""The table from ATen's ops to functions that call ours.
+"""The table of rules, each of which translates an ATen op into calls of our ops.
 
-A function takes a `Site` and then the op's arguments, with a traced value for each tensor. The graph is functional, so
-it may return any view with the right values. It raises `Unsupported`, or lets one of our ops refuse, to leave the call
-to PyTorch.
+A rule takes a `Site` and then the op's arguments, with a traced value for each tensor. The graph is functional, so a
+rule may return any view with the right values. To leave the call to PyTorch, it raises `Unsupported`, or lets one of
+our ops refuse.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Unsupported(Exception):
-    """Its message says why."""
+    """Raised to leave an op or a graph to PyTorch. The message is the reason that `explain` shows."""
 
 
 def expect(condition: Any, otherwise: str) -> None:
@@ -23,13 +23,13 @@ def expect(condition: Any, otherwise: str) -> None:
 
 
 class Site(NamedTuple):
-    """What PyTorch has worked out about a call."""
+    """What PyTorch's tracing found out about one call of an op."""
 
     dtype: Dtype
-    """Of its first result."""
+    """The dtype of the first result."""
     dtypes: list[Any]
     used: frozenset[int]
-    """Which of several results are read."""
+    """The indices of the results that the graph reads, for an op that has several."""
     node: Any
 
 
@@ -39,11 +39,15 @@ class Rule(NamedTuple):
 
 
 TABLE: dict[Any, Rule] = {}
-"""By an overload's name, such as "aten::add.Tensor", or by a Python function."""
+"""The rules, by an overload's name, such as "aten::add.Tensor", or by a Python function."""
 
 
 def translates(ops: Any, takes_empty: bool = False) -> Callable[[Function], Function]:
-    """`ops` is a function, or names with spaces between them, in which "add.Tensor,Scalar" is two overloads."""
+    """Returns a decorator that registers a rule for `ops`, which is a Python function or names separated by spaces.
+
+    "add.Tensor,Scalar" names two overloads, and an empty overload, as in "eye.,m", is the default one. Without
+    `takes_empty`, a call with an empty operand is left to PyTorch.
+    """
 
     def register(translate: Function) -> Function:
         keys = [] if isinstance(ops, str) else [ops]

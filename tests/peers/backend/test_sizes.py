@@ -12,8 +12,8 @@ pytestmark = pytest.mark.peers
 @pytest.fixture
 def plans(monkeypatch):
     """Those that have been built."""
-    built, plan = [], _graph.Plan
-    monkeypatch.setattr(_graph, "Plan", lambda *given: built.append(plan(*given)) or built[-1])
+    built, plan = [], _graph.TorchPlan
+    monkeypatch.setattr(_graph, "TorchPlan", lambda *given: built.append(plan(*given)) or built[-1])
     return built
 
 
