@@ -45,7 +45,7 @@ _pickled_names.forward_moved_modules()
 
 
 def __getattr__(name: str) -> _Any:
-    """The other modules load on first use, to keep the import short."""
+    """Imports the other subpackages on first use, to keep `import fuelcpu` fast."""
     if name == "compile":
         return _import_module("fuelcpu.graph").compile
     if name == "load_weights":

@@ -37,7 +37,10 @@ _MOST_COLUMNS = 512
 
 
 class PartitionTile(NamedTuple):
-    """One matrix product's contraction. Row h of channel c lies in partition h * len(channels) + c."""
+    """The part of the filter that one matrix product sums over.
+
+    Row h of channel c lies in partition h * len(channels) + c.
+    """
 
     channels: range
     filter_rows: range
@@ -45,14 +48,14 @@ class PartitionTile(NamedTuple):
 
 
 class TilePlan(NamedTuple):
-    """How a convolution is cut for 128 partitions."""
+    """How a convolution is split into tiles for 128 partitions. `h_rep` is the `replication_factor`."""
 
     h_rep: int
     partition_tiles: list[PartitionTile]
-    """In the order that their f32 sums are added."""
+    """The tiles of the sum, in the order that their f32 results are added."""
     filter_tiles: list[range]
     column_tiles: list[range]
-    """Of the batch's output pixels."""
+    """Ranges of output pixels, counted over the whole batch."""
 
 
 def _cut(total: int, size: int) -> list[range]:
@@ -60,7 +63,7 @@ def _cut(total: int, size: int) -> list[range]:
 
 
 def tile_plan(batch: int, c_in: int, c_out: int, out_size: Any, filter_size: Any, rhs_dilation: Any = None) -> TilePlan:
-    """How a convolution is cut into products of at most 128 partitions, 128 filters and 512 columns."""
+    """Splits a convolution into matrix products of at most 128 partitions, 128 filters and 512 columns."""
     with blaming("tile_plan"):
         batch, c_in, c_out = map(scalars.size, ("batch", "c_in", "c_out"), (batch, c_in, c_out))
         (height, width), (rows, columns) = pair("out_size", out_size), pair("filter_size", filter_size)
@@ -82,7 +85,7 @@ def _pbp(img: Spec, filter: Spec, _bias: None, _: None, __: None, layout: str, o
 
 
 def _check_keywords(op: str, shapes: Sequence[Shape], rhs_dilation: Any, given: dict[str, Any]) -> None:
-    """A keyword that is known must ask for what the kernel does anyway."""
+    """Checks that each keyword that Neuron defines asks only for what the kernel does anyway."""
     if pair("lhs_dilation", given.get("lhs_dilation", 1)) != (1, 1):
         if rhs_dilation is not None and pair("rhs_dilation", rhs_dilation) != (1, 1):
             raise FuelValueError("rhs_dilation is not supported when lhs_dilation is enabled")
@@ -121,9 +124,10 @@ def conv2d_pbp_0f1b_0i1o_01fb_experimental_1(
     groups: Any = None,
     **keywords: Any,
 ) -> Any:
-    """Fills and returns `out` (H_out, W_out, C_out, N), from img (H, C_in, W, N) and filter (H_f, C_in, W_f, C_out).
+    """Convolves `img` with `filter` into `out`, and returns `out`.
 
-    `padding` is (pH, pW) or [[top, bottom], [left, right]].
+    `img` is (H, C_in, W, N), `filter` is (H_f, C_in, W_f, C_out), and `out` is (H_out, W_out, C_out, N). `padding` is
+    (pH, pW) or [[top, bottom], [left, right]].
     """
     op = "conv2d_pbp_0f1b_0i1o_01fb_experimental_1"
     return _checked(op, img, filter, out, (padding, stride, rhs_dilation), keywords | {"groups": groups})
@@ -139,7 +143,11 @@ def conv2d_pbp_fb01_io01_01bf_kernel_experimental_1(
     groups: Any = None,
     **keywords: Any,
 ) -> Any:
-    """The same in `out` (H_out, W_out, N, C_out), from img (C_in, N, H, W) and filter (C_in, C_out, H_f, W_f)."""
+    """Convolves `img` with `filter` into `out`, and returns `out`.
+
+    `img` is (C_in, N, H, W), `filter` is (C_in, C_out, H_f, W_f), and `out` is (H_out, W_out, N, C_out). `padding` is
+    (pH, pW) or [[top, bottom], [left, right]].
+    """
     op = "conv2d_pbp_fb01_io01_01bf_kernel_experimental_1"
     return _checked(op, img, filter, out, (padding, stride, rhs_dilation), keywords | {"groups": groups})
 

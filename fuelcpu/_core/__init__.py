@@ -1,1 +1,1 @@
-"""What every layer stands on: storage, dtypes, errors, the binding, routines and weight formats."""
+"""The lowest layer of the package: storage, dtypes, errors, the C binding, routines and weight formats."""

@@ -22,9 +22,9 @@ Loaders = dict[str, Callable[[], Array]]
 
 class ArrayFile(NamedTuple):
     kind: str | None
-    """The format's usual ending, or None if it has no known format."""
+    """The usual suffix of the file's format, such as ".npz", or None if the format is unknown."""
     arrays: Loaders
-    """By name. The one array of a .npy is under "", and so are the bytes of a file of no known format."""
+    """A loader for each array, by name. A .npy's one array, or an unknown format's bytes, has the name ""."""
 
 
 @contextmanager
@@ -72,7 +72,7 @@ def _npz(file: IO[bytes]) -> Loaders:
 
 
 def _safetensors(file: IO[bytes]) -> Loaders:
-    """Each array is a copy, so that the caller may overwrite the file."""
+    """Returns loaders that copy each tensor, so that the caller may overwrite the file."""
     return {name: partial(_copy_of, tensor) for name, tensor in map_tensors(Path(file.name))[0].items()}
 
 
@@ -87,14 +87,14 @@ _FORMATS: dict[str, Callable[[IO[bytes]], Loaders]] = {
 }
 
 
-def _guarded(kind: str, name: str, load: Callable[[], Array]) -> Array:
+def _load_or_explain(kind: str, name: str, load: Callable[[], Array]) -> Array:
     with blaming(name) if name else nullcontext(), _parsing(kind):
         return load()
 
 
 @contextmanager
 def _seekable(path: Path) -> Iterator[IO[bytes]]:
-    """The file itself, or a temporary copy if it is a pipe."""
+    """Opens the file, or a temporary copy of it if it is a pipe."""
     with path.open("rb") as file:
         if file.seekable():
             yield file
@@ -107,7 +107,10 @@ def _seekable(path: Path) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def open_arrays(path: Path) -> Iterator[ArrayFile]:
-    """The contents decide the format, and failing that the name. Errors raised inside get the file's name."""
+    """Opens a file of arrays, whose format is detected from its contents, or else from its suffix.
+
+    A `FuelError` raised inside the `with` block gets the file's name as a prefix.
+    """
     with blaming(str(path)), _seekable(path) as file:
         head = file.read(64)
         file.seek(0)
@@ -123,7 +126,7 @@ def open_arrays(path: Path) -> Iterator[ArrayFile]:
             return
         with _parsing(kind):
             loaders = _FORMATS[kind](file)
-        yield ArrayFile(kind, {name: partial(_guarded, kind, name, load) for name, load in loaders.items()})
+        yield ArrayFile(kind, {name: partial(_load_or_explain, kind, name, load) for name, load in loaders.items()})
 
 
 def from_raw(data: Array, dtype: str, shape: Sequence[int]) -> Array:

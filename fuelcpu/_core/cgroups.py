@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 
 def read_bytes(path: bytes) -> bytes:
-    """Bytes, because a group's name need not be text."""
+    """Reads a file, or returns b"" on failure. The path is bytes because a cgroup's name need not be valid text."""
     try:
         with open(path, "rb") as file:
             return file.read()
@@ -19,12 +19,12 @@ def _parts(path: bytes) -> list[bytes]:
 
 
 def _unescaped(path: bytes) -> bytes:
-    """Few paths have an escape, and compiling the pattern would lengthen every import."""
+    """Decodes mountinfo's octal escapes. Few paths have one, so the slow regex is compiled only when needed."""
     return re.sub(rb"\\([0-3][0-7]{2})", lambda code: bytes([int(code[1], 8)]), path) if b"\\" in path else path
 
 
 def _mounts(root: bytes, controllers: bytes) -> Iterator[tuple[bytes, bytes]]:
-    """Each mount of a hierarchy, as the group at its top and its folder. Version 2 names no controllers."""
+    """Yields the root cgroup and the mount point of each mount of a hierarchy. Version 2 has empty `controllers`."""
     if not (table := read_bytes(root + b"/proc/self/mountinfo")):
         yield b"/", b"/sys/fs/cgroup/" + controllers
     for line in table.split(b"\n"):
@@ -37,7 +37,7 @@ def _mounts(root: bytes, controllers: bytes) -> Iterator[tuple[bytes, bytes]]:
 
 
 def _folders(root: bytes) -> Iterator[bytes]:
-    """Those of this process's groups, and of the visible groups above them."""
+    """Yields the folders of this process's cgroups, and of their visible ancestors."""
     for line in (read_bytes(root + b"/proc/self/cgroup") or b"0::/").split(b"\n"):
         controllers, colon, group = line.partition(b":")[2].partition(b":")
         if not colon or (controllers and b"cpu" not in controllers.split(b",")):
@@ -50,7 +50,7 @@ def _folders(root: bytes) -> Iterator[bytes]:
 
 
 def quotas(root: str = "") -> Iterator[int]:
-    """The whole cores that each group allows."""
+    """Yields the CPU quota of each cgroup that has one, rounded down to whole cores but at least 1."""
     for folder in _folders(os.fsencode(root)):
         words = read_bytes(folder + b"/cpu.max").split()
         words = words or [read_bytes(folder + b"/cpu.cfs_%s_us" % name).strip() for name in (b"quota", b"period")]

@@ -1,4 +1,4 @@
-"""Building a graph makes many objects that last, and Python's collector would search the whole heap again and again."""
+"""Pauses the garbage collector, which would rescan the heap many times while a graph's long-lived objects are built."""
 
 import gc
 from collections.abc import Iterator

@@ -19,7 +19,7 @@ PBP_LAYOUTS = {
 
 
 class Orders(NamedTuple):
-    """Each operand's axes from the outermost, numbered as in the default layout."""
+    """The axis order of each operand, outermost first. Axes are numbered as in the default layout."""
 
     x_order: Shape
     w_order: Shape
@@ -41,13 +41,13 @@ def in_default_order(shape: Sequence[int], order: Shape) -> Shape:
 
 
 def pair(name: str, value: Any, low: int = 1) -> Shape:
-    """One integer for both axes, or (height, width)."""
+    """Checks an option that is one integer for both axes, or (height, width), and returns it as a pair."""
     both = [value] * 2 if hasattr(value, "__index__") and not getattr(value, "ndim", 0) else value
     return tuple(scalars.integer(name, item, low) for item in scalars.sequence(name, both, 2))
 
 
 class Window(NamedTuple):
-    """Each field is (height, width)."""
+    """How a kernel slides over an image. Each field is (height, width), and `before` and `after` are padding."""
 
     stride: Shape
     before: Shape
@@ -55,7 +55,7 @@ class Window(NamedTuple):
     dilation: Shape
 
     def extents(self, kernel: Sequence[int]) -> Shape:
-        """The dilated kernel, less the padding."""
+        """Returns the size of the dilated kernel minus the total padding, for each axis."""
         rows = zip(kernel, self.dilation, self.before, self.after, strict=True)
         return tuple((scalars.integer("the kernel's size", k, 1) - 1) * d + 1 - b - a for k, d, b, a in rows)
 
@@ -80,7 +80,7 @@ class Window(NamedTuple):
 
 
 def window(stride: Any, padding: Any, dilation: Any = 1) -> Window:
-    """`padding` may also be ((top, bottom), (left, right))."""
+    """Checks the options and builds a `Window`. `padding` may also be ((top, bottom), (left, right))."""
     nested = isinstance(padding, list | tuple) and any(isinstance(item, list | tuple) for item in padding)
     sides = [
         pair("padding", item, 0) for item in (scalars.sequence("padding", padding, 2) if nested else [padding] * 2)
@@ -90,7 +90,7 @@ def window(stride: Any, padding: Any, dilation: Any = 1) -> Window:
 
 
 def conv_fields(shapes: Sequence[Shape], sliding: Window, groups: Any, layout: Any = None) -> Fields:
-    """The shapes are those of x, the weight and the output, in the default order."""
+    """Builds a convolution's parameters. `shapes` are those of x, the weight and the output, in the default order."""
     names = ("x_shape", "w_shape", "out_shape")
     fields: Fields = {name: scalars.sequence(name, shape, 4) for name, shape in zip(names, shapes, strict=True)}
     return (
@@ -106,7 +106,7 @@ def pool_fields(shape: Shape, kernel: Any, stride: Any, padding: Any) -> Fields:
 
 
 def replication_factor(h_dilated: int, c_in: int, dilation: int = 1) -> int:
-    """How many rows of the dilated filter share a partition tile.
+    """Returns how many rows of the dilated filter share a partition tile.
 
     It is the largest multiple of `dilation`, up to `h_dilated`, whose product with `c_in` is at most 128, or else 1.
     """
@@ -116,13 +116,16 @@ def replication_factor(h_dilated: int, c_in: int, dilation: int = 1) -> int:
 
 
 def partition_rows(filter_height: int, c_in: int, dilation: int) -> tuple[int, int]:
-    """The replication factor, and how many rows of the undilated filter that covers."""
+    """Returns the replication factor, and the number of rows of the undilated filter that it covers."""
     factor = replication_factor((filter_height - 1) * dilation + 1, max(c_in, 1), dilation)
     return factor, max(factor // dilation, 1)
 
 
 def pbp_fields(layout: str, shapes: Sequence[Shape], padding: Any, stride: Any, dilation: Any) -> Fields:
-    """The shapes are as the operands lie. The guards keep the order and the wording that Neuron's users know."""
+    """Checks a pbp kernel's arguments and builds its parameters. `shapes` are in the axis order of `layout`.
+
+    The checks keep the order and the wording of AWS Neuron's, which its users know.
+    """
     x, w, out = (
         in_default_order(scalars.sequence(f"the shape of {name}", shape, 4), order)
         for name, shape, order in zip(("img", "filter", "out"), shapes, parse_layout(layout), strict=True)

@@ -34,7 +34,7 @@ _SHORT_NAMES = {long: short for short, long in NUMPY_NAMES.items()}
 
 
 def working_type(name: str) -> str:
-    """The type that arithmetic on this float type is done in."""
+    """Returns the type in which arithmetic on this float type is done: f64 for f64, and otherwise f32."""
     return "f64" if name == "f64" else "f32"
 
 
@@ -43,7 +43,10 @@ def is_torch_dtype(value: Any) -> bool:
 
 
 def as_dtype(dtype: Any) -> Dtype:
-    """Takes a short name, PyTorch's dtypes, or what `np.dtype` takes. The short name wins: "u8" is one byte."""
+    """Converts a short name, a PyTorch dtype or anything that `np.dtype` accepts to a NumPy dtype.
+
+    A short name takes priority over NumPy's code of the same spelling, so "u8" is one byte.
+    """
     if is_torch_dtype(dtype):
         dtype = str(dtype).removeprefix("torch.")
     if isinstance(dtype, str):
@@ -57,7 +60,7 @@ def as_dtype(dtype: Any) -> Dtype:
     return result
 
 
-@lru_cache(256)  # NumPy works a dtype's name out in Python.
+@lru_cache(256)  # NumPy computes a dtype's name in Python, which is slow.
 def short_name(dtype: Dtype) -> str:
-    """The short name, or NumPy's for a type that has none."""
+    """Returns a dtype's short name, such as "f32", or NumPy's name if it has no short one."""
     return _SHORT_NAMES.get(dtype.name, dtype.name)

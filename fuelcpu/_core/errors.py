@@ -22,13 +22,13 @@ class FuelMemoryError(FuelError, MemoryError):
 
 
 def blame(op: str, error: FuelError, instead_of: str = "") -> None:
-    """Starts the error's message with the name of `op`."""
+    """Prefixes the error's message with the name `op`, which replaces the prefix `instead_of` if that is there."""
     if error.args and not str(error.args[0]).startswith(f"{op}: "):
         error.args = (f"{op}: {str(error.args[0]).removeprefix(f'{instead_of}: ')}",)
 
 
 class blaming:
-    """Puts the op's name before the message of any error raised inside, so that helpers need not know it."""
+    """A context manager that prefixes any `FuelError`'s message with an op's name, so helpers need not know it."""
 
     __slots__ = ("op",)
 

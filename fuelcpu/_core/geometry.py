@@ -1,4 +1,4 @@
-"""Shapes and strides as the C routines want them. `ops` and the kernel list share this."""
+"""Converts shapes and strides to the parameters of the C routines. `ops` and the kernel list share this module."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -12,12 +12,13 @@ from fuelcpu._core.errors import FuelValueError
 
 Shape = tuple[int, ...]
 Fields = dict[str, Any]
+"""The values of a routine's C parameter struct, by field name."""
 
 ACTIVATIONS = (None, "relu", "silu", "gelu_tanh", "gelu_erf")
 
 
 def dense_strides(shape: Sequence[int], item: int = 1) -> Shape:
-    """Row-major strides. Those of an empty shape are never used, and are 0 so that they cannot overflow."""
+    """Returns row-major strides. An empty shape gets zeros, since its strides are unused and could overflow."""
     strides = accumulate(shape[:0:-1], mul, initial=item * all(shape))
     return tuple(strides)[::-1] if shape else ()
 
@@ -40,18 +41,18 @@ def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
 
 
 def broadcast_mask(shape: Sequence[int], rank: int) -> int:
-    """A bit for each of `rank` axes on which `shape`, extended on the left, has size 1."""
+    """Returns a bit mask of the axes on which `shape` has size 1, after padding it on the left to `rank` axes."""
     padded = (1,) * (rank - len(shape)) + tuple(shape)
     return axes_mask(axis for axis, size in enumerate(padded) if size == 1)
 
 
 def linear_fields(m: int, n: int, k: int) -> Fields:
-    """A dense [m, k] times the transpose of a dense [n, k]."""
+    """Builds the parameters for a dense [m, k] matrix times the transpose of a dense [n, k] one."""
     return {"m": m, "n": n, "k": k, "a": {"row": k, "column": 1}, "b": {"row": 1, "column": k}}
 
 
 def paired_batches(a: Sequence[tuple[int, int]], b: Sequence[tuple[int, int]]) -> tuple[Shape, Fields]:
-    """From each operand's batch axes, as (size, stride), to the result's batch shape and the routine's axes.
+    """Broadcasts two operands' batch axes, given as (size, stride). Returns the batch shape and its parameters.
 
     A size of 1 broadcasts. Where a's size is a multiple of b's, the axis splits into b's and one that shares b.
     """
@@ -72,21 +73,21 @@ def paired_batches(a: Sequence[tuple[int, int]], b: Sequence[tuple[int, int]]) -
 
 
 def reduced_to(shape: Sequence[int], target: Sequence[int]) -> Fields:
-    """A reduction of `shape` along the axes on which `target`, extended on the left, has size 1."""
+    """Builds the parameters that reduce `shape` along the axes on which `target`, padded on the left, has size 1."""
     if not broadcasts(target, shape):
         raise FuelValueError(f"the reduced shape is {tuple(target)}, expected one that broadcasts to {tuple(shape)}")
     return {"reduced": broadcast_mask(target, len(shape)), **ranked(shape)}
 
 
 def indexed_along(name: str, shape: Sequence[int], base: Sequence[int], axis: int) -> Fields:
-    """For gather and scatter: `shape` is that of the indices, and must equal `base` on the other axes."""
+    """Builds the sizes of a gather or scatter. The indices' `shape` must equal `base` on all axes but `axis`."""
     if len(shape) != len(base) or any(shape[at] != base[at] for at in range(len(base)) if at != axis):
         raise FuelValueError(f"{name} has shape {tuple(shape)}, expected {tuple(base)} on all axes but {axis}")
     return {"indices": shape[axis], **around_axis(base, axis)}
 
 
 def flipped(outer: int, length: int, inner: int, item: int) -> Fields:
-    """A contiguize that reads the middle axis backwards."""
+    """Builds the parameters of a strided copy (`contiguize`) that reads the middle axis backwards."""
     block, row, _ = dense_strides((outer, length, inner), item)
     strides = {"stride_bytes": [block, -row, item], "offset_bytes": block - row}
     return {"item_bytes": item, **strides, **ranked([outer, length, inner])}
@@ -106,7 +107,10 @@ def padded_shape(shape: Sequence[int], padding: Sequence[Sequence[int]], sign: i
 def score_fields(
     scale: float, softcap: float | None, causal: bool, left: int | None, right: int | None, wide: bool = False
 ) -> Fields:
-    """Attention's options. Its two real ones are rounded to f32 unless they are `wide`, as no byte kernel's are."""
+    """Builds attention's scale, softcap and window parameters.
+
+    `scale` and `softcap` are rounded to f32 unless `wide` is set, which no byte kernel does.
+    """
     real = c_double if wide else c_float
     cap = 0.0 if softcap is None else real(softcap).value
     if softcap is not None and not 0 < cap < math.inf:

@@ -1,4 +1,4 @@
-"""Arrays on their way in from other libraries, and out to PyTorch, with no copy."""
+"""Converts other libraries' tensors to NumPy arrays, and arrays to PyTorch tensors, without copying."""
 
 import sys
 from typing import Any
@@ -33,7 +33,7 @@ def _from_dlpack(tensor: Any, writable: bool = False) -> Array:
 
 
 def _from_torch(tensor: Any, written: bool) -> Array:
-    """For the first tensor of each dtype, and for any that C would not take."""
+    """Converts a PyTorch tensor in Python: the first tensor of each dtype, and any that C's fast path declines."""
     torch, tensor = sys.modules["torch"], tensor.detach()
     _plain_tensors[:] = torch.Tensor, torch.nn.Parameter
     if not tensor.is_cpu:
@@ -52,20 +52,20 @@ def _from_torch(tensor: Any, written: bool) -> Array:
     return _from_dlpack(tensor, writable=True)
 
 
-def _is_torchs(value: Any) -> bool:
+def _is_torch_tensor(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, getattr(sys.modules["torch"], "Tensor", ()))
 
 
 def _check_items(name: str, value: Any) -> None:
-    """NumPy would drop a mask, and read a tensor whose memory is gone."""
+    """Checks the arrays inside a list, since NumPy would silently drop a mask or read a tensor's freed memory."""
     if isinstance(value, list | tuple):
         for item in () if {*map(type, value)} <= {int, float, bool} else value:
             _check_items(name, item)
     elif hasattr(value, "__dlpack__"):
-        _own_memory(name, value, written=False)
+        _view_of_memory(name, value, written=False)
 
 
-def _own_memory(name: str, value: Any, written: bool) -> Array:
+def _view_of_memory(name: str, value: Any, written: bool) -> Array:
     value = array_or_itself(value)
     if isinstance(value, np.ndarray):
         if type(value) is not np.ndarray and np.ma.is_masked(value):
@@ -76,7 +76,7 @@ def _own_memory(name: str, value: Any, written: bool) -> Array:
     if not hasattr(value, "__dlpack__"):
         raise FuelTypeError(f"{name} is a {type(value).__name__}, expected an array")
     try:
-        return _from_torch(value, written) if _is_torchs(value) else _from_dlpack(value)
+        return _from_torch(value, written) if _is_torch_tensor(value) else _from_dlpack(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         found, use = getattr(value, "dtype", type(value).__name__), "written" if written else "read"
         raise FuelTypeError(
@@ -85,13 +85,14 @@ def _own_memory(name: str, value: Any, written: bool) -> Array:
 
 
 def as_view(name: str, value: Any) -> Array:
-    """The way in for writing: the memory of the array or tensor itself, and never a copy."""
-    array = _own_memory(name, value, written=True)
+    """Converts an argument that will be written to. The result always shares the argument's memory."""
+    array = _view_of_memory(name, value, written=True)
     refuse_repeats(name, array)
     return array
 
 
 def refuse_repeats(name: str, array: Array) -> None:
+    """Raises if a writable array has a stride of 0, so that several of its elements share memory."""
     if (
         0 in array.strides
         and array.size
@@ -102,8 +103,8 @@ def refuse_repeats(name: str, array: Array) -> None:
 
 
 def note_write(value: Any) -> None:
-    """Lets autograd see that a tensor has changed."""
-    if type(value) in _plain_tensors or _is_torchs(value):
+    """Increments a PyTorch tensor's version counter, so that autograd sees that the tensor has changed."""
+    if type(value) in _plain_tensors or _is_torch_tensor(value):
         sys.modules["torch"].autograd.graph.increment_version((value,))
 
 
@@ -134,17 +135,20 @@ def _from_python(name: str, value: Any, integral: bool) -> Array:
 
 
 def as_array(name: str, value: Any, integral: bool = False) -> Array:
-    """The way in for reading: an array in native byte order. Lists become f64, unless they are `integral`."""
-    array = _own_memory(name, value, False) if hasattr(value, "__dlpack__") else _from_python(name, value, integral)
+    """Converts an argument that will be read to an array in native byte order.
+
+    Python lists and numbers become f64, unless `integral` is set.
+    """
+    array = _view_of_memory(name, value, False) if hasattr(value, "__dlpack__") else _from_python(name, value, integral)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def to_torch(array: Any) -> Any:
-    """A PyTorch tensor on the array's own memory, for bf16 and fp8 too."""
+    """Returns a PyTorch tensor that shares the array's memory. Unlike `torch.from_numpy`, it supports bf16 and fp8."""
     import torch
 
     with blaming("to_torch"):
-        array = _own_memory("array", array, written=True)
+        array = _view_of_memory("array", array, written=True)
         narrow = short_name(array.dtype) in _NARROW_FLOATS.values()
         try:
             tensor = torch.from_numpy(array.view(f"u{array.itemsize}") if narrow else array)

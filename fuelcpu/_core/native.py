@@ -1,4 +1,4 @@
-"""The private binding, and its failures as errors."""
+"""Re-exports the C extension module, and converts its failures to exceptions."""
 
 from collections.abc import Sequence
 

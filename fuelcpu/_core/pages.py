@@ -26,7 +26,7 @@ def _joined(children: Iterable[Any]) -> str:
 
 
 def tag(name: str, *children: Any, **attributes: Any) -> Markup:
-    """`class_` and `text_anchor` stand for the attributes class and text-anchor."""
+    """Builds an HTML element. The keywords `class_` and `text_anchor` give the attributes class and text-anchor."""
     shown = {
         key.strip("_").replace("_", "-"): f"{x:.1f}" if isinstance(x, float) else x for key, x in attributes.items()
     }
@@ -47,7 +47,7 @@ def svg(width: int, height: int, label: str, shapes: Iterable[Markup]) -> Markup
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[Any]], text: Sequence[int] = (0,)) -> Markup:
-    """The columns in `text` are aligned to the left."""
+    """Builds an HTML table. The columns whose indices are in `text` are left-aligned."""
 
     def line(kind: str, cells: Sequence[Any]) -> Markup:
         return tag("tr", *(tag(kind, cell, class_="text" * (at in text)) for at, cell in enumerate(cells)))

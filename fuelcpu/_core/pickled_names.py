@@ -1,4 +1,4 @@
-"""The module names that pickles hold: public ones in new pickles, and private ones that have moved in old pickles."""
+"""Keeps pickles loadable when code moves: new pickles name public modules, and old private names are forwarded."""
 
 import sys
 from collections.abc import Iterable
@@ -14,11 +14,11 @@ MOVED = {
     **{f"fuelcpu.check._{name}": "fuelcpu.check" for name in ("arithmetic", "compare", "function")},
     "fuelcpu.graph._ir": "fuelcpu.graph",
 }
-"""From a module that pickles of version 0.1.0 name to the one that has its functions and classes today."""
+"""Maps each moved module that pickles of version 0.1.0 name to the module that now has its contents."""
 
 
 def publish(module: str, names: Iterable[str]) -> None:
-    """Makes `module` the `__module__` of its functions and classes with these names, and of those classes' methods."""
+    """Sets `__module__` to `module` on the named functions and classes of that module, and on the classes' methods."""
     for value in (getattr(sys.modules[module], name) for name in names):
         if isinstance(value, type | FunctionType):
             for member in vars(value).values() if isinstance(value, type) else ():
@@ -42,5 +42,5 @@ class _MovedModules:
 
 
 def forward_moved_modules() -> None:
-    """The finder goes last, so it never hides a module that exists."""
+    """Installs the finder for `MOVED`. It goes last, so it never hides a module that exists."""
     sys.meta_path.append(_MovedModules())

@@ -1,4 +1,4 @@
-"""Makes the pool visible to threadpoolctl, without paying for its import in programs that do not use it."""
+"""Registers the thread pool with threadpoolctl, without importing threadpoolctl in programs that do not use it."""
 
 import sys
 from importlib.machinery import ModuleSpec

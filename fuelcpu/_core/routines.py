@@ -1,4 +1,4 @@
-"""The C routines. The build makes their C table from this one, and all their parameters are packed here."""
+"""Declares the C routines and packs their parameters. The build generates the C table of routines from this list."""
 
 import math
 import struct
@@ -37,7 +37,11 @@ def _late_values(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple
 
 
 class Routine:
-    """`FC_NAME(<name>)`, with `fc_<name>_params` and `fc_check_<name>`."""
+    """Describes one general C function, which Python calls with a packet of parameters and a list of buffers.
+
+    In C, the function is `FC_NAME(<name>)`, its parameter struct is `fc_<name>_params`, and its argument check is
+    `fc_check_<name>`.
+    """
 
     def __init__(
         self, name: str, reads: str = "input", flops: int | Callable[[Fields], float] = 0, optional: str = "",
@@ -46,25 +50,28 @@ class Routine:
     ) -> None:  # fmt: skip
         self.name, self.overhead_ns = name, overhead_ns
         self.reads, self.writes = reads, writes
-        """Its buffers, in order. `x?` may be absent, `*x` is any number, and `dest` keeps what is not written."""
+        """Buffer names, in order. `x?` is optional, `*x` is any number of buffers, and `dest` is partly updated."""
         self.flops = flops
-        """For each element of the largest operand, or else a call's, from its parameters."""
+        """The flops for each element of the largest operand, or a function from the parameters to a call's total."""
         self.optional = optional
         """The parameters that may be left out, and are then 0."""
         self.works_in = works_in
-        """The working type that it is compiled for. One that only moves bytes goes with "f32"."""
+        """The working type that the routine is compiled for. A routine that only moves bytes uses "f32"."""
         self.in_place = in_place
-        """Its result may be its first input."""
+        """Whether the result may be the same buffer as the first input."""
         self.key = key
-        """The dtypes of all its buffers, where it has the plain dispatch entry and not all are T."""
+        """The dtype pattern of its default dispatch entry (see `plain_kernel`), if not every buffer has dtype T."""
         self.in_table = in_table
-        """Whether the dispatch table has an entry for it."""
+        """Whether the dispatch table has an entry for the routine."""
         self.views = views
-        """The buffers that may be views: with `any_strides`, `dense_rows` along the last axis, or some `dense_axis`."""
+        """The buffers that may be strided views, listed under what the routine needs of their strides.
+
+        `any_strides` needs nothing, `dense_rows` a contiguous last axis, and `dense_axis` some contiguous axis.
+        """
         ROUTINES.append(self)
 
     def view_needs(self) -> str:
-        """A letter for each buffer, as dispatch/views.c reads it. A result's is a capital."""
+        """Encodes `views` for dispatch/views.c, with a letter for each buffer. The letter of `out` is a capital."""
         letters = {"any_strides": "a", "dense_rows": "r", "dense_axis": "d"}
         given = {name: letters[need] for need, names in self.views.items() for name in names.split()}
         needs = [given.get(name.strip("*?"), "-") for name in f"{self.reads} {self.writes}".split()]
@@ -80,7 +87,9 @@ class Routine:
         return {name: field.type for name, field in fields if name not in self.optional.split()}
 
     def packet(self, fields: Fields, strided: int = 0, results: int = 1) -> bytes:
-        """What `invoke` takes before the operands, of which the last `results` are written to.
+        """Packs the routine's number and parameters into `invoke`'s first argument.
+
+        The last `results` operands of the call are the ones written to.
 
         A string in `fields` stands for the C constant of that name. `strided` has a bit for each operand that
         need not be contiguous, counted from the last.
@@ -95,7 +104,7 @@ class Routine:
         return head + bytes(ffi.buffer(params))
 
     def late_fields(self, fields: Fields) -> list[tuple[int, RunTime | Size]]:
-        """The int64 parameters that the packet leaves 0, for a plan to fill in, each with its offset in bytes."""
+        """Lists the int64 parameters that `packet` leaves 0 for a compiled plan to fill, as (byte offset, value)."""
         params, late = ffi.new(f"fc_{self.name}_params *"), [*_late_values(fields)]
         if wrong := [path for path, _ in late if ffi.typeof(ffi.addressof(params[0], *path)).item.cname != "int64_t"]:
             raise TypeError(f"the routine {self.name} cannot leave {wrong} until it runs")
@@ -114,7 +123,7 @@ def _product_flops(p: Fields) -> int:
 
 
 def _attention_flops(p: Fields, factor: int = 4) -> float:
-    """Lengths that are known only when it runs count for nothing."""
+    """Estimates attention's flops. Returns 0 if the number of keys is known only at run time."""
     if not isinstance(keys := p.get("live_keys"), int):
         return 0
     seen = max(keys - p["queries"] / 2, keys / 2) if p["window_right"] == 0 else keys
@@ -210,7 +219,7 @@ GROUPED_LINEAR = Routine(
     "product format block_size packed no_specials rounding scale", key="T T i64 T",
 )  # fmt: skip
 
-# These share one struct.
+# The quantised routines below share one parameter struct, so each marks the fields that it ignores as optional.
 _LAYER, _LOOKUP = "bias_dtype activation m gated", "index_dtype indices gated"
 QMATMUL = _product("qmatmul", "x blocks bias?", optional=f"block_size activation {_LOOKUP}", works_in="f32")
 QUANTIZE = _bytes("quantize", optional=f"block_size packed {_LAYER} {_LOOKUP}")

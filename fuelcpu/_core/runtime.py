@@ -10,12 +10,12 @@ from fuelcpu._core.native import ffi, lib
 
 
 def get_num_threads() -> int:
-    """The most threads that a call from this thread uses, the caller's included."""
+    """Returns the most threads that a call from this thread uses, counting the calling thread."""
     return int(lib.fc_get_num_threads())
 
 
 def set_num_threads(n: int) -> None:
-    """Sets the most threads that a call uses by default, for the whole process. It never changes a result."""
+    """Sets the process-wide default for the most threads that a call uses. Results do not depend on it."""
     with blaming("set_num_threads"):
         lib.fc_set_num_threads(scalars.integer("n", n, 1, lib.FC_MAX_THREADS))
 
@@ -49,32 +49,33 @@ def _isas_with(features: int) -> dict[str, int]:
 
 
 def supported_isas() -> list[str]:
-    """The instruction sets that this CPU can run, narrowest first."""
+    """Returns the names of the instruction sets that this CPU can run, narrowest first."""
     return list(_isas_with(lib.fc_cpu_features()))
 
 
 def isa() -> str:
-    """The instruction set in use."""
+    """Returns the name of the instruction set in use, such as "avx2"."""
     return _isa_name(lib.fc_get_isa())
 
 
 def rounding_pays() -> bool:
-    """Whether products of bf16 are faster than those of f32."""
+    """Whether matrix products are faster in bf16 than in f32 on this CPU."""
     return bool(lib.fc_rounding_pays())
 
 
 def int16_pays() -> bool:
-    """Whether products of int16 are faster than those of f32."""
+    """Whether matrix products are faster in int16 than in f32 on this CPU."""
     return bool(lib.fc_int16_pays())
 
 
 def use_isa(name: str) -> None:
-    """Not public, since weights that were packed before the switch are useless after it."""
+    """Switches the instruction set. This is private, because weights packed before a switch are unusable after it."""
     supported = _isas_with(lib.fc_cpu_features())
     lib.fc_set_isa(supported[scalars.one_of("FUELCPU_ISA", name, supported)])
 
 
 def core_budget(root: str = "") -> int:
+    """Returns how many logical CPUs the process may keep busy, given its affinity and its cgroup quotas."""
     visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min([lib.fc_count_own_cores() or visible, *cgroups.quotas(root)])
 

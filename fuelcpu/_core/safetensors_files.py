@@ -22,7 +22,7 @@ class StoredTensor(NamedTuple):
     """The file's name for its dtype, such as "F8_E4M3"."""
     shape: list[int]
     data: Array
-    """Its bytes, read-only."""
+    """The tensor's bytes, as a read-only view of the file."""
 
     def array(self) -> Array:
         if self.code not in _DTYPES:
@@ -31,12 +31,12 @@ class StoredTensor(NamedTuple):
 
 
 def _bits_of(code: str) -> int:
-    """The first number in a code is its width, as in "BF16" and "F8_E4M3"."""
+    """Returns the width of a dtype, which is the first number in its code, as in "BF16" and "F8_E4M3"."""
     return 8 if code == "BOOL" else int(code.partition("_")[0].lstrip("BCFIU"))
 
 
 def map_tensors(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
-    """The tensors in the file's order, and its metadata. A damaged file raises the package's own error."""
+    """Returns the tensors in file order, and the metadata. A damaged file raises the safetensors package's error."""
     import safetensors
 
     with safetensors.safe_open(path, "np") as file:

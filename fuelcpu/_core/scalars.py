@@ -11,7 +11,7 @@ _Choice = TypeVar("_Choice")
 
 
 class RunTime:
-    """Stands for an integer that a compiled plan reads when it runs."""
+    """A placeholder for an integer that a compiled plan reads only when it runs."""
 
     def __init__(self, slot: int, addend: int) -> None:
         self.slot, self.addend = slot, addend
@@ -21,7 +21,7 @@ class RunTime:
 
 
 def integer(name: str, value: Any, low: int = -(2**63), high: int = 2**63 - 1) -> int:
-    """A symbolic size stays one."""
+    """Checks that the value is an integer in [low, high]. A symbolic `Size` is returned as it is."""
     try:
         number: Any = value if type(value) is Size else operator.index(value)
     except FuelTypeError:
@@ -39,7 +39,7 @@ def size(name: str, value: Any) -> int:
 
 
 def position(name: str, value: Any, high: int = 2**63 - 1) -> int | RunTime:
-    """A size that may be left until a plan runs."""
+    """Checks a non-negative integer, or accepts a `RunTime`, whose value is known only when a plan runs."""
     return value if isinstance(value, RunTime) else integer(name, value, 0, high)
 
 

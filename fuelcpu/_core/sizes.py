@@ -19,8 +19,9 @@ from itertools import product
 from typing import Any, NamedTuple
 
 Monomial = tuple[int, ...]
-"""The numbers of its factors, in order. The empty one is the constant term."""
+"""A product of factors, as their sorted indices in `Symbols._factors`. The empty tuple is the constant term."""
 Terms = dict[Monomial, int]
+"""A polynomial, as the coefficient of each monomial."""
 
 _LEAST_SYMBOL = 2  # 0 and 1 decide emptiness and broadcasting, so they are constants.
 
@@ -46,7 +47,7 @@ class Symbols:
         self._conditions: list[str] = []
         self.samples = (*values,)
         self.is_pinned = False
-        """Whether some code has taken a size's number, so that the graph holds only for that number."""
+        """Whether some code has converted a size to an `int`, so that the graph is valid only for that value."""
         self.sizes: list[Any] = []
         """A `Size` or an `int` for each of the values."""
         for at, value in enumerate(values):
@@ -64,7 +65,7 @@ class Symbols:
         return self.size_of({(len(self._factors) - 1,): 1})
 
     def size_of(self, terms: Terms) -> Any:
-        """An `int` if no symbol is left. Equal polynomials are one object."""
+        """Returns the interned `Size` of a polynomial, so that equal ones are one object, or an `int` if constant."""
         key = tuple(sorted(term for term in terms.items() if term[1]))
         if not (key and key[-1][0]):
             return key[0][1] if key else 0
@@ -74,7 +75,11 @@ class Symbols:
         return size
 
     def bounds(self, terms: Terms) -> tuple[float, float]:
-        """Limits that a polynomial keeps for all sizes. It is rewritten in how far each factor exceeds its least."""
+        """Returns a lower and an upper bound on a polynomial, which hold for all sizes.
+
+        Each factor is rewritten as its minimum plus a non-negative excess. If the coefficients of the excesses then all
+        have one sign, the constant term is a bound.
+        """
         shifted: Terms = Counter()
         for factors, scale in terms.items():
             leasts: list[Any] = [self._factors[at].least for at in factors]
@@ -87,7 +92,7 @@ class Symbols:
         return constant if min(scales) >= 0 else -math.inf, constant if max(scales) <= 0 else math.inf
 
     def quotient(self, dividend: Any, divisor: Any) -> Any:
-        """A floor division by a positive divisor, which does not simplify."""
+        """Returns the factor for a floor division that does not simplify. The divisor must be positive."""
         if (dividend, divisor) not in self._quotients:
             low = bounds_of(dividend)[0]
             least = None if low < 0 else int(low) // divisor if type(divisor) is int else 0
@@ -103,7 +108,7 @@ class Symbols:
         self._guards[condition] = None
 
     def evaluator(self, formulas: Sequence[Any]) -> Callable[..., Any]:
-        """A function from a call's sizes to the formulas' values, or to None if a guard fails.
+        """Compiles a function from a call's sizes to the formulas' values. It returns None if a guard fails.
 
         A formula is an integer, a `Size`, or a tuple of formulas.
         """
@@ -120,7 +125,7 @@ class Symbols:
         return names["evaluate"]  # type: ignore[no-any-return]
 
     def reader(self, sizes: Sequence[int]) -> Callable[[Any], Any]:
-        """A function that evaluates each `Size` in nested tuples, lists and dicts, for sizes that pass the guards."""
+        """Returns a function that evaluates each `Size` in nested containers. `sizes` must pass the guards."""
         names = {f"given{at}": size for at, size in enumerate(sizes)}
         for at, factor in enumerate(self._factors):
             names[f"s{at}"] = eval(factor.code, names)
@@ -132,11 +137,11 @@ def _term(names: dict[str, int], factors: Monomial, scale: int) -> int:
 
 
 def _operator(on_sizes: Callable[[Any, Any], Any] | None, on_numbers: Any, reflected: bool = False) -> Any:
-    """With an operand that is no integer, or an operation that has no formula, the size is pinned."""
+    """Makes a binary operator of `Size`. A non-integer operand, or no `on_sizes`, pins the size to its sample."""
 
     def method(self: Size, other: Any) -> Any:
         if on_sizes and (type(other) is int or type(other) is Size):
-            # Layers repeat their arithmetic. Any guard was recorded the first time.
+            # Results are cached, since layers repeat their arithmetic. Any guard was recorded the first time.
             key = (method, other) if type(other) is int else (method, None, id(other))
             if (result := self._results.get(key)) is None:
                 result = self._results[key] = on_sizes(other, self) if reflected else on_sizes(self, other)
@@ -187,7 +192,7 @@ def _power(base: Any, exponent: Any) -> Any:
 
 
 def _long_division(a: Any, b: Size) -> tuple[Any, Any]:
-    """The quotient and the remainder of two polynomials, with whole coefficients."""
+    """Divides two polynomials. Returns the quotient and the remainder, both with integer coefficients."""
 
     def highest(terms: Terms) -> tuple[Monomial, int]:
         return max(terms.items(), key=lambda term: (len(term[0]), term[0][::-1]))
@@ -216,7 +221,7 @@ def _floor_divide(a: Any, b: Any) -> Any:
             if always_at_least(left := rest - extra * b, 0) and always_at_least(b, left + 1):
                 return whole + extra
         return whole + symbols.quotient(rest, b)
-    # Each quotient gets one spelling, so that sizes which were reached in different ways are found to be the same.
+    # Quotients are put in a canonical form, so that equal sizes that were computed in different ways are one object.
     whole = symbols.size_of({factors: scale // b for factors, scale in a.terms.items()})
     terms = {factors: scale % b for factors, scale in a.terms.items() if scale % b}
     constant = terms.pop((), 0)
@@ -251,7 +256,10 @@ def _equal(a: Any, b: Any) -> bool:
 
 
 class Size:
-    """It is no subclass of `int`, because C and NumPy would then read the sample without a guard."""
+    """A symbolic integer: a polynomial, and its value (`sample`) in the traced call.
+
+    It does not subclass `int`, because C and NumPy would then read the sample without recording a guard.
+    """
 
     __slots__ = ("_bounds", "_results", "sample", "symbols", "terms")
     __array_ufunc__ = None  # NumPy's scalars leave their operators to ours.
@@ -302,7 +310,7 @@ class Size:
 
 
 def bounds_of(x: Any) -> tuple[float, float]:
-    """The least and the most that an integer or a `Size` can be, as far as is known."""
+    """Returns the known lower and upper bounds of an integer or a `Size`."""
     if type(x) is not Size:
         return x, x
     if x._bounds is None:
@@ -325,7 +333,7 @@ def always_equal(a: Any, b: Any) -> bool:
 
 
 def exact_quotient(a: Any, b: Any) -> Any:
-    """a / b if that is known to be whole for all sizes, and otherwise None. It records no guard."""
+    """Returns a / b if the division is known to be exact for all sizes, and otherwise None. It records no guard."""
     if type(b) is Size:
         quotient, remainder = _long_division(a, b)
         return quotient if always_equal(remainder, 0) else None
@@ -344,7 +352,10 @@ def map_sizes(function: Callable[[Size], Any], tree: Any) -> Any:
 
 
 def sample_of(tree: Any) -> Any:
-    """The sample call's values, with no guard. They may decide only what is right either way, such as a cost."""
+    """Replaces each `Size` in `tree` with its value in the traced call, and records no guard.
+
+    Use the result only for choices that are correct either way, such as those based on cost.
+    """
     return tree if type(tree) is int else map_sizes(operator.attrgetter("sample"), tree)
 
 

@@ -55,7 +55,7 @@ def _raw_bytes(source: Any, *, may_copy: bool) -> Array:
 
 
 class _Allocation:
-    """Bytes, and the handles that share them. Views keep `data` alive, but are not handles."""
+    """A buffer, and the `CpuStorageBytes` handles that share it. Views keep `data` alive, but are not handles."""
 
     __slots__ = ("borrowed", "data", "handles")
 
@@ -75,7 +75,7 @@ class CpuStorageBytes:
     _allocation: _Allocation
 
     def __init__(self) -> None:
-        """An empty storage. The class methods make the others."""
+        """Creates an empty storage. Use the class methods to create one with contents."""
         self._hold(_Allocation(_aligned_zeros(0)))
 
     def _hold(self, allocation: _Allocation) -> Self:
@@ -89,24 +89,24 @@ class CpuStorageBytes:
 
     @classmethod
     def from_zero_bytes(cls, n: int) -> Self:
-        """`n` bytes, all zero."""
+        """Allocates `n` bytes, all zero."""
         with blaming("CpuStorageBytes"):
             return cls._of(_Allocation(_aligned_zeros(scalars.size("n", n))))
 
     @classmethod
     def alloc(cls, n: int) -> Self:
-        """The same as `from_zero_bytes`."""
+        """Allocates `n` bytes, all zero. This is another name for `from_zero_bytes`."""
         return cls.from_zero_bytes(n)
 
     @classmethod
     def from_bytes(cls, b: Any) -> Self:
-        """A copy of any buffer's bytes."""
+        """Copies the bytes of any buffer or array into a new storage."""
         with blaming("CpuStorageBytes"):
             return cls._of(_Allocation(_aligned_copy(_raw_bytes(b, may_copy=True))))
 
     @classmethod
     def from_slice(cls, typed: Any) -> Self:
-        """A copy of an array's elements, in row-major order and native byte order."""
+        """Copies an array's elements into a new storage, in row-major order and native byte order."""
         with blaming("CpuStorageBytes"):
             return cls.from_bytes(as_array("typed", typed))
 
@@ -124,12 +124,12 @@ class CpuStorageBytes:
         return self.len_bytes()
 
     def align(self) -> int:
-        """64. Only borrowed memory can have less."""
+        """Returns the address's alignment in bytes. This is 64, except that borrowed memory may have less."""
         address = _address(self._allocation.data) | _ALIGNMENT
         return address & -address
 
     def clone(self) -> Self:
-        """A second handle on the same allocation, in constant time."""
+        """Returns a second handle on the same allocation, in constant time."""
         return self._of(self._allocation)
 
     __copy__ = clone
@@ -139,11 +139,14 @@ class CpuStorageBytes:
         return len(self._allocation.handles) == 1
 
     def bytes(self) -> memoryview:
-        """A read-only view, with no copy."""
+        """Returns a read-only view of the bytes, without copying."""
         return self._allocation.data.data.toreadonly()
 
     def bytes_mut(self) -> memoryview:
-        """A writable view. A handle that shares its allocation first moves to a private copy."""
+        """Returns a writable view. If a clone shares the bytes, this handle first moves to a private copy.
+
+        Borrowed memory is never copied.
+        """
         held = self._allocation
         if not held.data.flags.writeable:
             raise FuelValueError("CpuStorageBytes: the borrowed memory is read-only, expected writable memory")
@@ -164,11 +167,11 @@ class CpuStorageBytes:
         return element
 
     def as_slice(self, dtype: Any) -> Array:
-        """A read-only one-dimensional array, with no copy."""
+        """Returns the bytes as a read-only one-dimensional array of `dtype`, without copying."""
         return np.frombuffer(self.bytes(), self._element_type(dtype))
 
     def as_slice_mut(self, dtype: Any) -> Array:
-        """A writable one-dimensional array, under the rule of `bytes_mut`."""
+        """Returns the bytes as a writable one-dimensional array of `dtype`. It copies on write as `bytes_mut` does."""
         element = self._element_type(dtype)
         return np.frombuffer(self.bytes_mut(), element)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def columns(header: Sequence[str], rows: Iterable[Sequence[Any]], text: Sequence[int] = (0,)) -> str:
-    """The columns in `text` are aligned to the left."""
+    """Formats a table as plain text. The columns whose indices are in `text` are left-aligned."""
     lines = [list(header), *([str(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join(

@@ -1,7 +1,7 @@
-"""How many threads suit this machine: one for each physical core of one NUMA node, but for efficiency cores.
+"""Chooses the default thread count: one for each physical core of one NUMA node, leaving out efficiency cores.
 
-A job waits for its slowest thread, and a sibling adds little to a core whose vector units are busy. A Mac's count
-comes from native/system/darwin.c.
+A job waits for its slowest thread, and a second hardware thread adds little to a core whose vector units are busy. On
+macOS the count comes from native/system/darwin.c.
 """
 
 import os
@@ -13,19 +13,25 @@ from collections.abc import Collection, Iterator
 from fuelcpu._core.cgroups import read_bytes
 
 _LEAST_CAPACITY = 0.6
-"""Of the fastest core's. Arm's little cores have under half, and its middle ones over two thirds."""
+"""The share of the fastest core's capacity that a core needs in order to count.
+
+Arm's little cores have under half, and its middle ones over two thirds.
+"""
 
 _CORE, _NUMA_NODE, _EVERY_RELATION = 0, 1, 0xFFFF
 
 
 def _listed(path: str) -> set[int]:
-    """From a list such as "0-3,8"."""
+    """Reads a sysfs file that lists CPUs or nodes, such as "0-3,8"."""
     ranges = (part.split(b"-") for part in read_bytes(os.fsencode(path)).strip().split(b",") if part)
     return {cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1)}
 
 
 def linux_cores(allowed: Collection[int], root: str = "") -> int:
-    """Among the allowed CPUs, by sysfs. What it does not tell counts as one node of separate, equal cores."""
+    """Counts the fast physical cores among the `allowed` CPUs, on the NUMA node that has most of those CPUs.
+
+    Where sysfs gives no information, the CPUs count as separate, equal cores on one node.
+    """
     system, cpus = f"{root}/sys/devices/system", set(allowed)
     cpus = cpus - _listed(f"{root}/sys/devices/cpu_atom/cpus") or cpus
     nodes = (cpus & _listed(f"{system}/node/node{node}/cpulist") for node in _listed(f"{system}/node/has_cpu"))
@@ -49,10 +55,11 @@ def _windows_records(table: bytes) -> Iterator[tuple[int, int, int, int]]:
 
 
 def windows_cores(table: bytes, own_mask: int = 0) -> int:
-    """From what GetLogicalProcessorInformationEx gives, and the process's mask if it is limited.
+    """Counts the fastest cores of the NUMA node that has most of them.
 
-    It lists a node with its first processor group alone, so the cores are also in one group, as a process is before
-    Windows 11.
+    `table` comes from GetLogicalProcessorInformationEx, and `own_mask` is the process's affinity mask if that is
+    restricted. The table lists each node with only its first processor group, so the counted cores are all in one
+    group, as a process is before Windows 11.
     """
     records = [*_windows_records(table)]
     cores = [record[1:] for record in records if record[0] == _CORE and (not own_mask or record[3] & own_mask)]
@@ -76,7 +83,7 @@ def _ask_windows() -> tuple[bytes, int]:
 
 
 def best_thread_count(budget: int) -> int:
-    """`budget` is how many logical CPUs the process may keep busy."""
+    """Returns the default thread count. `budget` is how many logical CPUs the process may keep busy."""
     if sys.platform == "win32":
         return min(windows_cores(*_ask_windows()) or budget, budget)
     if sys.platform == "linux":

@@ -34,7 +34,7 @@ def converted(found: Any, kind: type[Kind]) -> Kind:
 
 
 def parse_versioned(text: str | bytes, version: int, writer: str, kind: type[Kind]) -> Kind:
-    """Accepts any `format_version` up to `version`. Bytes may be in UTF-16, as PowerShell redirects output."""
+    """Parses JSON with any `format_version` up to `version`. Bytes may be UTF-16, which PowerShell's `>` writes."""
     try:
         fields = json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -23,14 +23,14 @@ def whole_number(value: Any) -> Any:
 
 
 def reach(view: View) -> tuple[int, int]:
-    """The lowest and the highest offset of an element. The view must have one."""
+    """Returns the lowest and the highest offset of any element. The view must not be empty."""
     travels = [(size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True)]
     low = sum(travel for travel in travels if travel < 0)
     return view.offset + low, view.offset + sum(travels) - low
 
 
 def resolved_shape(old: Shape, wanted: Sequence[Any]) -> Shape:
-    """The shape of a reshape, in which one negative size stands for whatever is left."""
+    """Returns the shape of a reshape, inferring the one negative size that `wanted` may have."""
     shape, count = [*map(whole_number, wanted)], math.prod(old)
     unknown = [at for at, size in enumerate(shape) if size < 0]
     if len(unknown) == 1 and (known := math.prod(size for size in shape if size >= 0)):
@@ -41,7 +41,7 @@ def resolved_shape(old: Shape, wanted: Sequence[Any]) -> Shape:
 
 
 def reshaped_strides(view: View, shape: Shape) -> Shape | None:
-    """The strides that show the same elements in another shape, or None if that takes a copy. It must not be empty."""
+    """Returns the strides of a non-empty view after a reshape, or None if the reshape needs a copy."""
     runs: list[list[int]] = []  # The size and the stride of each run of axes that step evenly, outermost first.
     for size, stride in zip(view.shape, view.strides, strict=True):
         if size != 1 and runs and runs[-1][1] == size * stride:
@@ -78,7 +78,7 @@ def slice_span(size: int, start: Any, stop: Any, step: int) -> tuple[int, int]:
 
 
 def indexed(view: View, items: Sequence[Any]) -> View:
-    """NumPy's basic indexing: by integers, slices, None and an ellipsis."""
+    """Applies NumPy's basic indexing: integers, slices, None and an ellipsis."""
     missing = len(view.shape) - sum(item is not None and item is not ... for item in items)
     ellipses = [at for at, item in enumerate(items) if item is ...] or [len(items)]
     if missing < 0 or len(ellipses) > 1:
@@ -101,9 +101,10 @@ def indexed(view: View, items: Sequence[Any]) -> View:
 
 
 def relocated(view: View, old: View, new: View) -> View | None:
-    """A view of the dense array `old`, as a view of `new`, which has the same shape and values and other strides.
+    """Translates a view of the dense array `old` into a view of `new`, which differs from `old` only in layout.
 
-    None if there is no such view, as when the view joins two axes that lie apart in `new`. It must not be empty.
+    Returns None if there is no such view, as when `view` merges two axes that lie apart in `new`. The view must not be
+    empty.
     """
     runs: list[tuple[int, int, int]] = []  # The size, the old stride and the new one, of axes that step evenly in both.
     for size, before, after in zip(old.shape, old.strides, new.strides, strict=True):

@@ -14,32 +14,34 @@ WHOLE_ROW = -1
 
 
 class WeightFormat(NamedTuple):
+    """Describes one format of weights: its geometry, and its routines to multiply, pack, encode and decode."""
+
     name: str
     multiply: Routine
     pack: Routine | None
-    """None where packing only transposes each array into panels."""
+    """The routine that packs a weight, or None if packing only transposes each array into panels."""
     encode: Routine | None = None
     decode: Routine | None = None
-    """None for both where a code is a float of type `element`, times one scale."""
+    """`encode` and `decode` are both None if each code is a float of type `element`, times one shared scale."""
     element: str = "u8"
     code_bits: int = 0
-    """0 for a row of `BLOCK_FORMATS` in C, which has its geometry."""
+    """The bits in one code. This is 0 for a GGML format, whose geometry is in `BLOCK_FORMATS` in C."""
     extras: tuple[str, ...] = ()
-    """What errors call the f32 arrays beside the codes, which hold a scale for each block or each row."""
+    """The names, for error messages, of the f32 arrays beside the codes, with a scale for each block or row."""
     activation_block: int = 0
-    """Its product quantises the activations to 8 bits, in blocks of this size, or of a WHOLE_ROW."""
+    """If nonzero, products quantise the activations to 8 bits, in blocks of this size or by WHOLE_ROW."""
     spelling: str = ""
-    """In its byte kernel's name, if it has one."""
+    """How the format is spelled in the name of its byte kernel, or "" if it has none."""
     rows: Routine | None = None
-    """Reads codes back from what its own `pack` made."""
-    only_read: bool = False
-    """`quantize` does not make it."""
+    """The routine that reads rows of codes back from the output of `pack`."""
+    load_only: bool = False
+    """Whether the format can only be loaded, so that `quantize` cannot produce it."""
     has_zero_points: bool = False
-    """Each block's zero point follows its scale, in the same array."""
+    """Whether each block has a zero point, which follows the block's scale in the same array."""
 
     @property
     def has_block_size(self) -> bool:
-        """Whether it is blockwise: the blocks' size is chosen for each weight, and their scales lie apart."""
+        """Whether each weight chooses its own block size, and keeps the blocks' scales in a separate array."""
         return self.multiply is routines.BLOCKWISE_MATMUL
 
     @property
@@ -59,13 +61,13 @@ def _ggml(name: str, activation_block: int = 32, spelling: str = "") -> WeightFo
 
 
 def _decoded_only(format: WeightFormat) -> WeightFormat:
-    return format._replace(only_read=True, spelling="")
+    return format._replace(load_only=True, spelling="")
 
 
 def _blockwise(name: str, bits: int, has_zero_points: bool = False) -> WeightFormat:
     used = routines.BLOCKWISE_MATMUL, None, routines.NF4_QUANTIZE, routines.BLOCKWISE_DEQUANTIZE
     extras = ("absmax" if name == "nf4" else "block_scales",)
-    return WeightFormat(name, *used, "u8", bits, extras, only_read=name != "nf4", has_zero_points=has_zero_points)
+    return WeightFormat(name, *used, "u8", bits, extras, load_only=name != "nf4", has_zero_points=has_zero_points)
 
 
 _ROWS = [
@@ -89,12 +91,12 @@ _ROWS = [
 ]  # fmt: skip
 FORMATS = {format.name: format for format in _ROWS}
 GGML_FORMATS = {format.name: format for format in _ROWS if not format.code_bits}
-QUANTIZABLE = {format.name: format for format in _ROWS if not format.only_read}
+QUANTIZABLE = {format.name: format for format in _ROWS if not format.load_only}
 DENSE = WeightFormat("", routines.MATMUL, routines.PACK)
 
 
 def format_name(name: str, value: Any, choices: Collection[str] = GGML_FORMATS) -> str:
-    """Checks a format in any letter case and either spelling."""
+    """Checks a format's name and returns its standard form. Any letter case and the byte kernels' spelling work."""
     spelled = {format.spelling: format.name for format in GGML_FORMATS.values() if format.spelling}
     return scalars.one_of(name, spelled.get(value.lower(), value.lower()) if isinstance(value, str) else value, choices)
 
@@ -105,7 +107,7 @@ def precision_name(value: Any) -> str | None:
 
 
 class Coding(NamedTuple):
-    """How one weight's bytes are to be read. A dense weight's format is None."""
+    """Describes how to interpret one weight's bytes. `format` is None for a weight that is not quantised."""
 
     format: str | None
     shape: Shape
@@ -113,11 +115,11 @@ class Coding(NamedTuple):
     scale: float = 0
     packed: bool = False
     no_specials: bool = False
-    """Packing found no value that needs a slower path: an fp8 NaN, or a bf16 below 2**-50."""
+    """Whether packing found no value that needs a slower path: an fp8 NaN, or a bf16 below 2**-50."""
     order: bytes = b""
-    """If its columns are stored out of order, the one that each stands for, as int32."""
+    """If the columns are stored permuted, the original index of each stored column, as int32 bytes."""
     rounding: str = "exact"
-    """With "to_bf16" or "to_int16", a dense weight's panels are in that, and its products may round their input."""
+    """With "to_bf16" or "to_int16", a dense weight's panels have that type, and products may round their input too."""
 
     @property
     def kind(self) -> WeightFormat:
@@ -125,37 +127,37 @@ class Coding(NamedTuple):
 
     @property
     def rows(self) -> int:
-        """Of all the experts together, if it has some."""
+        """The number of rows, summed over the experts if the weight has several."""
         return math.prod(self.shape[:-1])
 
     def fields(self) -> Fields:
-        """For its format's own routines."""
+        """Builds the parameters that the format's own routines share."""
         sizes = {"block_size": self.block_size, "packed": self.packed, "n": self.rows, "k": self.shape[-1]}
         return sizes if self.kind.code_bits and not self.kind.has_block_size else {"format": self.format, **sizes}
 
     def row_extras(self) -> int:
-        """The values that a row has in each of the extras."""
+        """Returns how many values one row has in each of the format's `extras` arrays."""
         if not self.kind.has_block_size:
             return 1
         return -(-self.shape[-1] // self.block_size) * (1 + self.kind.has_zero_points)
 
     def panel_width(self) -> int:
-        """The rows of the weight in one packed panel."""
+        """Returns how many rows of the weight one packed panel holds."""
         return int(lib.fc_quantized_panel_width(getattr(lib, f"FC_BY_{self.kind.multiply.name.upper()}")))
 
     def panels(self) -> Shape:
-        """The shape in bytes of what the format's own `pack` makes. A row of int8 is padded to whole words."""
+        """Returns the shape, in bytes, of the output of the format's `pack`. int8 rows are padded to whole words."""
         row_bytes = -(-self.shape[1] // 4) * 4 if self.kind.code_bits else self.row_bytes()
         return -(-self.shape[0] // self.panel_width()), row_bytes, self.panel_width()
 
     def row_bytes(self) -> int:
-        """The bytes of codes that a row takes. It checks that k fits the format."""
+        """Returns the bytes of codes in one row. Raises if the row's length k does not fit the format."""
         k, kind = self.shape[-1], self.kind
         if kind.name == "int16":
             return 4 * int(lib.fc_int16_words(k, scalars.integer("block_size", self.block_size, 1)))
         if kind.code_bits:
             block_size = scalars.integer("block_size", self.block_size, 1) if kind.has_block_size else 1
-            size = math.lcm(8 // kind.code_bits, 1 if kind.only_read else block_size)
+            size = math.lcm(8 // kind.code_bits, 1 if kind.load_only else block_size)
             width = size * kind.code_bits // 8
         else:
             code = getattr(lib, f"FC_{kind.name.upper()}")

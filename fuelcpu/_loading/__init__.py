@@ -12,12 +12,15 @@ from fuelcpu._loading.files import Contents, is_gguf, read_safetensors
 
 
 class Weights(Mapping[str, Any]):
-    """Each is an array or a `QuantizedWeight`. One that must be rearranged is made anew at each access."""
+    """A read-only mapping from a checkpoint's tensor names to arrays and `QuantizedWeight`s.
+
+    A tensor that needs converting is converted again at each access.
+    """
 
     def __init__(self, path: Path, contents: Contents) -> None:
         self._path, self._makers = path, contents.makers
         self.metadata: Mapping[str, Any] = MappingProxyType(contents.metadata)
-        """A GGUF file's fields, a safetensors file's, or a folder's config.json."""
+        """The metadata of a GGUF or safetensors file, or the contents of a folder's config.json."""
 
     def __getitem__(self, name: str) -> Any:
         with blaming(f"load_weights: {self._path}: {name}"):
@@ -37,10 +40,10 @@ class Weights(Mapping[str, Any]):
 
 
 def load_weights(path: str | PathLike[str]) -> Weights:
-    """A read-only mapping from names to the tensors of a GGUF file, a safetensors file or a checkpoint's folder.
+    """Opens a GGUF file, a safetensors file or a checkpoint's folder, as a read-only mapping of names to tensors.
 
-    They are memory-mapped where the layout allows. A quantised layer's tensors become one entry, `LAYER.weight`.
-    It needs the extra `fuelcpu[checkpoints]`.
+    Tensors are memory-mapped where their layout allows. A quantised layer's tensors become one `QuantizedWeight`, named
+    `LAYER.weight`. This function needs the extra `fuelcpu[checkpoints]`.
     """
     with blaming("load_weights"):
         if not isinstance(path, str | PathLike):

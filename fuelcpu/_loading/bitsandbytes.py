@@ -17,7 +17,7 @@ _SETTINGS = COMMON | {
     "bnb_4bit_use_double_quant", "bnb_4bit_quant_storage", "llm_int8_threshold", "llm_int8_skip_modules",
     "llm_int8_enable_fp32_cpu_offload", "llm_int8_has_fp16_weight",
 }  # fmt: skip
-_OF_A_STATE = {"quant_type", "blocksize", "dtype", "shape", "nested_blocksize", "nested_dtype", "nested_offset"}
+_QUANT_STATE_KEYS = {"quant_type", "blocksize", "dtype", "shape", "nested_blocksize", "nested_dtype", "nested_offset"}
 
 
 def _four_bits(layer: Layer, kind: str) -> Maker:
@@ -27,7 +27,7 @@ def _four_bits(layer: Layer, kind: str) -> Maker:
             notes = json.loads(stored)
         except (ValueError, RecursionError) as error:
             raise FuelValueError(f"it is damaged: {error}") from None
-        refuse_unknown(typed("it", notes, dict), _OF_A_STATE)
+        refuse_unknown(typed("it", notes, dict), _QUANT_STATE_KEYS)
         check_choice(notes, "quant_type", [kind])
     state = SimpleNamespace(quant_type=kind, shape=notes.get("shape"), blocksize=notes.get("blocksize"))
     state.absmax, state.code = layer.take(".weight.absmax"), layer.take_optional(".weight.quant_map")

@@ -13,12 +13,12 @@ from fuelcpu._loading.layers import Joiners, Layer, Maker, maker
 from fuelcpu._loading.settings import COMMON, Settings, check_choice, get, refuse_unknown, typed
 from fuelcpu.ops import _sources
 
-_OF_THE_FILE = COMMON | {
+_FILE_SETTINGS = COMMON | {
     "config_groups", "format", "quantization_status", "sparsity_config", "ignore", "kv_cache_scheme", "version",
     "global_compression_ratio", "run_compressed", "use_optimized_inference",
 }  # fmt: skip
-_OF_A_GROUP = {"targets", "weights", "input_activations", "output_activations", "format"}
-_OF_WEIGHTS = {
+_GROUP_SETTINGS = {"targets", "weights", "input_activations", "output_activations", "format"}
+_WEIGHT_SETTINGS = {
     "num_bits", "type", "symmetric", "group_size", "strategy", "block_structure", "actorder", "dynamic", "scale_dtype",
     "zp_dtype", "observer", "observer_kwargs",
 }  # fmt: skip
@@ -45,7 +45,7 @@ _PRESETS: dict[str, Settings | None] = {
     "NVFP4(A16)?": {"type": "float", "num_bits": 4, "group_size": 16},
     "W8A16": {"group_size": 128},
 }
-_ALL = 1 << 62
+_WHOLE_AXIS = 1 << 62
 """The size of a block that spans its axis."""
 
 
@@ -67,8 +67,8 @@ def _block(weights: Settings) -> tuple[int, int]:
         return scalars.integer("block_structure", height, 1), scalars.integer("block_structure", width, 1)
     size = get(weights, "group_size", int)
     if strategy == "tensor" or (strategy is None and size is None):
-        return _ALL, _ALL
-    return 1, _ALL if strategy == "channel" or size == -1 else scalars.integer("group_size", size, 1)
+        return _WHOLE_AXIS, _WHOLE_AXIS
+    return 1, _WHOLE_AXIS if strategy == "channel" or size == -1 else scalars.integer("group_size", size, 1)
 
 
 def _weights_of(name: str, group: Any) -> Settings | None:
@@ -77,13 +77,13 @@ def _weights_of(name: str, group: Any) -> Settings | None:
             if re.fullmatch(pattern, name, re.IGNORECASE):
                 return weights
         raise FuelValueError("it is a list of targets, and its name is not that of a supported preset")
-    refuse_unknown(typed("it", group, dict), _OF_A_GROUP)
+    refuse_unknown(typed("it", group, dict), _GROUP_SETTINGS)
     check_choice(group, "format", _FORMATS)
     return get(group, "weights", dict)  # type: ignore[no-any-return]
 
 
 def _scheme(weights: Settings) -> _Scheme:
-    refuse_unknown(weights, _OF_WEIGHTS)
+    refuse_unknown(weights, _WEIGHT_SETTINGS)
     return _Scheme(
         check_choice(weights, "type", ("int", "float")) == "float",
         scalars.integer("num_bits", get(weights, "num_bits", int, 8), 1, 8),
@@ -93,8 +93,12 @@ def _scheme(weights: Settings) -> _Scheme:
     )
 
 
-def _fitting(layer: Layer, schemes: list[_Scheme], codes: Array, k: int, counts: tuple[int, ...]) -> _Scheme:
-    """Edge blocks are partial, so the shapes cannot give the block. They only tell the config's groups apart."""
+def _matching_scheme(layer: Layer, schemes: list[_Scheme], codes: Array, k: int, counts: tuple[int, ...]) -> _Scheme:
+    """Picks the scheme from the config that matches this layer's tensors.
+
+    Blocks at the edges may be partial, so the shapes cannot give the block size. They can only tell the config's groups
+    apart.
+    """
     n, kind = len(codes), short_name(codes.dtype)
     scalars.one_of(f"the type of {layer.prefix}'s codes", kind, ("i8", "i32", "u8", "f8e4m3"))
 
@@ -157,7 +161,7 @@ def _layer(layer: Layer, schemes: list[_Scheme], may_be_uncompressed: bool) -> M
     elif codes.dtype == np.int32:
         raise FuelValueError(f"it lacks {layer.prefix}.weight_shape")
     scales = scales.reshape(-1, 1) if scales.ndim < 2 else scales
-    scheme = _fitting(layer, schemes, codes, k, scales.shape)
+    scheme = _matching_scheme(layer, schemes, codes, k, scales.shape)
     if zeros is None and not scheme.symmetric:
         raise FuelValueError(f"it lacks {layer.prefix}.weight_zero_point, and symmetric is false")
     if groups is None and scheme.needs_g_idx and scales.shape[1] > 1:
@@ -172,7 +176,7 @@ def _layer(layer: Layer, schemes: list[_Scheme], may_be_uncompressed: bool) -> M
 def joiners(settings: Settings) -> Joiners:
     if settings.get("transform_config"):
         raise FuelValueError("transform_config holds transforms, which are not supported")
-    refuse_unknown(settings, _OF_THE_FILE)
+    refuse_unknown(settings, _FILE_SETTINGS)
     with blaming("sparsity_config"):
         check_choice(get(settings, "sparsity_config", dict, {}), "format", ["dense"])
     format = check_choice(settings, "format", _FORMATS)

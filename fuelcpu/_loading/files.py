@@ -1,4 +1,4 @@
-"""What the readers share."""
+"""Helpers that the checkpoint readers share."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ from fuelcpu._core.safetensors_files import map_tensors
 
 Makers = dict[str, Callable[[], Any]]
 
-_MISTAKES = {
+_WRONG_FILE_MESSAGES = {
     b"version https://git-lfs": "it is a Git LFS pointer, expected the file itself: run `git lfs pull`",
     b"PK\x03\x04": "it is a zip file, as PyTorch's .bin and .pt are, expected safetensors or GGUF",
     b"<!doctype html": "it is a web page, expected the file itself",
@@ -34,7 +34,7 @@ def package(name: str) -> Any:
 
 @contextmanager
 def reading(path: Path, kind: str) -> Iterator[None]:
-    """The packages raise errors of many classes for a bad file, and none names it."""
+    """Turns any error from reading a file into a `FuelError` with its path, which the parsers' own errors lack."""
     with blaming(str(path)):
         try:
             yield
@@ -47,18 +47,18 @@ def reading(path: Path, kind: str) -> Iterator[None]:
 
 
 def is_gguf(path: Path) -> bool:
-    """It refuses what is plainly no checkpoint."""
+    """Whether the file is GGUF. Raises for a file that is plainly not a checkpoint, such as a Git LFS pointer."""
     with reading(path, "a checkpoint"), path.open("rb") as file:
         if not (start := file.read(32)):
             raise FuelValueError("it is empty")
-        for mark, mistake in _MISTAKES.items():
+        for mark, mistake in _WRONG_FILE_MESSAGES.items():
             if start.lower().startswith(mark.lower()):
                 raise FuelValueError(mistake)
     return start.startswith(b"GGUF") or path.suffix.lower() == ".gguf"
 
 
 def read_safetensors(path: Path) -> tuple[dict[str, Array], dict[str, Any]]:
-    """The tensors, as views of the file, and its metadata. Scales in E8M0 come as their bytes."""
+    """Returns the tensors, as views of the file, and its metadata. E8M0 scales are returned as uint8."""
     is_gguf(path)
     with reading(path, "safetensors"):
         tensors, metadata = map_tensors(path)
@@ -70,7 +70,7 @@ def read_safetensors(path: Path) -> tuple[dict[str, Array], dict[str, Any]]:
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """They are empty if there is no such file."""
+    """Reads a JSON object from a file. Returns an empty dict if the file does not exist."""
     with reading(path, "JSON"):
         settings = json.loads(path.read_bytes()) if path.exists() or path.is_symlink() else {}
         if not isinstance(settings, dict):

@@ -12,7 +12,7 @@ _TOOLS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_
 
 
 def _entry(folder: Path, config: dict[str, Any]) -> Path:
-    """The file to start from."""
+    """Finds the folder's main weights file, or its index of shards."""
     if isinstance(named := config.get("transformers_weights"), str):
         return folder / named
     for pattern in ("model.safetensors", "model.safetensors.index.json", "*.safetensors.index.json", "*.safetensors"):
@@ -44,7 +44,7 @@ def _indexed(index: Path) -> dict[str, Array]:
 
 
 def _quantization(folder: Path, config: dict[str, Any]) -> Any:
-    """The quantising tools also write files of their own, which may hold settings that config.json lacks."""
+    """Returns the quantisation settings of config.json, merged with those in the quantising tool's own file."""
     text = config.get("text_config")
     found = config.get("quantization_config") or config.get("compression_config")
     found = found or (isinstance(text, dict) and text.get("quantization_config")) or {}

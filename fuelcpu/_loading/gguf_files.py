@@ -29,7 +29,7 @@ def _other_parts(path: Path, metadata: dict[str, Any]) -> Iterable[Path]:
 
 
 def _weight(tensor: Tensor, scale: Tensor | None = None) -> Any:
-    """A quantised tensor that is neither a matrix nor a stack of them is decoded."""
+    """Returns a tensor as an array or a `QuantizedWeight`. A quantised one without 2 or 3 axes is dequantised."""
     _, format, shape, data = tensor
     if format in NUMPY_NAMES:
         return data.view(as_dtype(format)).reshape(shape)

@@ -1,6 +1,6 @@
-"""Reads a GGUF file's header, and holds each count, length and offset to the size of the file.
+"""Reads a GGUF file's header, and checks each count, length and offset against the size of the file.
 
-The `gguf` package's reader believes them all, so this takes only the table of tensor types from that package.
+The `gguf` package's reader trusts those numbers, so only its table of tensor types is used here.
 """
 
 import math
@@ -33,7 +33,7 @@ class Tensor(NamedTuple):
     """One of GGML's formats, or a dtype's name."""
     shape: Shape
     data: Array
-    """Its bytes."""
+    """The tensor's bytes, as a view of the file."""
 
 
 class _Entry(NamedTuple):
@@ -44,7 +44,7 @@ class _Entry(NamedTuple):
 
 
 class _Cursor:
-    """Raises ValueError for damage, which `reading` then reports as such."""
+    """Reads the header's values in order. Damage raises ValueError, which `reading` reports as a damaged file."""
 
     def __init__(self, data: Array) -> None:
         self.data, self.position = data.data, 0
@@ -67,7 +67,7 @@ class _Cursor:
         return str(self.take(self.scalar("Q")), "utf-8", errors)
 
     def value(self, kind: int) -> Any:
-        """An array of numbers stays a view of the file."""
+        """Reads one field's value. An array of numbers is returned as a view of the file."""
         if kind in _SCALARS:
             return self.scalar(_SCALARS[kind])
         if kind == _STRING:
@@ -110,7 +110,7 @@ def _format_and_bytes(entry: _Entry) -> tuple[str, int]:
 
 
 def _tensors(entries: list[_Entry], data: Array, alignment: int) -> list[Tensor]:
-    """`data` is the part of the file that the offsets count from."""
+    """Checks each entry's position and returns the tensors. The offsets count from the start of `data`."""
     tensors, spans = [], []
     for entry in entries:
         format, size = _format_and_bytes(entry)
@@ -133,7 +133,7 @@ def _plain(value: Any) -> Any:
 
 
 def read(path: Path) -> tuple[list[Tensor], dict[str, Any]]:
-    """The tensors, which are memory-mapped, and the fields."""
+    """Returns the memory-mapped tensors, and the metadata fields."""
     is_gguf(path)
     with reading(path, "GGUF"):
         cursor = _Cursor(data := np.memmap(path, np.uint8, "r").view(np.ndarray))

@@ -14,7 +14,7 @@ from fuelcpu._loading.settings import COMMON, Settings, check_choice, get, refus
 from fuelcpu.ops import _sources
 
 # These say how the codes were chosen, or which kernel should run them. None changes what a code means.
-_HARMLESS = COMMON | {
+_IGNORED_SETTINGS = COMMON | {
     # AutoGPTQ and GPTQModel
     "damp_percent", "damp_auto_increment", "true_sequential", "static_groups", "act_group_aware", "mse", "lm_head",
     "model_name_or_path", "model_file_base_name", "pack_impl", "parallel_packing", "device", "activation",
@@ -28,12 +28,12 @@ _HARMLESS = COMMON | {
     "enable_norm_bias_tuning", "to_quant_block_names", "quant_block_list", "act_bits", "act_data_type", "act_dynamic",
     "act_group_size",
 }  # fmt: skip
-_OF_A_LAYER = {"bits", "w_bit", "wbits", "group_size", "q_group_size", "sym", "zero_point", "desc_act"}
+_LAYER_SETTINGS = {"bits", "w_bit", "wbits", "group_size", "q_group_size", "sym", "zero_point", "desc_act"}
 _LAYOUT_NAMES = ("checkpoint_format", "format", "version")
-_OF_THE_FILE = {*_LAYOUT_NAMES, "method", "meta", "dynamic", "pack_dtype", "backend", "data_type"}
+_FILE_SETTINGS = {*_LAYOUT_NAMES, "method", "meta", "dynamic", "pack_dtype", "backend", "data_type"}
 
 
-class _Stored(Enum):
+class _ZeroPointCoding(Enum):
     """How GPTQ's `qzeros` holds the zero points."""
 
     AS_THEY_ARE = auto()
@@ -66,18 +66,18 @@ def _scheme(settings: Settings, widths: tuple[int, ...], symmetric: bool) -> _Sc
 
 def _schemes(settings: Settings, widths: tuple[int, ...], symmetric: bool) -> list[_Scheme]:
     """The file's own scheme, and those that GPTQModel's `dynamic` gives to some layers."""
-    refuse_unknown(settings, _HARMLESS | _OF_A_LAYER | _OF_THE_FILE)
+    refuse_unknown(settings, _IGNORED_SETTINGS | _LAYER_SETTINGS | _FILE_SETTINGS)
     check_choice(settings, "method", [settings["quant_method"]])
     check_choice(settings, "pack_dtype", ["int32"])
     check_choice(settings, "data_type", ["int"])
     overrides = [typed(f"dynamic[{name!r}]", x or {}, dict) for name, x in get(settings, "dynamic", dict, {}).items()]
     for override in overrides:
-        refuse_unknown(override, _HARMLESS | _OF_A_LAYER)
+        refuse_unknown(override, _IGNORED_SETTINGS | _LAYER_SETTINGS)
     return [_scheme(x, widths, symmetric) for x in (settings, *(settings | override for override in overrides))]
 
 
 def _layout(settings: Settings, choices: tuple[str, ...]) -> str:
-    """The layout has three names, and the first choice is the default."""
+    """Returns the checkpoint's layout, which any of three settings may give. The default is the first choice."""
     named = {layout for name in _LAYOUT_NAMES if (layout := check_choice(settings, name, choices))}
     if len(named) > 1:
         raise FuelValueError(f"the config names both {' and '.join(choices)} as its checkpoint_format")
@@ -97,9 +97,9 @@ def _zero_points(layer: Layer, schemes: list[_Scheme]) -> Array | None:
 
 
 def _gptq_parts(
-    words: Array, zeros: Array | None, scales: Array, groups: Array | None, scheme: _Scheme, stored: _Stored
+    words: Array, zeros: Array | None, scales: Array, groups: Array | None, scheme: _Scheme, stored: _ZeroPointCoding
 ) -> _sources.Parts:
-    bits, version = scheme.bits, 1 if stored is _Stored.EACH_LESS_ONE else 2
+    bits, version = scheme.bits, 1 if stored is _ZeroPointCoding.EACH_LESS_ONE else 2
     if zeros is not None:
         zeros = _sources.checked("qzeros", zeros, ("i32", "u32")).view(np.uint32)
         fields, middle = _sources.unpacked(zeros, bits)[:, : words.shape[1]], 1 << bits - 1
@@ -107,14 +107,14 @@ def _gptq_parts(
             # A symmetric zero point is the middle code. Published files store it in either version, under either label.
             scalars.one_of("sym is true, and every stored zero point", int(fields[0, 0]), (middle - 1, middle))
             zeros = None
-        elif stored is _Stored.WORD_LESS_ONES:
+        elif stored is _ZeroPointCoding.WORD_LESS_ONES:
             zeros = zeros + np.uint32(0xFFFFFFFF // ((1 << bits) - 1))
     if groups is None and scheme.group_size not in (None, -1):
         groups = np.arange(len(words) * 32 // bits) // scheme.group_size
     return _sources.gptq(words, zeros, scales, groups, bits, version)
 
 
-def _gptq_layer(layer: Layer, schemes: list[_Scheme], stored: _Stored) -> Maker:
+def _gptq_layer(layer: Layer, schemes: list[_Scheme], stored: _ZeroPointCoding) -> Maker:
     words, scales, zeros = layer.take(".qweight", 2), layer.take(".scales", 2), _zero_points(layer, schemes)
     groups = layer.take_optional(".g_idx", 1)
 
@@ -136,9 +136,9 @@ def _gptq_layer(layer: Layer, schemes: list[_Scheme], stored: _Stored) -> Maker:
 def gptq(settings: Settings) -> Joiners:
     schemes, is_by_gptqmodel = _schemes(settings, (2, 4, 8), symmetric=True), _is_by_gptqmodel(settings)
     if _layout(settings, ("gptq", "gptq_v2")) == "gptq_v2":
-        stored = _Stored.AS_THEY_ARE
+        stored = _ZeroPointCoding.AS_THEY_ARE
     else:
-        stored = _Stored.WORD_LESS_ONES if is_by_gptqmodel else _Stored.EACH_LESS_ONE
+        stored = _ZeroPointCoding.WORD_LESS_ONES if is_by_gptqmodel else _ZeroPointCoding.EACH_LESS_ONE
     return {".qweight": partial(_gptq_layer, schemes=schemes, stored=stored)}
 
 

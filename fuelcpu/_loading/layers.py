@@ -25,7 +25,7 @@ class Layer:
         return tensor
 
     def take_optional(self, suffix: str, rank: int | None = None) -> Array | None:
-        """Some writers store an empty tensor in place of none."""
+        """Removes and returns a tensor, or None if it is absent or empty: some tools store an empty one for none."""
         if (tensor := self.tensors.pop(self.prefix + suffix, None)) is None or not tensor.size:
             return None
         if rank is not None and tensor.ndim != rank:
@@ -33,16 +33,16 @@ class Layer:
         return tensor
 
     def only(self, what: str, fitting: set[_Choice]) -> _Choice:
-        """A config may describe several kinds of layer. Exactly one must fit this layer's tensors."""
+        """Returns the one choice that fits this layer, out of the several that a config may describe, or raises."""
         if len(fitting) != 1:
             raise FuelValueError(f"the config gives {len(fitting)} {what} that fit {self.prefix}, expected one")
         return fitting.pop()
 
 
 Joiners = dict[str, Callable[[Layer], Maker]]
-"""For each ending of a name that marks a quantised layer, the function that joins the layer's tensors."""
+"""Maps each name suffix that marks a quantised layer to the function that joins the layer's tensors into a weight."""
 
 
 def maker(convert: Callable[..., Any], *given: Any) -> Maker:
-    """`convert` is one of the functions of `ops._sources`."""
+    """Defers the conversion of a layer's tensors. `convert` is one of the functions of `ops._sources`."""
     return lambda: QuantizedWeight._of(*convert(*given))

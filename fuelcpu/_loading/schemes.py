@@ -15,10 +15,24 @@ from fuelcpu._loading.layers import Joiners, Layer, Maker, maker
 from fuelcpu._loading.settings import COMMON, Settings, check_choice, refuse_unknown, typed
 from fuelcpu.ops import _sources
 
-_OF_ACTIVATIONS = (".input_scale", ".activation_scale", ".input_zero_point", ".input_global_scale", ".input_scale_ub")
+_ACTIVATION_SUFFIXES = (
+    ".input_scale",
+    ".activation_scale",
+    ".input_zero_point",
+    ".input_global_scale",
+    ".input_scale_ub",
+)
 # What a layer may hold that does not change its weight: its bias, and scales of its results, as for a KV cache.
-_BESIDE_A_WEIGHT = ("bias", "output_scale", "output_zero_point", "output_global_scale", "k_scale", "v_scale", "q_scale")
-_OF_QUANTISED_LAYERS = (".qweight", ".qzeros", ".weight_packed", ".weight_scale", "_scale_inv", ".weight.absmax")
+_NON_WEIGHT_TENSORS = (
+    "bias",
+    "output_scale",
+    "output_zero_point",
+    "output_global_scale",
+    "k_scale",
+    "v_scale",
+    "q_scale",
+)
+_QUANTISED_LAYER_SUFFIXES = (".qweight", ".qzeros", ".weight_packed", ".weight_scale", "_scale_inv", ".weight.absmax")
 _FP8_SETTINGS = COMMON | {
     "weight_block_size", "fmt", "scale_fmt", "expert_dtype", "activation_scheme", "activation_scale_ub",
     "kv_cache_scheme", "weight_per_tensor", "act_per_tensor",
@@ -68,20 +82,20 @@ def _parents(name: str) -> Iterator[str]:
 
 
 def _refuse_strays(names: Iterable[str], layers: set[str]) -> None:
-    """A tensor that is left in a joined layer may be part of its weight: a further scale, or a rotation."""
+    """Raises if a joined layer has an unknown tensor left, since that may be a further scale or a rotation."""
     for name in names:
         for layer in layers.intersection(_parents(name)):
-            if name.removeprefix(f"{layer}.") not in _BESIDE_A_WEIGHT:
+            if name.removeprefix(f"{layer}.") not in _NON_WEIGHT_TENSORS:
                 raise FuelValueError(f"{name} is part of a quantised layer, and its method has no such tensor")
 
 
 def _refuse_codes(tensors: dict[str, Array], has_settings: bool) -> None:
-    """Tensors that were not joined are handed out as values, so none may be a weight's codes."""
+    """Raises if a tensor that was not joined looks like quantised codes, which a user would mistake for values."""
     parts = [name.rpartition(".") for name in tensors]
-    scaled = {layer for layer, _, last in parts if layer and "scale" in last and last not in _BESIDE_A_WEIGHT}
+    scaled = {layer for layer, _, last in parts if layer and "scale" in last and last not in _NON_WEIGHT_TENSORS}
     for (name, x), (layer, _, last) in zip(tensors.items(), parts, strict=True):
         is_integer, is_fp8 = x.dtype.kind in "iu" and x.itemsize <= 4, short_name(x.dtype).startswith("f8")
-        if name.endswith(_OF_QUANTISED_LAYERS) or (name.endswith("_blocks") and x.dtype == np.uint8):
+        if name.endswith(_QUANTISED_LAYER_SUFFIXES) or (name.endswith("_blocks") and x.dtype == np.uint8):
             raise FuelValueError(f"{name} belongs to a quantised layer, which no quantization_config describes")
         if (is_integer or is_fp8) and x.ndim in (2, 3) and layer in scaled:
             raise FuelValueError(f"{name} holds codes with scales, which no quantization_config describes")
@@ -90,12 +104,15 @@ def _refuse_codes(tensors: dict[str, Array], has_settings: bool) -> None:
 
 
 def joined(tensors: dict[str, Array], settings: Any) -> Makers:
-    """`settings` is None for a lone file. Then only bitsandbytes' layers can be known, and the rest stay as stored."""
+    """Returns a function that makes each entry of the checkpoint, with each quantised layer joined into one.
+
+    `settings` is None for a single file. Only bitsandbytes' layers can then be recognised, and the rest stay as stored.
+    """
     makers: Makers = {}
     for ending, join in _joiners({} if settings is None else settings).items():
         for layer in [Layer(tensors, name.removesuffix(ending)) for name in tensors if name.endswith(ending)]:
             makers[f"{layer.prefix}.weight"] = join(layer)
-            for suffix in _OF_ACTIVATIONS:
+            for suffix in _ACTIVATION_SUFFIXES:
                 layer.take_optional(suffix)
     _refuse_strays(tensors, {name.removesuffix(".weight") for name in makers})
     if settings is not None:

@@ -11,7 +11,7 @@ Settings = dict[str, Any]
 _TYPE_NAMES = {bool: "true or false", int: "an integer", str: "a string", list: "a list", dict: "an object"}
 
 COMMON = {"quant_method", "modules_to_not_convert", "modules_to_convert", "ignored_layers", "dequantize"}
-"""Any method may have these. The tensors themselves show which layers are quantised."""
+"""Settings that any method may have. They can be ignored, since the tensors show which layers are quantised."""
 
 
 def typed(name: str, value: Any, kind: type) -> Any:
@@ -21,18 +21,18 @@ def typed(name: str, value: Any, kind: type) -> Any:
 
 
 def get(settings: Settings, name: str, kind: type, default: Any = None) -> Any:
-    """A setting that is null counts as absent."""
+    """Returns a setting after checking its type, or `default` if the setting is absent or null."""
     return default if settings.get(name) is None else typed(name, settings[name], kind)
 
 
 def check_choice(settings: Settings, name: str, choices: Collection[str]) -> str | None:
-    """A setting that is absent, or is one of `choices` in any letter case."""
+    """Returns a setting in lower case, after checking that it is one of `choices`, or None if it is absent."""
     value = get(settings, name, str)
     return None if value is None else scalars.one_of(name, value.lower(), choices)
 
 
 def refuse_unknown(settings: Settings, known: Collection[str]) -> None:
-    """An unknown setting may change what the tensors mean, unless it is switched off or empty."""
+    """Raises for an unknown setting that is not off or empty, since it may change what the tensors mean."""
     for name, value in settings.items():
         if name not in known and value is not False and value not in (None, "", [], {}):
             raise FuelValueError(f"the setting {name} is {value!r}, which is not supported")

@@ -19,4 +19,4 @@ __all__ = [
     "default_table",
 ]
 
-_publish(__name__, [*__all__, "_call", "_cost", "_listed"])  # A table's pickle names those three too.
+_publish(__name__, [*__all__, "_call", "_cost", "_listed"])  # A pickled table refers to the three private ones.

@@ -15,7 +15,8 @@ from fuelcpu.dispatch._kernels.entry import keys
 from fuelcpu.dispatch._table import KernelTable, key_dtypes
 
 
-def _by_name(kernel: Kernel, key: Key, inputs: Sequence[Storage], output: Storage) -> dict[str, Any]:
+def _storages_by_name(kernel: Kernel, key: Key, inputs: Sequence[Storage], output: Storage) -> dict[str, Any]:
+    """Maps the kernel's buffer names to the storages of a dispatch call."""
     *names, output_name = kernel.buffers.split()
     storages: dict[str, Any] = {output_name: output.bytes}
     if names and names[0].startswith("*"):
@@ -39,7 +40,7 @@ def _call(
 ) -> None:
     if len(outputs) > (most := 1 + len(kernel.further_outputs)):
         raise FuelValueError(f"got {len(outputs)} outputs, expected {'at most ' * (most > 1)}{most}")
-    storages = _by_name(kernel, key, inputs, outputs[0])
+    storages = _storages_by_name(kernel, key, inputs, outputs[0])
     further = keys(" ".join(kernel.further), key[:1])[0]
     for name, dtype, output in zip(kernel.further_outputs, further, outputs[1:], strict=False):
         if output.dtype != dtype:
@@ -71,7 +72,7 @@ def _cost(kernel: Kernel, shapes: Sequence[tuple[int, ...]], dtypes: Sequence[st
 
 
 def default_table() -> KernelTable:
-    """A new table with all of fuelcpu's kernels. What is registered in it affects no other table."""
+    """Returns a new table with all of fuelcpu's kernels. Registering in it affects no other table."""
     table = KernelTable()
     for kernel in KERNELS:
         for key in kernel.keys:

@@ -21,7 +21,7 @@ def dtype_tag(dtype: Any) -> str:
 
 @dataclass(frozen=True)
 class Storage:
-    """Bytes with a dtype tag. `dtype` becomes a short name such as "f32"."""
+    """An operand of a dispatch call: bytes and their dtype. `dtype` is converted to a short name such as "f32"."""
 
     bytes: CpuStorageBytes
     dtype: str
@@ -35,14 +35,14 @@ class Storage:
 
 @dataclass(frozen=True)
 class Capabilities:
-    """With `strided_input`, an entry reads its inputs by their layouts' strides."""
+    """What an entry supports. With `strided_input`, it reads its inputs by their layouts' strides."""
 
     strided_input: bool = False
 
 
 @dataclass(frozen=True)
 class Precision:
-    """What an entry promises of its results. A bound of None is no promise."""
+    """The reproducibility and the error bounds that an entry promises. A bound of None promises nothing."""
 
     bit_stable_on_same_hardware: bool = True
     max_ulp: float | None = None
@@ -91,7 +91,7 @@ class Entry:
     _function: KernelFunction = field(repr=False)
     _cost: CostFunction | None = field(repr=False)
     _address: int = field(default=0, repr=False)
-    """Of a C function that a compiled plan can call without Python."""
+    """The address of a C function that a compiled plan can call without Python, or 0 if there is none."""
 
     def __call__(
         self, inputs: Sequence[Storage], outputs: Sequence[Storage], layouts: Sequence[Layout], params: Params = None
@@ -103,7 +103,7 @@ class Entry:
             self._function(inputs, outputs, layouts, params)
 
     def cost(self, layouts: Sequence[Layout], params: Params = None) -> Cost:
-        """The work of a call with these layouts and parameters."""
+        """Estimates the work of a call with these layouts and parameters."""
         with blaming(self.op):
             shapes = [as_layout(f"layouts[{at}]", layout).shape for at, layout in enumerate(layouts)]
             return self._cost(shapes, self.dtypes, params) if self._cost else Cost()

@@ -32,7 +32,10 @@ _BUILT_IN = {kernel.op: kernel for kernel in KERNELS if kernel.keys}
 
 
 class NoBackendForOp(FuelError, LookupError):
-    """The table has no such key. It holds the `op` and `dtypes` asked for, and the `backends` and `keys` that exist."""
+    """Raised when a table has no entry for a key.
+
+    `op` and `dtypes` are what was asked for, and `backends` and `keys` are what the table has.
+    """
 
     def __init__(self, op: str, dtypes: Sequence[str], backends: Sequence[str], keys: Sequence[TableKey]) -> None:
         self.op, self.dtypes, self.backends, self.keys = op, tuple(dtypes), tuple(backends), tuple(keys)
@@ -44,8 +47,8 @@ class NoBackendForOp(FuelError, LookupError):
         return NoBackendForOp, (self.op, self.dtypes, self.backends, self.keys)
 
 
-def _through_c(cfunc: Any) -> KernelFunction:
-    """Calls `int32 kernel(void **data, int64 *bytes, float64 *params)`, as a numba cfunc is."""
+def _wrap_cfunc(cfunc: Any) -> KernelFunction:
+    """Wraps a numba cfunc, or the like, of signature `int32 kernel(void **data, int64 *bytes, float64 *params)`."""
     function = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 3)(cfunc.address)
 
     def call(inputs: Sequence[Storage], outputs: Sequence[Storage], layouts: Sequence[Layout], params: Params) -> None:
@@ -67,7 +70,7 @@ def _key(op: str, dtypes: Sequence[Any], backend: str) -> TableKey:
 
 
 def key_dtypes(op: str, inputs: Sequence[Storage], outputs: Sequence[Storage]) -> tuple[str, ...]:
-    """The dtypes of the key that these operands select. Our own kernels' further outputs are no part of it."""
+    """Returns the dtypes of the key that these operands select. For a built-in op, only the first output counts."""
     tags = [storage.dtype for storage in inputs]
     buffers = _BUILT_IN[op].buffers.split() if op in _BUILT_IN else [""]
     if buffers[0].startswith("*") and len(set(tags)) == 1:
@@ -81,7 +84,7 @@ def _fixed(cost: Cost, *_: Any) -> Cost:
     return cost
 
 
-def _fills(storage: Storage, layout: Layout) -> bool:
+def _spans_storage(storage: Storage, layout: Layout) -> bool:
     return layout.offset == 0 and len(storage.bytes) == layout.size * ITEM_BYTES[storage.dtype]
 
 
@@ -103,12 +106,15 @@ class KernelTable:
         source: str = "user",
         backend: str = "cpu",
     ) -> Entry:
-        """Adds a Python callable or a numba cfunc. `cost` is a `Cost`, or makes one from shapes, dtypes and params."""
+        """Adds a Python callable or a numba cfunc under a key, and returns its entry.
+
+        `cost` is a `Cost`, or a function that returns one from `(shapes, dtypes, params)`.
+        """
         with blaming(op):
             if not callable(fn):
                 raise FuelTypeError(f"fn is a {type(fn).__name__}, expected a callable")
             key = _key(op, [dtype_tag(dtype) for dtype in scalars.sequence("dtypes", dtypes)], backend)
-        function = _through_c(fn) if hasattr(fn, "address") else fn
+        function = _wrap_cfunc(fn) if hasattr(fn, "address") else fn
         estimate = partial(_fixed, cost) if isinstance(cost, Cost) else cost
         entry = Entry(
             *key,
@@ -139,29 +145,29 @@ class KernelTable:
                 raise FuelValueError(f"{op}: no entry has a cost, expected at least one")
 
     def keys(self) -> Iterator[TableKey]:
-        """Each `(op, dtypes, backend)`."""
+        """Iterates over the registered `(op, dtypes, backend)` keys."""
         return iter(list(self._entries))
 
     def lookup_alternatives(self, op: str, dtypes: Sequence[Any], backend: str = "cpu") -> list[Entry]:
-        """All of a key's entries, and none for an unknown key."""
+        """Returns all of a key's entries in registration order, or an empty list for an unknown key."""
         return [entry for _, entry in self._entries.get(_key(op, dtypes, backend), ())]
 
     def lookup(self, op: str, dtypes: Sequence[Any], backend: str = "cpu") -> Entry:
-        """A key's first entry. Raises `NoBackendForOp` if it has none."""
+        """Returns a key's first entry. Raises `NoBackendForOp` if the key is unknown."""
         for entry in self.lookup_alternatives(op, dtypes, backend):
             return entry
         backends = sorted({present for _, _, present in self._entries})
         raise NoBackendForOp(op, _key(op, dtypes, backend)[1], backends, list(self._entries))
 
     def precision(self, op: str, dtypes: Sequence[Any], backend: str = "cpu") -> Precision:
-        """The first entry's precision. An unknown key's promises nothing, and its notes say "unaudited"."""
+        """Returns the precision of a key's first entry. An unknown key gets no promises and the note "unaudited"."""
         entries = self.lookup_alternatives(op, dtypes, backend)
         return entries[0].precision if entries else Precision(False, notes="unaudited")
 
     def cost(
         self, op: str, dtypes: Sequence[Any], layouts: Sequence[Layout], params: Params = None, backend: str = "cpu"
     ) -> Cost:
-        """The first entry's cost, and zeros for an unknown key."""
+        """Returns the cost of a key's first entry, or a `Cost` of zeros for an unknown key."""
         entries = self.lookup_alternatives(op, dtypes, backend)
         return entries[0].cost(layouts, params) if entries else Cost()
 
@@ -174,7 +180,7 @@ class KernelTable:
         params: Params = None,
         backend: str = "cpu",
     ) -> None:
-        """Looks the operands' key up and calls it, first copying any input that the entry cannot read in place."""
+        """Calls the first entry for the operands' dtypes. Any input that it cannot read in place is copied first."""
         with blaming(op):
             check_operands(inputs, outputs, layouts)
             entry = self.lookup(op, key_dtypes(op, inputs, outputs), backend)
@@ -182,7 +188,7 @@ class KernelTable:
                 raise FuelValueError(f"the output has {layout}, expected a contiguous one at offset 0")
             inputs, layouts = list(inputs), list(layouts)
             for at, (storage, layout) in enumerate(zip(inputs, layouts, strict=False)):
-                if not (_fills(storage, layout) and (layout.is_contiguous or entry.capabilities.strided_input)):
+                if not (_spans_storage(storage, layout) and (layout.is_contiguous or entry.capabilities.strided_input)):
                     contiguize = vars(fuelcpu.byte_kernels)["contiguize_cpu"]
                     dense = contiguize(storage.bytes, layout, ITEM_BYTES[storage.dtype])
                     inputs[at], layouts[at] = Storage(dense, storage.dtype), Layout(layout.shape)

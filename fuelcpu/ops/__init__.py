@@ -1,4 +1,8 @@
-"""Kernels on arrays: NumPy's, ml_dtypes', and any CPU tensor that speaks DLPack. See docs/ops.md."""
+"""Kernels on arrays: NumPy arrays, including ml_dtypes' types, and any CPU tensor that supports DLPack.
+
+Most ops return a new array, or write into `out` and return that. The "working type" of a float type is the one that its
+arithmetic is done in: f64 for f64, and otherwise f32. The "narrow" types are bf16, f16 and fp8. See docs/ops.md.
+"""
 
 import sys as _sys
 import typing as _typing

@@ -22,7 +22,7 @@ _Window = tuple[int | None, int | None]
 
 
 def _shared_fields(q: Spec, k: Spec, v: Spec, slopes: Spec | None, scale: Any, softcap: Any, *windows: Any) -> Fields:
-    """The heads are q's axis 1 in every layout."""
+    """Checks and builds the parameters that dense and paged attention share. Axis 1 of q is always the heads."""
     v.expect_like(k._replace(shape=k.shape[:3] + (v.shape[3:4] or k.shape[3:])))
     if slopes:
         slopes.expect_dtype_of(q)
@@ -63,7 +63,7 @@ def _sink_fields(q: Spec, sinks: Spec | None) -> Fields:
 
 
 def _compact(mask: Any) -> tuple[Any, Shape | None]:
-    """The mask without the axes along which it repeats, which a dense copy would make quadratic, and its shape."""
+    """Shrinks a mask's broadcast axes to size 1, so that no copy expands them. Also returns the original shape."""
     if mask is None:
         return None, None
     mask = intake("mask", mask)
@@ -131,15 +131,20 @@ def attention(
     precision: str | None = None,
     out: Out = None,
 ) -> Any:
-    """softmax(scale * q @ k.T) @ v, for q `[b, hq, sq, d]` k `[b, hkv, sk, d]` and v `[b, hkv, sk, dv]`.
+    """Scaled dot-product attention: softmax(scale * q @ k.T) @ v.
 
-    hkv divides hq. Only the first `k_len` keys exist: one number, or one for each example of a padded batch.
-    Query i is at position p = i + k_len - sq, or p = i with `align="top_left"`.
-    It sees key j if j <= p when `causal`, if p - window[0] <= j <= p + window[1], and if a bool `mask` is true.
-    A score is limited to +-`softcap` by tanh, and then gains alibi_slopes[head] * (j - p) and a float `mask`.
-    A row that sees no key is zeros. `scale` defaults to 1/sqrt(d). With f32 q, k and v may be any one narrower float.
-    `sinks` gives each head one more score, which has no value. `return_lse` adds each row's log-sum-exp, with the
-    sink, in the working type. `precision`, "bf16" or "int16", rounds both products' factors where that is faster.
+    q is `[b, hq, sq, d]`, k is `[b, hkv, sk, d]` and v is `[b, hkv, sk, dv]`, where hkv divides hq. `scale` defaults to
+    1/sqrt(d). If q is f32, k and v may share a narrower float type.
+
+    Only the first `k_len` keys are used. `k_len` is one number, or one for each example of a padded batch. Query i is
+    at position p = i + k_len - sq, or at p = i with `align="top_left"`. It sees key j only if all of these hold: j <= p
+    if `causal`, p - window[0] <= j <= p + window[1], and a bool `mask` is true. A query that sees no key gives zeros.
+
+    Each score is limited to +-`softcap` by tanh. Then alibi_slopes[head] * (j - p) and a float `mask` are added to it.
+    `sinks` gives each head one more score, which takes part in the softmax but has no value vector.
+
+    With `return_lse`, returns `(result, lse)`, where lse is each row's log-sum-exp, including the sink, in the working
+    type. `precision`, "bf16" or "int16", rounds the inputs of both matrix products to that type where that is faster.
     """
     mask, mask_shape = _compact(mask)
     one, several = (None, k_len) if k_len is not None and is_several(k_len) else (k_len, None)
@@ -178,7 +183,7 @@ def attention_backward(
     alibi_slopes: Operand | None = None,
     mask: Mask | None = None,
 ) -> tuple[Array, ...]:
-    """The gradients `(dq, dk, dv)` of `attention`, from that of its result. It needs no saved statistics."""
+    """Returns `(dq, dk, dv)`, given `grad`, the gradient of `attention`'s result. No saved statistics are needed."""
     mask, mask_shape = _compact(mask)
     options = (scale, causal, align, window, softcap, mask_shape)
     return run_for_all(_attention_backward, options, q, k, v, alibi_slopes, mask, grad)
@@ -230,10 +235,13 @@ def paged_attention(
     sinks: Operand | None = None,
     out: Out = None,
 ) -> Array:
-    """Causal attention of q `[b, hq, sq, d]` over caches `[blocks, block_size, hkv, d]`, which are read in place.
+    """Causal attention over a paged KV cache, which is read in place.
 
-    Key j of sequence s is in block block_table[s, j // block_size]. `context_lens` counts the new tokens too, and
-    `window` counts past keys. With `query_lens`, q is `[tokens, hq, d]`: the sequences' new tokens, end to end.
+    q is `[b, hq, sq, d]`, and the caches are `[blocks, block_size, hkv, d]`. Key j of sequence s is in block
+    block_table[s, j // block_size]. `context_lens` is each sequence's length, including its new tokens, and `window` is
+    how many past keys a query sees.
+
+    With `query_lens`, q is `[tokens, hq, d]`: the new tokens of all the sequences, concatenated.
     """
     operands = (q, k_cache, v_cache, alibi_slopes, block_table, sinks, context_lens, query_lens)
     return run(_paged_attention, (scale, softcap, window), out, *operands)

@@ -63,9 +63,10 @@ def embedding_bag(
     *,
     out: Out = None,
 ) -> Array:
-    """The "sum", "mean" or "max" of each bag of the table's rows, as in PyTorch. An empty bag gives zeros.
+    """Looks up bags of the table's rows and reduces each by "sum", "mean" or "max", as PyTorch does.
 
-    `indices` is `[bags, size]`, or flat, with `offsets` saying where each bag starts. `padding_index` is left out.
+    `indices` is `[bags, size]`, or is flat, with `offsets` giving the start of each bag. Indices equal to
+    `padding_index` are skipped. An empty bag gives zeros.
     """
     rows = None
     if isinstance(table, PackedWeight | QuantizedWeight):
@@ -88,7 +89,7 @@ def embedding_bag_backward(
     *,
     out: Out = None,
 ) -> Array:
-    """The gradient of `embedding_bag` for its table. A maximum's goes to the bag's first row that has it."""
+    """The gradient of `embedding_bag` for its table. In "max" mode, it goes to the bag's first row with the maximum."""
     table, options = intake("table", table), (mode, include_last_offset, padding_index, None)
     of_rows = run(_bags, options, None, table, indices, offsets, per_sample_weights, grad)
     if of_rows.dtype == table.dtype:

@@ -31,7 +31,7 @@ def _plan(*given: Any) -> Call:
     return Call(routines.BITWISE, fields | ranked(shape), shape, inputs[0].dtype)
 
 
-_OF_ONE, _OF_TWO = Planner("x")(_plan), Planner("a b")(_plan)
+_UNARY, _BINARY = Planner("x")(_plan), Planner("a b")(_plan)
 
 
 def _number_like(name: str, number: int, other: Array) -> Array:
@@ -39,45 +39,45 @@ def _number_like(name: str, number: int, other: Array) -> Array:
     return integer_like(name, number, other.dtype)  # type: ignore[no-any-return]
 
 
-def _of_two(op: str, a: Any, b: Any, out: Any) -> Array:
+def _run_binary(op: str, a: Any, b: Any, out: Any) -> Array:
     if type(b) is int:
         b = _number_like("b", b, a := intake("a", a))
     elif type(a) is int:
         a = _number_like("a", a, b := intake("b", b))
-    return run(_OF_TWO, (op,), out, a, b)
+    return run(_BINARY, (op,), out, a, b)
 
 
 @_op(_sample())
 def bitwise_and(a: Operand, b: Operand, *, out: Out = None) -> Array:
     """a & b for integers, with broadcasting."""
-    return _of_two("and", a, b, out)
+    return _run_binary("and", a, b, out)
 
 
 @_op(_sample())
 def bitwise_or(a: Operand, b: Operand, *, out: Out = None) -> Array:
     """a | b for integers, with broadcasting."""
-    return _of_two("or", a, b, out)
+    return _run_binary("or", a, b, out)
 
 
 @_op(_sample())
 def bitwise_xor(a: Operand, b: Operand, *, out: Out = None) -> Array:
     """a ^ b for integers, with broadcasting."""
-    return _of_two("xor", a, b, out)
+    return _run_binary("xor", a, b, out)
 
 
 @_op(_sample("*n"))
 def bitwise_not(x: Operand, *, out: Out = None) -> Array:
     """~x for integers."""
-    return run(_OF_ONE, ("not",), out, x)
+    return run(_UNARY, ("not",), out, x)
 
 
 @_op(_sample())
 def bitwise_left_shift(a: Operand, b: Operand, *, out: Out = None) -> Array:
     """a << b, with broadcasting. A count that is negative, or at least the number of bits, gives 0."""
-    return _of_two("shift_left", a, b, out)
+    return _run_binary("shift_left", a, b, out)
 
 
 @_op(_sample())
 def bitwise_right_shift(a: Operand, b: Operand, *, out: Out = None) -> Array:
-    """a >> b, which keeps the sign. A count that is negative, or at least the number of bits, gives 0 or -1."""
-    return _of_two("shift_right", a, b, out)
+    """a >> b, keeping the sign. A count that is negative, or at least the number of bits, gives 0 or -1."""
+    return _run_binary("shift_right", a, b, out)

@@ -47,7 +47,7 @@ def batch_norm(
     *,
     out: Out = None,
 ) -> Array:
-    """(x - mean) / sqrt(var + eps) * weight + bias, for x `[n, c, ...]` and a value of the others for each channel."""
+    """(x - mean) / sqrt(var + eps) * weight + bias, for x `[n, c, ...]`. The other operands are `[c]`."""
     return run(_batch_norm, (eps,), out, x, mean, var, weight, bias)
 
 
@@ -67,7 +67,10 @@ def group_norm(
     *,
     out: Out = None,
 ) -> Array:
-    """Normalises each example's `groups` runs of channels. The weight and the bias have a value for each channel."""
+    """Normalises x `[n, c, ...]` within each example and each of `groups` groups of consecutive channels.
+
+    `weight` and `bias` are `[c]`.
+    """
     return run(_group_norm, (groups, eps), out, x, weight, bias)
 
 
@@ -81,7 +84,10 @@ def _training(x: Spec, weight: Spec | None, bias: Spec | None, eps: Any) -> Call
 def batch_norm_training(
     x: Operand, weight: Operand | None = None, bias: Operand | None = None, eps: float = 1e-5
 ) -> tuple[Array, ...]:
-    """`(y, mean, var)`: `batch_norm` by the batch's own mean and population variance, which are in the working type."""
+    """Applies `batch_norm` with the batch's own statistics, and returns `(y, mean, var)`.
+
+    `var` is the population variance. It and `mean` are in the working type.
+    """
     return run_for_all(_training, (eps,), x, weight, bias)
 
 
@@ -96,7 +102,7 @@ def _backward(x: Spec, grad: Spec, mean: Spec, var: Spec, weight: Spec | None, e
 def batch_norm_backward(
     x: Operand, grad: Operand, mean: Operand, var: Operand, weight: Operand | None = None, eps: float = 1e-5
 ) -> tuple[Array, ...]:
-    """The gradients of `batch_norm_training` for x, and in the working type for the weight and the bias."""
+    """Returns the gradients `(dx, dweight, dbias)` of `batch_norm_training`, the last two in the working type."""
     return run_for_all(_backward, (eps,), x, grad, mean, var, weight)
 
 

@@ -1,4 +1,4 @@
-"""Picking the best elements, a token, or a token's experts."""
+"""Ops that choose: top-k, sampling a token, and routing a token to experts."""
 
 from __future__ import annotations
 
@@ -33,7 +33,9 @@ def _top_k(x: Spec, k: Any, nan: Any) -> Call:
 
 @_op(Sample(_VOCABULARY, axes="mn", k=lambda new, n: min(n.n, 50)), axes="*n", exact=True)
 def top_k(x: Operand, k: int, nan: str = "skip") -> tuple[Array, ...]:
-    """`(values, uint32 indices)` of the k greatest along the last axis, best first. The lowest index wins a tie.
+    """Returns `(values, uint32 indices)` of the k largest elements along the last axis, largest first.
+
+    The lowest index wins a tie.
 
     x holds floats or int64. NaN ranks below every number, or above with `nan="propagate"`.
     """
@@ -69,10 +71,11 @@ def sample(
     *,
     out: Out = None,
 ) -> Array:
-    """A uint32 token for each row of logits. The four filters act in this order, as in transformers.
+    """Samples a uint32 token from each row of logits.
 
-    `uniform` has an f32 or f64 in [0, 1) for each row, and picks the first index whose running probability exceeds it.
-    A temperature of 0 is `argmax`.
+    `temperature`, `top_k`, `top_p` and `min_p` are applied in that order, as in transformers. A temperature of 0 gives
+    `argmax`. `uniform` supplies the randomness, as an f32 or f64 in [0, 1) for each row: the token is the first index
+    whose cumulative probability exceeds that number.
     """
     return run(_sample, (temperature, top_k, top_p, min_p), out, logits, uniform)
 
@@ -108,10 +111,10 @@ def route(
     normalise: bool = True,
     scale: float = 1.0,
 ) -> tuple[Array, ...]:
-    """`(uint32 ids, f32 weights)` of each token's best k experts, from logits `[..., experts]`.
+    """Picks each token's best k experts from logits `[..., experts]`. Returns `(uint32 ids, f32 weights)`.
 
-    p is the "softmax" or the "sigmoid" of the logits, and the experts are ranked by p + bias. With `groups`, only the
-    `keep` groups whose best two score most are eligible. The weights are p, over their sum if `normalise`,
-    times `scale`.
+    The scores p are the "softmax" or the "sigmoid" of the logits, and experts are ranked by p + bias. With `groups`,
+    the experts are split into that many groups, and only the `keep` groups whose two best experts score highest are
+    eligible. The weights are the chosen experts' p, divided by their sum if `normalise`, times `scale`.
     """
     return run_for_all(_route, (k, score, groups, keep, normalise, scale), logits, bias)

@@ -25,7 +25,7 @@ _IMAGES = "b:batch=4 c:channels=64 yx:side=28"
 _SAME = f"{_IMAGES} o=c uv=3"
 
 
-def _images(first: Spec, second: Spec) -> Fields:
+def _image_fields(first: Spec, second: Spec) -> Fields:
     first.expect_rank(4)
     second.expect_rank(4)
     second.expect_dtype_of(first)
@@ -40,7 +40,7 @@ def _conv(x: Spec, bias: Spec | None, fields: Fields, winograd: Any) -> Call:
     return Call(routines.CONV, fields | {"winograd": scalars.flag("winograd", winograd)}, shape, x.dtype)
 
 
-def _unpacked(weight: Any) -> Any:
+def _plain_filters(weight: Any) -> Any:
     if not isinstance(weight, PackedWeight):
         return weight
     if len(weight.shape) != 4:
@@ -50,7 +50,7 @@ def _unpacked(weight: Any) -> Any:
 
 def _conv2d_fields(x: Spec, weight: Spec, *options: Any) -> Fields:
     *sliding, groups, activation, layout = options
-    fields, orders, slide = _images(x, weight), parse_layout(layout), window(*sliding)
+    fields, orders, slide = _image_fields(x, weight), parse_layout(layout), window(*sliding)
     x_shape, w_shape = in_default_order(x.shape, orders.x_order), in_default_order(weight.shape, orders.w_order)
     out_shape = (x_shape[0], w_shape[0], *slide.outputs(x_shape[2:], w_shape[2:]))
     fields |= conv_fields((x_shape, w_shape, out_shape), slide, groups, layout)
@@ -85,16 +85,17 @@ def conv2d(
     winograd: bool = True,
     out: Out = None,
 ) -> Array:
-    """Convolves x `[n, c_in, h, w]` with `weight` `[c_out, c_in / groups, kh, kw]`, packed or not, with no flip.
+    """Convolves x `[n, c_in, h, w]` with `weight` `[c_out, c_in / groups, kh, kw]`, which may be packed.
 
-    `stride`, `padding` and `dilation` are one integer or (height, width). `layout` orders the axes of x, the weight
-    and the result, as "b01f_01io_b01f" does for NHWC. `winograd=False` keeps 3x3 kernels to the plain sum.
+    The kernel is not flipped, as in PyTorch. `stride`, `padding` and `dilation` are each one integer or (height,
+    width). `layout` gives the axis order of x, the weight and the result, such as "b01f_01io_b01f" for NHWC.
+    `winograd=False` makes 3x3 kernels use the direct sum, never Winograd's method.
     """
     usual = layout is None or (isinstance(layout, str) and "_oi01_" in layout)
     panels, transformed, *_ = *(weight._parts[1:] if usual and isinstance(weight, PackedWeight) else ()), None, None
     found = (weight._coding.no_specials, weight._coding.rounding) if isinstance(weight, PackedWeight) else (False, 0)
     options = (stride, padding, dilation, groups, activation, layout, winograd, *found)
-    return run(_conv2d, options, out, x, _unpacked(weight), bias, transformed, panels)
+    return run(_conv2d, options, out, x, _plain_filters(weight), bias, transformed, panels)
 
 
 @Planner("x weight bias? -? panels?")
@@ -128,9 +129,9 @@ def conv1d(
     *,
     out: Out = None,
 ) -> Array:
-    """Convolves x `[n, c_in, length]` with `weight` `[c_out, c_in / groups, taps]`, packed or not, with no flip.
+    """Convolves x `[n, c_in, length]` with `weight` `[c_out, c_in / groups, taps]`, which may be packed.
 
-    `padding` is one integer, or (before, after).
+    The kernel is not flipped, as in PyTorch. `padding` is one integer, or (before, after).
     """
     filters: Any = weight
     panels = None
@@ -144,7 +145,7 @@ def conv1d(
 @Planner("x weight bias? -? -?")
 def _transposed(x: Spec, weight: Spec, bias: Spec | None, _: None, __: None, *options: Any) -> Call:
     *sliding, groups, output_padding, winograd, activation = options
-    fields, slide = _images(x, weight), window(*sliding)
+    fields, slide = _image_fields(x, weight), window(*sliding)
     size = slide.transposed_outputs(x.shape[2:], weight.shape[2:], output_padding)
     out_shape = (x.shape[0], weight.shape[1] * scalars.integer("groups", groups, 1), *size)
     fields |= conv_fields((x.shape, weight.shape, out_shape), slide, groups)
@@ -171,7 +172,7 @@ def conv_transpose2d(
     `output_padding` extends the bottom and right edges, by less than the stride or the dilation.
     """
     options = (stride, padding, dilation, groups, output_padding, winograd, activation)
-    return run(_transposed, options, out, x, _unpacked(weight), bias, None, None)
+    return run(_transposed, options, out, x, _plain_filters(weight), bias, None, None)
 
 
 @Planner("x weight bias? -? -?")
@@ -211,7 +212,7 @@ def _shape(name: str, value: Any) -> Shape:
 @Planner("grad weight -? -? -?")
 def _backward_input(grad: Spec, weight: Spec, _bias: None, _: None, __: None, input_shape: Any, *options: Any) -> Call:
     *sliding, groups, winograd = options
-    fields, slide, shape = _images(grad, weight), window(*sliding), _shape("input_shape", input_shape)
+    fields, slide, shape = _image_fields(grad, weight), window(*sliding), _shape("input_shape", input_shape)
     grad.expect_shape((shape[0], weight.shape[0], *slide.outputs(shape[2:], weight.shape[2:])))
     fields |= conv_fields((grad.shape, weight.shape, shape), slide, groups)
     return _conv(grad, None, fields | {"transposed": True}, winograd)
@@ -236,12 +237,12 @@ def conv2d_backward_input(
 ) -> Array:
     """The gradient of `conv2d` for its x."""
     options = (input_shape, stride, padding, dilation, groups, winograd)
-    return run(_backward_input, options, out, grad, _unpacked(weight), None, None, None)
+    return run(_backward_input, options, out, grad, _plain_filters(weight), None, None, None)
 
 
 @Planner("x grad")
 def _backward_weight(x: Spec, grad: Spec, weight_shape: Any, groups: Any, *sliding: Any) -> Call:
-    fields, slide, shape = _images(x, grad), window(*sliding), _shape("weight_shape", weight_shape)
+    fields, slide, shape = _image_fields(x, grad), window(*sliding), _shape("weight_shape", weight_shape)
     grad.expect_shape((x.shape[0], shape[0], *slide.outputs(x.shape[2:], shape[2:])))
     return Call(
         routines.CONV_WEIGHT_GRADIENT, fields | conv_fields((x.shape, shape, grad.shape), slide, groups), shape, x.dtype
@@ -288,16 +289,17 @@ def max_pool2d(
     channels_last: bool = False,
     out: Out = None,
 ) -> Array:
-    """The largest number in each window of x `[n, c, h, w]`, or -inf. The stride defaults to the kernel.
+    """The maximum of each window of x `[n, c, h, w]`. The stride defaults to the kernel's size.
 
-    NaN is skipped, unless `nan="propagate"`. With `channels_last`, x and the result are `[n, h, w, c]`.
+    NaN is skipped, unless `nan="propagate"`, and a window with no number gives -inf. With `channels_last`, x and the
+    result are `[n, h, w, c]`.
     """
     return run(_max_pool, (nan, channels_last, kernel, stride, padding), out, x)
 
 
 @Planner("x grad")
 def _max_pool_backward(x: Spec, grad: Spec, *options: Any) -> Call:
-    fields: Fields = {"propagate_nan": False, **_images(x, grad), **pool_fields(x.shape, *options)}
+    fields: Fields = {"propagate_nan": False, **_image_fields(x, grad), **pool_fields(x.shape, *options)}
     grad.expect_shape(x.shape[:2] + fields["pooled"])
     return Call(routines.MAX_POOL_BACKWARD, fields, x.shape, x.dtype)
 
@@ -306,5 +308,5 @@ def _max_pool_backward(x: Spec, grad: Spec, *options: Any) -> Call:
 def max_pool2d_backward(
     x: Operand, grad: Operand, kernel: Pair, stride: Pair | None = None, padding: Pair = 0, *, out: Out = None
 ) -> Array:
-    """The gradient of `max_pool2d`. A window's goes to its first maximum, in row-major order."""
+    """The gradient of `max_pool2d`. Each window's gradient goes to its first maximum, in row-major order."""
     return run(_max_pool_backward, (kernel, stride, padding), out, x, grad)

@@ -1,4 +1,7 @@
-"""Elementwise ops and casts. A formula has its rough cycles for a vector, and its largest error in ULP."""
+"""Elementwise ops and casts.
+
+The first two arguments of `@formula` are the op's rough cost in cycles per vector, and its largest error in ULP.
+"""
 # mypy: disable-error-code="empty-body"
 
 from __future__ import annotations
@@ -43,7 +46,7 @@ def div(a: Operand, b: Operand, *, out: Out = None) -> Array:
 
 
 _SMALL_EXPONENTS = {-4, -3, 5, *(halves / 2 for halves in range(-5, 9) if halves)}
-"""Those that products and a square root give within pow's error."""
+"""The exponents for which multiplications and a square root stay within `pow`'s error bound."""
 
 
 def _halves_if_small(exponent: Any) -> int:
@@ -64,7 +67,7 @@ def pow(a: Operand, b: Operand, *, out: Out = None) -> Array:
 
 @formula(8, 0.5, roundoffs=2, integers=True, refuses="iu")
 def rem(a: Operand, b: Operand, *, out: Out = None) -> Array:
-    """a - floor(a / b) * b, evaluated exactly, so with the sign of b. It broadcasts."""
+    """The remainder a - floor(a / b) * b, with broadcasting. It is evaluated exactly, and has the sign of b."""
 
 
 @formula(14, 2, integers=True, roundoffs=4, refuses="iu")
@@ -161,7 +164,7 @@ def exp2(x: Operand, *, out: Out = None) -> Array:
 
 @formula(7, 4, flops=10)
 def expm1(x: Operand, *, out: Out = None) -> Array:
-    """exp(x) - 1, which keeps its digits near 0."""
+    """exp(x) - 1, accurate also for x near 0."""
 
 
 @formula(3, 2, flops=4)
@@ -186,12 +189,12 @@ def log10(x: Operand, *, out: Out = None) -> Array:
 
 @formula(7, 3, flops=10)
 def sin(x: Operand, *, out: Out = None) -> Array:
-    """The sine of radians, of any size."""
+    """The sine of x, in radians of any magnitude."""
 
 
 @formula(7, 3, flops=10)
 def cos(x: Operand, *, out: Out = None) -> Array:
-    """The cosine of radians, of any size."""
+    """The cosine of x, in radians of any magnitude."""
 
 
 @formula(12, 3, flops=10)
@@ -221,12 +224,12 @@ def relu(x: Operand, *, out: Out = None) -> Array:
 
 @formula(3, 0, in_place=False)
 def step(x: Operand, *, out: Out = None) -> Array:
-    """1 where x > 0, else 0, also for NaN."""
+    """1 where x > 0, else 0. NaN gives 0."""
 
 
 @formula(3, 0)
 def sign(x: Operand, *, out: Out = None) -> Array:
-    """1 where x > 0, -1 where x < 0, else 0, also for NaN."""
+    """1 where x > 0, -1 where x < 0, else 0. NaN gives 0."""
 
 
 @formula(3, 0)
@@ -271,7 +274,7 @@ def softplus(x: Operand, *, out: Out = None) -> Array:
 
 @formula(1, None, Sample(MATRIX, mul=2, add=3), flops=2)
 def affine(x: Operand, mul: float, add: float, *, out: Out = None) -> Array:
-    """mul * x + add."""
+    """mul * x + add, for scalars `mul` and `add`."""
     return unary("affine", x, out, mul, add)
 
 
@@ -301,13 +304,13 @@ def powi(x: Operand, n: int, *, out: Out = None) -> Array:
 
 @formula(5, None, Sample(MATRIX, n=3), flops=2, buffers="x upstream")
 def powi_backward(x: Operand, grad: Operand, n: int, *, out: Out = None) -> Array:
-    """n * x^(n - 1) * grad, and 0 for n = 0."""
+    """The gradient of `powi`: n * x^(n - 1) * grad, or 0 if n is 0."""
     return binary("powi_backward", x, grad, out, planner("x grad"), n)
 
 
 @formula(1, 0, buffers="y upstream")
 def relu_backward(y: Operand, grad: Operand, *, out: Out = None) -> Array:
-    """grad where y > 0, else 0."""
+    """The gradient of `relu`, from its output y: grad where y > 0, else 0."""
     return binary("relu_backward", y, grad, out, planner("y grad"))
 
 

@@ -23,8 +23,8 @@ _Element: TypeAlias = float | np.generic | Tensor
 _PAD_MODES = ("constant", "reflect", "replicate")
 
 
-def _element(name: str, value: Any, dtype: Dtype) -> Array:
-    """A scalar as a 0-d array. A float is rounded once, and any other type must hold the value exactly."""
+def _scalar_array(name: str, value: Any, dtype: Dtype) -> Array:
+    """Converts a scalar to a 0-d array. A float dtype rounds it once, and any other must hold it exactly."""
     if getattr(value, "dtype", None) is dtype and value.shape == ():
         return intake(name, value)
     if dtype.char in "fd" and type(value) in PYTHON_SCALARS and not 1e38 < abs(value) != np.inf:
@@ -57,13 +57,13 @@ _where, _masked_fill = Planner("cond a b")(_plan_select), Planner("mask value x"
 
 @_op(axes="*n:? *n *n", elementwise=True)
 def where(cond: Mask, a: Operand, b: Operand, *, out: Out = None) -> Array:
-    """a where the bool or uint8 `cond` is nonzero, else b, with broadcasting. Either may be a Python scalar."""
+    """Takes a where the bool or uint8 `cond` is nonzero, else b, with broadcasting. a or b may be a Python scalar."""
     if type(b) in PYTHON_SCALARS:
         a = intake("a", a)
-        b = _element("b", b, a.dtype)
+        b = _scalar_array("b", b, a.dtype)
     elif type(a) in PYTHON_SCALARS:
         b = intake("b", b)
-        a = _element("a", a, b.dtype)
+        a = _scalar_array("a", a, b.dtype)
     return run(_where, (False,), out, cond, a, b)
 
 
@@ -71,7 +71,7 @@ def where(cond: Mask, a: Operand, b: Operand, *, out: Out = None) -> Array:
 def masked_fill(x: Operand, mask: Mask, value: _Element, *, out: Out = None) -> Array:
     """x, with the scalar `value` where the bool or uint8 `mask` is nonzero. The mask broadcasts to x."""
     x = intake("x", x)
-    return run(_masked_fill, (True,), out, mask, _element("value", value, x.dtype), x)
+    return run(_masked_fill, (True,), out, mask, _scalar_array("value", value, x.dtype), x)
 
 
 def _mode_tag(mode: Any) -> int:
@@ -97,12 +97,12 @@ def _pad(x: Spec, value: Spec | None, padding: Any, mode: Any) -> Call:
     )
 )
 def pad(x: Operand, padding: Padding, mode: str = "constant", value: _Element = 0, *, out: Out = None) -> Array:
-    """Pads by one (before, after) for each axis, first axis first.
+    """Pads x. `padding` has one (before, after) pair for each axis, starting with the first axis.
 
     "constant" fills with `value`, "reflect" mirrors without repeating the edge, and "replicate" repeats the edge.
     """
     x = intake("x", x)
-    fill = _element("value", value, x.dtype) if mode == "constant" else None
+    fill = _scalar_array("value", value, x.dtype) if mode == "constant" else None
     return run(_pad, (padding, mode), out, x, fill)
 
 
@@ -146,5 +146,8 @@ def _arange(count: Any, dtype: Any, start: Any, step: Any) -> Call:
 
 @_op(Sample("n:count=1048576", count=lambda new, n: n.n, start=3, step=2), axes="", moves=False, exact=True)
 def arange(count: int, dtype: DtypeLike = "i64", start: float = 0, step: float = 1, *, out: Out = None) -> Array:
-    """`count` numbers, of which number i is start + i * step: exactly in i32 and i64, and from f64 in f32 and f64."""
+    """Returns `count` numbers, where element i is start + i * step.
+
+    i32 and i64 are exact. f32 and f64 are computed in f64.
+    """
     return run(_arange, (count, dtype, start, step), out)

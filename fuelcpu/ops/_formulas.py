@@ -1,4 +1,4 @@
-"""Makes an op of a formula in kernels/elementwise/formulas.h."""
+"""Turns a C formula in kernels/elementwise/formulas.h into an op, with the `@formula` decorator."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from fuelcpu.ops._tracing import tracers
 
 
 class Formula(NamedTuple):
-    """`formula_<name>`, which is what `op` computes under these `options`."""
+    """Describes the C function `formula_<name>`, which is what `op` computes when it is called with `options`."""
 
     name: str
     op: OpDef
@@ -41,12 +41,12 @@ class Formula(NamedTuple):
 
     @property
     def scalar_types(self) -> dict[str, type]:
-        """Up to two floats and an int, which the formula gets as `first`, `second` and `exponent`."""
+        """The op's scalar options: up to two floats and an int, which C gets as `first`, `second` and `exponent`."""
         kinds = {float: float, float | None: float, int: int}
         return {name: kinds[p.annotation] for name, p in self.op.parameters.items() if p.annotation in kinds}
 
     def fields(self, dtype: str, input_dtypes: list[str], *values: Any) -> Fields:
-        """An `fc_formula_call`."""
+        """Builds the C struct `fc_formula_call`."""
         given = [*zip(self.scalar_types.items(), values, strict=True)]
         reals = [scalars.real(name, value) for (name, kind), value in given if kind is float]
         exponent = sum(scalars.int32(name, value) for (name, kind), value in given if kind is int)
@@ -98,7 +98,7 @@ def binary(name: str, a: Any, b: Any, out: Any, plan: Planner = _A_B, *values: A
     return run(plan, (name, at, *values), out, *operands)
 
 
-def _body_of(name: str, declared: Callable[..., Any]) -> Any:
+def _default_body(name: str, declared: Callable[..., Any]) -> Any:
     def of_one(x: Any, *, out: Any = None) -> Array:
         return unary(name, x, out)
 
@@ -108,8 +108,8 @@ def _body_of(name: str, declared: Callable[..., Any]) -> Any:
     return functools.wraps(declared)(of_one if "x" in declared.__annotations__ else of_two)
 
 
-def _with_short_cut(name: str, public: Any) -> Any:
-    """On small arrays, the general wrapper and the body would take a quarter of the time."""
+def _with_fast_path(name: str, public: Any) -> Any:
+    """Adds a fast path that skips the general wrapper and the body, which take a quarter of a small call's time."""
     options = (name, None)
 
     def of_one(x: Any, *, out: Any = None) -> Any:
@@ -140,7 +140,7 @@ def formula(
     also: tuple[str, int, dict[str, Any]] | None = None,
     **fields: Any,
 ) -> Callable[[Function], Function]:
-    """Decorates an op. One that takes just `x`, or `a` and `b`, needs no body.
+    """Returns a decorator that defines an elementwise op. An op that takes only `x`, or `a` and `b`, needs no body.
 
     `fields` are those of `Formula` and `OpDef`. `also` is the name, cycles and options of a second formula.
     """
@@ -151,7 +151,7 @@ def formula(
         variants = [Sample(MATRIX), Sample(MATRIX, *also[2].values(), keys=also[0], **also[2])] if also else []
         op = family("elementwise", elementwise=True, exact=max_ulp == 0)(*(samples or variants), **fields)
         has_body = bool(declared.__code__.co_names)
-        public: Function = op(declared) if has_body else _with_short_cut(name, op(_body_of(name, declared)))
+        public: Function = op(declared) if has_body else _with_fast_path(name, op(_default_body(name, declared)))
         FORMULAS[name] = first = Formula(name, OPS[declared.__name__], cycles, max_ulp, **own)
         if also:
             FORMULAS[also[0]] = first._replace(name=also[0], cycles=also[1], options=also[2])

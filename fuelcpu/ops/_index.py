@@ -49,9 +49,10 @@ def _quantized_rows(w: PackedWeight | QuantizedWeight, indices: Any, axis: Any, 
     axes="kn m:k",
 )
 def index_select(x: Weight, indices: Indices, axis: int = 0, *, out: Out = None) -> Array:
-    """The slices of x at `indices` along `axis`, as `np.take`. A negative index is an error.
+    """Takes the slices of x at `indices` along `axis`, as `np.take` does. A negative index is an error.
 
-    A packed or quantised weight gives its rows in f32 (f64 if that is its type), so tied embeddings are held once.
+    x may be a packed or quantised weight, so a tied embedding table need be stored only once. Its rows are then
+    returned in f32, or in f64 if that is its type.
     """
     if isinstance(x, (PackedWeight, QuantizedWeight)):
         Spec("x", x.shape, np.dtype(bool)).expect_rank(2)
@@ -76,7 +77,10 @@ def _gather(x: Spec, indices: Spec, axis: Any) -> Call:
 
 @_op(Sample(MATRIX, axes="mn mn:n", axis=1), axes="")
 def gather(x: Operand, indices: Indices, axis: int, *, out: Out = None) -> Array:
-    """An element of x along `axis` for each index, as `np.take_along_axis`. The other axes must be equal."""
+    """Takes an element of x along `axis` for each index, as `np.take_along_axis` does.
+
+    x and `indices` must have the same size on all other axes.
+    """
     return run(_gather, (axis,), out, x, indices)
 
 
@@ -95,13 +99,16 @@ def _index_add(base: Spec, indices: Spec, src: Spec, axis: Any, per_element: boo
 
 @_op(Sample(MATRIX, axes="mn m:m mn", axis=0), axes="", moves=False)
 def index_add(base: Operand, indices: Indices, src: Operand, axis: int, *, out: Out = None) -> Array:
-    """base, with slice j of src added to slice indices[j] along `axis`. Repeats add up, in order."""
+    """Returns base with slice j of src added to slice indices[j] along `axis`. Repeated indices add up, in order."""
     return run(_index_add, (axis, False), out, base, indices, src)
 
 
 @_op(Sample(MATRIX, axes="mn mn:n mn", axis=1), axes="", moves=False)
 def scatter_add(base: Operand, indices: Indices, src: Operand, axis: int, *, out: Out = None) -> Array:
-    """base, with each element of src added where its index says along `axis`. Repeats add up, in order."""
+    """Returns base with each element of src added at the position along `axis` that its index gives.
+
+    `indices` has the shape of src. Repeated indices add up, in order.
+    """
     return run(_index_add, (axis, True), out, base, indices, src)
 
 
@@ -120,9 +127,10 @@ def _scatter_reduce(base: Spec, indices: Spec, src: Spec, axis: Any, reduce: Any
 def scatter_reduce(
     base: Operand, indices: Indices, src: Operand, axis: int, reduce: str, include_self: bool = True, *, out: Out = None
 ) -> Array:
-    """`scatter_add` by "sum", "mean", "max" or "min", or with flat indices `index_add`. NaN spreads, as in PyTorch.
+    """Like `scatter_add`, but combines elements by `reduce`: "sum", "mean", "max" or "min".
 
-    Without `include_self`, base is kept only where no index points.
+    One-dimensional `indices` select whole slices, as in `index_add`. NaN propagates, as in PyTorch. With
+    `include_self=False`, the values of base are kept only where no index points.
     """
     return run(_scatter_reduce, (axis, reduce, include_self), out, base, indices, src)
 
@@ -140,7 +148,7 @@ def _write_rows(source: Spec, indices: Spec, dest: Spec) -> Call:
 
 @_op(Sample(f"{MATRIX} k=2*m", axes="kn mn m:!k"), axes="")
 def write_rows(dest: Destination, source: Operand, indices: Indices) -> Any:
-    """dest[indices[j]] = source[j], where the last of any repeats wins. Returns `dest`."""
+    """Sets dest[indices[j]] = source[j] in place, and returns `dest`. If an index repeats, the last write wins."""
     run(_write_rows, (), None, source, indices, destination("dest", dest))
     return dest
 
@@ -154,7 +162,10 @@ def write_rows(dest: Destination, source: Operand, indices: Indices) -> Any:
 def embedding_backward(
     grad: Operand, indices: Indices, rows: int, padding_index: int | None = None, *, out: Out = None
 ) -> Array:
-    """The gradient of a table of `rows` rows, from that of its rows at `indices`. Row `padding_index` gets none."""
+    """The gradient of an embedding table with `rows` rows, given `grad` for the rows looked up at `indices`.
+
+    Row `padding_index` gets a gradient of zero.
+    """
     grad, indices, rows = intake("grad", grad), intake("indices", indices), scalars.size("rows", rows)
     spec = Spec("grad", grad.shape, grad.dtype)
     spec.expect_shape((*indices.shape, width := spec.rows()["width"]))

@@ -23,7 +23,7 @@ _op = family("elementwise", exact=True, elementwise=True, axes="*n:? *n:?")
 _reducing_op = family("reductions", exact=True, axes="*n:?")
 
 
-def _flags(name: str, x: Any) -> Array:
+def _as_mask(name: str, x: Any) -> Array:
     x = intake(name, np.asarray(x) if isinstance(x, bool | list | tuple) else x)
     return x if x.dtype.char in "?B" else cast(x, bool)
 
@@ -35,43 +35,43 @@ def _plan(*given: Any) -> Call:
     return Call(routines.LOGICAL, fields, shape, np.dtype(bool))
 
 
-_OF_ONE, _OF_TWO = Planner("x")(_plan), Planner("a b")(_plan)
+_UNARY, _BINARY = Planner("x")(_plan), Planner("a b")(_plan)
 
 
 @_op()
 def logical_and(a: Mask, b: Mask, *, out: Out = None) -> Array:
     """a and b as bool, with broadcasting."""
-    return run(_OF_TWO, ("and",), out, _flags("a", a), _flags("b", b))
+    return run(_BINARY, ("and",), out, _as_mask("a", a), _as_mask("b", b))
 
 
 @_op()
 def logical_or(a: Mask, b: Mask, *, out: Out = None) -> Array:
     """a or b as bool, with broadcasting."""
-    return run(_OF_TWO, ("or",), out, _flags("a", a), _flags("b", b))
+    return run(_BINARY, ("or",), out, _as_mask("a", a), _as_mask("b", b))
 
 
 @_op()
 def logical_xor(a: Mask, b: Mask, *, out: Out = None) -> Array:
     """Whether just one of a and b is true, with broadcasting."""
-    return run(_OF_TWO, ("xor",), out, _flags("a", a), _flags("b", b))
+    return run(_BINARY, ("xor",), out, _as_mask("a", a), _as_mask("b", b))
 
 
 @_op(axes="*n:?")
 def logical_not(x: Mask, *, out: Out = None) -> Array:
     """not x, as bool."""
-    return run(_OF_ONE, ("not",), out, _flags("x", x))
+    return run(_UNARY, ("not",), out, _as_mask("x", x))
 
 
 @_reducing_op(Sample(MATRIX, axis=1), key="any_reduce")
 def any(x: Mask, axis: Axes = None, keepdims: bool = False, *, out: Out = None) -> Array:
     """Whether some element is true, over one axis, several, or all."""
-    return run(reduction, ("any", axis, keepdims, "skip"), out, _flags("x", x))
+    return run(reduction, ("any", axis, keepdims, "skip"), out, _as_mask("x", x))
 
 
 @_reducing_op(Sample(MATRIX, axis=0), key="all_reduce")
 def all(x: Mask, axis: Axes = None, keepdims: bool = False, *, out: Out = None) -> Array:
     """Whether every element is true, over one axis, several, or all."""
-    return run(reduction, ("all", axis, keepdims, "skip"), out, _flags("x", x))
+    return run(reduction, ("all", axis, keepdims, "skip"), out, _as_mask("x", x))
 
 
 @Planner("x")
@@ -82,11 +82,11 @@ def _nonzero(x: Spec, size: Any) -> Call:
 
 @family("movement", exact=True)(Sample(MATRIX, axes="mn:?", size=lambda new, n: n.m * n.n // 2), axes="")
 def nonzero(x: Mask, size: int | None = None, *, out: Out = None) -> Array:
-    """The i64 indices `[count, x.ndim]` of the elements that are not zero, in row-major order.
+    """Returns the i64 indices `[count, x.ndim]` of the nonzero elements, in row-major order.
 
-    With a `size` there are just that many rows, of which any spare ones are -1. A traced call needs one.
+    With `size`, the result has exactly that many rows, and any spare ones are -1. A traced call must give `size`.
     """
-    flags = _flags("x", x)
+    flags = _as_mask("x", x)
     if size is None:
         if isinstance(flags, Symbolic):
             raise FuelTypeError("size is None, expected a number, since a trace cannot count the elements")

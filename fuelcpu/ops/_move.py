@@ -20,7 +20,7 @@ _op = family("movement", moves=True)
 
 @_op(Sample(MATRIX, arrange=lambda x: [x.T]))
 def contiguize(x: Operand, *, out: Out = None) -> Array:
-    """A C-contiguous copy of any view."""
+    """Returns a C-contiguous copy of x, whatever its strides."""
     return contiguous_copy(intake("x", x), out)
 
 
@@ -40,7 +40,7 @@ def select_along(x: Any, indices: Any, axis: Any, out: Any = None) -> Array:
     return run(_index_select, (axis,), out, x, indices)
 
 
-def _box(source: Spec, dest: Spec, strides: Shape) -> Fields:
+def _slice_fields(source: Spec, dest: Spec, strides: Shape) -> Fields:
     dest.expect_rank(1, or_more=True)
     source.expect_rank(len(dest.shape))
     source.expect_dtype_of(dest)
@@ -54,7 +54,7 @@ def _write_slice(source: Spec, dest: Spec, strides: Shape, start: Any) -> Call:
     ]
     return Call(
         routines.WRITE_SLICE,
-        {**_box(source, dest, strides), "start": start, "ring_axis": -1},
+        {**_slice_fields(source, dest, strides), "start": start, "ring_axis": -1},
         None,
         dest.dtype,
         strided=0b1,
@@ -63,7 +63,7 @@ def _write_slice(source: Spec, dest: Spec, strides: Shape, start: Any) -> Call:
 
 @_op(Sample(f"{MATRIX} k=2*m", axes="kn mn", start=(1, 0)), axes="")
 def write_slice(dest: Destination, source: Operand, start: Positions) -> Any:
-    """Copies `source` into the box of `dest` that begins at `start`, one index for each axis. Returns `dest`."""
+    """Copies `source` into `dest` in place, starting at `start`, which has an index for each axis. Returns `dest`."""
     view = destination("dest", dest)
     run(_write_slice, (view.strides, start), None, source, view)
     return dest
@@ -71,7 +71,7 @@ def write_slice(dest: Destination, source: Operand, start: Positions) -> Any:
 
 @Planner("source dest")
 def _write_ring(source: Spec, dest: Spec, strides: Shape, position: Any, axis: Any, modulus: Any) -> Call:
-    fields, axis = _box(source, dest, strides), dest.axis(axis)
+    fields, axis = _slice_fields(source, dest, strides), dest.axis(axis)
     source.expect_shape((*dest.shape[:axis], source.shape[axis], *dest.shape[axis + 1 :]))
     fields["start"] = [0] * axis + [scalars.position("position", position)]
     fields["modulus"] = dest.shape[axis] if modulus is None else scalars.size("modulus", modulus)

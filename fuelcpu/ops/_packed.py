@@ -36,7 +36,7 @@ def _aligned_zeros(shape: Shape, dtype: Dtype) -> Array:
 
 
 def _zeroed_panels(rows: int, width: int, row_items: int, dtype: Dtype) -> Array:
-    """`[panels, row_items, width]`, enough for `rows`."""
+    """Allocates aligned zeros of shape `[panels, row_items, width]`, with enough panels for `rows` rows."""
     return _aligned_zeros((-(-rows // width), row_items, width), dtype)
 
 
@@ -92,7 +92,7 @@ def _panel_rows(panels: Spec, indices: Spec, n: int) -> Call:
 
 
 def _transposed_panels(rows: Array, width: int) -> Array:
-    """All the packing that int16 and the blockwise formats need."""
+    """Transposes each run of `width` rows into a panel, which is all the packing of int16 and blockwise formats."""
     panels, whole = _zeroed_panels(len(rows), width, rows.shape[1], rows.dtype), len(rows) // width
     write_slice(panels, rows[: whole * width].reshape(whole, width, rows.shape[1]).mT, (0, 0, 0))
     if whole < len(panels):
@@ -108,7 +108,7 @@ def encode(w: Spec, *rest: Any) -> Call:
 
 
 def _int16_panels(filters: Array) -> Array:
-    """From `[outputs, taps, inputs]`. Each tap has blocks of its own."""
+    """Quantises filters `[outputs, taps, inputs]` to int16 and packs them. Each tap has its own blocks."""
     rows = contiguous_copy(filters).reshape(-1, filters.shape[2])
     coding = Coding("int16", rows.shape, lib.FC_INT16_FILTER_BLOCK)
     words = run(encode, (coding,), None, rows).view(np.int32)
@@ -124,16 +124,20 @@ def _int16_filters(w: Array, has_points: bool) -> Iterator[Array]:
 
 
 class PackedWeight:
-    """A layer's weight in its own storage type or format, laid out for this CPU. `ops.pack` makes one.
+    """A layer's weight, rearranged into the panels that this CPU's kernels read. `ops.pack` makes one.
 
-    Its pickle holds the plain weight, so it loads on a machine with another instruction set.
+    The weight keeps its dtype or quantised format. Its pickle holds the unpacked weight, so it loads on a machine with
+    another instruction set.
     """
 
     __slots__ = ("__weakref__", "_coding", "_parts")
     _coding: Coding
     _parts: tuple[Array, ...]
-    """The panels, and then those of the format's extras. For a convolution, the filters, and any
-    panels and Winograd form. An int8 weight that rotates its input ends with the balance."""
+    """The arrays that the kernels read: the panels of the codes, and then those of the format's extras.
+
+    For a convolution they are the plain filters, then any panels, then any Winograd transform. For an int8 weight that
+    rotates its input, the last one is the balance (see `pack_for_rotation`).
+    """
 
     def __init__(self, w: Operand | QuantizedWeight) -> None:
         with making_weight("pack", w) as values, blaming("pack"):
@@ -164,12 +168,16 @@ class PackedWeight:
 
     @property
     def _is_filters(self) -> bool:
-        """Three axes may be conv1d's filters or experts. Each op takes either layout; this guesses the faster."""
+        """Whether the weight is laid out for convolutions.
+
+        A weight with three axes may be conv1d's filters or a stack of experts. Both ops accept both layouts, so a wrong
+        guess costs only speed.
+        """
         rank = len(self.shape)
         return not self.format and (rank == 4 or (rank == 3 and (min(self.shape[1:]) < 8 or not self.shape[0])))
 
     def _pack_experts(self, expert_at: Callable[[int], Any]) -> None:
-        """Each part has the experts for its first axis."""
+        """Packs each expert, and stacks the results so that the first axis of each part is the experts."""
         no_specials = True
         for at in range(scalars.integer("the number of experts", self.shape[0], 1)):
             expert = object.__new__(PackedWeight)
@@ -190,7 +198,7 @@ class PackedWeight:
         return expert
 
     def _filters(self) -> tuple[Array, ...]:
-        """The plain values of three or four axes, and then any forms that convolutions read."""
+        """Returns the plain values of a weight with three or four axes, then any layouts prepared for convolutions."""
         if self._is_filters:
             return self._parts
         experts, panels, k, width = self._parts[0].shape
@@ -198,7 +206,7 @@ class PackedWeight:
         return (rows.reshape(experts, panels * width, k)[:, : self.shape[1]],)
 
     def _filter_forms(self, w: Array) -> tuple[Array, ...]:
-        """The call's groups and stride decide which of them it reads."""
+        """Prepares each layout that a convolution may read. The call's groups and stride decide which one it uses."""
         outputs, inputs, *taps = w.shape
         if inputs < 2 or not w.size:
             return (w,)
@@ -229,12 +237,12 @@ class PackedWeight:
 
     @property
     def shape(self) -> Shape:
-        """`(n, k)`, `(experts, n, k)`, or the axes of a convolution's weight."""
+        """The weight's shape before packing: `(n, k)`, `(experts, n, k)`, or that of a convolution's weight."""
         return self._coding.shape
 
     @property
     def format(self) -> str | None:
-        """The format of a quantised weight, and None for any other."""
+        """The name of the quantised format, or None if the weight is not quantised."""
         return self._coding.format
 
     @property
@@ -244,11 +252,11 @@ class PackedWeight:
 
     @property
     def nbytes(self) -> int:
-        """The memory held, padding included."""
+        """The bytes of memory held, including padding."""
         return sum(part.nbytes for part in self._parts)
 
     def unpack(self) -> Any:
-        """The array or `QuantizedWeight` that was packed, with the same values."""
+        """Returns the weight in its original form, as an array or a `QuantizedWeight` with the same values."""
         coding = self._coding._replace(packed=False, no_specials=False)
         with tracing(None):
             if self.format and len(self.shape) == 3:
@@ -265,7 +273,7 @@ class PackedWeight:
         return run(_packed_rows, (self.shape,), out, self._parts[0], indices)
 
     def _coded_rows(self, indices: Any) -> list[Array]:
-        """The codes and the extras of a quantised weight's rows. Codes that are floats come widened."""
+        """Returns the codes and the extras of some rows of a quantised weight. Float codes are widened."""
         if self._coding.kind.rows:
             codes = run(_block_rows, (self._coding,), None, self._parts[0], indices)
             extras = self._parts[1 : 1 + len(self._coding.kind.extras)]
@@ -294,14 +302,14 @@ class PackedWeight:
 
 
 def pack_for_rounding(w: Operand) -> PackedWeight:
-    """Weights in bf16, or f32 filters, whose products also round an f32 input where that is faster."""
+    """Packs bf16 weights or f32 filters so that their products round an f32 input to bf16 where that is faster."""
     w, packed = intake("w", w), object.__new__(PackedWeight)
     packed._lay_out(w, "to_bf16" if w.ndim < 4 or lib.fc_can_pair_channels(w.shape[1]) else "exact")
     return packed
 
 
 def pack_int16_filters(w: Operand) -> PackedWeight:
-    """Finite f32 filters of four axes, whose convolutions are in int16 if they have enough channels to gain by it."""
+    """Packs finite f32 filters of four axes so that convolutions run in int16, if there are enough channels to gain."""
     w, packed = intake("w", w), object.__new__(PackedWeight)
     packed._lay_out(
         w, "to_int16" if lib.fc_can_pair_channels(w.shape[1]) and w.shape[1] >= _LEAST_INT16_CHANNELS else "exact"
@@ -310,7 +318,7 @@ def pack_int16_filters(w: Operand) -> PackedWeight:
 
 
 def pack_for_rotation(w: QuantizedWeight, balance: Operand, size: int) -> PackedWeight:
-    """An int8 weight whose products first take `hadamard(x, balance, size)`, which they never store."""
+    """Packs an int8 weight whose products first apply `hadamard(x, balance, size)`, without storing that result."""
     packed = PackedWeight(w)
     packed._coding = packed._coding._replace(block_size=size)
     packed._parts += (contiguous_copy(intake("balance", balance)),)
@@ -322,8 +330,9 @@ Weight: TypeAlias = Annotated[Operand | PackedWeight | QuantizedWeight, "weight"
 
 @_op(Sample(WEIGHT, axes="nk"), axes="", moves=True, makes_weight=True)
 def pack(w: Weight) -> PackedWeight:
-    """Lays an `[n, k]` array or a `QuantizedWeight` out for `linear`.
+    """Rearranges a weight for this CPU's kernels. Call it once, when the model loads.
 
-    Three axes are for `grouped_linear` or `conv1d`, and four for `conv2d`. Do it once, when the model loads.
+    w is an array or a `QuantizedWeight`: `[n, k]` for `linear`, three axes for `grouped_linear` or `conv1d`, or four
+    for `conv2d`.
     """
     return w if isinstance(w, PackedWeight) else PackedWeight(w)

@@ -27,7 +27,10 @@ _quantized_op = family("quantised", costly=True, axes="")
 _SQUARE = "m:m=768 k:k=768 n:n=768"
 
 GATED = ("gated",)
-"""In place of an activation, for a layer that is as `fc_qmatmul_params` says. Only the compiler makes such layers."""
+"""A pseudo-activation that makes a layer return silu(gate) * value. Only the compiler passes it.
+
+The weight's rows must interleave gates and values, as described at `fc_qmatmul_params` in kernels/params.h.
+"""
 
 
 @Planner("a b bias? -?")
@@ -62,11 +65,11 @@ def _matmul(a: Spec, b: Spec, bias: Spec | None, _: None, a_strides: Shape, b_st
 def matmul(
     a: Operand, b: Operand, *, bias: Operand | None = None, activation: str | None = None, out: Out = None
 ) -> Array:
-    """activation(a @ b + bias) by NumPy's rules, for floats, int8 and uint8. A transposed view is read in place.
+    """activation(a @ b + bias), by NumPy's rules, for floats, int8 and uint8. A transposed view is read in place.
 
-    A batch axis of a may also be a multiple of b's, as with GQA heads: neighbouring matrices of a then share one
-    of b. An integer product is exact, and is clamped to its type once, at the end.
-    Only floats take an activation or a bias, which is `[n]` for b `[..., k, n]`.
+    A batch axis of a may also be a multiple of b's, as with GQA heads: consecutive matrices of a then share one matrix
+    of b. An integer product is summed exactly, and is clamped to its type once, at the end. Only floats take an
+    activation or a bias. The bias is `[n]` for b `[..., k, n]`.
     """
     a, b = intake("a", a), intake("b", b)
     return run(_matmul, (a.strides, b.strides, activation), out, a, b, bias, None)
@@ -81,7 +84,7 @@ def fused_linear(a: Operand, b: Operand, bias: Operand, *, out: Out = None) -> A
 
 
 def _layer_fields(x: Spec, shape: Shape, bias: Spec | None, activation: Any, residual: Spec | None = None) -> Fields:
-    """What `linear` checks and passes on whatever its weight is made of."""
+    """Checks the arguments of `linear`, and builds the parameters that do not depend on the weight's format."""
     x.expect_rank(1, or_more=True)
     if x.shape[-1] != shape[1]:
         raise FuelValueError(f"x has shape {x.shape}, expected a last axis of {shape[1]} for w of shape {shape}")
@@ -136,7 +139,7 @@ def _plan_coded(x: Spec, *rest: Any) -> Call:
     return Call(coding.kind.multiply, fields, (*x.shape[:-1], coding.shape[0] >> is_gated), x.dtype)
 
 
-# Each with whether it takes a balance and a residual.
+# Each quantised format's planner, and whether its routine takes a balance and a residual.
 _PLANNERS: dict[str | None, tuple[Planner, bool, bool]] = {
     name: (
         Planner(" ".join(["x w", *format.multiply.reads.split()[2:]]))(_plan_coded),
@@ -148,7 +151,7 @@ _PLANNERS: dict[str | None, tuple[Planner, bool, bool]] = {
 }
 
 
-def _apply(
+def _coded_linear(
     x: Any, w: PackedWeight | QuantizedWeight, bias: Any, activation: Any, out: Any, residual: Any = None
 ) -> Array:
     coding = w._coding
@@ -158,7 +161,7 @@ def _apply(
         x = intake("x", x)
         _layer_fields(Spec("x", x.shape, x.dtype), coding.shape, None, activation)
         x = select_along(x, np.frombuffer(coding.order, np.int32), -1)
-        coding = coding._replace(order=b"")  # It is too long for the key of a known call.
+        coding = coding._replace(order=b"")  # The order is too long for a cache key.
     if coded := _PLANNERS.get(coding.format):
         plan, takes_balance, takes_residual = coded
         parts = (*w._parts, None)[:3] if takes_balance else w._parts
@@ -188,9 +191,9 @@ def linear(
 ) -> Array:
     """activation(x @ w.T + bias + residual), for x `[..., k]` and w `[n, k]`.
 
-    w is an array, a `PackedWeight` or a `QuantizedWeight`. With f32 x, w and bias may be any narrower float.
-    Sums are in f32, or f64 for f64. `residual` has the result's shape and dtype, and is added as `add` would add it:
-    in a narrow type, to the rounded product.
+    w is an array, a `PackedWeight` or a `QuantizedWeight`. If x is f32, w and bias may be any narrower float. Sums are
+    in f32, or in f64 for f64. `residual` has the result's shape and dtype, and is added as a separate `add` would add
+    it: in a narrow type, the product is rounded first.
     """
     if residual is None or _kernel_takes_residual(intake("x", x), w):
         return _linear(x, w, bias, activation, residual, out)
@@ -199,7 +202,7 @@ def linear(
 
 def _linear(x: Any, w: Any, bias: Any, activation: Any, residual: Any, out: Any) -> Array:
     if isinstance(w, (PackedWeight, QuantizedWeight)):
-        return _apply(x, w, bias, activation, out, residual)
+        return _coded_linear(x, w, bias, activation, out, residual)
     x, w = intake("x", x), intake("w", w)
     return run(_dense, (None, activation, x.strides, w.strides), out, x, w, bias, residual)
 
@@ -248,9 +251,10 @@ def _grouped(x: Spec, w: Spec, _scales: Any, bias: Spec | None, ids: Spec, codin
     axes="",
 )
 def grouped_linear(x: Operand, w: Weight, ids: Indices, bias: Operand | None = None, *, out: Out = None) -> Array:
-    """out[t, s] = linear(x[t], w[ids[t, s]], bias[ids[t, s]]), for w `[experts, n, k]` in any format, packed or not.
+    """Applies the experts that `ids` picks: out[t, s] = linear(x[t], w[ids[t, s]], bias[ids[t, s]]).
 
-    x is `[tokens, k]`, or `[tokens, slots, k]` to give each slot a row of its own. An expert nobody chose is not read.
+    w is `[experts, n, k]`, in any format, packed or not, and `ids` is `[tokens, slots]`. x is `[tokens, k]`, or
+    `[tokens, slots, k]` to give each slot its own row. An expert that no token picks is not read.
     """
     if isinstance(w, PackedWeight) and w._is_filters:
         w = w._parts[0]

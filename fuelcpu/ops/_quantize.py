@@ -29,7 +29,7 @@ _op = family("quantised", axes="")
 
 _LARGEST_F32 = np.finfo(np.float32).max
 _OVERFLOWING_SCALE = _LARGEST_F32 / 127
-"""This quotient is rounded up, so 127 times it is infinite."""
+"""The int8 scale of the largest f32. The quotient was rounded up, so 127 times this scale overflows."""
 
 
 @Planner("w scales")
@@ -43,7 +43,8 @@ def _largest_magnitudes(w: Array, axis: int | None) -> Array:
     return maximum(highest, neg(lowest), nan="propagate")
 
 
-def _as_floats(w: Array, kind: WeightFormat, scale: Any) -> QuantizedWeight:
+def _quantize_to_floats(w: Array, kind: WeightFormat, scale: Any) -> QuantizedWeight:
+    """Quantises to small floats that share one scale."""
     largest = float(_largest_magnitudes(w, None)) if w.size else 0.0
     if not math.isfinite(largest):
         raise FuelValueError(f"w holds {largest}, expected finite weights")
@@ -72,7 +73,8 @@ def _as_floats(w: Array, kind: WeightFormat, scale: Any) -> QuantizedWeight:
 def quantize(w: Operand, format: str, block_size: int = 64, scale: float | None = None) -> QuantizedWeight:
     """Quantises a finite weight, `[n, k]` or `[experts, n, k]`, to a GGML format, "int16", "int8", "nf4" or "f8e4m3".
 
-    `block_size` is NF4's. `scale` is fp8's: by default the smallest power of two at which nothing saturates.
+    `block_size` applies only to "nf4". `scale` applies only to "f8e4m3", and defaults to the smallest power of two at
+    which no value saturates.
     """
     w = intake("w", w)
     if w.ndim == 3:
@@ -83,7 +85,7 @@ def quantize(w: Operand, format: str, block_size: int = 64, scale: float | None 
     w = cast(w, "f32") if spec.tag(FLOATS) == "f64" else w
     kind = QUANTIZABLE[format_name("format", format, QUANTIZABLE)]
     if not kind.encode:
-        return _as_floats(w, kind, scale)
+        return _quantize_to_floats(w, kind, scale)
     if scale is not None:
         raise FuelValueError(f"scale is {scale}, expected None, since {kind.name} has scales of its own")
     own_size = lib.FC_INT16_BLOCK if kind.name == "int16" else 0
@@ -99,7 +101,7 @@ def quantize(w: Operand, format: str, block_size: int = 64, scale: float | None 
 
 
 def decoded(coding: Coding, parts: Sequence[Any], shape: Shape, out: Any) -> Array:
-    """The values of codes and their extras, in any `shape` of the right size."""
+    """Dequantises codes and their extras to f32, in any `shape` with the right number of elements."""
     if not coding.kind.decode:
         return mul(cast(parts[0], "f32").reshape(shape), coding.scale, out=out)
     if not coding.order:
@@ -115,7 +117,7 @@ def decoded(coding: Coding, parts: Sequence[Any], shape: Shape, out: Any) -> Arr
     Sample(WEIGHT, "int16", axes="nk:@", keys="int16_dequantize", weight="int16"),
 )
 def dequantize(w: Weight, *, out: Out = None) -> Array:
-    """The f32 values of a `QuantizedWeight`, packed or not."""
+    """Returns the values of a `QuantizedWeight`, packed or not, as an f32 array."""
     if not (isinstance(w, PackedWeight | QuantizedWeight) and w.format):
         raise FuelTypeError(f"w is a {type(w).__name__} that is not quantised, expected a QuantizedWeight")
     if isinstance(w, PackedWeight) and len(w.shape) == 3:

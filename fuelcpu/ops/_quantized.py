@@ -1,4 +1,4 @@
-"""`QuantizedWeight`: a weight in its file layout."""
+"""`QuantizedWeight`: a quantised weight, stored row by row as in a checkpoint file."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ from fuelcpu.ops._spec import Spec, rounded
 
 _PICKLE_VERSION = 1
 _ORDERED_VERSION = 2
-"""Only for a weight whose columns are out of order, which it adds."""
+"""The pickle version that adds the columns' order. It is written only if the columns are permuted."""
 
 
 def matrix_shape(shape: Any) -> Shape:
-    """With the experts' axis before it, if there is one."""
+    """Checks a weight's shape, which is `(n, k)` or `(experts, n, k)`."""
     axes = scalars.sequence("shape", shape)
     return scalars.sizes("shape", scalars.sequence("shape", axes, 3 if len(axes) == 3 else 2))
 
@@ -44,21 +44,22 @@ def _rows_of(name: str, values: Array, coding: Coding, width: int, unit: str) ->
 
 
 def _bytes_of(data: Any) -> Array:
-    """A view if the data is contiguous, so that a memory map stays one."""
+    """Returns the data as uint8. Contiguous data is not copied, so a memory map stays a memory map."""
     if isinstance(data, np.ndarray) and not data.flags.c_contiguous:
         data = np.ascontiguousarray(data)
     return CpuStorageBytes.borrow(data).as_slice("u8")
 
 
 def _sources() -> Any:
-    """Loaded on first use, to keep the import short."""
+    """Imports the converters on first use, to keep `import fuelcpu` fast."""
     return import_module("fuelcpu.ops._sources")
 
 
 class QuantizedWeight:
-    """An `[n, k]` weight in GGML blocks, or as integers or small floats with scales.
+    """A quantised `[n, k]` or `[experts, n, k]` weight: GGML blocks, or integers or small floats with scales.
 
-    `ops.quantize` and the class methods make one.
+    Make one with `ops.quantize` or a `from_` method. Pass it to `ops.linear`, or to `ops.pack` first, and read its
+    values back with `ops.dequantize`.
     """
 
     __slots__ = ("__weakref__", "_coding", "_parts")
@@ -75,7 +76,7 @@ class QuantizedWeight:
 
     @classmethod
     def _of_parts(cls, coding: Coding, parts: tuple[Array, ...]) -> Self:
-        """Takes the parts unchecked and as they are, so they may be traced."""
+        """Makes a weight from parts without checking or converting them, so that they may be traced values."""
         weight = cls.__new__(cls)
         weight._coding, weight._parts = coding, parts
         return weight
@@ -90,13 +91,13 @@ class QuantizedWeight:
 
     @classmethod
     def from_ggml(cls, data: Any, format: str, shape: Any) -> Self:
-        """Raw GGML blocks, from an array or any buffer. Nothing is copied, so a memory map stays a memory map."""
+        """Wraps raw GGML blocks from an array or any buffer. Nothing is copied, so a memory map stays one."""
         with blaming("from_ggml"):
             return cls._of(Coding(format_name("format", format), matrix_shape(shape)), data)
 
     @classmethod
     def from_gguf(cls, tensor: Any) -> Self:
-        """A quantised matrix from the `gguf` package's reader, with no copy."""
+        """Wraps a quantised tensor from the `gguf` package's `GGUFReader`, without copying."""
         with blaming("from_gguf"):
             if not hasattr(tensor, "tensor_type"):
                 raise FuelTypeError(f"tensor is a {type(tensor).__name__}, expected one of GGUFReader.tensors")
@@ -107,7 +108,10 @@ class QuantizedWeight:
 
     @classmethod
     def from_nf4(cls, packed: Any, absmax: Any, shape: Any, block_size: int = 64, first_nibble: str = "low") -> Self:
-        """Two codes to a byte, and an f32 scale for each block of a row. bitsandbytes' `first_nibble` is "high"."""
+        """Makes a weight from NF4 codes, two to a byte, and an f32 scale (`absmax`) for each block of a row.
+
+        `first_nibble` says which half of a byte holds the first code. In bitsandbytes it is "high".
+        """
         with blaming("from_nf4"):
             codes = _bytes_of(packed)
             if scalars.one_of("first_nibble", first_nibble, ("low", "high")) == "high":
@@ -116,7 +120,7 @@ class QuantizedWeight:
 
     @classmethod
     def from_int8(cls, codes: Any, scales: Any) -> Self:
-        """An int8 matrix, and an f32 scale for each row. Contiguous ones are not copied."""
+        """Wraps an int8 matrix and an f32 scale for each row. Contiguous arrays are not copied."""
         with blaming("from_int8"):
             codes = as_array("codes", codes)
             spec = Spec("codes", codes.shape, codes.dtype)
@@ -126,15 +130,16 @@ class QuantizedWeight:
 
     @classmethod
     def from_bitsandbytes(cls, packed: Any, quant_state: Any) -> Self:
-        """The results of bitsandbytes' `quantize_4bit`, NF4 or FP4, double quantisation included."""
+        """Converts the results of bitsandbytes' `quantize_4bit`: NF4 or FP4, with or without double quantisation."""
         with blaming("from_bitsandbytes"):
             return cls._of(*_sources().bitsandbytes(packed, quant_state))
 
     @classmethod
     def from_fp8(cls, weight: Any, scale: Any, block: Any = None) -> Self:
-        """An f8e4m3 weight times `scale`: one value, one for each row, or one for each `block` of (rows, columns).
+        """Makes a weight from f8e4m3 values times `scale`. A contiguous `weight` is not copied.
 
-        A uint8 scale x stands for 2^(x - 127). A contiguous weight is not copied.
+        `scale` is one value, one for each row, or one for each `block` of (rows, columns). A uint8 scale x stands for
+        2^(x - 127).
         """
         with blaming("from_fp8"):
             return cls._of(*_sources().fp8(weight, scale, block))
@@ -143,13 +148,13 @@ class QuantizedWeight:
     def from_gptq(
         cls, qweight: Any, qzeros: Any, scales: Any, g_idx: Any = None, bits: int = 4, version: int = 1
     ) -> Self:
-        """A GPTQ layer's tensors. `version` is 2 for the checkpoint format "gptq_v2", and `qzeros` may be None."""
+        """Converts a GPTQ layer's tensors. `qzeros` may be None. Pass `version=2` for the format "gptq_v2"."""
         with blaming("from_gptq"):
             return cls._of(*_sources().gptq(qweight, qzeros, scales, g_idx, bits, version))
 
     @classmethod
     def from_awq(cls, qweight: Any, qzeros: Any, scales: Any) -> Self:
-        """An AWQ layer's tensors, in the 4-bit layout "gemm". `qzeros` may be None."""
+        """Converts an AWQ layer's tensors, in the 4-bit "gemm" layout. `qzeros` may be None."""
         with blaming("from_awq"):
             return cls._of(*_sources().awq(qweight, qzeros, scales))
 
@@ -157,19 +162,25 @@ class QuantizedWeight:
     def from_matmul_nbits(
         cls, b: Any, scales: Any, zero_points: Any, shape: Any, bits: int = 4, block_size: int = 32
     ) -> Self:
-        """The inputs of ONNX Runtime's MatMulNBits, for `shape` (N, K). `zero_points` may be packed, floats or None."""
+        """Converts the inputs of ONNX Runtime's MatMulNBits.
+
+        `shape` is (N, K). `zero_points` may be packed, floats or None.
+        """
         with blaming("from_matmul_nbits"):
             return cls._of(*_sources().matmul_nbits(b, scales, zero_points, shape, bits, block_size))
 
     @classmethod
     def from_mxfp4(cls, blocks: Any, scales: Any) -> Self:
-        """gpt-oss's uint8 `blocks` `[n, k / 32, 16]` and `scales` `[n, k / 32]`, with or without an axis of experts."""
+        """Converts gpt-oss's uint8 `blocks` `[n, k / 32, 16]` and `scales` `[n, k / 32]`.
+
+        Both may have a leading axis of experts.
+        """
         with blaming("from_mxfp4"):
             return cls._of(*_sources().mxfp4(blocks, scales))
 
     @classmethod
     def stack(cls, experts: Any) -> Self:
-        """Matrices of one format and shape as one weight `[experts, n, k]`, for `grouped_linear`."""
+        """Stacks matrices of one format and shape into one `[experts, n, k]` weight, for `grouped_linear`."""
         with blaming("stack"):
             if not experts or not all(isinstance(w, QuantizedWeight) for w in experts):
                 raise FuelTypeError("experts is empty or holds something else, expected a list of QuantizedWeight")
@@ -181,38 +192,38 @@ class QuantizedWeight:
 
     @property
     def format(self) -> str:
-        """Such as "q4_k", "int8", "nf4" or "f8e4m3"."""
+        """The name of the format, such as "q4_k", "int8", "nf4" or "f8e4m3"."""
         return str(self._coding.format)
 
     @property
     def shape(self) -> Shape:
-        """`(n, k)`, or `(experts, n, k)`."""
+        """The shape of the weight's values: `(n, k)` or `(experts, n, k)`."""
         return self._coding.shape
 
     @property
     def data(self) -> Array:
-        """Read-only uint8, one row of blocks or codes for each row of the weight, with any experts end to end."""
+        """The blocks or codes, as read-only uint8 with a row for each row of the weight. Experts are concatenated."""
         return self._parts[0]
 
     @property
     def absmax(self) -> Array | None:
-        """The f32 scale of each block, `[n, blocks]`, and None for a format with no `block_size`."""
+        """The f32 scale of each block, `[n, blocks]`, or None unless the format stores those apart, as NF4 does."""
         kind = self._coding.kind
         return self._parts[1][:, :: 1 + kind.has_zero_points] if kind.has_block_size else None
 
     @property
     def zero_points(self) -> Array | None:
-        """What is taken off the codes of each block, `[n, blocks]`, and None unless the format is affine."""
+        """The value subtracted from each block's codes, `[n, blocks]`, or None unless the format is affine."""
         return self._parts[1][:, 1::2] if self._coding.kind.has_zero_points else None
 
     @property
     def columns(self) -> Array | None:
-        """The column that each one of `data` stands for, and None if they are in order."""
+        """The original index of each stored column, or None if the columns are stored in order."""
         return np.frombuffer(self._coding.order, np.int32) if self._coding.order else None
 
     @property
     def scales(self) -> Array | None:
-        """What each row of int8 codes is multiplied by, `[n]`, and None for other formats."""
+        """The factor for each row of int8 codes, `[n]`, or None for other formats."""
         return self._parts[1][:, 0] if "scales" in self._coding.kind.extras else None
 
     @property
@@ -222,12 +233,12 @@ class QuantizedWeight:
 
     @property
     def scale(self) -> float | None:
-        """What an fp8 code is multiplied by, and None for other formats."""
+        """The factor that all codes of an "f8e4m3" weight share, or None for other formats."""
         return self._coding.scale or None
 
     @property
     def nbytes(self) -> int:
-        """The memory held, scales included."""
+        """The bytes of memory held, including scales."""
         return sum(part.nbytes for part in self._parts)
 
     def _expert(self, index: int) -> QuantizedWeight:

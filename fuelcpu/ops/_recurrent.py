@@ -50,7 +50,7 @@ def _recurrence(x: Spec, w: Spec, bias: Spec | None, h0: Spec | None, c0: Spec |
 
 
 def _projected(x: Any, w_ih: Any, b_ih: Any) -> Any:
-    """x's terms of all the gates, in the working type."""
+    """Computes the input's term of every gate, x @ w_ih.T + b_ih, in the working type."""
     if w_ih is None:
         if b_ih is not None:
             raise FuelValueError("b_ih is given, expected None, since w_ih is")
@@ -69,7 +69,7 @@ def _projected(x: Any, w_ih: Any, b_ih: Any) -> Any:
     return linear(wide, w_ih.reshape(columns, x.shape[2]), b_ih)
 
 
-def _recur(cell: str, reverse: Any, inputs: Any, w_hh: Any, *operands: Any) -> tuple[Array, ...]:
+def _run_recurrence(cell: str, reverse: Any, inputs: Any, w_hh: Any, *operands: Any) -> tuple[Array, ...]:
     packed_shape: Shape = ()
     if isinstance(w_hh, PackedWeight | QuantizedWeight):
         if isinstance(w_hh, QuantizedWeight) or w_hh.format or len(w_hh.shape) != 3:
@@ -98,12 +98,13 @@ def lstm(
     lengths: Indices | None = None,
     reverse: bool = False,
 ) -> tuple[Array, ...]:
-    """PyTorch's LSTM layer on x `[seq, batch, width]`. Returns `(y, h, c)`, with y `[seq, batch, directions * hidden]`.
+    """Runs PyTorch's LSTM layer on x `[seq, batch, width]`. Returns `(y, h, c)`.
 
-    Weights and biases are PyTorch's, stacked on a first axis of one or two directions. Without `w_ih`, x holds its
-    products with that already. States are `[directions, batch, hidden]`. A row's y is zero from its length on.
+    Weights and biases are PyTorch's, stacked along a first axis of one or two directions. If `w_ih` is None, x must
+    already hold the input's projection. y is `[seq, batch, directions * hidden]`, and the states are
+    `[directions, batch, hidden]`. With `lengths`, each sequence's y is zero beyond its length.
     """
-    return _recur("lstm", reverse, _projected(x, w_ih, b_ih), w_hh, b_hh, h0, c0, lengths)
+    return _run_recurrence("lstm", reverse, _projected(x, w_ih, b_ih), w_hh, b_hh, h0, c0, lengths)
 
 
 @_op(_sample("gru"))
@@ -119,9 +120,10 @@ def gru(
     *,
     reset_first: bool = False,
 ) -> tuple[Array, ...]:
-    """PyTorch's GRU layer, with operands as `lstm` takes them. Returns `(y, h)`.
+    """Runs PyTorch's GRU layer, with operands as in `lstm`. Returns `(y, h)`.
 
-    With `reset_first` the reset gate multiplies the state, as in the original paper, and not the state's product.
+    With `reset_first`, the reset gate multiplies the state before its product with `w_hh`, as in the original paper,
+    instead of after it.
     """
     cell = "gru_reset_first" if scalars.flag("reset_first", reset_first) else "gru"
-    return _recur(cell, reverse, _projected(x, w_ih, b_ih), w_hh, b_hh, h0, None, lengths)
+    return _run_recurrence(cell, reverse, _projected(x, w_ih, b_ih), w_hh, b_hh, h0, None, lengths)

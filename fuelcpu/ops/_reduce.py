@@ -32,8 +32,8 @@ def _over_axes(x: Spec, axis: Any, keepdims: Any) -> tuple[Fields, Shape]:
     return {"reduced": axes_mask(axes), **ranked(x.shape)}, shape
 
 
-def _summing(x: Spec) -> tuple[Fields, Dtype]:
-    """The fields for the type of a sum's terms, and its own type."""
+def _sum_types(x: Spec) -> tuple[Fields, Dtype]:
+    """Returns the parameters that describe a sum's input type, and the dtype of the result."""
     kind = x.dtype.kind
     fields = {"dtype": x.number_tag(NUMBERS), "widens": kind in "iub", "from_bool": kind == "b"}
     return fields, np.dtype(np.uint64 if kind == "u" else np.int64) if kind in "iub" else x.dtype
@@ -43,7 +43,7 @@ def _summing(x: Spec) -> tuple[Fields, Dtype]:
 def reduction(x: Spec, op: str, axis: Any, keepdims: Any, nan: Any) -> Call:
     fields, shape = _over_axes(x, axis, keepdims)
     if op == "sum":
-        types, dtype = _summing(x)
+        types, dtype = _sum_types(x)
     elif op in ("any", "all"):
         types, dtype = {"dtype": "u8"}, np.dtype(bool)
     else:
@@ -53,7 +53,10 @@ def reduction(x: Spec, op: str, axis: Any, keepdims: Any, nan: Any) -> Call:
 
 @_op(Sample(MATRIX, axis=0), key="sum_reduce")
 def sum(x: Operand, axis: Axes = None, keepdims: bool = False, *, out: Out = None) -> Array:
-    """The sum over one axis, several, or all. It is never held in a narrow type. Integers and bools give 64 bits."""
+    """The sum over one axis, several, or all.
+
+    It is never accumulated in a narrow float type. Integers and bools give a 64-bit result.
+    """
     return run(reduction, ("sum", axis, keepdims, "skip"), out, x)
 
 
@@ -72,25 +75,31 @@ def _variance(x: Spec, root: bool, axis: Any, keepdims: Any, correction: Any) ->
 
 @_op(Sample(MATRIX, axis=1), key="variance")
 def var(x: Operand, axis: Axes = None, keepdims: bool = False, correction: float = 0, *, out: Out = None) -> Array:
-    """The squared distances from the mean, summed in f64, over their count less `correction`."""
+    """The variance: the squared deviations from the mean, summed in f64 and divided by (count - `correction`)."""
     return run(_variance, (False, axis, keepdims, correction), out, x)
 
 
 @_op(Sample(MATRIX, axis=0), key="variance")
 def std(x: Operand, axis: Axes = None, keepdims: bool = False, correction: float = 0, *, out: Out = None) -> Array:
-    """The root of `var`, which is taken before that is rounded."""
+    """The standard deviation: the square root of `var`, taken before the variance is rounded."""
     return run(_variance, (True, axis, keepdims, correction), out, x)
 
 
 @_op(Sample(MATRIX, axis=1), key="max_reduce", exact=True)
 def max(x: Operand, axis: Axes = None, keepdims: bool = False, nan: str = "skip", *, out: Out = None) -> Array:
-    """The maximum. NaN is skipped unless `nan="propagate"`, and a group with no number gives -inf."""
+    """The maximum over one axis, several, or all.
+
+    NaN is skipped unless `nan="propagate"`, and a group with no number gives -inf.
+    """
     return run(reduction, ("max", axis, keepdims, nan), out, x)
 
 
 @_op(Sample(MATRIX, axis=0), key="min_reduce", exact=True)
 def min(x: Operand, axis: Axes = None, keepdims: bool = False, nan: str = "skip", *, out: Out = None) -> Array:
-    """The minimum. NaN is skipped unless `nan="propagate"`, and a group with no number gives +inf."""
+    """The minimum over one axis, several, or all.
+
+    NaN is skipped unless `nan="propagate"`, and a group with no number gives +inf.
+    """
     return run(reduction, ("min", axis, keepdims, nan), out, x)
 
 
@@ -108,7 +117,7 @@ def sum_to(x: Operand, shape: Sizes, *, out: Out = None) -> Array:
 
 @_op(Sample(MATRIX, shape=lambda new, n: (n.n,)), key="reduce_max_to", exact=True)
 def max_to(x: Operand, shape: Sizes, *, out: Out = None) -> Array:
-    """The maximum of x down to `shape`, which must broadcast to x's. NaN is skipped."""
+    """Reduces x to `shape` by taking maxima. `shape` must broadcast to x's shape. NaN is skipped."""
     return run(_reduce_to, ("max", shape), out, x)
 
 
@@ -131,7 +140,7 @@ def max_to_backward(x: Operand, grad: Operand, *, out: Out = None) -> Array:
 
 @Planner("x")
 def _cumsum(x: Spec, axis: Any) -> Call:
-    types, dtype = _summing(x)
+    types, dtype = _sum_types(x)
     return Call(routines.CUMSUM, types | around_axis(x.shape, x.axis(axis)), x.shape, dtype)
 
 

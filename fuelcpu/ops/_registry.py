@@ -1,4 +1,4 @@
-"""`OpDef`: all that the graph, the checker, the bench and the tests know of an op."""
+"""The registry of ops. An `OpDef` holds all that the compiler, the checker, the bench and the tests know of an op."""
 
 from __future__ import annotations
 
@@ -15,31 +15,31 @@ from fuelcpu.ops._tracing import active_tracer, tracers
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 OPS: dict[str, OpDef] = {}
-"""Those of `fuelcpu.ops`."""
+"""The definition of each op in `fuelcpu.ops`, by name."""
 
 
 class OpDef:
-    """The fields below are keywords of its constructor."""
+    """An op's function (`body`) and its metadata. The fields below are set by keywords of the constructor."""
 
     axes: str | None = None
-    """The recipe by which `explore` makes its operands. By default they are all alike, and "" is none."""
+    """The recipe for its operands (see `_samples.py`). None makes them all one shape, and "" means no recipe."""
     key: str = ""
-    """Its name in the dispatch table, if that is another."""
+    """The op's name in the dispatch table. It defaults to the op's own name."""
     exact: bool = False
-    """Every right implementation gives the same values."""
+    """Whether every correct implementation gives the same values."""
     moves: bool = False
-    """It only copies elements, so even NaNs and subnormals keep their bits."""
+    """Whether the op only copies elements, so that even NaNs and subnormals keep their bits."""
     roundoffs: float = 8
-    """What the checker allows, in unit roundoffs of the result, unless it has a rule for this op."""
+    """The error that the checker allows, in unit roundoffs of the result, unless it has a rule for this op."""
     elementwise: bool = False
-    """Its result may take the place of an operand."""
+    """Whether the op is elementwise, so that its result may overwrite an operand."""
     costly: bool = False
-    """NumPy is too slow a reference for it at real sizes."""
+    """Whether the NumPy reference is too slow for this op at realistic sizes."""
     makes_weight: bool = False
     wraps: str = ""
-    """The more general op that its body calls. A trace records that op, so the compiler never meets this one."""
+    """The more general op that the body calls. A trace records that op, so the compiler never sees this one."""
     refuses: str = ""
-    """The kinds of dtype, as NumPy has them, of which its operands may hold values that are errors."""
+    """The NumPy dtype kinds, such as "iu", for which some operand values raise an error, as a divisor of 0 does."""
 
     def __init__(self, body: Callable[..., Any], family: str, samples: Sequence[Sample] = (), **fields: Any) -> None:
         self.body, self.family, self._samples = body, family, samples
@@ -55,7 +55,7 @@ class OpDef:
 
     @functools.cached_property
     def roles(self) -> dict[str, str | None]:
-        """Each parameter's, from `_types.py`. An option has none."""
+        """The role of each parameter except `out`, from its annotation in `_types.py`. An option's role is None."""
         kinds = {name: (p.annotation, *get_args(p.annotation)) for name, p in self.parameters.items() if name != "out"}
         return {
             name: next((kind.__metadata__[0] for kind in choices if hasattr(kind, "__metadata__")), None)
@@ -72,7 +72,7 @@ class OpDef:
         return defaults, defaults.count(inspect.Parameter.empty), {name: at for at, name in enumerate(self.roles)}
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Any]:
-        """An argument for each of `roles`, and `out`. The usual call is bound without `inspect`, which is slow."""
+        """Returns an argument for each of `roles`, and `out`. A valid call avoids `inspect`, which is slow."""
         defaults, required, places = self._defaults
         arguments, usual = [*args, *defaults[len(args) :]], len(args) <= self.positional
         for name, value in kwargs.items():
@@ -90,7 +90,7 @@ class OpDef:
 
     @functools.cached_property
     def writes(self) -> str | None:
-        """The operand that it changes in place."""
+        """The name of the operand that the op changes in place, if any."""
         return next((name for name, role in self.roles.items() if role == "written"), None)
 
     @property
@@ -109,11 +109,11 @@ class OpDef:
         return any(x.dtype.kind in self.refuses for x in operands)
 
     def flops(self, *args: Any, **kwargs: Any) -> int:
-        """The multiplications and additions of this call, if those are what it is made of. It runs the op."""
+        """Runs the op, and counts the multiplications and additions in its products (see `product_flops`)."""
         return product_flops(lambda: self.body(*args, **kwargs))
 
     def public(self) -> Any:
-        """The function that users call. It puts the op's name before each error's message."""
+        """Wraps the body in the function that users call, which handles tracing and names the op in errors."""
         body, is_recorded = self.body, not self.wraps
 
         @functools.wraps(body)
@@ -133,7 +133,7 @@ class OpDef:
 
 
 def family(name: str, **shared: Any) -> Callable[..., Callable[[Function], Function]]:
-    """Gives the decorator `op(*samples, **fields)`, which defines one of the family's ops."""
+    """Returns the decorator `op(*samples, **fields)` for a family of ops. `shared` gives defaults for `fields`."""
 
     def op(*samples: Sample, **fields: Any) -> Callable[[Function], Function]:
         def define(body: Function) -> Function:

@@ -66,7 +66,7 @@ def avg_pool2d(
 
 @_op(Sample("b:batch=8 c:channels=512 yx:side=14", size=6), axes="bcyx")
 def adaptive_avg_pool2d(x: Operand, size: Pair, *, out: Out = None) -> Array:
-    """The means of windows that cover x `[n, c, h, w]` evenly, and give a result of `size`."""
+    """Averages x `[n, c, h, w]` over windows that cover it evenly, so that the result's (h, w) is `size`."""
     x = intake("x", x)
     if pair("size", size, 0) == (1, 1) and x.ndim == 4 and all(x.shape[2:]):
         return mean(x, (2, 3), keepdims=True, out=out)
@@ -81,7 +81,7 @@ def adaptive_avg_pool2d(x: Operand, size: Pair, *, out: Out = None) -> Array:
     axes="bcyx",
 )
 def resize(x: Operand, size: Pair, mode: str = "nearest", align_corners: bool = False, *, out: Out = None) -> Array:
-    """x `[n, c, h, w]` at another `size`, as PyTorch's `interpolate` gives it: "nearest", "bilinear" or "bicubic"."""
+    """Resizes x `[n, c, h, w]` to `size` by "nearest", "bilinear" or "bicubic", as PyTorch's `interpolate` does."""
     scalars.one_of("mode", mode, ("nearest", "bilinear", "bicubic"))
     return run(_forward, (False, size, mode, align_corners), out, x)
 

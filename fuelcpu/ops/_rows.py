@@ -88,9 +88,10 @@ def _cross_entropy(logits: Spec, targets: Spec, backward: bool, reduction: Any, 
 def cross_entropy(
     logits: Operand, targets: Indices, reduction: str = "mean", ignore_index: int = -100, *, out: Out = None
 ) -> Array:
-    """-log_softmax(logits)[target] in f32, for logits `[..., vocab]`, reduced by "mean", "sum" or "none".
+    """The loss -log_softmax(logits)[target], in f32, for logits `[..., vocab]`.
 
-    A row whose target is `ignore_index` is not read, and has a loss of 0. A mean over no rows is 0.
+    `reduction` is "mean", "sum" or "none". A row whose target is `ignore_index` is not read, and has a loss of 0. A
+    mean over no rows is 0.
     """
     return run(_cross_entropy, (False, reduction, ignore_index), out, logits, targets)
 
@@ -99,7 +100,7 @@ def cross_entropy(
 def cross_entropy_backward(
     logits: Operand, targets: Indices, reduction: str = "mean", ignore_index: int = -100, *, out: Out = None
 ) -> Array:
-    """The gradient of `cross_entropy` for the logits. Under "none" it is that of the losses' sum."""
+    """The gradient of `cross_entropy` for the logits. With "none", it is the gradient of the losses' sum."""
     return run(_cross_entropy, (True, reduction, ignore_index), out, logits, targets)
 
 
@@ -123,7 +124,10 @@ def rms_norm(x: Operand, weight: Operand | None = None, eps: float = 1e-6, *, ou
 def layer_norm(
     x: Operand, weight: Operand | None = None, bias: Operand | None = None, eps: float = 1e-5, *, out: Out = None
 ) -> Array:
-    """(x - mean) / sqrt(variance + eps) * weight + bias along the last axis. With f32 x, those two may be narrower."""
+    """(x - mean) / sqrt(variance + eps) * weight + bias, along the last axis.
+
+    If x is f32, `weight` and `bias` may be narrower floats.
+    """
     return run(_norm, (True, eps), out, x, None, weight, bias)
 
 
@@ -183,10 +187,10 @@ def rope(
     *,
     out: Out = None,
 ) -> Array:
-    """Rotates x `[..., seq, d]` by full-width tables `[seq, d]`.
+    """Applies rotary position embedding to x `[..., seq, d]`. `cos` and `sin` are full-width tables, `[seq, d]`.
 
-    Element i pairs with i + d/2, or with its neighbour if `interleaved`. `positions` picks a row of longer
-    tables for each token, and broadcasts to all of x's axes but the last.
+    Element i is paired with element i + d/2, or with its neighbour if `interleaved`. With `positions`, the tables may
+    have any number of rows, and `positions` picks one for each token. It broadcasts to all of x's axes but the last.
     """
     return run(_rope, (interleaved,), out, x, cos, sin, positions)
 
@@ -201,8 +205,9 @@ def _hadamard(x: Spec, scale: Spec | None, size: Any) -> Call:
 
 @_op(Sample("m:rows=1024 r:runs=12 n=64*r", axes="mn n"), axes="")
 def hadamard(x: Operand, scale: Operand | None = None, size: int = 64, *, out: Out = None) -> Array:
-    """The orthonormal Walsh-Hadamard transform of x * scale, in runs of `size` along the last axis: 32, 64 or 128.
+    """The orthonormal Walsh-Hadamard transform of x * scale, in blocks of `size` (32, 64 or 128) along the last axis.
 
-    Done to both factors, it leaves a product as it was and spreads their outliers, so that they quantise well.
+    Transforming both operands of a matrix product leaves the product unchanged, and spreads their outliers so that they
+    quantise well.
     """
     return run(_hadamard, (size,), out, x, scale)

@@ -1,7 +1,8 @@
-"""The one runner of ops.
+"""Runs every op: converts its operands, plans the call, allocates the results and invokes the C routine.
 
-A planner is a pure function from operands' shapes and dtypes, and options, to a `Call`. Planners are memoised, and C
-looks a repeated call on plain arrays up by itself. Everything unusual is off that path.
+A planner is a pure function from the operands' shapes and dtypes, and the options, to a `Call`. Its results are cached,
+so that `run`, which is written in C, can repeat a call on plain arrays without entering Python. A first call, a traced
+call and any other unusual case go through `_run_slowly`.
 """
 
 from __future__ import annotations
@@ -42,7 +43,7 @@ INTEGRAL_OPERANDS = {
 }
 _PLAIN_OPTIONS = (type(None), int, float, str, bytes, type, np.dtype, RunTime, Size, Coding)
 
-_RECYCLED_BYTES, _MOST_KNOWN = 1 << 16, 1024
+_RECYCLED_BYTES, _MAX_CACHED_CALLS = 1 << 16, 1024
 
 _ndarray = np.ndarray
 
@@ -52,9 +53,10 @@ def allocator(nbytes: int) -> Callable[..., Array]:
 
 
 class Call:
-    """A routine with its packed parameters, and what it returns. One that writes into its last operand has no shape.
+    """A planned call of a routine: its packed parameters, and the shape and dtype of its result.
 
-    `extras` has the shape and dtype of each further result.
+    `shape` is None for a routine that writes into its last operand. `strided` is as in `Routine.packet`, and `extras`
+    has the shape and dtype of each further result.
     """
 
     def __init__(
@@ -81,7 +83,7 @@ class Call:
 
 
 def plain(option: Any) -> Any:
-    """The option by value, so that the memo cannot go stale when a list or a tensor changes."""
+    """Converts an option to an immutable value, so that a cache key cannot go stale when a list or tensor changes."""
     if hasattr(option, "tolist") and not isinstance(option, type):
         try:
             option = option.tolist()
@@ -97,9 +99,10 @@ def plain(option: Any) -> Any:
 
 
 class Planner:
-    """Decorates `plan(*specs, *options)`. The names are those of the routine's inputs, as the op's user knows them.
+    """Decorates a function `plan(*specs, *options)` that returns a `Call`, and caches the calls that it plans.
 
-    `x?` may be None, and `*x` stands for any number of inputs.
+    `names` lists the routine's inputs by the names that the op's user knows, for error messages. `x?` may be None, and
+    `*x` stands for any number of inputs.
     """
 
     __slots__ = ("known", "names", "optional", "plan")
@@ -107,7 +110,7 @@ class Planner:
 
     def __init__(self, names: str) -> None:
         self.known: dict[bytes, tuple[Any, ...]] = {}
-        """For `run`, in C."""
+        """The cache of planned calls that `run` reads from C, keyed by `exact_key`."""
         self.names = [name.rstrip("?") for name in names.split()]
         self.optional = {name[:-1] for name in names.split() if name.endswith("?")}
 
@@ -119,18 +122,18 @@ class Planner:
         return self
 
     def prepare(self, options: tuple[Any, ...], operands: Sequence[Any]) -> tuple[Call, list[Any]]:
-        """The call for operands and options in any form, and the operands as arrays."""
+        """Converts operands and options of any form, and returns the planned call and the operands as arrays."""
         arrays, options = self.intake(operands), plain(options)
         kinds = tuple([None if x is None else (x.shape, x.dtype) for x in arrays])
-        return _planned(self, kinds, options, exact_key(options) or repr(options)), arrays
+        return _cached_plan(self, kinds, options, exact_key(options) or repr(options)), arrays
 
     def intake(self, operands: Sequence[Any]) -> list[Any]:
         return [None if x is None else intake(self.name_of(slot), x) for slot, x in enumerate(operands)]
 
 
-@lru_cache(4 * _MOST_KNOWN)
-def _planned(planner: Planner, kinds: tuple[Any, ...], options: tuple[Any, ...], spelling: bytes | str) -> Call:
-    """The options' spelling tells 1 from 1.0, and 0.0 from -0.0."""
+@lru_cache(4 * _MAX_CACHED_CALLS)
+def _cached_plan(planner: Planner, kinds: tuple[Any, ...], options: tuple[Any, ...], spelling: bytes | str) -> Call:
+    """Runs a planner, with caching. `spelling` is in the cache key only to tell 1 from 1.0, and 0.0 from -0.0."""
     specs = []
     for slot, kind in enumerate(kinds):
         if kind is None and planner.name_of(slot) not in planner.optional:
@@ -144,7 +147,7 @@ class _Run(Protocol):
 
 
 run: _Run = native.run
-"""Runs the op into `out`, or into a new array, and returns that. With further results it returns a tuple."""
+"""Runs a planner's call into `out`, or into a new array, and returns that. Several results come as a tuple."""
 
 
 def _run_slowly(plan: Planner, options: tuple[Any, ...], out: Any, operands: Sequence[Any]) -> Any:
@@ -156,6 +159,7 @@ native.know_runner(tracers, _run_slowly)
 
 
 def run_anew(plan: Planner, options: tuple[Any, ...], out: Any, operands: Sequence[Any]) -> Any:
+    """The Python path of `run`, which plans the call if it is not cached, and retries with copies where needed."""
     target = None if out is None else destination("out", out)
     arrays = tuple(plan.intake(operands))
     key = exact_key(options, target, arrays)
@@ -166,7 +170,7 @@ def run_anew(plan: Planner, options: tuple[Any, ...], out: Any, operands: Sequen
         if target is not None:
             check_out(target, *call.results[0])
         if key:
-            if len(plan.known) >= _MOST_KNOWN:
+            if len(plan.known) >= _MAX_CACHED_CALLS:
                 plan.known.clear()
             small = call.allocate is np.empty
             kinds = None if call.shape is None else call.results
@@ -185,12 +189,12 @@ def run_anew(plan: Planner, options: tuple[Any, ...], out: Any, operands: Sequen
 
 
 def run_for_all(plan: Planner, options: tuple[Any, ...], *operands: Any) -> tuple[Array, ...]:
-    """`run`, for an op that always has several results."""
+    """Calls `run` for an op that always has several results."""
     return run(plan, options, None, *operands)  # type: ignore[return-value]
 
 
 def intake(name: str, value: Any) -> Array:
-    """An operand as an array, for an op that must look at it before it is planned."""
+    """Converts an operand to an array, for an op that inspects it before planning. A traced value passes through."""
     if type(value) is not _ndarray:
         value = array_or_itself(value)
     if (type(value) is _ndarray and value.dtype.isnative) or (isinstance(value, Symbolic) and active_tracer()):
@@ -199,7 +203,7 @@ def intake(name: str, value: Any) -> Array:
 
 
 def destination(name: str, value: Any) -> Array:
-    """The memory that an op writes to, which no conversion may replace."""
+    """Converts an operand that the op writes to. The result shares its memory, and is never a copy."""
     if (type(value) is _ndarray and value.dtype.isnative) or (isinstance(value, Symbolic) and active_tracer()):
         return value  # type: ignore[return-value]
     view = as_view(name, value)
@@ -219,7 +223,10 @@ def check_out(out: Array, shape: Shape, dtype: Dtype) -> None:
 def _recover(
     plan: Planner, call: Call, operands: list[Any], result: Array, failure: Failure | None, *extras: Array
 ) -> None:
-    """Retries with dense copies of the views that the routine refuses, and with a temporary for such a result."""
+    """Retries a failed call with dense copies of the views that the routine refused, or with a temporary result.
+
+    Raises the routine's error if copying cannot help.
+    """
     in_place, target = call.shape is None, result
     while failure:
         status, slot, _ = failure
@@ -251,7 +258,7 @@ def contiguous_copy(x: Array, out: Any = None) -> Array:
 
 
 def calls_of(function: Callable[[], object]) -> list[tuple[Call, list[Any]]]:
-    """Runs it, and lists the calls that it makes, with their operands."""
+    """Runs `function`, and lists the routine calls that its ops make, with their operands."""
     calls = []
 
     def listing(plan: Planner, options: tuple[Any, ...], out: Any, operands: Sequence[Any]) -> Array:
@@ -269,5 +276,5 @@ def calls_of(function: Callable[[], object]) -> list[tuple[Call, list[Any]]]:
 
 
 def product_flops(function: Callable[[], object]) -> int:
-    """Runs it, and counts the multiplications and additions of the routines that are made of those."""
+    """Runs `function`, and totals the flops of its products: the routines that compute flops from parameters."""
     return sum(int(x.routine.flops(x.fields)) for x, _ in calls_of(function) if callable(x.routine.flops))

@@ -1,8 +1,8 @@
 """Sample arguments for ops. The tests, the bench and `explore` all draw theirs here.
 
-A recipe has a word for each operand. A letter is an axis, a digit a fixed size, and "*" any leading axes. After a colon
-come the values: "+" positive, "-" negative, "?" bool, "@" a weight, a letter indices into that axis, "!" and a letter
-such indices with no repeats, and "=" and a letter that axis's size.
+A recipe, such as "mn m:n", has a word for each operand. In a word, a letter is an axis, a digit is a fixed size, and
+"*" is any leading axes. An optional code after a colon says what values the operand holds: "+" positive, "-" negative,
+"?" bools, "@" a weight, "n" indices into axis n, "!n" such indices with no repeats, and "=n" the size of axis n.
 """
 
 from __future__ import annotations
@@ -31,13 +31,16 @@ def shapes_of(recipe: Recipe, sizes: Mapping[str, Shape]) -> list[Shape]:
 
 
 class Draw:
-    """Seeded values of one float type."""
+    """Generates seeded random operands of one float type."""
 
     def __init__(self, dtype: Any, seed: int = 0) -> None:
         self.dtype, self.rng = dtype, np.random.default_rng(seed)
 
     def operand(self, shape: Shape, kind: str = "", limit: int = 0, values: Array | None = None) -> Array:
-        """`limit` is the size of the axis that `kind` names. Without `values`, they are normal or of moderate size."""
+        """Makes an operand of a recipe's `kind`. `limit` is the size of the axis that `kind` names.
+
+        Unless `values` is given, floats are standard normal, or of moderate magnitude if `kind` fixes their sign.
+        """
         if kind[-1:].isalpha():
             if kind[0] == "!":
                 return self.rng.permutation(limit)[: math.prod(shape)].reshape(shape)
@@ -52,8 +55,9 @@ class Draw:
 class Sample:
     """One way to call an op, at any size.
 
-    `sizes` has words such as "yx:side=28", which gives the axes y and x a size that users can set by that name, and
-    "o=4*c", which is derived. An option that is a function gets the `Draw` and the axes' sizes.
+    `sizes` is a string of words. "yx:side=28" gives the axes y and x the default size 28, which users can set by the
+    name "side". "o=4*c" derives a size from others. An option that is a function is called with the `Draw` and the
+    axes' sizes.
     """
 
     def __init__(
@@ -63,17 +67,17 @@ class Sample:
     ) -> None:  # fmt: skip
         self.text, self.variant, self.options = sizes, variant, options
         self.axes, self.keys = axes, keys
-        """Its recipe and the dispatch ops whose code it runs, where they are not the op's."""
+        """The operands' recipe, and the dispatch ops whose code the sample runs. Both default to the op's."""
         self.weight, self.packs = weight, packs
         """The weight's format, and whether it is packed before the call."""
         self.arrange = arrange
-        """From the recipe's operands to the op's."""
+        """Converts the operands that the recipe makes to those that the op takes."""
         self.arithmetic = arithmetic
         """"int8" or "f64", where the flops are not in the working type."""
 
     @property
     def sizes(self) -> dict[str, int]:
-        """The usual sizes, by name."""
+        """The default sizes, by name."""
         words = (word.partition(":")[2].partition("=") for word in self.text.split() if ":" in word)
         return {name: int(size) for name, _, size in words}
 

@@ -146,10 +146,12 @@ def gated_delta_rule(
     l2norm: bool = False,
     initial_state: Operand | None = None,
 ) -> tuple[Array, ...]:
-    """Linear attention: S *= exp(g), S += k (beta (v - S.T k)).T, and out = scale S.T q. Returns `(out, last_state)`.
+    """Linear attention by the gated delta rule. Returns `(out, last_state)`.
+
+    At each step, S *= exp(g), then S += k (beta (v - S.T k)).T, and out = scale S.T q.
 
     q and k are `[b, seq, hk, dk]`, v is `[b, seq, hv, dv]`, and g and beta are `[b, seq, hv]`, where hk divides hv.
-    `l2norm` first gives q and k a length of 1. The states are `[b, hv, dk, dv]` in the working type.
+    `l2norm` first normalises q and k to unit length. The states are `[b, hv, dk, dv]` in the working type.
     """
     return run_for_all(_delta_rule, (scale, l2norm), q, k, v, g, beta, initial_state)
 
@@ -179,8 +181,9 @@ def causal_conv1d(
     *,
     out: Out = None,
 ) -> Array:
-    """Convolves each channel of x `[batch, channels, seq]` with its row of `weight`, whose last tap meets the present.
+    """Causal depthwise convolution of x `[batch, channels, seq]` with `weight` `[channels, kernel]`.
 
-    `state` is the kernel - 1 samples before x, `[batch, channels, kernel - 1]`, and defaults to zeros.
+    The last tap multiplies the current sample. `state` holds the samples before x, `[batch, channels, kernel - 1]`, and
+    defaults to zeros.
     """
     return run(_causal_conv, (activation,), out, x, weight, bias, state)

@@ -1,4 +1,7 @@
-"""Other tools' quantised tensors, in our layouts. Each function gives a `Coding` and its parts, and loses nothing."""
+"""Converts other tools' quantised tensors to fuelcpu's layouts, without loss.
+
+Each converter returns a `Coding` followed by its arrays, which are the arguments of `QuantizedWeight._of`.
+"""
 
 import math
 from typing import Any
@@ -22,7 +25,7 @@ _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
 def checked(name: str, given: Any, types: Any, shape: Shape | int | None = None) -> Array:
-    """`shape` may be a rank."""
+    """Converts a tensor to an array, and checks its dtype and its shape. An integer `shape` is a rank."""
     x = as_array(name, np.asarray(given) if isinstance(given, float | int | list | np.generic) else given)
     spec = Spec(name, x.shape, x.dtype)
     spec.tag(types)
@@ -34,14 +37,14 @@ def checked(name: str, given: Any, types: Any, shape: Shape | int | None = None)
 
 
 def sized(name: str, given: Any, types: Any, shape: Shape) -> Array:
-    """For a tensor that may be stored flat."""
+    """Like `checked`, but reshapes any tensor of the right size, since some are stored flat."""
     if (x := checked(name, given, types)).size != math.prod(shape):
         raise FuelValueError(f"{name} has shape {x.shape}, expected {shape}")
     return x.reshape(shape)
 
 
 def unpacked(words: Array, bits: int) -> Array:
-    """The fields of the last axis as bytes, from the low end."""
+    """Splits the words of the last axis into fields of `bits` bits, lowest first, and returns a byte for each."""
     data = np.ascontiguousarray(words).view(np.uint8)
     if bits == 8:
         return data
@@ -49,12 +52,12 @@ def unpacked(words: Array, bits: int) -> Array:
     return fields.reshape(*data.shape[:-1], data.shape[-1] * 8 // bits)
 
 
-def _paired(codes: Array) -> Array:
+def _packed_nibbles(codes: Array) -> Array:
     return np.asarray(codes[..., ::2] | codes[..., 1::2] << 4)
 
 
-def _runs(groups: Array, count: int) -> tuple[Array | None, int, Array]:
-    """An order that brings each group's columns together, a block size that then fits all, and each block's group."""
+def _sort_groups(groups: Array, count: int) -> tuple[Array | None, int, Array]:
+    """Returns a column order that makes each group contiguous, a block size that fits all, and each block's group."""
     if not 0 <= groups.min() <= groups.max() < count:
         raise FuelValueError(f"g_idx holds {groups.min()} to {groups.max()}, expected groups from 0 to {count - 1}")
     if (used := len(np.unique(groups))) != count:
@@ -66,18 +69,21 @@ def _runs(groups: Array, count: int) -> tuple[Array | None, int, Array]:
 
 
 def affine(rows: Array, bits: int, k: int, scales: Array, zeros: Any, groups: Any) -> Parts:
-    """`rows` has each output's codes end to end. `groups` is their size, or each column's."""
+    """Builds a weight of integer codes with scales and zero points.
+
+    `rows` has the packed codes of each output. `groups` is the group size, or an array of each column's group.
+    """
     if k < 1:
         raise FuelValueError("the weight has no columns, expected at least one")
     chosen: Array | slice
     if isinstance(groups, int):
         order, size, chosen = None, min(groups, k), slice(-(-k // groups))
     else:
-        order, size, chosen = _runs(checked("g_idx", groups, ("i32", "i64"), (k,)), scales.shape[1])
+        order, size, chosen = _sort_groups(checked("g_idx", groups, ("i32", "i64"), (k,)), scales.shape[1])
     data = np.ascontiguousarray(rows).view(np.uint8)
     if order is not None or bits == 2:
         codes = unpacked(data, bits)[:, :k] if order is None else unpacked(data, bits).take(order, 1)
-        data = codes if bits == 8 or k % 2 else _paired(codes)
+        data = codes if bits == 8 or k % 2 else _packed_nibbles(codes)
     elif bits == 4 and k % 2:
         data = unpacked(data, bits)
     width = 8 if bits == 8 or k % 2 else 4
@@ -88,7 +94,7 @@ def affine(rows: Array, bits: int, k: int, scales: Array, zeros: Any, groups: An
 
 
 def _group_size(k: int, count: int) -> int:
-    """Where the last group is short, sizes are powers of two."""
+    """Infers the size of `count` groups over k columns. If the last is short, the size is taken as a power of two."""
     size = k // count if count and k % count == 0 else 1 << ((k - 1) // max(count, 1)).bit_length()
     if not size or -(-k // size) != count:
         raise FuelValueError(f"scales has {count} groups, expected a number that divides {k} columns")
@@ -116,7 +122,7 @@ def awq(qweight: Any, qzeros: Any, scales: Any) -> Parts:
     if not count or k % count or k % 2:
         raise FuelValueError(f"scales has {count} groups, expected a number that divides an even k, which is {k}")
     zeros = None if qzeros is None else columns(checked("qzeros", qzeros, _WORDS, (count, n // 8)))
-    return affine(_paired(columns(words)), 4, k, scales.T, zeros, k // count)
+    return affine(_packed_nibbles(columns(words)), 4, k, scales.T, zeros, k // count)
 
 
 def matmul_nbits(b: Any, scales: Any, zero_points: Any, shape: Any, bits: Any, block_size: Any) -> Parts:
@@ -154,7 +160,7 @@ def fp8(weight: Any, scale: Any, block: Any) -> Parts:
 
 
 def mxfp4(blocks: Any, scales: Any) -> Parts:
-    """GGML's blocks pair element e with e + 16, where these pair neighbours."""
+    """Repacks MXFP4 into GGML's blocks, where a byte holds elements e and e + 16 instead of two neighbours."""
     scales = checked("scales", scales, ["u8"])
     shape = matrix_shape((*scales.shape[:-1], 32 * math.prod(scales.shape[-1:])))
     pairs = checked("blocks", blocks, ["u8"], (*scales.shape, 16)).reshape(-1, 16)
@@ -167,42 +173,46 @@ def mxfp4(blocks: Any, scales: Any) -> Parts:
 
 
 def nvfp4(packed: Any, scales: Any, divisor: Any) -> Parts:
-    """compressed-tensors' layout, whose further factor GGML's blocks have no room for."""
+    """Converts compressed-tensors' NVFP4 to "e2m1", since GGML's NVFP4 blocks have no room for its global scale."""
     n, half = (packed := checked("weight_packed", packed, ["u8"], 2)).shape
     scales = checked("weight_scale", scales, _SCALES, (n, -(-half // 8))).astype(np.float32)
     return Coding("e2m1", (n, 2 * half), 16), packed, scales / sized("weight_global_scale", divisor, ["f32"], ())
 
 
 def scaled_nvfp4(data: Array, shape: Shape, factors: Any) -> Parts:
-    """GGML's blocks, times a factor for the tensor or for each expert."""
+    """Converts GGML's NVFP4 blocks to "e2m1", and multiplies in a factor for the tensor or for each expert."""
     blocks, factors = data.reshape(-1, 36), sized("its scale", factors, ["f32"], (math.prod(shape[:-2]), 1))
     exponents, fractions = np.divmod(np.where(blocks[:, :4] == 127, 0, blocks[:, :4] & 127).astype(np.int8), 8)
     scales = np.ldexp((fractions + 8 * (exponents > 0)).astype(np.float32), np.maximum(exponents, 1) - 10)
     halves = blocks[:, 4:].reshape(-1, 8)
-    codes = _paired(np.concatenate([halves & 15, halves >> 4], 1))
+    codes = _packed_nibbles(np.concatenate([halves & 15, halves >> 4], 1))
     return Coding("e2m1", shape, 16), codes, scales.reshape(len(factors), -1) * factors
 
 
-def _host(name: str, x: Any, types: Any, shape: Shape) -> Array:
+def _sized_on_cpu(name: str, x: Any, types: Any, shape: Shape) -> Array:
     return sized(name, x.cpu() if hasattr(x, "cpu") else x, types, shape)
 
 
 def _absmax(state: Any, blocks: int) -> Array:
-    """bitsandbytes' scale of each block. Nested scales are themselves codes, in blocks of their own."""
+    """Returns bitsandbytes' scale for each block. Nested scales are themselves quantised, in blocks of their own."""
     if not state.nested:
-        return _host("absmax", state.absmax, _SCALES, (blocks,))
+        return _sized_on_cpu("absmax", state.absmax, _SCALES, (blocks,))
     size = scalars.integer("nested_blocksize", state.state2.blocksize, 1)
-    codes = _host("absmax", state.absmax, ["u8"], (blocks,))
-    table = _host("nested_quant_map", state.state2.code, _SCALES, (256,))
-    scales = _host("nested_absmax", state.state2.absmax, _SCALES, (-(-blocks // size),))
+    codes = _sized_on_cpu("absmax", state.absmax, ["u8"], (blocks,))
+    table = _sized_on_cpu("nested_quant_map", state.state2.code, _SCALES, (256,))
+    scales = _sized_on_cpu("nested_absmax", state.state2.absmax, _SCALES, (-(-blocks // size),))
     offset = np.float32(scalars.real("nested_offset", state.offset))
     return np.asarray(table[codes] * scales[np.arange(blocks) // size] + offset)
 
 
 def _check_levels(format: str, stored: Any) -> None:
-    """The kernels have each format's 16 values built in. A stored table may have been rounded to bf16."""
-    every_code = QuantizedWeight._of(Coding(format, (1, 16), 16), _paired(np.arange(16, dtype="u1")), np.ones(1, "f4"))
-    if not np.allclose(_host("quant_map", stored, _SCALES, (16,)).astype(np.float32), dequantize(every_code), 2**-7):
+    """Checks a stored table against the 16 values built into the kernels. It may have been rounded to bf16."""
+    every_code = QuantizedWeight._of(
+        Coding(format, (1, 16), 16), _packed_nibbles(np.arange(16, dtype="u1")), np.ones(1, "f4")
+    )
+    if not np.allclose(
+        _sized_on_cpu("quant_map", stored, _SCALES, (16,)).astype(np.float32), dequantize(every_code), 2**-7
+    ):
         raise FuelValueError(f"quant_map holds other values than those of {format}")
 
 
@@ -217,7 +227,7 @@ def bitsandbytes(packed: Any, state: Any) -> Parts:
     codes, count = np.ascontiguousarray(stored).view(np.uint8), math.prod(shape)
     if not count or codes.size != -(-count // 2):
         raise FuelValueError(f"packed holds {codes.size} bytes, which does not fit the shape {shape}")
-    # Its blocks run on across rows. Shorter ones that end with each row describe the same values.
+    # bitsandbytes' blocks may span rows. Splitting them into shorter ones that do not keeps the same values.
     size = math.gcd(block_size, shape[-1])
     absmax = _absmax(state, -(-count // block_size)).astype(np.float32)[np.arange(0, count, size) // block_size]
     return Coding(format, shape, size), codes << 4 | codes >> 4, absmax

@@ -1,4 +1,4 @@
-"""What a plan knows of an operand, and the checks that C cannot make: ranks, axes and dtypes."""
+"""What a planner knows of an operand, and the checks that C cannot make: ranks, axes and dtypes."""
 
 import math
 from collections.abc import Collection
@@ -17,6 +17,8 @@ PYTHON_SCALARS = frozenset([float, int, bool, np.float64])
 
 
 class Spec(NamedTuple):
+    """An operand's shape and dtype, and its name for error messages. A "tag" is a dtype's short name, such as "f32"."""
+
     name: str
     shape: Shape
     dtype: Dtype
@@ -26,14 +28,14 @@ class Spec(NamedTuple):
         return math.prod(self.shape)
 
     def tag(self, allowed: Collection[str] = FLOATS) -> str:
-        """The dtype's short name, which must be one of `allowed`."""
+        """Returns the dtype's short name, after checking that it is one of `allowed`."""
         if (tag := short_name(self.dtype)) not in allowed:
             expected = " or ".join(allowed) if len(allowed) < 3 else f"one of {', '.join(allowed)}"
             raise FuelTypeError(f"{self.name} has dtype {tag}, expected {expected}")
         return tag
 
     def number_tag(self, allowed: Collection[str]) -> str:
-        """The same, with bool taken as u8."""
+        """Like `tag`, but treats bool as u8."""
         return "u8" if self.dtype == np.bool_ else self.tag(allowed)
 
     def working_dtype(self) -> Dtype:
@@ -46,11 +48,14 @@ class Spec(NamedTuple):
         self.tag(("bool", "u8"))
 
     def companion_tag(self, tag: str) -> str:
-        """The tag of a weight or cache: that of the data, or with f32 data any narrower float."""
+        """Returns the tag of a weight or cache, which must be the data's `tag` or, for f32, a narrower float."""
         return self.tag((tag, *NARROW_FLOATS) if tag == "f32" else (tag,))
 
     def vectors_tag(self, length: int, *vectors: "Spec | None") -> str:
-        """Checks some optional vectors that go with this data. They share the working type, or any narrower float."""
+        """Checks the optional vectors that go with this data, and returns the one tag that they must share.
+
+        That is the data's working type or, if the working type is f32, a narrower float.
+        """
         given = [x for x in vectors if x]
         for vector in given:
             vector.expect_shape((length,))
@@ -58,7 +63,7 @@ class Spec(NamedTuple):
         return given[0].companion_tag(working_type(self.tag())) if given else self.tag()
 
     def item_bytes(self) -> int:
-        """For ops that move elements of any type."""
+        """Returns the size of an element, for ops that move elements of any plain type."""
         if self.dtype.hasobject or not self.dtype.itemsize:
             raise FuelTypeError(f"{self.name} has dtype {self.dtype}, expected plain data of a fixed size")
         return self.dtype.itemsize
@@ -81,7 +86,7 @@ class Spec(NamedTuple):
             raise FuelValueError(f"{self.name} has shape {self.shape}, expected {'at least ' * or_more}{rank} axes")
 
     def axis(self, axis: Any) -> int:
-        """The axis counted from the front."""
+        """Checks an axis, which may be negative, and returns it counted from the front."""
         rank, axis = len(self.shape), scalars.integer("axis", axis)
         if not -rank <= axis < rank:
             raise FuelValueError(
@@ -90,12 +95,12 @@ class Spec(NamedTuple):
         return int(axis % rank)
 
     def rows(self) -> Fields:
-        """The operand as rows along its last axis."""
+        """Builds the parameters that describe the operand as rows along its last axis."""
         self.expect_rank(1, or_more=True)
         return {"dtype": self.tag(), "rows": math.prod(self.shape[:-1]), "width": self.shape[-1]}
 
     def broadcast_to(self, shape: Shape) -> int:
-        """The mask of the axes of `shape` along which the operand repeats."""
+        """Checks that the operand broadcasts to `shape`, and returns a bit mask of the axes along which it repeats."""
         if not broadcasts(self.shape, shape):
             raise FuelValueError(f"{self.name} has shape {self.shape}, expected one that broadcasts to {shape}")
         return broadcast_mask(self.shape, len(shape))
@@ -110,7 +115,10 @@ def vector_tag(vector: Spec | None, tag: str, width: int) -> str:
 
 
 def readable_strides(x: Spec, byte_strides: Shape | None) -> tuple[Shape, bool]:
-    """Strides in elements, and whether they are the view's own. If not, the runner makes a dense copy."""
+    """Returns strides in elements for a product's operand, and whether the kernel can read the view in place.
+
+    If it cannot, the strides are dense ones, and the runner makes a dense copy where one is needed.
+    """
     dense, item = dense_strides(x.shape), x.dtype.itemsize
     if byte_strides is None or not x.size:
         return dense, False
@@ -124,7 +132,7 @@ def readable_strides(x: Spec, byte_strides: Shape | None) -> tuple[Shape, bool]:
 
 
 def row_stride(x: Spec, byte_strides: Shape) -> int | None:
-    """The elements from one row to the next, if the rows are dense and evenly spaced."""
+    """Returns the stride between rows in elements, or None unless the rows are dense and evenly spaced."""
     steps, in_place = readable_strides(x, byte_strides)
     axes = [(size, step) for size, step in zip(x.shape[:-1], steps, strict=False) if size > 1]
     even = all(always_equal(outer, size * step) for (_, outer), (size, step) in pairwise(axes))
@@ -142,13 +150,13 @@ def common_shape(*specs: Spec) -> Shape:
 
 
 def rounded(value: float, dtype: Any) -> Any:
-    """A 0-d array, with overflow going quietly to infinity."""
+    """Rounds a number to a 0-d array of `dtype`. Overflow gives infinity, with no warning."""
     with np.errstate(over="ignore"):
         return np.array(value, dtype)
 
 
 def integer_like(name: str, value: Any, dtype: Dtype) -> Any:
-    """A 0-d array of that integer type, or bool, which must hold the number."""
+    """Converts a number to a 0-d array of an integer or bool `dtype`, after checking that it fits exactly."""
     low, high = (0, 1) if dtype == np.bool_ else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     whole = int(value) if isinstance(value, float) and value.is_integer() else value
     return np.array(scalars.integer(name, whole, low, high), dtype)

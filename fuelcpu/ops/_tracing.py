@@ -7,20 +7,20 @@ from contextlib import contextmanager
 from typing import Any
 
 tracers: dict[int, Any] = {}
-"""By thread. It is empty unless some thread is tracing, which costs an op two tests.
+"""The active tracer of each thread that is tracing. It is usually empty, which an op can test cheaply.
 
-An op goes to the tracer's `apply`, and a call of a routine to its `run`.
+A call of an op goes to the tracer's `apply`, and a call of a routine goes to its `run`.
 """
 
 
 class Symbolic:
-    """What stands for an array while a function is traced."""
+    """The base class of the placeholders that stand for arrays while a function is traced."""
 
     __slots__ = ()
 
 
 def _forget_other_threads() -> None:
-    """A new thread of the child may get the identity of one that was tracing."""
+    """Drops other threads' tracers after a fork, since a new thread in the child may reuse one of their ids."""
     for thread in tracers.keys() - {get_ident()}:
         del tracers[thread]
 
@@ -35,7 +35,7 @@ def active_tracer() -> Any:
 
 @contextmanager
 def tracing(tracer: Any) -> Iterator[None]:
-    """With None, ops run as usual."""
+    """Makes `tracer` this thread's tracer inside the `with` block. With None, ops run eagerly."""
     previous = tracers.pop(get_ident(), None)
     if tracer:
         tracers[get_ident()] = tracer
@@ -49,7 +49,7 @@ def tracing(tracer: Any) -> Iterator[None]:
 
 @contextmanager
 def making_weight(op: str, source: Any) -> Iterator[Any]:
-    """Runs ops as usual, for work that is done once. It gives the source's values, which must be constants."""
+    """Suspends tracing, for one-time work such as packing. Yields the values of `source`, which must be constant."""
     if tracer := active_tracer():
         source = tracer.freeze(op, source)
     with tracing(None):

@@ -28,7 +28,7 @@ Out: TypeAlias = Tensor | None
 # A compiled plan can read these when it runs.
 Position: TypeAlias = Annotated[SupportsIndex, "position"]
 Positions: TypeAlias = Annotated[Sequence[SupportsIndex], "position"]
-# One is a position, and several are indices.
+# A single length is treated as a position, and several as indices.
 Lengths: TypeAlias = Annotated[SupportsIndex | Tensor | Sequence[int], "lengths"]
 
 DtypeLike: TypeAlias = str | type | np.dtype[Any]

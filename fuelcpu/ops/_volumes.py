@@ -40,7 +40,7 @@ def _volumes(name: str, x: Any) -> Any:
 
 
 def _slices_as_channels(x: Any, taps: int, stride: int, dilation: int) -> Any:
-    """`[n, windows, c, taps, h, w]`, a view."""
+    """Returns a view `[n, windows, c, taps, h, w]` of the depth slices under each position of the kernel."""
     (n, channels, depth, *sides), (image, channel, step, *rest) = x.shape, x.strides
     if depth < (extent := (taps - 1) * dilation + 1):
         raise FuelValueError(f"x has depth {depth} with its padding, expected at least {extent} to fit the kernel")
@@ -65,9 +65,9 @@ def conv3d(
     winograd: bool = True,
     out: Out = None,
 ) -> Array:
-    """Convolves x `[n, c_in, depth, h, w]` with `weight` `[c_out, c_in / groups, kd, kh, kw]`, with no flip.
+    """Convolves x `[n, c_in, depth, h, w]` with `weight` `[c_out, c_in / groups, kd, kh, kw]`.
 
-    `stride`, `padding` and `dilation` are one integer or three.
+    The kernel is not flipped, as in PyTorch. `stride`, `padding` and `dilation` are each one integer or three.
     """
     x, weight = _volumes("x", x), _volumes("weight", weight)
     steps, margins, gaps = (
@@ -87,7 +87,7 @@ def conv3d(
 
 
 def _pooled(pool: Callable[..., Array], x: Any, kernel: Any, stride: Any, padding: Any) -> Array:
-    """Each slice is pooled, and then the slices are, as the rows of an image."""
+    """Pools a volume in two 2-D passes: each depth slice, and then along the depth, with slices as an image's rows."""
     taps, margins = _triple("kernel", kernel, 1), _triple("padding", padding, 0)
     steps, (n, channels, depth, *sides) = taps if stride is None else _triple("stride", stride, 1), x.shape
     slices = pool(x.reshape(n, channels * depth, *sides), taps[1:], steps[1:], margins[1:])

@@ -1,4 +1,9 @@
-"""Encodes, validates and executes the 64-byte batch-norm bundles of AWS NeuronCores. See docs/pool.md."""
+"""Encodes, validates and executes the batch-norm instructions of AWS NeuronCores' Pool engine.
+
+A bundle is one 64-byte instruction, and a program is a sequence of bundles. They work on two memories, SBUF and PSUM,
+of 128 partitions each. A bundle has a lane for each of its channels, and each lane works in its own partition. `arch`
+is the level of the architecture: 20, 30, 40 or 50. See docs/pool.md.
+"""
 
 from fuelcpu._core.pickled_names import publish as _publish
 from fuelcpu.pool._assembly import assemble, disassemble

@@ -14,7 +14,7 @@ _RESERVED = Integer(0, 512)
 
 
 def field_texts(bundle: Bundle) -> dict[str, str]:
-    """Fields that have their defaults are left out."""
+    """Formats a bundle's fields by name, leaving out those that have their default values."""
     texts = {}
     for item in fields(bundle):
         place = places(type(bundle)).get(item.name, _RESERVED)
@@ -25,7 +25,10 @@ def field_texts(bundle: Bundle) -> dict[str, str]:
 
 
 def disassemble(program: bytes) -> str:
-    """`assemble` gives the same bytes back. What is no bundle becomes a line of `raw` hex."""
+    """Returns a program's text, which `assemble` turns back into the same bytes.
+
+    Bytes that are not a bundle become a line of `raw` hex.
+    """
     lines = []
     for raw in split(program):
         try:
@@ -57,7 +60,7 @@ def _assemble_line(name: str, words: list[str]) -> bytes:
 
 
 def assemble(text: str) -> bytes:
-    """Encodes, and does not validate. Letter case is free, and `#` starts a comment."""
+    """Encodes a program's text, without validating it. Letter case is ignored, and `#` starts a comment."""
     program = bytearray()
     for number, line in enumerate(io.StringIO(text.lower(), None), 1):
         if words := re.sub(r"\s*([=,*\[])\s*|\s+(?=\])", r"\1", line.partition("#")[0]).split():

@@ -1,4 +1,4 @@
-"""A whole batch norm on the engine: a channel to a partition, and as many pieces as SBUF needs."""
+"""Whole batch norms on the engine. Each channel takes one partition, and the data is cut into pieces that fit SBUF."""
 
 import itertools
 import math
@@ -24,9 +24,9 @@ from fuelcpu.pool._memory import PARTITIONS, memories
 # In each partition: the five values per channel, the chunks' results, and then the data.
 _MEAN, _INVERSE, _SCALE, _SUMS, _RESULTS, _DATA = 0, 4, 8, 12, 64, 32 << 10
 _CHUNK, _STATS_BYTES = 512, 24
-_PIECE = 26 * _CHUNK  # elements, of which x, dy and dx all fit
+_PIECE = 26 * _CHUNK  # In elements. A piece each of x, dy and dx fits in a partition.
 _OFFSETS = [_DATA + 4 * _PIECE * at for at in range(3)]
-_SUMMED = 2 * _CHUNK  # A bundle's sums are serial, so short chunks keep their error small.
+_SUM_CHUNK = 2 * _CHUNK  # A bundle's sums are serial, so short chunks keep their error small.
 _SLOTS = (_DATA - _RESULTS) // _STATS_BYTES
 
 _threads = threading.local()
@@ -40,7 +40,7 @@ def _encoded(arch: int, instruction: str, *operands: Any) -> bytes:
 
 
 class _Runner:
-    """Runs instructions on this thread's engine, whose memory is worth keeping from call to call."""
+    """Runs bundles on this thread's engine, which is kept between calls to avoid allocating its memory again."""
 
     def __init__(self, arch: int, program: bytearray | None) -> None:
         memories(arch)
@@ -50,7 +50,7 @@ class _Runner:
         self.program = program
 
     def run(self, program: bytes, *pieces: "_Piece") -> None:
-        """The pieces are lent to the engine, at `_OFFSETS`."""
+        """Runs a program with the pieces lent to the engine, as if they were in SBUF at `_OFFSETS`."""
         self.engine._loans = {
             Loan(offset, 4 * _PIECE, piece.row_bytes): piece.span
             for offset, piece in zip(_OFFSETS, pieces, strict=False)
@@ -70,7 +70,7 @@ class _Runner:
 
 
 class _Piece(NamedTuple):
-    """`length` elements from each row of `span`."""
+    """The part of an array that one program reads or writes: `length` elements from each row of `span`."""
 
     span: Array
     row_bytes: int
@@ -78,7 +78,7 @@ class _Piece(NamedTuple):
 
 
 def _planes(x: Array) -> Array:
-    """Dense `[images, channels, pixels]`. Small planes would make small bundles, so theirs are joined in one image."""
+    """Returns x as dense `[images, channels, pixels]`. Small images are joined into one, to avoid tiny bundles."""
     x = x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
     if x.shape[2] < _CHUNK:
         return ops.contiguize(x.swapaxes(0, 1)).reshape(1, x.shape[1], len(x) * x.shape[2])
@@ -108,13 +108,13 @@ def _stats_program(arch: int, count: int, tag: str, lanes: int, first_slot: int)
 
 @lru_cache(4096)
 def _sums_program(arch: int, count: int, tag: str, lanes: int, first_slot: int, opcode: int) -> bytes:
-    triples = zip(*(_chunks(count, at, tag, _SUMMED) for at in _OFFSETS[:2]), _slots(first_slot, 3), strict=False)
+    triples = zip(*(_chunks(count, at, tag, _SUM_CHUNK) for at in _OFFSETS[:2]), _slots(first_slot, 3), strict=False)
     given = Coefficient(_MEAN), Coefficient(_INVERSE)
     return b"".join(_encoded(arch, "gradients", x, dy, *given, slot, lanes, opcode) for x, dy, slot in triples)
 
 
 def _statistics(runner: _Runner, x: Array, tag: str) -> Array:
-    """`[channels, 2]`: the mean and the variance."""
+    """Computes the mean and the variance of up to 128 channels, as `[channels, 2]`."""
     lanes, arch, used, seen = x.shape[1], runner.engine.arch, 0, 0
 
     def aggregate() -> Array:
@@ -124,7 +124,7 @@ def _statistics(runner: _Runner, x: Array, tag: str) -> Array:
     for piece in _pieces(x):
         chunks = -(-piece.length // _CHUNK)
         if used + chunks > _SLOTS:
-            # What has been seen so far becomes one triple, and an empty one.
+            # The slots are full, so merge them into the first: one triple for all so far, and one empty triple.
             summary = np.zeros((lanes, 6), np.float32)
             summary[:, 0], summary[:, 1:3] = seen, aggregate() * [1, seen]
             runner.write(_RESULTS, summary)
@@ -138,7 +138,7 @@ def _partitions(x: Array) -> Iterator[slice]:
     return (slice(first, first + PARTITIONS) for first in range(0, x.shape[1], PARTITIONS))
 
 
-def _images(name: str, value: Any) -> tuple[Array, Spec]:
+def _checked_images(name: str, value: Any) -> tuple[Array, Spec]:
     array = as_array(name, value)
     spec = Spec(name, array.shape, array.dtype)
     spec.tag(BATCH_NORM_INPUTS)
@@ -164,7 +164,7 @@ def batch_norm(
     The statistics come from encoded bundles, which are appended to `program` if it is given.
     """
     with blaming("batch_norm"):
-        x, spec = _images("x", x)
+        x, spec = _checked_images("x", x)
         gamma, beta = _per_channel(x.shape[1], gamma=gamma, beta=beta)
         runner, statistics, planes = _Runner(arch, program), np.empty((x.shape[1], 2), np.float32), _planes(x)
         for some in _partitions(x):
@@ -180,12 +180,12 @@ def _gradients(runner: _Runner, arrays: list[Array], tag: str, values: list[Arra
     (images, lanes, pixels), (gamma, mean, inverse), arch = arrays[0].shape, values, runner.engine.arch
     pieces, n = list(zip(*map(_pieces, arrays), strict=True)), images * pixels
     runner.write(_MEAN, np.stack([mean, inverse, gamma * inverse / np.float32(n)], 1))
-    sums, together = np.zeros((3, lanes)), _SLOTS // (_PIECE // _SUMMED)
+    sums, together = np.zeros((3, lanes)), _SLOTS // (_PIECE // _SUM_CHUNK)
     for first in range(0, len(pieces), together):
         used = 0
         for x, dy, _ in pieces[first : first + together]:
             runner.run(_sums_program(arch, x.length, tag, lanes, used, 0x94 if newer else 0x63), x, dy)
-            used += -(-x.length // _SUMMED)
+            used += -(-x.length // _SUM_CHUNK)
         sums += np.ascontiguousarray(runner.read(_RESULTS, (lanes, used, 3)).T).sum(1, np.float64)
     runner.write(_SUMS, sums.T.astype(np.float32))
     instruction, *given = (
@@ -204,12 +204,12 @@ def batch_norm_backward(
     x: Any, dy: Any, gamma: Any, mean: Any, var: Any, eps: float = 1e-5, *, arch: int = 30,
     newer_opcodes: bool | None = None, program: bytearray | None = None,
 ) -> tuple[Array, Array, Array]:  # fmt: skip
-    """The gradients of `batch_norm`: dx, and dgamma and dbeta in f32.
+    """Returns the gradients `(dx, dgamma, dbeta)` of `batch_norm`, the last two in f32.
 
-    It runs 0x94 and 0x8E with `newer_opcodes`, as it does by default from level 50, and otherwise 0x63 and 0x64.
+    `newer_opcodes` selects the opcodes 0x94 and 0x8E in place of 0x63 and 0x64. It defaults to true from level 50.
     """
     with blaming("batch_norm_backward"), np.errstate(all="ignore"):
-        (x, spec), (dy, dy_spec) = _images("x", x), _images("dy", dy)
+        (x, spec), (dy, dy_spec) = _checked_images("x", x), _checked_images("dy", dy)
         dy_spec.expect_like(spec)
         gamma, mean, var = _per_channel(x.shape[1], gamma=gamma, mean=mean, var=var)
         values = gamma, mean, ops.rsqrt(ops.add(var, scalars.real("eps", eps)))

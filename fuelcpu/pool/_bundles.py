@@ -1,4 +1,4 @@
-"""The eight opcodes. A field's place is declared once, here, and drives encoding, decoding and disassembly."""
+"""A class for each of the eight opcodes. A field's position is declared once, for encoding, decoding and text."""
 
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, ClassVar, dataclass_transform
@@ -34,7 +34,7 @@ def _reserved_mask(kind: Any) -> int:
 
 @_format
 class Bundle:
-    """The header that all bundles share. Two bundles are equal if their bytes are."""
+    """One 64-byte instruction. This base class has the header's fields. Bundles are equal if their bytes are."""
 
     opcode: ClassVar[int]
     inst_word_len: int = _at(Integer(0x01), 0x10)
@@ -46,10 +46,10 @@ class Bundle:
     update_idx: int = _at(Integer(0x07), 0)
     sem_value: int = _at(Integer(0x08, 32), 0)
     reserved: int = 0
-    """The bytes that no field covers, where they lie in the bundle read as one little-endian number."""
+    """The bits that belong to no field, at their positions in the bundle read as one little-endian integer."""
 
     def encode(self) -> bytes:
-        """The 64 bytes, valid or not. A value that does not fit its field is an error."""
+        """Returns the 64 bytes, without validating them. A value that does not fit its field is an error."""
         kind = type(self)
         with blaming(kind.__name__):
             if (bits := scalars.integer("reserved", self.reserved, 0, 2**512)) & ~_reserved_mask(kind):
@@ -66,6 +66,8 @@ class Bundle:
 
 @_format
 class S4D2(Bundle):
+    """The layout of the statistics bundles, with a 4-D source and a 2-D destination."""
+
     src: Descriptor = _at(walk(0x0C, 4))
     in_dtype: int = _at(Tag(0x20))
     out_dtype: int = _at(Tag(0x21))
@@ -84,20 +86,22 @@ class Stats(S4D2):
 
 @_format
 class TransposeStats(S4D2):
-    """TransposeBatchNormStats2: the same, after transposing blocks of 32 by 32."""
+    """TransposeBatchNormStats2: like `Stats`, but first transposes each block of 32 lanes by 32 elements."""
 
     opcode = 0x82
 
 
 @_format
 class Aggregate(S4D2):
-    """BatchNormAggregate: merges such triples into [mean, variance]."""
+    """BatchNormAggregate: merges the [count, mean, count * variance] triples of `Stats` into [mean, variance]."""
 
     opcode = 0x62
 
 
 @_format
 class S3S3D1(Bundle):
+    """The layout of the gradient bundles, with two 3-D sources and a 1-D destination."""
+
     mean: int = _at(Integer(0x0C, 32))
     x: Descriptor = _at(walk(0x10, 3))
     dy: Descriptor = _at(walk(0x20, 3))
@@ -119,7 +123,7 @@ class GradAccumulate(S3S3D1):
 
 @_format
 class GradAccumulate2(S3S3D1):
-    """BatchNormGradAccumulate2: the same, with pointers that may come from registers."""
+    """BatchNormGradAccumulate2: like `GradAccumulate`, but its pointers may come from registers."""
 
     opcode = 0x94
     imm_dtype: int = _at(Tag(0x3D, 4))
@@ -130,6 +134,8 @@ class GradAccumulate2(S3S3D1):
 
 @_format
 class S2(Bundle):
+    """The layout of the bundles that load parameters, with one 2-D source."""
+
     n: float = _at(Real(0x1C, 32))
     src_dtype: int = _at(Tag(0x20))
     channels: int = _at(Integer(0x22))
@@ -138,7 +144,7 @@ class S2(Bundle):
 
 @_format
 class ParamLoad(S2):
-    """BatchNormParamLoad: latches n, the mean, and [scale, A, Bc] from `src`."""
+    """BatchNormParamLoad: latches n, the mean, and [scale, A, Bc] from `src`, for a later `BackProp`."""
 
     opcode = 0x64
     src: Descriptor = _at(walk(0x10, 2))
@@ -147,7 +153,7 @@ class ParamLoad(S2):
 
 @_format
 class ParamLoad2(S2):
-    """BatchNormParamLoad2: latches n, the mean, the scale, and [A, Bc] from `src`."""
+    """BatchNormParamLoad2: latches n, the mean, the scale, and [A, Bc] from `src`, for a later `BackProp`."""
 
     opcode = 0x8E
     src: Descriptor = _at(walk(0x0C, 2))
@@ -159,7 +165,7 @@ class ParamLoad2(S2):
 
 @_format
 class BackProp(Bundle):
-    """BatchNormBackProp: dx = (dy * n - ((x - mean) * Bc + A)) * scale, from the latches."""
+    """BatchNormBackProp: dx = (dy * n - ((x - mean) * Bc + A)) * scale, with the values that the last load latched."""
 
     opcode = 0x65
     x_dtype: int = _at(Tag(0x0C, 4))
@@ -173,7 +179,7 @@ class BackProp(Bundle):
 
 
 def decode(raw: Any) -> Bundle:
-    """Any 64 bytes with a known opcode, valid or not. `encode` gives them back."""
+    """Decodes any 64 bytes with a known opcode, without validating them. `encode` gives the same bytes back."""
     raw = scalars.raw_bytes("decode: raw", raw)
     if len(raw) != BUNDLE_BYTES:
         raise BundleError("known_opcode", "length", f"is {len(raw)} bytes, expected {BUNDLE_BYTES}")
@@ -190,7 +196,7 @@ def split(program: Any) -> list[bytes]:
 
 
 def decode_program(program: Any) -> list[Bundle]:
-    """Each bundle of a program."""
+    """Decodes a program into a list of bundles, without validating them."""
     bundles: list[Bundle] = []
     try:
         for raw in split(program):

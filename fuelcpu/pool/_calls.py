@@ -1,4 +1,4 @@
-"""Turns a bundle into calls of the C routines. A program repeats its bundles, so each is worked out once."""
+"""Turns a bundle into calls of the C routines. The results are cached, since a program repeats its bundles."""
 
 import math
 from functools import lru_cache
@@ -18,32 +18,32 @@ _READABLE = {
 
 
 class Loan(NamedTuple):
-    """An array whose rows stand for some bytes of SBUF's partitions, which spares copying it there and back."""
+    """A range of each SBUF partition that a caller's array stands in for, which avoids copying the array in and out."""
 
     offset: int
     size: int
     row_bytes: int
 
 
-class Call(NamedTuple):
+class PackedCall(NamedTuple):
     packet: bytes
     memories: tuple[str | int, ...]
-    """Their names, or the offsets of loans."""
+    """Where each operand lies: the name of a memory, or the offset of a loan."""
     length: int
-    """Of results in each lane."""
+    """The number of results in each lane."""
 
 
-class Calls(NamedTuple):
-    loads: list[Call]
-    compute: Call | None
-    store: Call | None
+class BundleCalls(NamedTuple):
+    loads: list[PackedCall]
+    compute: PackedCall | None
+    store: PackedCall | None
     fills_loan: bool = False
-    """The results lie as their destination's rows do, so they need no store."""
+    """Whether the results already have the layout of the lent destination, so that `store` can be skipped."""
 
 
 @lru_cache(4096)
 def executable(raw: bytes, arch: int) -> tuple[Any, dict[str, Operand], tuple[int, ...]]:
-    """The bundle, its operands, and the registers that they name."""
+    """Decodes a bundle and checks that it can run. Returns it, its operands, and the registers that they name."""
     bundle: Any = decode(raw)
     check_rules(bundle, arch)
     found = operands(bundle)
@@ -69,8 +69,8 @@ def _walk(operand: Operand, word: int, lanes: int, arch: int, loans: tuple[Loan,
 
 
 @lru_cache(4096)
-def calls_of(raw: bytes, arch: int, words: tuple[int, ...], loans: tuple[Loan, ...]) -> Calls:
-    """`words` is what its registers hold."""
+def plan_bundle(raw: bytes, arch: int, words: tuple[int, ...], loans: tuple[Loan, ...]) -> BundleCalls:
+    """Plans a bundle's routine calls. `words` holds the values of the registers that the bundle names."""
     bundle, found, registers = executable(raw, arch)
     held = dict(zip(registers, words, strict=True))
     walks = {
@@ -78,24 +78,24 @@ def calls_of(raw: bytes, arch: int, words: tuple[int, ...], loans: tuple[Loan, .
         for name, x in found.items()
     }
 
-    def call(routine: routines.Routine, *names: str, count: int = 0, **fields: Any) -> Call:
+    def call(routine: routines.Routine, *names: str, count: int = 0, **fields: Any) -> PackedCall:
         fields |= {key: walks[name][1] for key, name in zip(("x", "dy"), names, strict=False)}
         packet = routine.packet(fields | {"lanes": bundle.channels})
-        return Call(packet, tuple(walks[name][0] for name in names), count or math.prod(fields["x"]["nums"]))
+        return PackedCall(packet, tuple(walks[name][0] for name in names), count or math.prod(fields["x"]["nums"]))
 
-    def loads(*names: str) -> list[Call]:
+    def loads(*names: str) -> list[PackedCall]:
         return [call(routines.BUNDLE_LOAD, name) for name in names if name in walks]
 
     if isinstance(bundle, S2):
-        return Calls(loads("mean", "scale", "src"), None, None)
+        return BundleCalls(loads("mean", "scale", "src"), None, None)
     store = call(routines.BUNDLE_STORE, "dst")
     if isinstance(bundle, Aggregate):
-        return Calls([], call(routines.BN_AGGREGATE, "src", count=2), store)
+        return BundleCalls([], call(routines.BN_AGGREGATE, "src", count=2), store)
     if isinstance(bundle, S4D2):
         counts, transposed = [bundle.even_count, bundle.odd_count], isinstance(bundle, TransposeStats)
-        return Calls([], call(routines.BN_STATS, "src", count=6, counts=counts, transposed=transposed), store)
+        return BundleCalls([], call(routines.BN_STATS, "src", count=6, counts=counts, transposed=transposed), store)
     if isinstance(bundle, S3S3D1):
-        return Calls(loads("mean", "inv_std"), call(routines.BN_GRADIENT_SUMS, "x", "dy", count=3), store)
+        return BundleCalls(loads("mean", "inv_std"), call(routines.BN_GRADIENT_SUMS, "x", "dy", count=3), store)
     memory, dst = walks["dst"]
     fills = type(memory) is int and dst["dtype"] == "f32" and dst["partition_bytes"] == 4 * store.length
-    return Calls([], call(routines.BN_BACKPROP, "x", "dy"), store, fills)
+    return BundleCalls([], call(routines.BN_BACKPROP, "x", "dy"), store, fills)

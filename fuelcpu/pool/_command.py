@@ -19,7 +19,7 @@ _FORMAT_VERSION = 1
 
 
 def _errors_in(program: bytes, arch: int | None) -> list[BundleError]:
-    """With no `arch`, only what cannot be decoded."""
+    """Lists the program's errors at level `arch`. If `arch` is None, only decoding errors are listed."""
     errors = []
     for index, raw in enumerate(split(program)):
         try:

@@ -1,4 +1,4 @@
-"""The five instructions that a compiler emits, from operands as a compiler holds them."""
+"""Builds bundles from the five instructions that a compiler emits, given tensors in place of bit fields."""
 
 from collections.abc import Sequence
 from enum import Enum
@@ -37,7 +37,11 @@ _TAGS = {**Dtype.__members__, **{name: tag for tag, name in FLOAT_TAGS.items()}}
 
 
 class Tensor(NamedTuple):
-    """An address word, a dtype by tag or name, and a walk with its fastest dimension first. No steps means dense."""
+    """A tensor operand: an address word, a dtype as a tag or a name, and its extent within each partition.
+
+    `nums` are the sizes and `steps` the strides in elements, with the fastest dimension first. Without `steps`, the
+    tensor is dense.
+    """
 
     address: int
     dtype: int | str
@@ -59,7 +63,7 @@ def _tag(dtype: Any) -> int:
 
 
 def _descriptor(name: str, tensor: Tensor, rank: int) -> Descriptor:
-    """Drops dimensions of one element, and fills the spare slots."""
+    """Converts a tensor to a descriptor of `rank` dimensions, dropping those of size 1 and then padding with such."""
     nums, dense = scalars.sizes(f"{name}.nums", tensor.nums), [1]
     for num in nums:
         dense.append(dense[-1] * num)
@@ -101,7 +105,7 @@ def _build(kind: type[Bundle], **given: Any) -> Bundle:
 
 
 class Emitter:
-    """Collects instructions. One that is refused leaves nothing behind."""
+    """Builds a program, one instruction at a time. An instruction that raises leaves the emitter unchanged."""
 
     def __init__(self, arch: int = 30, mode: Mode = GENERATE_ISACODE) -> None:
         with blaming("Emitter"):
@@ -112,7 +116,7 @@ class Emitter:
 
     @property
     def program(self) -> bytes:
-        """What has been written, which is nothing unless the mode is GENERATE_ISACODE."""
+        """The bundles emitted so far, as bytes. It is empty unless the mode is GENERATE_ISACODE."""
         return b"".join(self._bundles)
 
     def _emit(self, instruction: str, *bundles: tuple[type[Bundle], dict[str, Any]]) -> None:
@@ -129,11 +133,14 @@ class Emitter:
         self._bundles += encoded * (self.mode is GENERATE_ISACODE)
 
     def stats(self, src: Tensor, dst: Tensor, channels: int, transposed: bool = False) -> None:
-        """Six values for each channel: the count, mean and squared deviations of its even and its odd elements."""
+        """Emits `Stats`, or `TransposeStats` if `transposed`, which writes six values for each channel.
+
+        They are the count, mean and sum of squared deviations of its even elements, and then of its odd ones.
+        """
         self._emit("stats", (TransposeStats if transposed else Stats, {"src": src, "dst": dst, "channels": channels}))
 
     def aggregate(self, src: Tensor, dst: Tensor, channels: int) -> None:
-        """Merges triples from `stats` into the mean and the population variance."""
+        """Emits `Aggregate`, which merges triples from `stats` into the mean and the population variance."""
         self._emit("aggregate", (Aggregate, {"src": src, "dst": dst, "channels": channels}))
 
     def gradients(
@@ -146,7 +153,7 @@ class Emitter:
         channels: int,
         opcode: int | None = None,
     ) -> None:
-        """Unless `opcode` says otherwise, 0x63 below level 50 and 0x94 from there on."""
+        """Emits `GradAccumulate` (0x63) below level 50, or else `GradAccumulate2` (0x94). `opcode` overrides that."""
         newer = scalars.one_of("gradients: opcode", opcode, (None, 0x63, 0x94)) == 0x94 if opcode else self.arch >= 50
         given = {"x": x, "dy": dy, "mean": mean, "inv_std": inv_std, "dst": dst, "channels": channels}
         self._emit("gradients", (GradAccumulate2 if newer else GradAccumulate, given))
@@ -154,7 +161,7 @@ class Emitter:
     def backprop(
         self, x: Tensor, dy: Tensor, dst: Tensor, src: Tensor, mean: Coefficient, n: float, channels: int
     ) -> None:
-        """0x64 and then 0x65. `src` holds [scale, A, Bc]."""
+        """Emits `ParamLoad` (0x64) and then `BackProp` (0x65). `src` holds [scale, A, Bc]."""
         load = {"src": src, "mean": mean, "n": n, "channels": channels}
         self._emit("backprop", (ParamLoad, load), (BackProp, {"x": x, "dy": dy, "dst": dst, "channels": channels}))
 
@@ -169,6 +176,6 @@ class Emitter:
         n: float,
         channels: int,
     ) -> None:
-        """0x8E and then 0x65. `src` holds [A, Bc]."""
+        """Emits `ParamLoad2` (0x8E) and then `BackProp` (0x65). `src` holds [A, Bc]."""
         load = {"src": src, "scale": scale, "mean": mean, "n": n, "channels": channels}
         self._emit("backprop2", (ParamLoad2, load), (BackProp, {"x": x, "dy": dy, "dst": dst, "channels": channels}))

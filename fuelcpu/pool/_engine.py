@@ -12,7 +12,7 @@ from fuelcpu._core.errors import FuelValueError, blaming
 from fuelcpu._core.interop import as_array
 from fuelcpu._core.storage import CpuStorageBytes
 from fuelcpu.pool._bundles import BackProp, split
-from fuelcpu.pool._calls import Calls, Loan, calls_of, executable
+from fuelcpu.pool._calls import BundleCalls, Loan, executable, plan_bundle
 from fuelcpu.pool._fields import BundleError
 from fuelcpu.pool._memory import PARTITIONS, REGISTERS, memories
 
@@ -23,7 +23,7 @@ def _invoke(packet: bytes, *operands: Any) -> None:
 
 
 class Engine:
-    """The memories, registers and latches of one core. Everything starts at zero.
+    """Simulates one core: its memories, registers and latches, which all start at zero.
 
     `sbuf` and `psum` hold each partition's usable bytes, end to end. Level 50 has an empty `psum`.
     """
@@ -64,7 +64,7 @@ class Engine:
             ops.write_slice(window, array, (0,) * array.ndim)
 
     def read(self, memory: str, partition: int, offset: int, shape: Any, dtype: Any) -> Array:
-        """A copy of what `write` would put there, for `shape` = (partitions, elements)."""
+        """Returns a copy of a region of memory, laid out as for `write`. `shape` is (partitions, elements)."""
         with blaming("Engine.read"):
             return ops.contiguize(
                 self._window(memory, partition, offset, scalars.sizes("shape", shape), as_dtype(dtype))
@@ -84,11 +84,11 @@ class Engine:
                 bundles.append((raw, executable(raw, self.arch)))
             for index, (raw, (bundle, _, registers)) in enumerate(bundles):  # noqa: B007
                 words = tuple([scalars.integer(f"registers[{at}]", self.registers[at]) for at in registers])
-                self._execute(bundle, calls_of(raw, self.arch, words, loans), buffers)
+                self._execute(bundle, plan_bundle(raw, self.arch, words, loans), buffers)
         except BundleError as error:
             raise error.at(index) from None
 
-    def _execute(self, bundle: Any, calls: Calls, buffers: dict[str | int, Any]) -> None:
+    def _execute(self, bundle: Any, calls: BundleCalls, buffers: dict[str | int, Any]) -> None:
         lanes, given = bundle.channels, []
         if not (calls.compute and calls.store):
             loaded = [np.empty((lanes, load.length), np.float32) for load in calls.loads]

@@ -1,4 +1,4 @@
-"""The kinds of field in a bundle. Each goes to and from its bits, and to and from text."""
+"""The kinds of field in a bundle. Each kind converts its values to and from bits, and to and from text."""
 
 import math
 import re
@@ -12,7 +12,7 @@ from fuelcpu._core.errors import FuelTypeError, FuelValueError
 
 
 class BundleError(FuelValueError):
-    """Bundle number `index` breaks `rule` in `field`. A bundle by itself has index 0."""
+    """Raised when `field` of a program's bundle number `index` breaks `rule`. A lone bundle has index 0."""
 
     def __init__(self, rule: str, field: str, detail: str, index: int = 0) -> None:
         super().__init__(f"bundle {index}: {rule}: {field} {detail}")
@@ -22,12 +22,12 @@ class BundleError(FuelValueError):
         return BundleError, (self.rule, self.field, self.detail, self.index)
 
     def at(self, index: int) -> "BundleError":
-        """The same error, for the bundle at this index of a program."""
+        """Returns a copy of the error, for the bundle at this index of a program."""
         return BundleError(self.rule, self.field, self.detail, index)
 
 
 class Dtype(IntEnum):
-    """The dtype tags."""
+    """The codes by which a bundle's dtype fields name element types."""
 
     invalid, uint64, int8, uint8, int16, uint16, bf16, fp16 = range(8)
     int32, uint32, fp32, fp32r, int64, fp8_e3m4, fp8_e4m3, fp8_e5m2 = range(8, 16)
@@ -38,7 +38,10 @@ FLOAT_TAGS = {Dtype.bf16: "bf16", Dtype.fp16: "f16", Dtype.fp32: "f32"}
 
 
 class Descriptor(NamedTuple):
-    """An address word and a walk within each partition. Dimension 0 is the fastest, and steps count elements."""
+    """Where a tensor lies: an address word, and a strided walk that is the same in each partition.
+
+    `nums` are the sizes and `steps` the strides in elements. Dimension 0 is the fastest.
+    """
 
     address: int
     steps: tuple[int, ...]
@@ -46,12 +49,14 @@ class Descriptor(NamedTuple):
 
     @property
     def elements(self) -> int:
-        """How many the walk visits in each partition."""
+        """The number of elements that the walk visits in each partition."""
         return math.prod(self.nums)
 
 
 @dataclass(frozen=True)
 class Integer:
+    """An unsigned field of `bits` bits, which starts at bit `shift` of byte `offset`. The other kinds extend it."""
+
     offset: int
     bits: int = 8
     shift: int = 0
@@ -85,7 +90,7 @@ class Tag(Integer):
 
 
 class _NotANumber(float):
-    """A NaN with its own bits, which a conversion could change."""
+    """A NaN that remembers its original bits, which a conversion between float types could change."""
 
     bits = 0x7FC00000
 
@@ -112,7 +117,7 @@ class Real(Integer):
 
 
 class Walk(Integer):
-    """A `Descriptor`, whose rank its width implies."""
+    """A field that holds a `Descriptor`. The field's width determines the rank."""
 
     @property
     def rank(self) -> int:

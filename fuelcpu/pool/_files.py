@@ -44,7 +44,7 @@ def _from_hex(text: str) -> bytes:
 
 
 def read_program(data: bytes, readable: bool) -> bytes:
-    """From the `readable` form, or else from binary or hex."""
+    """Reads a program from assembly text if `readable`, and otherwise from binary or hex."""
     # The syntax is ASCII, so a comment may be in any code page.
     text = data.decode(json.detect_encoding(data), "replace")
     if re.search(r"[\x00-\x08\x0e-\x19]", text):  # A bundle's second byte is 0x10.

@@ -14,7 +14,7 @@ class Memory(NamedTuple):
     name: str
     base: int
     stride: int
-    """Between partitions, in addresses."""
+    """The difference between the addresses of consecutive partitions."""
     usable: int
 
 
@@ -43,7 +43,7 @@ def locate(word: int, arch: int) -> Place | None:
 
 
 def address(memory: str, partition: int, offset: int, arch: int = 30) -> int:
-    """The address word of a byte in "sbuf" or "psum"."""
+    """Returns the address word of byte `offset` in a partition of "sbuf" or "psum"."""
     with blaming("address"):
         found = memories(arch)[scalars.one_of("memory", memory, memories(arch))]
         start = found.base + found.stride * scalars.integer("partition", partition, 0, PARTITIONS - 1)
@@ -51,5 +51,5 @@ def address(memory: str, partition: int, offset: int, arch: int = 30) -> int:
 
 
 def through_register(register: int) -> int:
-    """The address word of a descriptor that takes its address from a register."""
+    """Returns the address word that makes a descriptor take its address from this register."""
     return REGISTER_MARK + scalars.integer("through_register: register", register, 0, REGISTERS - 1)

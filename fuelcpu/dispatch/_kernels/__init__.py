@@ -1,6 +1,6 @@
-"""The one kernel list.
+"""The kernel list, from which `byte_kernels`, its type stub and the dispatch keys are all derived.
 
-Each entry presets a general C routine. `byte_kernels`, its type stub and the dispatch keys are derived from it.
+Each kernel is a preset of a general C routine: it fixes some of the routine's parameters and renames others.
 """
 
 from typing import Any
@@ -31,7 +31,7 @@ def _parameter(kind: Any) -> Any:
 
 
 def plain_kernel(routine: routines.Routine) -> Kernel:
-    """The entry of a routine on floats that has no other. Its params are the struct's numbers, dtypes aside."""
+    """Makes the default entry for a float routine with no preset. It takes the C struct's fields, except dtypes."""
     writes = routine.writes.split()
     buffers = [*routine.reads.split(), writes[0]]
     words = routine.key.split() or ["T"] * sum(not word.endswith("?") for word in buffers) + ["W"] * len(writes[1:])

@@ -24,7 +24,7 @@ def _flops(shapes: Sequence[Shape], params: Mapping[str, Any], times: int = 1) -
 
 
 def _keys(*others: str, starts: Sequence[Key] = _MIXED) -> tuple[Key, ...]:
-    """With and without slopes. "T" among the other inputs is q's dtype."""
+    """Builds dispatch keys both with and without ALiBi slopes. "T" among the `others` stands for q's dtype."""
     inputs = [(*start, *(start[0] if other == "T" else other for other in others)) for start in starts]
     return tuple((*key, *[key[0]] * count) for count in (2, 1) for key in inputs)
 

@@ -48,7 +48,7 @@ def _views(kernel: Kernel, storages: Mapping[str, Any]) -> dict[str, Any]:
 def _prepared(
     kernel: Kernel, key: Key, views: dict[str, Any], params: Mapping[str, Any], further: list[str]
 ) -> _Prepared:
-    """Checking and packing cost far more than a small kernel, so a repeated call skips them."""
+    """Returns a call's packet and extra buffers. They are cached, since packing costs more than a small kernel."""
     sizes = [[*map(len, x)] if isinstance(x, list) else x if x is None else len(x) for x in views.values()]
     try:
         # This one kernel's parameters depend on what a buffer holds.
@@ -68,7 +68,7 @@ def _prepared(
 
 
 def call_kernel(label: str, kernel: Kernel, key: Key, storages: Mapping[str, Any], params: Mapping[str, Any]) -> None:
-    """`storages` and `params` go by the kernel's own names, and `label` heads any error."""
+    """Runs a kernel. `storages` and `params` use the kernel's own names, and `label` prefixes any error message."""
     with blaming(label):
         views = _views(kernel, storages)
         further = [name for name in kernel.further_outputs if name in storages]

@@ -12,7 +12,7 @@ from fuelcpu._core.errors import FuelValueError
 from fuelcpu._core.geometry import Fields, Shape
 from fuelcpu.dispatch._kernels.entry import Activation, Flag, Operands, Size, Sizes, kernel, keys
 
-# Checked where it is used.
+# This annotation checks nothing: the geometry helpers check these parameters.
 Geometry = Annotated[Any, lambda name, value: value, "Sequence[int]"]
 
 
@@ -75,7 +75,7 @@ def _winograd_filters(call: Operands, out_channels: Size, in_channels: Size) -> 
     return {"dtype": call.dtypes[0], "outputs": out_channels, "inputs": in_channels}
 
 
-def _list_pbp(op: str, layout: str) -> None:
+def _register_pbp(op: str, layout: str) -> None:
     taps = layout.split("_")[1].index("o")
 
     @_conv(
@@ -94,7 +94,7 @@ def _list_pbp(op: str, layout: str) -> None:
 
 
 for _op, _layout in PBP_LAYOUTS.items():
-    _list_pbp(_op, _layout)
+    _register_pbp(_op, _layout)
 
 
 @kernel("max_pool2d", routines.MAX_POOL, "x out", keys("T T"), name=None, max_ulp=0)

@@ -33,7 +33,7 @@ def _details(formula: Formula) -> dict[str, Any]:
     return {"flops": per_element(formula.flops), "max_ulp": formula.max_ulp, "notes": formula.notes}
 
 
-def _list(formula: Formula) -> None:
+def _register_formula(formula: Formula) -> None:
     parameters = {
         "exp" if kind is int else name: Int32 if kind is int else Real for name, kind in formula.scalar_types.items()
     }
@@ -59,7 +59,7 @@ def _list(formula: Formula) -> None:
 
 for _formula in FORMULAS.values():
     if _formula.op.name != "bias_gelu":
-        _list(_formula)
+        _register_formula(_formula)
 
 
 @kernel(

@@ -1,4 +1,4 @@
-"""What an entry of the kernel list is made of."""
+"""`Kernel`, an entry of the kernel list, and the helpers that declare one."""
 
 import inspect
 import math
@@ -31,14 +31,14 @@ Pairs = Annotated[tuple[Shape, ...], scalars.size_pairs, "Sequence[Sequence[int]
 
 
 class Operands(NamedTuple):
-    """What a preset may know of a call's buffers."""
+    """The dtypes and buffers of one call, which a preset gets as its first argument."""
 
     dtypes: Key
     buffers: Mapping[str, Any]
 
     @property
     def dtype(self) -> str:
-        """The output's."""
+        """The dtype of the output."""
         return self.dtypes[-1]
 
     def elements(self, name: str, item_bytes: int) -> int:
@@ -50,17 +50,19 @@ class Operands(NamedTuple):
 
 
 def per_element(flops: int) -> Flops:
-    """Counts the elements of the largest operand."""
+    """Returns a cost function that charges `flops` for each element of the largest operand."""
     return lambda shapes, params: flops * max(map(math.prod, shapes))
 
 
 def keys(pattern: str, dtypes: Iterable[str] = FLOATS) -> tuple[Key, ...]:
-    """A key such as "T u32 T" for each dtype T. W is its working type."""
+    """Expands a pattern such as "T u32 T" into a key for each dtype T. W stands for T's working type."""
     return tuple(tuple({"T": x, "W": working_type(x)}.get(word, word) for word in pattern.split()) for x in dtypes)
 
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
+    """A preset of a C routine, which is exposed under dispatch keys, as byte kernels, or both."""
+
     op: str
     """The name in dispatch keys."""
     routine: Routine
@@ -69,23 +71,23 @@ class Kernel:
     keys: tuple[Key, ...]
     """The dtypes of each dispatch key. With none, the kernel is only in `byte_kernels`."""
     preset: Callable[..., Fields]
-    """From `Operands` and the kernel's parameters to the routine's. A `bytes` field becomes the slot of that name."""
+    """Maps `Operands` and the kernel's parameters to the routine's. A `bytes` value is passed as a buffer."""
     name: str | None = "{op}_{0}"
     """The name in `byte_kernels`, filled in from a key. None leaves the kernel to the dispatch table."""
     slots: str = ""
-    """The routine's buffers, where they are not `buffers` with its optional ones put in by name."""
+    """The buffers to pass to the routine. By default they are `buffers`, with optional ones matched by name."""
     implied: Callable[[Key, Sequence[Any]], Fields] = lambda key, layouts: {}
     """The parameters that a dispatch call takes from its key and layouts."""
     allocates: Callable[..., int] | None = None
-    """From the parameters to the output's size, for a byte kernel that returns a new buffer."""
+    """Computes the output's size from the parameters, for a byte kernel that returns a new buffer."""
     flops: Flops | None = None
-    """From the shapes and the kernel's parameters, where the routine's count for each element will not do."""
+    """Computes a call's flops from its shapes and parameters, if the routine's own count does not apply."""
     max_ulp: float | None = None
     notes: str = ""
     further: Key = ("W",)
-    """The dtypes of its further outputs."""
+    """The dtypes of the outputs after the first."""
     unnamed: int = 0
-    """This many of the last keys have no byte kernel."""
+    """How many keys, at the end of `keys`, have no byte kernel."""
 
     @cached_property
     def parameters(self) -> list[inspect.Parameter]:
@@ -97,7 +99,7 @@ class Kernel:
 
     @cached_property
     def further_outputs(self) -> list[str]:
-        """Those that a dispatch call may add."""
+        """The names of the optional outputs that a dispatch call may pass after the first."""
         return [word[:-1] for word in self.routine.writes.split() if word.endswith("?")]
 
     @cached_property
@@ -112,7 +114,7 @@ class Kernel:
         return _listed, (self.op,)
 
     def names(self) -> dict[str, Key]:
-        """Where several keys share a name, it stands for the first."""
+        """Maps each of its names in `byte_kernels` to a key. If several keys give one name, the first wins."""
         named: dict[str, Key] = {}
         for key in (self.keys[: len(self.keys) - self.unnamed] or [()]) if self.name else ():
             named.setdefault(str(self.name).format(*key, op=self.op), key)
@@ -143,7 +145,7 @@ def _listed(op: str) -> Kernel:
 def with_parameters(
     preset: Callable[..., Fields], parameters: Mapping[str, Any], optional: Mapping[str, Any] | None = None
 ) -> Callable[..., Fields]:
-    """Gives `preset(call, **params)` these parameters, by their annotations."""
+    """Gives `preset(call, **params)` an explicit signature. The mappings go from names to annotations."""
     new, annotations = inspect.Parameter, {"call": Operands, **parameters}
     vars(preset)["__signature__"] = inspect.Signature(
         [new(name, new.POSITIONAL_OR_KEYWORD, annotation=kind) for name, kind in annotations.items()]
@@ -155,7 +157,7 @@ def with_parameters(
 def kernel(
     op: str, routine: Routine, buffers: str, keys: tuple[Key, ...], unnamed: tuple[Key, ...] = (), **details: Any
 ) -> Callable[[_Preset], _Preset]:
-    """Lists the decorated preset. `details` are the other fields of `Kernel`."""
+    """Returns a decorator that adds a preset to `KERNELS`. `details` are the other fields of `Kernel`."""
 
     def add(preset: _Preset) -> _Preset:
         KERNELS.append(Kernel(op, routine, buffers, keys + unnamed, preset, unnamed=len(unnamed), **details))

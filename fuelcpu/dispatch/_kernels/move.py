@@ -37,12 +37,12 @@ def _contiguize(call: Operands, layout: Annotated[Layout, as_layout, "Layout"], 
 
 
 def _expect_bytes(name: str, buffer: memoryview, expected: int) -> None:
-    """For a length that the general routine leaves free."""
+    """Checks the length of a buffer for which the general routine would accept other lengths too."""
     if len(buffer) != expected:
         raise FuelValueError(f"{name} holds {len(buffer)} bytes, expected {expected}")
 
 
-def _box(dest_shape: Shape, ranges: tuple[Shape, ...], dtype_size: int) -> Fields:
+def _slice_fields(dest_shape: Shape, ranges: tuple[Shape, ...], dtype_size: int) -> Fields:
     for axis, (start, end) in enumerate(scalars.sequence("ranges", ranges, len(dest_shape))):
         if start > end:
             raise FuelValueError(f"ranges[{axis}] starts at {start}, expected at most its end, {end}")
@@ -58,7 +58,7 @@ def _box(dest_shape: Shape, ranges: tuple[Shape, ...], dtype_size: int) -> Field
 
 @mover("write_slice", routines.WRITE_SLICE, "source dest", keys("T T", MOVABLE))
 def _write_slice(call: Operands, dest_shape: Sizes, ranges: Pairs, dtype_size: ItemBytes) -> Fields:
-    return _box(dest_shape, ranges, dtype_size)
+    return _slice_fields(dest_shape, ranges, dtype_size)
 
 
 @mover(
@@ -71,7 +71,7 @@ def _write_slice(call: Operands, dest_shape: Sizes, ranges: Pairs, dtype_size: I
 def _write_slice_rotating(
     call: Operands, dest_shape: Sizes, axis: Size, modulus: Size, ranges: Pairs, dtype_size: ItemBytes
 ) -> Fields:
-    position, fields = call.buffers["position_bytes"], _box(dest_shape, ranges, dtype_size)
+    position, fields = call.buffers["position_bytes"], _slice_fields(dest_shape, ranges, dtype_size)
     if len(position) < 4:
         raise FuelValueError(f"position_bytes holds {len(position)} bytes, expected at least 4")
     fields["start"][scalars.integer("axis", axis, 0, len(dest_shape) - 1)] = int.from_bytes(position[:4], sys.byteorder)
@@ -84,7 +84,7 @@ def _write_rows(call: Operands, dest_rows: Size, n_indices: Size, inner_count: S
 
 
 def _also_as_f32(routine: routines.Routine, buffers: str, pattern: str) -> Callable[[Callable[..., Fields]], None]:
-    """Lists `<op>_cpu`, and `<op>_f32` without the last parameter, which is `dtype_size`."""
+    """Registers `<op>_cpu`, and also `<op>_f32`, which fixes the last parameter, `dtype_size`, at 4."""
 
     op = routine.name
 

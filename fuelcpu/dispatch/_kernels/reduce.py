@@ -14,7 +14,7 @@ def _shape_from_layout(key: Key, layouts: Sequence[Any]) -> Fields:
     return {"input_shape": layouts[0].shape}
 
 
-def _list_arg_extreme(op: str, minimum: bool) -> None:
+def _register_arg_extreme(op: str, minimum: bool) -> None:
     @kernel(
         op,
         routines.ARG_EXTREME,
@@ -34,11 +34,11 @@ def _list_arg_extreme(op: str, minimum: bool) -> None:
         }
 
 
-_list_arg_extreme("argmax_dim", minimum=False)
-_list_arg_extreme("argmin_dim", minimum=True)
+_register_arg_extreme("argmax_dim", minimum=False)
+_register_arg_extreme("argmin_dim", minimum=True)
 
 
-def _list_reduction(op: str) -> None:
+def _register_reduction(op: str) -> None:
     details: dict[str, Any] = {"max_ulp": None if op in ("sum", "mean") else 0}
     integers = {"mean": (), "any": ["u8"], "all": ["u8"]}.get(op, INTEGERS)
     floats: dict[str, Any] = {"keys": (), "name": None} if op in ("any", "all") else {"keys": keys("T T")}
@@ -76,7 +76,7 @@ def _list_reduction(op: str) -> None:
 
 
 for _op in ("sum", "mean", "max", "min", "any", "all"):
-    _list_reduction(_op)
+    _register_reduction(_op)
 
 
 @kernel("cumsum", routines.CUMSUM, "input out", keys("T T"), keys("T T", INTEGERS))

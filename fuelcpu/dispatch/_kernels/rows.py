@@ -5,15 +5,15 @@ from fuelcpu._core.geometry import Fields, ranked
 from fuelcpu.dispatch._kernels.entry import Flag, Operands, Real, Signed, Size, kernel, keys
 
 
-def _list_softmax(op: str, log: bool) -> None:
+def _register_softmax(op: str, log: bool) -> None:
     @kernel(f"{op}_last_dim_backward", routines.SOFTMAX_BACKWARD, "y g out", keys("T T T"))
     @kernel(f"{op}_last_dim", routines.SOFTMAX, "input out", keys("T T"))
     def preset(call: Operands, outer_count: Size, last_dim: Size) -> Fields:
         return {"dtype": call.dtype, "rows": outer_count, "width": last_dim, "log": log}
 
 
-def _list_norm(op: str, centred: bool, weighted: dict[str, str]) -> None:
-    """`weighted` has the dispatch-only forms, with their buffers."""
+def _register_norm(op: str, centred: bool, weighted: dict[str, str]) -> None:
+    """Registers a norm and its gradient. `weighted` maps the names of dispatch-only variants to their buffers."""
 
     @kernel(f"{op}_last_dim_backward", routines.NORM_BACKWARD, "x g out", keys("T T T"))
     @kernel(f"{op}_last_dim", routines.NORM, "input out", keys("T T"))
@@ -25,10 +25,10 @@ def _list_norm(op: str, centred: bool, weighted: dict[str, str]) -> None:
         kernel(name, routines.NORM, buffers, keys("T " * len(buffers.split())), name=None)(preset)
 
 
-_list_softmax("softmax", log=False)
-_list_softmax("log_softmax", log=True)
-_list_norm("rms_norm", False, {"rms_norm": "input weight out"})
-_list_norm(
+_register_softmax("softmax", log=False)
+_register_softmax("log_softmax", log=True)
+_register_norm("rms_norm", False, {"rms_norm": "input weight out"})
+_register_norm(
     "layer_norm", True, {"layer_norm": "input weight bias out", "add_layer_norm": "input residual weight bias out"}
 )
 
