@@ -22,6 +22,7 @@ __all__ = [
 
 
 def compile_graph(graph: Graph, settings: Settings) -> Program:
+    """Runs the optimisation passes on the graph, in place, and encodes the result as a program."""
     with blaming(graph.name):
         optimise(graph, settings)
         return encode(graph, settings.memory_budget)

@@ -13,7 +13,7 @@ from fuelcpu.ops._spec import Spec, common_shape
 from fuelcpu.ops._tracing import active_tracer
 
 X: TypeAlias = Any
-"""A `Value`, which the ops take for an array."""
+"""A `Value`. The alias is untyped because the ops are annotated to take arrays, but take values during tracing."""
 
 BOOL, I64, F32, F64 = map(np.dtype, (np.bool_, np.int64, np.float32, np.float64))
 
@@ -27,7 +27,7 @@ def is_float(dtype: Dtype) -> bool:
 
 
 def working(dtype: Dtype) -> Dtype:
-    """The type in which an op of several steps keeps its intermediates."""
+    """The dtype in which an op of several steps keeps its intermediates: f32 for a narrower float, else `dtype`."""
     return F32 if is_float(dtype) and dtype.itemsize < 4 else dtype
 
 
@@ -36,17 +36,19 @@ def broadcast_shape(*values: X) -> Shape:
 
 
 def inverse(order: Sequence[int]) -> list[int]:
+    """The inverse of a permutation of axes."""
     return sorted(range(len(order)), key=order.__getitem__)
 
 
 def moved(x: X, source: int, target: int) -> X:
+    """A view with one axis moved, as in `np.moveaxis`."""
     order = [*range(x.ndim)]
     order.insert(target % x.ndim, order.pop(source))
     return x.transpose(order)
 
 
 def expanded(x: X, shape: Sequence[int]) -> X:
-    """Broadcast to a shape."""
+    """A view of x that is broadcast to `shape`. The caller must know that the shapes are compatible."""
     if always_equal(x.shape, shape):
         return x
     steps = [0 if size == 1 else step for size, step in zip(x.shape, x.strides, strict=True)]
@@ -54,7 +56,7 @@ def expanded(x: X, shape: Sequence[int]) -> X:
 
 
 def compact(x: X) -> X:
-    """Without the repeats of broadcasting."""
+    """Undoes broadcasting: returns a view in which each axis of stride 0 has size 1."""
     if x.form.is_dense:
         return x
     return x.viewed([size if step else 1 for size, step in zip(x.shape, x.strides, strict=True)], x.strides)
@@ -69,6 +71,7 @@ def with_axis(x: X, axis: int) -> X:
 
 
 def without_axes(x: X, axes: Sequence[int]) -> X:
+    """A view without the given axes, which must have size 1."""
     return x.transpose([axis for axis in range(x.ndim) if axis not in axes and axis - x.ndim not in axes])
 
 
@@ -82,14 +85,16 @@ def constant(values: Any, dtype: Dtype) -> X:
 
 
 def blank(shape: Sequence[int], dtype: Dtype) -> X:
+    """A new dense temporary, whose contents are undefined."""
     return Value.new(form_of((*shape,), dtype))
 
 
 def copy_into(dest: X, source: X) -> None:
+    """Records a copy of `source`, broadcast to the shape of `dest`."""
     active_tracer().copy(expanded(source, dest.shape), dest)
 
 
 def scratch(x: X) -> X:
-    """A dense copy that may be written to."""
+    """Records a dense copy of x, and returns the copy, which may be written to."""
     copy_into(copy := blank(x.shape, x.dtype), x)
     return copy

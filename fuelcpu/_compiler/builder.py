@@ -21,13 +21,17 @@ _NUMBERS = frozenset([int, float, bool, str])
 
 
 def size_as_value(size: Any, dtype: Any = "i64") -> Any:
-    """A value with no axes, which holds the size in each call."""
+    """Records a scalar value that holds a symbolic size, so that ops can compute with the size at run time."""
     number = ops.arange(1, "i64", size).reshape(())
     return number if as_dtype(dtype) == np.int64 else ops.cast(number, dtype)
 
 
 def size_as_operand(size: Any, dtype: Dtype) -> Any:
-    """What a size becomes where a Python number meets an array of that type. Beside a narrow float, it is pinned."""
+    """Converts a symbolic size for use as an operand beside an array of `dtype`.
+
+    The result is a scalar value of that dtype. If the dtype is a narrow float or a bool, or the size is out of its
+    range, the result is a Python int instead, with a guard that pins the size.
+    """
     if dtype.kind in "iu":
         fits = np.iinfo(dtype).min <= size <= np.iinfo(dtype).max
     else:
@@ -36,39 +40,49 @@ def size_as_operand(size: Any, dtype: Dtype) -> Any:
 
 
 class Builder:
+    """Appends nodes to a graph. Inside `tracing(builder)`, each call of an op goes to `apply` instead of running.
+
+    The tracer of `fuelcpu.graph` and the passes' `Rewriter` are subclasses.
+    """
+
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self._weights: dict[PackedWeight, Weight] = {}
         self._size_slots: dict[Any, int] = {}
 
     def constant(self, array: Array) -> Value:
-        """A copy of a small array. Equal ones are the same value, so that repeated nodes can be found."""
+        """Copies a small array into the graph. Equal arrays share a value, which exposes common subexpressions."""
         key = array.dtype, array.shape, array.tobytes()
         if key not in self.graph.literals:
             self.graph.literals[key] = Value.holding(np.array(array, order="C"))
         return self.graph.literals[key]
 
     def weight(self, packed: PackedWeight) -> Weight:
+        """Adds the arrays of a packed weight to the graph as constants, without copying them."""
         if packed not in self._weights:
             parts = tuple(map(Value.holding, packed._parts))
             for part in parts:
-                part.buffer.owner = packed  # The store of weights keeps it only while some program does.
+                # The program must keep the weight alive, since the shared store refers to it only weakly.
+                part.buffer.owner = packed
             self._weights[packed] = Weight(packed._coding, parts)
         return self._weights[packed]
 
     def value_of(self, x: Any, name: str) -> Value:
+        """The value for an operand. Anything that is not yet a value becomes a constant."""
         return x if type(x) is Value else self.constant(intake(name, x))
 
     def destination(self, x: Any, name: str) -> Value:
+        """The value for an operand that an op writes to."""
         return self.value_of(x, name)
 
     def position(self, x: Any) -> Any:
-        """A value with no axes is read when its step runs."""
+        """Converts an integer argument, such as a `k_len`. A scalar value becomes a `Position`, read at run time."""
         if isinstance(x, tuple | list):
             return tuple(map(self.position, x))
         return Position(x, 0) if type(x) is Value else int(x) if isinstance(x, np.integer) else plain(x)
 
     def _converted(self, x: Any, name: str, role: str | None) -> Any:
+        """Converts an op's argument to what a node holds, according to the role of its parameter."""
         kind = type(x)
         if role == "lengths":
             role = "indices" if is_several(x) else "position"
@@ -101,7 +115,7 @@ class Builder:
         return arguments
 
     def apply(self, op: OpDef, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """What an op does while this thread builds a graph."""
+        """Records a call of an op, and returns stand-ins for its results. An `out=` is recorded as a separate copy."""
         arguments, out = op.bind(args, kwargs)
         if Size in map(type, arguments):
             arguments = self._with_sizes_as_operands(op, arguments)
@@ -119,15 +133,16 @@ class Builder:
         return results[0] if len(results) == 1 else tuple(results)
 
     def stand_in(self, value: Value) -> Any:
-        """What an op returns for its result."""
+        """The object that a traced op returns for a result. A subclass may wrap the value."""
         return value
 
     def run(self, plan: Planner, options: tuple[Any, ...], out: Any, operands: Sequence[Any]) -> Any:
-        """A routine that is called directly, as to unpack a weight, is no part of the graph."""
+        """Runs a routine eagerly. One that is called directly, as to unpack a weight, is not part of the graph."""
         with tracing(None):
             return run_anew(plan, options, out, operands)
 
     def append(self, node: Node) -> None:
+        """Adds a node to the graph, and notes whether it writes in place or depends on constants alone."""
         graph, dest = self.graph, node.written
         if dest:
             graph.written.add(dest.buffer.root)
@@ -153,7 +168,7 @@ class Builder:
         return self.value_of(ops.contiguize(source), "x")  # type: ignore[arg-type]
 
     def slot_for(self, sizes: Any) -> int:
-        """A slot that holds a size, or a tuple of them."""
+        """The slot in which each call has the number for a symbolic size, or for a tuple of sizes."""
         if sizes not in self._size_slots:
             self._size_slots[sizes] = self.graph.new_slot(sizes)
         return self._size_slots[sizes]
@@ -161,9 +176,10 @@ class Builder:
     def external(
         self, function: Callable[..., Any], slots: Sequence[int], name: str = "", why: str = "", written: Any = None
     ) -> int:
-        """Records `function` of the objects in some slots, and gives the slot of its result.
+        """Records an external step that calls `function` on the objects in `slots`. Returns the slot of its result.
 
-        `why` says why the front end runs it, if it is more than a view. `written` is an argument that it changes.
+        `why` is the reason, shown in reports, that the op is left to the front end. It is empty for a mere view.
+        `written` is the value of an argument that the function changes.
         """
         step = ExternalStep(function, (*slots,), self.graph.new_slot(), name, why)
         self.append(node := Node(External(step, 0 if written else None), [written] if written else []))
@@ -171,7 +187,7 @@ class Builder:
         return step.result
 
     def new_result(self, form: Form, allocate: Callable[..., Any], *sizes: Any) -> Value:
-        """Memory that each call gets from `allocate(*sizes)`."""
+        """A value for one of the program's results, whose memory each call gets from `allocate(*sizes)`."""
         slot = self.graph.new_slot()
         self.graph.allocations[slot] = ExternalStep(allocate, (*map(self.slot_for, sizes),), slot)
         return Value(Buffer(Kind.RESULT, form.nbytes, slot=slot), form)

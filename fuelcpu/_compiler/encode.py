@@ -1,6 +1,7 @@
-"""Turns a finished graph into a `Program`: one block of words for `fc_replay`, and a list of the words that vary.
+"""Turns an optimised graph into a `Program`: one block of 64-bit words for `fc_replay`, and its relocations.
 
-dispatch/replay.c declares the block's layout. A word varies if it holds a `Size`, or an offset in the arena.
+dispatch/replay.c declares the block's layout. A word needs a relocation if it depends on the call, because it holds a
+symbolic `Size` or an offset in the arena.
 """
 
 from collections.abc import Iterable
@@ -10,7 +11,7 @@ import numpy as np
 
 from fuelcpu._compiler.ir import Buffer, Graph, Kind, Node, Value
 from fuelcpu._compiler.listing import Listing
-from fuelcpu._compiler.lower import Lowered, RoutineCall
+from fuelcpu._compiler.lower import LoweredStep, Lowering
 from fuelcpu._compiler.schedule import stages_of
 from fuelcpu._core.dtypes import Array, short_name
 from fuelcpu._core.errors import FuelMemoryError
@@ -24,7 +25,7 @@ _NO_BASE, _ARENA, _FIRST_SLOT = 0, 1, 2
 
 
 def _operand_words(x: Value | None, slot: int, as_span: bool) -> list[Any]:
-    """A routine that has the strides among its parameters takes just the span."""
+    """Encodes one operand. `as_span` omits the shape and strides, for a routine that has them among its parameters."""
     if x is None:
         return [slot, 0, 0, 0, 0]
     start, form = x.buffer.address + x.offset, x.form
@@ -33,7 +34,8 @@ def _operand_words(x: Value | None, slot: int, as_span: bool) -> list[Any]:
     return [slot, start, x.size * x.itemsize, x.itemsize, x.ndim, *form.shape, *form.strides]
 
 
-def _step_words(call: Lowered, step: RoutineCall) -> list[Any]:
+def _step_words(call: Lowering, step: LoweredStep) -> list[Any]:
+    """Encodes one routine call: its header, its parameters, the patches for run-time integers, and its operands."""
     packet = step.call.packet[PACKET_HEAD.size :]
     parameters, patches = np.frombuffer(packet + bytes(-len(packet) % 8), np.int64).tolist(), list[Any]()
     for offset, value in step.call.late_fields:
@@ -49,11 +51,11 @@ def _step_words(call: Lowered, step: RoutineCall) -> list[Any]:
     return words
 
 
-def _slots_used(step: RoutineCall) -> set[int]:
+def _slots_used(step: LoweredStep) -> set[int]:
     return {*step.slots, *(x.slot for _, x in step.call.late_fields if type(x) is RunTime)} - {-1}
 
 
-def _numbers(items: Iterable[Any]) -> Array:
+def _int64_array(items: Iterable[Any]) -> Array:
     try:
         return np.array([*items], np.int64)
     except OverflowError:
@@ -61,17 +63,20 @@ def _numbers(items: Iterable[Any]) -> Array:
 
 
 class _Encoder:
+    """Accumulates the words of a program, and the lifetimes of its temporaries."""
+
     def __init__(self) -> None:
         self.words: list[Any] = []
-        self.lowerings: dict[Lowered, tuple[int, list[set[int]]]] = {}
-        """Where each starts, and the slots that each of its steps uses."""
+        self.lowerings: dict[Lowering, tuple[int, list[set[int]]]] = {}
+        """For each lowering, the index of its first word, and which of the node's values each of its steps uses."""
         self.lifetimes: dict[Buffer, list[int]] = {}
         """Each temporary's number, first step and last step."""
         self.arena_words: list[tuple[int, int]] = []
+        """The index of each word that holds an offset in the arena, with the number of its temporary."""
         self.steps = 0
         self._bounded: set[Any] = set()
 
-    def add_lowering(self, call: Lowered) -> None:
+    def add_lowering(self, call: Lowering) -> None:
         self.lowerings[call] = len(self.words), [*map(_slots_used, call.steps)]
         self.words += len(call.read_forms) + len(call.results), len(call.steps)
         for step in call.steps:
@@ -94,7 +99,7 @@ class _Encoder:
     def _add_value(self, x: Value, bases: dict[int, int]) -> None:
         buffer = x.buffer
         if (bounds := (x.form, x.offset, buffer.nbytes)) not in self._bounded and buffer.kind is not Kind.ARGUMENT:
-            # C trusts these lengths. As comparisons of sizes, they become guards.
+            # C trusts these bounds. With symbolic sizes, the comparison below adds a guard.
             self._bounded.add(bounds)
             if x.size and not 0 <= x.offset + x.form.low <= buffer.nbytes - x.form.nbytes:
                 raise RuntimeError(f"fuelcpu: a view of {x.form} does not lie in its buffer")
@@ -108,6 +113,7 @@ class _Encoder:
 
 
 def encode(graph: Graph, memory_budget: int | None = None) -> Program:
+    """Schedules the graph and writes its program. `memory_budget` limits the arena, in bytes."""
     stages, encoder = stages_of(graph), _Encoder()
     nodes = [node for _, members in stages for node in members]
     for call in dict.fromkeys(node.call for node in nodes):
@@ -122,8 +128,8 @@ def encode(graph: Graph, memory_budget: int | None = None) -> Program:
         return formulas.setdefault(size, len(formulas))
 
     sized = [(at, number_of(word)) for at, word in enumerate(encoder.words) if type(word) is Size]
-    words = _numbers(0 if type(word) is Size else word for word in encoder.words)
-    lifetimes = _numbers((*life[1:], number_of(buffer.nbytes)) for buffer, life in encoder.lifetimes.items())
+    words = _int64_array(0 if type(word) is Size else word for word in encoder.words)
+    lifetimes = _int64_array((*life[1:], number_of(buffer.nbytes)) for buffer, life in encoder.lifetimes.items())
     first_steps, last_steps, size_formulas = lifetimes.reshape(-1, 3).T.copy()
     sized_slots = [at for at, content in enumerate(graph.slots) if has_sizes(content)]
     evaluate = graph.symbols.evaluator([(*formulas,), (*(graph.slots[at] for at in sized_slots),)])
@@ -133,8 +139,8 @@ def encode(graph: Graph, memory_budget: int | None = None) -> Program:
         graph.name,
         [stage for stage, _ in stages],
         words,
-        Relocations(*_numbers(sized).reshape(-1, 2).T.copy()),
-        Relocations(*_numbers(encoder.arena_words).reshape(-1, 2).T.copy()),
+        Relocations(*_int64_array(sized).reshape(-1, 2).T.copy()),
+        Relocations(*_int64_array(encoder.arena_words).reshape(-1, 2).T.copy()),
         Temporaries(first_steps, last_steps, size_formulas, varies, memory_budget),
         evaluate,
         graph.slots,

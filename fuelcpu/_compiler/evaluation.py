@@ -1,4 +1,4 @@
-"""Computes the values that depend on constants alone, and names them so that graphs can share what is made of them."""
+"""Evaluates values that depend on constants alone, and gives them cache keys so that graphs can share the results."""
 
 import hashlib
 from typing import Any
@@ -11,7 +11,7 @@ from fuelcpu.ops._tracing import tracing
 
 
 def _ancestors(graph: Graph, value: Value) -> list[Node]:
-    """The nodes that make a constant, each after those that it reads."""
+    """The nodes that compute a constant value, in topological order."""
     ordered: dict[Node, None] = {}
     waiting = [value.buffer]
     while waiting:
@@ -26,7 +26,7 @@ def _ancestors(graph: Graph, value: Value) -> list[Node]:
 
 
 def evaluate(graph: Graph, value: Value) -> Array:
-    """The elements of a value for which `graph.is_constant` holds."""
+    """Computes a value by running its ops eagerly. `graph.is_constant(value)` must hold."""
     made: dict[Buffer, Array] = {}
 
     def argument(item: Any) -> Any:
@@ -50,7 +50,7 @@ def evaluate(graph: Graph, value: Value) -> Array:
 
 
 def key_of(graph: Graph, value: Value) -> Any:
-    """The same in any graph for a constant that is made in the same way, of the same bytes."""
+    """A cache key for a constant value. In any graph, the same ops on the same bytes give the same key."""
     made: dict[Buffer, Any] = {}
 
     def key(x: Value) -> Any:

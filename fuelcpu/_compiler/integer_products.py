@@ -1,6 +1,7 @@
-"""Exact products of 8-bit codes that have zero points, as quantised models hold them.
+"""Exact matrix products and convolutions of 8-bit integers with zero points, as quantised models use them.
 
-`fc_integer_product_params` says what the op computes. Only front ends and passes record it.
+`fc_integer_product_params` in kernels/params.h says what the op computes. The op is not public: only front ends and
+passes record it.
 """
 
 import math
@@ -31,7 +32,7 @@ U8, I8, I32 = map(np.dtype, (np.uint8, np.int8, np.int32))
 
 
 @Planner("x w x_zero x_scale? w_zero? offsets? scales? bias? residual?")
-def _plan(x: Spec, *rest: Any) -> Call:
+def _plan_integer_linear(x: Spec, *rest: Any) -> Call:
     scales, (coding, code_dtype, activation) = rest[5], rest[-3:]
     n, k = coding.shape
     x.expect_shape((*x.shape[:-1], k))
@@ -47,32 +48,33 @@ def _integer_linear(
 ) -> Array:  # fmt: skip
     weight: Any = w
     operands = x, weight._parts[0], x_zero, x_scale, w_zero, offsets, scales, bias, residual
-    return run(_plan, (weight._coding, code_dtype, activation), None, *operands)
+    return run(_plan_integer_linear, (weight._coding, code_dtype, activation), None, *operands)
 
 
 INTEGER_LINEAR = OpDef(_integer_linear, "quantised", name="integer_linear")
 
 
 def takes(x: X, weight: X) -> bool:
+    """Whether the integer product supports these operands' dtypes and sizes."""
     deepest = lib.FC_MOST_INTEGER_PRODUCT_DEPTH
     is_sized = not has_sizes(weight.shape) and weight.size and max(weight.shape[0], weight[0].size) <= deepest
     return bool(x.ndim and is_sized and x.dtype in (U8, I8) and weight.dtype in (U8, I8))
 
 
 def by_column(values: X, count: int) -> X:
-    """One value or `count`, as the dense vector that the op takes."""
+    """Turns one value, or `count` values, into the dense vector with an element for each column that the op takes."""
     return values.reshape((count,)) if values.size == count else ops.contiguize(expanded(values.reshape(()), (count,)))
 
 
 def _zero_points(zero: X, dtype: Any, count: int) -> X:
-    """Of the weight once it is signed. None if they are all 0."""
+    """The weight's zero points, adjusted for the conversion of its codes to signed bytes. None if they are all 0."""
     zero = ops.sub(constant(0, I32) if zero is None else ops.cast(zero, I32), 128 * (dtype == U8))
     graph = active_tracer().graph
     return None if graph.is_constant(zero) and not evaluate(graph, zero).any() else by_column(zero, count)
 
 
 def linear(x: X, w: X, x_zero: X, w_zero: X, **finishing: X) -> X:
-    """(x - x_zero) @ (w - w_zero).T. `finishing` has any of the op's operands from `offsets` on."""
+    """Records (x - x_zero) @ (w - w_zero).T. `finishing` may have any of the op's arguments from `offsets` on."""
     count = w.shape[0]
     codes: X = w.view(U8) if w.dtype == I8 else ops.bitwise_xor(w, 128)
     codes = codes if codes.form.is_dense else ops.contiguize(codes)
@@ -101,7 +103,10 @@ def convolution(
     x: X, w: X, x_zero: X, w_zero: X, strides: Sequence[int], pads: Sequence[Any], dilations: Sequence[int],
     **finishing: X,
 ) -> X:  # fmt: skip
-    """Of one group, in any rank. Each pixel's window becomes a row, which in bytes costs little beside the product."""
+    """Records an integer convolution with one group and any number of spatial axes, by im2col.
+
+    Each pixel's window is copied into a row. The elements are bytes, so that costs little beside the product.
+    """
     pixels, kernel = moved(x, 1, -1), w.shape[2:]
     if any(side for sides in pads for side in sides) or (math.prod(kernel) > 1 and not pixels.form.is_dense):
         pixels = _padded(

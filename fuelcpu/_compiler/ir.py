@@ -1,7 +1,7 @@
-"""What a graph is made of: nodes that apply ops, in order, to strided views of buffers.
+"""The intermediate representation: a graph is a list of nodes that apply ops, in order, to strided views of buffers.
 
-Any size, stride or offset may be a symbolic `Size`. A view is no node: it is the `Value` that a node reads, so a chain
-of views has one spelling however it was made.
+Any size, stride or offset may be a symbolic `Size`. Taking a view adds no node. The view is just the `Value` that a
+node reads, so equivalent chains of transposes, slices and reshapes have the same representation.
 """
 
 import math
@@ -32,7 +32,7 @@ _NOWHERE = 1 << 40  # The address of an array that is never read.
 
 
 class Form:
-    """A shape, a dtype and strides in bytes. `form_of` makes each once, so forms are compared by identity."""
+    """A shape, a dtype and strides in bytes. `form_of` interns forms, so they are compared by identity."""
 
     __slots__ = ("__weakref__", "dtype", "is_dense", "is_symbolic", "low", "nbytes", "shape", "size", "strides")
 
@@ -41,10 +41,10 @@ class Form:
         self.is_dense, self.is_symbolic = is_dense, has_sizes(shape + strides)
         self.low, high = reach(View(shape, strides)) if self.size else (0, -dtype.itemsize)
         self.nbytes = high - self.low + dtype.itemsize
-        """From the lowest byte, which is `low` bytes from the first element, to the highest."""
+        """The span from the lowest byte to the highest. `low` is the lowest byte's offset from the first element."""
 
     def at(self, address: int, owner: object = None, writable: bool = True) -> Array:
-        """An array of this form, which keeps `owner` alive."""
+        """A NumPy array of this form whose first element is at `address`. The array keeps `owner` alive."""
         raw = f"|V{self.dtype.itemsize}"  # NumPy 2.1 crashes on this type unless it has a `descr`.
         layout = {"shape": self.shape, "strides": self.strides, "typestr": raw, "descr": [("", raw)], "version": 3}
         interface = layout | {"data": (address or _NOWHERE, not writable)}
@@ -59,7 +59,7 @@ _forms: "weakref.WeakValueDictionary[Any, Form]" = weakref.WeakValueDictionary()
 
 @lru_cache(4096)
 def form_of(shape: Shape, dtype: Dtype, strides: Shape | None = None) -> Form:
-    """Without strides it is dense, in row-major order."""
+    """Returns the interned `Form`. Without `strides`, the form is dense, which means contiguous in row-major order."""
     dense = dense_strides(shape, dtype.itemsize)
     if strides is not None and all(shape):
         axes = [*zip(shape, strides, dense, strict=True)]
@@ -72,6 +72,8 @@ def form_of(shape: Shape, dtype: Dtype, strides: Shape | None = None) -> Form:
 
 
 class Kind(Enum):
+    """Where a buffer's memory comes from. The values are the prefixes of the buffers' names in listings."""
+
     ARGUMENT = "arg"
     CONSTANT = "const"
     TEMPORARY = "t"
@@ -79,10 +81,11 @@ class Kind(Enum):
 
 
 class Buffer:
-    """An argument or a result lies in a `slot` of each call, a constant at an `address`, and a temporary in the arena.
+    """A block of memory that values are views of.
 
-    A frozen weight is a constant that has a slot too, where the program reads it if it is not folded.
-    No two buffers share a byte that is written, unless they have the same `root`.
+    An argument or a result is in one of the call's slots, a constant is at a fixed `address`, and a temporary is in the
+    arena. A frozen weight is a constant that also has a slot, from which the program reads the weight if it is not
+    folded. No two buffers share a byte that is written, unless they have the same `root`.
     """
 
     __slots__ = ("_digest", "address", "kind", "nbytes", "owner", "parent", "slot")
@@ -100,14 +103,14 @@ class Buffer:
 
     @property
     def digest(self) -> int:
-        """Of a constant's bytes, as they were when this was first asked for."""
+        """A hash of a constant's bytes, computed on first use and then cached."""
         if self._digest is None:
             self._digest = Fingerprint([(self.address, self.nbytes)]).digest
         return self._digest
 
 
 class Value(Symbolic):
-    """A view of a buffer, from `offset` bytes in. While a graph is built, ops take it as an array."""
+    """A strided view of a buffer, whose first element is `offset` bytes in. During tracing, ops take it as an array."""
 
     __slots__ = ("buffer", "form", "offset")
     __iter__ = None
@@ -151,13 +154,16 @@ class Value(Symbolic):
 
     @property
     def fills_buffer(self) -> bool:
+        """Whether the view spans its buffer from the first byte to the last, with the axes in any order."""
         return always_equal((self.offset, self.form.low, self.form.nbytes), (0, 0, self.buffer.nbytes))
 
     @property
     def is_whole(self) -> bool:
+        """Whether the view is all of its buffer, in row-major order."""
         return self.form.is_dense and self.fills_buffer
 
     def overlaps(self, other: "Value") -> bool:
+        """Whether the two values may share memory. Only their spans are compared, not their elements."""
         if self.buffer is not other.buffer:
             return self.buffer.root is other.buffer.root
         gap = other.offset + other.form.low - self.offset - self.form.low
@@ -175,7 +181,7 @@ class Value(Symbolic):
         return self.viewed(*indexed(self.geometry, index if type(index) is tuple else [index]))
 
     def transpose(self, order: Sequence[int]) -> "Value":
-        """It drops any axis that is not listed, which must have size 1."""
+        """A view with the axes in that order. Any axis that is not listed is dropped, and must have size 1."""
         form = self.form
         return self.viewed([form.shape[axis] for axis in order], [form.strides[axis] for axis in order])
 
@@ -185,7 +191,7 @@ class Value(Symbolic):
         return self.transpose(order)
 
     def reshape(self, *sizes: Any) -> "Value":
-        """A view if the strides allow one. Otherwise it records a copy."""
+        """Returns a view if the strides allow one, and otherwise records a copy."""
         shape = resolved_shape(self.shape, sizes[0] if sizes and isinstance(sizes[0], list | tuple) else sizes)
         if self.form.is_dense:
             return self.seen_as(form_of(shape, self.dtype))
@@ -194,7 +200,7 @@ class Value(Symbolic):
         return active_tracer().dense_copy(self).reshape(shape)  # type: ignore[no-any-return]
 
     def view(self, dtype: Dtype) -> "Value":
-        """The same bytes as another type. One of another width needs a dense last axis."""
+        """Reinterprets the bytes as another dtype. If the item size changes, the last axis must be dense."""
         if dtype.itemsize == self.itemsize:
             return self.seen_as(form_of(self.shape, dtype, self.strides))
         is_dense = self.shape and (self.shape[-1] == 1 or not self.size or self.strides[-1] == self.itemsize)
@@ -204,49 +210,52 @@ class Value(Symbolic):
         return self.seen_as(form_of(shape, dtype, (*self.strides[:-1], dtype.itemsize)))
 
     def array(self) -> Array:
-        """The elements of a buffer that has an address."""
+        """A NumPy view of the elements. The buffer must have an address, as a constant does."""
         return self.form.at(self.buffer.address + self.offset, self.buffer.owner)
 
 
 class Position(NamedTuple):
-    """An integer that is read when its step runs."""
+    """An integer argument that is known only at run time: the contents of a scalar value, plus `addend`."""
 
     value: Any
     addend: int
 
 
 class Weight(NamedTuple):
-    """A `PackedWeight` or a `QuantizedWeight`."""
+    """A graph's form of a `PackedWeight` or a `QuantizedWeight`, with values in place of its arrays."""
 
     coding: Coding
     parts: tuple[Any, ...]
 
     def with_arrays(self, arrays: tuple[Any, ...]) -> Any:
-        """The object that ops take. Its parts were checked when it was first made."""
+        """Builds the weight object that ops take. This skips the checks, which the original weight has passed."""
         weight: Any = object.__new__(PackedWeight if self.coding.packed else QuantizedWeight)
         weight._coding, weight._parts = self.coding, arrays
         return weight
 
 
 class Node:
-    """An op on values. Only an op that `writes` changes a buffer, and every other makes new ones."""
+    """One application of an op to the values in `reads`.
+
+    A node either makes new buffers for its `results`, or changes the value `written` in place.
+    """
 
     __slots__ = ("call", "fused", "name", "op", "reads", "results", "written")
 
     def __init__(self, call: Any, reads: list[Value]) -> None:
-        """`call` is a `Lowered` op with its options, or an `External` step."""
+        """`call` is a `Lowering`, which holds the op and its options, or an `External` step."""
         self.call, self.reads = call, reads
         self.op: OpDef = call.op
         self.results = [*map(Value.new, call.results)]
-        """Any scratch that it needs follows them."""
+        """The op's results, followed by any scratch buffers that the op needs."""
         self.written = None if call.writes is None else reads[call.writes]
         self.name = self.op.name
         self.fused: tuple[str, ...] = ()
-        """The names of the ops that it stands for, if it is a rewrite's."""
+        """If a rewrite made this node, the names of the ops that it replaces."""
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """By the names of the op's parameters."""
+        """The op's arguments, both operands and options, by parameter name."""
         return dict(zip(self.op.roles, self.call.filled(self.reads), strict=True))
 
     @property
@@ -255,7 +264,7 @@ class Node:
 
 
 class External:
-    """In place of a node's call: a step that the front end runs, such as one of PyTorch's ops. It works on slots."""
+    """The `call` of a node that the front end runs, such as a PyTorch op. Its operands and result are slots."""
 
     op = OpDef(lambda: None, "host", name="external")
     results, steps, result_count, may_fail, out = (), (), 0, True, None
@@ -265,35 +274,40 @@ class External:
 
 
 class Graph:
+    """The nodes of a program in the order in which they run, and what the passes need to know about their buffers.
+
+    At run time, a call keeps its objects in numbered slots. The first `inputs` slots hold the arguments.
+    """
+
     def __init__(self, name: str, symbols: Symbols, inputs: int) -> None:
         self.name, self.symbols, self.inputs = name, symbols, inputs
         self.nodes: list[Node] = []
         self.written: set[Buffer] = set()
-        """What some node changes in place."""
+        """The root buffers that some node changes in place."""
         self.slots: list[Any] = []
-        """A call keeps its objects in numbered slots. These follow its inputs, and start with these contents."""
+        """The initial contents of the slots that follow the inputs."""
         self.allocations: dict[int, ExternalStep] = {}
-        """How the slot of each result is filled, before its first use."""
+        """For the slot of each result, the step that allocates the result before its first use."""
         self.returned: set[int] = set()
         """The slots that the caller reads afterwards."""
         self.recipes: dict[Buffer, Node] = {}
-        """The node that makes each buffer which depends on constants alone."""
+        """For each buffer that depends on constants alone, the node that computes it. Used for constant folding."""
         self.literals: dict[Any, Value] = {}
         """Small constants, by their contents."""
         self.parameters: set[Buffer] = set()
-        """The constants that were learned, which are the only ones that a precision may narrow."""
+        """The constants that are learned parameters. Only these may be quantised by the `precision` option."""
         self.borrowed: set[Buffer] = set()
-        """The constants whose memory the program may not go on reading."""
+        """The constants whose memory may change after compiling. If the program reads one, it needs its own copy."""
         self.consumed: set[Buffer] = set()
-        """The constants whose values have been used in compiling, so that the program is stale if they change."""
+        """The constants whose values were used at compile time, so that the program is stale if they change."""
 
     def new_slot(self, content: Any = None) -> int:
-        """A `Size`, or a tuple with some, is evaluated for each call."""
+        """Adds a slot and returns its number. Any symbolic size in `content` is evaluated for each call."""
         self.slots.append(content)
         return self.inputs + len(self.slots) - 1
 
     def is_constant(self, x: Any) -> bool:
-        """Whether a node's argument is known now."""
+        """Whether a node's argument, or each item of a sequence, can be evaluated at compile time."""
         if type(x) is Value:
             is_known = x.buffer.kind is Kind.CONSTANT or x.buffer in self.recipes
             return is_known and x.buffer not in self.written and not x.is_symbolic

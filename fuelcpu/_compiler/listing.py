@@ -12,9 +12,10 @@ from fuelcpu._runtime import Step
 
 
 class Listing:
-    """It keeps no node or buffer, so what a program does not read can be freed.
+    """What is needed to describe a program's steps, for any sizes.
 
-    It does keep each lowering, which owns the numbers and the callbacks that the program's words point at.
+    A listing keeps no node or buffer, so constants that the program does not read can be freed. It does keep each
+    lowering alive, which owns the numbers and the callbacks that the program's words point at.
     """
 
     def __init__(self, symbols: Symbols, nodes: Sequence[Node], temporaries: Iterable[Buffer]) -> None:
@@ -32,6 +33,7 @@ class Listing:
         ]
 
     def steps(self, sizes: Sequence[int]) -> tuple[Step, ...]:
+        """The program's steps, with the symbolic shapes evaluated for one call's sizes."""
         evaluate, steps = self._symbols.reader(sizes), []
 
         @cache

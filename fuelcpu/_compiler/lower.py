@@ -1,7 +1,7 @@
-"""From an op on operands of known forms to calls of routines.
+"""Lowering: finds the calls of C routines that an op makes, given the forms of its operands.
 
-The op's own body and planner do it, on symbolic sizes, so the compiler has no shape logic of its own. It is done once
-for each set of forms and options: a model's layers repeat, and most nodes cost only a lookup.
+The op's own body and planner are run on symbolic sizes, so the compiler has no shape logic of its own. Lowerings are
+cached by op, forms and options. A model's layers repeat, so most nodes cost only a lookup.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -24,33 +24,39 @@ from fuelcpu.ops._types import Destination, Operand
 _ATOMS = frozenset([int, float, bool, str])
 
 
-class RoutineCall(NamedTuple):
+class LoweredStep(NamedTuple):
+    """One call of a routine within a lowering."""
+
     name: str | None
-    """None for the op's own."""
+    """The name to show in listings, or None for the name of the node."""
     call: Any
     names: Sequence[str]
     values: list[Any]
     slots: list[int]
-    """Where each value is among the node's reads and results. -1 is for a constant of the op's, or None."""
+    """Each value's index among the node's reads and results, or -1 for None or a constant that the op supplies."""
 
 
-class Lowered:
-    """An op with its options, and forms in place of its operands. While it is being made, it is the tracer."""
+class Lowering:
+    """The routine calls (`steps`) and result forms of an op, for given options and operand forms.
+
+    `pattern` is the op's arguments, with each operand replaced by its form. Nodes with the same op and pattern share a
+    lowering. The constructor runs the op's body with this object as the tracer, to record the steps.
+    """
 
     def __init__(self, op: OpDef, pattern: tuple[Any, ...], out: Form | None = None) -> None:
-        """`out` is for a first result that is not to be dense."""
+        """`out` is the form of the first result, if that result is not to be dense."""
         self.op, self.pattern, self.out = op, pattern, out
-        self.steps: list[RoutineCall] = []
+        self.steps: list[LoweredStep] = []
         self._reads: list[Value] = []
         arguments = [self._stand_in(item) for item in pattern]
         with tracing(self):
             returned = call_body(op, arguments, **({"out": Value.new(out)} if out else {}))
         results = [*returned] if type(returned) is tuple else [returned]
         self.writes = self._reads.index(results.pop()) if op.writes else None
-        """Which of its reads it changes."""
+        """The index of the operand that the op changes in place, or None."""
         self.result_count, self.read_forms = len(results), [x.form for x in self._reads]
         self.may_fail = op.family == "host" or "indices" in op.roles.values() or op.refuses_values(self.read_forms)
-        """Its operands' values may make it raise, so it runs even if nothing needs it."""
+        """Whether the operands' values may make the op raise. Such a node is kept even if its result is unused."""
         self.is_symbolic = has_sizes(pattern) or any(x.is_symbolic for x in self._reads)
 
         values = {x.buffer: x for x in self._reads + results}
@@ -86,13 +92,13 @@ class Lowered:
         return self.record(call, [*map(plan.name_of, range(len(arrays))), *["out"] * len(call.results)], arrays, out)
 
     def record(self, call: Any, names: Sequence[str], operands: Sequence[Any], out: Any = None) -> Any:
-        """Operands whose strides the routine cannot take are copied first."""
+        """Adds a step and returns its results. An operand whose strides the routine cannot take is copied first."""
         in_place, values = call.shape is None, list[Any]()
         last = len(operands) + len(call.results) - 1 - in_place
         for slot, x in enumerate(operands):
             if type(x) is not Value:
                 values.append(None if x is None else Value.holding(np.array(x, order="C")))
-            elif call.strided >> (last - slot) & 1 or _takes(call, slot, last + 1, x.form):
+            elif call.strided >> (last - slot) & 1 or _routine_accepts(call, slot, last + 1, x.form):
                 values.append(x)
             else:
                 values.append(contiguous_copy(x))  # type: ignore[arg-type]
@@ -100,24 +106,28 @@ class Lowered:
         results = [] if in_place else [Value.new(form_of(*x)) for x in call.results]
         if out is not None:
             results[0] = out
-        self.steps.append(RoutineCall(None, call, names, values + results, []))
+        self.steps.append(LoweredStep(None, call, names, values + results, []))
         made = tuple(results or operands[-1:])
         return made[0] if len(made) == 1 else made
 
     def filled(self, reads: Sequence[Any]) -> list[Any]:
-        """The pattern, with values in place of its forms."""
+        """The op's arguments: the pattern, with the values in `reads` in place of its forms."""
         given = iter(reads)
         return [next(given) if type(item) is Form else _filled(item, given) for item in self.pattern]
 
 
 def call_body(op: OpDef, arguments: Sequence[Any], **more: Any) -> Any:
-    """There is an argument for each parameter."""
+    """Calls the op's Python body. `arguments` has one item for each parameter, even the keyword-only ones."""
     keywords = dict([*zip(op.roles, arguments, strict=True)][op.positional :])
     return op.body(*arguments[: op.positional], **keywords, **more)
 
 
-def _takes(call: Any, slot: int, count: int, form: Form) -> bool:
-    """C judges the sample. Whether an axis is long enough to matter is the same for all sizes, since forms guard it."""
+def _routine_accepts(call: Any, slot: int, count: int, form: Form) -> bool:
+    """Whether the routine accepts this form's strides for operand `slot` of `count`.
+
+    C is asked about the sizes of the traced call. The answer holds for all sizes, because a form has guards on which of
+    its axes are long enough to matter.
+    """
     if form.is_dense:
         return True
     shape, strides = (ffi.new("int64_t[]", sample_of(numbers)) for numbers in (form.shape, form.strides))
@@ -125,10 +135,10 @@ def _takes(call: Any, slot: int, count: int, form: Form) -> bool:
     return bool(lib.fc_takes_view(PACKET_HEAD.unpack_from(call.packet)[0], slot, count, view))
 
 
-def writing_to(call: Lowered, out: Form) -> Lowered | None:
-    """The same call with a first result of that form, if its routine can write one."""
+def writing_to(call: Lowering, out: Form) -> Lowering | None:
+    """The same lowering with a first result of the form `out`, or None if the routine cannot write that form."""
     last = call.steps[-1]
-    takes = _takes(last.call, len(last.values) - len(last.call.results), len(last.values), out)
+    takes = _routine_accepts(last.call, len(last.values) - len(last.call.results), len(last.values), out)
     return _lowered(call.op, call.pattern, call, out) if takes and "out" in call.op.parameters else None
 
 
@@ -141,6 +151,7 @@ def _filled(item: Any, reads: Iterator[Any]) -> Any:
 
 
 def _pattern_of(item: Any, reads: list[Value], options: list[Any]) -> Any:
+    """Replaces each value in an argument by its form. The values are appended to `reads`, and the rest to `options`."""
     kind = type(item)
     if kind is Value:
         reads.append(item)
@@ -155,13 +166,16 @@ def _pattern_of(item: Any, reads: list[Value], options: list[Any]) -> Any:
 
 
 @lru_cache(2048)
-def _lowered(op: OpDef, pattern: tuple[Any, ...], spelling: Any, out: Form | None = None) -> Lowered:
-    """The options' spelling tells 1 from 1.0, and 0.0 from -0.0."""
-    return Lowered(op, pattern, out)
+def _lowered(op: OpDef, pattern: tuple[Any, ...], spelling: Any, out: Form | None = None) -> Lowering:
+    """A cached `Lowering`. `spelling` is only part of the cache key, and tells 1 from 1.0, and 0.0 from -0.0."""
+    return Lowering(op, pattern, out)
 
 
 def node_of(op: OpDef, arguments: Sequence[Any], convert: Callable[[Any, str, Any], Any] | None = None) -> Node:
-    """There is an argument for each parameter. `convert(argument, name, role)` makes values of the operands."""
+    """Makes a node, without adding it to a graph. `arguments` has one item for each of the op's parameters.
+
+    `convert(argument, name, role)`, if given, turns the operands into values.
+    """
     reads: list[Value] = []
     pattern, options = list[Any](), list[Any]()
     for item, (name, role) in zip(arguments, op.roles.items(), strict=True):
@@ -169,12 +183,15 @@ def node_of(op: OpDef, arguments: Sequence[Any], convert: Callable[[Any, str, An
             item = convert(item, name, role)
         pattern.append(None if item is None else _pattern_of(item, reads, options))
     if op.family == "host":
-        return Node(Lowered(op, tuple(pattern)), reads)
+        return Node(Lowering(op, tuple(pattern)), reads)
     return Node(_lowered(op, tuple(pattern), exact_key(options) or repr(options)), reads)
 
 
-def changed(node: Node, op: OpDef | None = None, /, **arguments: Any) -> Node:
-    """A node that makes the same result with other arguments. With another op, only the given arguments count."""
+def with_arguments(node: Node, op: OpDef | None = None, /, **arguments: Any) -> Node:
+    """A node that makes the same result buffers as `node`, with some arguments replaced.
+
+    If `op` is given, it replaces the node's op, and none of the old arguments are kept.
+    """
     made = node_of(op or node.op, op.bind((), arguments)[0] if op else [*(node.arguments | arguments).values()])
     if node.call.out and (call := writing_to(made.call, node.call.out)):
         made = Node(call, made.reads)
@@ -185,9 +202,9 @@ def changed(node: Node, op: OpDef | None = None, /, **arguments: Any) -> Node:
 
 
 def with_reads(node: Node, reads: list[Value]) -> Node:
-    """The same op and results, on other values of the same shapes."""
+    """The node with other operands of the same shapes. If their forms are the same too, `node` is changed in place."""
     if any(ours.form is not theirs.form for ours, theirs in zip(reads, node.reads, strict=True)):
-        return changed(node, **dict(zip(node.op.roles, node.call.filled(reads), strict=True)))
+        return with_arguments(node, **dict(zip(node.op.roles, node.call.filled(reads), strict=True)))
     node.reads = reads
     return node
 
@@ -199,4 +216,4 @@ def _copy(source: Operand, dest: Destination) -> Any:
 
 
 COPY = OpDef(_copy, "movement", name="copy", moves=True)
-"""The only node that stands for an `out=`."""
+"""Copies one value into another. A traced `out=` is always recorded as the op followed by this copy."""

@@ -1,6 +1,7 @@
-"""Chooses the format of a frozen weight, and packs the weight in it.
+"""Chooses the format of a frozen weight, and packs the weight in that format.
 
-`formats_for` goes by a layer's shape and place, so it comes before layers are merged. `packed` goes by the values.
+`formats_for` lists the candidates from a layer's shape and its place in the model, so it must run before layers are
+merged. `packed` then takes the first candidate that suits the weight's values.
 """
 
 import math
@@ -22,11 +23,18 @@ from fuelcpu._core.weight_formats import FORMATS, GGML_FORMATS, Coding
 from fuelcpu.ops._packed import pack_for_rotation, pack_for_rounding, pack_int16_filters
 
 Use = Literal["layer", "experts", "pointwise", "filters", "recurrent", "table"]
-"""A linear layer `[n, k]`, experts `[experts, n, k]`, a 1x1 convolution as a layer, any other convolution, the
-weight of a state, whose errors would build up, or rows that are only looked up."""
+"""How a model uses a weight.
+
+- "layer": a linear layer, `[n, k]`.
+- "experts": a stack of layers, `[experts, n, k]`.
+- "pointwise": a 1x1 convolution that runs as a linear layer.
+- "filters": any other convolution.
+- "recurrent": the weight of a recurrent state, whose errors would build up.
+- "table": rows that are only looked up.
+"""
 
 Held = PackedWeight | QuantizedWeight | Array
-"""A weight as we keep it. A table keeps its rows in order."""
+"""Any form in which a weight is kept. A table is not packed, so that its rows stay in order."""
 
 _BY_WIDTH = ("q2_k", "q3_k", "q4_k", "q4_0", "q4_1", "q5_k", "q5_0", "q5_1", "q6_k", "q8_0")
 _WIDER = {
@@ -54,10 +62,10 @@ def formats_for(
     is_outer: bool = False,
     is_looked_up: bool = False,
 ) -> tuple[str, ...]:
-    """The formats that a weight may take, narrowest first. With none, its values stay exact.
+    """The formats that a weight may take, narrowest first. An empty tuple means that its values must stay exact.
 
-    A layer `decides_choice` if its result is ranked, as a router's is. It `is_outer` if it is a deep model's first
-    or last. It `is_looked_up` if it is a table of embeddings, or is tied to one.
+    `decides_choice` is for a layer whose result is ranked, as a router's is. `is_outer` is for the first or last layer
+    of a deep model. `is_looked_up` is for a table of embeddings, or a layer that is tied to one.
     """
     if precision is None or use == "recurrent":
         return ()
@@ -88,7 +96,7 @@ def formats_for(
 
 
 def packed(weight: Array, use: Use, formats: Sequence[str]) -> PackedWeight:
-    """The weight in the first of the formats that can hold its values."""
+    """Packs the weight in the first of the formats that can hold its values, or exactly if none can."""
     for format in formats if weight.dtype != np.float64 else ():
         if format == "bf16":
             return _in_bf16(weight, use)
@@ -103,6 +111,7 @@ def packed(weight: Array, use: Use, formats: Sequence[str]) -> PackedWeight:
 
 
 def as_table(weight: Array, formats: Sequence[str]) -> QuantizedWeight | Array:
+    """Quantises a lookup table in the first of the formats that can hold its values, or copies it if none can."""
     for format in formats if weight.dtype != np.float64 else ():
         with suppress(FuelValueError):
             if _suits_blocks(weight, format):
@@ -111,11 +120,12 @@ def as_table(weight: Array, formats: Sequence[str]) -> QuantizedWeight | Array:
 
 
 def is_rotated(coding: Coding) -> bool:
+    """Whether the weight was given a Hadamard rotation before it was quantised to int8."""
     return coding.format == "int8" and bool(coding.block_size)
 
 
 def values_of(weight: Held, dtype: Any) -> Array:
-    """A new array."""
+    """Decodes a weight into a new array, undoing any packing, quantisation and rotation."""
     if isinstance(weight, np.ndarray):
         return weight.copy()
     values: Array = ops.dequantize(weight) if weight.format else weight.unpack()  # type: ignore[union-attr]
@@ -125,7 +135,10 @@ def values_of(weight: Held, dtype: Any) -> Array:
 
 
 def stored(weight: Held) -> tuple[Any, ...]:
-    """What `restored` makes the same weight of, on any CPU. A `PackedWeight`'s own pickle has only its values."""
+    """A picklable state from which `restored` rebuilds the same weight, on any CPU.
+
+    A `PackedWeight`'s own pickle is not enough, since that holds only the values.
+    """
     if not isinstance(weight, PackedWeight):
         return weight, "table", None
     if not is_rotated(weight._coding):
@@ -141,7 +154,7 @@ def restored(weight: Any, kind: str, rotation: Any) -> Held:
 
 
 def _pieces(shape: Shape) -> Iterator[tuple[Any, ...]]:
-    """Indices that cut a weight into runs of rows."""
+    """Indices that cut a weight into groups of consecutive rows, each small enough for the L2 cache."""
     rows = max(_PIECE_ELEMENTS // shape[-1], 1)
     for expert in np.ndindex(shape[:-2]):
         for start in range(0, shape[-2], rows):
@@ -149,7 +162,10 @@ def _pieces(shape: Shape) -> Iterator[tuple[Any, ...]]:
 
 
 def _narrowest_exact(weight: Array) -> Array:
-    """An f32 weight that came from a 16-bit checkpoint goes back to 16 bits. Its products keep their bits."""
+    """Casts an f32 weight to bf16 or f16 if that loses nothing, as when the weight came from a 16-bit checkpoint.
+
+    Products with the narrower weight give the same bits.
+    """
     if weight.dtype != np.float32:
         return weight
     first_row: tuple[Any, ...] = (*[0] * (weight.ndim - 2), slice(1))
@@ -160,12 +176,14 @@ def _narrowest_exact(weight: Array) -> Array:
             if name == "bf16":
                 return ops.cast(weight, name)
             narrow = np.empty(weight.shape, as_dtype(name))
-            if all(_is_same(weight[at], ops.cast(weight[at], name, out=narrow[at])) for at in _pieces(weight.shape)):
+            if all(
+                _has_same_values(weight[at], ops.cast(weight[at], name, out=narrow[at])) for at in _pieces(weight.shape)
+            ):
                 return narrow
     return weight
 
 
-def _is_same(wide: Array, narrow: Array) -> bool:
+def _has_same_values(wide: Array, narrow: Array) -> bool:
     return np.array_equal(wide.view(np.uint32), ops.cast(narrow, "f32").view(np.uint32))
 
 
@@ -204,7 +222,7 @@ def _least_magnitude(format: str) -> float:
 
 
 def _suits_blocks(weight: Array, format: str) -> bool:
-    """Whether its rows are whole blocks, and no block but one of zeros is too small for the format's scales."""
+    """Whether the weight's rows are whole blocks, and no nonzero block is too small for the format's scales."""
     size = _block_size(format, weight.shape[-1])
     if weight.shape[-1] % size:
         return False
@@ -218,10 +236,11 @@ def _suits_blocks(weight: Array, format: str) -> bool:
 
 
 def _balance(weight: Array) -> Array:
-    """What x is multiplied by, and the weight divided by, before both are rotated.
+    """A factor for each input channel. Before both are rotated, x is multiplied by it and the weight divided by it.
 
-    A channel with huge activations tends to have small weights, so the norms of the columns stand in for data. Each
-    row counts alike in those norms. The signs keep a constant row from becoming one outlier.
+    A channel with huge activations tends to have small weights, so the norms of the columns stand in for calibration
+    data. Each row counts equally in those norms. Random signs keep the rotation from turning a constant row into one
+    outlier.
     """
     k = weight.shape[1]
     sums = np.zeros(k, np.float32)
@@ -236,6 +255,7 @@ def _balance(weight: Array) -> Array:
 
 
 def _rotated(weight: Array) -> PackedWeight:
+    """Packs the weight as int8, after balancing its channels and applying a Hadamard rotation."""
     weight = weight if weight.dtype == np.float32 else ops.cast(weight, "f32")
     balance, size = _balance(weight), 64 if weight.shape[1] % 128 else 128
     return pack_for_rotation(ops.quantize(ops.hadamard(weight, 1 / balance, size), "int8"), balance, size)
@@ -248,7 +268,7 @@ def _in_int16(weight: Array, use: Use) -> PackedWeight:
 
 
 def _in_bf16(weight: Array, use: Use) -> PackedWeight:
-    """A convolution reuses its weights, so they gain from bf16 only where its arithmetic does."""
+    """Packs the weight for bf16. A convolution reuses its weights, so it gains only if bf16 arithmetic is faster."""
     if weight.dtype != np.float32 or (use in ("filters", "pointwise") and not rounding_pays()):
         return ops.pack(weight)
     return pack_for_rounding(weight if use == "filters" else ops.cast(weight, "bf16"))

@@ -1,4 +1,4 @@
-"""Cuts a graph into stages: segments of our nodes, which take one call into C each, and external steps between them."""
+"""Cuts a graph into stages: segments of nodes that run in one call into C, and the external steps between them."""
 
 from collections.abc import Iterable
 
@@ -9,6 +9,8 @@ Stage = tuple[Segment | ExternalStep, list[Node]]
 
 
 class _Scheduler:
+    """Collects nodes into an open segment, until an external step forces that segment to close."""
+
     def __init__(self, graph: Graph) -> None:
         self.stages: list[Stage] = []
         self.allocations = dict(graph.allocations)
@@ -27,7 +29,7 @@ class _Scheduler:
         self.stages += [(self.allocations.pop(slot), []) for slot in slots if slot in self.allocations]
 
     def add_external(self, node: Node) -> None:
-        """It goes before the open segment if it can, so as not to cut that in two."""
+        """Adds an external step, ahead of the open segment if dependencies allow, so as not to split the segment."""
         step = node.call.step
         if node.written or self._writes_argument or not self._filled.isdisjoint(step.slots):
             self.close()
@@ -47,6 +49,7 @@ class _Scheduler:
 
 
 def stages_of(graph: Graph) -> list[Stage]:
+    """The graph's stages in order, each with its nodes. A stage also lists the slots that can be freed after it."""
     scheduler = _Scheduler(graph)
     for node in graph.nodes:
         (scheduler.add_external if type(node.call) is External else scheduler.add)(node)

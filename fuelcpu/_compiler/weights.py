@@ -1,8 +1,10 @@
-"""The one store of what is made from constants, such as packed weights, and the watch on frozen weights.
+"""Two caches: a store of what is derived from constants, such as packed weights, and programs by frozen weights.
 
-The store knows a value by what it was made of, down to a digest of the bytes, so it cannot go stale. It keeps a value
-only while some program does. A program can go stale, if the weights that it was compiled for change. So each call
-compares a few samples of every frozen weight, which shows any dense change. When that fails, or when the caller's
+All graphs share the store. Its keys say how a value was made, down to a digest of the source bytes, so an entry cannot
+go stale. The store keeps a value only while some program does.
+
+A program can go stale, if the frozen weights that it was compiled for change. So each call compares a few samples of
+every frozen weight, which detects any change that touches most elements. If the samples differ, or if the caller's
 stamp is new, every byte is compared.
 """
 
@@ -29,13 +31,17 @@ _MOST_STAMPS = 8
 
 
 def _extent(array: Array) -> Span:
-    """From its first byte to its last."""
+    """The span from the array's lowest byte to its highest."""
     _, start, size = span_of(array)
     return start, size
 
 
 def _samples(array: Array) -> list[Span]:
-    """All of a vector or of a small array. Otherwise cache lines, spread over the rows and the columns."""
+    """The spans of an array that each call checks for changes.
+
+    A vector or a small array without gaps is checked whole. For any other array, the spans are cache lines that are
+    spread over the rows and the columns.
+    """
     start, size = _extent(array)
     if size == array.nbytes and (array.ndim < 2 or size <= _SAMPLES * _CACHE_LINE):
         return [(start, size)]
@@ -52,7 +58,7 @@ def _samples(array: Array) -> list[Span]:
     ]
     bits = array.view(f"u{array.itemsize}")
     if not bits.flat[places].any():
-        # Scaling a sparse weight changes none of its zeros.
+        # Every sample is zero, and would miss a scaling of a sparse weight. So add a nonzero element.
         row = int(bits.any(-1).argmax())
         places.append(row * columns + int(bits[np.unravel_index(row, bits.shape[:-1])].argmax()))
     indices = np.unravel_index(places, array.shape)
@@ -60,7 +66,7 @@ def _samples(array: Array) -> list[Span]:
     if size == array.nbytes:
         lines = (addresses - addresses % _CACHE_LINE).clip(start, start + size - _CACHE_LINE)
         return [(line, _CACHE_LINE) for line in lines.tolist()]
-    # The gaps between its elements are not the weight's, and may change at any time.
+    # The array has gaps between its elements. Those bytes are not the weight's, and may change at any time.
     left_in_row = (columns - indices[-1]) * array.itemsize if has_runs else array.itemsize
     sizes = np.minimum(left_in_row, _CACHE_LINE - addresses % _CACHE_LINE)
     return [*zip(addresses.tolist(), sizes.tolist(), strict=True)]
@@ -82,7 +88,7 @@ class Fingerprint:
         return cls([_extent(array)])
 
     def matches(self) -> bool:
-        """The caller must know that the memory is still there."""
+        """Whether the memory still has the same digest. The caller must know that the memory has not been freed."""
         return lib.fc_digest(self._spans, self._count) == self.digest  # type: ignore[no-any-return]
 
 
@@ -90,13 +96,18 @@ _store: "weakref.WeakValueDictionary[Hashable, Any]" = weakref.WeakValueDictiona
 
 
 def derived(key: Hashable, make: Callable[[], _Made]) -> _Made:
-    """What `make` gives. All callers with an equal key share it, though two threads may each make it at first."""
+    """Returns the stored value for `key`, and calls `make` only if there is none.
+
+    All callers with an equal key share one value, though two threads that race may each call `make`.
+    """
     key = lib.fc_get_isa(), key
     value: _Made | None = _store.get(key)
     return _store.setdefault(key, make()) if value is None else value
 
 
 class FrozenWeight(NamedTuple):
+    """A weight that a program treats as a constant, and that must therefore be watched for changes."""
+
     values: Array
     """A view of the weight's own memory, which is not kept."""
     owner: object
@@ -112,7 +123,7 @@ class _WeightSet:
         self._cache, self._addresses, self.digests = weakref.ref(cache), addresses, digests
         self.samples = Fingerprint([])
         self.stamps: tuple[Any, ...] = ()
-        """Models may share their weights' memory, and yet each have a stamp of its own."""
+        """The recent stamps that are known to be valid. Models that share weights may each have their own stamp."""
         self.programs: ProgramCache[Any] = ProgramCache()
 
     def leave_cache(self) -> None:
@@ -121,15 +132,17 @@ class _WeightSet:
 
 
 class _Owner(NamedTuple):
+    """What is known about an object that owns the memory of frozen weights."""
+
     reference: weakref.ref[Any]
     address: int
     digests: dict[Hashable, int]
-    """Of each weight in its memory, by span."""
+    """The digest of each weight in the owner's memory, by span."""
     users: weakref.WeakSet[_WeightSet]
 
 
 _owners: dict[int, _Owner] = {}
-"""By identity. There is no lock, since an owner may die on any thread at any time."""
+"""The owners, by `id`. There is no lock, since an owner may die on any thread at any time."""
 
 
 def _forget_owner(owner_id: int, owners: dict[int, _Owner] = _owners) -> None:
@@ -139,7 +152,11 @@ def _forget_owner(owner_id: int, owners: dict[int, _Owner] = _owners) -> None:
 
 
 def _watch(weight: FrozenWeight, digest: int) -> _Owner:
-    """If the weight has changed, every graph's programs for it go at once, and with them their packed copies."""
+    """Records a weight's digest under its owner.
+
+    If the weight has changed, every graph's programs for that owner are dropped at once, which frees their packed
+    copies.
+    """
     owner_id, span = id(weight.owner), _extent(weight.values)
     known = _owners.get(owner_id)
     if known and (known.address != weight.owner_address or known.digests.get(span, digest) != digest):
@@ -155,7 +172,7 @@ def is_watching() -> bool:
 
 
 def note_write(owner: object) -> None:
-    """Has the next call compare every byte of the weights in an owner's memory."""
+    """Makes the next call compare every byte of the weights in an owner's memory."""
     if known := _owners.get(id(owner)):
         for user in [*known.users]:
             user.stamps = ()
@@ -177,12 +194,12 @@ class ProgramsByWeights:
         self.sets: dict[Hashable, _WeightSet] = {}
 
     def find(self, addresses: Hashable, stamp: Any) -> ProgramCache[Any] | None:
-        """The quick check of each call. If it gives None, call `verify`."""
+        """The programs for these weights, if the stamp is known and the samples match. On None, call `verify`."""
         known = self.sets.get(addresses)
         return known.programs if known and stamp in known.stamps and known.samples.matches() else None
 
     def verify(self, addresses: Hashable, stamp: Any, weights: Sequence[FrozenWeight]) -> ProgramCache[Any]:
-        """Reads every weight whole. The programs are kept if none has changed."""
+        """Hashes every byte of the weights. Returns their programs, or an empty cache if any weight has changed."""
         samples = Fingerprint.sampled(weight.values for weight in weights)
         digests = [Fingerprint.whole(weight.values).digest for weight in weights]
         for weight, digest in zip(weights, digests, strict=True):

@@ -1,4 +1,4 @@
-"""Gives each temporary a place in one arena, shared with those whose lives do not meet its own."""
+"""Memory planning: gives each temporary an offset in one arena. Temporaries with disjoint lifetimes may share bytes."""
 
 from typing import NamedTuple
 
@@ -13,14 +13,16 @@ _ALWAYS_SUITABLE_BYTES, _MOST_WASTE = 4 << 20, 4
 
 
 class Placement:
+    """The offsets of a program's temporaries, for one set of sizes."""
+
     def __init__(self, first: Array, last: Array, sizes: Array) -> None:
-        """The steps that each lives from and to, sorted by the first, and its bytes."""
+        """Takes each temporary's first step, last step and size in bytes, sorted by first step."""
         self.capacities, self.total_bytes = sizes, int(sizes.sum())
         if sizes.sum(dtype=float) >= 2**62:
             raise FuelMemoryError("its intermediates are too large to index")
         sizes = -(-sizes // _ALIGNMENT) * _ALIGNMENT
         self.blocks = np.stack([first, last, sizes, sizes * 0], 1)
-        """The first step, the last step, the size and the offset of each."""
+        """A row for each temporary: its first step, last step, aligned size and offset."""
         self.offsets = self.blocks[:, 3]
         changes = np.zeros(last.max(initial=0) + 2, np.int64)
         np.add.at(changes, first, sizes)
@@ -31,8 +33,8 @@ class Placement:
         if self.arena_bytes < 0:
             raise FuelMemoryError("could not allocate memory to place its intermediates")
 
-    def excess(self, budget: int) -> tuple[int, str]:
-        """The first step that needs more than the budget, and why."""
+    def explain_excess(self, budget: int) -> tuple[int, str]:
+        """For an error message: the first step whose temporary does not fit in the budget, and an explanation."""
         first, last, size, offset = self.blocks.T
         at = int(np.argmax(offset + size > budget))
         beside = (np.arange(len(size)) != at) & (first <= last[at]) & (first[at] <= last)
@@ -45,7 +47,10 @@ class Placement:
 
 
 class Temporaries(NamedTuple):
-    """A program's, in the order of their first steps. Each one's size is among the values of the program's formulas."""
+    """The lifetimes and sizes of a program's temporaries, in the order of their first steps.
+
+    `formulas` has the index of each temporary's size among the values of the program's formulas.
+    """
 
     first: Array
     last: Array
@@ -55,13 +60,17 @@ class Temporaries(NamedTuple):
     budget: int | None
 
     def place(self, values: Array, exactly: bool) -> Placement:
-        """Sizes that vary get a quarter more room, so that a growing cache or a stream of lengths is seldom placed."""
+        """Places the temporaries, given the values of the program's formulas.
+
+        Unless `exactly` is true or there is a budget, sizes that vary get a quarter more room. A growing KV cache, or a
+        stream of different lengths, then seldom needs a new placement.
+        """
         if not exactly and self.budget is None:
             values = values + np.minimum(values // 4, 1 << 40) * self.varies
         return Placement(self.first, self.last, values[self.formulas])
 
-    def suit(self, placement: Placement, values: Array) -> bool:
-        """Whether every temporary fits its place, and the arena is not far larger than the call needs."""
+    def can_reuse(self, placement: Placement, values: Array) -> bool:
+        """Whether a placement can be reused: every temporary fits, and the arena is not far larger than is needed."""
         sizes = values[self.formulas]
         if (sizes > placement.capacities).any() or (self.budget is not None and placement.arena_bytes > self.budget):
             return False

@@ -39,7 +39,12 @@ class PlacedBuffer(TypedDict):
 
 @dataclass(frozen=True)
 class Profile:
-    """Print it for a table of time by kernel."""
+    """The time of each step of a plan, and the layout of its arena. `Plan.profile` returns one.
+
+    Print it for a table of time by kernel, or `save` it as HTML or JSON. Each of the `steps` is a dict with `op`,
+    `call`, `fused`, `seconds`, `flops` and `bytes`. Each of the `buffers` is a dict with `name`, `offset`, `bytes`,
+    `first_step` and `last_step`.
+    """
 
     __module__ = "fuelcpu.graph"
 
@@ -53,7 +58,7 @@ class Profile:
 
     @property
     def seconds(self) -> float:
-        """The total over the steps."""
+        """The total time of all the steps."""
         return float(sum(step["seconds"] for step in self.steps))
 
     def __str__(self) -> str:
@@ -88,6 +93,7 @@ def _flops(step: Step) -> int:
 
 
 def _timed(step: Step, seconds: float) -> TimedStep:
+    """A step's entry in a profile, with estimates of its arithmetic and of the bytes that it moves."""
     routine, flops = step._call.routine, _flops(step)
     moved = sum(form.nbytes for _, form in (*step._operands, *step._results))
     if routine and (routine.writes == "dest" or routine.reads.endswith(("indices", "positions?"))):
@@ -102,6 +108,7 @@ def _timed(step: Step, seconds: float) -> TimedStep:
 
 
 def profile_of(bound: BoundProgram, seconds: Iterable[float]) -> Profile:
+    """Builds a profile from the measured seconds of each step."""
     buffers = [
         PlacedBuffer(name=f"t{at}", offset=offset, bytes=size, first_step=first, last_step=last)
         for at, (first, last, size, offset) in enumerate(bound.placement.blocks.tolist())

@@ -1,4 +1,4 @@
-"""A profile as a table and as a page."""
+"""Renders a profile as rows of tables and as an HTML page."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,13 +14,14 @@ _LEFT, _WIDTH, _LANE, _ARENA_HEIGHT = 150, 1000, 22, 220
 
 
 def _rates(steps: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The cells for GFLOP/s and GB/s over some steps."""
     nanoseconds = max(sum(step["seconds"] for step in steps) * 1e9, 1)
     totals = (sum(step[work] for step in steps) for work in ("flops", "bytes"))
     return [f"{total / nanoseconds:.1f}" if total else "" for total in totals]
 
 
 def kernel_rows(steps: Sequence[Mapping[str, Any]]) -> Iterator[tuple[list[Any], float]]:
-    """The cells for each kernel, costliest first, and its share of the time."""
+    """Yields a table row for each kernel, slowest first, with the kernel's share of the total time."""
     times: Counter[str] = Counter()
     for step in steps:
         times[step["op"]] += step["seconds"]

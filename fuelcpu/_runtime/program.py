@@ -25,7 +25,7 @@ _MOST_PLACEMENTS = 4
 
 
 class Relocations(NamedTuple):
-    """Word `words[i]` gains value number `sources[i]`."""
+    """A list of fix-ups to a program's block: value number `sources[i]` is added to word number `words[i]`."""
 
     words: Array
     sources: Array
@@ -37,22 +37,30 @@ class Relocations(NamedTuple):
 
 
 class StepFailure(Exception):
-    """One of our steps has refused its operands, as it does a bad index."""
+    """A step has rejected its operands at run time, for example because of a bad index."""
 
     def __init__(self, error: FuelError, after_write: bool) -> None:
         self.error, self.after_write = error, after_write
-        """The second tells whether the call may have changed one of its arguments by then."""
+        """`after_write` tells whether the call may already have changed one of its arguments."""
 
 
 class Timing(NamedTuple):
+    """The times that one run of a program records."""
+
     ours: Array
     """Seconds for each of the program's steps."""
     external: dict[int, float]
-    """By their place among the stages."""
+    """Seconds for each external step, by its index among the stages."""
 
 
 @dataclass(eq=False)
 class Program:
+    """A compiled graph, which serves all sizes that pass its guards. `bind` prepares it to run with one call's sizes.
+
+    `words` is the block that C replays. `size_words` and `arena_words` list the words in it to which binding adds the
+    value of a formula, or the offset of a temporary.
+    """
+
     name: str
     stages: list[Segment | ExternalStep]
     words: Array
@@ -60,21 +68,24 @@ class Program:
     arena_words: Relocations
     temporaries: Temporaries
     evaluate: Callable[..., Any]
-    """From a call's sizes to the values of the formulas and the contents of `sized_slots`, or None if a guard fails."""
+    """Maps a call's sizes to the formulas' values and the contents of `sized_slots`, or to None if a guard fails."""
     slots: list[Any]
-    """Those after the inputs, as they start."""
+    """The initial contents of the slots that follow the inputs."""
     sized_slots: list[int]
     list_steps: Callable[[Sequence[int]], tuple[Step, ...]]
     constants: dict[int, tuple[Any, int]]
-    """What keeps each constant alive, with its bytes, by the owner's identity."""
+    """The object that keeps each constant alive, and the constant's size in bytes, by the `id` of that object."""
     _placements: list[tuple[Placement, Array]] = field(default_factory=list)
-    """The latest, each with the block that has its offsets."""
+    """The most recent placements, each with a copy of the block that has its offsets applied."""
 
     def __post_init__(self) -> None:
         weakref.finalize(self, arenas.release_large).atexit = False
 
     def bind(self, sizes: tuple[int, ...], exactly: bool = False) -> "BoundProgram | None":
-        """None if the sizes fail a guard. Unless it is bound `exactly`, its arena has room for other sizes too."""
+        """Binds the program to a call's sizes, or returns None if they fail a guard.
+
+        Unless `exactly` is true, the placement may be an earlier one, or have room for larger sizes.
+        """
         if not (evaluated := self.evaluate(*sizes)):
             return None
         with blaming(self.name):
@@ -89,14 +100,14 @@ class Program:
             words = self.size_words.applied(placed_words, values) if len(self.size_words.words) else placed_words
             bound = BoundProgram(self, sizes, words, placement, slots)
             if (budget := self.temporaries.budget) is not None and placement.arena_bytes > budget:
-                step, why = placement.excess(budget)
+                step, why = placement.explain_excess(budget)
                 excess = f"memory_budget is {budget} bytes, expected at least {placement.arena_bytes}"
                 raise FuelMemoryError(f"{excess}: at step {step} ({bound.steps[step].op}), {why}")
         return bound
 
     def _placed(self, values: Array, exactly: bool) -> tuple[Placement, Array]:
         for placed in () if exactly else self._placements:
-            if self.temporaries.suit(placed[0], values):
+            if self.temporaries.can_reuse(placed[0], values):
                 return placed
         placement = self.temporaries.place(values, exactly)
         placed = placement, self.arena_words.applied(self.words, placement.offsets)
@@ -105,6 +116,8 @@ class Program:
 
 
 class BoundProgram:
+    """A program with its sizes filled in and its temporaries placed, ready to run."""
+
     def __init__(
         self, program: Program, sizes: tuple[int, ...], words: Array, placement: Placement, slots: list[Any]
     ) -> None:
@@ -124,9 +137,11 @@ class BoundProgram:
         timing: Timing | None = None,
         marker: Callable[[str], AbstractContextManager[Any]] | None = None,
     ) -> list[Any]:
-        """Gives the slots as the call leaves them. Without `address_of`, those that C uses must hold buffers.
+        """Runs the program on `inputs`, and returns the final contents of all the slots.
 
-        With a `marker`, each of our ops runs by itself, inside the context that this gives for its name.
+        `address_of` gives the address of the object in a slot. Without it, the slots that C uses must hold objects with
+        the buffer protocol. `timing` receives the time of each step. With a `marker`, each op runs by itself inside the
+        context manager `marker(op_name)`.
         """
         slots = inputs + self.slots
         read = slots.__getitem__
@@ -156,7 +171,11 @@ class BoundProgram:
         return slots
 
     def _replay_marked(self, at: int, segment: Segment, arena: Any, bases: list[Any], marker: Any) -> None:
-        """In a copy of the block, the word before each node in turn makes that node a segment of one."""
+        """Replays a segment one node at a time, each inside its marker.
+
+        A segment starts with its number of nodes. So in a copy of the block, setting the word before a node to 1 makes
+        that node a segment by itself.
+        """
         words, node, first = self.words.copy(), segment.start + 1, segment.steps.start
         for _ in range(words[segment.start]):
             values, steps = words[node + words[node] :][:2].tolist()

@@ -20,7 +20,10 @@ _Entry = TypeVar("_Entry", bound=HasProgram)
 
 
 class ProgramCache(Generic[_Entry]):
-    """A program is kept under a key, which stands for all that is not a size. Threads share this without a lock."""
+    """Finds a program by a cache key and a call's sizes. The key covers everything about a call except those sizes.
+
+    Recent bindings are cached too. Threads share the cache without a lock.
+    """
 
     def __init__(self) -> None:
         self._entries: list[tuple[Hashable, _Entry]] = []
@@ -30,7 +33,10 @@ class ProgramCache(Generic[_Entry]):
     def find(
         self, key: Hashable, sizes: tuple[int, ...], accept: Callable[[_Entry, BoundProgram], bool] | None = None
     ) -> tuple[_Entry, BoundProgram] | None:
-        """The newest program whose guards the sizes pass, if the front end will `accept` it, bound to them."""
+        """Finds the newest program for the key whose guards the sizes pass, and returns its entry and its binding.
+
+        `accept` lets the front end reject a candidate. The result is None if no program fits.
+        """
         if (found := self._bindings.get((key, sizes))) and (not accept or accept(*found)):
             return found
         for known, entry in self._entries:
@@ -45,9 +51,9 @@ class ProgramCache(Generic[_Entry]):
         return entry, bound
 
     def add(self, key: Hashable, entry: _Entry, sizes: tuple[int, ...]) -> tuple[_Entry, BoundProgram]:
-        """Binds a new program to the sizes that it was traced with.
+        """Adds a new program, and binds it to the sizes that it was traced with.
 
-        The oldest programs go if there are many, or if the constants that only they use grow large.
+        The oldest programs are evicted if there are many, or if the constants that only they use grow large.
         """
         if not (bound := entry.program.bind(sizes)):
             raise RuntimeError("fuelcpu: a program's guards fail for the sizes that it was traced with")

@@ -22,9 +22,12 @@ from fuelcpu._runtime.program import BoundProgram, Timing
 from fuelcpu._runtime.steps import Segment
 
 Table = tuple[str, tuple[str, ...], list[Any], tuple[int, ...]]
+"""A title, the column names, the rows, and the indices of the columns that hold text."""
 
 
-class GraphCall(Protocol):
+class GraphRun(Protocol):
+    """What a report needs to know about one run of one graph."""
+
     @property
     def role(self) -> str: ...
     @property
@@ -35,17 +38,20 @@ class GraphCall(Protocol):
 
 @dataclass(frozen=True)
 class Report:
-    """Each front end has a subclass, which names who runs the steps that we do not."""
+    """The steps that a call ran, and their times. Print it for tables, or `save` it as an HTML page.
+
+    Each front end has a subclass, whose `_HOST` names the framework that runs the steps that fuelcpu does not.
+    """
 
     _HOST: ClassVar[str]
 
     name: str
     threads: int
-    graphs: Sequence[GraphCall]
+    graphs: Sequence[GraphRun]
 
     @property
     def steps(self) -> list[Mapping[str, Any]]:
-        """Those of all the graphs."""
+        """The steps of all the graphs, in order."""
         return [step for graph in self.graphs for step in graph.steps]
 
     def _left_to_host(self) -> dict[tuple[str, str], int]:
@@ -60,7 +66,7 @@ class Report:
         def took(steps: Any) -> str:
             return terminal.duration(sum(step["seconds"] for step in steps))
 
-        alike: dict[tuple[str, int, str], list[GraphCall]] = {}
+        alike: dict[tuple[str, int, str], list[GraphRun]] = {}
         for graph in self.graphs:
             alike.setdefault((graph.role, len(graph.steps), graph.graph_break), []).append(graph)
         graphs = [
@@ -91,10 +97,12 @@ class Report:
 
 
 def hosts_step(host: str, op: str, why: str, seconds: float) -> Mapping[str, Any]:
+    """A report's entry for an op that the host framework ran."""
     return {"op": op, "call": f"{op} in {host}", "fused": [], "seconds": seconds, "flops": 0, "bytes": 0, "why": why}
 
 
 def timed_steps(host: str, bound: BoundProgram, timing: Timing) -> Iterator[Mapping[str, Any]]:
+    """Yields a report's entries for one timed run. External steps that are only views or allocations are left out."""
     ours = profile_of(bound, timing.ours)
     for at, stage in enumerate(bound.program.stages):
         if isinstance(stage, Segment):

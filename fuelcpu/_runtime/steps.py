@@ -7,35 +7,41 @@ from typing import Any
 
 @dataclass(slots=True)
 class Segment:
-    """A run of our steps, which takes one call into C."""
+    """Consecutive steps that run in one call into C."""
 
     slots: list[int]
-    """Those whose memory it uses."""
+    """The slots whose memory the steps use."""
     writes_argument: bool
     start: int = 0
-    """Its first word."""
+    """The index of the segment's first word in the program's block."""
     steps: slice = field(default_factory=lambda: slice(0))
     frees: list[int] = field(default_factory=list)
-    """The slots that nothing needs after it."""
+    """The slots that are no longer needed after this segment."""
 
 
 @dataclass(slots=True)
 class ExternalStep:
-    """A function of some slots that fills another: an allocation, or an op that is left to the front end."""
+    """A step that runs in Python: an allocation, or an op that is left to the front end.
+
+    It calls `function` on the contents of `slots`, and puts what that returns in the slot `result`.
+    """
 
     function: Callable[..., Any]
     slots: tuple[int, ...]
     result: int
     name: str = ""
     why: str = ""
-    """Why it is left to the front end, if it is more than a view or an allocation."""
+    """Why the op is left to the front end. Empty for a view or an allocation."""
     writes_argument: bool = False
     frees: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True, repr=False)
 class Step:
-    """One call in a plan. `op` is its name, and `fused` those of the ops that it stands for."""
+    """One kernel call in a plan. Its `repr` shows the operands and results, with their dtypes and shapes.
+
+    `op` is the name of the op. `fused` has the names of the ops that were fused into this step, if any.
+    """
 
     __module__ = "fuelcpu.graph"
 

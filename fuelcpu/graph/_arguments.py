@@ -1,4 +1,4 @@
-"""Turns a call's arguments into arrays, and into the signature that a plan is found by."""
+"""Flattens a call's arguments into arrays and other leaves, and describes each leaf for the cache key."""
 
 import pickle
 import sys
@@ -15,30 +15,40 @@ from fuelcpu.graph._trees import ATOMS, flatten
 from fuelcpu.ops._runner import intake
 from fuelcpu.ops._tracing import Symbolic
 
-_WHOLE_TYPES = (np.generic, np.dtype, np.ufunc, type, Symbolic, FunctionType, BuiltinFunctionType, ModuleType)
+_LEAF_TYPES = (np.generic, np.dtype, np.ufunc, type, Symbolic, FunctionType, BuiltinFunctionType, ModuleType)
 
 
 class ArrayKind(NamedTuple):
+    """What the cache key needs to know about an array argument."""
+
     shape: Shape
     dtype: Dtype
     strides: Shape | None
-    """None if it is C-contiguous."""
+    """None if the array is C-contiguous."""
     type: type
 
 
 class Arguments(NamedTuple):
+    """The arguments of one call, flattened."""
+
     structure: Any
+    """The containers as `flatten` describes them, whether there are keywords, and whether tensors track gradients."""
     leaves: list[Any]
     kinds: tuple[Any, ...]
-    """For each leaf: an `ArrayKind`, the place of an earlier leaf that it is, (type, spelling) of a fixed value, or
-    None for one of the `objects`."""
+    """A description of each leaf, which is one of these:
+
+    - an `ArrayKind`, for an array
+    - the index of an earlier leaf, for an array that is passed twice
+    - (type, value), for a fixed value such as a number, with a float as its `repr`
+    - None, for one of the `objects`
+    """
     arrays: list[Array]
     objects: list[Any]
-    """What is known by its identity, such as a function, a packed weight or a method's `self`."""
+    """The leaves that are compared by identity, such as a function, a packed weight or a method's `self`."""
     converted: bool
-    """Some array is a copy."""
+    """Whether any of the `arrays` is a copy, made to convert its byte order."""
     sources: list[Any]
-    """What each of the `arrays` was given as."""
+    """The original object for each of the `arrays`, such as a tensor."""
 
 
 def is_array(x: Any) -> bool:
@@ -46,19 +56,25 @@ def is_array(x: Any) -> bool:
 
 
 def is_leaf(x: Any) -> bool:
-    """Any other object is taken apart, so that its arrays are read at each call and its other values are compared."""
+    """Whether x is kept whole when arguments are flattened.
+
+    Any other object is taken apart, so that its arrays are read at each call and its other values are compared.
+    """
     kind = type(x)
     is_ours = (kind.__module__ or "").startswith("fuelcpu") and kind.__hash__ is object.__hash__  # type: ignore[comparison-overlap]
-    return kind is object or is_array(x) or issubclass(kind, _WHOLE_TYPES) or is_ours
+    return kind is object or is_array(x) or issubclass(kind, _LEAF_TYPES) or is_ours
 
 
 def _is_traced(kind: type, leaf: Any) -> bool:
-    """NumPy's integers may be sizes or axes, and its f64 is a Python float, so these are fixed."""
+    """Whether a leaf is read at each call, as arrays and most NumPy scalars are.
+
+    NumPy's integers may be sizes or axes, and its f64 is a Python float, so these are fixed values instead.
+    """
     return is_array(leaf) or (issubclass(kind, np.generic) and not issubclass(kind, float | str | bytes | np.integer))
 
 
 def parse(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], whole: Any = None) -> Arguments:
-    """`whole` is an object that is not taken apart."""
+    """Flattens a call's arguments. `name` is for error messages, and `whole` is an object not to take apart."""
     leaves: list[Any] = []
     try:
         tree, stops = (
@@ -82,7 +98,8 @@ def parse(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], whole: Any =
                     array = intake(f"argument {at}", leaf)
                     refuse_gradient(f"argument {at}", leaf)
                 converted |= not getattr(getattr(leaf, "dtype", None), "isnative", True)
-                if hasattr(leaf, "requires_grad"):  # A tensor that it closes over may need a gradient in one mode.
+                # A tensor that the function closes over may need a gradient, so the grad mode is part of the key.
+                if hasattr(leaf, "requires_grad"):
                     structure = *structure[:2], sys.modules["torch"].is_grad_enabled()
             arrays.append(array)
             sources.append(leaf)

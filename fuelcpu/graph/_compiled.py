@@ -30,7 +30,10 @@ _PINNED_TRACES_TO_WARN_OF = 8
 
 
 class _Scope:
-    """A function's programs for one set of the objects among its arguments, which goes when one of those dies."""
+    """A function's programs for one set of the arguments that are compared by identity.
+
+    `drop` is called when one of those objects dies. An object that allows no weak reference is kept alive.
+    """
 
     def __init__(self, objects: list[Any], drop: Callable[[Any], None]) -> None:
         self.signatures, self.replays = Signatures(), ProgramCache[Replay]()
@@ -38,7 +41,10 @@ class _Scope:
 
 
 class Compiled:
-    """What `compile` returns. Several threads may call it at once. It pickles if its function does."""
+    """A function that `fuelcpu.compile` has wrapped. Call it as you would the original, or inspect it with `plan`.
+
+    Several threads may call it at once. It can be pickled if the original function can, and the copy traces for itself.
+    """
 
     __module__ = "fuelcpu.graph"
 
@@ -55,7 +61,7 @@ class Compiled:
         self._name: str = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
         self._scopes: dict[tuple[int, ...], _Scope] = {}
         self._owner: Any = ()
-        """The class whose method it is."""
+        """The class that the function is a method of, or () if it is not a method."""
         self._has_warned, self._pinned_traces = False, 0
 
     @property
@@ -66,10 +72,11 @@ class Compiled:
         self._owner = owner
 
     def _parse(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        """A method closes over its `self`."""
+        """Flattens the arguments. A method's `self` stays whole, so that its attributes are constants."""
         return parse(self._name, args, kwargs, args[0] if args and isinstance(args[0], self._owner) else None)
 
     def _find(self, given: Arguments) -> tuple[Replay, BoundProgram]:
+        """The program for these arguments, bound to their sizes. A cache miss traces and compiles the function."""
         if not (scope := self._scopes.get(key := tuple(map(id, given.objects)))):
             if len(self._scopes) >= _MOST_SCOPES:
                 self._scopes.pop(next(iter([*self._scopes])), None)
@@ -92,7 +99,11 @@ class Compiled:
         return replay, replay.program.bind(bound.sizes, exactly=True)
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
-        """The plan for separate, contiguous arrays like these. It is traced if it has not been, and is not run."""
+        """Returns the `Plan` for arguments like these, tracing the function if need be. The plan is not run.
+
+        The plan is made for contiguous arrays that share no memory, whatever the layout of those given. Without
+        `pure=True`, the function is traced on every call of this method.
+        """
         if not self._is_pure:  # Whatever the function reads may have changed since an earlier plan.
             fuse, memory_budget, table, _ = self._options
             (pure := Compiled(self._fn, fuse, memory_budget, table, pure=True))._owner = self._owner
@@ -127,7 +138,11 @@ class Compiled:
         return self if instance is None else MethodType(self, instance)
 
     def _importable(self) -> Any:
-        """Pickle finds a function by its name, which a decorator has taken. So a twin goes by a name under ours."""
+        """The wrapped function, in a form that pickle can find by name.
+
+        If `compile` was used as a decorator, the function's name now refers to the wrapper. So a copy of the function
+        is pickled instead, under the name `<name>._twin`.
+        """
         fn: Any = self._fn
         with suppress(AttributeError, KeyError):
             found = functools.reduce(getattr, fn.__qualname__.split("."), sys.modules[fn.__module__])
@@ -178,11 +193,18 @@ def compile(
     table: KernelTable | None = None,
     pure: bool = False,
 ) -> Any:
-    """With `pure=True`, traces a function of `fuelcpu.ops` and then replays it in one C call. Otherwise it just runs.
+    """Compiles a function of `fuelcpu.ops`, so that calls replay its optimised steps in one call into C.
 
-    `pure` is your word that the function has no effects and depends only on its arguments. Arrays that it closes over
-    are constants, so pass state as an argument. `memory_budget` limits the arena, in bytes. `table` has the costs that
-    decide each fusion.
+    Use it as `compile(fn, pure=True)`, or as the decorator `@compile(pure=True)`. The function is traced on its first
+    call, and again when no earlier plan fits the arguments. A size that changes between calls becomes symbolic, so that
+    one plan serves many sizes. See docs/compile.md.
+
+    - `pure=True` is your promise that the function has no side effects and depends only on its arguments. Arrays that
+      it closes over become constants, so pass any state as an argument. Without this promise, a call just runs the
+      function, and warns once.
+    - `fuse=False` turns off the rewrites, so that results have the bits of the eager ops on packed weights.
+    - `memory_budget` limits the arena that holds the intermediates, in bytes.
+    - `table` is a dispatch table whose costs decide each fusion.
     """
     with blaming("compile"):
         fuse, budget = scalars.flag("fuse", fuse), scalars.optional(scalars.size)("memory_budget", memory_budget)

@@ -7,7 +7,7 @@ from fuelcpu._core.errors import FuelTypeError
 
 
 class TracingError(FuelTypeError):
-    """A compiled function did something that cannot be recorded."""
+    """A compiled function did something that cannot be traced, such as branching on the contents of an array."""
 
     __module__ = "fuelcpu.graph"
 

@@ -17,6 +17,7 @@ _KEPT: list[Any] = []
 
 
 def njit_function(traced: Replay, bound: BoundProgram) -> Any:
+    """Builds an `@njit` function that checks its arrays, allocates an arena and calls `fc_replay` directly."""
     address = int(ffi.cast("uintptr_t", ffi.addressof(lib, "fc_replay")))
     replay = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_size_t] * 4)(address)
     program, arguments, evaluate = bound.program, len(traced.argument_forms), traced.symbols.reader(bound.sizes)
@@ -27,7 +28,7 @@ def njit_function(traced: Replay, bound: BoundProgram) -> Any:
     # The arena is the first base, and the segment's slots follow it.
     order = np.array([0, *(1 + [*operands].index(slot) for slot in (segment.slots if segment else ()))])
     words, views = block.ctypes.data, forms[: arguments + traced.results.shown_outputs]
-    # The other outputs follow the arena.
+    # The outputs that the caller does not pass are allocated after the arena.
     ends = np.cumsum([bound.placement.arena_bytes, *(form.nbytes for form in forms[len(views) :])])
     written = [at in traced.written or at >= arguments for at in range(len(views))]
     expected = np.array([(view.nbytes, view.dtype.itemsize) for view in views], np.int64).reshape(-1, 2)
@@ -56,7 +57,7 @@ def njit_function(traced: Replay, bound: BoundProgram) -> Any:
             bases[at] = array.ctypes.data
         bases = bases[order]
         status = replay(words, bases.ctypes.data, 0, memory.ctypes.data)
-        # numba frees an array after its last use, and taking its address would be that.
+        # numba frees an array after its last use, which would otherwise be where its address is taken.
         if status or not _keep_alive(memory, bases, arrays):  # type: ignore[call-arg]
             raise ValueError(failed)
 

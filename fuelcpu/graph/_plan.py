@@ -1,4 +1,4 @@
-"""What users see of a traced function."""
+"""`Plan`, through which users inspect, profile and run a compiled function for one set of shapes."""
 
 from importlib.util import find_spec
 from typing import Any
@@ -12,29 +12,34 @@ from fuelcpu.graph._arguments import Arguments, ArrayKind
 from fuelcpu.graph._replay import Replay
 
 
-def _outward(given: Arguments) -> list[Any]:
-    """The kinds, but for where the arrays lie."""
+def _shapes_and_values(given: Arguments) -> list[Any]:
+    """Describes the arguments by shape and dtype, or by fixed value, ignoring strides and which arrays are the same."""
     kinds = (given.kinds[kind] if type(kind) is int else kind for kind in given.kinds)
     return [kind[:2] if type(kind) is ArrayKind else kind for kind in kinds]
 
 
 class Plan:
-    """The steps of a compiled function for one set of shapes and dtypes. Calling it runs them."""
+    """The steps of a compiled function for one set of shapes and dtypes. `Compiled.plan` returns one.
+
+    Call the plan with arguments of those shapes and dtypes to run it. `steps` lists its kernel calls, and `explain`
+    shows them as text. `arena_bytes` is the memory for one call's intermediates, and `peak_live_bytes` is the most of
+    that memory in use at once.
+    """
 
     __module__ = "fuelcpu.graph"
 
     def __init__(self, compiled: Any, replay: Replay, bound: BoundProgram, given: Arguments) -> None:
         self._compiled, self._replay, self._bound, self._name = compiled, replay, bound, bound.program.name
-        self._structure, self._kinds = given.structure[:2], _outward(given)
+        self._structure, self._kinds = given.structure[:2], _shapes_and_values(given)
         self.steps: tuple[Step, ...] = bound.steps
         self.arena_bytes = bound.placement.arena_bytes
-        """The memory for the intermediates of one call. Constants, arguments and results are apart from it."""
+        """The memory for the intermediates of one call. It does not include constants, arguments or results."""
         self.peak_live_bytes = bound.placement.peak_live_bytes
-        """The least that any arena could take."""
+        """The most bytes of intermediates that are live at once, which is a lower bound on `arena_bytes`."""
 
     def _checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         given: Arguments = self._compiled._parse(args, kwargs)
-        if (given.structure[:2], kinds := _outward(given)) != (self._structure, self._kinds):
+        if (given.structure[:2], kinds := _shapes_and_values(given)) != (self._structure, self._kinds):
             raise FuelValueError(f"{self._name}: the arguments are {kinds}, expected the plan's {self._kinds}")
         return given
 
@@ -43,7 +48,7 @@ class Plan:
         return self._compiled(*args, **kwargs)
 
     def explain(self) -> str:
-        """Each step, with what was fused into it and where its result lies."""
+        """Returns a table of the steps as text, with the ops fused into each and the arena offset of its result."""
         offsets = {f"t{at}": offset for at, offset in enumerate(self._bound.placement.offsets)}
         rows = [
             (at, offsets.get(step._results[0][0], ""), f"{step}  # {' + '.join(step.fused)}".removesuffix("  # "))
@@ -54,7 +59,11 @@ class Plan:
         return f"{self._name}: {len(rows)} steps, {sizes}\n{table}"
 
     def profile(self, *args: Any, repeats: int = 5, **kwargs: Any) -> Profile:
-        """Times each step, as the median of `repeats` runs after a first one. Each writes what a call writes."""
+        """Runs the plan on these arguments, and returns a `Profile` with the time of each step.
+
+        Each time is the median of `repeats` runs, after one warm-up run. Every run repeats any writes that the function
+        makes to its arguments.
+        """
         replay, bound = self._compiled._bound_exactly(given := self._checked(args, kwargs))
         if not replay.takes(given):
             raise FuelValueError(f"{self._name}: an array that it writes overlaps another, expected separate memory")
@@ -64,7 +73,10 @@ class Plan:
         return profile_of(bound, np.median([timing.ours for timing in timings[1:]], 0))
 
     def for_numba(self) -> Any:
-        """An `@njit` function that runs the plan, on C-contiguous arrays: the arguments, then the results."""
+        """Returns an `@njit` function that runs the plan, and that other numba code can call.
+
+        The function takes C-contiguous arrays: first the array arguments, and then the results to fill.
+        """
         if not find_spec("numba"):
             raise ModuleNotFoundError("for_numba needs numba: pip install 'fuelcpu[numba]'", name="numba")
         from fuelcpu.graph._numba import njit_function

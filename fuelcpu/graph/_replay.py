@@ -15,7 +15,8 @@ from fuelcpu.graph._signatures import Signature, forms_of
 from fuelcpu.graph._tracer import ChangedConstant, Tracer
 
 
-def _traced(name: str, fn: Callable[..., Any], given: Arguments, signature: Signature, copies_all: bool) -> Any:
+def _trace(name: str, fn: Callable[..., Any], given: Arguments, signature: Signature, copies_all: bool) -> Any:
+    """Traces the function once, and returns the tracer and the `Results`."""
     tracer = Tracer(name, given, symbols := Symbols(signature.sizes), copies_all)
     returned = tracer.call(fn, forms_of(given, signature, symbols.sizes))
     with blaming(name):
@@ -26,20 +27,25 @@ def _traced(name: str, fn: Callable[..., Any], given: Arguments, signature: Sign
 
 
 class Replay:
+    """Traces and compiles a function for one signature, and then runs the program for each call that fits."""
+
     def __init__(
         self, name: str, fn: Callable[..., Any], settings: Settings, given: Arguments, signature: Signature
     ) -> None:
         try:
-            tracer, self.results = _traced(name, fn, given, signature, copies_all=False)
+            tracer, self.results = _trace(name, fn, given, signature, copies_all=False)
         except ChangedConstant:
-            tracer, self.results = _traced(name, fn, given, signature, copies_all=True)
+            tracer, self.results = _trace(name, fn, given, signature, copies_all=True)
         self.symbols, self.argument_forms = tracer.graph.symbols, [x.form for x in tracer.arguments]
         self.written = {at for at, x in enumerate(tracer.arguments) if x.buffer in tracer.graph.written}
         self._distinct = [at for at, x in enumerate(tracer.arguments) if x.buffer.slot == at]
         self.program = compile_graph(tracer.graph, settings)
 
     def takes(self, given: Arguments) -> bool:
-        """Not if an array that it writes shares memory with another, or is a converted copy."""
+        """Whether the program can run on these arguments.
+
+        A program that writes to an argument cannot run if that array overlaps another, or if any is a converted copy.
+        """
         if not self.written:
             return True
         end = written_end = 0
@@ -52,6 +58,7 @@ class Replay:
         return not given.converted
 
     def run(self, bound: BoundProgram, given: Arguments, timing: Timing | None = None) -> Any:
+        """Runs the bound program on the arguments, and returns what the function would."""
         name = self.program.name
         for at in self.written:
             if not given.arrays[at].flags.writeable:

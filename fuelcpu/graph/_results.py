@@ -1,4 +1,4 @@
-"""How a call's results are made from what its program leaves in the slots. They share memory as the eager ones do."""
+"""Builds a call's return value from the slots that its program fills. Results share memory as the eager ones would."""
 
 import itertools
 from collections.abc import Iterator
@@ -22,13 +22,17 @@ from fuelcpu.ops._runner import allocator
 from fuelcpu.ops._tracing import tracing
 
 
-class _Pick(NamedTuple):
-    """What is in one of the call's `slots` or its arguments' `leaves`, or else the `fixed` object `at`."""
+class _Origin(NamedTuple):
+    """Where one leaf of the return value comes from.
+
+    If `among` is "slots" or "leaves", `at` is an index into the call's slots or its arguments' leaves. If `among` is
+    "fixed", `at` is the object itself. `kind` is the class to return an array as.
+    """
 
     among: str
     at: Any
     view: tuple[int, Dtype] | None = None
-    """The slot that has the shape, the strides and the offset of a view of that, and the view's dtype."""
+    """If the leaf is a view of that array: the slot with the view's shape, strides and offset, and its dtype."""
     kind: type | None = None
 
 
@@ -42,8 +46,10 @@ def _allocate(allocate: Any, dtype: Dtype, shape: tuple[int, ...]) -> Any:
 
 
 class Results:
+    """The structure of what a traced function returned, and how to rebuild it after each run of the program."""
+
     def __init__(self, tracer: Tracer, returned: Any) -> None:
-        """It records the copies into the call's outputs."""
+        """Also records, in the tracer's graph, the copies into the call's output arrays."""
         places, leaves = {id(x): at for at, x in enumerate(tracer.leaves)}, list[Any]()
         try:
             self._structure = flatten(returned, leaves, lambda x: id(x) in places or is_leaf(x))
@@ -57,10 +63,10 @@ class Results:
         """The slot and the form of each array that a call allocates."""
         with tracing(tracer):
             made = {id(x): x for x in leaves if id(x) not in places and (type(x) is Traced or _is_plain_array(x))}
-            picks = dict(zip(made, self._array_picks(tracer, [*made.values()]), strict=True))
-        self._picks = [picks.get(id(x)) or _other_pick(tracer, x, places) for x in leaves]
+            origins = dict(zip(made, self._array_origins(tracer, [*made.values()]), strict=True))
+        self._origins = [origins.get(id(x)) or _other_origin(tracer, x, places) for x in leaves]
         tracer.graph.returned.update(slot for slot, _ in self.outputs)
-        only = self._picks[0] if self._structure is None else None
+        only = self._origins[0] if self._structure is None else None
         self._only_slot = only.at if only and only[2:] == (None, np.ndarray) else None
 
     def _new_output(self, tracer: Tracer, value: Value) -> int:
@@ -70,8 +76,12 @@ class Results:
         self.outputs.append((slot := output.buffer.slot or 0, form))
         return slot
 
-    def _array_picks(self, tracer: Tracer, arrays: list[Any]) -> Iterator[_Pick]:
-        """Each array gets an output, for `for_numba`. But one that shares memory with another is given as a view."""
+    def _array_origins(self, tracer: Tracer, arrays: list[Any]) -> Iterator[_Origin]:
+        """Allocates an output for each returned array, and yields where a call finds that array.
+
+        An array that shares memory with an argument or another result is returned as a view. It still gets an output of
+        its own, which `for_numba` needs.
+        """
         values = [*map(tracer.value_of, arrays)]
         slots = [self._new_output(tracer, value) for value in values]
         self.shown_outputs = len(slots)
@@ -84,28 +94,31 @@ class Results:
                 bases[a.buffer] = self._new_output(tracer, Value(a.buffer, form_of((a.buffer.nbytes,), np.dtype("u1"))))
         for array, value, slot in zip(arrays, values, slots, strict=True):
             if (base := bases.get(value.buffer, slot)) == slot:
-                yield _Pick("slots", slot, None, _kind_of(array))
+                yield _Origin("slots", slot, None, _kind_of(array))
             else:
-                yield _Pick("slots", base, (tracer.slot_for((*value.geometry,)), value.dtype), _kind_of(array))
+                yield _Origin("slots", base, (tracer.slot_for((*value.geometry,)), value.dtype), _kind_of(array))
 
     def of(self, slots: list[Any], given: Arguments) -> Any:
+        """Builds the return value of one call."""
         if self._only_slot is not None:
             return slots[self._only_slot]
-        return unflatten(self._structure, (_picked(pick, slots, given) for pick in self._picks))
+        return unflatten(self._structure, (_fetch_leaf(origin, slots, given) for origin in self._origins))
 
 
 def _is_plain_array(x: Any) -> bool:
     return is_array(x) and x.dtype != object
 
 
-def _other_pick(tracer: Tracer, leaf: Any, places: dict[int, int]) -> _Pick:
+def _other_origin(tracer: Tracer, leaf: Any, places: dict[int, int]) -> _Origin:
     if type(leaf) is TracedSize:
-        return _Pick("slots", tracer.slot_for(unwrapped(leaf)))
-    return _Pick("leaves", places[id(leaf)]) if type(leaf) not in ATOMS and id(leaf) in places else _Pick("fixed", leaf)
+        return _Origin("slots", tracer.slot_for(unwrapped(leaf)))
+    if type(leaf) not in ATOMS and id(leaf) in places:
+        return _Origin("leaves", places[id(leaf)])
+    return _Origin("fixed", leaf)
 
 
-def _picked(pick: _Pick, slots: list[Any], given: Arguments) -> Any:
-    among, at, view, kind = pick
+def _fetch_leaf(origin: _Origin, slots: list[Any], given: Arguments) -> Any:
+    among, at, view, kind = origin
     x: Array = slots[at] if among == "slots" else given.leaves[at] if among == "leaves" else at
     if view:
         (shape, strides, offset), dtype = slots[view[0]], view[1]

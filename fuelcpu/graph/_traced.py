@@ -37,7 +37,7 @@ _NO_VALUES = (
 
 
 def _integers(values: tuple[Any, ...]) -> tuple[Any, ...]:
-    """From one sequence of them, or several."""
+    """Normalises axes or sizes that were passed either as one sequence or as separate arguments."""
     items = values[0] if len(values) == 1 and np.iterable(values[0]) else values
     return tuple([x if x is None else whole_number(unwrapped(x)) for x in items])
 
@@ -47,22 +47,26 @@ def _is_basic_index(item: Any) -> bool:
 
 
 def _with_values(tree: Any) -> Any:
-    """Arguments for NumPy, which can read a traced value that depends on constants alone."""
+    """Replaces each `Traced` in a tree with its elements, for NumPy. Raises unless each depends on constants alone."""
     if type(tree) is dict:
         return {name: _with_values(item) for name, item in tree.items()}
     return (
         type(tree)(map(_with_values, tree))
         if type(tree) in (tuple, list)
-        else tree._known()
+        else tree._constant_values()
         if type(tree) is Traced
         else tree
     )
 
 
 class Traced(Symbolic):
-    """An array whose values exist only when the plan runs. It has NumPy's views, operators and commonest methods.
+    """The stand-in for an array or a tensor while `fuelcpu.compile` traces a function.
 
-    One that depends on constants alone also does whatever else an array does, by computing its values at once.
+    It has a shape and a dtype, but no elements until the plan runs. It supports `fuelcpu.ops`, and NumPy's views,
+    operators and commonest methods. Anything that needs the elements, such as a branch, raises `TracingError`.
+
+    A traced value that depends on constants alone also does whatever else an array does, by computing its elements at
+    once.
     """
 
     __module__ = "fuelcpu.graph"
@@ -72,15 +76,15 @@ class Traced(Symbolic):
     def __init__(self, tracer: Any, view: Value, addend: int = 0, kind: type = np.ndarray) -> None:
         self._tracer, self._value = tracer, view
         self._addend = addend
-        """Added to an integer scalar when it is used, so that a position costs no step."""
+        """A number that is yet to be added to an integer scalar, so that `position + 1` costs no step."""
         self._kind = kind
-        """The class of what it stands for: an array, a NumPy scalar or a tensor."""
+        """The class that this stands in for: an array, a NumPy scalar or a tensor."""
 
     __class__ = property(lambda self: self._kind)  # for isinstance
 
     @property
     def shape(self) -> Shape:
-        """Known while tracing, as are the dtype and the strides. A size that changes between calls is symbolic."""
+        """The shape, which is known while tracing. A size that changes between calls is symbolic."""
         form = self._value.form
         as_shape: Callable[[Any], tuple[int, ...]] = (
             wrapped if form.is_symbolic or not self._is_tensor else sys.modules["torch"].Size
@@ -106,21 +110,21 @@ class Traced(Symbolic):
     mT = property(lambda self: self.swapaxes(-1, -2))
 
     def _viewable(self) -> "Traced":
-        """A view of one of NumPy's scalars is a view of a copy."""
+        """The value to take a view of. A scalar is copied first, since NumPy's scalars share no memory."""
         return self.copy() if issubclass(self._kind, np.generic) or self._addend else self
 
-    def _at(self, view: Value) -> "Traced":
+    def _with_view(self, view: Value) -> "Traced":
         return Traced(self._tracer, view, 0, self._kind if self._is_tensor else np.ndarray)
 
     def _rearranged(self, view: Callable[[Any], Any]) -> "Traced":
-        return self._at(_views.rearranged(self._viewable()._value, view))
+        return self._with_view(_views.rearranged(self._viewable()._value, view))
 
     @property
     def _is_constant(self) -> bool:
         return bool(self._tracer.graph.is_constant(self._value))
 
-    def _known(self, why: str = _NO_VALUES) -> Any:
-        """Its values, as a read-only array or a scalar."""
+    def _constant_values(self, why: str = _NO_VALUES) -> Any:
+        """The elements, as a read-only array or a scalar. Raises `TracingError(why)` unless they are constant."""
         if (values := self._tracer.values_of(self)) is None:
             self._refuse(why)
         return values[()] if issubclass(self._kind, np.generic) else values
@@ -142,47 +146,47 @@ class Traced(Symbolic):
         return self._kind is not np.ndarray and self._kind.__module__.startswith("torch")
 
     def transpose(self, *axes: Any) -> "Traced":
-        """A view, as in NumPy."""
+        """Returns a view with the axes permuted, as in NumPy. For a tensor, two axes are swapped, as in PyTorch."""
         method = "swapaxes" if self._is_tensor and len(axes) == 2 else "transpose"
         return self._rearranged(operator.methodcaller(method, *_integers(axes)))
 
     def swapaxes(self, first: int, second: int) -> "Traced":
-        """A view, as in NumPy."""
+        """Returns a view with two axes swapped, as in NumPy."""
         return self._rearranged(operator.methodcaller("swapaxes", first, second))
 
     def squeeze(self, axis: Any = None) -> "Traced":
-        """A view, as in NumPy."""
+        """Returns a view without the given axes of size 1, or by default without any such axis, as in NumPy."""
         if self._is_tensor and type(axis) is int and self.shape[axis] != 1:
             return self
         return self._rearranged(operator.methodcaller("squeeze", None if axis is None else _integers((axis,))))
 
     def view(self, dtype: Any, *sizes: int) -> "Traced":
-        """The same bytes as another type, or for a tensor in another shape."""
+        """Reinterprets the bytes as another dtype. A tensor may be given a shape instead, as in PyTorch."""
         if self._is_tensor and not is_torch_dtype(dtype):
             return self.reshape(dtype, *sizes)
-        return self._at(self._viewable()._value.view(as_dtype(dtype) if self._is_tensor else np.dtype(dtype)))
+        return self._with_view(self._viewable()._value.view(as_dtype(dtype) if self._is_tensor else np.dtype(dtype)))
 
     def reshape(self, *shape: Any, **options: Any) -> "Traced":
-        """A view where the layout allows one, and otherwise a copy."""
-        self._takes_no(options)
-        return self._at(self._viewable()._value.reshape(_integers(shape)))
+        """Returns the elements in another shape: as a view where the strides allow one, and otherwise as a copy."""
+        self._refuse_options(options)
+        return self._with_view(self._viewable()._value.reshape(_integers(shape)))
 
     def ravel(self) -> "Traced":
-        """A view if it is contiguous, and otherwise a copy."""
+        """Returns the elements along one axis: as a view if the array is contiguous, and otherwise as a copy."""
         axes = zip(self._value.shape, self._value.strides, dense_strides(self._value.shape, self.itemsize), strict=True)
         return (self if all(size == 1 or step == usual for size, step, usual in axes) else self.copy()).reshape(-1)
 
     def flatten(self) -> "Traced":
-        """A copy with one axis."""
+        """Returns a copy with one axis. For a tensor, the result is a view where possible, as in PyTorch."""
         return self.reshape(-1) if self._is_tensor else self.copy().reshape(-1)
 
-    def _takes_no(self, options: dict[str, Any]) -> None:
+    def _refuse_options(self, options: dict[str, Any]) -> None:
         if given := [name for name, value in options.items() if value is not None and (name, value) != ("order", "C")]:
             self._refuse(f"a traced value's methods take no {given[0]}: use fuelcpu.ops")
 
     def copy(self, order: str = "C") -> "Traced":
-        """A dense copy."""
-        self._takes_no({"order": order})
+        """Returns a C-contiguous copy. Only the order "C" is supported."""
+        self._refuse_options({"order": order})
         copy: Any = ops.contiguize(self)
         copy._kind = self._kind if self._is_tensor else np.ndarray
         return copy  # type: ignore[no-any-return]
@@ -193,25 +197,25 @@ class Traced(Symbolic):
     __copy__ = __deepcopy__
 
     def astype(self, dtype: Any, copy: bool = True) -> Any:
-        """As in NumPy."""
-        return self if not copy and self.dtype == dtype else _numpy_ops.converted(self._as_array(), np.dtype(dtype))
+        """Converts to another dtype, as in NumPy. `copy=False` skips the copy if the dtype is unchanged."""
+        return self if not copy and self.dtype == dtype else _numpy_ops.record_astype(self._as_array(), np.dtype(dtype))
 
     def __getitem__(self, index: Any) -> Any:
         items = unwrapped(index if type(index) is tuple else (index,))
         if not all(map(_is_basic_index, items)):
             why = "a traced value takes only integers and slices as indices: use ops.index_select"
-            return self._known(why)[_with_values(index)]
-        part = self._at(self._viewable()._value[items])
+            return self._constant_values(why)[_with_values(index)]
+        part = self._with_view(self._viewable()._value[items])
         return part if part.ndim or any(x is ... for x in items) or self._is_tensor else part._as_scalar()
 
     def __setitem__(self, index: Any, value: Any) -> None:
         items = unwrapped(index if type(index) is tuple else (index,))
         if not all(map(_is_basic_index, items)):
             self._refuse("a traced value takes only integers and slices as indices: use ops.write_rows")
-        self._tracer.assign(self._at(self._value[items]), value)
+        self._tracer.assign(self._with_view(self._value[items]), value)
 
     def __len__(self) -> int:
-        """Python wants a real `int`, so this pins a symbolic size. `shape[0]` does not."""
+        """The first size. Python needs a real `int`, so this pins a symbolic size, which `shape[0]` does not."""
         if not self.ndim:
             raise TracingError("a traced value of shape () has no length")
         return int(self._value.shape[0])
@@ -220,6 +224,7 @@ class Traced(Symbolic):
         return (self[at] for at in range(len(self)))
 
     def _operate(self, ufunc: np.ufunc, *inputs: Any, out: Any = None) -> Any:
+        """Records an operator. If all its inputs are constants and none is a tensor, NumPy computes it at once."""
         for x in inputs:
             refuse_gradient("a tensor that the function closes over", None if type(x) is Traced else x)
         if out is None and all(x._is_constant and not x._is_tensor for x in inputs if type(x) is Traced):
@@ -234,14 +239,14 @@ class Traced(Symbolic):
         arrays = [x._as_array() if type(x) is Traced else x for x in (*inputs, out)]
         if self._is_tensor and not _numpy_ops.means_the_same_to_torch(ufunc, arrays[:-1]):
             self._refuse(f"PyTorch has its own rules for {ufunc.__name__} of these types: use ops.cast and fuelcpu.ops")
-        result = _numpy_ops.operated(ufunc, arrays[:-1], None if out is None else arrays[-1].dtype, self._is_tensor)
+        result = _numpy_ops.record_ufunc(ufunc, arrays[:-1], None if out is None else arrays[-1].dtype, self._is_tensor)
         if out is not None:
             self._tracer.assign(out, result)
-        result = self._like(result)
+        result = self._with_result_class(result)
         return result if out is None else out
 
-    def _like(self, result: "Traced") -> "Traced":
-        """NumPy gives a scalar where there are no axes."""
+    def _with_result_class(self, result: "Traced") -> "Traced":
+        """Sets the class that a result stands in for: a tensor, an array, or a scalar if it has no axes."""
         result._kind = self._kind if self._is_tensor else np.ndarray if result.shape else result.dtype.type
         return result
 
@@ -261,7 +266,7 @@ class Traced(Symbolic):
             if function in _views.SIZE_FUNCTIONS:
                 options = {name: unwrapped(x) for name, x in kwargs.items()}
                 made = _views.SIZE_FUNCTIONS[function](self._viewable()._value, *unwrapped(args[1:]), **options)
-                return [*map(self._at, made)] if type(made) is list else self._at(made)
+                return [*map(self._with_view, made)] if type(made) is list else self._with_view(made)
         return function(*_with_values(args), **_with_values(kwargs))
 
     def __bool__(self) -> bool:
@@ -269,13 +274,13 @@ class Traced(Symbolic):
             "cannot branch on a traced value, which has no values until the plan runs: choose with ops.where, "
             "or branch outside the compiled function"
         )
-        return bool(self._known(why))
+        return bool(self._constant_values(why))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        return np.array(self._known(), dtype, copy=copy)
+        return np.array(self._constant_values(), dtype, copy=copy)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._known().__reduce_ex__(protocol)
+        return self._constant_values().__reduce_ex__(protocol)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
@@ -288,10 +293,10 @@ class Traced(Symbolic):
             raise TracingError(
                 f"a traced value has no {name}: use fuelcpu.ops, or return the value and use the result's"
             )
-        return getattr(self._known(), name)
+        return getattr(self._constant_values(), name)
 
     def __format__(self, spec: str) -> str:
-        return format(self._known(_NO_NUMBER), spec) if spec else repr(self)
+        return format(self._constant_values(_NO_NUMBER), spec) if spec else repr(self)
 
     def __repr__(self) -> str:
         return f"<Traced {self._value.form}>"
@@ -315,22 +320,22 @@ def _reduction(name: str) -> Callable[..., Traced]:
             if name in ("max", "min") and axis is not None:
                 self._refuse(f"a tensor's {name} along an axis gives indices too: use ops.{name} and ops.arg{name}")
             if short_name(self._value.form.dtype) in NARROW_FLOATS and name in ("sum", "mean"):
-                return self._like(getattr(ops, name)(self, axis, keepdims))
+                return self._with_result_class(getattr(ops, name)(self, axis, keepdims))
             if name == "sum" and self._value.dtype.kind == "u":
-                self._takes_no(options)
-                return self._like(ops.cast(ops.sum(self, axis, keepdims), np.int64))  # type: ignore[arg-type]
-        self._takes_no(options)
-        return self._like(_numpy_ops.reduced(name, self._as_array(), axis, keepdims))
+                self._refuse_options(options)
+                return self._with_result_class(ops.cast(ops.sum(self, axis, keepdims), np.int64))  # type: ignore[arg-type]
+        self._refuse_options(options)
+        return self._with_result_class(_numpy_ops.record_reduction(name, self._as_array(), axis, keepdims))
 
-    method.__doc__ = "As in NumPy."
+    method.__doc__ = f"NumPy's `{name}` along `axis`, or over all the elements."
     return method
 
 
 def _number_method(name: str) -> Callable[..., Any]:
     def method(self: Traced, *args: Any) -> Any:
-        return getattr(self._known(_NO_NUMBER), name)(*args)
+        return getattr(self._constant_values(_NO_NUMBER), name)(*args)
 
-    method.__doc__ = "Only for a value that depends on constants alone."
+    method.__doc__ = "As for an array, but raises `TracingError` unless the value depends on constants alone."
     return method
 
 

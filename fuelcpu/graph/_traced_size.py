@@ -12,9 +12,10 @@ from fuelcpu.ops._tracing import Symbolic
 
 
 class TracedSize(Symbolic):
-    """It acts as an `int`. Sums, products, floor divisions and comparisons keep it symbolic, and so do ops and views.
+    """A symbolic size that acts as an `int`.
 
-    Any other use takes its number, so the plan then serves only that size. Unlike a `Size`, that includes its hash.
+    Sums, products, floor divisions and comparisons keep it symbolic, and so do ops and views. Any other use pins it to
+    its present number, so that the plan serves only that size. Unlike with a `Size`, hashing pins it too.
     """
 
     __slots__ = ("_size",)
@@ -44,11 +45,12 @@ class TracedSize(Symbolic):
 
 
 def wrapped(tree: Any) -> Any:
+    """Replaces each `Size` in a tree with a `TracedSize`."""
     return map_sizes(TracedSize, tree)
 
 
 def unwrapped(x: Any) -> Any:
-    """Also inside sequences and slices."""
+    """Replaces each `TracedSize` with its `Size`, also inside tuples, lists and slices."""
     kind = type(x)
     if kind is slice:
         return slice(*unwrapped((x.start, x.stop, x.step)))
@@ -56,6 +58,7 @@ def unwrapped(x: Any) -> Any:
 
 
 def pinned(x: Any) -> Any:
+    """Turns a `TracedSize` into an int, with a guard on that number. Anything else is returned as it is."""
     return int(x._size) if type(x) is TracedSize else x
 
 

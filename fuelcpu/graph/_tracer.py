@@ -37,11 +37,11 @@ _SMALL_BYTES = 1 << 16
 
 
 class ChangedConstant(Exception):
-    """NumPy has changed a large array after an op used it, so the function must be traced with copies of them all."""
+    """A large array changed after an op used it, so the function must be traced again, copying every constant."""
 
 
 def _is_read_only(array: Any) -> bool:
-    """A view may be read-only while its memory is not."""
+    """Whether the array's memory cannot be written. Its own flag is not enough, since its base may be writable."""
     while isinstance(array.base, np.ndarray):
         array = array.base
     try:
@@ -51,7 +51,10 @@ def _is_read_only(array: Any) -> bool:
 
 
 class Tracer(Builder):
-    """Any array that is not traced is a constant, with the values that it has when an op uses it."""
+    """The `Builder` for `fuelcpu.compile`, whose ops take and return `Traced` stand-ins.
+
+    Any array that is not traced is a constant, with the values that it has when an op uses it.
+    """
 
     def __init__(self, name: str, given: Arguments, symbols: Symbols, copies_all: bool = False) -> None:
         super().__init__(Graph(name, symbols, len(given.arrays)))
@@ -60,13 +63,13 @@ class Tracer(Builder):
         self.leaves: list[Any] = []
         """What the function gets in place of the arguments' leaves."""
         self.scalars: dict[Buffer, list[Traced]] = {}
-        """NumPy's scalars are copies. These are still views, and are copied if their buffer is about to change."""
+        """Traced scalars by buffer. NumPy's scalars are copies, but these stay views until the buffer is written."""
         self.refusal = ""
-        """The message of a `TracingError` that a traced value has raised."""
+        """The message of any `TracingError` that a traced value has raised, in case the function catches the error."""
         self._large: dict[tuple[int, int], Buffer] = {}
 
     def call(self, fn: Callable[..., Any], forms: Iterable[Form]) -> Any:
-        """`forms` has one for each distinct array among the arguments."""
+        """Calls `fn` on stand-ins, and returns its result. `forms` has a form for each distinct array argument."""
         forms, given = iter(forms), self.given
         for leaf, kind in zip(given.leaves, given.kinds, strict=True):
             if type(kind) is ArrayKind:
@@ -90,6 +93,7 @@ class Tracer(Builder):
         return result
 
     def _contents(self, tree: Any) -> Any:
+        """A snapshot of the arguments' containers, to detect whether the function changes them."""
         known, leaves = {*map(id, self.leaves)}, list[Any]()
         structure = flatten(tree, leaves, lambda x: id(x) in known or is_leaf(x))
         return structure, [id(x) if id(x) in known or is_leaf(x) else repr(x) for x in leaves]
@@ -102,7 +106,10 @@ class Tracer(Builder):
             raise ChangedConstant
 
     def constant_of(self, array: Array) -> Value:
-        """A small one is copied now. A large one is copied or packed at the end, so as not to be held twice."""
+        """The constant value for an array that is not traced.
+
+        A small array is copied now. A large one is copied or packed only after tracing, so as not to be held twice.
+        """
         first, start, nbytes = span_of(array)
         if nbytes <= _SMALL_BYTES or self._copies_all:
             buffer = self.constant(form_of((nbytes,), np.dtype(np.uint8)).at(start)).buffer
@@ -125,7 +132,7 @@ class Tracer(Builder):
         return Traced(self, value)
 
     def values_of(self, x: Traced) -> Array | None:
-        """Its elements, if they depend on constants alone."""
+        """The elements of x as a read-only array, if they depend on constants alone. Otherwise None."""
         if not self.graph.is_constant(value := self.value_of(x)):
             return None
         (array := evaluate(self.graph, value).view()).flags.writeable = False
@@ -153,6 +160,7 @@ class Tracer(Builder):
         return value
 
     def apply(self, op: OpDef, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Records an op. One that makes a weight, such as `pack`, runs at once instead, since it needs constants."""
         args, kwargs = unwrapped(args), {name: unwrapped(x) for name, x in kwargs.items()}
         if not op.makes_weight:
             return super().apply(op, args, kwargs)
@@ -167,13 +175,13 @@ class Tracer(Builder):
             return weights.derived(key, lambda: op.body(source, *options))
 
     def freeze(self, op: str, source: Any) -> Any:
-        """The values that a weight is to be made of."""
+        """The concrete values from which `op` is to make a weight. Raises if they are not known while tracing."""
         if type(source) is Traced and (source := self.values_of(source)) is None:
             raise TracingError(f"{op}: w is traced, expected a constant: {op} it outside the compiled function")
         return source
 
     def assign(self, dest: Any, source: Any) -> None:
-        """`dest[...] = source`."""
+        """Records `dest[...] = source`."""
         target = self.destination(dest, "the array")
         if type(source) is Traced:
             source = source._as_array().astype(target.dtype, copy=False)

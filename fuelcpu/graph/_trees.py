@@ -1,4 +1,7 @@
-"""Arguments and results are trees. Plain containers are taken apart here, and all others by pickle."""
+"""Flattens nested arguments and results into leaves, and rebuilds them.
+
+Tuples, lists and dicts with string keys are taken apart here, and all other containers by pickle.
+"""
 
 import io
 import pickle
@@ -47,6 +50,7 @@ def flatten(tree: Any, leaves: list[Any], is_leaf: Callable[[Any], bool]) -> Any
 
 
 def unflatten(structure: Any, leaves: Iterator[Any]) -> Any:
+    """The inverse of `flatten`: rebuilds the containers around the given leaves."""
     if structure is None:
         return next(leaves)
     kind, keys, children = structure

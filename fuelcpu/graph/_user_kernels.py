@@ -1,4 +1,4 @@
-"""Steps that run on the host's side: an entry of a dispatch table, or a function of NumPy."""
+"""Steps that call code other than the built-in routines: an entry of a dispatch table, or a NumPy function."""
 
 import struct
 from collections.abc import Callable, Sequence
@@ -28,8 +28,8 @@ from fuelcpu.ops._types import Operands
 
 
 @dataclass(eq=False)
-class HostCall:
-    """Stands where a step has an op's `Call`. `function` takes the inputs and then the output."""
+class HostKernel:
+    """Describes a step that calls `function(*inputs, out)`. A lowering holds it in place of a planner's result."""
 
     function: Callable[..., object]
     shape: Shape
@@ -39,7 +39,7 @@ class HostCall:
     routine, strided, late_fields = None, 0, ()
 
     def record(self, inputs: Sequence[Any]) -> Any:
-        """The function gets arrays of the shapes that were traced, so this pins their sizes."""
+        """Adds the step to the active lowering. The function gets arrays of the traced shapes, so this pins them."""
         function, forms = self.function, [form_of((*map(int, x.shape),), x.dtype) for x in (*inputs, self)]
         self.results = [(forms[-1].shape, self.dtype)]
         self._callback = as_callback(lambda addresses: function(*(x.at(addresses[at]) for at, x in enumerate(forms))))
@@ -50,15 +50,18 @@ class HostCall:
         return active_tracer().record(self, [*(f"inputs[{at}]" for at in range(len(inputs))), "out"], inputs)
 
 
-def _record(inputs: Operands, step: HostCall) -> Any:
+def _record(inputs: Operands, step: HostKernel) -> Any:
     return step.record(inputs)
 
 
 _HOST_STEP = OpDef(_record, "host", name="host step")
 
 
-def _as_node(name: str, inputs: Sequence[Any], step: HostCall) -> Any:
-    """The name is only shown. Passes go by the op's name, which a user's kernel must not be able to take."""
+def _as_node(name: str, inputs: Sequence[Any], step: HostKernel) -> Any:
+    """Records a host step, and labels its node with `name`.
+
+    The label is only for display. Passes match on the op's name, which a user's kernel must not be able to take.
+    """
     with blaming(name):
         result = (tracer := active_tracer()).apply(_HOST_STEP, (inputs, step), {})
     tracer.graph.nodes[-1].name = name
@@ -73,9 +76,10 @@ def _run_numpy(function: Any, constants: dict[int, Any], options: dict[str, Any]
 
 
 def on_host(function: Any, inputs: Sequence[Any], shape: Shape, dtype: Dtype, **options: Any) -> Any:
+    """Records a step that calls a NumPy function at run time, and whose result has the given shape and dtype."""
     inputs = [*map(pinned, inputs)]
     constants = {at: x for at, x in enumerate(inputs) if not isinstance(x, Symbolic | np.ndarray)}
-    step = HostCall(partial(_run_numpy, function, constants, options), shape, dtype)
+    step = HostKernel(partial(_run_numpy, function, constants, options), shape, dtype)
     return _as_node(f"numpy.{function.__name__}", [x for at, x in enumerate(inputs) if at not in constants], step)
 
 
@@ -85,9 +89,13 @@ def _run_entry(entry: Entry, params: dict[str, Any], *arrays: Array) -> None:
 
 
 def call(table: KernelTable, op: str, *inputs: Any, shape: Any = None, dtype: Any = None, params: Any = None) -> Array:
-    """Runs the table's first entry for `op` on arrays, and returns a new array, by default like the first input.
+    """Runs a dispatch table's first entry for `op` and the operands' dtypes, and returns the result as a new array.
 
-    In a compiled function it becomes a step. A numba cfunc is then called straight from C, without the GIL.
+    `shape` and `dtype` describe the result, and default to those of the first input. `params` is a mapping of the
+    entry's parameters.
+
+    Inside a compiled function, the call becomes a step of the plan. An entry that is a numba cfunc is then called
+    straight from C, without the GIL.
     """
     with blaming(op):
         values = [intake(f"inputs[{at}]", x) for at, x in enumerate(inputs)]
@@ -97,7 +105,7 @@ def call(table: KernelTable, op: str, *inputs: Any, shape: Any = None, dtype: An
         dtype = values[0].dtype if dtype is None else as_dtype(dtype)
         entry, params = table.lookup(op, [*(dtype_tag(x.dtype) for x in values), dtype_tag(dtype)]), dict(params or {})
         if active_tracer():
-            step = HostCall(partial(_run_entry, entry, params), shape, dtype, entry, params)
+            step = HostKernel(partial(_run_entry, entry, params), shape, dtype, entry, params)
             return _as_node(op, values, step)  # type: ignore[no-any-return]
         out: Array = np.empty(shape, dtype)
         _run_entry(entry, params, *(x if x.flags.c_contiguous else contiguous_copy(x) for x in values), out)

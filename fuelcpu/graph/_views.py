@@ -18,9 +18,10 @@ AXIS_FUNCTIONS: set[Any] = {
 
 
 def rearranged(x: Value, view: Callable[[Any], Any]) -> Value:
-    """For a function that only adds, drops, reverses or reorders axes. NumPy does that to a model of x.
+    """Applies to x a NumPy function `view` that only adds, drops, reverses or reorders axes.
 
-    In the model, each axis that is not of size 1 has size 2, and a stride that tells which axis it is.
+    The sizes of x may be symbolic, so the function runs on a small dummy array. Each of the dummy's axes has size 2,
+    unless it has size 1 in x, and has a stride that identifies the axis.
     """
     shape, marks = [1 if size == 1 else 2 for size in x.shape], [axis + 1 for axis in range(x.ndim)]
     made = view(np.lib.stride_tricks.as_strided(np.zeros(1024, np.uint8)[512:], shape, marks))

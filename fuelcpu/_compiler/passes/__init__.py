@@ -1,4 +1,4 @@
-"""The passes, in their one order. Each changes a graph's nodes, and holds for all sizes that pass the guards."""
+"""The optimisation passes, and the order in which they run. A rewrite must hold for all sizes that pass the guards."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from fuelcpu._compiler.passes.attention import recognise_attention
 from fuelcpu._compiler.passes.batch_norm import fold_batch_norms
 from fuelcpu._compiler.passes.broadcasts import compact_broadcasts
 from fuelcpu._compiler.passes.chains import fuse_chains
-from fuelcpu._compiler.passes.cleanup import drop_dead, drop_repeated
+from fuelcpu._compiler.passes.cleanup import drop_common_subexpressions, drop_dead
 from fuelcpu._compiler.passes.constants import fold_constants
 from fuelcpu._compiler.passes.copies import update_in_place
 from fuelcpu._compiler.passes.epilogues import fuse_biases, fuse_epilogues, fuse_gates
 from fuelcpu._compiler.passes.gated_layers import gate_layers
 from fuelcpu._compiler.passes.in_place import write_in_place
-from fuelcpu._compiler.passes.layouts import choose_layouts, split_joins
+from fuelcpu._compiler.passes.layouts import choose_layouts, split_concats
 from fuelcpu._compiler.passes.merge_products import merge_products
 from fuelcpu._compiler.passes.norms import recognise_norms
 from fuelcpu._compiler.passes.precision import choose_formats, narrow_attention, pack_weights
@@ -34,11 +34,13 @@ __all__ = ["Settings", "drop_dead", "optimise"]
 
 
 class Settings(NamedTuple):
+    """The options of one compilation."""
+
     fuse: bool = True
-    """Without it, results have the bits of the eager ops on packed weights."""
+    """Whether to fuse and rewrite ops. If False, results have the bits of the eager ops on packed weights."""
     precision: str | None = None
     table: KernelTable | None = None
-    """Its costs decide each fusion. With our own kernels every one pays."""
+    """A dispatch table whose costs decide each fusion. Without one all are made, since all pay with our kernels."""
     memory_budget: int | None = None
 
 
@@ -47,8 +49,8 @@ def optimise(graph: Graph, settings: Settings) -> None:
     update_in_place(graph)
     if settings.fuse:
         for rewrite in (
-            recognise_integer_products, compact_broadcasts, drop_repeated, recognise_norms, recognise_activations,
-            recognise_rope, recognise_softmax, recognise_attention, drop_repeated,
+            recognise_integer_products, compact_broadcasts, drop_common_subexpressions, recognise_norms,
+            recognise_activations, recognise_rope, recognise_softmax, recognise_attention, drop_common_subexpressions,
         ):  # fmt: skip
             rewrite(graph)
     generalise_products(graph, reorders=settings.fuse)
@@ -61,7 +63,7 @@ def optimise(graph: Graph, settings: Settings) -> None:
     formats = choose_formats(graph, settings.precision)
     if settings.fuse:
         merge_products(graph, formats)
-        split_joins(graph)
+        split_concats(graph)
         fuse_gates(graph, settings.table)
         gate_layers(graph, formats)
     pack_weights(graph, formats)

@@ -1,4 +1,4 @@
-"""Recognises GELU and SiLU that are spelled out."""
+"""Recognises GELU and SiLU that are written as elementary ops, and replaces each with one op."""
 
 import math
 from typing import Any
@@ -11,6 +11,7 @@ from fuelcpu._compiler.passes.rewriter import Rewriter
 
 
 def _half_times(gate: Op) -> list[Op]:
+    """The patterns for 0.5 * x * gate, in each order of multiplication."""
     return [mul(mul("x", 0.5), gate), mul("x", mul(gate, 0.5)), mul(mul("x", gate), 0.5)]
 
 
@@ -29,7 +30,7 @@ _SPELLINGS = {
 def _as_activation(rewriter: Rewriter, node: Node) -> Any:
     for name, patterns in _SPELLINGS.items() if node.op.name == "mul" else ():
         for found in matches(rewriter, patterns, node):
-            return rewriter.stands_for(found.steps, getattr(ops, name)(found["x"]))
+            return rewriter.mark_fused(found.steps, getattr(ops, name)(found["x"]))
     return None
 
 

@@ -11,8 +11,9 @@ from fuelcpu._core.sizes import always_equal
 
 
 def _folded(rewriter: Rewriter, norm: Node) -> Any:
-    layer = rewriter.maker(x := norm.reads[0]) if norm.op.name == "batch_norm" else None
-    if not layer or layer.op.name not in ("conv1d", "conv2d") or not rewriter.are_private([layer], norm):
+    """Replaces a convolution and a batch norm with a convolution whose filters and bias are rescaled, in f64."""
+    layer = rewriter.producer(x := norm.reads[0]) if norm.op.name == "batch_norm" else None
+    if not layer or layer.op.name not in ("conv1d", "conv2d") or not rewriter.have_no_other_readers([layer], norm):
         return None
     given, filters = layer.arguments, layer.arguments["weight"]
     is_direct = x.is_whole and always_equal(x.shape[:2], layer.result.shape[:2])
@@ -30,7 +31,7 @@ def _folded(rewriter: Rewriter, norm: Node) -> Any:
     shift = ops.cast(ops.add(shift, bias) if bias else shift, filters.dtype)
     scaled = ops.mul(ops.cast(filters, F64), scale.reshape(-1, *[1] * (filters.ndim - 1)))  # type: ignore[arg-type]
     made = rewriter.repeat(layer, weight=ops.cast(scaled, filters.dtype), bias=shift)
-    return rewriter.stands_for([layer, norm], made).reshape(x.shape)
+    return rewriter.mark_fused([layer, norm], made).reshape(x.shape)
 
 
 def fold_batch_norms(graph: Graph) -> None:

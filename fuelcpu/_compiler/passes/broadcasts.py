@@ -1,4 +1,4 @@
-"""Lets an elementwise op work once on what is broadcast, and drops the parts of masks that hide nothing."""
+"""Moves broadcasts after elementwise ops, so that repeats are computed once, and simplifies constant masks."""
 
 from typing import Any
 
@@ -10,7 +10,10 @@ from fuelcpu._compiler.passes.rewriter import Rewriter
 
 
 def broadcasts_freely(node: Node) -> bool:
-    """`masked_fill` is the one elementwise op whose result has the shape of its first operand."""
+    """Whether the node is elementwise, with its result's shape found by broadcasting all of its operands.
+
+    `masked_fill` is the one exception among elementwise ops: its result has the shape of its first operand.
+    """
     return node.op.elementwise and node.op.name != "masked_fill"
 
 

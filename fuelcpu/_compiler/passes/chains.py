@@ -1,4 +1,4 @@
-"""The pass that joins what is left of the elementwise ops into chains, which run over tiles in L1."""
+"""Fuses the remaining elementwise ops into chains. A chain runs all its ops on one tile at a time, in the L1 cache."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fuelcpu._compiler.ir import Buffer, Graph, Node, Value
-from fuelcpu._compiler.lower import changed
-from fuelcpu._compiler.passes.epilogues import entry_of, is_undisturbed
+from fuelcpu._compiler.lower import with_arguments
+from fuelcpu._compiler.passes.epilogues import can_delay_reads, entry_of
 from fuelcpu._core import routines
 from fuelcpu._core.dtypes import INTEGERS, Array, Dtype
 from fuelcpu._core.geometry import ranked
@@ -46,8 +46,11 @@ def _chain(inputs: Operands, links: tuple[Any, ...], dtype: Dtype, *, out: Out =
 CHAIN = OpDef(_chain, "elementwise", name="chain", elementwise=True)
 
 
-def _linked(nodes: Sequence[Node]) -> tuple[list[Value], list[tuple[Any, ...]]] | None:
-    """The inputs, and each `fc_chain_link`. None if there would be too many of something."""
+def _encode_chain(nodes: Sequence[Node]) -> tuple[list[Value], list[tuple[Any, ...]]] | None:
+    """Encodes the nodes as a chain: returns its inputs, and the fields of an `fc_chain_link` for each node.
+
+    Returns None if the chain would exceed the kernel's limit on inputs, tiles or links.
+    """
     inputs: dict[Value, int] = {}
     tiles: dict[Value, int] = {}
     links, last_use = [], {x: node for node in nodes for x in node.reads}
@@ -71,6 +74,7 @@ def _linked(nodes: Sequence[Node]) -> tuple[list[Value], list[tuple[Any, ...]]] 
 
 
 def _is_formula(node: Node, table: KernelTable | None) -> bool:
+    """Whether the node can be in a chain: it must be a single call of the `map` routine, and not on integers."""
     if len(node.call.steps) > 1 or node.call.steps[0].call.routine is not routines.MAP:
         return False
     if node.call.steps[0].call.fields["call"]["dtype"] in INTEGERS:
@@ -80,7 +84,7 @@ def _is_formula(node: Node, table: KernelTable | None) -> bool:
 
 
 def fuse_chains(graph: Graph, table: KernelTable | None) -> None:
-    """From the last node back: a formula joins the chain that holds all of its readers, and that has its shape."""
+    """Grows chains from the last node back. A node joins a chain that has its shape and holds all of its readers."""
     formulas = {node: at for at, node in enumerate(graph.nodes) if node.op.elementwise and _is_formula(node, table)}
     uses, readers = graph.count_uses(), dict[Buffer, list[Node]]()
     chains: dict[Node, list[Node]] = {}
@@ -97,7 +101,7 @@ def fuse_chains(graph: Graph, table: KernelTable | None) -> None:
         as_made = all(x == result for use in chain for x in use.reads if x.buffer is result.buffer)
         same_type = node.reads[0].itemsize // 8 == last.reads[0].itemsize // 8
         fits = as_made and same_type and always_equal(result.shape, last.result.shape) and result.dtype != np.bool_
-        if fits and is_undisturbed(node.reads, graph.nodes[at + 1 : formulas[last]]) and _linked([node, *chain]):
+        if fits and can_delay_reads(node.reads, graph.nodes[at + 1 : formulas[last]]) and _encode_chain([node, *chain]):
             chain.insert(0, node)
             chains[node] = chain
     kept = []
@@ -105,9 +109,9 @@ def fuse_chains(graph: Graph, table: KernelTable | None) -> None:
         if node not in chains or len(chain := chains[node]) == 1:
             kept.append(node)
         elif node is chain[-1]:
-            inputs, links = _linked(chain) or ([], [])
+            inputs, links = _encode_chain(chain) or ([], [])
             arguments = {"inputs": tuple(inputs), "links": tuple(links), "dtype": node.result.dtype}
-            kept.append(changed(node, CHAIN, **arguments))
+            kept.append(with_arguments(node, CHAIN, **arguments))
             kept[-1].name = CHAIN.name
             kept[-1].fused = tuple(name for link in chain for name in link.fused or [link.name])
     graph.nodes = kept

@@ -9,7 +9,7 @@ from fuelcpu._compiler.passes.rewriter import Rewriter, Rule
 
 
 def drop_dead(graph: Graph, wanted: Iterable[Value] = ()) -> None:
-    """What stays is what reaches a result, an argument or a `wanted` value, and whatever may raise an error."""
+    """Dead code elimination. Keeps nodes that affect a result, an argument or a `wanted` value, or may raise."""
     needed, kept = {x.buffer for x in wanted}, []
     for node in reversed(graph.nodes):
         if (dest := node.written) is None:
@@ -30,7 +30,8 @@ def rewrite(graph: Graph, rule: Rule) -> None:
         drop_dead(graph)
 
 
-def drop_repeated(graph: Graph) -> None:
+def drop_common_subexpressions(graph: Graph) -> None:
+    """Common subexpression elimination. Nodes that touch a buffer which is written in place are left alone."""
     first: dict[Any, Node] = {}
 
     def earlier_results(_: Rewriter, node: Node) -> Any:

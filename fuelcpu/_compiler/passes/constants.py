@@ -1,4 +1,4 @@
-"""Constant folding: what depends on constants alone is computed once, and shared between graphs by the store."""
+"""Constant folding. What depends on constants alone is computed once, and graphs share it through `weights.derived`."""
 
 from functools import partial
 from itertools import chain
@@ -17,6 +17,7 @@ _MOST_ADDED_ELEMENTS = 1 << 16
 
 
 def _foldable(graph: Graph) -> dict[Buffer, Node]:
+    """The buffers that can be computed at compile time, each with the node that produces it."""
     found: dict[Buffer, Node] = {}
     for node in graph.nodes:
         has_recipe = node.results and node.result.buffer in graph.recipes and not node.call.out
@@ -29,12 +30,15 @@ def _foldable(graph: Graph) -> dict[Buffer, Node]:
     return found
 
 
-def _hold(buffer: Buffer, data: np.ndarray) -> None:  # type: ignore[type-arg]
+def _make_constant(buffer: Buffer, data: np.ndarray) -> None:  # type: ignore[type-arg]
     buffer.kind, buffer.address, buffer.owner = Kind.CONSTANT, span_of(data)[0], data
 
 
 def fold_constants(graph: Graph) -> None:
-    """Only what the remaining nodes read is kept. A borrowed constant that they read is copied."""
+    """Removes the foldable nodes, and turns those of their results that are still read into constants.
+
+    A borrowed constant that the remaining nodes read is copied.
+    """
     foldable = _foldable(graph)
     folded = {*foldable.values()}
     read = {x.buffer for node in graph.nodes for x in node.reads}
@@ -43,11 +47,12 @@ def fold_constants(graph: Graph) -> None:
     needed = {x.buffer for node in graph.nodes for x in node.reads}
 
     made = {}
-    for buffer in chain(needed & foldable.keys(), unread):  # An unread one is there since it may raise an error.
+    # An unread result is computed too, since doing so may raise an error.
+    for buffer in chain(needed & foldable.keys(), unread):
         value = next(x for x in foldable[buffer].results if x.buffer is buffer)
         made[buffer] = weights.derived(key_of(graph, value), partial(evaluate, graph, value))
     for buffer in needed & graph.borrowed:
         whole = Value(buffer, form_of((buffer.nbytes,), np.dtype(np.uint8)))
         made[buffer] = weights.derived(("copy", key_of(graph, whole)), whole.array().copy)
     for buffer, data in made.items():
-        _hold(buffer, data)
+        _make_constant(buffer, data)

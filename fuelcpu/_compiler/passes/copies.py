@@ -1,4 +1,4 @@
-"""Turns "copy, change the copy, copy it back" into a change in place, as a functional graph updates a cache."""
+"""Turns "copy, change the copy, copy it back" into a change in place. Functional graphs update a KV cache that way."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -8,7 +8,9 @@ from fuelcpu._compiler.lower import COPY, with_reads
 from fuelcpu._compiler.passes.rewriter import view_in
 
 
-class _Copies:
+class _CopyEliminator:
+    """The graph's nodes, with None for each that has been removed, and an index of the users of each buffer."""
+
     def __init__(self, graph: Graph) -> None:
         self.graph, self.nodes = graph, list[Node | None](graph.nodes)
         self.users = defaultdict[Buffer, list[int]](list)
@@ -22,8 +24,8 @@ class _Copies:
         places = self.users[x.buffer.root]
         return [(at, node) for at in places[bisect_right(places, place) :] if (node := self.nodes[at])]
 
-    def is_free(self, source: Value, copy: Value, place: int) -> bool:
-        """Whether the copy at that place could be its source from then on."""
+    def can_merge(self, source: Value, copy: Value, place: int) -> bool:
+        """Whether `source` can stand in for `copy` in all the nodes after index `place`."""
         root, later = source.buffer.root, self.users_after(source, place)
         if not later:
             return root.kind is Kind.TEMPORARY and root in self.graph.written and source.is_whole
@@ -36,6 +38,7 @@ class _Copies:
         return not left or changed.isdisjoint([root, copy.buffer])
 
     def merge(self, source: Value, copy: Value, place: int) -> None:
+        """Removes the copy at `place` and redirects its users to `source`, if all their views can be translated."""
         users = self.users_after(copy, place)
         reads = [[view_in(x, copy, source) if x.buffer is copy.buffer else x for x in node.reads] for _, node in users]
         if all(map(all, reads)):
@@ -48,14 +51,14 @@ class _Copies:
 
 
 def update_in_place(graph: Graph) -> None:
-    """From the last copy to the first, so that the outermost of nested updates goes first."""
+    """Removes such copies from the last to the first, so that the outermost of nested updates goes first."""
     if not any(buffer.kind is Kind.TEMPORARY for buffer in graph.written):
         return
-    copies = _Copies(graph)
+    copies = _CopyEliminator(graph)
     for place in reversed(range(len(graph.nodes))):
         if (node := copies.nodes[place]) and node.op is COPY:
             source, copy = node.reads
             is_new = copy.buffer.kind is Kind.TEMPORARY and copy.is_whole and copies.users[copy.buffer][0] == place
-            if is_new and copies.is_free(source, copy, place):
+            if is_new and copies.can_merge(source, copy, place):
                 copies.merge(source, copy, place)
     graph.nodes = [*filter(None, copies.nodes)]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from fuelcpu._compiler.integer_products import INTEGER_LINEAR
 from fuelcpu._compiler.ir import Graph, Node, Value, Weight
-from fuelcpu._compiler.lower import Lowered, changed
+from fuelcpu._compiler.lower import Lowering, with_arguments
 from fuelcpu._compiler.passes.products import CONV, LINEAR, PRODUCT, TRANSPOSED
 from fuelcpu._core.conv_geometry import parse_layout
 from fuelcpu._core.dtypes import FLOATS, short_name
@@ -27,17 +27,21 @@ _FLOPS_PER_NS, _BYTES_PER_NS = 50, 15
 _GELUS = {OPS["gelu_tanh"]: "tanh", OPS["gelu_erf"]: "none"}
 
 PairRule = Callable[[Node, Value, Node], Node | None]
-"""From a node, the view of its result that a second node reads, and that second node, to one node for both."""
+"""Takes `first`, `link` and `second`, where `link` is the view of the first node's result that the second node reads.
+
+Returns one node that does the work of both, or None.
+"""
 
 
 def _fused(second: Node, op: OpDef, arguments: dict[str, Any], named: Node | None = None) -> Node:
-    """A node whose result has the bytes of the second one's, though maybe another shape."""
-    made = changed(second, op, **arguments)
+    """Makes the fused node. Its result has the bytes of the second node's result, though maybe another shape."""
+    made = with_arguments(second, op, **arguments)
     made.name = named.name if named else op.name
     return made
 
 
-def _is_open_product(first: Node, link: Value, second: Node) -> bool:
+def _can_take_epilogue(first: Node, link: Value, second: Node) -> bool:
+    """Whether `first` is a float product that has no activation yet, and `second` does not broadcast its result."""
     fits = first.op in (LINEAR, INTEGER_LINEAR, PRODUCT, CONV, TRANSPOSED) and short_name(link.dtype) in FLOATS
     return fits and always_equal(second.result.size, link.size) and not first.arguments["activation"]
 
@@ -49,7 +53,7 @@ def _other_operand(link: Value, second: Node) -> Value | None:
 
 def _bias_into_product(first: Node, link: Value, second: Node) -> Node | None:
     bias = _other_operand(link, second)
-    if not bias or not _is_open_product(first, link, second):
+    if not bias or not _can_take_epilogue(first, link, second):
         return None
     arguments, made, shape, axis = first.arguments, first.result.shape, link.shape, -1
     if first.op in (CONV, TRANSPOSED):
@@ -65,8 +69,12 @@ def _bias_into_product(first: Node, link: Value, second: Node) -> Node | None:
 
 
 def _residual_into_layer(first: Node, link: Value, second: Node) -> Node | None:
-    """Only in the working types, where the sum is rounded no less than it was."""
-    if first.op not in (LINEAR, INTEGER_LINEAR) or link.dtype.itemsize < 4 or not _is_open_product(first, link, second):
+    """Fuses a residual add into a linear layer. Only in f32 and f64, where fusing skips no rounding before the add."""
+    if (
+        first.op not in (LINEAR, INTEGER_LINEAR)
+        or link.dtype.itemsize < 4
+        or not _can_take_epilogue(first, link, second)
+    ):
         return None
     residual, arguments = _other_operand(link, second), first.arguments
     shape = first.result.shape
@@ -83,13 +91,16 @@ def _residual_into_layer(first: Node, link: Value, second: Node) -> Node | None:
 
 
 def _activation_into_product(first: Node, link: Value, second: Node) -> Node | None:
-    if not _is_open_product(first, link, second):
+    if not _can_take_epilogue(first, link, second):
         return None
     return _fused(second, first.op, first.arguments | {"activation": second.op.name}, first)
 
 
-def _inputs(first: Node, link: Value, op: str, count: int, broadcast: bool = False) -> list[Value] | None:
-    """The first node's, if it is that op on arrays of the link's type, shaped as the link is."""
+def _operands_if_op(first: Node, link: Value, op: str, count: int, broadcast: bool = False) -> list[Value] | None:
+    """The operands of `first`, if it applies `op` to `count` arrays of the link's dtype. Otherwise None.
+
+    Unless `broadcast` is true, the operands must have the link's shape, or be reshaped to it.
+    """
     if first.op is not OPS[op] or [x.dtype for x in first.reads] != [link.dtype] * count:
         return None
     if broadcast or all(always_equal(x.shape, link.shape) for x in first.reads):
@@ -101,30 +112,32 @@ def _inputs(first: Node, link: Value, op: str, count: int, broadcast: bool = Fal
 def _silu_mul(first: Node, link: Value, second: Node) -> Node | None:
     if not always_equal(second.result.size, link.size):  # A gate that is broadcast would be computed many times.
         return None
-    if (gate := _inputs(first, link, "silu", 1)) and (up := _other_operand(link, second)):
+    if (gate := _operands_if_op(first, link, "silu", 1)) and (up := _other_operand(link, second)):
         return _fused(second, OPS["silu_mul"], {"gate": gate[0], "up": up})
     return None
 
 
 def _bias_gelu(first: Node, link: Value, second: Node) -> Node | None:
-    if pair := _inputs(first, link, "add", 2, broadcast=True):
+    if pair := _operands_if_op(first, link, "add", 2, broadcast=True):
         return _fused(second, OPS["bias_gelu"], {"x": pair[0], "bias": pair[1], "approximate": _GELUS[second.op]})
     return None
 
 
 def _add_layer_norm(first: Node, link: Value, second: Node) -> Node | None:
-    if link is second.reads[0] and (pair := _inputs(first, link, "add", 2)):
+    if link is second.reads[0] and (pair := _operands_if_op(first, link, "add", 2)):
         return _fused(second, OPS["add_layer_norm"], second.arguments | {"x": pair[0], "residual": pair[1]})
     return None
 
 
-def entry_of(table: KernelTable, call: Lowered) -> Entry | None:
+def entry_of(table: KernelTable, call: Lowering) -> Entry | None:
+    """The table's first entry for the lowering's op and dtype, or None."""
     forms = [x.form for x in call.steps[-1].values if x]
     keys = ([short_name(forms[0].dtype)] * count for count in (len(forms), 2, 3, 4, 5))
     return next((entry for key in keys for entry in table.lookup_alternatives(call.op.key, key)), None)
 
 
-def _nanoseconds(table: KernelTable, call: Lowered) -> float:
+def _nanoseconds(table: KernelTable, call: Lowering) -> float:
+    """The time that the table's cost model predicts for a lowering, or infinity if the table has no entry."""
     if not (entry := entry_of(table, call)):
         return math.inf
     step = call.steps[-1]
@@ -133,16 +146,20 @@ def _nanoseconds(table: KernelTable, call: Lowered) -> float:
     return cost.kernel_overhead_ns + cost.flops / _FLOPS_PER_NS + cost.bytes_moved / _BYTES_PER_NS
 
 
-def is_undisturbed(reads: Sequence[Value], between: Sequence[Node | None]) -> bool:
-    """Whether a node could read these later."""
+def can_delay_reads(reads: Sequence[Value], between: Sequence[Node | None]) -> bool:
+    """Whether no node in `between` writes to the buffers of `reads`, so that their reader can move past those nodes."""
     written = {dest.buffer.root for node in between if node and (dest := node.written)}
     return not any(x.buffer.root in written for x in reads)
 
 
 def _cheaper_fusion(
-    table: KernelTable | None, rule: PairRule, first: Lowered, name: str, second: Lowered, slot: int
+    table: KernelTable | None, rule: PairRule, first: Lowering, name: str, second: Lowering, slot: int
 ) -> tuple[Node, list[int]] | None:
-    """A fused node on stand-ins, and the place of each of its reads among those of the two."""
+    """Tries the rule on two lowerings with placeholder operands, so that the answer can be cached.
+
+    Returns the fused node, and the index of each of its reads among the reads of the pair. Returns None if the rule
+    does not apply, or if by the table's costs the fusion does not pay.
+    """
     pair = [Node(call, [*map(Value.new, call.read_forms)]) for call in (first, second)]
     pair[0].name, fused = name, None
     if (link := pair[1].reads[slot]).dtype == first.results[0].dtype:
@@ -156,19 +173,22 @@ def _cheaper_fusion(
 
 
 def _fuse_pairs(graph: Graph, table: KernelTable | None, rule: PairRule, *seconds: str) -> None:
-    """The second op of a pair is one of `seconds`, and the only reader of the first. The fused node takes its place."""
+    """Applies the rule to each pair whose second op is named in `seconds` and is the only reader of the first.
+
+    The fused node takes the second node's place.
+    """
     nodes: list[Node | None] = [*graph.nodes]
     if not (candidates := [(at, x) for at, x in enumerate(graph.nodes) if x.op.name in seconds]):
         return
     uses, fusion = graph.count_uses(), cache(partial(_cheaper_fusion, table, rule))  # Layers repeat.
-    makers = {node.result.buffer: at for at, node in enumerate(graph.nodes) if node.results and not node.call.out}
+    producers = {node.result.buffer: at for at, node in enumerate(graph.nodes) if node.results and not node.call.out}
     for at, second in candidates:
         for slot, link in enumerate(second.reads):
-            source = makers.get(link.buffer)
+            source = producers.get(link.buffer)
             if source is None or uses[link.buffer] > 1 or not (first := nodes[source]) or not link.is_whole:
                 continue
             found = link.buffer not in graph.recipes and fusion(first.call, first.name, second.call, slot)
-            if found and is_undisturbed(first.reads, nodes[source + 1 : at] if graph.written else ()):
+            if found and can_delay_reads(first.reads, nodes[source + 1 : at] if graph.written else ()):
                 (like, places), reads = found, first.reads + second.reads
                 fused = Node(like.call, [reads[x].seen_as(y.form) for x, y in zip(places, like.reads, strict=True)])
                 fused.results[0] = second.result.seen_as(like.result.form)
@@ -187,7 +207,7 @@ def fuse_gates(graph: Graph, table: KernelTable | None) -> None:
 
 
 def fuse_epilogues(graph: Graph, table: KernelTable | None) -> None:
-    """A rule is tried on the whole graph before the next."""
+    """Fuses residuals, activations and the remaining pairs. Each rule is tried on the whole graph before the next."""
     _fuse_pairs(graph, table, _add_layer_norm, "layer_norm")
     _fuse_pairs(graph, table, _residual_into_layer, "add")
     _fuse_pairs(graph, table, _activation_into_product, *filter(None, ACTIVATIONS))

@@ -25,7 +25,7 @@ _REDUCTIONS = ("sum", "mean", "var", "std", "max", "min", "any", "all")
 
 
 def _elementwise(rewriter: Rewriter, node: Node) -> X:
-    """In the order in which the largest operand lies."""
+    """Redoes an elementwise op in the memory order of its largest operand. None if that order is row-major."""
     shape = node.result.shape
     operands = {name: compact(expanded(x, shape)) for name, x in node.arguments.items() if type(x) is Value and x.shape}
     lead = max(operands.values(), key=lambda x: (sample_of(x.size), x.form.is_dense))
@@ -39,6 +39,7 @@ def _elementwise(rewriter: Rewriter, node: Node) -> X:
 
 
 def _reduction(rewriter: Rewriter, node: Node) -> X:
+    """Redoes a reduction with the axes in the memory order of its operand. None if that order is row-major."""
     x, given = node.reads[0], node.arguments
     order = sorted(range(x.ndim), key=lambda axis: -(abs(sample_of(x.strides[axis])) or math.inf))
     if order == sorted(order):
@@ -52,18 +53,21 @@ def _reduction(rewriter: Rewriter, node: Node) -> X:
     return made if given["keepdims"] else without_axes(made, axes)
 
 
-def _as_pixels(image: Value) -> X:
-    """With its channels for the last axis, if that is how it lies."""
+def _channels_last_view(image: Value) -> X:
+    """The image as a dense `[n, h, w, c]` view, if it is channels-last in memory. Otherwise None."""
     return pixels if not image.form.is_dense and (pixels := moved(image, 1, -1)).form.is_dense else None
 
 
-def _to_pixels(rewriter: Rewriter, node: Node, given: dict[str, Any]) -> X:
-    """A convolution that gives `[n, h, w, c]`. One of constant 1x1 filters on pixels is a linear layer."""
-    pixels, filters, slide = _as_pixels(given["x"]), given["weight"], window(given["stride"], given["padding"])
+def _channels_last_convolution(rewriter: Rewriter, node: Node, given: dict[str, Any]) -> X:
+    """Records a convolution that gives `[n, h, w, c]`.
+
+    With constant 1x1 filters and a channels-last input, the convolution becomes a linear layer.
+    """
+    pixels, filters, slide = _channels_last_view(given["x"]), given["weight"], window(given["stride"], given["padding"])
     is_pointwise = type(filters) is Value and rewriter.graph.is_constant(filters) and filters.shape[2:] == (1, 1)
     if pixels and is_pointwise and given["groups"] == 1 and not any(slide.before + slide.after):
         pixels = pixels[:, :: slide.stride[0], :: slide.stride[1]]
-        return rewriter.stands_for([node], ops.linear(pixels, filters[..., 0, 0], given["bias"], given["activation"]))
+        return rewriter.mark_fused([node], ops.linear(pixels, filters[..., 0, 0], given["bias"], given["activation"]))
     given = given | {"x": pixels or given["x"], "layout": f"{'b01f' if pixels else 'bf01'}_oi01_b01f"}
     made = ops.conv2d(**given)
     rewriter.graph.nodes[-1].name, rewriter.graph.nodes[-1].fused = node.name, node.fused
@@ -71,13 +75,16 @@ def _to_pixels(rewriter: Rewriter, node: Node, given: dict[str, Any]) -> X:
 
 
 def _convolution(rewriter: Rewriter, node: Node, to_pixels: bool) -> X:
-    if node.arguments["layout"] or not (to_pixels or _as_pixels(node.reads[0])):
+    if node.arguments["layout"] or not (to_pixels or _channels_last_view(node.reads[0])):
         return None
-    return moved(_to_pixels(rewriter, node, node.arguments), -1, 1)
+    return moved(_channels_last_convolution(rewriter, node, node.arguments), -1, 1)
 
 
 def _by_phases(rewriter: Rewriter, node: Node, to_pixels: bool) -> X:
-    """A transposed convolution as one ordinary one, with filters for each phase of the stride, which can be packed."""
+    """Rewrites a transposed convolution as an ordinary convolution, whose filters can be packed.
+
+    There is a set of filters for each phase, which is an output pixel's position modulo the stride.
+    """
     given = node.arguments
     x, filters, bias, slide = given["x"], given["weight"], given["bias"], window(given["stride"], given["padding"])
     (inputs, outputs, *kernel), (down, across), sizes = filters.shape, slide.stride, node.result.shape[2:]
@@ -92,7 +99,7 @@ def _by_phases(rewriter: Rewriter, node: Node, to_pixels: bool) -> X:
         "bias": bias and expanded(bias, (down * across, outputs)).reshape(-1),
     }
     ordinary |= {name: given[name] for name in ("x", "groups", "activation", "winograd")}
-    made = _to_pixels(rewriter, node, ordinary | {"stride": 1, "padding": padding})
+    made = _channels_last_convolution(rewriter, node, ordinary | {"stride": 1, "padding": padding})
     batch, rows, columns, _ = made.shape
     made = made.reshape(batch, rows, columns, down, across, outputs)
     if to_pixels:
@@ -102,7 +109,7 @@ def _by_phases(rewriter: Rewriter, node: Node, to_pixels: bool) -> X:
 
 
 def _max_pool(rewriter: Rewriter, node: Node) -> X:
-    pixels = None if node.arguments["channels_last"] else _as_pixels(node.reads[0])
+    pixels = None if node.arguments["channels_last"] else _channels_last_view(node.reads[0])
     return pixels and moved(rewriter.repeat(node, x=pixels, channels_last=True), -1, 1)
 
 
@@ -114,7 +121,10 @@ def _batch_norm(rewriter: Rewriter, node: Node) -> X:
 
 
 def _attention(rewriter: Rewriter, node: Node, readers: list[Node]) -> X:
-    """The next layer wants each token's heads side by side, unless it takes the result as it is."""
+    """Has attention write each token's heads side by side, as the next layer usually wants them.
+
+    Returns None if a reader takes the result in its present order.
+    """
     batch, heads, queries, width = node.result.shape
     if any(x.is_whole and not (reader.written and not reader.written.form.is_dense) and not reader.op.elementwise
            for reader in readers for x in reader.reads if x.buffer is node.result.buffer):  # fmt: skip
@@ -128,6 +138,7 @@ def _attention(rewriter: Rewriter, node: Node, readers: list[Node]) -> X:
 
 
 def _in_memory_order(to_pixels: set[Buffer], readers: dict[Buffer, list[Node]], rewriter: Rewriter, node: Node) -> X:
+    """The rule of this pass. `to_pixels` has the results of the convolutions that are to write channels-last."""
     name, result, graph = node.op.name, node.result, rewriter.graph
     if (
         result.buffer in graph.written
@@ -163,7 +174,7 @@ def choose_layouts(graph: Graph) -> None:
     rewrite(graph, partial(_in_memory_order, channels_last_results(graph), readers))
 
 
-def _join_by_copies(rewriter: Rewriter, node: Node) -> Any:
+def _concat_by_copies(rewriter: Rewriter, node: Node) -> Any:
     parts = node.reads
     if node.op.name != "concat" or all(x.form.is_dense for x in parts) or rewriter.graph.is_constant(parts):
         return None
@@ -173,6 +184,9 @@ def _join_by_copies(rewriter: Rewriter, node: Node) -> Any:
     return joined
 
 
-def split_joins(graph: Graph) -> None:
-    """`concat` would first copy each part that is not dense. A strided copy for each part moves it just once."""
-    rewrite(graph, _join_by_copies)
+def split_concats(graph: Graph) -> None:
+    """Replaces a `concat` of parts that are not all dense with one strided copy for each part.
+
+    `concat` would first make such a part dense, and so move it twice.
+    """
+    rewrite(graph, _concat_by_copies)

@@ -1,4 +1,9 @@
-"""Patterns of ops. A string captures anything, a number matches itself, and a list is a choice."""
+"""Pattern matching on trees of ops.
+
+A pattern is an `Op` whose arguments are patterns. A string captures any argument under that name, and must capture the
+same argument wherever it is repeated. A number matches an equal constant, and a list matches any of its items. The
+operands of `add` and `mul` match in either order.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -34,14 +39,14 @@ power: Callable[..., Op] = op("pow")
 class Match:
     captured: dict[str, Any]
     steps: tuple[Node, ...]
-    """The nodes that it passes through, from the last."""
+    """The matched nodes, starting with the one that gives the final result."""
 
     def __getitem__(self, name: Any) -> Any:
         return self.captured[name]
 
 
 def is_like(x: Any, other: Value, last_axes: int | None = None) -> bool:
-    """Whether x has the other's type and shape, or the last axes of that shape."""
+    """Whether x is a value with the dtype and shape of `other`. With `last_axes`, x has only that many of the axes."""
     return type(x) is Value and x.dtype == other.dtype and always_equal(x.shape, other.shape[-(last_axes or 0) :])
 
 
@@ -49,12 +54,12 @@ def is_last_axis(axis: Any, x: Value) -> bool:
     return x.ndim > 0 and axis in (-1, x.ndim - 1, (-1,), (x.ndim - 1,))
 
 
-def _maker(rewriter: Rewriter, x: Any) -> Node | None:
-    """A mean over the last axis counts only if that axis is kept, or has been put back."""
-    node = rewriter.maker(x)
+def _producer(rewriter: Rewriter, x: Any) -> Node | None:
+    """The node that produced all of x. A mean over the last axis counts only if that axis is kept or was put back."""
+    node = rewriter.producer(x)
     if node and node.op.name == "mean" and is_last_axis(node.arguments["axis"], node.reads[0]):
         return node if x.is_whole and always_equal(x.shape, (*node.reads[0].shape[:-1], 1)) else None
-    return rewriter.maker_of_whole(x)
+    return rewriter.producer_of_whole(x)
 
 
 def _node_matches(rewriter: Rewriter, pattern: Op, node: Node | None, found: Match) -> Iterator[Match]:
@@ -75,7 +80,7 @@ def _matches(rewriter: Rewriter, pattern: Any, x: Any, found: Match) -> Iterator
         for choice in pattern:
             yield from _matches(rewriter, choice, x, found)
     elif isinstance(pattern, Op):
-        yield from _node_matches(rewriter, pattern, _maker(rewriter, x), found)
+        yield from _node_matches(rewriter, pattern, _producer(rewriter, x), found)
     elif (number := rewriter.number(x)) is not None and abs(number) < 1e30:
         held = np.float64 if found.steps[0].result.dtype == F64 else np.float32
         if held(number) == held(pattern):
@@ -83,12 +88,13 @@ def _matches(rewriter: Rewriter, pattern: Any, x: Any, found: Match) -> Iterator
 
 
 def matches(rewriter: Rewriter, patterns: list[Op], node: Node) -> Iterator[Match]:
-    """The ways in which the node is a pattern of floats of one type, with an "x" that is like its result.
+    """Yields each way in which one of the patterns matches the ops that end at `node`.
 
-    Not if a step on the way is needed elsewhere.
+    All the matched ops must give the same float dtype, and the capture "x" must have the shape and dtype of the node's
+    result. A match is skipped if one of its intermediate results is read elsewhere.
     """
     if is_float(node.result.dtype):
         for pattern in patterns:
             for found in _node_matches(rewriter, pattern, node, Match({}, ())):
-                if is_like(found["x"], node.result) and rewriter.are_private(found.steps, node):
+                if is_like(found["x"], node.result) and rewriter.have_no_other_readers(found.steps, node):
                     yield found

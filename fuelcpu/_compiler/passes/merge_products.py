@@ -16,7 +16,7 @@ from fuelcpu._compiler.passes.rewriter import Rewriter
 
 
 def _groups(graph: Graph, formats: Formats) -> list[list[Node]]:
-    """Layers go together only if their weights are constants that may take the same formats."""
+    """Groups layers with the same input and activation, whose weights are constants that allow the same formats."""
     groups = defaultdict[Any, list[Node]](list)
     for node in graph.nodes:
         if node.op is LINEAR and (choice := formats.get(node.result.buffer)) and choice.use == "layer":
@@ -28,7 +28,7 @@ def _groups(graph: Graph, formats: Formats) -> list[list[Node]]:
 
 
 def merge_products(graph: Graph, formats: Formats) -> None:
-    """The merged layer takes the first one's place, and its entry in `formats`."""
+    """Replaces each group with one layer, which takes the first layer's place in the graph and in `formats`."""
     group_of = {layers[0].result.buffer: layers for layers in _groups(graph, formats)}
     parts: dict[Buffer, Value] = {}
 

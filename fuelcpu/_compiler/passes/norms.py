@@ -1,4 +1,4 @@
-"""Recognises RMS and layer norms that are spelled out, with their casts, weights and biases."""
+"""Recognises RMS and layer norms that are written as elementary ops, with their casts, weights and biases."""
 
 from typing import Any
 
@@ -15,6 +15,7 @@ _mean, _root = op("mean"), op("sqrt")
 
 
 def _normalised(x: Any) -> list[Op]:
+    """The patterns for x / sqrt(mean(x * x) + eps)."""
     shifted = add(_mean([mul(x, x), op("sqr")(x), power(x, 2)], "axis"), "eps")
     roots = [_root(shifted), power(shifted, 0.5)]
     return [mul(x, [op("rsqrt")(shifted), power(shifted, -0.5), op("recip")(roots), div(1, roots)]), div(x, roots)]
@@ -28,38 +29,39 @@ def _spelled_out(rewriter: Rewriter, node: Node) -> Any:
         for found in matches(rewriter, patterns, node):
             eps, axes = rewriter.number(found["eps"]), (found["axis"], found.captured.get("mean's axis", -1))
             if eps is not None and eps >= 0 and all(is_last_axis(axis, found["x"]) for axis in axes):
-                return rewriter.stands_for(found.steps, getattr(ops, name)(found["x"], eps=float(eps)))
+                return rewriter.mark_fused(found.steps, getattr(ops, name)(found["x"], eps=float(eps)))
     return None
 
 
 def _plain_norm(rewriter: Rewriter, x: Any, node: Node, *absent: str) -> Node | None:
-    """The norm that made x, if only the node needs it and it lacks those arguments."""
-    norm = rewriter.maker_of_whole(x)
+    """The norm that produced x, if `node` is its only reader and it has none of the arguments named in `absent`."""
+    norm = rewriter.producer_of_whole(x)
     if not norm or norm.op.name not in _NORMS or not always_equal(norm.result.shape, node.result.shape):
         return None
     is_plain = all(norm.arguments.get(name) is None for name in absent)
-    return norm if is_plain and rewriter.are_private([norm], node) else None
+    return norm if is_plain and rewriter.have_no_other_readers([norm], node) else None
 
 
 def _between_casts(rewriter: Rewriter, node: Node) -> Any:
-    """Our norms work in f32 whatever they read."""
+    """Drops the casts from and back to 16 bits around a norm, since the kernels compute in f32 anyway."""
     norm = _plain_norm(rewriter, node.reads[0], node, "weight", "bias")
-    widening = norm and rewriter.maker_of_whole(norm.reads[0])
+    widening = norm and rewriter.producer_of_whole(norm.reads[0])
     if not norm or not widening or widening.op.name != "cast" or not is_like(x := widening.reads[0], node.result):
         return None
     if not is_float(x.dtype) or not x.itemsize == 2 < norm.result.itemsize:
         return None
-    return rewriter.stands_for([norm], rewriter.repeat(norm, x=x))
+    return rewriter.mark_fused([norm], rewriter.repeat(norm, x=x))
 
 
 def _with_vector(rewriter: Rewriter, node: Node) -> Any:
+    """Folds a `mul` or an `add` by a vector into the norm before it, as that norm's weight or bias."""
     name, absent = ("weight", ("weight", "bias")) if node.op.name == "mul" else ("bias", ("bias",))
     for x, vector in (node.reads, node.reads[::-1]) if len(node.reads) == 2 else ():
         norm = _plain_norm(rewriter, x, node, *absent)
         if norm and name in norm.arguments and is_like(vector, node.result, 1):
             weight = norm.arguments["weight"]
             if weight is None or weight.dtype == vector.dtype:
-                return rewriter.stands_for([norm, node], rewriter.repeat(norm, **{name: vector}))
+                return rewriter.mark_fused([norm, node], rewriter.repeat(norm, **{name: vector}))
     return None
 
 

@@ -1,13 +1,15 @@
-"""Packs constant weights, and decides which of them a precision may narrow. Each layer is judged before any are merged.
+"""Packs constant weights, and decides which of them the `precision` option may quantise.
 
-- A layer's weight comes from a parameter. A constant that is made of buffers alone, such as a table of frequencies or
+Each layer is judged before any are merged, by these rules:
+
+- Only a weight that comes from a learned parameter is quantised. Any other constant, such as a table of frequencies or
   a Fourier basis, stays exact.
 - A linear layer whose result becomes an angle stays exact, since a sine turns a relative error into an absolute one.
-- A layer whose result is ranked, as a router's is, decides a choice.
-- A deep model's first layer, and those whose results the caller gets, are outer.
+- A layer whose result is ranked, as a router's is, is marked `decides_choice` for `packing.formats_for`.
+- A deep model's first layer, and the layers whose results the caller gets, are marked `is_outer`.
 - A deep model's first convolution stays exact. A raw signal can have a large constant part, which its filters cancel.
 
-A result "becomes" or "is ranked" if it gets to such an op without passing through another product.
+A result "becomes an angle" or "is ranked" if it reaches such an op without passing through another product.
 """
 
 from collections.abc import Hashable
@@ -18,7 +20,7 @@ from fuelcpu._compiler import packing, weights
 from fuelcpu._compiler.builder import Builder
 from fuelcpu._compiler.evaluation import evaluate, key_of
 from fuelcpu._compiler.ir import Buffer, External, Graph, Kind, Node, Value, Weight
-from fuelcpu._compiler.lower import COPY, changed
+from fuelcpu._compiler.lower import COPY, with_arguments
 from fuelcpu._compiler.passes.cleanup import drop_dead
 from fuelcpu._compiler.passes.products import CONV, LINEAR
 from fuelcpu._core.conv_geometry import parse_layout
@@ -27,6 +29,7 @@ from fuelcpu._core.sizes import Symbols
 from fuelcpu.ops._tracing import tracing
 
 DEEP = 8
+"""The number of layers from which a model counts as deep."""
 # Our ops, and those that a front end may run as external steps with names such as "aten.polar".
 _PERIODIC = {"sin", "cos", "rem", "tan", "polar", "remainder", "fmod"}
 _RANKING = {"top_k", "route", "argmax", "argmin", "topk", "sort", "argsort", "kthvalue"}
@@ -43,13 +46,15 @@ _PRODUCTS = (*_USES, "matmul", "attention", "conv_transpose2d")
 
 
 class Choice(NamedTuple):
+    """How a weight is used, and the formats in which it may be packed."""
+
     use: packing.Use
     formats: tuple[str, ...]
-    """Narrowest first. With none, the weight's values stay exact."""
+    """Narrowest first. If there are none, the weight's values stay exact."""
 
 
 Formats = dict[Buffer, Choice]
-"""For each product whose weight is to be packed, by the buffer of its result."""
+"""The choice for each product whose weight is to be packed, by the buffer of the product's result."""
 
 
 def _weight_name(node: Node) -> str:
@@ -57,7 +62,7 @@ def _weight_name(node: Node) -> str:
 
 
 def _use_of_weight(graph: Graph, node: Node) -> packing.Use | None:
-    """None unless the node has a constant weight that is yet to be packed."""
+    """How the node uses its weight, or None unless that weight is a constant that is yet to be packed."""
     name = node.op.name
     if name not in (*_USES, "index_select") or node.result.buffer in graph.recipes:
         return None
@@ -72,19 +77,19 @@ def _use_of_weight(graph: Graph, node: Node) -> packing.Use | None:
     return "pointwise" if name == "linear" and node.fused[:1] in (("conv2d",), ("conv_transpose2d",)) else _USES[name]
 
 
-def _place(x: Value) -> Hashable:
-    """External steps know their operands by slot."""
+def _flow_key(x: Value) -> Hashable:
+    """Identifies a value in the data flow: by its slot if it has one, as external steps do, and else by its buffer."""
     return x.buffer if x.buffer.slot is None else x.buffer.slot
 
 
 def _inputs_and_outputs(node: Node) -> tuple[list[Hashable], list[Hashable]]:
     if type(node.call) is External:
         return [*node.call.step.slots], [node.call.step.result]
-    return [*map(_place, node.reads)], [*map(_place, [node.written] if node.written else node.results)]
+    return [*map(_flow_key, node.reads)], [*map(_flow_key, [node.written] if node.written else node.results)]
 
 
-def _feeding(graph: Graph, ends: set[str]) -> set[Hashable]:
-    """What gets to one of those ops without passing through a product."""
+def _values_reaching(graph: Graph, ends: set[str]) -> set[Hashable]:
+    """The values that reach one of the ops named in `ends` without passing through a product."""
     found: set[Hashable] = set()
     for node in reversed(graph.nodes):
         inputs, outputs = _inputs_and_outputs(node)
@@ -96,6 +101,7 @@ def _feeding(graph: Graph, ends: set[str]) -> set[Hashable]:
 
 
 def _learned(graph: Graph) -> set[Buffer]:
+    """The buffers that are learned parameters, or that are computed from one."""
     found = graph.parameters.copy()
     for node in graph.nodes:
         if any(x.buffer in found for x in node.reads):
@@ -104,7 +110,10 @@ def _learned(graph: Graph) -> set[Buffer]:
 
 
 def _outer_layers(graph: Graph) -> set[Buffer]:
-    """Every other layer takes in the first one's errors, and nothing averages out the last one's."""
+    """The results of a deep model's first and last layers. Empty for a shallow model.
+
+    Every other layer takes in the first one's errors, and nothing averages out the last one's.
+    """
     depths: dict[Hashable, int] = {}
     for node in graph.nodes:
         inputs, outputs = _inputs_and_outputs(node)
@@ -117,7 +126,7 @@ def _outer_layers(graph: Graph) -> set[Buffer]:
 
 
 def _stems(graph: Graph) -> set[Buffer]:
-    """The convolutions of a deep model that no product comes before."""
+    """The results of a deep model's first convolutions, which are those that no product comes before."""
     mixed, stems, products = set[Hashable](), set[Buffer](), 0
     for node in graph.nodes:
         inputs, outputs = _inputs_and_outputs(node)
@@ -129,11 +138,12 @@ def _stems(graph: Graph) -> set[Buffer]:
 
 
 def choose_formats(graph: Graph, precision: str | None) -> Formats:
+    """Applies this module's rules to each product that has a constant weight."""
     uses = {node: use for node in graph.nodes if (use := _use_of_weight(graph, node))}
     if precision is None:
         return {node.result.buffer: Choice(use, ()) for node, use in uses.items()}
     learned, outer, stems = _learned(graph), _outer_layers(graph), _stems(graph)
-    angles, ranked = _feeding(graph, _PERIODIC), _feeding(graph, _RANKING)
+    angles, ranked = _values_reaching(graph, _PERIODIC), _values_reaching(graph, _RANKING)
 
     def formats(node: Node, use: packing.Use) -> tuple[str, ...]:
         weight, result = node.arguments[_weight_name(node)], node.result.buffer
@@ -159,7 +169,7 @@ def _packed(graph: Graph, weight: Any, choice: Choice) -> PackedWeight:
 
 
 def packed_constant(array: Array, choice: Choice) -> packing.Held:
-    """For a weight outside any graph. Graphs that pack the same values in the same way share it."""
+    """Packs a weight outside any graph. Graphs that pack the same values in the same way share the result."""
     if choice.use == "table":
         return packing.as_table(array, choice.formats)
     return _packed(Graph("", Symbols(()), 0), Value.holding(array), choice)
@@ -170,11 +180,14 @@ def pack_weights(graph: Graph, formats: Formats) -> None:
     for at, node in enumerate(graph.nodes):
         if node.results and (choice := formats.get(node.result.buffer)):
             name = _weight_name(node)
-            graph.nodes[at] = changed(node, **{name: builder.weight(_packed(graph, node.arguments[name], choice))})
+            graph.nodes[at] = with_arguments(
+                node, **{name: builder.weight(_packed(graph, node.arguments[name], choice))}
+            )
     drop_dead(graph)
 
 
 def narrow_attention(graph: Graph, precision: str | None) -> None:
+    """Lets attention compute in 16 bits, if a precision is set."""
     for at, node in enumerate(graph.nodes if precision else ()):
         if node.op.name == "attention":
-            graph.nodes[at] = changed(node, precision="int16" if precision == "int16" else "bf16")
+            graph.nodes[at] = with_arguments(node, precision="int16" if precision == "int16" else "bf16")

@@ -1,9 +1,9 @@
-"""Leaves four kinds of product, each of which takes a bias and an activation: linear, matmul, and two convolutions."""
+"""Canonicalises products to four ops that take a bias and an activation: linear, matmul, conv2d and its transpose."""
 
 from typing import Any
 
 from fuelcpu._compiler.ir import Graph, Node, Value, Weight
-from fuelcpu._compiler.lower import changed
+from fuelcpu._compiler.lower import with_arguments
 from fuelcpu._core.conv_geometry import window
 from fuelcpu._core.dtypes import FLOATS, short_name
 from fuelcpu._core.sizes import always_equal, sample_of
@@ -14,6 +14,7 @@ _WIDEST_VECTOR = 16
 
 
 def _as_transposed(grad: Value, weight: Any, input_shape: Any, **options: Any) -> dict[str, Any]:
+    """Converts the arguments of `conv2d_backward_input` to those of `conv_transpose2d`."""
     kernel = (weight.coding if type(weight) is Weight else weight).shape[2:]
     slide = window(options["stride"], options["padding"], options["dilation"])
     axes = zip(input_shape[2:], grad.shape[2:], slide.stride, slide.extents(kernel), strict=True)
@@ -22,7 +23,7 @@ def _as_transposed(grad: Value, weight: Any, input_shape: Any, **options: Any) -
 
 
 def _as_layer(graph: Graph, node: Node, reorders: bool) -> Node:
-    """A product by one matrix is a linear layer, if that matrix is a constant or the left operand has dense rows."""
+    """Turns a matmul by one matrix into `linear`, if that matrix is a constant or the left operand has dense rows."""
     a, b, bias, activation = node.arguments.values()
     if (
         not 2 <= b.ndim <= max(a.ndim, 2)
@@ -38,14 +39,14 @@ def _as_layer(graph: Graph, node: Node, reorders: bool) -> Node:
         is_layer = reorders and (a.form.is_dense or (a.ndim == 2 and always_equal(a.strides[-1], a.itemsize)))
     if not is_layer:
         return node
-    layer = changed(node, LINEAR, x=a, w=weight, bias=bias, activation=activation)
+    layer = with_arguments(node, LINEAR, x=a, w=weight, bias=bias, activation=activation)
     layer.name = "linear" if weight.form.is_dense else node.name
     return layer
 
 
 def generalise_products(graph: Graph, reorders: bool) -> None:
-    """Unless it `reorders`, each product keeps its order of summation."""
+    """Rewrites each product in its canonical form. Unless `reorders` is true, each keeps its order of summation."""
     for at, node in enumerate(graph.nodes):
         if node.op is OPS["conv2d_backward_input"]:
-            node = changed(node, TRANSPOSED, **_as_transposed(**node.arguments))
+            node = with_arguments(node, TRANSPOSED, **_as_transposed(**node.arguments))
         graph.nodes[at] = _as_layer(graph, node, reorders) if node.op is PRODUCT else node

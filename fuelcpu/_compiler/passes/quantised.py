@@ -1,6 +1,6 @@
-"""Finds integer products among spelled-out quantisation, and moves the steps around them into the product.
+"""Finds integer products among explicit quantise and dequantise ops, and fuses those ops into the products.
 
-Codes are `cast(clamp(round(x / scale) + zero))`, and their values `(cast(codes) - zero) * scale`.
+Quantising gives the codes `cast(clamp(round(x / scale) + zero))`. Dequantising gives `(cast(codes) - zero) * scale`.
 """
 
 from typing import Any, NamedTuple
@@ -20,8 +20,8 @@ from fuelcpu._core.views import relocated
 
 
 def _operands(rewriter: Rewriter, x: Any, op: str) -> list[Any] | None:
-    """The arguments of the elementwise op that made x, each viewed as x views the result."""
-    node = rewriter.maker(x)
+    """The arguments of the elementwise op that produced x, if it is `op`. Each is viewed as x views the result."""
+    node = rewriter.producer(x)
     if not node or node.op.name != op or x.dtype != node.result.dtype or not x.size:
         return None
     found = []
@@ -40,42 +40,48 @@ def _varies_only_along(x: Any, axis: int | None) -> bool:
     return type(x) is Value and all(size == 1 for at, size in enumerate(compact(x).shape) if at != axis)
 
 
-def _is_whole(rewriter: Rewriter, x: Any) -> bool:
+def _is_integral(rewriter: Rewriter, x: Any) -> bool:
+    """Whether x is known to hold only whole numbers."""
     if (number := rewriter.number(x)) is not None:
         return float(number).is_integer()
-    if not (node := rewriter.maker(x)):
+    if not (node := rewriter.producer(x)):
         return False
     if node.op.name in ("add", "clamp"):
-        return all(_is_whole(rewriter, argument) for argument in node.arguments.values())
+        return all(_is_integral(rewriter, argument) for argument in node.arguments.values())
     return node.op.name == "round" or (node.op.name == "cast" and node.reads[0].dtype in (U8, I8))
 
 
-class _Coded(NamedTuple):
+class _Quantised(NamedTuple):
     codes: X
     scale: X
     zero: X
 
 
-def _coded(rewriter: Rewriter, x: Any, axis: int | None) -> _Coded | None:
-    """What x is the values of, if its scales and zero points vary only along that axis."""
+def _quantised_source(rewriter: Rewriter, x: Any, axis: int | None) -> _Quantised | None:
+    """The codes, scale and zero point that x is dequantised from, if the last two vary only along `axis`."""
     if type(x) is not Value or x.dtype != F32 or not (scaling := _operands(rewriter, x, "mul")):
         return None
     floats, zero = _operands(rewriter, scaling[0], "sub") or (scaling[0], None)
-    cast, whole_zero = _operands(rewriter, floats, "cast"), zero is None or _is_whole(rewriter, zero)
+    cast, whole_zero = _operands(rewriter, floats, "cast"), zero is None or _is_integral(rewriter, zero)
     if not cast or cast[0].dtype not in (U8, I8) or not whole_zero:
         return None
     fits = all(_varies_only_along(y, axis) for y in (scaling[1], zero) if y is not None)
-    return _Coded(cast[0], compact(scaling[1]), zero and compact(zero)) if fits else None
+    return _Quantised(cast[0], compact(scaling[1]), zero and compact(zero)) if fits else None
 
 
 def _as_integer_product(rewriter: Rewriter, node: Node) -> Any:
+    """Replaces a matmul or a convolution of dequantised operands with an integer product."""
     name = node.op.name
     given = node.arguments if name in ("matmul", "conv2d") else {}
     if not given or given["activation"] or given.get("layout") or given.get("groups", 1) != 1:
         return None
     weight: X = given["weight"] if name == "conv2d" else given["b"].mT if given["b"].ndim == 2 else None
-    w = _coded(rewriter, weight, 0) if weight and rewriter.graph.is_constant(weight) else None
-    if not w or not (x := _coded(rewriter, node.reads[0], None)) or not integer_products.takes(x.codes, w.codes):
+    w = _quantised_source(rewriter, weight, 0) if weight and rewriter.graph.is_constant(weight) else None
+    if (
+        not w
+        or not (x := _quantised_source(rewriter, node.reads[0], None))
+        or not integer_products.takes(x.codes, w.codes)
+    ):
         return None
     finishing = {"scales": by_column(ops.mul(w.scale, x.scale.reshape(())), weight.shape[0]), "bias": given["bias"]}
     if name == "matmul":
@@ -88,7 +94,7 @@ def _as_integer_product(rewriter: Rewriter, node: Node) -> Any:
 
 
 def _scaled_in_product(rewriter: Rewriter, node: Node) -> Any:
-    """`cast(sums + offsets) * scales`, where the last two have a value for each column."""
+    """Fuses `cast(sums + offsets) * scales` into an integer product, if offsets and scales vary only by column."""
     if node.op.name != "mul" or node.result.dtype != F32 or len(node.reads) != 2 or not node.result.size:
         return None
     for floats, scales in (node.reads, node.reads[::-1]):
@@ -96,7 +102,7 @@ def _scaled_in_product(rewriter: Rewriter, node: Node) -> Any:
         if not cast or cast[0].dtype != I32:
             continue
         sums, offsets = _operands(rewriter, cast[0], "add") or (cast[0], None)
-        product = rewriter.maker(sums)
+        product = rewriter.producer(sums)
         if not product or product.op is not INTEGER_LINEAR or rewriter.uses[sums.buffer] > 1 or not sums.fills_buffer:
             continue
         count, scales = product.result.shape[-1], expanded(scales, sums.shape)
@@ -110,25 +116,27 @@ def _scaled_in_product(rewriter: Rewriter, node: Node) -> Any:
     return None
 
 
-def _unnarrowed(rewriter: Rewriter, codes: Any) -> list[Any] | None:
-    """The arguments of the clamp that made the codes, if casting its result to them lost nothing."""
+def _floats_behind_codes(rewriter: Rewriter, codes: Any) -> list[Any] | None:
+    """If the codes are a lossless cast of an f32 clamp, returns the result and the input of that clamp."""
     cast = _operands(rewriter, codes, "cast") if codes.dtype in (U8, I8) else None
     if not cast or cast[0].dtype != F32 or not (clamp := _operands(rewriter, cast[0], "clamp")):
         return None
-    fits = clamp[1:] == [np.iinfo(codes.dtype).min, np.iinfo(codes.dtype).max] and _is_whole(rewriter, cast[0])
+    fits = clamp[1:] == [np.iinfo(codes.dtype).min, np.iinfo(codes.dtype).max] and _is_integral(rewriter, cast[0])
     return [cast[0], clamp[0]] if fits else None
 
 
 def _without_round_trip(rewriter: Rewriter, node: Node) -> Any:
+    """Drops a cast to f32 of what is f32 already, or of codes that were losslessly cast from f32."""
     if node.op.name != "cast" or node.result.dtype != F32:
         return None
     if node.reads[0].dtype == F32:
         return node.reads[0]
-    return floats[0] if (floats := _unnarrowed(rewriter, node.reads[0])) else None
+    return floats[0] if (floats := _floats_behind_codes(rewriter, node.reads[0])) else None
 
 
 def _quantised_in_product(rewriter: Rewriter, node: Node) -> Any:
-    if node.op is not INTEGER_LINEAR or not (floats := _unnarrowed(rewriter, node.reads[0])):
+    """Fuses the quantisation of an integer product's input into the product."""
+    if node.op is not INTEGER_LINEAR or not (floats := _floats_behind_codes(rewriter, node.reads[0])):
         return None
     steps, zero = _operands(rewriter, floats[1], "add") or (None, None)
     rounded = _operands(rewriter, steps, "round")

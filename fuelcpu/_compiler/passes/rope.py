@@ -1,4 +1,4 @@
-"""Recognises rotary position embeddings: x * cos + rotated(x) * sin, by halves or by neighbours."""
+"""Recognises rotary position embeddings: x * cos + rotated(x) * sin, which pairs either halves or neighbours."""
 
 from typing import Any
 
@@ -14,11 +14,14 @@ _SUM = [add(mul("x", "cos"), mul("rotated", "sin"))]
 
 
 def _rotation(rewriter: Rewriter, x: Value, rotated: Any) -> tuple[bool, list[Node]] | None:
-    """Whether the pairs are interleaved, and the steps, if `rotated` joins minus one part of x with the other."""
-    join, width = rewriter.maker(rotated), x.shape[-1]
+    """Matches `rotated` as the concatenation of one part of x, negated, with the other part.
+
+    Returns whether the pairs are interleaved, and the matched nodes.
+    """
+    join, width = rewriter.producer(rotated), x.shape[-1]
     if not join or join.op.name != "concat" or len(join.reads) != 2 or not (rotated.is_whole and is_like(rotated, x)):
         return None
-    negation = rewriter.maker(join.reads[0])
+    negation = rewriter.producer(join.reads[0])
     if not negation or negation.op.name != "neg" or not join.reads[0].is_whole or type(width) is not int or width % 2:
         return None
     if is_last_axis(join.arguments["axis"], join.result):
@@ -44,8 +47,8 @@ def _as_rope(rewriter: Rewriter, node: Node) -> Any:
         x, cos, sin = found["x"], found["cos"], found["sin"]
         if all(type(table) is Value and table.dtype == x.dtype for table in (cos, sin)):
             rotation = _rotation(rewriter, x, found["rotated"])
-            if rotation and x.size and rewriter.are_private(steps := [*found.steps, *rotation[1]], node):
-                return rewriter.stands_for(steps, _rope(x, cos, sin, rotation[0]))
+            if rotation and x.size and rewriter.have_no_other_readers(steps := [*found.steps, *rotation[1]], node):
+                return rewriter.mark_fused(steps, _rope(x, cos, sin, rotation[0]))
     return None
 
 

@@ -1,4 +1,4 @@
-"""Recognises softmax and its logarithm that are spelled out."""
+"""Recognises softmax and log-softmax that are written as elementary ops, and replaces each with one op."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ def _as_softmax(rewriter: Rewriter, node: Node) -> Any:
         for found in matches(rewriter, [pattern], node):
             axis, *others = found["axis"] if type(found["axis"]) is tuple and found["axis"] else [found["axis"]]
             if found["keepdims"] and type(axis) is int and not others:
-                return rewriter.stands_for(found.steps, getattr(ops, name)(found["x"], axis))
+                return rewriter.mark_fused(found.steps, getattr(ops, name)(found["x"], axis))
     return None
 
 

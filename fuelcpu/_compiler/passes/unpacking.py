@@ -1,6 +1,7 @@
-"""Lets a front end treat a weight that is packed already as a plain constant.
+"""Lets a front end treat a weight that is already packed as a plain constant.
 
-Products and lookups that read all of it get the packed weight back. For any other reader it is unpacked, once.
+The front end records an `unpack` node. Products and lookups that read the whole result are given the packed weight
+instead. For any other reader, constant folding unpacks the weight once.
 """
 
 from typing import Any
@@ -25,7 +26,7 @@ _READERS = {"linear": "w", "grouped_linear": "w", "index_select": "x", "embeddin
 
 def _unpack(w: _packed.Weight, dtype: str) -> Array:
     weight: Any = w
-    if type(weight._parts[0]) is Value:  # It is being lowered, and will be folded before it could run.
+    if type(weight._parts[0]) is Value:  # Lowering needs only the form, since the node is folded before it could run.
         return Value.new(form_of(weight.shape, as_dtype(dtype)))  # type: ignore[return-value]
     return packing.values_of(weight, dtype)
 
@@ -34,6 +35,7 @@ UNPACK = OpDef(_unpack, "movement", name="unpack")
 
 
 def as_constant(builder: Builder, weight: packing.Held, dtype: Dtype) -> X:
+    """Adds a weight to the graph, and returns a value for its unpacked elements."""
     if isinstance(weight, np.ndarray):
         builder.graph.parameters.add((value := Value.holding(weight)).buffer)
         return value
@@ -46,7 +48,7 @@ def as_constant(builder: Builder, weight: packing.Held, dtype: Dtype) -> X:
 
 def _on_packed_weight(rewriter: Rewriter, node: Node) -> Any:
     name = _READERS.get(node.op.name)
-    source = name and rewriter.maker(values := node.arguments[name])
+    source = name and rewriter.producer(values := node.arguments[name])
     if not name or not source or source.op is not UNPACK or not values.is_whole:
         return None
     weight = source.arguments["w"]
@@ -58,7 +60,7 @@ def _on_packed_weight(rewriter: Rewriter, node: Node) -> Any:
         return None
     made = rewriter.repeat(node, **{name: weight})
     if name != "w":  # The table stays as it is held.
-        rewriter.stands_for([source], made)
+        rewriter.mark_fused([source], made)
     return made if made.dtype == node.result.dtype else cast(made, node.result.dtype)
 
 

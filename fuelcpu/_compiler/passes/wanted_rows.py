@@ -1,4 +1,7 @@
-"""A classifier reads one token, and so does a prompt's last layer. This spares the others the steps before that."""
+"""Moves a selection of rows ahead of the row-wise ops that compute them, so that the other rows are never computed.
+
+A classifier reads only one token's row, for example, and so does a language model's last layer on a prompt.
+"""
 
 import math
 from collections import defaultdict
@@ -16,7 +19,7 @@ _BY_ROWS = ("linear", "rms_norm", "layer_norm")
 
 
 def _in_rows(view: Value, width: int) -> Value:
-    """With its last axes joined, if they are a row that has been split, as into heads."""
+    """The view with its last axes joined, if they are a row of `width` elements that has been split, as into heads."""
     for axis in range(view.ndim - 1):
         tail = view.viewed(view.shape[axis:], view.strides[axis:])
         if tail.form.is_dense and always_equal(tail.size, width) and not always_equal(view.shape[-1], width):
@@ -25,7 +28,10 @@ def _in_rows(view: Value, width: int) -> Value:
 
 
 def _rows_of(view: Value, whole: Value) -> View | None:
-    """Which of a dense value's rows a view takes, counted in rows, if it takes them whole and leaves half or more."""
+    """The rows of the dense `whole` that `view` selects, as a `View` whose strides and offset count rows.
+
+    Returns None unless the view takes complete rows, and at most half of them.
+    """
     if not view.shape or view.dtype != whole.dtype or not always_equal(view.shape[-1], whole.shape[-1]):
         return None
     if not view.size or 2 * sample_of(view.size) > sample_of(whole.size):
@@ -38,6 +44,7 @@ def _rows_of(view: Value, whole: Value) -> View | None:
 
 
 def _narrowed_operand(x: Value, rows: View, leading: tuple[int, ...]) -> Value | None:
+    """A view of just the selected rows of an operand, or None if its strides allow no such view."""
     if math.prod(x.shape[:-1]) == 1:
         return x.transpose([-1]) if x.shape else x
     full = expanded(x, (*leading, x.shape[-1]))
@@ -46,7 +53,7 @@ def _narrowed_operand(x: Value, rows: View, leading: tuple[int, ...]) -> Value |
 
 
 def _narrowed(node: Node, view: Value) -> Node | None:
-    """A node that makes just the rows which the view takes of this one's result."""
+    """A node that computes only the rows that `view` takes from the result of `node`, or None."""
     if not (rows := _rows_of(view, node.result)):
         return None
     count = 1 if node.op.name in _BY_ROWS else len(node.reads)
@@ -60,7 +67,7 @@ def _narrowed(node: Node, view: Value) -> Node | None:
 
 
 def keep_wanted_rows(graph: Graph) -> None:
-    """From the last node back, since a narrowed node reads only some rows in its turn."""
+    """Narrows nodes from the last to the first, since a narrowed node in turn reads only some rows of its operands."""
     readers, nodes = defaultdict[Buffer, list[int]](list), graph.nodes
     for at in reversed(range(len(nodes))):
         node = nodes[at]
