@@ -18,7 +18,10 @@ class Job(NamedTuple):
         return [array for operand in self.operands for array in (operand if isinstance(operand, list) else [operand])]
 
     def moved_bytes(self, result: Any) -> int:
-        """What a call must read and write. One that writes into its first operand touches only a part of that."""
+        """Returns the bytes that a call must read and write.
+
+        An op that writes into its first operand touches only as much of it as its second operand holds.
+        """
         arrays, results = self.arrays, result if isinstance(result, tuple) else [result]
         return int(
             2 * arrays[1].nbytes
@@ -28,19 +31,21 @@ class Job(NamedTuple):
 
 
 class Case(NamedTuple):
+    """One row of the benchmark: an op, and one of its samples, which makes the arguments at any sizes."""
+
     op: str
     family: str
     sample: Sample
     variant: str
     kernels: str
-    """The dispatch ops whose code it runs."""
+    """The names of the dispatch ops whose code the case runs, with spaces between them."""
     dtypes: Sequence[str]
     lossy: float = 0
-    """The error that quantising may add."""
+    """The relative error that quantisation may add."""
     in_place: bool = False
     function: Callable[..., Any] | None = None
     reference: Callable[..., Any] | None = None
-    """These two are for what is not in `fuelcpu.ops`."""
+    """`function` and `reference` are the call to time and its float64 value, for a case not in `fuelcpu.ops`."""
 
     @property
     def sizes(self) -> Mapping[str, int]:
@@ -58,6 +63,7 @@ class Case(NamedTuple):
         return f"{self.op} {self.variant}".strip()
 
     def arithmetic_in(self, dtype: str) -> str:
+        """Returns the key in `Limits.arithmetic` of the peak rate that limits this case on data of `dtype`."""
         return self.arithmetic or working_type(dtype)
 
     @property

@@ -1,4 +1,4 @@
-"""A case for each sample of each op, and those of the pbp kernels and the Pool engine."""
+"""All benchmark cases: one for each sample of each op, and those of the pbp kernels and the Pool engine."""
 
 from collections.abc import Iterator
 from functools import partial

@@ -43,6 +43,7 @@ def _selected(patterns: Sequence[str]) -> list[Case]:
 
 
 def _sized(cases: Sequence[Case], shape: str | None) -> list[tuple[Case, list[int]]]:
+    """Pairs each case with its sizes. With --shape, only the cases that take as many sizes are kept."""
     if shape is None:
         return [(case, [*case.sizes.values()]) for case in cases]
     if not re.fullmatch(r"[1-9]\d{0,9}([x,][1-9]\d{0,9})*", shape):
@@ -136,7 +137,7 @@ def _run(known_peers: Mapping[str, str], args: argparse.Namespace) -> int:
 
 
 def run_with(known_peers: Mapping[str, str], argv: Sequence[str] | None) -> int:
-    """`known_peers` has the module of each `Peer`."""
+    """Runs the command. `known_peers` maps each name that --against takes to a module that implements `Peer`."""
     parser, isa = Parser("fuelcpu-bench", __doc__), fuelcpu.isa()
     add = parser.add_argument
     add("ops", nargs="*", metavar="OP", help="ops, cases or dispatch ops, with * as a wildcard; all by default")
@@ -157,7 +158,7 @@ def run_with(known_peers: Mapping[str, str], argv: Sequence[str] | None) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs the command, and returns its exit status."""
+    """Runs the `fuelcpu-bench` command, and returns its exit status."""
     arguments = sys.argv[1:] if argv is None else argv
     if any(word.lower().endswith(".onnx") for word in arguments):
         return importlib.import_module("fuelcpu.bench._onnx_file").main(arguments)  # type: ignore[no-any-return]

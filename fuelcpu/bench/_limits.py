@@ -15,13 +15,15 @@ _WORKING_SETS = [1 << power for power in range(16, 29, 2)]
 
 
 class Limits(NamedTuple):
+    """This machine's measured peaks: the two roofs of the roofline model."""
+
     arithmetic: dict[str, float]
     """Billions of operations a second, in "f32", "f64" and "int8"."""
     bandwidth: list[tuple[int, float]]
-    """Working sets in bytes, from the first cache to memory, each with the GB/s at which it is read."""
+    """Pairs of a working set's size in bytes and the GB/s at which it is read, from the first cache to memory."""
 
     def least_seconds(self, flops: float, arithmetic: str, moved: int) -> tuple[float, str]:
-        """The time that the tighter limit allows, and that limit's name."""
+        """Returns the least time that a call can take under the tighter limit, and that limit's name."""
         sizes, rates = np.transpose(self.bandwidth)
         rate = float(np.interp(np.log(max(moved, 1)), np.log(sizes), rates))
         reading = moved / rate / 1e9, "cache" if rate > 1.25 * rates[-1] else "memory"
@@ -29,7 +31,10 @@ class Limits(NamedTuple):
 
 
 def probe(dtype: str, data: bytes | memoryview, parts: int, rounds: int) -> np.ndarray:
-    """For each part, the work done and the loop's result. It reads the data if there is any, and else multiplies."""
+    """Runs the C probe loop in `parts` parallel parts. It reads `data`, or only multiplies if `data` is empty.
+
+    Returns a row for each part, with the work that was done and the loop's result.
+    """
     out = np.empty((parts, 2))
     storages = {"data": CpuStorageBytes.borrow(data), "out": CpuStorageBytes.borrow(out)}
     sizes = {"parts": parts, "part_bytes": len(data) // parts, "rounds": rounds}
@@ -48,6 +53,7 @@ def _best_rate(dtype: str, data: bytes | memoryview, rounds: int, duration: floa
 
 
 def measure_limits(duration: float) -> Limits:
+    """Measures each limit for about `duration` seconds."""
     threads, memory = fuelcpu.get_num_threads(), CpuStorageBytes.alloc(_WORKING_SETS[-1]).bytes_mut()
     np.asarray(memory).fill(1)  # Untouched pages would all be one page of zeros.
     kinds = {"f32": "f32", "f64": "f64", "int8": "i8"}

@@ -20,14 +20,18 @@ _LARGEST_ERROR = {"f64": 1e-12, "f32": 1e-5, "f16": 2**-10, "bf16": 2**-7, "f8e4
 
 
 class Peer(Protocol):
+    """Another library to time beside ours, such as NumPy. A module with these two functions is one."""
+
     def start(self, threads: int) -> str:
-        """Returns its version."""
+        """Sets the library's number of threads, and returns its version."""
 
     def prepare(self, case: Case, job: Job, dtype: str) -> Callable[[], Any] | None:
-        """None if it has no such op."""
+        """Returns a call that computes the case with this library, or None if the library cannot."""
 
 
 class Measurement(NamedTuple):
+    """The results of one case. `--json` prints these fields."""
+
     op: str
     variant: str
     dtype: str
@@ -35,7 +39,7 @@ class Measurement(NamedTuple):
     shapes: list[list[int]]
     seconds: float
     spread: float
-    """The range of the rounds' medians, over `seconds`."""
+    """The range of the timing rounds' medians, as a fraction of `seconds`, which is the least of them."""
     flops: float
     bytes: int
     rate: float
@@ -45,12 +49,12 @@ class Measurement(NamedTuple):
     error: float
     correct: bool
     peers: dict[str, dict[str, float]]
-    """Each one's `seconds` and `error`."""
+    """Each peer's `seconds` and `error`, by its name."""
     numpy_seconds: float | None
 
 
 def _wait_for_idle_threads() -> None:
-    """Each library's threads spin for a while after its turn, and would slow the next one's."""
+    """Waits for the process to go idle. A library's threads spin after its turn, and would slow the next library."""
     for _ in range(50):
         used = time.process_time()
         time.sleep(0.01)
@@ -78,7 +82,7 @@ def _values(result: Any) -> Any:
 
 
 def relative_error(result: Any, expected: Any) -> float:
-    """The largest difference, over the largest expected magnitude."""
+    """Returns the largest absolute difference, divided by the largest expected magnitude."""
     got, expected = _values(result), _values(expected)
     if "float" in got.dtype.name and got.itemsize < 4:
         expected = reference.cast(expected, got.dtype)
@@ -90,7 +94,7 @@ def relative_error(result: Any, expected: Any) -> float:
 
 
 def our_call(case: Case, job: Job) -> tuple[Callable[[], Any], Callable[[], object]]:
-    """The call to time, and what must come before each one."""
+    """Returns the call to time, and a function to run before each call, which restores an in-place case's input."""
     function, operands = case.function or getattr(ops, case.op), list(job.operands)
     if (at := case.sample.packed_operand) is not None:
         operands[at] = ops.pack(operands[at])

@@ -1,4 +1,4 @@
-"""What a NumPy user would write for each op. A function takes the op's own arguments."""
+"""The NumPy `Peer`: what a NumPy user would write for each op. Each function takes the op's own arguments."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -123,7 +123,7 @@ def start(threads: int) -> str:
 
 
 def prepare(case: Case, job: Job, dtype: str) -> Callable[[], Any] | None:
-    # NumPy has no fast arithmetic on the narrow types, so it would be no measure for them.
+    # NumPy has no fast arithmetic on the narrow types, so it would be no fair comparison for them.
     if case.op not in _FUNCTIONS or dtype not in ("f32", "f64") or case.lossy or case.arithmetic:
         return None
     return partial(_FUNCTIONS[case.op], *job.operands, **job.options)

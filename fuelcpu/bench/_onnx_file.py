@@ -26,7 +26,7 @@ from fuelcpu.onnx import InferenceSession, NodeArg, SessionOptions
 from fuelcpu.onnx._types import dtype_named
 
 _FORMAT_VERSION = 1
-_USUAL_SIZE = 64
+_DEFAULT_AXIS_SIZE = 64
 
 
 def _given_sizes(texts: Sequence[str]) -> dict[str, list[int]]:
@@ -36,11 +36,11 @@ def _given_sizes(texts: Sequence[str]) -> dict[str, list[int]]:
     return {x[1]: [*map(int, x[2].split("x"))] for x in found if x}
 
 
-def _made_up(declared: NodeArg, sizes: dict[str, list[int]]) -> Array:
+def _synthetic_input(declared: NodeArg, sizes: dict[str, list[int]]) -> Array:
     if not declared.type.startswith("tensor"):
         raise FuelValueError(f"the input {declared.name!r} is a {declared.type}, expected a tensor")
     usual = [
-        size if type(size) is int else sizes.get(str(size), [_USUAL_SIZE if axis else 1])[0]
+        size if type(size) is int else sizes.get(str(size), [_DEFAULT_AXIS_SIZE if axis else 1])[0]
         for axis, size in enumerate(declared.shape)
     ]
     shape, dtype = sizes.get(declared.name, usual), dtype_named(declared.type)
@@ -55,11 +55,11 @@ def _feed(session: InferenceSession, args: argparse.Namespace) -> dict[str, Arra
     if args.inputs:
         with open_arrays(args.inputs) as file:
             real = {name: load() for name, load in file.arrays.items()}
-    return {x.name: _made_up(x, sizes) for x in inputs if x.name not in real} | real
+    return {x.name: _synthetic_input(x, sizes) for x in inputs if x.name not in real} | real
 
 
 def _timed(session: Any, feed: dict[str, Array], seconds: float) -> tuple[float, float, list[Array]]:
-    """The first call's time, the median of later ones, and the results."""
+    """Returns the first call's time, the median time of the later calls, and the results."""
     times, results = list[float](), []
     while len(times) < 4 or sum(times[1:]) < seconds:
         start = time.perf_counter()
@@ -69,6 +69,7 @@ def _timed(session: Any, feed: dict[str, Array], seconds: float) -> tuple[float,
 
 
 def _distance(ours: list[Array], theirs: list[Array]) -> float | None:
+    """Returns the largest relative L2 distance between two runtimes' outputs, or None if their shapes differ."""
     if [np.shape(x) for x in ours] != [np.shape(x) for x in theirs]:
         return None
     pairs = ((np.asarray(x, float), np.asarray(y, float)) for x, y in zip(ours, theirs, strict=True))

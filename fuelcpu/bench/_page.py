@@ -1,4 +1,4 @@
-"""A report as one page: a roofline, and bars against the peers."""
+"""Renders a report as one HTML page, with a roofline plot and bars that compare each case with the peers."""
 
 import math
 from collections.abc import Iterator
@@ -51,7 +51,7 @@ def _roofline(report: Report) -> Iterator[Markup]:
 
 
 def _bars(result: Result, peers: list[str]) -> Markup:
-    """Longer is faster."""
+    """Draws a bar for each library's speed on one case, relative to ours. Longer is faster."""
     speeds = {"fuelcpu": 1.0} | {name: 1 / ratio for name in peers if (ratio := speed_up(result, name))}
     rows = (
         tag(

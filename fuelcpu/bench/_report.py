@@ -1,4 +1,7 @@
-"""A run's results as rows of text, and beside an earlier run's. A report is the dict that `--json` prints."""
+"""Formats a run's results as text, and compares them with an earlier run's.
+
+A report is the dict that `--json` prints.
+"""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -76,7 +79,10 @@ def cells(result: Result) -> list[str]:
 
 
 def line(own: Sequence[str], others: Iterable[str]) -> str:
-    """The widths are fixed, so that each row can be printed as it is measured."""
+    """Lays out one row of the table.
+
+    The widths are fixed, so that each row can be printed as soon as it is measured.
+    """
     padded = (cell.ljust(-width) if width < 0 else cell.rjust(width) for cell, width in zip(own, _WIDTHS, strict=True))
     return "  ".join([*padded, *(cell.rjust(8) for cell in others)]).rstrip()
 
@@ -98,7 +104,10 @@ def load(path: Path) -> EarlierReport:
 
 
 def change(result: Result, old: EarlierReport, new: Report) -> dict[str, Any] | None:
-    """It is noise unless it exceeds the spread of both runs, and the drift of the machine's own peak between them."""
+    """Returns a result's speed-up since the `old` report and a verdict, or None if that report lacks the case.
+
+    A change is noise unless it exceeds the spread of both runs, and the drift of the machine's own peak between them.
+    """
     if not (before := next((x for x in old["results"] if _key(x) == _key(result)), None)):
         return None
     drift = 1.0

@@ -1,4 +1,4 @@
-"""What a PyTorch user would write for each op. A function takes the op's own arguments."""
+"""The PyTorch `Peer`: what a PyTorch user would write for each op. Each function takes the op's own arguments."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,11 @@
-"""Says whether a device's output is right, with an allowance derived for each element. See docs/checking.md."""
+"""Checks whether a device's result for an op, or for a fused kernel, is right. See docs/checking.md.
+
+There is no tolerance to choose. Each element gets an allowance: an error bound that is derived from the inputs, and
+from a `Profile` of the arithmetic that the device may use.
+
+`compare` checks one op, and `function` a fused kernel. `explore` searches for inputs on which a kernel fails, and
+`audit_torch` checks each op of a PyTorch program as it runs.
+"""
 
 from fuelcpu._core.pickled_names import publish as _publish
 from fuelcpu.check._audit import Audit, audit_torch

@@ -16,11 +16,11 @@ from fuelcpu.check._judge.findings import as_result
 from fuelcpu.check._report import Report
 from fuelcpu.check._rules.arithmetic import PROFILES, Profile, as_profile
 
-_MOST_KEPT = 512
+_MOST_CACHED_FUNCTIONS = 512
 
 
-def _judged(function: Function, gots: list[Any], profile: Profile) -> Report:
-    """A call that is one of our ops gets that op's own rule, which is sharper than a function's."""
+def _judge_call(function: Function, gots: list[Any], profile: Profile) -> Report:
+    """Judges one PyTorch call. If it amounts to one of our ops, that op's rule is used, which is tighter."""
     working = [at for at, node in enumerate(function.nodes) if not node.op.moves]
     if len(working) == len(gots) == 1 and working[0] == len(function.nodes) - 1:
         (result,), machine = function.results, Machine(function)
@@ -35,12 +35,16 @@ def _judged(function: Function, gots: list[Any], profile: Profile) -> Report:
 
 
 class Audit:
-    """What `audit_torch` found. `checked` and `unchecked` count calls by PyTorch's name for the op."""
+    """What `audit_torch` found.
+
+    `failures` and `inconclusive` list the reports of the calls with those verdicts, in the order of the calls.
+    `checked` and `unchecked` count the calls, by PyTorch's name for the op.
+    """
 
     def __init__(self, profile: Profile | None) -> None:
         self._profile = profile
         self._functions: dict[Any, Function | None] = {}
-        """What each kind of call comes to in our ops."""
+        """A cache of each kind of call, traced into our ops. None marks a kind that cannot be checked."""
         self.checked: Counter[str] = Counter()
         self.unchecked: Counter[str] = Counter()
         self.failures: list[Report] = []
@@ -59,8 +63,9 @@ class Audit:
         return "\n".join([counts, f"not checked: {skipped}", *map(str, self.failures[:1])])
 
     def _function_of(self, call: Any) -> Function | None:
+        """Returns the call as a function of our ops, bound to the call's operands, or None if it has no such form."""
         if call.kind not in self._functions:
-            if len(self._functions) >= _MOST_KEPT:
+            if len(self._functions) >= _MOST_CACHED_FUNCTIONS:
                 self._functions.clear()
             try:
                 function = read(call.on_host, call.tensors, is_torch=True)
@@ -87,7 +92,7 @@ class Audit:
             return
         try:
             profile = self._profile or self._default_profile(call, function)
-            report = _judged(function, arrays_in(call.judged(result)), profile)
+            report = _judge_call(function, arrays_in(call.judged(result)), profile)
         except FuelError:
             self.unchecked[name] += 1
             return
@@ -98,10 +103,12 @@ class Audit:
 
 @contextmanager
 def audit_torch(profile: str | Profile | None = None) -> Iterator[Audit]:
-    """Checks each PyTorch op that runs in the block, on any device, against that op's own inputs.
+    """Checks each PyTorch op that runs in the `with` block, on any device, and yields the `Audit` of them.
 
-    The default profile is that of the tensors' GPU. Elsewhere it is "tensor_core" for narrow floats, as PyTorch needs,
-    and otherwise "ieee".
+    Each op is checked against its own inputs, so errors do not pile up from one op to the next.
+
+    On a GPU, the default profile is that GPU's. Elsewhere it is "tensor_core" for floats of under 32 bits, which
+    PyTorch's kernels need, and otherwise "ieee".
     """
     from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -115,7 +122,7 @@ def audit_torch(profile: str | Profile | None = None) -> Iterator[Audit]:
             kwargs = kwargs or {}
             if not hasattr(op, "_schema") or only_views(op):
                 return op(*args, **kwargs)
-            with self:  # In inference mode, ops such as linear arrive whole.
+            with self:  # In inference mode, ops such as linear have not been decomposed yet.
                 if (result := in_pieces(op, args, kwargs)) is not NotImplemented:
                     return result
             with as_plain_program():

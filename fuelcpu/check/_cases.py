@@ -1,4 +1,4 @@
-"""The file that holds a case from `explore`."""
+"""Writes and reads the .npz file that holds a test case from `explore`."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ from fuelcpu.check._rules.arithmetic import Profile
 from fuelcpu.ops._quantized import matrix_shape
 
 _CASE_VERSION = 3
-_LATER_FIELDS = {"winograd": 2, "gpu": 3, "quantized_activations": 3}
+_VERSION_OF_PROFILE_FIELD = {"winograd": 2, "gpu": 3, "quantized_activations": 3}
 
 
 class _WeightCoding(TypedDict, total=False):
@@ -33,13 +33,13 @@ class _Case(TypedDict):
     op: str
     options: dict[str, Any]
     arrays: dict[str, tuple[str, list[int]]]
-    """The dtype and shape of each."""
+    """The dtype and shape of each array."""
     groups: NotRequired[dict[str, _WeightCoding]]
-    """The inputs that are made of several arrays. A plain list has an empty coding."""
+    """The inputs that are made of several arrays: a quantised weight, or a list, whose coding is empty."""
 
 
 def save_case(path: Path, op: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> None:
-    """The arrays go as bytes, and `case` is JSON that says what they are.
+    """Writes a case. Each array is stored as raw bytes, and the entry `case` is JSON that describes them.
 
     Version 2 adds `groups`, for an input that is a list or a quantised weight, and the profile's `winograd`. Version 3
     adds its `gpu` and `quantized_activations`. A case is written in the oldest version that holds it.
@@ -55,8 +55,10 @@ def save_case(path: Path, op: str, inputs: Sequence[Any], options: Mapping[str, 
             )
     arrays |= {name: x for name, x in options.items() if isinstance(x, np.ndarray)}
     plain, profile = {name: x for name, x in options.items() if name not in arrays}, asdict(options["profile"])
-    profile = {name: x for name, x in profile.items() if name not in _LATER_FIELDS or x != getattr(Profile(), name)}
-    version = max(1 + bool(groups), *(_LATER_FIELDS.get(name, 1) for name in profile))
+    profile = {
+        name: x for name, x in profile.items() if name not in _VERSION_OF_PROFILE_FIELD or x != getattr(Profile(), name)
+    }
+    version = max(1 + bool(groups), *(_VERSION_OF_PROFILE_FIELD.get(name, 1) for name in profile))
     head: dict[str, Any] = {"format_version": version} | ({"groups": groups} if version > 1 else {})
     kinds = {name: [short_name(x.dtype), x.shape] for name, x in arrays.items()}
     text = json.dumps(
@@ -75,6 +77,7 @@ def _weight(coding: dict[str, Any], parts: list[Array]) -> QuantizedWeight:
 
 
 def load_case(path: Path) -> tuple[str, list[Any], dict[str, Any]]:
+    """Returns the op's name, the inputs and the options that `save_case` wrote."""
     with open_arrays(path) as (_, stored):
         if "case" not in stored:
             raise FuelValueError("it holds no case, expected a .npz from Report.save")

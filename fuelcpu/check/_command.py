@@ -22,7 +22,8 @@ from fuelcpu.ops._registry import OPS
 _LONGEST_SETTING = 64
 
 
-def _option(text: str) -> Any:
+def _parse_setting(text: str) -> Any:
+    """Reads the VALUE of `--set NAME=VALUE` as a JSON or Python literal, a list or a float, or else as text."""
     words = re.sub(r"(?i)\b(true|false|none|null)\b", lambda word: word[0].lower().replace("none", "null"), text)
     for attempt in (words.replace("(", "[").replace(")", "]"), f"[{words}]" * ("," in words)):
         try:
@@ -36,6 +37,7 @@ def _option(text: str) -> Any:
 
 
 def _inputs(op: str, args: argparse.Namespace, results: list[Found]) -> list[Found]:
+    """Loads the input files, and assigns each array to one of the op's parameters."""
     names = list(OPS[op].roles)
     if "arrays" in names:
         return [one for argument in args.inputs for one in read(argument, "arrays", args.dtype)]
@@ -72,7 +74,7 @@ def _command(args: argparse.Namespace) -> int:
     for name, equals, text in (setting.partition("=") for setting in args.set):
         if not equals or name not in names:
             raise FuelValueError(f"--set {name} is not NAME=VALUE, with a name out of {', '.join(names)}")
-        given[name] = _option(text)
+        given[name] = _parse_setting(text)
     try:
         report = compare(op, tuple(given.pop("got")), profile=args.profile, **given)
     except FuelError as error:
@@ -85,7 +87,7 @@ def _command(args: argparse.Namespace) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """The `fuelcpu-check` command."""
+    """Runs the `fuelcpu-check` command, and returns its exit status."""
     parser = Parser(
         "fuelcpu-check", __doc__, epilog="The exit status is 0 for a pass, and 1 for a fail or an inconclusive check."
     )

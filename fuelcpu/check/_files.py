@@ -1,4 +1,4 @@
-"""From the command's FILE arguments to arrays of the types that the device worked in."""
+"""Loads the FILE arguments of `fuelcpu-check`, as arrays of the dtypes that the device worked in."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -22,13 +22,15 @@ _KEPT_WIDE = {"absmax", "initial_state"}  # These are f32 beside narrow data.
 
 
 class Found(NamedTuple):
+    """One array that was read from a file, before its dtype is settled."""
+
     role: str
     """A parameter of the op, or "got"."""
     array: Array
     path: Path
     name: str = ""
     dtype: str | None = None
-    """As given after the file's name."""
+    """The dtype that was given after the file's name, if any."""
     raw: bool = False
 
     def __str__(self) -> str:
@@ -36,16 +38,18 @@ class Found(NamedTuple):
 
     @property
     def integral(self) -> bool:
+        """Whether the op expects integers or bools here."""
         additive = self.role == "mask" and (self.array.itemsize == 2 or self.array.dtype.kind in "fV")
         return self.role in _INTEGRAL and not additive
 
     @property
-    def follows_the_rest(self) -> bool:
-        """Whether a dtype that is said of several arrays is meant for this one."""
+    def takes_shared_dtype(self) -> bool:
+        """Whether a dtype that is given for several arrays at once applies to this one."""
         return not self.integral and self.role not in _KEPT_WIDE
 
 
 def _split(argument: str) -> tuple[Path, list[str]]:
+    """Splits FILE:TAG:TAG into the path and the tags. The path itself may hold colons."""
     name, tags = argument, list[str]()
     while not Path(name).exists() and ":" in name:
         name, _, tag = name.rpartition(":")
@@ -54,7 +58,10 @@ def _split(argument: str) -> tuple[Path, list[str]]:
 
 
 def _chosen(loaders: Loaders, tags: list[str]) -> tuple[list[str], str | None]:
-    """The arrays that the tags mean, and their dtype. A name may hold colons, or look like a dtype."""
+    """Returns the names of the arrays that the tags select, and the dtype among the tags.
+
+    A name may hold colons, or look like a dtype.
+    """
     if not loaders:
         raise FuelValueError("it holds no arrays")
     at = next((at for at in reversed(range(len(tags))) if tags[at].lower() in DTYPES), None)
@@ -80,7 +87,10 @@ def _raw(data: Array, role: str, path: Path, tags: list[str], default: str | Non
 def read(
     argument: str, role: str, default: str | None, names: Collection[str] = (), results: Iterable[Found] = ()
 ) -> list[Found]:
-    """The one array that the argument means. Given `names`, a file may hold several of those, beside any `results`."""
+    """Loads the array that one FILE argument names, for the parameter `role`. `default` is the value of --dtype.
+
+    If `names` is given, the file may instead hold several arrays with those names, beside any of the `results`.
+    """
     path, tags = _split(argument)
     with open_arrays(path) as (kind, loaders):
         if not kind:
@@ -97,11 +107,11 @@ def read(
                 "Rename or remove that, or give each input as NAME=FILE:NAME"
             )
         found = [Found(name, loaders[name](), path, name) for name in chosen if name in names]
-        return [one._replace(dtype=dtype) if one.follows_the_rest else one for one in found]
+        return [one._replace(dtype=dtype) if one.takes_shared_dtype else one for one in found]
 
 
-def _misfit(array: Array, dtype: str) -> str | None:
-    """Says which value of a float array `dtype` cannot hold."""
+def _unrepresentable(array: Array, dtype: str) -> str | None:
+    """Returns a message about a value of the float array that `dtype` cannot hold, or None if all fit."""
     with np.errstate(all="ignore"):
         lost = (array.astype(np.float32, copy=False).astype(as_dtype(dtype)).astype(np.float32) != array) & ~np.isnan(
             array
@@ -111,14 +121,14 @@ def _misfit(array: Array, dtype: str) -> str | None:
     return f"it holds {short_name(array.dtype)} values such as {array.flat[lost.argmax()]!s}, which {dtype} cannot hold"
 
 
-def _converts(array: Array, dtype: str | None) -> bool:
+def _needs_conversion(array: Array, dtype: str | None) -> bool:
     return (
         is_float(array) and bool(dtype) and as_dtype(dtype) != array.dtype and short_name(as_dtype(dtype)) in CASTABLE
     )
 
 
 def _converted(array: Array, dtype: str) -> Array:
-    if misfit := _misfit(array, dtype):
+    if misfit := _unrepresentable(array, dtype):
         raise FuelValueError(
             f"{misfit}. Save them after rounding, or keep the type with FILE:{short_name(array.dtype)}"
         )
@@ -126,15 +136,19 @@ def _converted(array: Array, dtype: str) -> Array:
 
 
 def _is_bits(array: Array) -> bool:
-    """NumPy saves bf16 and fp8 as void, and people often save them as integers."""
+    """Whether the array may hold a float's raw bits.
+
+    NumPy saves bf16 and fp8 as void, and people often save them as integers.
+    """
     return not is_float(array) and (array.dtype.kind == "V" or (array.dtype.kind in "iu" and array.itemsize <= 2))
 
 
 def _typed(one: Found, op: str, default: str | None) -> Array:
+    """Returns one array in the dtype that is meant, by converting its values or by viewing its bits."""
     array, found, integral = one.array, one.array.dtype, one.integral
     if found.kind in "SUMm" or found.names:
         raise FuelValueError(f"it holds {found}, expected numbers")
-    if one.dtype and _converts(array, one.dtype):
+    if one.dtype and _needs_conversion(array, one.dtype):
         return _converted(array, one.dtype)
     bits = _is_bits(array) and not one.raw
     void = bits and found.kind == "V"
@@ -153,13 +167,15 @@ def _typed(one: Found, op: str, default: str | None) -> Array:
     return array
 
 
-def _narrowed(files: list[Found], default: str) -> set[int]:
-    """Which files hold `default` widened, as `.float().numpy()` saves it."""
-    plain = [(at, x) for at, x in enumerate(files) if not x.dtype and x.follows_the_rest]
+def _saved_widened(files: list[Found], default: str) -> set[int]:
+    """Returns the indices of the files that hold `default` values in a wider type, as `.float().numpy()` saves them."""
+    plain = [(at, x) for at, x in enumerate(files) if not x.dtype and x.takes_shared_dtype]
     wide = [
-        (at, x) for at, x in plain if _converts(x.array, default) and x.array.itemsize >= as_dtype(default).itemsize
+        (at, x)
+        for at, x in plain
+        if _needs_conversion(x.array, default) and x.array.itemsize >= as_dtype(default).itemsize
     ]
-    misfits = {at for at, x in wide if _misfit(x.array, default)}
+    misfits = {at for at, x in wide if _unrepresentable(x.array, default)}
     # Beside raw bits, the dtype may be meant for those alone, as for a bf16 weight with f32 activations.
     if any(files[at].role != "got" for at in misfits) and any(x.raw or _is_bits(x.array) for _, x in plain):
         return set()
@@ -168,8 +184,8 @@ def _narrowed(files: list[Found], default: str) -> set[int]:
 
 
 def typed(files: list[Found], op: str, default: str | None) -> list[Array]:
-    """`default` is what --dtype says."""
-    narrowed, arrays = _narrowed(files, default) if default else set(), []
+    """Returns each file's array in the dtype that the device used. `default` is the value of --dtype."""
+    narrowed, arrays = _saved_widened(files, default) if default else set(), []
     for at, one in enumerate(files):
         with blaming(str(one)):
             arrays.append(_typed(one._replace(dtype=default) if at in narrowed else one, op, default))

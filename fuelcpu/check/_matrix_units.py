@@ -1,4 +1,8 @@
-"""How the matrix units of GPUs add up a product. docs/gpus.md has the rule and its sources."""
+"""Emulates how the matrix units (tensor cores) of GPUs add up a product. docs/gpus.md has the rule and its sources.
+
+One step adds a block of products to the accumulator. A chain is a run of steps into one accumulator. To promote is to
+end a chain, add its sum to an ordinary f32 total, and start a new one.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -22,24 +26,27 @@ _LEAST_EXPONENTS = {"f16": -14, "f8e4m3": -6, "f8e5m2": -14}
 
 
 class Unit(NamedTuple):
-    """One step adds a block of products to the accumulator."""
+    """The arithmetic of one GPU's matrix unit, for one input dtype. The fields are passed to C by name."""
 
     block: int
+    """How many products one step adds to the accumulator."""
     window: int = _EXACT_WINDOW
     """How many bits each term keeps, below the step's largest exponent."""
     kept: int = 23
-    """The fraction bits of the sum."""
+    """How many fraction bits the sum keeps."""
     least_top_exponent: int = -300
-    """Terms are never aligned to a lower one."""
+    """The lowest exponent that a step's terms are aligned to."""
     rounds: bool = False
-    """Whether the sum is rounded to nearest, and not cut toward zero."""
+    """Whether the sum is rounded to nearest. Otherwise it is truncated toward zero."""
     sum_least_exponent: int = -126
 
     @property
-    def is_short(self) -> bool:
+    def has_short_accumulator(self) -> bool:
+        """Whether the accumulator keeps fewer fraction bits than f32, as for fp8 on Ada and Hopper."""
         return self.kept < 23
 
     def into_f16(self) -> "Unit":
+        """Returns this unit with an f16 accumulator."""
         return self._replace(kept=10, rounds=True, sum_least_exponent=_LEAST_EXPONENTS["f16"])
 
 
@@ -56,14 +63,15 @@ EMULATED = {
     "h100": _by_type(*_HOPPER, Unit(32, 13, 13)),
     "b200": _by_type(*_HOPPER, Unit(32, 25)),
 }
+"""The units that are emulated bit for bit, by GPU and input dtype."""
 UNITS = EMULATED | {
     "mi250": _by_type(Unit(4, rounds=True)),
     "mi300": _by_type(*(Unit(block, 24, rounds=True) for block in (8, 4, 16))),
 }
-"""AMD's rows give errors of the right size, but not the same bits."""
+"""All known units. Those of AMD give errors of the right size, but not the hardware's exact bits."""
 
 PLAIN_LOOP = Unit(1, rounds=True)
-"""Fused multiply-adds in f32, one after another."""
+"""No matrix unit at all: fused multiply-adds in f32, one after another."""
 
 
 @Planner("a b c")
@@ -79,13 +87,13 @@ def _product(a: Spec, b: Spec, c: Spec, unit: Any, types: Any, promote_every: in
 
 
 def as_tf32(x: Array, nearest: bool = False) -> Array:
-    """A matrix unit ignores the last 13 bits of an f32. A kernel may round to nearest first."""
+    """Zeroes the last 13 bits of each f32, which a matrix unit ignores. With `nearest` it rounds, as a kernel may."""
     bits = x.astype(np.float32).view(np.uint32) + np.uint32(nearest << 12)
     return np.where(np.isnan(x), np.float32(np.nan), (bits & np.uint32(0xFFFFE000)).view(np.float32))
 
 
 def product_on(unit: Unit, a: Array, b: Array, c: Any = 0, promote_every: int | None = None, splits: int = 1) -> Array:
-    """c + a @ b in f32, where a and b have at least two axes."""
+    """Returns c + a @ b in f32, summed as `unit` does. Both a and b have at least two axes."""
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     shape, types = (*batch, a.shape[-2], b.shape[-1]), (short_name(a.dtype), short_name(b.dtype))
     c = np.broadcast_to(c, shape)
@@ -109,7 +117,7 @@ def _unit_for(gpu: str, a: Array, b: Array, accumulator: str) -> Unit:
         return unit
     if types[0] in ("bf16", "f32"):
         raise FuelTypeError(f"a has dtype {types[0]}, expected f16 or fp8 with an f16 accumulator")
-    least_top = unit.least_top_exponent if unit.is_short else 4 - unit.window
+    least_top = unit.least_top_exponent if unit.has_short_accumulator else 4 - unit.window
     return unit.into_f16()._replace(least_top_exponent=least_top)
 
 
@@ -131,10 +139,14 @@ def emulate_matmul(
     a: Any, b: Any, c: Any = None, gpu: str = "h100", accumulator: str = "f32", promote_every: int | None = None,
     split_k: int = 1,
 ) -> Array:  # fmt: skip
-    """c + a @ b, with the bits that this GPU's matrix unit gives. Operands in f32 are read as TF32.
+    """Computes c + a @ b on the CPU, with exactly the bits that a GPU's matrix unit (tensor core) gives.
 
-    c starts the first chain of steps. A new chain starts every `promote_every` terms, and in each of `split_k` runs of
-    128-wide tiles. The chains are added in f32. Without either option, the result has the accumulator's type.
+    `a` is `[..., m, k]` and `b` is `[..., k, n]`, in f16, bf16, fp8 or f32. Operands in f32 are read as TF32. `gpu` is
+    "v100", "a100", "ada", "h100" or "b200", and `accumulator` is "f32" or "f16".
+
+    The accumulator starts from `c`. With `promote_every`, a new accumulator starts after that many terms. With
+    `split_k`, the k axis is split into that many runs of whole 128-wide tiles, each with its own accumulator. With
+    either option, the partial sums are added in f32 and the result is f32. Otherwise it has the accumulator's type.
     """
     with blaming("emulate_matmul"), np.errstate(over="ignore", invalid="ignore"):
         a, b = (as_array(name, on_host(name, x)) for name, x in (("a", a), ("b", b)))

@@ -38,7 +38,10 @@ class WorstElement(TypedDict):
 
 
 def error_map(ratios: Array) -> list[list[float]]:
-    """The largest ratio in each cell of a grid. The last axis runs across, and the others down."""
+    """Shrinks the ratios to a grid, with the largest one in each cell.
+
+    The last axis runs across, and the others down.
+    """
     grid = ratios.reshape(-1, ratios.shape[-1] if ratios.ndim else 1) if ratios.size else np.zeros((0, 0))
     for axis in (1, 0) if grid.size else ():
         cells = min(grid.shape[axis], _MAP_SIDE)
@@ -47,7 +50,7 @@ def error_map(ratios: Array) -> list[list[float]]:
 
 
 def _for_json(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they go as strings."""
+    """Replaces each NaN and infinity with a string, since JSON has neither."""
     if isinstance(value, dict):
         return {key: _for_json(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -57,7 +60,22 @@ def _for_json(value: Any) -> Any:
 
 @dataclass(repr=False)
 class Report:
-    """It is true if the verdict is "pass". A ratio is an error, less its last rounding, over its allowance."""
+    """The outcome of a check. A report is true if its verdict is "pass", and prints as a summary.
+
+    An element's ratio is its error, less half an ulp for the final rounding, divided by its allowance. So a ratio over
+    1 is more than rounding explains.
+
+    - verdict: One of "pass", "fail" and "inconclusive", which means that these inputs cannot tell right from wrong.
+    - output: The index of the result that the report is about, if there are several.
+    - findings: Each test that was made and its outcome, in words.
+    - cause: A known fault that reproduces the device's wrong values, if one was found.
+    - clusters: Where the failing elements gather, such as in the last rows or in one head.
+    - advice: What to try next, or a looser profile under which the result passes.
+    - worst: Up to five elements with the largest ratios, unless the result passed.
+    - error_map: A grid over the result, with the largest ratio in each cell.
+    - source: Where the call came from: the PyTorch op in an audit, or the trial of `explore`.
+    - inputs: From `explore`: the inputs of the trial. Its keyword arguments are in `options`.
+    """
 
     op: str
     verdict: str
@@ -65,7 +83,6 @@ class Report:
     shape: list[int]
     dtype: str
     output: int = 0
-    """Which of several results this is about."""
     findings: list[str] = field(default_factory=list)
     cause: str | None = None
     clusters: list[str] = field(default_factory=list)
@@ -75,9 +92,7 @@ class Report:
     worst: list[WorstElement] = field(default_factory=list)
     error_map: list[list[float]] = field(default_factory=list)
     source: str | None = None
-    """The PyTorch op, or the trial of `explore`."""
     inputs: tuple[Any, ...] = field(default=(), compare=False)
-    """From `explore`: the case, which goes with the keywords in `options`."""
     options: dict[str, Any] = field(default_factory=dict, compare=False)
 
     def __bool__(self) -> bool:
@@ -110,12 +125,12 @@ class Report:
     __repr__ = __str__
 
     def to_json(self) -> str:
-        """The report in the format that `load` reads."""
+        """Returns the report as JSON, in the format that `load` reads."""
         data = {item.name: getattr(self, item.name) for item in fields(self) if item.compare}
         return json.dumps({"format_version": _FORMAT_VERSION, **_for_json(data)})
 
     def to_html(self) -> str:
-        """A self-contained page, with a map of the errors."""
+        """Returns the report as a self-contained HTML page, with a map of the errors."""
         tag, grid = pages.tag, self.error_map
         width, height = 960 / max([1, *map(len, grid)]), min(400 / max(len(grid), 1), 40.0)
         cells = [
@@ -139,7 +154,10 @@ class Report:
         )
 
     def save(self, path: str | PathLike[str]) -> None:
-        """By the name's ending: the report as .json or .html, or the case that `explore` found as .npz."""
+        """Writes the report as .json or .html, by the path's suffix.
+
+        With .npz, writes the case that `explore` found.
+        """
         with blaming("Report.save"):
             ending = scalars.one_of("the name's ending", Path(path).suffix.lower(), (".json", ".html", ".htm", ".npz"))
             if ending != ".npz":

@@ -1,4 +1,4 @@
-"""Every op in plain float64, with the signatures of `fuelcpu.ops` and none of its code.
+"""A plain float64 NumPy version of every op, with the signatures of `fuelcpu.ops` and none of its code.
 
 Results are float64, or the op's own integer or bool type. The functions assume valid arguments.
 """

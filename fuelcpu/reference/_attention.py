@@ -11,18 +11,20 @@ _Window = tuple[int | None, int | None]
 
 
 class _Head(NamedTuple):
+    """The softmax of one head. `at` is its example and query head, and `kv_at` its example and key-value head."""
+
     at: tuple[int, int]
     kv_at: tuple[int, int]
     present: Array
-    """Keys with a score of -inf take no part, whatever they or their values hold."""
+    """The keys that each query attends to. One with a score of -inf takes no part, even if it or its value is NaN."""
     weights: Array
     lse: Array
     slope: Any
-    """The derivative of a score by its dot product."""
+    """The derivative of a score with respect to its dot product."""
 
 
 def _scale_and_cap(q: Any, scale: float | None, softcap: float | None) -> tuple[float, float | None]:
-    """At the working precision of q."""
+    """Returns the scale and the soft cap, rounded to the type that q is computed in."""
     scale = max(plain(q).shape[-1], 1) ** -0.5 if scale is None else scale
     return float(scalar(scale, q)), None if softcap is None else float(scalar(softcap, q))
 
@@ -56,6 +58,7 @@ def _heads(q: Array, k: Array, allocated: int, *options: Any, sinks: Any = None)
 
 
 def _weighted(weights: Array, present: Array, values: Array) -> Array:
+    """Returns weights @ values, leaving out the keys that are not `present`, whose values may not be finite."""
     if np.isfinite(values).all():
         return np.asarray(weights @ values)
     rows = [row[seen] @ values[seen] for row, seen in zip(weights, present, strict=True)]

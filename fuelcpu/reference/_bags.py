@@ -11,7 +11,7 @@ from fuelcpu.reference._common import Array, op, plain, wide
 def _bags(
     rows: int, indices: Any, offsets: Any, weights: Any, include_last_offset: bool, padding_index: int | None
 ) -> Iterator[tuple[Array, Array]]:
-    """Each bag's rows, and their weights as a column."""
+    """Yields each bag's row indices, and their weights as a column."""
     indices = plain(indices).astype(np.intp)
     weights = np.ones(indices.size) if weights is None else wide(weights).ravel()
     if offsets is None:
@@ -24,7 +24,7 @@ def _bags(
 
 
 def _first_maxima(rows: Array) -> Array:
-    """As in PyTorch, a later row must be greater, so only a NaN in the first row counts."""
+    """Returns the first row with each column's maximum. As in PyTorch, a NaN wins only if it is in the first row."""
     return np.asarray(np.where(np.isnan(rows[0]), 0, np.where(np.isnan(rows), -np.inf, rows).argmax(0)))
 
 

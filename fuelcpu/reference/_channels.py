@@ -8,12 +8,13 @@ import numpy as np
 from fuelcpu.reference._common import Array, op, op_with_several_results, total, wide
 
 
-def _along(x: Array, vector: Any, usual: float = 0) -> Any:
-    return usual if vector is None else wide(vector).reshape(x.shape[1:2] + (1,) * (x.ndim - 2))
+def _per_channel(x: Array, vector: Any, default: float = 0) -> Any:
+    """Reshapes a per-channel vector to broadcast against x. Returns `default` if there is no vector."""
+    return default if vector is None else wide(vector).reshape(x.shape[1:2] + (1,) * (x.ndim - 2))
 
 
-def _totals(x: Array) -> Array:
-    """For each channel."""
+def _channel_sums(x: Array) -> Array:
+    """Sums over every axis but the channels."""
     return total(x, (0, *range(2, x.ndim)))
 
 
@@ -29,30 +30,32 @@ def _normal_rows(x: Array, eps: float, centred: bool = True) -> Array:
 @op
 def batch_norm(x: Any, mean: Any, var: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
     x = wide(x)
-    return (x - _along(x, mean)) / np.sqrt(_along(x, var) + eps) * _along(x, weight, 1) + _along(x, bias)
+    return (x - _per_channel(x, mean)) / np.sqrt(_per_channel(x, var) + eps) * _per_channel(
+        x, weight, 1
+    ) + _per_channel(x, bias)
 
 
 @op
 def group_norm(x: Any, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
     x = wide(x)
     normal = _normal_rows(x.reshape(len(x), groups, math.prod(x.shape[1:]) // groups), eps).reshape(x.shape)
-    return normal * _along(x, weight, 1) + _along(x, bias)
+    return normal * _per_channel(x, weight, 1) + _per_channel(x, bias)
 
 
 @op_with_several_results
 def batch_norm_training(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
     x = wide(x)
-    mean = _totals(x) / _count(x)
-    var = _totals((x - _along(x, mean)) ** 2) / _count(x)
+    mean = _channel_sums(x) / _count(x)
+    var = _channel_sums((x - _per_channel(x, mean)) ** 2) / _count(x)
     return batch_norm(x, mean, var, weight, bias, eps), mean, var
 
 
 @op_with_several_results
 def batch_norm_backward(x: Any, grad: Any, mean: Any, var: Any, weight: Any = None, eps: float = 1e-5) -> Any:
     normal, grad = batch_norm(x, mean, var, eps=eps), wide(grad)
-    for_weight, for_bias = _totals(grad * normal), _totals(grad)
-    rest = grad - (_along(grad, for_bias) + normal * _along(grad, for_weight)) / _count(grad)
-    return rest * _along(grad, weight, 1) / np.sqrt(_along(grad, var) + eps), for_weight, for_bias
+    for_weight, for_bias = _channel_sums(grad * normal), _channel_sums(grad)
+    rest = grad - (_per_channel(grad, for_bias) + normal * _per_channel(grad, for_weight)) / _count(grad)
+    return rest * _per_channel(grad, weight, 1) / np.sqrt(_per_channel(grad, var) + eps), for_weight, for_bias
 
 
 def _over_rows(x: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Choices, by sorting."""
+"""Ops that choose indices (`top_k`, `sample` and `route`), computed by sorting."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ def top_k(x: Any, k: int, nan: str = "skip") -> Any:
 def distribution(
     logits: Array, temperature: float, top_k: int | None, top_p: float | None, min_p: float | None
 ) -> Array:
-    """What is left to draw from."""
+    """Returns the probabilities to sample from, after the temperature and the top-k, top-p and min-p filters."""
     order = _best_first(logits)
     ranked = np.take_along_axis(logits, order, -1)
     p = np.exp((ranked - ranked[..., :1]) / temperature) if temperature else np.zeros_like(ranked)
@@ -50,7 +50,7 @@ def sample(
 
 
 def routing_scores(x: Array, score: str, bias: Any, groups: int | None, keep: int | None) -> tuple[Array, Array]:
-    """The probabilities, and what ranks the experts, which is NaN for those that are not eligible."""
+    """Returns the experts' probabilities, and the scores that rank them, with NaN for those that are not eligible."""
     p = np.exp(x - x.max(-1, keepdims=True)) if score == "softmax" else 1 / (1 + np.exp(-x))
     p = p / p.sum(-1, keepdims=True) if score == "softmax" else p
     scores = p + (0 if bias is None else wide(bias))

@@ -1,4 +1,7 @@
-"""Intake for the reference, which shares no code with the kernels that it judges."""
+"""Input conversion, accurate sums and decorators for the reference.
+
+It shares no code with the kernels that it tests.
+"""
 
 import functools
 import inspect
@@ -16,7 +19,7 @@ Array = NDArray[Any]
 
 
 def plain(value: Any) -> Array:
-    """A NumPy array with the same values. Narrow floats that NumPy cannot take from a tensor come as float32."""
+    """Returns a NumPy array of the same values. Weights are decoded, and a tensor of narrow floats becomes float32."""
     if hasattr(value, "unpack"):
         value = value.unpack()
     if hasattr(value, "absmax"):
@@ -28,11 +31,12 @@ def plain(value: Any) -> Array:
 
 
 def wide(value: Any) -> Array:
+    """Returns a copy of the values in float64."""
     return plain(value).astype(np.float64)
 
 
 def rounding_errors(terms: Array, sums: Array) -> Array:
-    """What each step of `sums`, which is `terms.cumsum(-1)`, lost. It is exact, by Knuth's two-sum."""
+    """Returns the exact rounding error of each step of `sums`, which is `terms.cumsum(-1)`, by Knuth's two-sum."""
     before, lost = sums[..., :-1], np.zeros_like(sums)
     added = sums[..., 1:] - before
     lost[..., 1:] = (before - (sums[..., 1:] - added)) + (terms[..., 1:] - added)
@@ -40,14 +44,14 @@ def rounding_errors(terms: Array, sums: Array) -> Array:
 
 
 def running_sums(x: Array, axis: int) -> Array:
-    """As if in twice the precision. Windows and Arm Macs have no long double for that."""
+    """Returns a compensated cumulative sum, as if in twice the precision. Windows and Arm Macs have no long double."""
     sums = (terms := np.moveaxis(x, axis, -1)).cumsum(-1)
     lost = rounding_errors(terms, sums).cumsum(-1)
     return np.moveaxis(np.where(lost, sums + lost, sums), -1, axis)
 
 
 def total(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
-    """NumPy's own sum keeps one running total along an outer axis."""
+    """Returns a compensated sum. NumPy's own is less accurate along an outer axis, where it keeps one running total."""
     axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
     kept = [size for at, size in enumerate(x.shape) if at not in axes]
     terms = np.moveaxis(x, axes, range(-len(axes), 0)).reshape(*kept, math.prod(x.shape[at] for at in axes))
@@ -56,38 +60,39 @@ def total(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
 
 
 def is_integral(value: Any) -> bool:
-    """Whether it is an array of integers or bools. A list is taken as float64."""
+    """Whether the value is an array of integers or bools. A list is taken as float64."""
     return hasattr(value, "dtype") and not hasattr(value, "unpack") and plain(value).dtype.kind in "iub"
 
 
 def number(value: Any) -> Array:
-    """For an op that also works on integers."""
+    """Converts an operand of an op that also works on integers: integers and bools stay, and floats become float64."""
     return plain(value) if is_integral(value) else wide(value)
 
 
 def moved(value: Any) -> Array:
-    """A copy for an op that only moves data: floats become float64, and other types stay."""
+    """Copies an operand of an op that only moves data: floats become float64, and other types stay."""
     array = plain(value)
     return wide(array) if "float" in array.dtype.name or isinstance(value, list | tuple) else array.copy()
 
 
 def scalar(value: float, like: Any) -> Array:
-    """A scalar at the working precision of the array `like`."""
+    """Rounds a scalar to the type that the array `like` is computed in (f64 or f32), and returns it in float64."""
     return wide(value if plain(like).dtype.itemsize == 8 else np.float32(value))
 
 
 OPS: dict[str, Callable[..., Any]] = {}
-"""What the package exports."""
+"""The functions that the package exports, by name."""
 
 
 def exported(function: Callable[..., Array]) -> Callable[..., Array]:
+    """Decorator that adds a function to the package's exports, as it is."""
     function.__module__ = "fuelcpu.reference"  # Pickles name it.
     OPS[function.__name__] = function
     return function
 
 
 def op_with_several_results(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Always gives arrays, and lets infinities and NaN arise without warnings."""
+    """Decorator that exports an op. It then always returns arrays, and gives no warnings for infinities and NaN."""
 
     function.__doc__ = function.__doc__ or f"What `fuelcpu.ops.{function.__name__}` computes, in float64."
 
@@ -103,7 +108,7 @@ def op_with_several_results(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def op(function: Callable[..., Any]) -> Callable[..., Array]:
-    """The same, and adds `out=`."""
+    """Decorator that does what `op_with_several_results` does, and adds an `out=` parameter."""
     quiet = op_with_several_results(function)
 
     @functools.wraps(function)

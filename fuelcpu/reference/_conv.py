@@ -1,4 +1,4 @@
-"""Convolution and pooling, one tap at a time."""
+"""Convolution and pooling, one tap (one position in the kernel) at a time."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,16 +14,18 @@ def _pair(value: Any) -> Array:
 
 
 def _sides(padding: Any) -> Array:
-    """[axis, before or after]"""
+    """Returns the padding as a 2x2 array, indexed by the axis and then by before or after."""
     return np.array([_pair(side) for side in (padding if np.iterable(padding) else [padding] * 2)])
 
 
-def _reach(kernel: Any, padding: Any, dilation: Any) -> Array:
+def _span_less_padding(kernel: Any, padding: Any, dilation: Any) -> Array:
     return np.asarray((_pair(kernel) - 1) * dilation + 1 - _sides(padding).sum(1))
 
 
-def _links(size: Any, count: Any, kernel: Any, stride: Any, padding: Any, dilation: Any) -> Iterator[tuple[Any, ...]]:
-    """For each tap in row-major order: its index, the windows in which it meets the image, and the pixels it meets."""
+def _tap_slices(
+    size: Any, count: Any, kernel: Any, stride: Any, padding: Any, dilation: Any
+) -> Iterator[tuple[Any, ...]]:
+    """Yields three indices for each tap, in row-major order: its own, the outputs it adds to, the pixels it reads."""
     for tap in np.ndindex(*_pair(kernel)):
         windows, pixels = [], []
         for n, m, s, start in zip(
@@ -40,8 +42,8 @@ def _grouped(x: Array, axis: int, groups: int) -> Array:
     return x.reshape(*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :])
 
 
-def _mix(matrices: Array, images: Array) -> Array:
-    """[groups, out, in] times [n, groups, in, h, w]."""
+def _mix_channels(matrices: Array, images: Array) -> Array:
+    """Multiplies matrices of `[groups, out, in]` by images of `[n, groups, in, h, w]`."""
     flat = images.reshape(*images.shape[:3], images.shape[3] * images.shape[4])
     return np.asarray(matrices @ flat).reshape(len(images), *matrices.shape[:2], *images.shape[3:])
 
@@ -62,10 +64,12 @@ def conv2d(
 ) -> Any:
     x_code, w_code, out_code = (layout or "bf01_oi01_bf01").split("_")
     x, weight = wide(x).transpose([*map(x_code.index, "bf01")]), wide(weight).transpose([*map(w_code.index, "oi01")])
-    count = (x.shape[2:] - _reach(weight.shape[2:], padding, dilation)) // stride + 1
+    count = (x.shape[2:] - _span_less_padding(weight.shape[2:], padding, dilation)) // stride + 1
     y = np.zeros((len(x), len(weight), *count))
-    for tap, windows, pixels in _links(x.shape[2:], count, weight.shape[2:], stride, padding, dilation):
-        _grouped(y, 1, groups)[windows] += _mix(_grouped(weight, 0, groups)[tap], _grouped(x, 1, groups)[pixels])
+    for tap, windows, pixels in _tap_slices(x.shape[2:], count, weight.shape[2:], stride, padding, dilation):
+        _grouped(y, 1, groups)[windows] += _mix_channels(
+            _grouped(weight, 0, groups)[tap], _grouped(x, 1, groups)[pixels]
+        )
     y = activated(y if bias is None else y + wide(bias)[:, None, None], activation)
     return y.transpose([*map("bf01".index, out_code)])
 
@@ -83,8 +87,8 @@ def conv2d_backward_input(
     winograd: bool = True,
 ) -> Any:
     grad, weight, x = _grouped(wide(grad), 1, groups), _grouped(wide(weight), 0, groups), np.zeros(input_shape)
-    for tap, windows, pixels in _links(x.shape[2:], grad.shape[3:], weight.shape[3:], stride, padding, dilation):
-        _grouped(x, 1, groups)[pixels] += _mix(weight[tap].mT, grad[windows])
+    for tap, windows, pixels in _tap_slices(x.shape[2:], grad.shape[3:], weight.shape[3:], stride, padding, dilation):
+        _grouped(x, 1, groups)[pixels] += _mix_channels(weight[tap].mT, grad[windows])
     return x
 
 
@@ -103,7 +107,7 @@ def conv_transpose2d(
     winograd: bool = True,
 ) -> Any:
     x, weight = wide(x), wide(weight)
-    size = (_pair(x.shape[2:]) - 1) * stride + _reach(weight.shape[2:], padding, dilation) + output_padding
+    size = (_pair(x.shape[2:]) - 1) * stride + _span_less_padding(weight.shape[2:], padding, dilation) + output_padding
     y = conv2d_backward_input(x, weight, (len(x), weight.shape[1] * groups, *size), stride, padding, dilation, groups)
     return activated(y if bias is None else y + wide(bias)[:, None, None], activation)
 
@@ -113,7 +117,7 @@ def conv2d_backward_weight(
     x: Any, grad: Any, weight_shape: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
 ) -> Any:
     x, grad, weight = _grouped(wide(x), 1, groups), _grouped(wide(grad), 1, groups), np.zeros(weight_shape)
-    for tap, windows, pixels in _links(x.shape[3:], grad.shape[3:], weight.shape[2:], stride, padding, dilation):
+    for tap, windows, pixels in _tap_slices(x.shape[3:], grad.shape[3:], weight.shape[2:], stride, padding, dilation):
         left, right = (z.reshape(*z.shape[:3], z.shape[3] * z.shape[4]) for z in (grad[windows], x[pixels]))
         _grouped(weight, 0, groups)[tap] = (left @ right.mT).sum(0)
     return weight
@@ -126,8 +130,8 @@ def max_pool2d(
     if channels_last:
         return np.moveaxis(max_pool2d(np.moveaxis(wide(x), -1, 1), kernel, stride, padding, nan=nan), 1, -1)
     x, stride = wide(x), kernel if stride is None else stride
-    y = np.full((*x.shape[:2], *((x.shape[2:] - _reach(kernel, padding, 1)) // stride + 1)), -np.inf)
-    for _, windows, pixels in _links(x.shape[2:], y.shape[2:], kernel, stride, padding, 1):
+    y = np.full((*x.shape[:2], *((x.shape[2:] - _span_less_padding(kernel, padding, 1)) // stride + 1)), -np.inf)
+    for _, windows, pixels in _tap_slices(x.shape[2:], y.shape[2:], kernel, stride, padding, 1):
         y[windows] = (np.maximum if nan == "propagate" else np.fmax)(y[windows], x[pixels])
     return y
 
@@ -136,7 +140,7 @@ def max_pool2d(
 def max_pool2d_backward(x: Any, grad: Any, kernel: Any, stride: Any = None, padding: Any = 0) -> Any:
     x, grad, stride = wide(x), wide(grad), kernel if stride is None else stride
     unclaimed, result = max_pool2d(x, kernel, stride, padding), np.zeros_like(x)
-    for _, windows, pixels in _links(x.shape[2:], grad.shape[2:], kernel, stride, padding, 1):
+    for _, windows, pixels in _tap_slices(x.shape[2:], grad.shape[2:], kernel, stride, padding, 1):
         claims = x[pixels] == unclaimed[windows]
         result[pixels] += np.where(claims, grad[windows], 0)
         unclaimed[windows][claims] = np.nan

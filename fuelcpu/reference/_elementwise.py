@@ -22,11 +22,13 @@ _FORMATS = {
 
 
 def _pair(a: Any, b: Any) -> tuple[Array, Array]:
+    """Returns two operands in float64. A Python scalar is first rounded to the type that the other is computed in."""
     first, second = (scalar(x, other) if isinstance(x, int | float) else wide(x) for x, other in ((a, b), (b, a)))
     return first, second
 
 
 def _number_pair(a: Any, b: Any) -> tuple[Array, Array]:
+    """Returns two operands as `_pair` does, except that they stay integers if every array among them is integral."""
     arrays = [x for x in (a, b) if not isinstance(x, int | float)]
     if not arrays or not all(map(is_integral, arrays)):
         return _pair(a, b)
@@ -35,7 +37,7 @@ def _number_pair(a: Any, b: Any) -> tuple[Array, Array]:
 
 
 def _sigmoid(x: Array, factor: Any = 1.0) -> Any:
-    """Far below zero it takes the exponential in two halves, since factor * e^x can be normal where e^x is not."""
+    """Returns factor * sigmoid(x). Far below zero, e^x is taken in two halves, since it may underflow on its own."""
     return np.where(x < -700, factor * np.exp(x / 2) * np.exp(x / 2), factor / (1 + np.exp(-x)))
 
 
@@ -47,7 +49,10 @@ def _compiled(function: Callable[[float], float]) -> Any:
 
 
 def _each(function: Callable[[float], float], x: Array) -> Any:
-    """For the functions of Python's math module that NumPy lacks. Only a large array repays numba, if it is there."""
+    """Applies a function of the math module that NumPy lacks to each element.
+
+    Large arrays use numba, if it is installed.
+    """
     if x.size > 1 << 17 and find_spec("numba"):
         return _compiled(function)(x)
     return np.fromiter(map(function, x.ravel().tolist()), np.float64, x.size).reshape(x.shape)
@@ -178,7 +183,7 @@ def relu_backward(y: Any, grad: Any) -> Any:
 
 
 def _gate_slope(u: Array, stretch: Array) -> Any:
-    """The derivative of x * sigmoid(u), given x * du/dx."""
+    """Returns the derivative of x * sigmoid(u), where `stretch` is x * du/dx."""
     both = _sigmoid(u) * _sigmoid(-u)
     return _sigmoid(u) + np.where(both == 0, 0, stretch * both)
 
@@ -219,7 +224,10 @@ def _as_integers(x: Array, dtype: Any) -> Array:
 
 @op
 def cast(x: Any, dtype: Any, saturate: bool = True) -> Any:
-    """The float64 value of each element once it is rounded to a float `dtype`, or the elements in any other."""
+    """Rounds each element to a float `dtype`, and returns the values in float64.
+
+    Integer and bool results have `dtype`.
+    """
     known = {alias: short for short, (long, *_) in _FORMATS.items() for alias in (short, long)}
     short = {f"{kind[0]}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
     name = str(dtype).removeprefix("torch.")

@@ -43,10 +43,12 @@ _FIELDS = {
 
 
 def _bits(field: Array, byte: Any, first: Any, width: int) -> Any:
+    """Extracts `width` bits, starting at bit `first`, from that `byte` of each block's field."""
     return field[:, byte].astype(np.int64) >> first & (1 << width) - 1
 
 
 def _small_block(format: str, b: dict[str, Array]) -> Any:
+    """Decodes GGML's 32-element blocks. Here and below, `b` has the blocks' fields and `e` numbers the elements."""
     if format.startswith("q8"):
         return b["d"] * b["qs"].view(np.int8)
     e = np.arange(32)
@@ -55,6 +57,7 @@ def _small_block(format: str, b: dict[str, Array]) -> Any:
 
 
 def _large_block(format: str, b: dict[str, Array]) -> Any:
+    """Decodes the 256-element blocks of GGML's k-quants."""
     e, sc = np.arange(256), b["sc"]
     lane, run, group, half, quarter = e % 32, e // 32, e // 16, e // 128, e // 32 % 4
     if format == "q6_k":
@@ -84,6 +87,7 @@ def _signed_e4m3(codes: Array) -> Any:
 
 
 def _table_block(format: str, b: dict[str, Array]) -> Any:
+    """Decodes the GGML formats whose 4-bit codes index a table of values."""
     e = np.arange(2 * b["qs"].shape[1])
     if format == "nvfp4":
         scale = np.where(b["s"] == 127, 0, _e4m3(b["s"]))[:, e // 16]
@@ -123,7 +127,7 @@ def decode_nf4(packed: Array, absmax: Array, block_size: int) -> Array:
 
 
 def _int16_rows(w: Any) -> Array:
-    """A block is its codes, padded to an even number, and then its f32 scale."""
+    """Decodes the int16 format. A block is its codes, padded to an even number, and then its f32 scale."""
     width = 2 * w.block_size + 4
     blocks = [w.data[:, at : at + width].copy() for at in range(0, w.data.shape[1], width)]
     values = [x.view("<i2")[:, :-2] * x.view("<f4")[:, -1:].astype(np.float64) for x in blocks]
@@ -131,7 +135,7 @@ def _int16_rows(w: Any) -> Array:
 
 
 def decode(w: Any) -> Array:
-    """The float64 values of anything with the attributes of a `QuantizedWeight`."""
+    """Returns the float64 values of anything that has the attributes of a `QuantizedWeight`."""
     return _decoded_rows(w).reshape(w.shape)
 
 

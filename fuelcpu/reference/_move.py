@@ -121,7 +121,7 @@ def pad(x: Any, padding: Any, mode: str = "constant", value: Any = 0) -> Any:
 
 @op
 def pad_backward(grad: Any, padding: Any, mode: str = "constant") -> Any:
-    """Pads the elements' own numbers, to see where each one went."""
+    """What `fuelcpu.ops.pad_backward` computes, in float64. It pads an array of indices to see where each one goes."""
     grad = wide(grad)
     shape = [size - before - after for size, (before, after) in zip(grad.shape, padding, strict=True)]
     count = int(np.prod(shape))

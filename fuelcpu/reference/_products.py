@@ -48,7 +48,7 @@ def grouped_linear(x: Any, w: Any, ids: Any, bias: Any = None) -> Any:
 
 @exported
 def quantize(w: Any, format: str, block_size: int = 64, scale: float | None = None) -> Array:
-    """The values that a quantiser aims at. How near it gets is its own choice."""
+    """Returns `w` in float64: the values that a quantiser aims at. How near it gets is the quantiser's own choice."""
     return wide(w)
 
 
@@ -59,7 +59,7 @@ def dequantize(w: Any) -> Any:
 
 @op
 def qmatmul(x: Any, w: Any) -> Any:
-    """The exact product with the decoded weights: x is not quantised."""
+    """Returns the float64 product of x and the decoded weights. The activations x are not quantised."""
     return linear(x, w)
 
 

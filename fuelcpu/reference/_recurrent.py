@@ -9,7 +9,10 @@ from fuelcpu.reference._common import Array, op_with_several_results, plain, wid
 from fuelcpu.reference._elementwise import sigmoid
 
 Cell = Callable[..., tuple[Array, ...]]
-"""From x's terms, the state's weight and bias, and the states, to the next states."""
+"""One time step.
+
+It takes the projected input, the hidden weight and bias, and the states, and returns the new states.
+"""
 
 
 def _or_zeros(x: Any, *shape: int) -> Array:
@@ -48,9 +51,9 @@ def lstm(
     reverse: bool = False,
 ) -> Any:
     def cell(terms: Array, w: Array, bias: Array, h: Array, c: Array) -> tuple[Array, ...]:
-        entering, kept, new, leaving = np.split(terms + h @ w.T + bias, 4, 1)
-        c = sigmoid(kept) * c + sigmoid(entering) * np.tanh(new)
-        return sigmoid(leaving) * np.tanh(c), c
+        input_gate, forget_gate, new, output_gate = np.split(terms + h @ w.T + bias, 4, 1)
+        c = sigmoid(forget_gate) * c + sigmoid(input_gate) * np.tanh(new)
+        return sigmoid(output_gate) * np.tanh(c), c
 
     return _layer(cell, x, (w_ih, w_hh, b_ih, b_hh), [h0, c0], lengths, reverse)
 
@@ -70,8 +73,8 @@ def gru(
 ) -> Any:
     def cell(terms: Array, w: Array, bias: Array, h: Array) -> tuple[Array, ...]:
         of_x, of_h = np.split(terms, 3, 1), np.split(h @ w.T + bias, 3, 1)
-        reset, kept = sigmoid(of_x[0] + of_h[0]), sigmoid(of_x[1] + of_h[1])
-        recalled = np.split((reset * h) @ w.T + bias, 3, 1)[2] if reset_first else reset * of_h[2]
-        return ((1 - kept) * np.tanh(of_x[2] + recalled) + kept * h,)
+        reset, update = sigmoid(of_x[0] + of_h[0]), sigmoid(of_x[1] + of_h[1])
+        from_state = np.split((reset * h) @ w.T + bias, 3, 1)[2] if reset_first else reset * of_h[2]
+        return ((1 - update) * np.tanh(of_x[2] + from_state) + update * h,)
 
     return _layer(cell, x, (w_ih, w_hh, b_ih, b_hh), [h0], lengths, reverse)

@@ -1,4 +1,4 @@
-"""Average pooling and resizing, as a list of (result, input, weight) for each axis."""
+"""Average pooling and resizing. Each is linear, so it is a list of taps for each spatial axis."""
 
 import math
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ import numpy as np
 from fuelcpu.reference._common import Array, op, wide
 
 Taps = list[tuple[int, int, float]]
+"""Triples of an output index, an input index, and the weight of that input in that output."""
 
 
 def _both(value: Any) -> list[int]:
@@ -16,6 +17,7 @@ def _both(value: Any) -> list[int]:
 
 
 def applied(x: Array, axes: Sequence[Taps], sizes: Sequence[int]) -> Array:
+    """Applies the taps of both spatial axes to `[n, c, h, w]` images. `sizes` is the result's height and width."""
     for taps, size in zip(axes, sizes, strict=True):
         result = np.zeros((*x.shape[:2], x.shape[3], size))
         for to, source, weight in taps:
@@ -41,6 +43,7 @@ def _windows(shape: Any, kernel: Any, stride: Any, padding: Any, counts_padding:
 
 
 def _even_windows(size: int, count: int) -> Taps:
+    """Returns the taps of adaptive average pooling along one axis."""
     runs = [range(at * size // count, -(-(at + 1) * size // count)) for at in range(count)]
     return [(to, at, 1 / len(run)) for to, run in enumerate(runs) for at in run]
 
@@ -50,6 +53,7 @@ def _cubic(x: float) -> float:
 
 
 def interpolation(size: int, count: int, mode: str, align_corners: bool) -> Taps:
+    """Returns the taps that resize one axis from `size` to `count` elements."""
     if mode == "nearest":  # PyTorch rounds this in f32.
         return [
             (to, min(int(np.float32(to) * (np.float32(size) / np.float32(count))), size - 1), 1) for to in range(count)

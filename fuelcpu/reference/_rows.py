@@ -52,7 +52,7 @@ def log_softmax_backward(y: Any, grad: Any) -> Any:
 
 
 def _one_hot(logits: Any, targets: Any, reduction: str, ignore_index: int) -> tuple[Array, Array, float]:
-    """The targets as a mask like the logits, the rows that count, and the reduction's factor."""
+    """Returns the targets as a mask of the logits' shape, the rows that are not ignored, and the reduction's factor."""
     targets = plain(targets).astype(np.int64)[..., None]
     counted = targets != ignore_index
     factor = 1 / max(int(counted.sum()), 1) if reduction == "mean" else 1.0

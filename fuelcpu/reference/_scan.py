@@ -9,7 +9,10 @@ from fuelcpu.reference._elementwise import activated
 
 
 def _recur(x: Array, steps: Array, rates: Array, b: Array, c: Array, initial_state: Any) -> tuple[Array, Array]:
-    """Past the batch and time axes, everything but x broadcasts to the state."""
+    """Runs the recurrence, and returns the outputs and the last state.
+
+    After their batch and time axes, all the operands but x broadcast to the state's shape.
+    """
     y, state = np.empty_like(x), np.zeros((len(x), *x.shape[2:], b.shape[-1]))
     if initial_state is not None:
         state = wide(initial_state)

@@ -10,7 +10,7 @@ from fuelcpu.reference._elementwise import activated
 
 
 def _taps(x: Array, kernel: Any, stride: Any, padding: Any, dilation: Any, fill: float) -> Iterator[tuple[Any, Array]]:
-    """Each tap, and what it meets in every window."""
+    """Yields each tap (a position in the kernel), and the input element that it reads in every window."""
     kernel, stride, padding, dilation = (np.broadcast_to(z, 3) for z in (kernel, stride, padding, dilation))
     x = np.pad(x, [(0, 0), (0, 0), *zip(padding, padding, strict=True)], constant_values=fill)
     spans = x.shape[2:] - (kernel - 1) * dilation

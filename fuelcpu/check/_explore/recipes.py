@@ -21,7 +21,9 @@ SIZES = {
     **dict.fromkeys("er", (1, 2, 5)),
     "d": (2, 8, 16, 24, 64, 72),
 }
+"""The lengths to draw from, for each letter that names an axis in an op's recipe. "*" is a leading batch axis."""
 TILED = "mnkqsd"
+"""The axes whose lengths `multiple_of` applies to."""
 
 
 def _cancelling(rng: Rng, shape: tuple[int, ...]) -> Any:
@@ -29,6 +31,7 @@ def _cancelling(rng: Rng, shape: tuple[int, ...]) -> Any:
 
 
 def _sprinkled(values: list[float], share: float) -> Fill:
+    """Returns a fill of normal values, of which about the fraction `share` are replaced by some of `values`."""
     return lambda rng, shape: np.where(rng.random(shape) < share, rng.choice(values, shape), rng.standard_normal(shape))
 
 
@@ -39,10 +42,11 @@ STYLES: dict[str, Fill] = {
     "positive": lambda rng, shape: rng.uniform(0.5, 1, shape),
     "negative": lambda rng, shape: rng.uniform(-12, -4, shape),
 }
-"""Ways to fill the first operand. The others are normal."""
+"""Ways to fill the first operand, by name. The other operands are drawn from a normal distribution."""
 
 
 def styles(op: str) -> dict[str, Fill]:
+    """Returns the ways to fill this op's first operand: `STYLES`, and any harder ones that suit the op."""
     definition, found = OPS[op], STYLES.copy()
     if definition.family != "attention":
         found["large"] = lambda rng, shape: rng.standard_normal(shape) * 50

@@ -30,7 +30,7 @@ from fuelcpu.ops._samples import Draw, parse_recipe
 Kernel = Callable[..., Any]
 
 
-def _accepted(kernel: Kernel, options: dict[str, Any]) -> dict[str, Any]:
+def _accepted_options(kernel: Kernel, options: dict[str, Any]) -> dict[str, Any]:
     try:
         parameters = inspect.signature(kernel).parameters
     except (TypeError, ValueError):
@@ -39,10 +39,10 @@ def _accepted(kernel: Kernel, options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if takes_any or name in parameters}
 
 
-def _takes(kernel: Kernel, count: int, keywords: dict[str, Any]) -> bool:
-    """A norm's kernel, for one, may take no weight."""
+def _accepts_operands(kernel: Kernel, count: int, keywords: dict[str, Any]) -> bool:
+    """Whether the kernel can take `count` positional operands. A norm's kernel, for example, may take no weight."""
     try:
-        inspect.signature(kernel).bind_partial(*[None] * count, **_accepted(kernel, keywords))
+        inspect.signature(kernel).bind_partial(*[None] * count, **_accepted_options(kernel, keywords))
     except TypeError:
         return False
     except ValueError:
@@ -63,7 +63,7 @@ class _Subject:
         return [*map(to_torch, inputs)] if self.as_tensors else inputs
 
     def _judge_of(self, case: Case, options: dict[str, Any], explains: bool) -> Callable[[Any], Report]:
-        """It raises if the case is no valid call."""
+        """Returns a function that judges the kernel's result for this case. Raises if the case is not a valid call."""
         if isinstance(self.op, str):
             (given := Arguments(self.op, tuple(case.inputs), options)).in_one_type().run()
             return partial(compare_given, given, profile=self.profile)
@@ -81,7 +81,7 @@ class _Subject:
         return partial(judge_function, function, profile=self.profile, explains=explains)
 
     def attempt(self, case: Case, explains: bool = True) -> Report | None:
-        """None if the case is no valid call."""
+        """Runs the kernel on one case, and returns the report, or None if the case is not a valid call."""
         options = case.options | self.keywords
         refusals = (FuelError,) if isinstance(self.op, str) else (FuelError, ValueError, RuntimeError)
         try:
@@ -91,7 +91,7 @@ class _Subject:
             return None
         try:
             with np.errstate(all="ignore"):
-                got = self.kernel(*self._operands(case), **_accepted(self.kernel, options))
+                got = self.kernel(*self._operands(case), **_accepted_options(self.kernel, options))
         except Exception as error:
             name = self.op if isinstance(self.op, str) else name_of(self.op)
             first = (arrays_in(case.inputs) or [np.empty(0)])[0]
@@ -104,7 +104,7 @@ class _Subject:
         return report
 
     def shrunk(self, case: Case, report: Report) -> Report:
-        """A smaller case counts only if it fails in the same way: by its values, or by raising."""
+        """Shrinks a failing case while it fails in the same way (by its values, or by raising). Returns its report."""
         while True:
             for simpler in case.simpler():
                 tried = self.attempt(simpler, explains=False)
@@ -117,7 +117,10 @@ class _Subject:
 
 
 def _case_maker(subject: _Subject, shapes: Any, multiple_of: int) -> tuple[Callable[..., Case], Sequence[Any]]:
-    """It takes a `Draw`, a way to fill the first operand, and one of the lists of fixed shapes."""
+    """Returns a function that makes a case, and the lists of fixed shapes to call it with.
+
+    The function takes a `Draw`, a way to fill the first operand, and one of those lists.
+    """
     if not isinstance(subject.op, str):
         if shapes is None:
             raise FuelValueError('a function needs shapes, such as "mk nk" for named axes or [(4, 8), (3, 8)]')
@@ -129,7 +132,8 @@ def _case_maker(subject: _Subject, shapes: Any, multiple_of: int) -> tuple[Calla
     else:
         recipe = parse_recipe(op.recipe)
         while len(recipe) > 1 and (
-            list(op.parameters)[len(recipe) - 1] in keywords or not _takes(subject.kernel, len(recipe), keywords)
+            list(op.parameters)[len(recipe) - 1] in keywords
+            or not _accepts_operands(subject.kernel, len(recipe), keywords)
         ):
             recipe = recipe[:-1]
         make = partial(from_recipe, op.name, recipe, multiple_of)
@@ -140,12 +144,17 @@ def explore(
     op: str | Kernel, kernel: Kernel, /, dtype: Any = "f32", seed: int = 0, *, shapes: Any = None, multiple_of: int = 1,
     trials: int = 48, profile: str | Profile = "ieee", **keywords: Any,
 ) -> Report:  # fmt: skip
-    """Calls `kernel(*arrays)`, with those of the op's keywords that it accepts, on inputs that bring faults out.
+    """Searches for inputs on which `kernel` computes `op` wrongly, and returns a `Report`.
 
-    A failure is shrunk, and the report's `inputs` hold it. `shapes` lists the only cases to try: for each, the first
-    operand's shape or all the operands' shapes. `multiple_of` rounds the lengths up.
+    Each of the `trials` calls `kernel(*arrays)` on seeded inputs, with awkward lengths and hard values. Other keywords
+    go to the op, and to the kernel too if it accepts them. The first failure is shrunk to a small case, which the
+    report's `inputs` hold. If no trial fails, the report is that of the worst pass, unless most were inconclusive.
 
-    `op` may be a function, as for `function`. `shapes` then has all its operands' shapes, or names their axes: "mk nk".
+    `shapes` lists the only cases to try: for each, the first operand's shape or all the operands' shapes. `multiple_of`
+    rounds the lengths up, for a kernel that only takes whole tiles.
+
+    `op` is a name in `fuelcpu.ops`, or a function as for `check.function`. For a function, `shapes` is required. It has
+    all the operands' shapes, or names their axes, as in "mk nk".
     """
     with blaming("explore"):
         op = op if callable(op) else scalars.one_of("op", op, sorted(OPS))
@@ -177,7 +186,10 @@ def explore(
 
 
 def replay(path: str | PathLike[str], kernel: Kernel, fn: Kernel | None = None) -> Report:
-    """Runs a kernel on the case that `report.save("case.npz")` wrote. A function's case needs that `fn` too."""
+    """Runs `kernel` on the case that `report.save("case.npz")` wrote, and returns a new `Report`.
+
+    If `explore` was given a function in place of an op's name, pass that function as `fn`.
+    """
     op, inputs, options = load_case(Path(path))
     with blaming(str(path)):
         if fn is None and op not in OPS:

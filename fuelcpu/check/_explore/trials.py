@@ -1,4 +1,4 @@
-"""The cases that `explore` tries, each of which knows the smaller ones that might fail as it does."""
+"""Makes the cases that `explore` tries, and the smaller cases that it shrinks a failure through."""
 
 import inspect
 import itertools
@@ -21,11 +21,14 @@ _WEIGHT_BLOCK = 256
 
 
 class Case(NamedTuple):
+    """The arguments of one call. `smaller` yields cases like it with a shorter axis."""
+
     inputs: Sequence[Any]
     options: dict[str, Any]
     smaller: Callable[[], Iterator["Case"]] = lambda: iter(())
 
     def simpler(self) -> Iterator["Case"]:
+        """Yields the smaller cases, and then this case with one input rounded to whole numbers."""
         yield from self.smaller()
         for at, x in enumerate(self.inputs):
             if is_float(x) and (rounded := ops.round(x)).tobytes() != x.tobytes():
@@ -33,7 +36,7 @@ class Case(NamedTuple):
 
 
 def _lengths_below(size: int, unit: int) -> list[int]:
-    """Most drastic first."""
+    """Returns shorter lengths to try, which are multiples of `unit`, shortest first."""
     lengths = {unit, size // 2, size - unit, *(size - 2**power for power in range(1, 10))}
     return sorted(n for n in lengths if 0 < n < size and n % unit == 0)
 
@@ -43,6 +46,7 @@ def _length(rng: Rng, letter: str, unit: int) -> int:
 
 
 def _known_sizes(recipe: Recipe, shapes: Sequence[Shape]) -> dict[str, Shape]:
+    """Returns the size of each named axis that these shapes settle."""
     sizes: dict[str, Shape] = {}
     for (axes, _), shape in zip(recipe, shapes, strict=False):
         named = axes.lstrip("*")
@@ -70,7 +74,7 @@ def _operands(new: Draw, recipe: Recipe, shapes: Sequence[Shape], fill: Fill) ->
 
 
 def _cut_short(recipe: Recipe, inputs: Sequence[Array], multiple_of: int) -> Iterator[Case]:
-    """Along one named axis."""
+    """Yields copies of the inputs with one named axis shortened, keeping either its start or its end."""
     labels = [
         ["*"] * (x.ndim - len(axes.lstrip("*"))) + list(axes.lstrip("*").replace("g", "h"))
         for (axes, _), x in zip(recipe, inputs, strict=True)
@@ -84,12 +88,13 @@ def _cut_short(recipe: Recipe, inputs: Sequence[Array], multiple_of: int) -> Ite
 
 
 def from_recipe(op: str, recipe: Recipe, multiple_of: int, new: Draw, fill: Fill, fixed: Sequence[Shape]) -> Case:
+    """Makes a case from a recipe, which names each operand's axes. A case with `fixed` shapes is never shortened."""
     inputs = _operands(new, recipe, _shapes(new.rng, recipe, fixed, multiple_of, op), fill)
     return Case(inputs, {}) if fixed else Case(inputs, {}, partial(_cut_short, recipe, inputs, multiple_of))
 
 
 def needs_sample(op: OpDef, keywords: Mapping[str, Any]) -> bool:
-    """Its recipe and these keywords do not make a call."""
+    """Whether the op's recipe and these keywords lack a required argument, so that a sample must supply the call."""
     required = [name for name, parameter in op.parameters.items() if parameter.default is inspect.Parameter.empty]
     return not op.recipe or any(name not in keywords for name in required[len(op.recipe.split()) :])
 
@@ -102,7 +107,7 @@ def _sampled(sample: Sample, new: Draw, fill: Fill, sizes: list[int], units: lis
 
     try:
         inputs, options = sample.arguments(new, sizes)
-    except ValueError:  # Not all sizes suit it, and a call with no arguments is skipped.
+    except ValueError:  # Not all sizes suit the sample, and a call with no arguments is skipped.
         return Case([], {})
     if inputs and is_float(first := inputs[0]):
         inputs[0] = new.operand(first.shape, parse_recipe(sample.axes)[0][1], values=fill(new.rng, first.shape))
@@ -110,7 +115,7 @@ def _sampled(sample: Sample, new: Draw, fill: Fill, sizes: list[int], units: lis
 
 
 def from_sample(op: OpDef, multiple_of: int, new: Draw, fill: Fill, fixed: Sequence[Shape]) -> Case:
-    """One of the op's samples, with its options, at small sizes."""
+    """Makes a case from one of the op's registered samples, with that sample's options, at small sizes."""
     sample = op.samples[int(new.rng.integers(len(op.samples)))]
     known, sizes, units = _known_sizes(parse_recipe(sample.axes), fixed), list[int](), list[int]()
     for letters in (word.partition(":")[0] for word in sample.text.split() if ":" in word):
@@ -122,6 +127,7 @@ def from_sample(op: OpDef, multiple_of: int, new: Draw, fill: Fill, fixed: Seque
 
 
 def given_cases(shapes: Any, recipe: Recipe) -> list[list[Shape]]:
+    """Parses the `shapes` argument of `explore` into a list of operand shapes for each case."""
     entries: Any = scalars.sequence("shapes", shapes)
     entries = [entries] if not all(map(iterable, entries)) else entries
     cases = [list(scalars.nested_sizes("shapes", x if all(map(iterable, x)) else [x])) for x in entries]

@@ -1,4 +1,4 @@
-"""Which op of a function best explains a wrong result: each is made wrong in turn, in ways that kernels are."""
+"""Finds the op of a function that best explains a wrong result, by injecting common bugs into each op in turn."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -17,19 +17,22 @@ from fuelcpu.check._judge.diagnosis import Evidence
 from fuelcpu.check._judge.variants import rescaled, tf32_variants, variants
 from fuelcpu.check._rules.arithmetic import ulp
 
-_NUDGE = 0.02
-_WEAK, _PLAIN, _CERTAIN = 0.25, 0.8, 0.985  # shares of the errors. A fault of any size is never certain
+_SCALE_STEP = 0.02
+# Thresholds for the fraction of the errors that a fault explains. A fault with `any_size` never counts as certain.
+_WEAK, _CONVINCING, _CERTAIN = 0.25, 0.8, 0.985
 _SUMMED_AXIS = {"linear": ("x", -1), "matmul": ("a", -1), "conv2d": ("x", 1)}
 _TAILS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64)
 
 
 class _Fault(NamedTuple):
+    """A bug to inject into one op. `results` computes what the op would give with it."""
+
     cause: str
     results: Callable[[], list[Array]]
     any_size: bool = False
-    """Only the direction in which it moves the result is known."""
+    """Whether the fault's size is unknown, so that only the direction in which it moves the result counts."""
     stronger: Iterable["_Fault"] = ()
-    """To try in turn, for as long as the fit improves."""
+    """Larger versions of the fault, to try in turn for as long as the fit improves."""
 
 
 def _label(function: Function, at: int) -> str:
@@ -38,7 +41,7 @@ def _label(function: Function, at: int) -> str:
 
 
 def last_op(function: Function, index: int) -> str:
-    """The one that does a result's last arithmetic."""
+    """Returns the label of the op that does the last arithmetic on the result at `index`."""
     buffers = {(function.results + function.written)[index].buffer}
     for at, node in reversed([*enumerate(function.nodes)]):
         if any(x.buffer in buffers for x in results_of(node)):
@@ -49,7 +52,7 @@ def last_op(function: Function, index: int) -> str:
 
 
 class _Errors:
-    """Those of the failing rows and columns, in allowances."""
+    """The device's errors in the failing rows and columns, in units of their allowances."""
 
     def __init__(self, seen: Evidence, allowance: Array) -> None:
         self._columns = seen.value.shape[-1] if seen.value.ndim else 1
@@ -66,7 +69,7 @@ class _Errors:
         return finite((finite(other).reshape(-1, self._columns) - self._value)[self._where] / self._scale)
 
     def fit(self, other: Array, any_size: bool) -> tuple[float, float]:
-        """The share of the errors that moving toward `other` explains, and how far to move."""
+        """Returns the fraction of the squared errors that a faulty result explains, and the fault's best scale."""
         moved = self._moved(other)
         along, lengths = (moved * self._errors).sum(1), (moved * moved).sum(1)
         size = float(along.sum() / (lengths.sum() or 1))
@@ -77,12 +80,15 @@ class _Errors:
 
 
 def _without_tail(given: Arguments, count: int) -> Arguments:
+    """Returns the call with the last `count` terms of each sum set to zero."""
     name, axis = _SUMMED_AXIS.get(given.op) or ("x", np.ravel(given["axis"] if given["axis"] is not None else -1)[-1])
     np.moveaxis(x := np.array(given[name]), axis, -1)[..., -count:] = 0
     return given.changed(**{name: x})
 
 
 def _faults(machine: Machine, node: Node, given: Arguments, right: list[Array]) -> Iterator[_Fault]:
+    """Yields the faults to try on one op, whose correct results are `right`."""
+
     def instead(cause: str, other: Arguments, **traits: Any) -> _Fault:
         return _Fault(cause, partial(machine.computed, node, other), **traits)
 
@@ -96,19 +102,19 @@ def _faults(machine: Machine, node: Node, given: Arguments, right: list[Array]) 
         if is_float(x) and x.shape == right[0].shape:
             yield altered(f"it is left out: its {name} goes on unchanged", lambda _, x=x: x)  # type: ignore[misc]
     if given.op == "attention":
-        yield instead("a wrong scale of the scores", rescaled(given, 1 + _NUDGE), any_size=True)
+        yield instead("a wrong scale of the scores", rescaled(given, 1 + _SCALE_STEP), any_size=True)
     if given.op in _SUMMED_AXIS or given.op in ("sum", "mean"):
         longer = (instead(f"a dropped tail, of about {count} terms", _without_tail(given, count)) for count in _TAILS)
         yield instead("a dropped tail", _without_tail(given, 1), stronger=longer)
     if not given.definition.exact:
-        yield altered("a wrong scale", lambda y: y * (1 + _NUDGE), True)
+        yield altered("a wrong scale", lambda y: y * (1 + _SCALE_STEP), True)
     if given.dtype.itemsize > 2 and not given.definition.exact:
         yield from (altered(f"its result is rounded to {x}", partial(ops.cast, dtype=x)) for x in ("bf16", "f16"))
         yield from (instead(*variant) for variant in tf32_variants(given))
 
 
 def blame(function: Function, index: int, seen: Evidence, allowance: Array) -> tuple[str, bool]:
-    """The best explanation, and whether it accounts for nearly all of the errors."""
+    """Returns the best explanation of the wrong result, and whether it accounts for most of the errors."""
     errors, machine = _Errors(seen, allowance), Machine(function)
     best = (_WEAK, f"{last_op(function, index)}, or one before it: no known fault of one op fits")
 
@@ -123,7 +129,7 @@ def blame(function: Function, index: int, seen: Evidence, allowance: Array) -> t
             return 0, 0
         shares[at] = max(shares.get(at, 0), share)
         if share > best[0] + 0.005:
-            hedge = f", which explains {share:.0%} of the errors" * (share < _PLAIN)
+            hedge = f", which explains {share:.0%} of the errors" * (share < _CONVINCING)
             best = share, f"{_label(function, at)}: {fault.cause}{hedge}"
         return share, size
 
@@ -142,4 +148,4 @@ def blame(function: Function, index: int, seen: Evidence, allowance: Array) -> t
     rivals = [_label(function, at) for at, other in shares.items() if other > max(share - 0.005, _WEAK)]
     if rivals := [label for label in rivals if not cause.startswith(label)]:
         cause += f". As good a fit: {'; '.join(rivals[-3:])}"
-    return cause, share > _PLAIN
+    return cause, share > _CONVINCING

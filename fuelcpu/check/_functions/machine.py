@@ -11,7 +11,7 @@ from fuelcpu._compiler import COPY, Buffer, Node, Position, Value, Weight, form_
 from fuelcpu._core.dtypes import Array, Dtype, as_dtype
 from fuelcpu._core.errors import FuelValueError
 from fuelcpu._core.native import span_of
-from fuelcpu.check._arguments import Arguments, finite, has_floats, is_float, several, wide
+from fuelcpu.check._arguments import Arguments, as_list, finite, has_floats, is_float, wide
 from fuelcpu.check._functions.reading import Function
 from fuelcpu.check._rules.arithmetic import limits
 from fuelcpu.check._rules.choice import chosen
@@ -19,7 +19,7 @@ from fuelcpu.check._rules.pieces import Piece, data_bytes, pieces
 from fuelcpu.ops._registry import OPS
 
 
-def _held(dtype: Dtype) -> Dtype:
+def _storage_dtype(dtype: Dtype) -> Dtype:
     return np.dtype(np.float64) if has_floats(dtype) else dtype
 
 
@@ -37,7 +37,7 @@ def is_conversion(given: Arguments) -> bool:
 
 
 def _layouts(ranking: Array, shape: tuple[int, ...]) -> Iterator[Array]:
-    """With each axis last along which it may have been made."""
+    """Yields the device's top-k result in `shape`, once for each axis that may have been the ranked one."""
     yield ranking.reshape(shape)
     for axis in range(ranking.ndim - 1):
         if ranking.shape[axis] == shape[-1]:
@@ -45,7 +45,10 @@ def _layouts(ranking: Array, shape: tuple[int, ...]) -> Iterator[Array]:
 
 
 def _in_order_of(theirs: Array, values: Array, indices: Array) -> Array:
-    """The indices of `values`, ordered as `theirs` is. -1 in a row that is not near those values or their negatives."""
+    """Reorders the `indices` of `values` to match the order of the device's values, `theirs`.
+
+    A row is all -1 if the device's values are near neither `values` nor their negatives.
+    """
     ascending, ordered = np.take_along_axis(indices, values.argsort(), -1), np.full(indices.shape, -1)
     for signed in (-theirs, theirs):
         is_alike = np.isclose(np.sort(signed), np.sort(values), rtol=0.02, atol=0).all(-1, keepdims=True)
@@ -54,21 +57,26 @@ def _in_order_of(theirs: Array, values: Array, indices: Array) -> Array:
 
 
 def _unrounded(given: Arguments) -> list[Array]:
+    """Computes a call in f64. A cast to a float type does not round, though it still saturates."""
     if not is_conversion(given):
-        return several((given if given.op == "index_select" else given.widened()).run())
+        return as_list((given if given.op == "index_select" else given.widened()).run())
     x, largest = np.array(given["x"], np.float64), float(limits(as_dtype(given["dtype"])).max)
     return [x.clip(-largest, largest) if given["saturate"] and as_dtype(given["dtype"]).itemsize == 1 else x]
 
 
 class Machine:
-    """The memory of one run. What the function was given is never written: it is copied first."""
+    """An interpreter for one run of a function. It holds the run's buffers and the position of the next op.
+
+    For each node, a caller takes `call`, passes that to `computed`, alters the results if it likes, and calls `store`.
+    The function's own arrays are never written: they are copied first.
+    """
 
     def __init__(self, function: Function, rng: np.random.Generator | None = None) -> None:
-        """`rng` breaks the ties that the device's results say nothing of."""
+        """`rng` breaks those ties in `top_k` that the device's results do not settle."""
         self.function, self.position, self._rng = function, 0, rng
         self._given = {x.buffer: (span_of(array)[0], x.form.low) for x, array in function.arguments.items()}
         self._own: dict[Buffer, tuple[Array, int, Dtype]] = {}
-        """A buffer's elements, how many bytes of it lie before offset 0, and its declared type."""
+        """For each buffer of this run: its elements, how many bytes lie before offset 0, and its declared dtype."""
         self._last_use = {x.buffer: at for at, node in enumerate(function.nodes) for x in node.reads}
         self._last_use |= {x.buffer: len(function.nodes) for x in function.results + function.written}
         sources = {x.buffer for node in function.nodes for x in node.reads if x.buffer.address}
@@ -76,6 +84,7 @@ class Machine:
         self.most_bytes = given + sum(x.form.nbytes for x in function.results)
 
     def fork(self) -> "Machine":
+        """Returns a machine that can continue from this position without affecting this one."""
         other, changing = copy.copy(self), {x.written.buffer for x in self.function.nodes if x.written}
         other._own = {key: (x.copy() if key in changing else x, *rest) for key, (x, *rest) in self._own.items()}  # type: ignore[misc]
         return other
@@ -96,12 +105,16 @@ class Machine:
             raise FuelValueError(f"fn views the bits of a computed {declared} as {form.dtype}, expected a cast")
         growth = flat.itemsize // declared.itemsize
         strides = [stride * growth for stride in form.strides]
-        return np.ndarray(form.shape, _held(form.dtype), flat, (before + offset) * growth, strides)
+        return np.ndarray(form.shape, _storage_dtype(form.dtype), flat, (before + offset) * growth, strides)
 
     def _make_own(self, value: Value) -> None:
         dtype, (address, low) = value.form.dtype, self._address(value.buffer)
         whole = form_of((value.buffer.nbytes // dtype.itemsize,), dtype)
-        flat = whole.at(address + low).astype(_held(dtype)) if address else np.zeros(whole.shape, _held(dtype))
+        flat = (
+            whole.at(address + low).astype(_storage_dtype(dtype))
+            if address
+            else np.zeros(whole.shape, _storage_dtype(dtype))
+        )
         self._own[value.buffer] = flat, -low, dtype
 
     def _write(self, value: Value, array: Array, is_new: bool) -> None:
@@ -122,10 +135,10 @@ class Machine:
         return self.read(item) if type(item) is Value else item
 
     def call(self, node: Node) -> Arguments | Callable[[], list[Array]]:
-        """One of our ops, or else what computes the results of a copy or of one of NumPy's operators."""
+        """Returns a node's call as `Arguments`. For a copy or a NumPy operator, returns a function that computes it."""
         op, arguments = node.op, {name: self._argument(item) for name, item in node.arguments.items()}
         if op is COPY:
-            return lambda: [np.array(arguments["source"], _held(arguments["source"].dtype))]
+            return lambda: [np.array(arguments["source"], _storage_dtype(arguments["source"].dtype))]
         if op.family == "host" and node.name.startswith("numpy."):
             return partial(_through_numpy, node, **arguments)
         if OPS.get(name := node.name) is not op:
@@ -137,10 +150,11 @@ class Machine:
             given.declared = as_dtype("f8e4m3")
         return given
 
-    def in_pieces(self, node: Node, given: Arguments, thrift: int = 1) -> Iterator[Piece]:
-        return pieces(given, sum(x.form.size for x in results_of(node)), self.most_bytes * thrift)
+    def in_pieces(self, node: Node, given: Arguments, memory_factor: int = 1) -> Iterator[Piece]:
+        return pieces(given, sum(x.form.size for x in results_of(node)), self.most_bytes * memory_factor)
 
     def computed(self, node: Node, given: Arguments | Callable[[], list[Array]]) -> list[Array]:
+        """Returns the node's results in f64, with nothing rounded."""
         if not isinstance(given, Arguments):
             return given()
         if given.op == "top_k":
@@ -148,6 +162,7 @@ class Machine:
         return assembled(node, ((piece, _unrounded(piece.given)) for piece in self.in_pieces(node, given, 4)))
 
     def _top_k(self, given: Arguments) -> list[Array]:
+        """Computes `top_k`, and takes the device's own choices wherever they are equally good."""
         x = given["x"]
         order = self._rng.permutation(x.shape[-1]) if self._rng else np.arange(x.shape[-1])
         values, places = given.changed(x=x[..., order]).run()
@@ -167,7 +182,7 @@ class Machine:
         return [values, indices]
 
     def store(self, arrays: Sequence[Array]) -> None:
-        """The results of the next node."""
+        """Stores the results of the next node, frees the buffers that are now dead, and moves on."""
         node = self.function.nodes[self.position]
         for value, array in zip(results_of(node), arrays, strict=True):
             self._write(value, array, not node.written)
@@ -176,7 +191,7 @@ class Machine:
         self.position += 1
 
     def finish(self) -> list[Array]:
-        """Runs the remaining nodes as they are, and gives the results and the written arguments."""
+        """Runs the remaining nodes unaltered, and returns the results and then the written arguments."""
         for node in self.function.nodes[self.position :]:
             self.store(self.computed(node, self.call(node)))
         arrays = map(self.read, self.function.results + self.function.written)
@@ -184,7 +199,7 @@ class Machine:
 
 
 def _through_numpy(node: Node, inputs: Sequence[Array], step: Any) -> list[Array]:
-    out = np.zeros(node.results[0].form.shape, _held(node.results[0].form.dtype))
+    out = np.zeros(node.results[0].form.shape, _storage_dtype(node.results[0].form.dtype))
     if node.name == "numpy.astype" and is_float(out):
         out[...] = inputs[0]
     else:
@@ -193,12 +208,14 @@ def _through_numpy(node: Node, inputs: Sequence[Array], step: Any) -> list[Array
 
 
 def assembled(node: Node, parts: Iterable[tuple[Piece, Sequence[Array]]]) -> list[Array]:
-    """A node's results, from those of its pieces."""
+    """Joins the results of a node's pieces into its whole results."""
     forms, whole = [x.form for x in results_of(node)], list[Array]()
     for piece, arrays in parts:
         if not piece.spans:
-            return [np.require(x, _held(form.dtype), ["C", "W"]) for x, form in zip(arrays, forms, strict=True)]
-        whole = whole or [np.empty(form.shape, _held(form.dtype)) for form in forms]
+            return [
+                np.require(x, _storage_dtype(form.dtype), ["C", "W"]) for x, form in zip(arrays, forms, strict=True)
+            ]
+        whole = whole or [np.empty(form.shape, _storage_dtype(form.dtype)) for form in forms]
         for result, array in zip(whole, arrays, strict=True):
             result[piece.place(result.shape)] = array
     return whole

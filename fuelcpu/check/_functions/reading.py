@@ -1,4 +1,4 @@
-"""A function as a list of ops, from one written with ours or with PyTorch's."""
+"""Traces a function, written with our ops or with PyTorch's, into a list of our ops."""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -23,18 +23,20 @@ Reading = tuple[Graph, dict[Value, Any], list[Value], dict[str, Any]]
 
 
 class Function(NamedTuple):
+    """A traced function: its ops in order, and the arrays that it was called with."""
+
     name: str
     nodes: list[Node]
     arguments: dict[Value, Array]
     results: list[Value]
     written: list[Value]
-    """The arguments that it changes and does not return."""
+    """The arguments that the function changes and does not return."""
     choices: Sequence[Array] = ()
-    """The device's integer results, which show how it breaks ties. Its floats too, if they may show its order."""
+    """The device's integer results, which show how it breaks ties. With `ranks_in_any_order`, its floats too."""
     has_fp8: bool = False
-    """Whether it has fp8 values, which may be held in wider arrays."""
+    """Whether the function has fp8 values, which may be held in wider arrays."""
     ranks_in_any_order: bool = False
-    """Whether it has a `topk(sorted=False)`."""
+    """Whether the function calls `topk(sorted=False)`."""
 
 
 def name_of(fn: Any) -> str:
@@ -42,7 +44,7 @@ def name_of(fn: Any) -> str:
 
 
 def arrays_in(tree: Any) -> list[Any]:
-    """Those of a dict go in the order of their keys."""
+    """Lists the arrays in nested lists, tuples and dicts. A dict's arrays go in the sorted order of their keys."""
     if isinstance(tree, Mapping):
         return arrays_in([tree[key] for key in sorted(tree, key=str)])
     if isinstance(tree, list | tuple):
@@ -50,22 +52,22 @@ def arrays_in(tree: Any) -> list[Any]:
     return [tree] if hasattr(tree, "shape") else []
 
 
-def _brought_home(tree: Any, known: dict[int, Any]) -> Any:
-    """A tensor stays one, since the function may use its methods."""
+def _tree_on_host(tree: Any, known: dict[int, Any]) -> Any:
+    """Brings nested arguments to the CPU. A tensor stays a tensor, since the function may use its methods."""
     if type(tree) in (list, tuple):
-        return type(tree)(_brought_home(item, known) for item in tree)
+        return type(tree)(_tree_on_host(item, known) for item in tree)
     if type(tree) is dict:
-        return {key: _brought_home(item, known) for key, item in tree.items()}
+        return {key: _tree_on_host(item, known) for key, item in tree.items()}
     if id(tree) not in known:
         known[id(tree)] = tree.detach().cpu() if hasattr(tree, "detach") else on_host("", tree)
     return known[id(tree)]
 
 
 class _Reader(Tracer):
-    """A function is judged on a copy of its memory, so its ops may write to any array."""
+    """A tracer that lets ops write to any array, which is safe since a function is judged on a copy of its memory."""
 
     def constant_of(self, array: Array) -> Value:
-        """Views of one array share a buffer."""
+        """Returns the value for a constant array. Views of one array share one buffer."""
         whole = array
         while isinstance(whole.base, np.ndarray):
             whole = whole.base
@@ -83,7 +85,7 @@ class _Reader(Tracer):
 
 
 def _with_our_ops(fn: Any, args: Sequence[Any]) -> Reading:
-    given = parse(name_of(fn), _brought_home(tuple(args), {}), {})
+    given = parse(name_of(fn), _tree_on_host(tuple(args), {}), {})
     reader = _Reader(name_of(fn), given, Symbols())
     returned = reader.call(fn, (form_of(*kind[:3]) for kind in given.kinds if type(kind) is ArrayKind))
     with tracing(reader):
@@ -98,6 +100,7 @@ def _with_pytorch(fn: Any, args: Sequence[Any]) -> Reading:
 
 
 def read(fn: Callable[..., Any], args: Sequence[Any], is_torch: bool = False) -> Function:
+    """Traces `fn(*args)`. It tries our own tracer first, unless `fn` is known to be PyTorch's."""
     if not callable(fn):
         raise FuelTypeError(f"fn is a {type(fn).__name__}, expected a function")
     if not isinstance(args, list | tuple):

@@ -1,6 +1,6 @@
-"""Carries each op's allowance through those that follow, by running the function with errors of that size.
+"""Propagates each op's allowance through the ops that follow, by running the function with errors of that size.
 
-A formula for each op would have to take errors as independent, which they stop being after one product or norm.
+A formula for each op would have to treat errors as independent, which they are not after one product or norm.
 """
 
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from fuelcpu._compiler import Buffer, Node
 from fuelcpu._core.dtypes import Array
 from fuelcpu.check._arguments import Arguments, finite, has_floats, is_float
 from fuelcpu.check._functions.machine import Machine, assembled, is_conversion, results_of
-from fuelcpu.check._functions.noise import Wobble, compact, round_somehow
+from fuelcpu.check._functions.noise import Noise, compact, round_randomly
 from fuelcpu.check._functions.reading import Function
 from fuelcpu.check._judge.scoring import serial_extra
 from fuelcpu.check._rules.arithmetic import Budget, Expectation, Profile
@@ -23,7 +23,7 @@ from fuelcpu.check._rules.expectations import expectations
 from fuelcpu.check._rules.pieces import Piece
 from fuelcpu.check._rules.products import chain_errors
 
-_DEVIATION, _SHARED = 0.3, 0.15  # of an op's allowance
+_DEVIATION, _SHARED = 0.3, 0.15  # An element's own noise and the shared noise, as fractions of the op's allowance.
 _SAMPLE, _TYPICAL_OF_A_BOUND = 1024, 0.4
 
 
@@ -33,14 +33,17 @@ def _only_moves(node: Node) -> bool:
 
 
 def _is_exact(node: Node) -> bool:
-    """It needs no rounding, if its operands have had theirs."""
+    """Whether the node's result needs no rounding, once its operands have been rounded."""
     if node.name in ("cast", "numpy.astype"):
         return bool(np.can_cast(node.reads[0].form.dtype, node.results[0].form.dtype))
     return node.op.exact and (node.name != "index_select" or len(node.reads) == 2)
 
 
-def _computed_with(nodes: list[Node]) -> set[Buffer]:
-    """The buffers that some op does arithmetic on. The others' rounding is the last, which the judge takes out."""
+def _arithmetic_inputs(nodes: list[Node]) -> set[Buffer]:
+    """Returns the buffers that some op does arithmetic on.
+
+    The others get only a final rounding, which is allowed for.
+    """
     used = set[Buffer]()
     for node in reversed(nodes):
         if not _only_moves(node) or any(x.buffer in used for x in results_of(node)):
@@ -49,7 +52,7 @@ def _computed_with(nodes: list[Node]) -> set[Buffer]:
 
 
 def _with_drift(expected: Expectation, budget: Budget) -> Array:
-    """Equal terms round alike. If they do in two elements, it is taken that they may in all."""
+    """Returns the allowances. Sums of equal terms drift one way, so all are widened if two sampled elements drift."""
     assert expected.allowance
     allowance = np.broadcast_to(expected.allowance(budget), expected.value.shape)
     if not (expected.replays and allowance.size):
@@ -62,25 +65,32 @@ def _with_drift(expected: Expectation, budget: Budget) -> Array:
 
 
 def _shared_error(expected: Expectation, budget: Budget, allowance: Array) -> float:
-    """Rounding to nearest has no bias, so narrow intermediates do not count."""
+    """Returns the relative error that all of a result's elements may share.
+
+    Rounding to nearest has no bias, so narrow intermediates do not count.
+    """
     assert expected.allowance
     if budget.h and budget.dtype.itemsize > 1:
         unbiased = budget._replace(profile=replace(budget.profile, narrow_intermediates=False))
         allowance = np.broadcast_to(expected.allowance(unbiased), allowance.shape)
     some = slice(None, None, allowance.size // _SAMPLE | 1)
     ratios = allowance.flat[some] / np.abs(expected.value.flat[some])
-    typical = np.median(ratios[np.isfinite(ratios)]) if np.isfinite(ratios).any() else 0
-    return min(_SHARED * float(typical), 0.01) + 2 * budget.u
+    median = np.median(ratios[np.isfinite(ratios)]) if np.isfinite(ratios).any() else 0
+    return min(_SHARED * float(median), 0.01) + 2 * budget.u
 
 
 class Simulation:
-    """`values` has the function's results with nothing rounded, and then the arguments that it writes."""
+    """Runs a function with random errors of the size that each op is allowed.
+
+    The constructor runs the function once with nothing rounded, and measures each op's allowance. `values` has that
+    run's results, and then the arguments that the function writes. Each call of `run` is one run with errors.
+    """
 
     def __init__(self, function: Function, profile: Profile, lenient: bool = False, chain: int | None = None) -> None:
-        """With `chain`, products of fp8 lose what one long chain does, on that one of the profile's units."""
+        """`chain` is an index in `Budget.units`. With it, fp8 products err as on that unit without promotion to f32."""
         self._chain, self.losses = chain, dict[int, Array]()
         self.function, self._profile, self._lenient = function, profile, lenient
-        self._used, self._wobbles = _computed_with(function.nodes), dict[tuple[int, int], Wobble]()
+        self._used, self._noises = _arithmetic_inputs(function.nodes), dict[tuple[int, int], Noise]()
         machine = Machine(function)
         for at, node in enumerate(function.nodes):
             given = machine.call(node)
@@ -91,6 +101,7 @@ class Simulation:
         self.values = machine.finish()
 
     def _measured(self, at: int, parts: Iterator[Piece]) -> Iterator[tuple[Piece, list[Array]]]:
+        """Yields each piece of the node at `at` with its expected values, and records the node's noise."""
         forms = [x.form for x in results_of(self.function.nodes[at])]
         for piece in parts:
             budget = Budget(
@@ -99,17 +110,17 @@ class Simulation:
             found = expectations(piece.given.widened(), self._profile)
             for index, (expected, form) in enumerate(zip(found, forms, strict=True)):
                 if expected.allowance:
-                    expected = expected._replace(**expected.under(budget))
+                    expected = expected._replace(**expected.overrides(budget))
                     # An allowance that was measured lies further out among the errors than a bound does.
-                    sharpness = min(expected.typical / _TYPICAL_OF_A_BOUND, 1) if expected.replay else 1
+                    sharpness = min(expected.max_rms / _TYPICAL_OF_A_BOUND, 1) if expected.replay else 1
                     allowance = sharpness * _with_drift(expected, budget)
-                    if (at, index) not in self._wobbles:
+                    if (at, index) not in self._noises:
                         shared = _shared_error(expected, budget, allowance)
-                        self._wobbles[at, index] = Wobble(np.zeros(form.shape, np.uint16), shared)
+                        self._noises[at, index] = Noise(np.zeros(form.shape, np.uint16), shared)
                     own = np.where(np.isfinite(expected.value), _DEVIATION * allowance, 0)
                     if form.dtype.itemsize == 8:  # Its rounding is too fine to be shown on a grid.
                         own = own + budget.u * np.abs(finite(expected.value))
-                    self._wobbles[at, index].deviations[piece.place(form.shape)] = compact(own)
+                    self._noises[at, index].deviations[piece.place(form.shape)] = compact(own)
             values = [expected.value for expected in found]
             for errors in (
                 () if self._chain is None else islice(chain_errors(piece.given, budget), self._chain, self._chain + 1)
@@ -120,7 +131,10 @@ class Simulation:
             yield piece, values
 
     def _with_rounded_numbers(self, given: Any, share: float) -> Any:
-        """A library may round a plain number to the arrays' type, or keep it in the working type."""
+        """Moves each scalar operand by `share` times the error of rounding it to the arrays' dtype.
+
+        A library may round a scalar in that way, or keep it in the working type.
+        """
         if not isinstance(given, Arguments) or not given.definition.elementwise or given.definition.exact:
             return given
         numbers = {name: x for name, x in given.items() if isinstance(x, float) and given.definition.roles[name]}
@@ -128,7 +142,7 @@ class Simulation:
         return given.changed(**{name: numbers[name] + share * np.nan_to_num(x).item() for name, x in errors.items()})
 
     def run(self, seed: int, gain: float = 1) -> list[Array]:
-        """With errors of `gain` times their likely size. With 0, every intermediate is simply rounded to its type."""
+        """Runs the function with errors of `gain` times their likely size. With 0, intermediates are only rounded."""
         machine, last = Machine(self.function, rng := np.random.default_rng(seed)), dict[int, Array]()
         changed = {node.written.buffer for node in self.function.nodes if node.written}
         for at, node in enumerate(self.function.nodes):
@@ -137,15 +151,15 @@ class Simulation:
             if at in self.losses:
                 arrays[0] += self.losses[at]
             for index, (array, value) in enumerate(zip(arrays, results_of(node), strict=True)):
-                if gain and (wobble := self._wobbles.get((at, index))):
-                    wobble.disturb(array, gain, rng)
+                if gain and (noise := self._noises.get((at, index))):
+                    noise.disturb(array, gain, rng)
                 dtype = value.form.dtype
                 if not is_float(array) or dtype.itemsize == 8 or _is_exact(node) or value.buffer not in self._used:
                     continue
                 if value.buffer not in changed:
                     last |= {place: array.copy() for place, x in enumerate(self.function.results) if x == value}
                 if gain:
-                    round_somehow(array, dtype, gain, rng)
+                    round_randomly(array, dtype, gain, rng)
                 else:
                     array[...] = ops.cast(array, dtype)
             machine.store(arrays)

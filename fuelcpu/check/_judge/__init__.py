@@ -1,1 +1,1 @@
-"""From a result and its expectation to a verdict and a likely cause."""
+"""Compares a device's result with its `Expectation`, gives a verdict, and looks for the cause of a failure."""

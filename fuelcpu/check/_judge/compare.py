@@ -1,11 +1,11 @@
-"""`compare` and `assert_matches`."""
+"""`compare` and `assert_matches`, which check the result of one op."""
 
 from typing import Any
 
 import numpy as np
 
 from fuelcpu._core.errors import FuelError, FuelValueError, blaming
-from fuelcpu.check._arguments import Arguments, is_float, is_weight, several
+from fuelcpu.check._arguments import Arguments, as_list, is_float, is_weight
 from fuelcpu.check._judge.diagnosis import Evidence, likely_cause, looser_profile, matching_variant
 from fuelcpu.check._judge.emulated import as_long_chain, same_bits
 from fuelcpu.check._judge.findings import Findings, as_result, severity
@@ -17,7 +17,7 @@ from fuelcpu.check._rules.pieces import Piece, data_bytes, pieces
 
 
 class Mismatch(FuelError, AssertionError):
-    """What `assert_matches` and `assert_function` raise. `report` has the details."""
+    """Raised by `assert_matches` and `assert_function` unless the verdict is "pass". `report` has the details."""
 
     report: Report
 
@@ -32,8 +32,8 @@ def demand_pass(report: Report) -> Report:
 
 
 def _findings(given: Arguments, got: Any, profile: Profile) -> list[Findings]:
-    """Our own op gives the shapes, and names any fault in the arguments."""
-    ours = several(given.run())
+    """Makes an empty `Findings` for each result. Our own op is run, to get the shapes and to reject bad arguments."""
+    ours = as_list(given.run())
     parts = list(got) if isinstance(got, tuple) or (len(ours) > 1 and isinstance(got, list)) else [got]
     if not 1 <= len(parts) <= len(ours):
         raise FuelValueError(f"got has {len(parts)} results, expected {len(ours)}")
@@ -44,16 +44,19 @@ def _findings(given: Arguments, got: Any, profile: Profile) -> list[Findings]:
 
 
 def _judge_piece(piece: Piece, results: list[Findings], budget: Budget) -> dict[int, Any]:
-    """Gives it, with its expectation, for each result of which it is the worst piece so far."""
+    """Judges one piece of the call, and adds the outcome to `results`.
+
+    Returns the piece and its expectation, by result index, wherever it breaks a limit and is the worst piece so far.
+    """
     worst = {}
     for index, (result, expected) in enumerate(zip(results, expectations(piece.given, budget.profile), strict=False)):
         place = piece.place(result.got.shape)
         budget = budget._replace(result_dtype=result.got.dtype if is_float(result.got) else None)
         found = judge(result.got[place], expected, budget, piece.given.definition.moves)
-        if found.verdict != "pass" and budget.unit and budget.unit.is_short:
+        if found.verdict != "pass" and budget.unit and budget.unit.has_short_accumulator:
             found = as_long_chain(piece.given, result.got[place], expected, budget, found)
         if found.verdict != "fail" and found.scores.rough and piece.given.op == "attention":
-            # Rounding large scores may err as much as a mistake does, but it does not imitate one.
+            # Rounding large scores may err as much as a bug does, but it does not match a known bug's result.
             seen = Evidence(result.got, place, expected.value, found.scores.ratios > 1)
             if cause := matching_variant(piece.given, index, seen):
                 found, result.report.cause = found._replace(verdict="fail", advice=None), cause
@@ -63,6 +66,7 @@ def _judge_piece(piece: Piece, results: list[Findings], budget: Budget) -> dict[
 
 
 def compare_given(given: Arguments, got: Any, profile: str | Profile) -> Report:
+    """Does the work of `compare`, on arguments that are already bound."""
     budget, as_given, given = Budget(as_profile(profile), given.dtype), given, given.in_one_type()
     with np.errstate(all="ignore"):
         results = _findings(given, got, budget.profile)
@@ -87,15 +91,16 @@ def compare_given(given: Arguments, got: Any, profile: str | Profile) -> Report:
 
 
 def compare(op: str, got: Any, /, *args: Any, profile: str | Profile = "ieee", **keywords: Any) -> Report:
-    """Judges `got` as the result of `fuelcpu.ops.<op>(*args, **keywords)`.
+    """Checks `got` as the result of `fuelcpu.ops.<op>(*args, **keywords)`, and returns a `Report`.
 
-    Arrays may be tensors on any device. With several results, `got` is a tuple, and the report is that of the worst.
+    `profile` is a `Profile` or the name of one, and says what arithmetic the device may use. Arrays may be tensors on
+    any device. For an op with several results, `got` is a tuple, and the report is that of the worst result.
     """
     with blaming("compare"):
         return compare_given(Arguments(op, args, keywords), got, profile)
 
 
 def assert_matches(op: str, got: Any, /, *args: Any, profile: str | Profile = "ieee", **keywords: Any) -> Report:
-    """`compare`, which raises `Mismatch` unless the verdict is "pass"."""
+    """Checks a result as `compare` does, and raises `Mismatch` unless the verdict is "pass". Returns the report."""
     __tracebackhide__ = True
     return demand_pass(compare(op, got, *args, profile=profile, **keywords))

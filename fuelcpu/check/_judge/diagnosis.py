@@ -10,7 +10,7 @@ from fuelcpu import reference
 from fuelcpu._core.dtypes import Array
 from fuelcpu.check._arguments import Arguments, finite, is_float, wide
 from fuelcpu.check._judge.scoring import score
-from fuelcpu.check._judge.short_sums import Sums
+from fuelcpu.check._judge.short_sums import FailingSums
 from fuelcpu.check._judge.variants import rescaled, tf32_variants, variants
 from fuelcpu.check._rules.arithmetic import PROFILES, Budget, Expectation, Profile, ulp
 from fuelcpu.check._rules.expectations import values_of
@@ -34,6 +34,7 @@ def _axis_names(op: str, rank: int) -> Sequence[str]:
 
 
 def clusters(op: str, failing: Array) -> list[str]:
+    """Describes where the failing elements gather along each axis, such as in the last rows or at a tile's edge."""
     found, total = [], int(failing.sum())
     for axis, name in enumerate(_axis_names(op, failing.ndim)) if total else ():
         size = failing.shape[axis]
@@ -52,60 +53,81 @@ def clusters(op: str, failing: Array) -> list[str]:
 
 
 class Evidence:
-    """A wrong result, or a piece of one. A sample of it is enough to tell the explanations apart."""
+    """A wrong result, or a piece of one, with the tests that tell which fault explains it.
+
+    A sample of the elements is enough for that: `got_sample` of the device's values, and `expected_sample` of the right
+    ones.
+    """
 
     def __init__(self, whole: Array, place: tuple[Any, ...], value: Array, failing: Array) -> None:
         self.got, self.value, self.failing = whole[place], value, failing
         self.mirrored = whole.swapaxes(-1, -2)[place] if whole.ndim > 1 and whole.shape[-1] == whole.shape[-2] else None
         self.some = slice(None, None, max(value.size >> 16, 1) | 1)
-        self.ours, self.right = self.sample(self.got), self.sample(value)
+        self.got_sample, self.expected_sample = self.sample(self.got), self.sample(value)
 
     def sample(self, x: Any) -> Array:
         return finite(np.ravel(x)[self.some])
 
-    def distance(self, ours: Array, candidate: Array) -> float:
-        rounding = ulp(ours, self.got.dtype) if is_float(self.got) else 0
-        return float(np.maximum(np.abs(ours - candidate) - rounding / 2, 0).sum())
+    def distance(self, got_sample: Array, candidate: Array) -> float:
+        """Returns the sum of the absolute differences, beyond what the result's final rounding explains."""
+        rounding = ulp(got_sample, self.got.dtype) if is_float(self.got) else 0
+        return float(np.maximum(np.abs(got_sample - candidate) - rounding / 2, 0).sum())
 
-    def favours(self, ours: Array, candidate: Array, right: Array) -> bool:
-        return self.distance(ours, candidate) < 0.2 * self.distance(ours, right)
+    def favours(self, got_sample: Array, candidate: Array, expected_sample: Array) -> bool:
+        """Whether the device's values are over five times as close to `candidate` as to the right ones."""
+        return self.distance(got_sample, candidate) < 0.2 * self.distance(got_sample, expected_sample)
 
     def cause_in_storing(self, unrounded: Any = None) -> str | None:
-        """Faults that any op may have at its end."""
-        ours, right, wrong = self.ours, self.right, self.got[self.failing][:4096]
+        """Looks for faults that any op may have as it stores its result: transposing, not writing, truncating."""
+        got_sample, expected_sample, wrong = self.got_sample, self.expected_sample, self.got[self.failing][:4096]
         if self.mirrored is not None and (
-            self.distance(self.sample(self.mirrored), right) < 0.2 * self.distance(ours, right)
+            self.distance(self.sample(self.mirrored), expected_sample)
+            < 0.2 * self.distance(got_sample, expected_sample)
         ):
             return "a transposed result"
         if len(stuck := np.unique(wide(wrong))) == 1 and len(np.unique(self.value[self.failing][:4096])) > 3:
             return f"elements that were never written: every wrong one is {stuck[0]}"
         if not is_float(self.got):
             return None
-        unrounded = right if unrounded is None else self.sample(unrounded)
-        shortfall = (np.sign(unrounded) * (unrounded - ours) / ulp(ours, self.got.dtype))[unrounded != ours]
+        unrounded = expected_sample if unrounded is None else self.sample(unrounded)
+        shortfall = (np.sign(unrounded) * (unrounded - got_sample) / ulp(got_sample, self.got.dtype))[
+            unrounded != got_sample
+        ]
         if len(shortfall) > 15 and 0.3 < np.median(shortfall) < 0.7 and np.mean(np.abs(shortfall - 0.5) < 1) > 0.75:
             return "truncation: the last rounding goes toward zero"
         return None
 
     def wrong_scale(self) -> float | None:
-        """Some factor fits any one value, so it must also fit the others where one outweighs them."""
-        ours, right = self.ours, self.right
-        factor, others = float(ours @ right / (right @ right or 1)), np.abs(right) < np.abs(right).max(initial=0)
-        if not others.any() and np.count_nonzero(right) > 1:
+        """Returns the factor by which the result is scaled, if that explains it.
+
+        Some factor fits any single value, and the largest value may dominate the fit, so the others must fit too.
+        """
+        got_sample, expected_sample = self.got_sample, self.expected_sample
+        factor, others = (
+            float(got_sample @ expected_sample / (expected_sample @ expected_sample or 1)),
+            np.abs(expected_sample) < np.abs(expected_sample).max(initial=0),
+        )
+        if not others.any() and np.count_nonzero(expected_sample) > 1:
             others = ~others
-        fits = (self.favours(ours[some], factor * right[some], right[some]) for some in (..., others))
+        fits = (
+            self.favours(got_sample[some], factor * expected_sample[some], expected_sample[some])
+            for some in (..., others)
+        )
         return factor if abs(factor - 1) > 1e-3 and all(fits) else None
 
     def narrower_type(self) -> str | None:
+        """Returns a cause if the result is the right one rounded to bf16 or f16."""
         for narrow in ("bf16", "f16") if self.got.itemsize > 2 else ():
-            held = np.array_equal(self.ours, reference.cast(self.ours, narrow))
-            if held and self.favours(self.ours, reference.cast(self.right, narrow), self.right):
+            held = np.array_equal(self.got_sample, reference.cast(self.got_sample, narrow))
+            if held and self.favours(
+                self.got_sample, reference.cast(self.expected_sample, narrow), self.expected_sample
+            ):
                 return f"a narrower type: every value is a {narrow}. If that is the result's type, pass it uncast"
         return None
 
 
 def other_profiles(profile: Profile) -> dict[str, Profile]:
-    """Looser ones, by the advice to give if a result passes under them."""
+    """Returns looser profiles to try, keyed by the advice to give if a result passes under them."""
     liberties = {"tensor_core": "narrow intermediates and a matrix unit's sums", "tf32": "TF32 operands"}
     return {
         f'it passes under profile="{name}", which allows {what}': PROFILES[name]
@@ -115,42 +137,45 @@ def other_profiles(profile: Profile) -> dict[str, Profile]:
 
 
 def matching_variant(given: Arguments, index: int, seen: Evidence) -> str | None:
-    """Attention is costly, so it is tried on some failing rows and some others."""
-    ours, right, rows = seen.ours, seen.right, None
+    """Returns the cause, if the result matches a variant of the call, such as one with a missing bias.
+
+    Attention is costly, so its variants are computed only for some failing rows and some others.
+    """
+    got_sample, expected_sample, rows = seen.got_sample, seen.expected_sample, None
     if given.op == "attention" and (count := seen.got.shape[2]) > 4 * _ROWS_TRIED:
         failing = np.flatnonzero(seen.failing.any(tuple(axis for axis in range(seen.got.ndim) if axis != 2)))
         rows = np.union1d(failing[:: len(failing) // _ROWS_TRIED + 1], np.arange(0, count, count // _ROWS_TRIED))
-        ours, right = (finite(x[:, :, rows]) for x in (seen.got, seen.value))
+        got_sample, expected_sample = (finite(x[:, :, rows]) for x in (seen.got, seen.value))
 
     def sampled(variant: Arguments) -> Array:
         value = values_of(variant if rows is None else for_rows(variant, rows))[index]
         return seen.sample(value) if rows is None else finite(value)
 
     for cause, variant in variants(given):
-        if seen.favours(ours, sampled(variant), right):
+        if seen.favours(got_sample, sampled(variant), expected_sample):
             return cause
     if given.op == "attention" and math.prod(seen.got.shape[:3]) >= 4:
-        slope = (sampled(rescaled(given, 1.02)) - right) / 0.02
-        factor = 1 + float(np.vdot(ours - right, slope) / (np.vdot(slope, slope) or 1))
-        if 0.02 < abs(factor - 1) < 1 and seen.favours(ours, sampled(rescaled(given, factor)), right):
+        slope = (sampled(rescaled(given, 1.02)) - expected_sample) / 0.02
+        factor = 1 + float(np.vdot(got_sample - expected_sample, slope) / (np.vdot(slope, slope) or 1))
+        if 0.02 < abs(factor - 1) < 1 and seen.favours(got_sample, sampled(rescaled(given, factor)), expected_sample):
             return f"a wrong scale of the scores: about {factor:.2f} times the expected one"
     return None
 
 
 def likely_cause(given: Arguments, index: int, seen: Evidence, expected: Expectation, allowance: Any) -> str | None:
-    """A fault is named only if making it gives the device's values."""
-    got, ours, right = seen.got, seen.ours, seen.right
+    """Tries the known faults in turn, and names the first that reproduces the device's values."""
+    got, got_sample, expected_sample = seen.got, seen.got_sample, seen.expected_sample
     if (cause := seen.cause_in_storing(given["x"] if given.op == "cast" else None)) or not is_float(got):
         return cause
     if cause := matching_variant(given, index, seen):
         return cause
-    sums = Sums(got, expected, allowance, seen.failing) if expected.terms else None
+    sums = FailingSums(got, expected, allowance, seen.failing) if expected.terms else None
     if sums and (cause := sums.dropped_tail()):
         return cause
     if factor := seen.wrong_scale():
         return f"a wrong scale: it is {factor:.5g} times the expected result"
     for cause, variant in tf32_variants(given):
-        if seen.favours(ours, seen.sample(values_of(variant)[index]), right):
+        if seen.favours(got_sample, seen.sample(values_of(variant)[index]), expected_sample):
             return cause
     if not expected.allowance:
         return None
@@ -158,10 +183,11 @@ def likely_cause(given: Arguments, index: int, seen: Evidence, expected: Expecta
 
 
 def looser_profile(seen: Evidence, expected: Expectation, budget: Budget) -> str | None:
+    """Returns advice that names a looser profile under which a sample of the result passes, if there is one."""
     for advice, profile in other_profiles(budget.profile).items() if expected.allowance else ():
         assert expected.allowance
         sampled = np.broadcast_to(expected.allowance(other := budget._replace(profile=profile)), seen.got.shape)
-        some = expected._replace(value=expected.value.ravel()[seen.some], **expected.under(other))
+        some = expected._replace(value=expected.value.ravel()[seen.some], **expected.overrides(other))
         if score(seen.got.ravel()[seen.some], some, sampled.ravel()[seen.some], profile.flush_subnormals).holds:
             return advice
     return None

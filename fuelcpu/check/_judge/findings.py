@@ -1,4 +1,4 @@
-"""From the judgements of a result's pieces to its report."""
+"""Combines the judgements of a result's pieces into its report."""
 
 from typing import Any
 
@@ -18,11 +18,13 @@ _WORST = 5
 
 
 def as_result(got: Any) -> Array:
+    """Returns a device's result as a NumPy array, with a packed or quantised weight decoded."""
     got = got.unpack() if hasattr(got, "unpack") else got
     return as_array("got", wide(got) if isinstance(got, QuantizedWeight) else on_host("got", got))
 
 
 def severity(report: Report) -> tuple[int, float]:
+    """The sort key that puts the worst report last."""
     return VERDICTS.index(report.verdict), report.max_ratio
 
 
@@ -31,7 +33,10 @@ def _severity(found: Judgement) -> tuple[int, float]:
 
 
 class Findings:
-    """About one result. Its report says why, if it cannot be judged."""
+    """Collects the judgements of one result's pieces. `decisive` is the worst of them.
+
+    A result of the wrong shape cannot be judged, and then `report.findings` says so from the start.
+    """
 
     def __init__(self, op: str, profile: Profile, index: int, got: Array, shape: tuple[int, ...], floats: bool) -> None:
         self.got, self.report = got, Report(op, "fail", str(profile), list(got.shape), short_name(got.dtype), index)
@@ -48,7 +53,7 @@ class Findings:
             raise FuelTypeError(f"got has dtype {got.dtype}, expected a float of at most 64 bits")
 
     def add(self, found: Judgement, value: Array, place: tuple[Any, ...] = (...,)) -> bool:
-        """True if this piece is the worst so far."""
+        """Records the judgement of the piece at index `place`, and returns whether it is the worst so far."""
         ratios, got = found.scores.ratios, self.got[place]
         self._ratios[place], self._misplaced = ratios, self._misplaced + found.scores.misplaced
         origin, allowance = [part.start for part in place[:-1]] or 0, np.broadcast_to(found.allowance, got.shape)
@@ -82,7 +87,7 @@ class Findings:
         return lines
 
     def finished(self, axes_of: str = "") -> Report:
-        """The op `axes_of` gives the axes their names."""
+        """Completes the report and returns it. `axes_of` is the op whose names for the axes the report uses."""
         report, found = self.report, self.decisive
         assert found
         report.verdict, report.advice, report.error_map = found.verdict, found.advice, error_map(self._ratios)

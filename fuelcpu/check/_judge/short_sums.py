@@ -1,4 +1,7 @@
-"""Faults in how a sum is added up. Each is made on a few elements, and named only if it gives the device's values."""
+"""Diagnoses faults in how a sum is added up: dropped terms, or a narrow accumulator.
+
+Each fault is emulated on a few elements, and is named only if it reproduces the device's values.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -15,8 +18,11 @@ _MOST_PLACES, _FEWEST_PLACES, _STEPS = 32, 4, [1 << power for power in range(13)
 _NARROW = {"f16": PLAIN_LOOP.into_f16(), "bf16": PLAIN_LOOP._replace(kept=7)}
 
 
-class Sums:
-    """Some failing elements. One alone fits some fault by chance, so with very few, others are taken too."""
+class FailingSums:
+    """The terms and the errors of some failing elements.
+
+    One element alone fits some fault by chance, so if very few fail, others are taken too.
+    """
 
     def __init__(self, got: Array, expected: Expectation, allowance: Any, failing: Array) -> None:
         assert expected.terms
@@ -31,7 +37,7 @@ class Sums:
         self.slack = np.broadcast_to(allowance, got.shape).flat[places] + self._rounding
 
     def _distance(self, changes: Any) -> float:
-        """The share of the errors that these changes of the sums leave unexplained."""
+        """Returns the fraction of the errors that these changes to the sums leave unexplained."""
         left, whole = (np.maximum(np.abs(self.errors - finite(x)) - self._rounding, 0).sum() for x in (changes, 0))
         return float(left / whole) if whole else 1
 
@@ -44,7 +50,8 @@ class Sums:
             return None
         return f"a dropped tail: each sum lacks its last {f'{tail} terms' if tail > 1 else 'term'}"
 
-    def _narrowly(self, terms: Array) -> Iterator[tuple[str, Array]]:
+    def _narrow_sums(self, terms: Array) -> Iterator[tuple[str, Array]]:
+        """Yields a description and the sums, for each way of adding the terms with f16 or bf16 rounding."""
         count = terms.shape[1]
         steps = {*_STEPS, *(-(-count // parts) for parts in range(2, 17))}
         for step in sorted(step for step in steps if step < count):
@@ -60,6 +67,6 @@ class Sums:
         longest = max(map(len, self.terms))
         terms = np.array([np.pad(x, (0, longest - len(x))) for x in self.terms])
         exact = terms.sum(1)
-        tried = ((self._distance(sums - exact), how) for how, sums in self._narrowly(terms))
+        tried = ((self._distance(sums - exact), how) for how, sums in self._narrow_sums(terms))
         distance, how = min(tried, default=(1, ""))
         return f"a narrow accumulator: {how}" if len(terms) >= _FEWEST_PLACES and distance < 0.1 else None

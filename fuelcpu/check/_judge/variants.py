@@ -1,4 +1,4 @@
-"""Calls that are easily taken for another."""
+"""Variants of a call that a kernel might compute by mistake, such as one with a missing bias or the other GELU."""
 
 from collections.abc import Iterator
 
@@ -14,6 +14,7 @@ _ACTIVATIONS = ("relu", "silu", "gelu_erf")
 
 
 def variants(given: Arguments) -> Iterator[tuple[str, Arguments]]:
+    """Yields each likely mistake for this call: its description, and the call that the mistake would compute."""
     if given.op in _OTHER_GELU:
         yield f"the other GELU: it matches {_OTHER_GELU[given.op]}", given.changed(_OTHER_GELU[given.op])
     if other := _OTHER_GELU.get(given.get("activation") or ""):

@@ -1,7 +1,7 @@
-"""Allowances for attention, without the score matrix.
+"""Allowances for attention, computed without the score matrix.
 
-Doubling every score squares the probabilities, up to a factor for each row. So our own kernels can give the sums of
-p^2 times anything, which is what independent errors add up to.
+Doubling every score squares the probabilities p, up to a factor for each row. So our own attention kernel can give the
+sum of p^2 times any values, which is how independent errors add up.
 """
 
 import math
@@ -14,13 +14,15 @@ from fuelcpu import ops
 from fuelcpu._core.dtypes import Array
 from fuelcpu.check._arguments import Arguments, finite, is_float, rule, wide
 from fuelcpu.check._rules.arithmetic import Budget, Expectation, Sum
-from fuelcpu.check._rules.scores import LARGE_SCORES, Scores, scale_of, swing, windows, with_f32_scores
+from fuelcpu.check._rules.scores import LARGE_SCORES, Scores, relative_p_error, scale_of, windows, with_f32_scores
 from fuelcpu.ops._types import is_several
 
 _SCORE_OPTIONS = ("scale", "causal", "align", "window", "softcap", "alibi_slopes", "mask", "k_len", "sinks")
 
 
 class _Attention:
+    """One call's float64 result, and the statistics of each row that its error bounds are made of."""
+
     def __init__(self, given: Arguments) -> None:
         self.given, (q, k, v) = given, (wide(given[name]) for name in "qkv")
         self.options: dict[str, Any] = {
@@ -41,23 +43,28 @@ class _Attention:
         mean_square_key, lse = ops.attention(self.q, self.k, self.k**2, **self.doubled, return_lse=True)
         log_focus = np.minimum(finite(lse - 2 * self.lse), 0)[..., None]
         self.focus = np.exp(log_focus) * np.isfinite(self.lse)[..., None]
-        """The sum of p^2."""
+        """Each row's sum of p^2: 1 if one key has all the weight, and 1/n if n keys share it equally."""
         self.spread = abs(self.scale) * np.sqrt((self.q**2 * mean_square_key).sum(-1, keepdims=True, dtype=float))
-        """The root of the sum of a weighty score's squared terms."""
+        """The root of the sum of a score's squared terms, for the keys that have most of the row's weight."""
         _, first, end = windows(given, np.arange(q.shape[2]), self.keys)
         self.distance, self.count = 1 - log_focus, np.maximum(end - first, 1.0)
+        """`distance` estimates how far those keys' scores lie below the log-sum-exp.
+
+        `count` is how many keys a row sees.
+        """
         self.score = np.abs(finite(self.lse)[..., None] + log_focus) + np.minimum(self.spread, 1 + self.distance)
         if self.options.keys() & {"softcap", "alibi_slopes"} or is_float(given["mask"]):
             self.score = self.score + 2 * self.spread  # The dot product may be larger than the score shows.
 
-    def squared(self, values: Array) -> Any:
-        """The sums of p^2 times `values`."""
+    def sum_p_squared_times(self, values: Array) -> Any:
+        """Returns, for each row, the sum over the keys of p^2 times `values`."""
         return self.focus * ops.attention(self.q, self.k, values, **self.doubled)
 
     def product_error(self, b: Budget, total: Sum) -> Any:
         return b._replace(bf16_factors=bool(self.given.get("precision"))).product_error(total)
 
     def score_error(self, b: Budget) -> Any:
+        """Returns the absolute error bound of a row's scores."""
         d = self.q.shape[-1]
         dot = self.product_error(b, Sum(d, np.sqrt(d) * self.spread, self.score + 2 * self.spread))
         # The few roundings of a peaked row are bounded, where many add up to a normal distribution's tail.
@@ -65,13 +72,18 @@ class _Attention:
         return dot + narrow + b.u * (8 + 2 * self.score + 3 * self.distance)
 
     def sum_error(self, b: Budget) -> Any:
+        """Returns the relative error bound of a row's softmax denominator."""
         return b.error(Sum(self.count, 1.0, 1 + np.sqrt(self.focus))) + b.u * (8 + 3 * self.distance)
 
-    def doubt(self, b: Budget) -> str | None:
+    def advice(self, b: Budget) -> str | None:
         large = self.score_error(b._replace(lenient=False)).max(initial=0) > 0.5
         return LARGE_SCORES if large else None
 
     def terms(self, at: tuple[int, ...]) -> list[Array]:
+        """Returns the terms of three sums behind one output element.
+
+        They are its own sum, and the softmax's numerator and denominator, both scaled to the size of the output.
+        """
         example, head, row, channel = at
         keys, values = (wide(x[example, head // self.group]) for x in (self.k, self.v[..., channel]))
         scores = Scores(self.given, example, head, np.array([row]))
@@ -86,12 +98,12 @@ def _forward(given: Arguments) -> list[Expectation]:
     if is_several(given["k_len"]):
         return _padded_batch(given)
     a = _Attention(given)
-    out, squares = finite(a.out), a.squared(a.v**2)
+    out, squares = finite(a.out), a.sum_p_squared_times(a.v**2)
     # Taking the mean out first keeps this expansion from cancelling. A sink is a key whose value is 0.
     mean = a.v[:, :, : a.keys].sum(2, keepdims=True) / max(a.keys, 1) * (given["sinks"] is None)
-    firsts, mean = a.squared(a.v - mean), mean.repeat(a.group, 1)
+    firsts, mean = a.sum_p_squared_times(a.v - mean), mean.repeat(a.group, 1)
     if a.v.size and np.abs(mean).max(initial=0) > a.v.std():
-        centred = a.squared((a.v - mean[:, :: a.group]) ** 2)
+        centred = a.sum_p_squared_times((a.v - mean[:, :: a.group]) ** 2)
     else:
         centred = squares - 2 * mean * firsts - mean**2 * a.focus
     scatter = np.sqrt(
@@ -102,42 +114,43 @@ def _forward(given: Arguments) -> list[Expectation]:
     length = np.linalg.norm(a.v[:, :, : a.keys], axis=2, keepdims=True).repeat(a.group, 1)
 
     def allowance(b: Budget) -> Any:
-        needs_tight_bound = b.lenient or b.cut or given.get("precision")
+        needs_tight_bound = b.lenient or b.operand_error or given.get("precision")
         magnitude = np.minimum(largest, np.sqrt(a.count) * spread) if needs_tight_bound else largest
-        # However wrong its probabilities, a row stays among the values.
-        swayed = np.minimum(swing(b, 1.5 * a.score_error(b)) * scatter, 2 * largest)
+        # However wrong its probabilities are, an output row stays within the range of the values.
+        swayed = np.minimum(relative_p_error(b, 1.5 * a.score_error(b)) * scatter, 2 * largest)
         error = a.product_error(b, Sum(a.count, magnitude, size + spread)) + swayed + size * (a.sum_error(b) + b.h)
         if not b.h:
             return error
         # Subnormal probabilities err independently, except that equal ones round alike.
         underflow = 5 * np.minimum(length, np.sqrt(a.count) * largest) + a.count * np.abs(mean)
-        return error + 3 * b.h * spread + b.gap * underflow
+        return error + 3 * b.h * spread + b.subnormal_error * underflow
 
     rows = a.lse.size
-    results = [Expectation(a.out, allowance, rows, a.terms, 8, doubt=a.doubt, under=with_f32_scores)]
+    results = [Expectation(a.out, allowance, rows, a.terms, 8, advice=a.advice, overrides=with_f32_scores)]
     if given.get("return_lse"):
         results.append(
             Expectation(
                 a.lse,
                 lambda b: (2 * a.score_error(b) + a.sum_error(b) + b.h)[..., 0] + 4 * b.u * np.abs(finite(a.lse)),
-                doubt=a.doubt,
+                advice=a.advice,
             )
         )
     return results
 
 
 def _joined(parts: Sequence[Expectation], join: Callable[[list[Any]], Array], rows: int | None) -> Expectation:
+    """Combines the expectations of separate sequences into one, with `join` to concatenate their arrays."""
     return Expectation(
         join([part.value for part in parts]),
         lambda b: join([part.allowance(b) for part in parts if part.allowance]),
         rows,
-        under=with_f32_scores,
-        doubt=lambda b: next(filter(None, (part.doubt(b) for part in parts)), None),
+        overrides=with_f32_scores,
+        advice=lambda b: next(filter(None, (part.advice(b) for part in parts)), None),
     )
 
 
 def _padded_batch(given: Arguments) -> list[Expectation]:
-    """Each example by itself, so that what its padding holds cannot matter."""
+    """Treats each example as its own call, so that the contents of its padding cannot affect the allowances."""
     given.run()
     arrays = {name: np.asarray(given[name]) for name in "qkv"}
     if not (rows := math.prod(shape := arrays["q"].shape[:3])):
@@ -153,7 +166,7 @@ def _padded_batch(given: Arguments) -> list[Expectation]:
 
 @rule(ops.paged_attention)
 def _paged(given: Arguments) -> Expectation:
-    """Each sequence is dense attention."""
+    """Gathers each sequence's keys and values from the cache, and applies the rule for dense attention."""
     q, table, ragged = np.asarray(given["q"]), np.asarray(given["block_table"]), given["query_lens"]
     ends = np.cumsum([0, *([] if ragged is None else np.asarray(ragged).tolist())])
     options: dict[str, Any] = {name: given[name] for name in ("scale", "softcap", "alibi_slopes", "sinks")} | {

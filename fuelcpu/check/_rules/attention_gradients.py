@@ -13,7 +13,7 @@ from fuelcpu import ops
 from fuelcpu._core.dtypes import Array
 from fuelcpu.check._arguments import Arguments, finite, rule
 from fuelcpu.check._rules.arithmetic import Budget, Expectation, Sum
-from fuelcpu.check._rules.scores import Scores, swing, with_f32_scores
+from fuelcpu.check._rules.scores import Scores, relative_p_error, with_f32_scores
 
 _SCORES_AT_ONCE = 1 << 15
 
@@ -22,36 +22,40 @@ def _total(x: Any) -> Any:
     return x.sum(-1, keepdims=True)
 
 
-def _of_sum(b: Budget, count: int) -> float:
-    """The error of a sum of products, over the root of the sum of their squares and its own."""
+def _relative_sum_error(b: Budget, count: int) -> float:
+    """Returns the error of a dot product of `count` terms, relative to sqrt(sum of their squares + its own square)."""
     return float(b.product_error(Sum(count, np.sqrt(count), 1.5))) + 4 * b.u
 
 
 def _block_errors(b: Budget, scores: Scores, q: Array, k: Array, v: Array, grad: Array, queries: int) -> list[Any]:
-    """Those of these rows' dq, and their share of dk's and dv's."""
+    """Returns the squared errors of dq for these query rows, and the rows' share of the squared errors of dk and dv."""
     (dots, z), k_squares, of_keys, of_queries = (
         scores.of(q, k),
         k * k,
-        _of_sum(b, len(k)) ** 2,
-        _of_sum(b, queries) ** 2,
+        _relative_sum_error(b, len(k)) ** 2,
+        _relative_sum_error(b, queries) ** 2,
     )
     top = z.max(-1, keepdims=True, initial=-np.inf)
     p = np.nan_to_num(np.exp(z - top), copy=False)
     p /= np.maximum(_total(p), 1)
-    p_squares, narrow, underflow = p * p, (3 * b.h) ** 2, (5 * b.gap) ** 2 * scores.visible
+    p_squares, narrow, underflow = p * p, (3 * b.h) ** 2, (5 * b.subnormal_error) ** 2 * scores.visible
     sizes = np.fmax(dots * dots, np.where(p > 0, z, 0) ** 2) + scores.scale**2 * (q * q @ k_squares.T)
 
-    # The two passes may sum a score in different orders. They round it alike, so the row's total takes that back.
-    p_error = p_squares * (swing(b, _of_sum(b, q.shape[1]) * np.sqrt(sizes + 16)) ** 2 + of_keys + narrow)
+    # The two passes may sum a score in different orders. Both round it alike, so normalising cancels that part.
+    p_error = p_squares * (
+        relative_p_error(b, _relative_sum_error(b, q.shape[1]) * np.sqrt(sizes + 16)) ** 2 + of_keys + narrow
+    )
     p_error += underflow * bool(b.h)
     if b.score_h:
-        rounded = np.minimum(p * swing(b, 4.5 * b.score_h * np.sqrt(np.maximum(sizes, finite(top) ** 2))), 1) ** 2
+        rounded = (
+            np.minimum(p * relative_p_error(b, 4.5 * b.score_h * np.sqrt(np.maximum(sizes, finite(top) ** 2))), 1) ** 2
+        )
         p_error += rounded * (1 - p) ** 2 + p_squares * np.maximum(_total(rounded) - rounded, 0)
 
     dp, dp_terms = grad @ v.T, grad * grad @ (v * v).T
     d = _total(p * dp)
-    lead_squares, dp_error = (dp - d) ** 2, (_of_sum(b, v.shape[1]) ** 2 + narrow) * dp * dp
-    dp_error += _of_sum(b, v.shape[1]) ** 2 * dp_terms
+    lead_squares, dp_error = (dp - d) ** 2, (_relative_sum_error(b, v.shape[1]) ** 2 + narrow) * dp * dp
+    dp_error += _relative_sum_error(b, v.shape[1]) ** 2 * dp_terms
     ds_error = p_error * lead_squares + p_squares * dp_error
     # D may be taken from the rounded output.
     d_error = _total(ds_error) + (narrow + of_keys) * (_total((grad * (p @ v)) ** 2) + d * d)
@@ -83,12 +87,12 @@ def _backward(given: Arguments) -> list[Expectation]:
             dq[ours], of_k, of_v = _block_errors(b, scores, q[ours], k[shared], v[shared], grad[ours], queries * group)
             dk[shared] += of_k
             dv[shared] += of_v
-        own = _of_sum(b, max(keys, queries * group)) + 2 * b.h
+        own = _relative_sum_error(b, max(keys, queries * group)) + 2 * b.h
         return [np.sqrt(error) + own * np.abs(finite(x)) + b.tiny for error, x in zip(errors, values, strict=True)]
 
     def expectation(which: int, value: Array) -> Expectation:
         return Expectation(
-            value, lambda b: allowances(b)[which], value.size // max(value.shape[-1], 1), under=with_f32_scores
+            value, lambda b: allowances(b)[which], value.size // max(value.shape[-1], 1), overrides=with_f32_scores
         )
 
     return [expectation(which, value) for which, value in enumerate(values)]

@@ -1,4 +1,4 @@
-"""Rules for choices. Where rounding could tip one, either way passes."""
+"""Rules for ops that choose indices. Where rounding could change a choice, either outcome passes."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from fuelcpu.reference._choice import distribution, routing_scores
 
 
 def chosen(values: Array, indices: Array) -> Array:
-    """NaN for an index that is out of range, or that its row has had before."""
+    """Gathers `values` at `indices` along the last axis, with NaN for an index that is out of range or repeated."""
     indices = indices.astype(np.int64)
     order = indices.argsort(-1, kind="stable")
     repeats = np.diff(np.take_along_axis(indices, order, -1), axis=-1, prepend=-1) == 0
@@ -22,8 +22,8 @@ def chosen(values: Array, indices: Array) -> Array:
 
 @rule(ops.top_k)
 def _top_k(given: Arguments) -> list[Expectation]:
-    """PyTorch breaks ties in no fixed way."""
-    values, indices = given.exactly()
+    """Accepts any indices that point to the right values, since PyTorch breaks ties in no fixed way."""
+    values, indices = given.run_reference()
     return [Expectation(values), Expectation(indices, accepts=lambda got, b: chosen(wide(given["x"]), got) == values)]
 
 
@@ -42,12 +42,12 @@ def _sample(given: Arguments) -> Expectation:
             passes |= (own > 0) & (running - own - slack <= uniform) & (uniform < running + slack)
         return passes
 
-    return Expectation(given.exactly(), accepts=accepts)
+    return Expectation(given.run_reference(), accepts=accepts)
 
 
 @rule(ops.route)
 def _route(given: Arguments) -> list[Expectation]:
-    (ids, weights), logits = given.exactly(), wide(given["logits"])
+    (ids, weights), logits = given.run_reference(), wide(given["logits"])
     p, scores = routing_scores(logits, *(given[name] for name in ("score", "bias", "groups", "keep")))
     roundoffs = 16 + np.sqrt(p.shape[-1]) + 4 * np.abs(finite(logits)).max(-1, keepdims=True)
 

@@ -1,4 +1,4 @@
-"""A product or a convolution as a stack of matrix products, of which parts can be taken."""
+"""Views a product or a convolution as a stack of matrix products, from which elements or samples can be taken."""
 
 import math
 from typing import Any
@@ -13,7 +13,7 @@ _SAMPLED_ELEMENTS, _SAMPLED_SIDE = 1024, 32
 
 
 class Factors:
-    """addend + left @ right, whose elements lie in the order of the op's result."""
+    """The operands of addend + left @ right, whose elements are in the same order as those of the op's result."""
 
     def __init__(self, left: Array, right: Array, addend: Any = None) -> None:
         self.left, self.right, self.addend = left, right, np.asarray(0.0 if addend is None else addend)
@@ -35,15 +35,19 @@ class Factors:
         )
 
     def element(self, flat_index: int) -> "Factors":
+        """Returns the 1x1 product that gives one element of the result."""
         matrix, row, column = np.unravel_index(flat_index, (math.prod(self.shape[:-2]), *self.shape[-2:]))
         return self._part([matrix], [row], [column])
 
     def _terms_of_columns(self) -> Any:
-        """How many are not zero."""
+        """Counts the nonzero entries in each column of `right`."""
         return (self.right != 0).sum(-2)
 
     def sample(self) -> "Factors":
-        """Rows and columns are drawn by how many of their terms are not zero, since the others make no errors."""
+        """Returns a product of a few random rows and columns.
+
+        They are drawn in proportion to their nonzero terms, since zeros make no rounding errors.
+        """
         rng, (*batch, m, n) = np.random.default_rng(0), self.shape
         rows = min(m, _SAMPLED_ELEMENTS // min(n, _SAMPLED_SIDE))
         columns = min(n, _SAMPLED_ELEMENTS // rows)
@@ -61,7 +65,10 @@ class Factors:
 
 
 class Patches(Factors):
-    """Each image's product of the filters and its windows, with the channels of a tap side by side."""
+    """A convolution as one product for each image: the filters times its im2col matrix, which is built on demand.
+
+    Along the summed axis, the channels of one filter tap are side by side.
+    """
 
     def __init__(self, given: Arguments) -> None:
         self._images, filters = np.asarray(given["x"]), np.asarray(given["weight"])
@@ -87,7 +94,7 @@ class Patches(Factors):
 
 
 def factors_of(given: Arguments) -> Factors | None:
-    """None unless the call is a plain product or convolution of arrays that are not empty."""
+    """Returns the call as `Factors`, or None unless it is a plain product or convolution of non-empty float arrays."""
     first, second = list[Any]([*given.values(), None])[:2]
     if not all(is_float(x) and x.size for x in (first, second)) or hasattr((given.whole or given).get("w"), "format"):
         return None

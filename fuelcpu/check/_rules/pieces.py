@@ -1,4 +1,4 @@
-"""Cuts a call into independent ones, so that the float64 temporaries of its rule stay small beside its data."""
+"""Splits a call into independent smaller calls, so that a rule's float64 temporaries stay small beside the data."""
 
 import itertools
 import math
@@ -16,18 +16,23 @@ _LEAST_BYTES = 2 << 20
 
 
 class _Cut(NamedTuple):
+    """One axis along which a call can be split."""
+
     units: int
+    """The most pieces that the axis can be split into."""
     result_axis: int
     axes: dict[str, int]
-    """Of the operands that it divides. One that is longer than `units` is divided in proportion."""
+    """The axis to split in each operand, by name. An axis that is longer than `units` is split in proportion."""
 
 
 class Piece(NamedTuple):
+    """One of the smaller calls. `spans` has its start and stop along each cut, and is empty if nothing was split."""
+
     given: Arguments
     spans: list[tuple[_Cut, int, int]]
 
     def place(self, shape: tuple[int, ...]) -> tuple[Any, ...]:
-        """Its index in a whole result of that shape."""
+        """Returns the index of this piece's result within a whole result of that shape."""
         return _index(shape, [(cut.result_axis, cut.units, start, stop) for cut, start, stop in self.spans])
 
 
@@ -58,6 +63,7 @@ def _attention_cuts(shapes: dict[str, Any]) -> Iterator[_Cut]:
 
 
 def _cuts(given: Arguments, shapes: dict[str, Any]) -> Iterator[_Cut]:
+    """Yields the ways in which this op's call can be split."""
     op, definition, rank = given.op, given.definition, max(map(len, shapes.values()), default=0)
     first = next(iter(shapes), "")
     shape: tuple[int, ...] = shapes.get(first, ())
@@ -95,7 +101,7 @@ def _part(x: Any, spans: list[tuple[int, int, int, int]]) -> Array:
 
 
 def pieces(given: Arguments, result_size: int, most_bytes: int) -> Iterator[Piece]:
-    """As few as keep a rule's memory under `most_bytes`, if the op can be cut so finely."""
+    """Splits the call into as few pieces as keep a rule's memory under `most_bytes`, or as nearly as the op allows."""
     shapes = {name: x.shape for name, x in given.items() if isinstance(x, np.ndarray) or is_weight(x)}
     cuts = [cut for cut in _cuts(given, shapes) if cut.units > 1]
     per_operand, per_result = (28, 80) if given.definition.family == "products" else (56, 56)

@@ -37,7 +37,7 @@ _WINOGRAD_ADVICE = (
 
 
 def magnitudes(x: Any) -> Array:
-    """In f32, which is twice as fast, unless their squares' products would leave its range."""
+    """Returns |x|. That is in f32, which is twice as fast, unless products of the squares would leave f32's range."""
     sizes = np.abs(x if is_float(x) and x.dtype == np.float32 else wide(x))
     if not math.isfinite(largest := float(sizes.max(initial=0))):
         return magnitudes(finite(sizes))
@@ -49,6 +49,10 @@ def _bilinear(
     given: Arguments, product: Callable[[Array, Array], Array], pair: Sequence[Any], count: int, terms: Terms,
     replays: int, bias_axis: int = -1, extra: Callable[[Budget], Any] = lambda budget: 0.0,
 ) -> Expectation:  # fmt: skip
+    """Builds the expectation of `product(*pair)`, followed by the call's bias, residual and activation.
+
+    Each element is a sum of `count` products, which `terms` gives for one index. `extra` is any further error.
+    """
     sums = plain = product(*map(wide, pair))
     sizes = [magnitudes(x) for x in pair]
     sizes = [x.astype(np.result_type(*sizes), copy=False) for x in sizes]
@@ -75,13 +79,13 @@ def _bilinear(
         return measured(found, b) if b.unit and (found := factors()) else None
 
     def roundings(b: Budget) -> Any:
-        """Of sums to the result's type, before the op is done with them."""
+        """Returns the error from rounding sums to the result's type before the op has finished with them."""
         error = sum(ulp(finite(x), b.result) for x in rounded)
         if b.h and b.result.itemsize < 4:
             narrow = b.result if b.result.itemsize == 2 else as_dtype("bf16")
             early = [sums] * bool(activation) + ([] if bias is None else [plain])
             error = error + sum(ulp(finite(x), narrow) for x in early) * (0.6 if b.profile.gpu else 1.5)
-        if b.unit and b.unit.is_short and b.result == np.float16 and count <= _TERMS_OF_AN_INSTRUCTION:
+        if b.unit and b.unit.has_short_accumulator and b.result == np.float16 and count <= _TERMS_OF_AN_INSTRUCTION:
             error = error + ulp(finite(reach), b.result)  # It may have an f16 accumulator.
         return error
 
@@ -92,32 +96,44 @@ def _bilinear(
         error = own + extra(b) + roundings(b)
         return 1.13 * error + activation_error(b, activation, sums, value) if activation else error
 
-    def under(b: Budget) -> dict[str, Any]:
+    def overrides(b: Budget) -> dict[str, Any]:
         if not (b.unit or b.profile.truncating_accumulators):
             return {}
         roundoff = float(limits(b.result).epsneg)
         if not ((found := on_unit(b)) and (whole := factors())):
             balance = finite(np.abs(sums) / magnitude).mean() if sums.size else 0
-            return {"lean": (b.truncation(count, balance) - b.truncation(count, 0)) / roundoff / 2}
-        is_alone = not (activation or np.any(extra(b)) or np.any(roundings(b)))
+            return {"extra_bias": (b.truncation(count, balance) - b.truncation(count, 0)) / roundoff / 2}
+        is_only_a_sum = not (activation or np.any(extra(b)) or np.any(roundings(b)))
         return {
-            "typical": found.typical if is_alone else max(found.typical, 0.4),
-            "live": float(np.mean(reach > 0)) if is_alone else 1.0,
-            "lean": 2 * found.bias / roundoff,
+            "max_rms": found.max_rms if is_only_a_sum else max(found.max_rms, 0.4),
+            "nonzero_share": float(np.mean(reach > 0)) if is_only_a_sum else 1.0,
+            "extra_bias": 2 * found.bias / roundoff,
             "replay": lambda b, at: replayed(whole, b, int(np.ravel_multi_index(at, value.shape))),
-        } | ({"doubt": lambda _: LONG_CHAIN} if b.unit and b.unit.is_short and count > PROMOTED_TERMS else {})
+        } | (
+            {"advice": lambda _: LONG_CHAIN}
+            if b.unit and b.unit.has_short_accumulator and count > PROMOTED_TERMS
+            else {}
+        )
 
-    return Expectation(value, allowance, terms=lambda at: [terms(at)], replays=replays, under=under)
+    return Expectation(value, allowance, terms=lambda at: [terms(at)], replays=replays, overrides=overrides)
 
 
-def chain_errors(given: Arguments, budget: Budget, of_any_length: bool = False) -> Iterator[Array]:
-    """What each short accumulator that the device may have would lose, in one chain, or else in the usual long ones."""
-    is_plain = given.op != "conv2d" and not given.get("activation") and any(unit.is_short for unit in budget.units)
+def chain_errors(given: Arguments, budget: Budget, any_chain_length: bool = False) -> Iterator[Array]:
+    """Yields the product's errors on each of the budget's matrix units, if its fp8 sums are never promoted to f32.
+
+    With `any_chain_length`, it also yields those for rarer promotion and for split k. It yields nothing unless the call
+    is a plain, long product and some unit has a short accumulator.
+    """
+    is_plain = (
+        given.op != "conv2d"
+        and not given.get("activation")
+        and any(unit.has_short_accumulator for unit in budget.units)
+    )
     if is_plain and (factors := factors_of(given)) and factors.left.shape[-1] > PROMOTED_TERMS:
         left, right = finite(factors.left), finite(factors.right)
         exact, k = ops.matmul(left, right), left.shape[-1]
         lengths = [PROMOTED_TERMS << doublings for doublings in range(1, 8) if PROMOTED_TERMS << doublings < k]
-        others = [*((length, 1) for length in lengths), *((None, splits) for splits in (2, 3, 5))] * of_any_length
+        others = [*((length, 1) for length in lengths), *((None, splits) for splits in (2, 3, 5))] * any_chain_length
         for way in [(None, 1), *others]:
             yield from (product_on(unit, left, right, 0, *way) - exact for unit in budget.units)
 
@@ -178,19 +194,19 @@ def _linear(given: Arguments) -> Expectation:
 
 
 def _rearranged(flat: Expectation, arranged: Callable[[Any], Array], place: Callable[[Any], Any]) -> Expectation:
-    """A 2D convolution's expectation in another shape. `place` gives an element's index in the old one."""
+    """Reshapes a 2D convolution's expectation with `arranged`. `place` maps a new index to the old one."""
     allowance, terms = flat.allowance, flat.terms
     assert allowance and terms  # noqa: PT018
 
-    def under(budget: Budget) -> dict[str, Any]:
-        fields = flat.under(budget)
+    def overrides(budget: Budget) -> dict[str, Any]:
+        fields = flat.overrides(budget)
         return fields | ({"replay": lambda b, at: fields["replay"](b, place(at))} if "replay" in fields else {})
 
     return flat._replace(
         value=arranged(flat.value),
         allowance=lambda b: arranged(allowance(b)),
         terms=lambda at: terms(place(at)),
-        under=under,
+        overrides=overrides,
     )
 
 
@@ -204,7 +220,7 @@ def _conv1d(given: Arguments) -> Expectation:
 
 @rule(ops.conv3d)
 def _conv3d(given: Arguments) -> Expectation:
-    """It is judged as the convolution of images that have each window's slices for channels."""
+    """Judges the call as a 2D convolution, in which the depth slices of each window become further channels."""
     x, weight = np.asarray(given["x"]), wide(given["weight"])
     sliding = {name: np.broadcast_to(given[name], 3).tolist() for name in ("stride", "padding", "dilation")}
     (stride, margin, gap), taps = (values[0] for values in sliding.values()), weight.shape[2]
@@ -231,7 +247,10 @@ def _one_hot(shape: Sequence[int], at: tuple[int, ...]) -> Array:
 def _winograd_error(
     product: Callable[[Array, Array], Array], images: Array, filters: Array, channels: int
 ) -> Callable[[Budget], Any]:
-    """The transforms mix every pixel of a tile with every tap, and the terms that do not belong cancel only nearly."""
+    """Returns a function that gives the extra error of a Winograd convolution.
+
+    The transforms mix every pixel of a tile with every filter tap, and the unwanted terms cancel only approximately.
+    """
 
     @cache
     def spread(margin: int) -> Any:
@@ -241,7 +260,7 @@ def _winograd_error(
 
     def error(b: Budget) -> Any:
         reach = 10 * spread(3) if b.profile.winograd or b.lenient else 0.375 * spread(1)
-        return b.error(Sum(channels + 16, reach, reach)) + b.profile.winograd * (2 * b.h + b.cut) * reach
+        return b.error(Sum(channels + 16, reach, reach)) + b.profile.winograd * (2 * b.h + b.operand_error) * reach
 
     return error
 
@@ -264,7 +283,7 @@ def _convolution(given: Arguments) -> Expectation:
         return result.transpose(orders.out_order)
 
     def terms(at: tuple[int, ...]) -> Array:
-        """The second operand, times that element's gradient for it."""
+        """Returns one element's nonzero terms: the second operand, times the element's gradient for that operand."""
         at = tuple(at[axis] for axis in np.argsort(orders.out_order))
         if op == "conv2d_backward_weight":
             every = second * ops.conv2d(first, _one_hot(shape, at), **sliding, winograd=False)
@@ -283,7 +302,7 @@ def _convolution(given: Arguments) -> Expectation:
     if not (given.get("winograd") and second.shape[2:] == (3, 3) and steps == {1} and first.size):
         return _bilinear(*usual)
     expectation = _bilinear(*usual, _winograd_error(product, first, second, channels))
-    return expectation._replace(doubt=lambda budget: None if budget.profile.winograd else _WINOGRAD_ADVICE)
+    return expectation._replace(advice=lambda budget: None if budget.profile.winograd else _WINOGRAD_ADVICE)
 
 
 @rule(ops.causal_conv1d)

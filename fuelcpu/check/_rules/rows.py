@@ -1,4 +1,4 @@
-"""Allowances for softmax, the loss and norms: a row's sums, carried through to first order."""
+"""Allowances for softmax, cross-entropy and norms: the errors of a row's sums, propagated to first order."""
 
 import math
 from collections.abc import Callable
@@ -20,27 +20,31 @@ def _total(x: Array) -> Any:
 
 
 def _by_rows(given: Arguments, allowance: Callable[[Budget], Any], **rest: Any) -> Expectation:
-    value = given.exactly()
+    """Builds an expectation in which the elements of a row share their errors, so only the rows are independent."""
+    value = given.run_reference()
     return Expectation(value, allowance, math.prod(value.shape[:-1]), **rest)
 
 
 class _Exponentials:
+    """The terms exp(x - max x) of each row's softmax, and their error bounds."""
+
     def __init__(self, given: Arguments, x: Any) -> None:
         x = wide(x)
         below = x - x.max(-1, keepdims=True, initial=-np.inf)
         self.p, self.distance = finite(reference.softmax(x)), np.abs(finite(below))
         self.sum = Sum.replayed(np.exp(below), working_type(given))
 
-    def each(self, b: Budget) -> Any:
-        """The relative error of one exponential."""
+    def term_error(self, b: Budget) -> Any:
+        """Returns the relative error of each exponential."""
         return b.u * (8 + 3 * self.distance)
 
-    def together(self, b: Budget) -> Any:
-        """That of their sum."""
-        return b.error(self.sum) / self.sum.magnitude + _total(self.p * self.each(b))
+    def sum_error(self, b: Budget) -> Any:
+        """Returns the relative error of the row's sum of exponentials."""
+        return b.error(self.sum) / self.sum.magnitude + _total(self.p * self.term_error(b))
 
-    def probability(self, b: Budget) -> Any:
-        return self.p * (self.each(b) + self.together(b) + b.h) + b.tiny
+    def probability_error(self, b: Budget) -> Any:
+        """Returns the absolute error of each probability."""
+        return self.p * (self.term_error(b) + self.sum_error(b) + b.h) + b.tiny
 
 
 @rule(ops.softmax, ops.log_softmax)
@@ -48,13 +52,13 @@ def _softmax(given: Arguments) -> Expectation:
     if (axis := given["axis"]) != -1:
         rows = _softmax(given.changed(x=np.swapaxes(given["x"], axis, -1), axis=-1))
         allowance: Any = rows.allowance
-        return rows._replace(value=given.exactly(), allowance=lambda b: allowance(b).swapaxes(axis, -1))
+        return rows._replace(value=given.run_reference(), allowance=lambda b: allowance(b).swapaxes(axis, -1))
     e = _Exponentials(given, given["x"])
     if given.op == "softmax":
-        return _by_rows(given, e.probability)
+        return _by_rows(given, e.probability_error)
     log_sum = np.log(e.sum.magnitude)
     return _by_rows(
-        given, lambda b: e.together(b) + 4 * b.u * (e.distance + log_sum) + 2 * b.h * (1 + log_sum), lean=1.0
+        given, lambda b: e.sum_error(b) + 4 * b.u * (e.distance + log_sum) + 2 * b.h * (1 + log_sum), extra_bias=1.0
     )
 
 
@@ -62,27 +66,27 @@ def _counted(given: Arguments) -> Any:
     return np.asarray(given["targets"]).astype(np.int64) != given["ignore_index"]
 
 
-def _share(given: Arguments) -> float:
-    """Of each row in the loss."""
+def _row_weight(given: Arguments) -> float:
+    """Returns the weight of each counted row in the loss."""
     return 1 / max(int(_counted(given.whole or given).sum()), 1) if given["reduction"] == "mean" else 1
 
 
 @rule(ops.cross_entropy_backward)
 def _cross_entropy_backward(given: Arguments) -> Expectation:
-    e, share = _Exponentials(given, given["logits"]), _share(given)
-    value, rows = given.changed(reduction="sum").exactly() * share, share * _counted(given)[..., None]
+    e, share = _Exponentials(given, given["logits"]), _row_weight(given)
+    value, rows = given.changed(reduction="sum").run_reference() * share, share * _counted(given)[..., None]
     logs = e.distance + np.log(e.sum.magnitude)  # A device may go by way of a rounded log-softmax.
 
     def allowance(b: Budget) -> Any:
-        return rows * e.probability(b) + (4 * b.u + 2 * b.h) * (rows * e.p * logs + np.abs(value))
+        return rows * e.probability_error(b) + (4 * b.u + 2 * b.h) * (rows * e.p * logs + np.abs(value))
 
     return Expectation(value, allowance, rows.size)
 
 
 @rule(ops.cross_entropy)
 def _cross_entropy(given: Arguments) -> Expectation:
-    """A few rows at a time, of which only sums are kept."""
-    counted, share, classes = _counted(given), _share(given), np.shape(given["logits"])[-1]
+    """Works through a few rows at a time and keeps only their sums, to save memory."""
+    counted, share, classes = _counted(given), _row_weight(given), np.shape(given["logits"])[-1]
     logits, targets = np.reshape(given["logits"], (counted.size, classes)), np.ravel(given["targets"])
     losses, distances, sizes, *sums = np.zeros((6, counted.size))
     step = max(_MOST_LOGITS // max(classes, 1), 1)
@@ -119,7 +123,7 @@ def _softmax_backward(given: Arguments) -> Expectation:
 
 
 class _Moments:
-    """A row's normalised values, and their errors."""
+    """Each row's normalised values, and their error bounds. `n` is a row's length, and `r` is 1 / sqrt(var + eps)."""
 
     def __init__(self, given: Arguments) -> None:
         self.x = finite(given["x"]) + (finite(given["residual"]) if "residual" in given else 0)
@@ -130,14 +134,16 @@ class _Moments:
         self.sum, self.added = Sum.replayed(self.x, working) if self.centred else None, "residual" in given
 
     def mean_error(self, b: Budget) -> Any:
-        """In standard deviations."""
+        """Returns the error of the row's mean, in standard deviations."""
         return self.r * b.error(self.sum) / self.n if self.sum else 0.0
 
     def scale_error(self, b: Budget) -> Any:
+        """Returns the relative error of `r`."""
         m = self.mean_error(b)
         return self.r**2 * b.error(self.squares) / (2 * self.n) + m * m / 2 + 2 * m / math.sqrt(self.n) + 8 * b.u
 
     def error(self, b: Budget) -> Any:
+        """Returns the absolute error of each normalised value."""
         error = self.mean_error(b) + np.abs(self.normed) * (self.scale_error(b) + b.h * (1 + self.centred)) + b.tiny
         scaled = self.r * np.abs(self.x)
         if self.added:  # The sum's rounding reaches the mean and the scale too.
@@ -160,7 +166,7 @@ def _norm_backward(given: Arguments) -> Expectation:
     """dx = r * (grad - mean(grad) - normed * mean(grad * normed))"""
     row, grad, working = _Moments(given), finite(given["grad"]), working_type(given)
     plain, weighted = (Sum.replayed(terms, working) for terms in (grad * row.centred, grad * row.normed))
-    # Expanded, the formula multiplies by x and by its mean apart.
+    # A kernel may expand the formula, and multiply by x and by its mean separately.
     uncentred = Sum.replayed(grad * row.x * row.r, working)
     slope, normed = np.abs(_total(grad * row.normed)) / row.n, np.abs(row.normed)
 

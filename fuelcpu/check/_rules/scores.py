@@ -11,14 +11,16 @@ from fuelcpu.check._rules.arithmetic import Budget
 LARGE_SCORES = "the scores are so large that rounding them may change a probability by half; scale q down"
 
 
-def swing(budget: Budget, score_error: Any) -> Any:
-    """The relative error of a probability, beyond the first order too."""
+def relative_p_error(budget: Budget, score_error: Any) -> Any:
+    """Returns the relative error of a probability whose score errs by `score_error`. It holds for large errors too."""
     return np.expm1(np.minimum(score_error * (1 + budget.lenient * np.minimum(2 * score_error, 1)), 40))
 
 
 def with_f32_scores(budget: Budget) -> dict[str, Any]:
-    """Only the rounding of probabilities is then left, whose errors lie well within their bound."""
-    return {"typical": 0.18} if budget.h and not budget.score_h else {}
+    """Tightens the RMS limit if scores stay in f32 and only probabilities are rounded, which errs well within its
+    bound.
+    """
+    return {"max_rms": 0.18} if budget.h and not budget.score_h else {}
 
 
 def scale_of(given: Arguments) -> float:
@@ -26,7 +28,10 @@ def scale_of(given: Arguments) -> float:
 
 
 def windows(given: Arguments, rows: Array, live: int) -> tuple[Any, Any, Any]:
-    """Columns with each row's position, the first of the `live` keys that it may see, and the end of those."""
+    """Returns three columns: each query row's position, and the start and the end of the keys that it may see.
+
+    `live` is the number of keys that are not padding.
+    """
     positions = rows[:, None] + (live - np.shape(given["q"])[2]) * (given["align"] != "top_left")
     left, right = (np.inf if side is None else float(side) for side in given["window"] or (None, None))
     return (
@@ -37,7 +42,7 @@ def windows(given: Arguments, rows: Array, live: int) -> tuple[Any, Any, Any]:
 
 
 class Scores:
-    """Of some rows of one head."""
+    """The masks, biases and scale that turn dot products into scores, for some query rows of one head."""
 
     def __init__(self, given: Arguments, example: int, head: int, rows: Array) -> None:
         (batch, heads, queries, _), allocated = np.shape(given["q"]), np.shape(given["k"])[2]
@@ -55,14 +60,14 @@ class Scores:
             self.bias = self.bias + finite(mask) if is_float(mask) else self.bias
 
     def of(self, q: Array, k: Array) -> tuple[Any, Any]:
-        """The scaled dot products, and the scores."""
+        """Returns the scaled dot products, and the scores after soft-capping, biases and masking."""
         dots = self.scale * (q @ k.T)
         capped = self.cap * np.tanh(dots / self.cap) if self.cap else dots
         return dots, np.where(self.visible, capped + self.bias, -np.inf)
 
 
 def for_rows(given: Arguments, rows: Array) -> Arguments:
-    """The attention of those queries alone, with all that depends on their positions in the mask."""
+    """Returns the attention call for those query rows alone. All that depends on their positions goes into its mask."""
     q = np.asarray(given["q"])
     scores = [[Scores(given, example, head, rows) for head in range(q.shape[1])] for example in range(len(q))]
     mask = np.array([[np.where(x.visible, x.bias, -np.inf) for x in heads] for heads in scores])

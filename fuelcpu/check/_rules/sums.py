@@ -38,8 +38,8 @@ def _reduction(given: Arguments) -> Expectation:
 
 @rule(ops.var, ops.std)
 def _variance(given: Arguments) -> Expectation:
-    """A running mean in the working type, as in Welford's method, moves each distance by a roundoff of the mean."""
-    value, x = given.exactly(), finite(given["x"])
+    """A running mean in the working type, as in Welford's method, shifts each deviation by a roundoff of the mean."""
+    value, x = given.run_reference(), finite(given["x"])
     axes = normalize_axis_tuple(range(x.ndim) if given["axis"] is None else given["axis"], x.ndim)
     count = math.prod(x.shape[axis] for axis in axes)
     terms = np.moveaxis(x, axes, range(-len(axes), 0)).reshape(*value.shape, count)
@@ -57,7 +57,7 @@ def _variance(given: Arguments) -> Expectation:
 
 @rule(ops.cumsum)
 def _cumsum(given: Arguments) -> Expectation:
-    value, x, axis = given.exactly(), finite(given["x"]), given["axis"]
+    value, x, axis = given.run_reference(), finite(given["x"]), given["axis"]
     exact, rounded = reference.cumsum(x, axis), x.astype(working_type(given)).cumsum(axis)
     drift, prefix = (np.maximum.accumulate(np.abs(z), axis) for z in (rounded - exact, exact))
     total = Sum(np.ones_like(x).cumsum(axis), np.abs(x).cumsum(axis), prefix + np.sqrt((x * x).cumsum(axis)), 2 * drift)
@@ -66,30 +66,30 @@ def _cumsum(given: Arguments) -> Expectation:
 
 @rule(ops.index_add, ops.scatter_add, ops.pad_backward, ops.embedding_backward, ops.max_pool2d_backward)
 def _scatter(given: Arguments) -> Expectation:
-    """These add in no fixed order, on a GPU."""
+    """A GPU adds the terms of these ops in no fixed order, so the bound must hold for any order."""
 
     def of(function: Any) -> Any:
         summed = (name for name in ("base", "src", "grad") if name in given)
-        return given.changed(**{name: function(finite(given[name])) for name in summed}).exactly()
+        return given.changed(**{name: function(finite(given[name])) for name in summed}).run_reference()
 
     magnitude, count = of(np.abs), of(np.ones_like)
     # Equal terms round the same way each time.
     return Expectation(
-        given.exactly(), lambda b: b.error(Sum(count, magnitude, magnitude, b.u * count * magnitude / 2))
+        given.run_reference(), lambda b: b.error(Sum(count, magnitude, magnitude, b.u * count * magnitude / 2))
     )
 
 
 @rule(ops.embedding_bag, ops.embedding_bag_backward, ops.scatter_reduce)
 def _gathered_sums(given: Arguments) -> Expectation:
     """Maxima are exact, though their gradients add up. A mean errs as its sum does, and by a division."""
-    way, value = "mode" if "mode" in given else "reduce", given.exactly()
+    way, value = "mode" if "mode" in given else "reduce", given.run_reference()
     if given[way] not in ("sum", "mean") and "grad" not in given:
         return Expectation(value)
     summed = [name for name in ("base", "src", "grad" if "grad" in given else "table") if name in given]
     summed += ["per_sample_weights"] * (given.get("per_sample_weights") is not None)
-    magnitude = given.changed(**{name: np.abs(finite(given[name])) for name in summed}).exactly()
+    magnitude = given.changed(**{name: np.abs(finite(given[name])) for name in summed}).run_reference()
     ones = {name: np.ones_like(finite(given[name])) for name in summed}
-    count = given.changed(**ones, **{way: "sum"}).exactly()
+    count = given.changed(**ones, **{way: "sum"}).run_reference()
     return Expectation(value, lambda b: b.error(Sum(count + 2, magnitude, magnitude, b.u * count * magnitude / 2)))
 
 
@@ -118,7 +118,7 @@ def _scan(given: Arguments) -> list[Expectation]:
             factor = factor.reshape(
                 len(value), *[1] * (first_axis - 1), len(rates), *[1] * (value.ndim - first_axis - 1)
             )
-            return magnitude * (b.u * factor + 3 * b.h + b.cut) + b.tiny
+            return magnitude * (b.u * factor + 3 * b.h + b.operand_error) + b.tiny
 
         return Expectation(value, allowance, len(value) * len(rates))
 
