@@ -57,7 +57,7 @@ wheels: $(VENV)/.ready
 	$(BIN)/python tools/build_wheels.py
 
 # Every figure of docs/performance.md. `make bench BENCHES=traffic` runs one script.
-BENCHES := traffic onnx_files models llm_1b llm accuracy training new_shapes kernels many_cores layers \
+BENCHES := traffic onnx_files models llm_1b llm accuracy training new_shapes kernel_families many_cores layers \
 	against_eager cliffs scaling so400m mnist quantizers
 
 bench: install $(VENV)/.rivals

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from contest import arguments
 
-from fuelcpu.torch._explain import observed
+from fuelcpu.torch._explain import run_and_report
 
 MOST_RATIO, LEAST_SECONDS = 1.5, 5e-6
 LAYOUTS: dict[str, Callable[[], Any]] = {
@@ -71,7 +71,7 @@ def best(measure: Callable[[Any], float], call: Callable[[], Any]) -> float:
 
 
 def our_seconds(call: Callable[[], Any]) -> float:
-    return float(sum(step["seconds"] for graph in observed(call)[1] for step in graph.steps))
+    return float(sum(step["seconds"] for graph in run_and_report(call)[1] for step in graph.steps))
 
 
 def eager_seconds(call: Callable[[], Any]) -> float:

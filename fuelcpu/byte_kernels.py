@@ -27,7 +27,7 @@ def _define(name: str, kernel: _kernels.Kernel, key: _kernels.Key) -> _typing.Ca
         params = dict(zip(kinds, args, strict=True))
         storages = {buffer: params.pop(buffer, None) for buffer in kernel.buffer_names}
         if kernel.allocates:
-            with _errors.blaming(name):
+            with _errors.error_prefix(name):
                 size = kernel.allocates(**_call.checked_parameters(kernel, params))
                 storages["out"] = _storage.CpuStorageBytes.alloc(size)
         _call.call_kernel(name, kernel, key, storages, params)

@@ -16,11 +16,11 @@ from fuelcpu._core.conv_geometry import (
     pbp_fields,
     replication_factor,
 )
-from fuelcpu._core.errors import FuelValueError, blaming
+from fuelcpu._core.errors import FuelValueError, error_prefix
 from fuelcpu._core.geometry import Shape
 from fuelcpu._core.pickled_names import publish
 from fuelcpu.ops._registry import OpDef
-from fuelcpu.ops._runner import Call, Planner, destination, intake, run
+from fuelcpu.ops._runner import Call, Planner, as_operand, destination, run
 from fuelcpu.ops._spec import Spec
 from fuelcpu.ops._types import Operand, Out
 
@@ -64,7 +64,7 @@ def _cut(total: int, size: int) -> list[range]:
 
 def tile_plan(batch: int, c_in: int, c_out: int, out_size: Any, filter_size: Any, rhs_dilation: Any = None) -> TilePlan:
     """Splits a convolution into matrix products of at most 128 partitions, 128 filters and 512 columns."""
-    with blaming("tile_plan"):
+    with error_prefix("tile_plan"):
         batch, c_in, c_out = map(scalars.size, ("batch", "c_in", "c_out"), (batch, c_in, c_out))
         (height, width), (rows, columns) = pair("out_size", out_size), pair("filter_size", filter_size)
         h_rep, tile_rows = partition_rows(rows, c_in, pair("rhs_dilation", rhs_dilation or 1)[0])
@@ -108,8 +108,8 @@ _OPS = {name: OpDef(_convolve, "convolution", name=name).public() for name in PB
 
 
 def _checked(op: str, img: Any, filter: Any, out: Any, options: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    with blaming(op):
-        shapes = intake("img", img).shape, intake("filter", filter).shape, destination("out", out).shape
+    with error_prefix(op):
+        shapes = as_operand("img", img).shape, as_operand("filter", filter).shape, destination("out", out).shape
         _check_keywords(op, shapes, options[2], {name: value for name, value in keywords.items() if value is not None})
     return _OPS[op](img, filter, PBP_LAYOUTS[op], (shapes[2], *options), out=out)
 

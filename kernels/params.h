@@ -435,7 +435,7 @@ typedef struct {
 // x, out
 typedef struct {
     int64_t dtype, planes, size[2], pooled[2], kernel[2], stride[2], padding[2], propagate_nan;
-    int64_t channels; // unless 0, this many planes are interleaved, and NaN is propagated. Not for the gradient
+    int64_t channels; // unless 0, this many planes are interleaved. Not for the gradient
 } fc_max_pool_params;
 
 typedef fc_max_pool_params fc_max_pool_backward_params; // x, grad, out

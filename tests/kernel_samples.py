@@ -8,7 +8,7 @@ import numpy as np
 from fuelcpu import ops, reference
 from fuelcpu._core.conv_geometry import PBP_LAYOUTS
 from fuelcpu._core.dtypes import as_dtype
-from fuelcpu._core.routines import ROUTINES, _in_c
+from fuelcpu._core.routines import ROUTINES, _as_c_value
 from fuelcpu._core.weight_formats import GGML_FORMATS
 from fuelcpu.ops._formulas import FORMULAS
 from fuelcpu.ops._registry import OPS
@@ -66,7 +66,7 @@ def recorded(routine):
         for op, sample in [(each, x) for each in OPS.values() for x in each.samples if routine.name in x.keys.split()]:
             operands, options = sample.arguments(Draw(key[0]), [7] * len(sample.sizes))
             ((call, arrays),) = calls_of(partial(getattr(ops, op.name), *operands, **options))
-            params = {name: _in_c(x) for name, x in call.fields.items() if not name.endswith("dtype")}
+            params = {name: _as_c_value(x) for name, x in call.fields.items() if not name.endswith("dtype")}
             expected = getattr(reference, op.name)(*operands, **options)
             return Sample(
                 [x for x in arrays if x is not None], params, expected[0] if type(expected) is tuple else expected

@@ -11,7 +11,7 @@ from fuelcpu._compiler.ir import Buffer, External, Form, Graph, Kind, Node, Posi
 from fuelcpu._compiler.lower import COPY, node_of
 from fuelcpu._compiler.passes import Settings, drop_dead, optimise
 from fuelcpu._compiler.passes.unpacking import as_constant
-from fuelcpu._core.errors import blaming
+from fuelcpu._core.errors import error_prefix
 from fuelcpu._runtime import Program
 
 __all__ = [
@@ -23,6 +23,6 @@ __all__ = [
 
 def compile_graph(graph: Graph, settings: Settings) -> Program:
     """Runs the optimisation passes on the graph, in place, and encodes the result as a program."""
-    with blaming(graph.name):
+    with error_prefix(graph.name):
         optimise(graph, settings)
         return encode(graph, settings.memory_budget)

@@ -55,7 +55,7 @@ def expanded(x: X, shape: Sequence[int]) -> X:
     return x.viewed(shape, [0] * (len(shape) - len(steps)) + steps)
 
 
-def compact(x: X) -> X:
+def unbroadcast(x: X) -> X:
     """Undoes broadcasting: returns a view in which each axis of stride 0 has size 1."""
     if x.form.is_dense:
         return x
@@ -84,7 +84,7 @@ def constant(values: Any, dtype: Dtype) -> X:
         return active_tracer().constant(np.array(values, dtype))
 
 
-def blank(shape: Sequence[int], dtype: Dtype) -> X:
+def uninitialised(shape: Sequence[int], dtype: Dtype) -> X:
     """A new dense temporary, whose contents are undefined."""
     return Value.new(form_of((*shape,), dtype))
 
@@ -94,7 +94,7 @@ def copy_into(dest: X, source: X) -> None:
     active_tracer().copy(expanded(source, dest.shape), dest)
 
 
-def scratch(x: X) -> X:
+def writable_copy(x: X) -> X:
     """Records a dense copy of x, and returns the copy, which may be written to."""
-    copy_into(copy := blank(x.shape, x.dtype), x)
+    copy_into(copy := uninitialised(x.shape, x.dtype), x)
     return copy

@@ -13,7 +13,7 @@ from fuelcpu._core.errors import FuelTypeError
 from fuelcpu._core.sizes import Size
 from fuelcpu._runtime import ExternalStep
 from fuelcpu.ops._registry import OpDef
-from fuelcpu.ops._runner import Planner, check_out, intake, plain, run_anew
+from fuelcpu.ops._runner import Planner, as_operand, check_out, plain, run_in_python
 from fuelcpu.ops._tracing import tracing
 from fuelcpu.ops._types import is_several
 
@@ -69,7 +69,7 @@ class Builder:
 
     def value_of(self, x: Any, name: str) -> Value:
         """The value for an operand. Anything that is not yet a value becomes a constant."""
-        return x if type(x) is Value else self.constant(intake(name, x))
+        return x if type(x) is Value else self.constant(as_operand(name, x))
 
     def destination(self, x: Any, name: str) -> Value:
         """The value for an operand that an op writes to."""
@@ -121,7 +121,7 @@ class Builder:
             arguments = self._with_sizes_as_operands(op, arguments)
         operands = [x for x, role in zip(arguments, op.roles.values(), strict=True) if role and x is not None]
         if operands and all(type(x) in _NUMBERS or issubclass(type(x), np.generic) for x in operands):
-            arguments[0] = intake(op.operands[0], arguments[0])  # A node needs something to read.
+            arguments[0] = as_operand(op.operands[0], arguments[0])  # A node needs something to read.
         self.append(node := node_of(op, arguments, self._converted))
         if node.written:
             return arguments[0]
@@ -139,7 +139,7 @@ class Builder:
     def run(self, plan: Planner, options: tuple[Any, ...], out: Any, operands: Sequence[Any]) -> Any:
         """Runs a routine eagerly. One that is called directly, as to unpack a weight, is not part of the graph."""
         with tracing(None):
-            return run_anew(plan, options, out, operands)
+            return run_in_python(plan, options, out, operands)
 
     def append(self, node: Node) -> None:
         """Adds a node to the graph, and notes whether it writes in place or depends on constants alone."""

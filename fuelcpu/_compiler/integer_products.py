@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fuelcpu import ops
-from fuelcpu._compiler.arrays import F32, X, blank, constant, copy_into, expanded, moved, sliced
+from fuelcpu._compiler.arrays import F32, X, constant, copy_into, expanded, moved, sliced, uninitialised
 from fuelcpu._compiler.evaluation import evaluate
 from fuelcpu._compiler.ir import Weight
 from fuelcpu._core import routines
@@ -86,7 +86,7 @@ def linear(x: X, w: X, x_zero: X, w_zero: X, **finishing: X) -> X:
 
 def _padded(pixels: X, pads: Sequence[tuple[Any, Any]], zero: X) -> X:
     sizes = pixels.shape[1:-1]
-    padded = blank(
+    padded = uninitialised(
         (pixels.shape[0], *(size + sum(sides) for size, sides in zip(sizes, pads, strict=True)), pixels.shape[-1]),
         pixels.dtype,
     )

@@ -17,7 +17,7 @@ from fuelcpu._core.routines import PACKET_HEAD
 from fuelcpu._core.scalars import RunTime
 from fuelcpu._core.sizes import has_sizes, sample_of
 from fuelcpu.ops._registry import OpDef
-from fuelcpu.ops._runner import Planner, contiguous_copy, run_anew
+from fuelcpu.ops._runner import Planner, contiguous_copy, run_in_python
 from fuelcpu.ops._tracing import tracing
 from fuelcpu.ops._types import Destination, Operand
 
@@ -87,7 +87,7 @@ class Lowering:
     def run(self, plan: Planner, options: tuple[Any, ...], out: Any, operands: Sequence[Any]) -> Any:
         if operands and Value not in map(type, operands):
             with tracing(None):
-                return run_anew(plan, options, out, operands)
+                return run_in_python(plan, options, out, operands)
         call, arrays = plan.prepare(options, operands)
         return self.record(call, [*map(plan.name_of, range(len(arrays))), *["out"] * len(call.results)], arrays, out)
 

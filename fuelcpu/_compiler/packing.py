@@ -33,7 +33,7 @@ Use = Literal["layer", "experts", "pointwise", "filters", "recurrent", "table"]
 - "table": rows that are only looked up.
 """
 
-Held = PackedWeight | QuantizedWeight | Array
+StoredWeight = PackedWeight | QuantizedWeight | Array
 """Any form in which a weight is kept. A table is not packed, so that its rows stay in order."""
 
 _BY_WIDTH = ("q2_k", "q3_k", "q4_k", "q4_0", "q4_1", "q5_k", "q5_0", "q5_1", "q6_k", "q8_0")
@@ -124,7 +124,7 @@ def is_rotated(coding: Coding) -> bool:
     return coding.format == "int8" and bool(coding.block_size)
 
 
-def values_of(weight: Held, dtype: Any) -> Array:
+def values_of(weight: StoredWeight, dtype: Any) -> Array:
     """Decodes a weight into a new array, undoing any packing, quantisation and rotation."""
     if isinstance(weight, np.ndarray):
         return weight.copy()
@@ -134,7 +134,7 @@ def values_of(weight: Held, dtype: Any) -> Array:
     return values if values.dtype == as_dtype(dtype) else ops.cast(values, dtype)
 
 
-def stored(weight: Held) -> tuple[Any, ...]:
+def stored(weight: StoredWeight) -> tuple[Any, ...]:
     """A picklable state from which `restored` rebuilds the same weight, on any CPU.
 
     A `PackedWeight`'s own pickle is not enough, since that holds only the values.
@@ -146,7 +146,7 @@ def stored(weight: Held) -> tuple[Any, ...]:
     return weight.unpack(), "rotated", (weight._parts[-1], weight._coding.block_size)
 
 
-def restored(weight: Any, kind: str, rotation: Any) -> Held:
+def restored(weight: Any, kind: str, rotation: Any) -> StoredWeight:
     if kind == "rotated":
         return pack_for_rotation(weight, *rotation)
     pack = {"to_bf16": pack_for_rounding, "to_int16": pack_int16_filters}.get(kind)

@@ -14,7 +14,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from fuelcpu._core.dtypes import Array, as_dtype
-from fuelcpu._core.errors import FuelError, FuelValueError, blaming
+from fuelcpu._core.errors import FuelError, FuelValueError, error_prefix
 from fuelcpu._core.safetensors_files import StoredTensor, map_tensors
 
 Loaders = dict[str, Callable[[], Array]]
@@ -88,7 +88,7 @@ _FORMATS: dict[str, Callable[[IO[bytes]], Loaders]] = {
 
 
 def _load_or_explain(kind: str, name: str, load: Callable[[], Array]) -> Array:
-    with blaming(name) if name else nullcontext(), _parsing(kind):
+    with error_prefix(name) if name else nullcontext(), _parsing(kind):
         return load()
 
 
@@ -111,7 +111,7 @@ def open_arrays(path: Path) -> Iterator[ArrayFile]:
 
     A `FuelError` raised inside the `with` block gets the file's name as a prefix.
     """
-    with blaming(str(path)), _seekable(path) as file:
+    with error_prefix(str(path)), _seekable(path) as file:
         head = file.read(64)
         file.seek(0)
         if head.startswith(b"version https://git-lfs"):

@@ -21,13 +21,13 @@ class FuelMemoryError(FuelError, MemoryError):
     """Memory that could not be allocated."""
 
 
-def blame(op: str, error: FuelError, instead_of: str = "") -> None:
+def prefix_error(op: str, error: FuelError, instead_of: str = "") -> None:
     """Prefixes the error's message with the name `op`, which replaces the prefix `instead_of` if that is there."""
     if error.args and not str(error.args[0]).startswith(f"{op}: "):
         error.args = (f"{op}: {str(error.args[0]).removeprefix(f'{instead_of}: ')}",)
 
 
-class blaming:
+class error_prefix:
     """A context manager that prefixes any `FuelError`'s message with an op's name, so helpers need not know it."""
 
     __slots__ = ("op",)
@@ -40,4 +40,4 @@ class blaming:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, FuelError):
-            blame(self.op, error)
+            prefix_error(self.op, error)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fuelcpu._core.dtypes import Array, Dtype, as_dtype, short_name
-from fuelcpu._core.errors import FuelTypeError, FuelValueError, blaming
+from fuelcpu._core.errors import FuelTypeError, FuelValueError, error_prefix
 from fuelcpu._core.native import array_of_capsule, array_or_itself, know_tensors
 
 _NARROW_FLOATS = {4 << 8 | 16: "bf16", 10 << 8 | 8: "f8e4m3", 12 << 8 | 8: "f8e5m2"}
@@ -147,7 +147,7 @@ def to_torch(array: Any) -> Any:
     """Returns a PyTorch tensor that shares the array's memory. Unlike `torch.from_numpy`, it supports bf16 and fp8."""
     import torch
 
-    with blaming("to_torch"):
+    with error_prefix("to_torch"):
         array = _view_of_memory("array", array, written=True)
         narrow = short_name(array.dtype) in _NARROW_FLOATS.values()
         try:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fuelcpu._core import scalars
-from fuelcpu._core.errors import FuelTypeError, blaming
+from fuelcpu._core.errors import FuelTypeError, error_prefix
 from fuelcpu._core.geometry import Shape, dense_strides
 
 
@@ -19,7 +19,7 @@ class Layout:
     offset: int
 
     def __init__(self, shape: Sequence[int], strides: Sequence[int] | None = None, offset: int = 0) -> None:
-        with blaming("Layout"):
+        with error_prefix("Layout"):
             shape = scalars.sizes("shape", shape)
             given = dense_strides(shape) if strides is None else scalars.sequence("strides", strides, len(shape))
             object.__setattr__(self, "shape", shape)

@@ -16,15 +16,15 @@ PACKET_HEAD = struct.Struct("qQQ")
 ROUTINES: list["Routine"] = []
 
 
-def _in_c(value: Any) -> Any:
+def _as_c_value(value: Any) -> Any:
     if isinstance(value, str):
         return getattr(lib, f"FC_{value.upper()}")
     if isinstance(value, tuple | list):
         if len(value) > lib.FC_MAX_RANK:
             raise FuelValueError(f"the rank is {len(value)}, expected at most {lib.FC_MAX_RANK}")
-        return [item if type(item) is int else _in_c(item) for item in value]
+        return [item if type(item) is int else _as_c_value(item) for item in value]
     if isinstance(value, dict):
-        return {name: item if type(item) is int else _in_c(item) for name, item in value.items()}
+        return {name: item if type(item) is int else _as_c_value(item) for name, item in value.items()}
     return 0 if isinstance(value, RunTime | Size) else value
 
 
@@ -97,7 +97,7 @@ class Routine:
         if missing := self.required.keys() - fields.keys():
             raise KeyError(f"the routine {self.name} was given no {', '.join(sorted(missing))}")
         try:
-            params = ffi.new(f"fc_{self.name}_params *", _in_c(fields))
+            params = ffi.new(f"fc_{self.name}_params *", _as_c_value(fields))
         except OverflowError:
             raise FuelValueError("a size does not fit 64 bits, so it is too large to index") from None
         head = PACKET_HEAD.pack(getattr(lib, f"FC_ROUTINE_{self.name}"), 2**results - 1, strided)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 
 from fuelcpu._core import cgroups, scalars, topology
-from fuelcpu._core.errors import FuelValueError, blaming
+from fuelcpu._core.errors import FuelValueError, error_prefix
 from fuelcpu._core.native import ffi, lib
 
 
@@ -16,7 +16,7 @@ def get_num_threads() -> int:
 
 def set_num_threads(n: int) -> None:
     """Sets the process-wide default for the most threads that a call uses. Results do not depend on it."""
-    with blaming("set_num_threads"):
+    with error_prefix("set_num_threads"):
         lib.fc_set_num_threads(scalars.integer("n", n, 1, lib.FC_MAX_THREADS))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from fuelcpu._core import scalars
 from fuelcpu._core.dtypes import Array, as_dtype
-from fuelcpu._core.errors import FuelMemoryError, FuelTypeError, FuelValueError, blaming
+from fuelcpu._core.errors import FuelMemoryError, FuelTypeError, FuelValueError, error_prefix
 from fuelcpu._core.interop import as_array
 from fuelcpu._core.native import ffi
 
@@ -90,7 +90,7 @@ class CpuStorageBytes:
     @classmethod
     def from_zero_bytes(cls, n: int) -> Self:
         """Allocates `n` bytes, all zero."""
-        with blaming("CpuStorageBytes"):
+        with error_prefix("CpuStorageBytes"):
             return cls._of(_Allocation(_aligned_zeros(scalars.size("n", n))))
 
     @classmethod
@@ -101,19 +101,19 @@ class CpuStorageBytes:
     @classmethod
     def from_bytes(cls, b: Any) -> Self:
         """Copies the bytes of any buffer or array into a new storage."""
-        with blaming("CpuStorageBytes"):
+        with error_prefix("CpuStorageBytes"):
             return cls._of(_Allocation(_aligned_copy(_raw_bytes(b, may_copy=True))))
 
     @classmethod
     def from_slice(cls, typed: Any) -> Self:
         """Copies an array's elements into a new storage, in row-major order and native byte order."""
-        with blaming("CpuStorageBytes"):
+        with error_prefix("CpuStorageBytes"):
             return cls.from_bytes(as_array("typed", typed))
 
     @classmethod
     def borrow(cls, buffer: Any) -> Self:
         """Wraps someone else's contiguous memory, at any alignment, with no copy now or on write."""
-        with blaming("CpuStorageBytes.borrow"):
+        with error_prefix("CpuStorageBytes.borrow"):
             return cls._of(_Allocation(_raw_bytes(buffer, may_copy=False), borrowed=True))
 
     def len_bytes(self) -> int:
@@ -156,7 +156,7 @@ class CpuStorageBytes:
         return self._allocation.data.data
 
     def _element_type(self, dtype: Any) -> Any:
-        with blaming("CpuStorageBytes"):
+        with error_prefix("CpuStorageBytes"):
             element = as_dtype(dtype)
             if element.hasobject or not element.itemsize:
                 raise FuelTypeError(f"dtype is {element}, expected plain data of a fixed size")
@@ -180,7 +180,7 @@ class CpuStorageBytes:
         return CpuStorageBytes, (), (_PICKLE_VERSION, payload)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        with blaming("CpuStorageBytes"):
+        with error_prefix("CpuStorageBytes"):
             scalars.one_of("the pickle's format version", state[0], [_PICKLE_VERSION])
         self._hold(_Allocation(_aligned_copy(_raw_bytes(state[1], may_copy=True))))
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from fuelcpu._core.errors import FuelTypeError, blaming
+from fuelcpu._core.errors import FuelTypeError, error_prefix
 from fuelcpu._loading import folders, gguf_files, schemes
 from fuelcpu._loading.files import Contents, is_gguf, read_safetensors
 
@@ -23,7 +23,7 @@ class Weights(Mapping[str, Any]):
         """The metadata of a GGUF or safetensors file, or the contents of a folder's config.json."""
 
     def __getitem__(self, name: str) -> Any:
-        with blaming(f"load_weights: {self._path}: {name}"):
+        with error_prefix(f"load_weights: {self._path}: {name}"):
             return self._makers[name]()
 
     def __contains__(self, name: object) -> bool:
@@ -45,7 +45,7 @@ def load_weights(path: str | PathLike[str]) -> Weights:
     Tensors are memory-mapped where their layout allows. A quantised layer's tensors become one `QuantizedWeight`, named
     `LAYER.weight`. This function needs the extra `fuelcpu[checkpoints]`.
     """
-    with blaming("load_weights"):
+    with error_prefix("load_weights"):
         if not isinstance(path, str | PathLike):
             raise FuelTypeError(f"path is a {type(path).__name__}, expected the name of a file or a folder")
         if (path := Path(path)).is_dir():
@@ -53,5 +53,5 @@ def load_weights(path: str | PathLike[str]) -> Weights:
         if is_gguf(path):
             return Weights(path, gguf_files.read(path))
         tensors, metadata = read_safetensors(path)
-        with blaming(str(path)):
+        with error_prefix(str(path)):
             return Weights(path, Contents(schemes.joined(tensors, None), metadata))

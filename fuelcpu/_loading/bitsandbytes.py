@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from fuelcpu import QuantizedWeight
-from fuelcpu._core.errors import FuelValueError, blaming
+from fuelcpu._core.errors import FuelValueError, error_prefix
 from fuelcpu._loading.layers import Joiners, Layer, Maker, maker
 from fuelcpu._loading.settings import COMMON, Settings, check_choice, refuse_unknown, typed
 from fuelcpu.ops import _sources
@@ -22,7 +22,7 @@ _QUANT_STATE_KEYS = {"quant_type", "blocksize", "dtype", "shape", "nested_blocks
 
 def _four_bits(layer: Layer, kind: str) -> Maker:
     stored = layer.take(f".weight.quant_state.bitsandbytes__{kind}").tobytes()
-    with blaming(f"the quant_state of {layer.prefix}"):
+    with error_prefix(f"the quant_state of {layer.prefix}"):
         try:
             notes = json.loads(stored)
         except (ValueError, RecursionError) as error:

@@ -8,7 +8,7 @@ import numpy as np
 
 from fuelcpu._core import scalars
 from fuelcpu._core.dtypes import Array, short_name
-from fuelcpu._core.errors import FuelValueError, blaming
+from fuelcpu._core.errors import FuelValueError, error_prefix
 from fuelcpu._loading.layers import Joiners, Layer, Maker, maker
 from fuelcpu._loading.settings import COMMON, Settings, check_choice, get, refuse_unknown, typed
 from fuelcpu.ops import _sources
@@ -177,13 +177,13 @@ def joiners(settings: Settings) -> Joiners:
     if settings.get("transform_config"):
         raise FuelValueError("transform_config holds transforms, which are not supported")
     refuse_unknown(settings, _FILE_SETTINGS)
-    with blaming("sparsity_config"):
+    with error_prefix("sparsity_config"):
         check_choice(get(settings, "sparsity_config", dict, {}), "format", ["dense"])
     format = check_choice(settings, "format", _FORMATS)
     status = check_choice(settings, "quantization_status", (*_UNCOMPRESSED_STATUSES, "compressed"))
     schemes = []
     for name, group in get(settings, "config_groups", dict, {}).items():
-        with blaming(f"config_groups[{name!r}]"):
+        with error_prefix(f"config_groups[{name!r}]"):
             if (weights := _weights_of(name, group)) is not None:
                 schemes.append(_scheme(weights))
     # Early releases also gave compressed files the status "frozen", so each layer's type decides.

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fuelcpu._core.dtypes import Array
-from fuelcpu._core.errors import FuelError, FuelValueError, blaming
+from fuelcpu._core.errors import FuelError, FuelValueError, error_prefix
 from fuelcpu._core.safetensors_files import map_tensors
 
 Makers = dict[str, Callable[[], Any]]
@@ -35,7 +35,7 @@ def package(name: str) -> Any:
 @contextmanager
 def reading(path: Path, kind: str) -> Iterator[None]:
     """Turns any error from reading a file into a `FuelError` with its path, which the parsers' own errors lack."""
-    with blaming(str(path)):
+    with error_prefix(str(path)):
         try:
             yield
         except FuelError:
@@ -64,7 +64,7 @@ def read_safetensors(path: Path) -> tuple[dict[str, Array], dict[str, Any]]:
         tensors, metadata = map_tensors(path)
         arrays = {}
         for name, tensor in tensors.items():
-            with blaming(name):
+            with error_prefix(name):
                 arrays[name] = tensor.data.reshape(tensor.shape) if tensor.code == "F8_E8M0" else tensor.array()
         return arrays, metadata
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from fuelcpu._core.dtypes import Array
-from fuelcpu._core.errors import FuelValueError, blaming
+from fuelcpu._core.errors import FuelValueError, error_prefix
 from fuelcpu._loading import gguf_files, schemes
 from fuelcpu._loading.files import Contents, read_safetensors, read_settings
 
@@ -69,5 +69,5 @@ def read(folder: Path) -> Contents:
         return gguf_files.read(entry)
     tensors = _indexed(entry) if entry.suffix == ".json" else read_safetensors(entry)[0]
     settings = _quantization(folder, config)
-    with blaming(str(folder)):
+    with error_prefix(str(folder)):
         return Contents(schemes.joined(tensors, settings), config)

@@ -10,7 +10,7 @@ from typing import Any
 from fuelcpu import QuantizedWeight, ops
 from fuelcpu._core import scalars
 from fuelcpu._core.dtypes import NUMPY_NAMES, as_dtype
-from fuelcpu._core.errors import FuelValueError, blaming
+from fuelcpu._core.errors import FuelValueError, error_prefix
 from fuelcpu._loading import gguf_header
 from fuelcpu._loading.files import Contents, Makers
 from fuelcpu._loading.gguf_header import Tensor
@@ -18,7 +18,7 @@ from fuelcpu.ops import _sources
 
 
 def _other_parts(path: Path, metadata: dict[str, Any]) -> Iterable[Path]:
-    with blaming(str(path)):
+    with error_prefix(str(path)):
         if (count := scalars.size("split.count", metadata.get("split.count", 1))) <= 1:
             return []
         if place := scalars.size("split.no", metadata.get("split.no", 0)):

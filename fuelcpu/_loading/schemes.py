@@ -8,7 +8,7 @@ import numpy as np
 
 from fuelcpu._core import scalars
 from fuelcpu._core.dtypes import Array, short_name
-from fuelcpu._core.errors import FuelValueError, blaming
+from fuelcpu._core.errors import FuelValueError, error_prefix
 from fuelcpu._loading import bitsandbytes, compressed_tensors, gptq_awq
 from fuelcpu._loading.files import Makers
 from fuelcpu._loading.layers import Joiners, Layer, Maker, maker
@@ -68,7 +68,7 @@ _METHODS: dict[str, Callable[[Settings], Joiners]] = {
 
 
 def _joiners(settings: Any) -> Joiners:
-    with blaming("quantization_config"):
+    with error_prefix("quantization_config"):
         typed("it", settings, dict)
         # Before there were other methods, transformers did not name bitsandbytes.
         unnamed = not settings or settings.get("load_in_4bit") or settings.get("load_in_8bit")

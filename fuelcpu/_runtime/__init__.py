@@ -8,12 +8,12 @@ from fuelcpu._runtime.placement import Temporaries
 from fuelcpu._runtime.profile import Profile, profile_of
 from fuelcpu._runtime.program import BoundProgram, Program, Relocations, StepFailure, Timing
 from fuelcpu._runtime.program_cache import ProgramCache
-from fuelcpu._runtime.report import Report, Table, hosts_step, timed_steps
+from fuelcpu._runtime.report import Report, Table, host_step_entry, timed_steps
 from fuelcpu._runtime.steps import ExternalStep, Segment, Step
 
 __all__ = [
     "BoundProgram", "ExternalStep", "Profile", "Program", "ProgramCache", "Relocations", "Report", "Segment", "Step",
-    "StepFailure", "Table", "Temporaries", "Timing", "as_callback", "hosts_step", "profile_of", "timed_steps",
+    "StepFailure", "Table", "Temporaries", "Timing", "as_callback", "host_step_entry", "profile_of", "timed_steps",
 ]  # fmt: skip
 
 

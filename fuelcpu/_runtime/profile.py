@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from fuelcpu._core import scalars, terminal
-from fuelcpu._core.errors import blaming
+from fuelcpu._core.errors import error_prefix
 from fuelcpu._core.layout import Layout
 from fuelcpu._core.runtime import get_num_threads, isa
 from fuelcpu._core.versioned import read_versioned
@@ -76,7 +76,7 @@ class Profile:
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "Profile":
         """Reads the JSON that `save` wrote."""
-        with blaming(f"Profile.load: {path}"):
+        with error_prefix(f"Profile.load: {path}"):
             profile = read_versioned(path, _FORMAT_VERSION, "Profile.save", cls)
             for at, buffer in enumerate(profile.buffers):
                 scalars.integer(f"buffers[{at}].first_step", buffer["first_step"], 0, len(profile.steps) - 1)

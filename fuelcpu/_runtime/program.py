@@ -16,7 +16,7 @@ import numpy as np
 
 from fuelcpu._core import native
 from fuelcpu._core.dtypes import Array
-from fuelcpu._core.errors import FuelError, FuelMemoryError, FuelValueError, blame, blaming
+from fuelcpu._core.errors import FuelError, FuelMemoryError, FuelValueError, error_prefix, prefix_error
 from fuelcpu._runtime import arenas, callbacks
 from fuelcpu._runtime.placement import Placement, Temporaries
 from fuelcpu._runtime.steps import ExternalStep, Segment, Step
@@ -88,7 +88,7 @@ class Program:
         """
         if not (evaluated := self.evaluate(*sizes)):
             return None
-        with blaming(self.name):
+        with error_prefix(self.name):
             try:
                 values = np.array(evaluated[0], np.int64)
             except OverflowError:
@@ -191,7 +191,7 @@ class BoundProgram:
         if failure := native.replay(words, times, arena, *bases):
             callbacks.reraise()
             step = self.steps[number := steps.start + failure[0]]
-            blame(
+            prefix_error(
                 f"{self.program.name}: step {number}, {step.op}", error := native.error_from(failure[1:], step._names)
             )
             raise error if isinstance(error, MemoryError) else self._failure(error, at + 1)

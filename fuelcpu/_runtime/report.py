@@ -96,7 +96,7 @@ class Report:
         Path(path).write_text(pages.page(f"{self.name} on fuelcpu", *body), encoding="utf-8")
 
 
-def hosts_step(host: str, op: str, why: str, seconds: float) -> Mapping[str, Any]:
+def host_step_entry(host: str, op: str, why: str, seconds: float) -> Mapping[str, Any]:
     """A report's entry for an op that the host framework ran."""
     return {"op": op, "call": f"{op} in {host}", "fused": [], "seconds": seconds, "flops": 0, "bytes": 0, "why": why}
 
@@ -108,4 +108,4 @@ def timed_steps(host: str, bound: BoundProgram, timing: Timing) -> Iterator[Mapp
         if isinstance(stage, Segment):
             yield from ours.steps[stage.steps]
         elif stage.why:
-            yield hosts_step(host, stage.name, stage.why, timing.external.get(at, 0))
+            yield host_step_entry(host, stage.name, stage.why, timing.external.get(at, 0))

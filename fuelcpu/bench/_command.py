@@ -21,7 +21,7 @@ import fuelcpu
 from fuelcpu._core import runtime, scalars, terminal
 from fuelcpu._core.cli import Parser
 from fuelcpu._core.dtypes import FLOATS
-from fuelcpu._core.errors import FuelValueError, blaming
+from fuelcpu._core.errors import FuelValueError, error_prefix
 from fuelcpu.bench import _report
 from fuelcpu.bench._case import Case
 from fuelcpu.bench._cases import CASES
@@ -123,7 +123,7 @@ def _run(known_peers: Mapping[str, str], args: argparse.Namespace) -> int:
         print(*_report.heading(report), "", _report.line(_report.COLUMNS, others), sep="\n")
     for at, (case, dtype, sizes) in enumerate(runs, 1):
         _progress(f"{at} of {len(runs)}: {case.title}")
-        with blaming(f"{case.title} at {'x'.join(map(str, sizes))}"):
+        with error_prefix(f"{case.title} at {'x'.join(map(str, sizes))}"):
             result = measure(case, dtype, sizes, seconds, limits, peers)._asdict()
         report["results"].append(result | ({"change": _report.change(result, old, report)} if old else {}))
         _progress("")

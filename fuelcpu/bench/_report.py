@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
 from fuelcpu._core import terminal
-from fuelcpu._core.errors import FuelValueError, blaming
+from fuelcpu._core.errors import FuelValueError, error_prefix
 from fuelcpu._core.versioned import read_versioned
 
 FORMAT_VERSION = 1
@@ -92,7 +92,7 @@ def _key(result: Mapping[str, Any]) -> str:
 
 
 def load(path: Path) -> EarlierReport:
-    with blaming(str(path)):
+    with error_prefix(str(path)):
         report = read_versioned(path, FORMAT_VERSION, "fuelcpu-bench --json", EarlierReport)
         divisors = {f"results[{at}].seconds": x["seconds"] for at, x in enumerate(report["results"])}
         if "limits" in report:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from fuelcpu._core.errors import FuelError, blaming
+from fuelcpu._core.errors import FuelError, error_prefix
 from fuelcpu.check._arguments import Arguments, has_floats
 from fuelcpu.check._functions.machine import Machine, results_of
 from fuelcpu.check._functions.reading import Function, arrays_in, read
@@ -64,16 +64,16 @@ class Audit:
 
     def _function_of(self, call: Any) -> Function | None:
         """Returns the call as a function of our ops, bound to the call's operands, or None if it has no such form."""
-        if call.kind not in self._functions:
+        if call.cache_key not in self._functions:
             if len(self._functions) >= _MOST_CACHED_FUNCTIONS:
                 self._functions.clear()
             try:
-                function = read(call.on_host, call.tensors, is_torch=True)
+                function = read(call.run_on_cpu, call.tensors, is_torch=True)
                 without_data: Any = function.arguments | dict.fromkeys([*function.arguments][: len(call.tensors)])
-                self._functions[call.kind] = function._replace(name=call.name, arguments=without_data)
+                self._functions[call.cache_key] = function._replace(name=call.name, arguments=without_data)
             except (FuelError, RuntimeError):  # We have no rule for it, or PyTorch cannot trace it without its data.
-                self._functions[call.kind] = None
-        if not (known := self._functions[call.kind]):
+                self._functions[call.cache_key] = None
+        if not (known := self._functions[call.cache_key]):
             return None
         return known._replace(
             arguments=known.arguments | dict(zip(known.arguments, map(as_result, call.operands), strict=False))
@@ -92,7 +92,7 @@ class Audit:
             return
         try:
             profile = self._profile or self._default_profile(call, function)
-            report = _judge_call(function, arrays_in(call.judged(result)), profile)
+            report = _judge_call(function, arrays_in(call.checked_results(result)), profile)
         except FuelError:
             self.unchecked[name] += 1
             return
@@ -112,24 +112,24 @@ def audit_torch(profile: str | Profile | None = None) -> Iterator[Audit]:
     """
     from torch.utils._python_dispatch import TorchDispatchMode
 
-    from fuelcpu.torch._audited import AuditedCall, as_plain_program, in_pieces, only_views
+    from fuelcpu.torch._audited import AuditedCall, is_view_op, outside_dispatch_mode, run_decomposed
 
-    with blaming("audit_torch"):
+    with error_prefix("audit_torch"):
         audit = Audit(None if profile is None else as_profile(profile))
 
     class Auditing(TorchDispatchMode):  # type: ignore[misc]
         def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             kwargs = kwargs or {}
-            if not hasattr(op, "_schema") or only_views(op):
+            if not hasattr(op, "_schema") or is_view_op(op):
                 return op(*args, **kwargs)
             with self:  # In inference mode, ops such as linear have not been decomposed yet.
-                if (result := in_pieces(op, args, kwargs)) is not NotImplemented:
+                if (result := run_decomposed(op, args, kwargs)) is not NotImplemented:
                     return result
-            with as_plain_program():
+            with outside_dispatch_mode():
                 call = AuditedCall.of(op, args, kwargs)
                 function = audit._function_of(call) if call else None
             result = op(*args, **kwargs)
-            with as_plain_program():
+            with outside_dispatch_mode():
                 audit._judge(str(op), call, function, result)
             return result
 

@@ -10,7 +10,7 @@ import numpy as np
 from fuelcpu._core import scalars
 from fuelcpu._core.array_files import Loaders, from_raw, open_arrays
 from fuelcpu._core.dtypes import CASTABLE, NUMPY_NAMES, Array, as_dtype, short_name
-from fuelcpu._core.errors import FuelValueError, blaming
+from fuelcpu._core.errors import FuelValueError, error_prefix
 from fuelcpu.check._arguments import is_float
 from fuelcpu.ops._formulas import FORMULAS
 from fuelcpu.ops._runner import INTEGRAL_OPERANDS
@@ -187,6 +187,6 @@ def typed(files: list[Found], op: str, default: str | None) -> list[Array]:
     """Returns each file's array in the dtype that the device used. `default` is the value of --dtype."""
     narrowed, arrays = _saved_widened(files, default) if default else set(), []
     for at, one in enumerate(files):
-        with blaming(str(one)):
+        with error_prefix(str(one)):
             arrays.append(_typed(one._replace(dtype=default) if at in narrowed else one, op, default))
     return arrays

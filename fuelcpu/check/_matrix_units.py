@@ -11,7 +11,7 @@ import numpy as np
 
 from fuelcpu._core import routines, scalars
 from fuelcpu._core.dtypes import Array, short_name
-from fuelcpu._core.errors import FuelTypeError, FuelValueError, blaming
+from fuelcpu._core.errors import FuelTypeError, FuelValueError, error_prefix
 from fuelcpu._core.interop import as_array
 from fuelcpu.check._arguments import is_float, on_host
 from fuelcpu.ops._runner import Call, Planner, run
@@ -148,7 +148,7 @@ def emulate_matmul(
     `split_k`, the k axis is split into that many runs of whole 128-wide tiles, each with its own accumulator. With
     either option, the partial sums are added in f32 and the result is f32. Otherwise it has the accumulator's type.
     """
-    with blaming("emulate_matmul"), np.errstate(over="ignore", invalid="ignore"):
+    with error_prefix("emulate_matmul"), np.errstate(over="ignore", invalid="ignore"):
         a, b = (as_array(name, on_host(name, x)) for name, x in (("a", a), ("b", b)))
         unit = _unit_for(gpu, a, b, scalars.one_of("accumulator", accumulator, ("f32", "f16")))
         held, splits = np.float16 if accumulator == "f16" else np.float32, scalars.integer("split_k", split_k, 1)

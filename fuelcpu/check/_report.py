@@ -12,7 +12,7 @@ import numpy as np
 
 from fuelcpu._core import pages, scalars, terminal
 from fuelcpu._core.dtypes import Array
-from fuelcpu._core.errors import FuelValueError, blaming
+from fuelcpu._core.errors import FuelValueError, error_prefix
 from fuelcpu._core.versioned import read_versioned
 from fuelcpu.check._cases import save_case
 
@@ -158,7 +158,7 @@ class Report:
 
         With .npz, writes the case that `explore` found.
         """
-        with blaming("Report.save"):
+        with error_prefix("Report.save"):
             ending = scalars.one_of("the name's ending", Path(path).suffix.lower(), (".json", ".html", ".htm", ".npz"))
             if ending != ".npz":
                 Path(path).write_text(self.to_json() if ending == ".json" else self.to_html(), encoding="utf-8")
@@ -170,7 +170,7 @@ class Report:
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "Report":
         """Reads the JSON that `save` wrote."""
-        with blaming(f"Report.load: {path}"):
+        with error_prefix(f"Report.load: {path}"):
             report = read_versioned(path, _FORMAT_VERSION, "Report.save", cls)
             scalars.one_of("verdict", report.verdict, VERDICTS)
             return report

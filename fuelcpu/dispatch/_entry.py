@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fuelcpu._core.dtypes import ITEM_BYTES, as_dtype, short_name
-from fuelcpu._core.errors import FuelTypeError, FuelValueError, blaming
+from fuelcpu._core.errors import FuelTypeError, FuelValueError, error_prefix
 from fuelcpu._core.layout import Layout, as_layout
 from fuelcpu._core.storage import CpuStorageBytes
 
@@ -27,7 +27,7 @@ class Storage:
     dtype: str
 
     def __post_init__(self) -> None:
-        with blaming("Storage"):
+        with error_prefix("Storage"):
             if not isinstance(self.bytes, CpuStorageBytes):
                 raise FuelTypeError(f"bytes is a {type(self.bytes).__name__}, expected a CpuStorageBytes")
             object.__setattr__(self, "dtype", dtype_tag(self.dtype))
@@ -96,7 +96,7 @@ class Entry:
     def __call__(
         self, inputs: Sequence[Storage], outputs: Sequence[Storage], layouts: Sequence[Layout], params: Params = None
     ) -> None:
-        with blaming(self.op):
+        with error_prefix(self.op):
             check_operands(inputs, outputs, layouts)
             if params is not None and not isinstance(params, Mapping):
                 raise FuelTypeError(f"params is a {type(params).__name__}, expected a dict or None")
@@ -104,6 +104,6 @@ class Entry:
 
     def cost(self, layouts: Sequence[Layout], params: Params = None) -> Cost:
         """Estimates the work of a call with these layouts and parameters."""
-        with blaming(self.op):
+        with error_prefix(self.op):
             shapes = [as_layout(f"layouts[{at}]", layout).shape for at, layout in enumerate(layouts)]
             return self._cost(shapes, self.dtypes, params) if self._cost else Cost()

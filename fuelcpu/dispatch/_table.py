@@ -10,7 +10,7 @@ import numpy as np
 import fuelcpu
 from fuelcpu._core import scalars
 from fuelcpu._core.dtypes import ITEM_BYTES
-from fuelcpu._core.errors import FuelError, FuelTypeError, FuelValueError, blaming
+from fuelcpu._core.errors import FuelError, FuelTypeError, FuelValueError, error_prefix
 from fuelcpu._core.layout import Layout
 from fuelcpu.dispatch._entry import (
     Capabilities,
@@ -110,7 +110,7 @@ class KernelTable:
 
         `cost` is a `Cost`, or a function that returns one from `(shapes, dtypes, params)`.
         """
-        with blaming(op):
+        with error_prefix(op):
             if not callable(fn):
                 raise FuelTypeError(f"fn is a {type(fn).__name__}, expected a callable")
             key = _key(op, [dtype_tag(dtype) for dtype in scalars.sequence("dtypes", dtypes)], backend)
@@ -181,7 +181,7 @@ class KernelTable:
         backend: str = "cpu",
     ) -> None:
         """Calls the first entry for the operands' dtypes. Any input that it cannot read in place is copied first."""
-        with blaming(op):
+        with error_prefix(op):
             check_operands(inputs, outputs, layouts)
             entry = self.lookup(op, key_dtypes(op, inputs, outputs), backend)
             for layout in (x for x in layouts[len(inputs) :] if x.offset or not x.is_contiguous):

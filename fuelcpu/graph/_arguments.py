@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fuelcpu._core.dtypes import Array, Dtype
-from fuelcpu._core.errors import FuelTypeError, blaming
+from fuelcpu._core.errors import FuelTypeError, error_prefix
 from fuelcpu._core.geometry import Shape
 from fuelcpu.graph._errors import refuse_gradient
 from fuelcpu.graph._trees import ATOMS, flatten
-from fuelcpu.ops._runner import intake
+from fuelcpu.ops._runner import as_operand
 from fuelcpu.ops._tracing import Symbolic
 
 _LEAF_TYPES = (np.generic, np.dtype, np.ufunc, type, Symbolic, FunctionType, BuiltinFunctionType, ModuleType)
@@ -94,8 +94,8 @@ def parse(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], whole: Any =
         if kind is np.ndarray or _is_traced(kind, leaf):
             array = leaf
             if kind is not np.ndarray or not leaf.dtype.isnative:
-                with blaming(name):
-                    array = intake(f"argument {at}", leaf)
+                with error_prefix(name):
+                    array = as_operand(f"argument {at}", leaf)
                     refuse_gradient(f"argument {at}", leaf)
                 converted |= not getattr(getattr(leaf, "dtype", None), "isnative", True)
                 # A tensor that the function closes over may need a gradient, so the grad mode is part of the key.

@@ -13,7 +13,7 @@ import numpy as np
 
 from fuelcpu._compiler import Settings
 from fuelcpu._core import scalars
-from fuelcpu._core.errors import FuelTypeError, blaming
+from fuelcpu._core.errors import FuelTypeError, error_prefix
 from fuelcpu._runtime import BoundProgram, ProgramCache
 from fuelcpu.dispatch import KernelTable
 from fuelcpu.graph._arguments import Arguments, ArrayKind, parse
@@ -21,7 +21,7 @@ from fuelcpu.graph._plan import Plan
 from fuelcpu.graph._replay import Replay
 from fuelcpu.graph._signatures import Signatures
 from fuelcpu.graph._trees import unflatten
-from fuelcpu.ops._runner import intake
+from fuelcpu.ops._runner import as_operand
 from fuelcpu.ops._tracing import active_tracer, tracers
 
 _PICKLE_VERSION = 2
@@ -111,7 +111,7 @@ class Compiled:
         given = self._parse(args, kwargs)
         is_usual = (type(kind) is not int and not (type(kind) is ArrayKind and kind.strides) for kind in given.kinds)
         leaves = (
-            x if usual else np.empty(x.shape, intake("x", x).dtype)
+            x if usual else np.empty(x.shape, as_operand("x", x).dtype)
             for x, usual in zip(given.leaves, is_usual, strict=True)
         )
         tree = unflatten(given.structure[0], leaves)
@@ -166,7 +166,7 @@ class Compiled:
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         """Version 1 has no `pure`."""
-        with blaming("Compiled"):
+        with error_prefix("Compiled"):
             scalars.one_of("the pickle's format version", state[0], [1, _PICKLE_VERSION])
         Compiled.__init__(self, *state[1:])
 
@@ -206,7 +206,7 @@ def compile(
     - `memory_budget` limits the arena that holds the intermediates, in bytes.
     - `table` is a dispatch table whose costs decide each fusion.
     """
-    with blaming("compile"):
+    with error_prefix("compile"):
         fuse, budget = scalars.flag("fuse", fuse), scalars.optional(scalars.size)("memory_budget", memory_budget)
         pure = scalars.flag("pure", pure)
         if fn is not None and not callable(fn):

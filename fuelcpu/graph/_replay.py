@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fuelcpu._compiler import Settings, compile_graph
-from fuelcpu._core.errors import FuelError, FuelMemoryError, FuelValueError, blaming
+from fuelcpu._core.errors import FuelError, FuelMemoryError, FuelValueError, error_prefix
 from fuelcpu._core.interop import as_view, note_write
 from fuelcpu._core.native import span_of
 from fuelcpu._core.sizes import Symbols
@@ -19,7 +19,7 @@ def _trace(name: str, fn: Callable[..., Any], given: Arguments, signature: Signa
     """Traces the function once, and returns the tracer and the `Results`."""
     tracer = Tracer(name, given, symbols := Symbols(signature.sizes), copies_all)
     returned = tracer.call(fn, forms_of(given, signature, symbols.sizes))
-    with blaming(name):
+    with error_prefix(name):
         results = Results(tracer, returned)
     tracer.scalars.clear()  # These refer to the tracer, which only the garbage collector could then free.
     tracer.leaves.clear()

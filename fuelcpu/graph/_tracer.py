@@ -30,7 +30,7 @@ from fuelcpu.graph._traced import Traced
 from fuelcpu.graph._traced_size import unwrapped
 from fuelcpu.graph._trees import flatten, unflatten
 from fuelcpu.ops._registry import OpDef
-from fuelcpu.ops._runner import intake
+from fuelcpu.ops._runner import as_operand
 from fuelcpu.ops._tracing import tracing
 
 _SMALL_BYTES = 1 << 16
@@ -121,7 +121,7 @@ class Tracer(Builder):
 
     def value_of(self, x: Any, name: str = "x") -> Value:
         if type(x) is not Traced:
-            return x if type(x) is Value else self.constant_of(intake(name, x))
+            return x if type(x) is Value else self.constant_of(as_operand(name, x))
         if x._tracer is not self:
             raise TracingError("a traced value has outlived its trace: pass it to the compiled function instead")
         if x._addend:
@@ -170,7 +170,7 @@ class Tracer(Builder):
             with tracing(None):
                 return op.body(source, *options)
         coding, parts = (source._coding, source._parts) if type(source) is QuantizedWeight else (None, [source])
-        key = op.name, repr(options), coding, *(key_of(self.graph, Value.holding(intake("w", x))) for x in parts)
+        key = op.name, repr(options), coding, *(key_of(self.graph, Value.holding(as_operand("w", x))) for x in parts)
         with tracing(None):
             return weights.derived(key, lambda: op.body(source, *options))
 

@@ -11,7 +11,7 @@ import numpy as np
 from fuelcpu._compiler import form_of
 from fuelcpu._core import scalars
 from fuelcpu._core.dtypes import Array, Dtype, as_dtype
-from fuelcpu._core.errors import FuelValueError, blaming
+from fuelcpu._core.errors import FuelValueError, error_prefix
 from fuelcpu._core.geometry import Shape
 from fuelcpu._core.layout import Layout
 from fuelcpu._core.native import ffi, lib
@@ -22,7 +22,7 @@ from fuelcpu.dispatch import Entry, KernelTable, Storage
 from fuelcpu.dispatch._entry import dtype_tag
 from fuelcpu.graph._traced_size import pinned
 from fuelcpu.ops._registry import OpDef
-from fuelcpu.ops._runner import contiguous_copy, intake
+from fuelcpu.ops._runner import as_operand, contiguous_copy
 from fuelcpu.ops._tracing import Symbolic, active_tracer
 from fuelcpu.ops._types import Operands
 
@@ -62,7 +62,7 @@ def _as_node(name: str, inputs: Sequence[Any], step: HostKernel) -> Any:
 
     The label is only for display. Passes match on the op's name, which a user's kernel must not be able to take.
     """
-    with blaming(name):
+    with error_prefix(name):
         result = (tracer := active_tracer()).apply(_HOST_STEP, (inputs, step), {})
     tracer.graph.nodes[-1].name = name
     return result
@@ -97,8 +97,8 @@ def call(table: KernelTable, op: str, *inputs: Any, shape: Any = None, dtype: An
     Inside a compiled function, the call becomes a step of the plan. An entry that is a numba cfunc is then called
     straight from C, without the GIL.
     """
-    with blaming(op):
-        values = [intake(f"inputs[{at}]", x) for at, x in enumerate(inputs)]
+    with error_prefix(op):
+        values = [as_operand(f"inputs[{at}]", x) for at, x in enumerate(inputs)]
         if not values and (shape is None or dtype is None):
             raise FuelValueError("there is no input, so shape and dtype are expected")
         shape = values[0].shape if shape is None else scalars.sizes("shape", shape)

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from fuelcpu._compiler import Settings
 from fuelcpu._core import scalars
 from fuelcpu._core.collector import collector_paused
-from fuelcpu._core.errors import blaming
+from fuelcpu._core.errors import error_prefix
 from fuelcpu._core.native import lib
 from fuelcpu._core.runtime import get_num_threads, using_threads
 from fuelcpu._core.weight_formats import precision_name
@@ -72,7 +72,7 @@ class InferenceSession:
         precision: str | None = None,
     ) -> None:
         self._options = options = sess_options or SessionOptions()
-        with blaming("InferenceSession"):
+        with error_prefix("InferenceSession"):
             threads = scalars.integer("intra_op_num_threads", options.intra_op_num_threads)
             settings = Settings(int(options.graph_optimization_level) != 0, precision_name(precision))
         self._threads = min(max(threads, 0), lib.FC_MAX_THREADS)

@@ -11,7 +11,7 @@ from fuelcpu._core.dtypes import Array
 from fuelcpu._core.errors import FuelValueError
 from fuelcpu._core.geometry import Fields, Shape, broadcasts, score_fields
 from fuelcpu.ops._registry import family
-from fuelcpu.ops._runner import Call, Planner, intake, run, run_for_all
+from fuelcpu.ops._runner import Call, Planner, as_operand, run, run_for_all
 from fuelcpu.ops._samples import Sample
 from fuelcpu.ops._spec import Spec
 from fuelcpu.ops._types import Indices, Lengths, Mask, Operand, Out, is_several
@@ -66,7 +66,7 @@ def _compact(mask: Any) -> tuple[Any, Shape | None]:
     """Shrinks a mask's broadcast axes to size 1, so that no copy expands them. Also returns the original shape."""
     if mask is None:
         return None, None
-    mask = intake("mask", mask)
+    mask = as_operand("mask", mask)
     return mask[(*(slice(None if stride else 1) for stride in mask.strides), ...)], mask.shape
 
 

@@ -13,7 +13,7 @@ from fuelcpu.ops._index import embedding_backward, index_select
 from fuelcpu.ops._packed import PackedWeight, Weight
 from fuelcpu.ops._quantized import QuantizedWeight
 from fuelcpu.ops._registry import family
-from fuelcpu.ops._runner import Call, Planner, intake, run
+from fuelcpu.ops._runner import Call, Planner, as_operand, run
 from fuelcpu.ops._samples import Sample
 from fuelcpu.ops._spec import Spec
 from fuelcpu.ops._types import Indices, Operand, Out
@@ -70,7 +70,7 @@ def embedding_bag(
     """
     rows = None
     if isinstance(table, PackedWeight | QuantizedWeight):
-        indices = intake("indices", indices)
+        indices = as_operand("indices", indices)
         rows, table = table.shape[0], index_select(table, indices.reshape(indices.size))
     options = mode, include_last_offset, padding_index, rows
     return run(_bags, options, out, table, indices, offsets, per_sample_weights, None)
@@ -90,7 +90,7 @@ def embedding_bag_backward(
     out: Out = None,
 ) -> Array:
     """The gradient of `embedding_bag` for its table. In "max" mode, it goes to the bag's first row with the maximum."""
-    table, options = intake("table", table), (mode, include_last_offset, padding_index, None)
+    table, options = as_operand("table", table), (mode, include_last_offset, padding_index, None)
     of_rows = run(_bags, options, None, table, indices, offsets, per_sample_weights, grad)
     if of_rows.dtype == table.dtype:
         return embedding_backward(of_rows, indices, table.shape[0], out=out)

@@ -11,7 +11,7 @@ from fuelcpu._core.dtypes import INTEGERS, Array
 from fuelcpu._core.geometry import ranked
 from fuelcpu.ops._elementwise import cast, mul
 from fuelcpu.ops._registry import family
-from fuelcpu.ops._runner import Call, Planner, intake, run
+from fuelcpu.ops._runner import Call, Planner, as_operand, run
 from fuelcpu.ops._samples import MATRIX, Sample
 from fuelcpu.ops._spec import Spec, common_shape, integer_like
 from fuelcpu.ops._types import Operand, Out
@@ -41,9 +41,9 @@ def _number_like(name: str, number: int, other: Array) -> Array:
 
 def _run_binary(op: str, a: Any, b: Any, out: Any) -> Array:
     if type(b) is int:
-        b = _number_like("b", b, a := intake("a", a))
+        b = _number_like("b", b, a := as_operand("a", a))
     elif type(a) is int:
-        a = _number_like("a", a, b := intake("b", b))
+        a = _number_like("a", a, b := as_operand("b", b))
     return run(_BINARY, (op,), out, a, b)
 
 

@@ -16,7 +16,7 @@ from fuelcpu._core.dtypes import CASTABLE, INTEGERS, Array, as_dtype
 from fuelcpu._core.errors import FuelValueError
 from fuelcpu.ops._formulas import binary, formula, plan_formula, planner, unary
 from fuelcpu.ops._registry import family
-from fuelcpu.ops._runner import Call, Planner, intake, plain, run
+from fuelcpu.ops._runner import Call, Planner, as_operand, plain, run
 from fuelcpu.ops._samples import LONG_ROWS, MATRIX, Sample
 from fuelcpu.ops._spec import PYTHON_SCALARS, Spec, integer_like, propagates
 from fuelcpu.ops._types import DtypeLike, Operand, Out
@@ -291,7 +291,7 @@ def _clamp_integers(x: Array, low: Any, high: Any, out: Any) -> Array:
 @formula(1, 0, Sample(MATRIX, min=-1, max=1), flops=2)
 def clamp(x: Operand, min: float | None = None, max: float | None = None, *, out: Out = None) -> Array:
     """x limited to [min, max]. NaN stays NaN. A bound may be None or infinite, but not NaN."""
-    if (x := intake("x", x)).dtype.kind in "iu":
+    if (x := as_operand("x", x)).dtype.kind in "iu":
         return _clamp_integers(x, min, max, out)
     return unary("clamp", x, out, -math.inf if min is None else min, math.inf if max is None else max)
 

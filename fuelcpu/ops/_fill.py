@@ -12,7 +12,7 @@ from fuelcpu._core.errors import FuelValueError
 from fuelcpu._core.geometry import Fields, padded, padded_shape, ranked
 from fuelcpu.ops._elementwise import cast
 from fuelcpu.ops._registry import family
-from fuelcpu.ops._runner import Call, Planner, intake, run
+from fuelcpu.ops._runner import Call, Planner, as_operand, run
 from fuelcpu.ops._samples import MATRIX, Sample
 from fuelcpu.ops._spec import PYTHON_SCALARS, Spec, common_shape
 from fuelcpu.ops._types import DtypeLike, Mask, Operand, Out, Padding, Tensor
@@ -26,7 +26,7 @@ _PAD_MODES = ("constant", "reflect", "replicate")
 def _scalar_array(name: str, value: Any, dtype: Dtype) -> Array:
     """Converts a scalar to a 0-d array. A float dtype rounds it once, and any other must hold it exactly."""
     if getattr(value, "dtype", None) is dtype and value.shape == ():
-        return intake(name, value)
+        return as_operand(name, value)
     if dtype.char in "fd" and type(value) in PYTHON_SCALARS and not 1e38 < abs(value) != np.inf:
         return np.array(value, dtype)
     if short_name(dtype) in CASTABLE:
@@ -59,10 +59,10 @@ _where, _masked_fill = Planner("cond a b")(_plan_select), Planner("mask value x"
 def where(cond: Mask, a: Operand, b: Operand, *, out: Out = None) -> Array:
     """Takes a where the bool or uint8 `cond` is nonzero, else b, with broadcasting. a or b may be a Python scalar."""
     if type(b) in PYTHON_SCALARS:
-        a = intake("a", a)
+        a = as_operand("a", a)
         b = _scalar_array("b", b, a.dtype)
     elif type(a) in PYTHON_SCALARS:
-        b = intake("b", b)
+        b = as_operand("b", b)
         a = _scalar_array("a", a, b.dtype)
     return run(_where, (False,), out, cond, a, b)
 
@@ -70,7 +70,7 @@ def where(cond: Mask, a: Operand, b: Operand, *, out: Out = None) -> Array:
 @_op(Sample(MATRIX, value=2), axes="*n *n:?", elementwise=True)
 def masked_fill(x: Operand, mask: Mask, value: _Element, *, out: Out = None) -> Array:
     """x, with the scalar `value` where the bool or uint8 `mask` is nonzero. The mask broadcasts to x."""
-    x = intake("x", x)
+    x = as_operand("x", x)
     return run(_masked_fill, (True,), out, mask, _scalar_array("value", value, x.dtype), x)
 
 
@@ -101,7 +101,7 @@ def pad(x: Operand, padding: Padding, mode: str = "constant", value: _Element = 
 
     "constant" fills with `value`, "reflect" mirrors without repeating the edge, and "replicate" repeats the edge.
     """
-    x = intake("x", x)
+    x = as_operand("x", x)
     fill = _scalar_array("value", value, x.dtype) if mode == "constant" else None
     return run(_pad, (padding, mode), out, x, fill)
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from fuelcpu._core import scalars
 from fuelcpu._core.dtypes import FLOATS, NUMBERS, Array
-from fuelcpu._core.errors import FuelError, blame
+from fuelcpu._core.errors import FuelError, prefix_error
 from fuelcpu._core.geometry import Fields, ranked
 from fuelcpu._core.routines import MAP
 from fuelcpu.ops._registry import OPS, Function, OpDef, family
-from fuelcpu.ops._runner import Call, Planner, intake, run
+from fuelcpu.ops._runner import Call, Planner, as_operand, run
 from fuelcpu.ops._samples import MATRIX, Sample
 from fuelcpu.ops._spec import PYTHON_SCALARS, Spec, common_shape, integer_like, rounded
 from fuelcpu.ops._tracing import tracers
@@ -86,7 +86,7 @@ def binary(name: str, a: Any, b: Any, out: Any, plan: Planner = _A_B, *values: A
         return run(plan, (name, None, *values), out, a, b)
     # A Python scalar is taken at the working precision of the other operand.
     operands, at = [a, b], int(type(b) in PYTHON_SCALARS)
-    operands[1 - at] = other = intake(plan.names[1 - at], operands[1 - at])
+    operands[1 - at] = other = as_operand(plan.names[1 - at], operands[1 - at])
     if other.dtype.kind in "iub" and FORMULAS[name].integers:
         operands[at] = integer_like(plan.names[at], operands[at], other.dtype)
         return run(plan, (name, at, *values), out, *operands)
@@ -118,7 +118,7 @@ def _with_fast_path(name: str, public: Any) -> Any:
         try:
             return run(_X, options, out, x)
         except FuelError as error:
-            blame(public.__name__, error)
+            prefix_error(public.__name__, error)
             raise
 
     def of_two(a: Any, b: Any, *, out: Any = None) -> Any:
@@ -127,7 +127,7 @@ def _with_fast_path(name: str, public: Any) -> Any:
         try:
             return run(_A_B, options, out, a, b)
         except FuelError as error:
-            blame(public.__name__, error)
+            prefix_error(public.__name__, error)
             raise
 
     return functools.wraps(public)(of_one if "x" in public.__annotations__ else of_two)

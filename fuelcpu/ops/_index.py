@@ -17,7 +17,7 @@ from fuelcpu.ops._packed import PackedWeight, Weight
 from fuelcpu.ops._quantize import decoded
 from fuelcpu.ops._quantized import QuantizedWeight
 from fuelcpu.ops._registry import family
-from fuelcpu.ops._runner import Call, Planner, destination, intake, run
+from fuelcpu.ops._runner import Call, Planner, as_operand, destination, run
 from fuelcpu.ops._samples import MATRIX, WEIGHT, Sample
 from fuelcpu.ops._spec import Spec
 from fuelcpu.ops._types import Destination, Indices, Operand, Out
@@ -26,7 +26,7 @@ _op = family("movement", moves=True)
 
 
 def _quantized_rows(w: PackedWeight | QuantizedWeight, indices: Any, axis: Any, out: Any) -> Array:
-    indices = intake("indices", indices)
+    indices = as_operand("indices", indices)
     scalars.one_of("axis, for a quantised weight,", axis, (0, -2))
     rows = (
         w._coded_rows(indices) if isinstance(w, PackedWeight) else [index_select(x, indices) for x in w._typed_parts()]
@@ -166,7 +166,7 @@ def embedding_backward(
 
     Row `padding_index` gets a gradient of zero.
     """
-    grad, indices, rows = intake("grad", grad), intake("indices", indices), scalars.size("rows", rows)
+    grad, indices, rows = as_operand("grad", grad), as_operand("indices", indices), scalars.size("rows", rows)
     spec = Spec("grad", grad.shape, grad.dtype)
     spec.expect_shape((*indices.shape, width := spec.rows()["width"]))
     grad, indices = grad.reshape(indices.size, width), indices.reshape(indices.size)

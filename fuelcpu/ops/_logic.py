@@ -13,7 +13,7 @@ from fuelcpu._core.geometry import ranked
 from fuelcpu.ops._elementwise import cast
 from fuelcpu.ops._reduce import Axes, reduction
 from fuelcpu.ops._registry import family
-from fuelcpu.ops._runner import Call, Planner, intake, run
+from fuelcpu.ops._runner import Call, Planner, as_operand, run
 from fuelcpu.ops._samples import MATRIX, Sample
 from fuelcpu.ops._spec import Spec, common_shape
 from fuelcpu.ops._tracing import Symbolic
@@ -24,7 +24,7 @@ _reducing_op = family("reductions", exact=True, axes="*n:?")
 
 
 def _as_mask(name: str, x: Any) -> Array:
-    x = intake(name, np.asarray(x) if isinstance(x, bool | list | tuple) else x)
+    x = as_operand(name, np.asarray(x) if isinstance(x, bool | list | tuple) else x)
     return x if x.dtype.char in "?B" else cast(x, bool)
 
 

@@ -10,7 +10,7 @@ from fuelcpu._core.dtypes import Array
 from fuelcpu._core.errors import FuelTypeError, FuelValueError
 from fuelcpu._core.geometry import Fields, Shape, around_axis, flipped, ranked
 from fuelcpu.ops._registry import family
-from fuelcpu.ops._runner import Call, Planner, contiguous_copy, destination, intake, run
+from fuelcpu.ops._runner import Call, Planner, as_operand, contiguous_copy, destination, run
 from fuelcpu.ops._samples import MATRIX, Sample
 from fuelcpu.ops._spec import Spec
 from fuelcpu.ops._types import Destination, Operand, Operands, Out, Position, Positions
@@ -21,7 +21,7 @@ _op = family("movement", moves=True)
 @_op(Sample(MATRIX, arrange=lambda x: [x.T]))
 def contiguize(x: Operand, *, out: Out = None) -> Array:
     """Returns a C-contiguous copy of x, whatever its strides."""
-    return contiguous_copy(intake("x", x), out)
+    return contiguous_copy(as_operand("x", x), out)
 
 
 @Planner("x indices")

@@ -10,7 +10,7 @@ import numpy as np
 
 from fuelcpu._core import routines, scalars
 from fuelcpu._core.dtypes import Array, Dtype, short_name
-from fuelcpu._core.errors import FuelValueError, blaming
+from fuelcpu._core.errors import FuelValueError, error_prefix
 from fuelcpu._core.geometry import Shape
 from fuelcpu._core.native import lib
 from fuelcpu._core.storage import CpuStorageBytes
@@ -19,7 +19,7 @@ from fuelcpu.ops._elementwise import cast
 from fuelcpu.ops._move import write_slice
 from fuelcpu.ops._quantized import QuantizedWeight
 from fuelcpu.ops._registry import family
-from fuelcpu.ops._runner import Call, Planner, contiguous_copy, intake, run
+from fuelcpu.ops._runner import Call, Planner, as_operand, contiguous_copy, run
 from fuelcpu.ops._samples import WEIGHT, Sample
 from fuelcpu.ops._spec import Spec, readable_strides
 from fuelcpu.ops._tracing import making_weight, tracing
@@ -140,14 +140,14 @@ class PackedWeight:
     """
 
     def __init__(self, w: Operand | QuantizedWeight) -> None:
-        with making_weight("pack", w) as values, blaming("pack"):
+        with making_weight("pack", w) as values, error_prefix("pack"):
             self._lay_out(values)
 
     def _lay_out(self, source: Any, rounding: str = "exact") -> None:
         if isinstance(source, QuantizedWeight):
             self._coding, parts = source._coding._replace(packed=True), source._typed_parts()
         else:
-            parts = [intake("w", source)]
+            parts = [as_operand("w", source)]
             self._coding = Coding(None, parts[0].shape, packed=True, rounding=rounding)
         w, routine = parts[0], self._coding.kind.pack
         spec = Spec("w", w.shape, w.dtype)
@@ -288,7 +288,7 @@ class PackedWeight:
         return _PICKLE_VERSION, short_name(self.dtype), self.shape, CpuStorageBytes.borrow(self.unpack())
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        with blaming("PackedWeight"):
+        with error_prefix("PackedWeight"):
             scalars.one_of("the pickle's format version", state[0], [_PICKLE_VERSION])
             _, dtype, shape, weight = state
             if dtype != "quantized":
@@ -303,14 +303,14 @@ class PackedWeight:
 
 def pack_for_rounding(w: Operand) -> PackedWeight:
     """Packs bf16 weights or f32 filters so that their products round an f32 input to bf16 where that is faster."""
-    w, packed = intake("w", w), object.__new__(PackedWeight)
+    w, packed = as_operand("w", w), object.__new__(PackedWeight)
     packed._lay_out(w, "to_bf16" if w.ndim < 4 or lib.fc_can_pair_channels(w.shape[1]) else "exact")
     return packed
 
 
 def pack_int16_filters(w: Operand) -> PackedWeight:
     """Packs finite f32 filters of four axes so that convolutions run in int16, if there are enough channels to gain."""
-    w, packed = intake("w", w), object.__new__(PackedWeight)
+    w, packed = as_operand("w", w), object.__new__(PackedWeight)
     packed._lay_out(
         w, "to_int16" if lib.fc_can_pair_channels(w.shape[1]) and w.shape[1] >= _LEAST_INT16_CHANNELS else "exact"
     )
@@ -321,7 +321,7 @@ def pack_for_rotation(w: QuantizedWeight, balance: Operand, size: int) -> Packed
     """Packs an int8 weight whose products first apply `hadamard(x, balance, size)`, without storing that result."""
     packed = PackedWeight(w)
     packed._coding = packed._coding._replace(block_size=size)
-    packed._parts += (contiguous_copy(intake("balance", balance)),)
+    packed._parts += (contiguous_copy(as_operand("balance", balance)),)
     return packed
 
 

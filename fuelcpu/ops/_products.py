@@ -17,7 +17,7 @@ from fuelcpu.ops._move import select_along
 from fuelcpu.ops._packed import PackedWeight, Weight
 from fuelcpu.ops._quantized import QuantizedWeight
 from fuelcpu.ops._registry import OPS, family
-from fuelcpu.ops._runner import Call, Planner, intake, run
+from fuelcpu.ops._runner import Call, Planner, as_operand, run
 from fuelcpu.ops._samples import Sample
 from fuelcpu.ops._spec import Spec, readable_strides, row_stride, vector_tag
 from fuelcpu.ops._types import Indices, Operand, Out
@@ -71,7 +71,7 @@ def matmul(
     of b. An integer product is summed exactly, and is clamped to its type once, at the end. Only floats take an
     activation or a bias. The bias is `[n]` for b `[..., k, n]`.
     """
-    a, b = intake("a", a), intake("b", b)
+    a, b = as_operand("a", a), as_operand("b", b)
     return run(_matmul, (a.strides, b.strides, activation), out, a, b, bias, None)
 
 
@@ -158,7 +158,7 @@ def _coded_linear(
     if len(coding.shape) != 2:
         raise FuelValueError(f"w has shape {coding.shape}, expected 2 axes")
     if coding.order:
-        x = intake("x", x)
+        x = as_operand("x", x)
         _layer_fields(Spec("x", x.shape, x.dtype), coding.shape, None, activation)
         x = select_along(x, np.frombuffer(coding.order, np.int32), -1)
         coding = coding._replace(order=b"")  # The order is too long for a cache key.
@@ -166,7 +166,7 @@ def _coded_linear(
         plan, takes_balance, takes_residual = coded
         parts = (*w._parts, None)[:3] if takes_balance else w._parts
         return run(plan, (coding, activation), out, x, *parts, bias, *[residual] * takes_residual)
-    x = intake("x", x)
+    x = as_operand("x", x)
     return run(_dense, (coding, activation, x.strides), out, x, w._parts[0], bias, residual)
 
 
@@ -195,7 +195,7 @@ def linear(
     in f32, or in f64 for f64. `residual` has the result's shape and dtype, and is added as a separate `add` would add
     it: in a narrow type, the product is rounded first.
     """
-    if residual is None or _kernel_takes_residual(intake("x", x), w):
+    if residual is None or _kernel_takes_residual(as_operand("x", x), w):
         return _linear(x, w, bias, activation, residual, out)
     return _add_and_activate(_linear(x, w, bias, None, None, None), residual, activation, out)
 
@@ -203,7 +203,7 @@ def linear(
 def _linear(x: Any, w: Any, bias: Any, activation: Any, residual: Any, out: Any) -> Array:
     if isinstance(w, (PackedWeight, QuantizedWeight)):
         return _coded_linear(x, w, bias, activation, out, residual)
-    x, w = intake("x", x), intake("w", w)
+    x, w = as_operand("x", x), as_operand("w", w)
     return run(_dense, (None, activation, x.strides, w.strides), out, x, w, bias, residual)
 
 
@@ -214,7 +214,7 @@ def _kernel_takes_residual(x: Array, w: Any) -> bool:
 
 
 def _add_and_activate(y: Array, residual: Any, activation: Any, out: Any) -> Array:
-    residual = intake("residual", residual)
+    residual = as_operand("residual", residual)
     Spec("residual", residual.shape, residual.dtype).expect_like(Spec("x", y.shape, y.dtype))
     if activation is None:
         return binary("add", y, residual, out)
@@ -279,7 +279,7 @@ def qmatmul(x: Operand, w: Weight, *, out: Out = None) -> Array:
 @_quantized_op(_layer("", 1, 2048, 2048, weight="nf4", arrange=lambda x, w: [x, w.data, w.absmax]), wraps="linear")
 def nf4_matmul(x: Operand, packed: Operand, absmax: Operand, block_size: int = 64, *, out: Out = None) -> Array:
     """x @ w.T for NF4 codes `[n, k / 2]`, with even k in the low nibble, and f32 scales `[n, k / block_size]`."""
-    packed, absmax = intake("packed", packed), intake("absmax", absmax)
+    packed, absmax = as_operand("packed", packed), as_operand("absmax", absmax)
     codes, scales = Spec("packed", packed.shape, packed.dtype), Spec("absmax", absmax.shape, absmax.dtype)
     codes.tag(["u8"])
     codes.expect_rank(2)

@@ -20,7 +20,7 @@ from fuelcpu.ops._move import concat, select_along
 from fuelcpu.ops._packed import PackedWeight, Weight, encode
 from fuelcpu.ops._quantized import QuantizedWeight, checked_scale
 from fuelcpu.ops._registry import family
-from fuelcpu.ops._runner import Call, Planner, intake, run
+from fuelcpu.ops._runner import Call, Planner, as_operand, run
 from fuelcpu.ops._samples import WEIGHT, Sample
 from fuelcpu.ops._spec import Spec
 from fuelcpu.ops._types import Operand, Out
@@ -76,7 +76,7 @@ def quantize(w: Operand, format: str, block_size: int = 64, scale: float | None 
     `block_size` applies only to "nf4". `scale` applies only to "f8e4m3", and defaults to the smallest power of two at
     which no value saturates.
     """
-    w = intake("w", w)
+    w = as_operand("w", w)
     if w.ndim == 3:
         flat = quantize(w.reshape(math.prod(w.shape[:2]), w.shape[2]), format, block_size, scale)
         return QuantizedWeight._of(flat._coding._replace(shape=w.shape), *flat._parts)

@@ -10,7 +10,7 @@ import numpy as np
 
 from fuelcpu._core import scalars
 from fuelcpu._core.dtypes import Array, as_dtype
-from fuelcpu._core.errors import FuelTypeError, FuelValueError, blaming
+from fuelcpu._core.errors import FuelTypeError, FuelValueError, error_prefix
 from fuelcpu._core.geometry import Shape
 from fuelcpu._core.interop import as_array
 from fuelcpu._core.storage import CpuStorageBytes
@@ -92,13 +92,13 @@ class QuantizedWeight:
     @classmethod
     def from_ggml(cls, data: Any, format: str, shape: Any) -> Self:
         """Wraps raw GGML blocks from an array or any buffer. Nothing is copied, so a memory map stays one."""
-        with blaming("from_ggml"):
+        with error_prefix("from_ggml"):
             return cls._of(Coding(format_name("format", format), matrix_shape(shape)), data)
 
     @classmethod
     def from_gguf(cls, tensor: Any) -> Self:
         """Wraps a quantised tensor from the `gguf` package's `GGUFReader`, without copying."""
-        with blaming("from_gguf"):
+        with error_prefix("from_gguf"):
             if not hasattr(tensor, "tensor_type"):
                 raise FuelTypeError(f"tensor is a {type(tensor).__name__}, expected one of GGUFReader.tensors")
             if not np.asarray(tensor.shape).dtype.isnative:  # The blocks are plain bytes, so only the header tells.
@@ -112,7 +112,7 @@ class QuantizedWeight:
 
         `first_nibble` says which half of a byte holds the first code. In bitsandbytes it is "high".
         """
-        with blaming("from_nf4"):
+        with error_prefix("from_nf4"):
             codes = _bytes_of(packed)
             if scalars.one_of("first_nibble", first_nibble, ("low", "high")) == "high":
                 codes = codes << 4 | codes >> 4
@@ -121,7 +121,7 @@ class QuantizedWeight:
     @classmethod
     def from_int8(cls, codes: Any, scales: Any) -> Self:
         """Wraps an int8 matrix and an f32 scale for each row. Contiguous arrays are not copied."""
-        with blaming("from_int8"):
+        with error_prefix("from_int8"):
             codes = as_array("codes", codes)
             spec = Spec("codes", codes.shape, codes.dtype)
             spec.tag(["i8"])
@@ -131,7 +131,7 @@ class QuantizedWeight:
     @classmethod
     def from_bitsandbytes(cls, packed: Any, quant_state: Any) -> Self:
         """Converts the results of bitsandbytes' `quantize_4bit`: NF4 or FP4, with or without double quantisation."""
-        with blaming("from_bitsandbytes"):
+        with error_prefix("from_bitsandbytes"):
             return cls._of(*_sources().bitsandbytes(packed, quant_state))
 
     @classmethod
@@ -141,7 +141,7 @@ class QuantizedWeight:
         `scale` is one value, one for each row, or one for each `block` of (rows, columns). A uint8 scale x stands for
         2^(x - 127).
         """
-        with blaming("from_fp8"):
+        with error_prefix("from_fp8"):
             return cls._of(*_sources().fp8(weight, scale, block))
 
     @classmethod
@@ -149,13 +149,13 @@ class QuantizedWeight:
         cls, qweight: Any, qzeros: Any, scales: Any, g_idx: Any = None, bits: int = 4, version: int = 1
     ) -> Self:
         """Converts a GPTQ layer's tensors. `qzeros` may be None. Pass `version=2` for the format "gptq_v2"."""
-        with blaming("from_gptq"):
+        with error_prefix("from_gptq"):
             return cls._of(*_sources().gptq(qweight, qzeros, scales, g_idx, bits, version))
 
     @classmethod
     def from_awq(cls, qweight: Any, qzeros: Any, scales: Any) -> Self:
         """Converts an AWQ layer's tensors, in the 4-bit "gemm" layout. `qzeros` may be None."""
-        with blaming("from_awq"):
+        with error_prefix("from_awq"):
             return cls._of(*_sources().awq(qweight, qzeros, scales))
 
     @classmethod
@@ -166,7 +166,7 @@ class QuantizedWeight:
 
         `shape` is (N, K). `zero_points` may be packed, floats or None.
         """
-        with blaming("from_matmul_nbits"):
+        with error_prefix("from_matmul_nbits"):
             return cls._of(*_sources().matmul_nbits(b, scales, zero_points, shape, bits, block_size))
 
     @classmethod
@@ -175,13 +175,13 @@ class QuantizedWeight:
 
         Both may have a leading axis of experts.
         """
-        with blaming("from_mxfp4"):
+        with error_prefix("from_mxfp4"):
             return cls._of(*_sources().mxfp4(blocks, scales))
 
     @classmethod
     def stack(cls, experts: Any) -> Self:
         """Stacks matrices of one format and shape into one `[experts, n, k]` weight, for `grouped_linear`."""
-        with blaming("stack"):
+        with error_prefix("stack"):
             if not experts or not all(isinstance(w, QuantizedWeight) for w in experts):
                 raise FuelTypeError("experts is empty or holds something else, expected a list of QuantizedWeight")
             coding = experts[0]._coding
@@ -254,7 +254,7 @@ class QuantizedWeight:
         return (_ORDERED_VERSION, *state, self._coding.order) if self._coding.order else (_PICKLE_VERSION, *state)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        with blaming("QuantizedWeight"):
+        with error_prefix("QuantizedWeight"):
             scalars.one_of("the pickle's format version", state[0], [_PICKLE_VERSION, _ORDERED_VERSION])
             *coding, data, extra = state[1:7]
             self._hold(

@@ -13,7 +13,7 @@ from fuelcpu.ops._packed import PackedWeight, Weight
 from fuelcpu.ops._products import linear
 from fuelcpu.ops._quantized import QuantizedWeight
 from fuelcpu.ops._registry import family
-from fuelcpu.ops._runner import Call, Planner, intake, run_for_all
+from fuelcpu.ops._runner import Call, Planner, as_operand, run_for_all
 from fuelcpu.ops._samples import Sample
 from fuelcpu.ops._spec import Spec
 from fuelcpu.ops._types import Indices, Operand
@@ -55,14 +55,14 @@ def _projected(x: Any, w_ih: Any, b_ih: Any) -> Any:
         if b_ih is not None:
             raise FuelValueError("b_ih is given, expected None, since w_ih is")
         return x
-    x, w_ih = intake("x", x), intake("w_ih", w_ih)
+    x, w_ih = as_operand("x", x), as_operand("w_ih", w_ih)
     data, weight = Spec("x", x.shape, x.dtype), Spec("w_ih", w_ih.shape, w_ih.dtype)
     data.expect_rank(3)
     weight.expect_rank(3)
     weight.expect_like(data._replace(shape=(*w_ih.shape[:2], x.shape[2])))
     columns = w_ih.shape[0] * w_ih.shape[1]
     if b_ih is not None:
-        b_ih = intake("b_ih", b_ih)
+        b_ih = as_operand("b_ih", b_ih)
         Spec("b_ih", b_ih.shape, b_ih.dtype).expect_like(data._replace(shape=w_ih.shape[:2]))
         b_ih = b_ih.reshape(columns)
     wide = x if x.dtype == data.working_dtype() else cast(x, "f32")

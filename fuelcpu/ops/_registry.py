@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, get_args
 
-from fuelcpu._core.errors import FuelError, blame
+from fuelcpu._core.errors import FuelError, prefix_error
 from fuelcpu.ops._runner import product_flops
 from fuelcpu.ops._samples import MATRIX, Sample
 from fuelcpu.ops._tracing import active_tracer, tracers
@@ -123,7 +123,7 @@ class OpDef:
                     return tracer.apply(self, args, kwargs)
                 return body(*args, **kwargs)
             except FuelError as error:
-                blame(self.name, error, instead_of=self.wraps)
+                prefix_error(self.name, error, instead_of=self.wraps)
                 raise
 
         return function

@@ -11,7 +11,7 @@ from fuelcpu._core.errors import FuelValueError
 from fuelcpu._core.geometry import Fields, Shape
 from fuelcpu.ops._reduce import mean
 from fuelcpu.ops._registry import family
-from fuelcpu.ops._runner import Call, Planner, intake, run
+from fuelcpu.ops._runner import Call, Planner, as_operand, run
 from fuelcpu.ops._samples import Sample
 from fuelcpu.ops._spec import Spec
 from fuelcpu.ops._types import Operand, Out, Pair, Sizes
@@ -67,7 +67,7 @@ def avg_pool2d(
 @_op(Sample("b:batch=8 c:channels=512 yx:side=14", size=6), axes="bcyx")
 def adaptive_avg_pool2d(x: Operand, size: Pair, *, out: Out = None) -> Array:
     """Averages x `[n, c, h, w]` over windows that cover it evenly, so that the result's (h, w) is `size`."""
-    x = intake("x", x)
+    x = as_operand("x", x)
     if pair("size", size, 0) == (1, 1) and x.ndim == 4 and all(x.shape[2:]):
         return mean(x, (2, 3), keepdims=True, out=out)
     return run(_forward, (False, size), out, x)

@@ -12,7 +12,7 @@ from fuelcpu._core.dtypes import Array
 from fuelcpu._core.geometry import around_axis, ranked
 from fuelcpu._core.sizes import sample_of
 from fuelcpu.ops._registry import family
-from fuelcpu.ops._runner import Call, Planner, contiguous_copy, intake, run
+from fuelcpu.ops._runner import Call, Planner, as_operand, contiguous_copy, run
 from fuelcpu.ops._samples import LOGITS, LONG_ROWS, MATRIX, Sample
 from fuelcpu.ops._spec import Spec, vector_tag
 from fuelcpu.ops._types import Indices, Operand, Out
@@ -34,7 +34,7 @@ def _column_softmax(x: Spec, axis: int, log: bool) -> Call:
 
 def _softmax_along(x: Any, axis: Any, log: bool, out: Any) -> Array:
     if type(axis) is not int or axis != -1:
-        x = intake("x", x)
+        x = as_operand("x", x)
         if (axis := Spec("x", x.shape, x.dtype).axis(axis)) < x.ndim - 1:
             if sample_of(math.prod(x.shape[axis + 1 :])) >= _FEWEST_COLUMNS:
                 return run(_column_softmax, (axis, log), out, x)
@@ -142,7 +142,7 @@ def add_layer_norm(
     out: Out = None,
 ) -> Array:
     """layer_norm(x + residual), with no rounding to a narrow type in between."""
-    return run(_norm, (True, eps), out, x, intake("residual", residual), weight, bias)
+    return run(_norm, (True, eps), out, x, as_operand("residual", residual), weight, bias)
 
 
 @Planner("x grad")

@@ -123,12 +123,12 @@ class Planner:
 
     def prepare(self, options: tuple[Any, ...], operands: Sequence[Any]) -> tuple[Call, list[Any]]:
         """Converts operands and options of any form, and returns the planned call and the operands as arrays."""
-        arrays, options = self.intake(operands), plain(options)
+        arrays, options = self.as_operand(operands), plain(options)
         kinds = tuple([None if x is None else (x.shape, x.dtype) for x in arrays])
         return _cached_plan(self, kinds, options, exact_key(options) or repr(options)), arrays
 
-    def intake(self, operands: Sequence[Any]) -> list[Any]:
-        return [None if x is None else intake(self.name_of(slot), x) for slot, x in enumerate(operands)]
+    def as_operand(self, operands: Sequence[Any]) -> list[Any]:
+        return [None if x is None else as_operand(self.name_of(slot), x) for slot, x in enumerate(operands)]
 
 
 @lru_cache(4 * _MAX_CACHED_CALLS)
@@ -152,16 +152,16 @@ run: _Run = native.run
 
 def _run_slowly(plan: Planner, options: tuple[Any, ...], out: Any, operands: Sequence[Any]) -> Any:
     tracer = tracers and active_tracer()
-    return (tracer.run if tracer else run_anew)(plan, options, out, operands)
+    return (tracer.run if tracer else run_in_python)(plan, options, out, operands)
 
 
 native.know_runner(tracers, _run_slowly)
 
 
-def run_anew(plan: Planner, options: tuple[Any, ...], out: Any, operands: Sequence[Any]) -> Any:
+def run_in_python(plan: Planner, options: tuple[Any, ...], out: Any, operands: Sequence[Any]) -> Any:
     """The Python path of `run`, which plans the call if it is not cached, and retries with copies where needed."""
     target = None if out is None else destination("out", out)
-    arrays = tuple(plan.intake(operands))
+    arrays = tuple(plan.as_operand(operands))
     key = exact_key(options, target, arrays)
     if key in plan.known:
         call = plan.known[key][-1]
@@ -193,7 +193,7 @@ def run_for_all(plan: Planner, options: tuple[Any, ...], *operands: Any) -> tupl
     return run(plan, options, None, *operands)  # type: ignore[return-value]
 
 
-def intake(name: str, value: Any) -> Array:
+def as_operand(name: str, value: Any) -> Array:
     """Converts an operand to an array, for an op that inspects it before planning. A traced value passes through."""
     if type(value) is not _ndarray:
         value = array_or_itself(value)

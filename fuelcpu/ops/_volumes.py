@@ -18,7 +18,7 @@ from fuelcpu.ops._fill import pad
 from fuelcpu.ops._move import contiguize
 from fuelcpu.ops._registry import family
 from fuelcpu.ops._resample import avg_pool2d
-from fuelcpu.ops._runner import intake
+from fuelcpu.ops._runner import as_operand
 from fuelcpu.ops._samples import Sample
 from fuelcpu.ops._spec import Spec
 from fuelcpu.ops._types import Operand, Out, Pair
@@ -34,7 +34,7 @@ def _triple(name: str, value: Any, least: int) -> Shape:
 
 
 def _volumes(name: str, x: Any) -> Any:
-    x = intake(name, x)
+    x = as_operand(name, x)
     Spec(name, x.shape, x.dtype).expect_rank(5)
     return x
 

@@ -12,7 +12,7 @@ import numpy as np
 from fuelcpu import ops
 from fuelcpu._core import scalars
 from fuelcpu._core.dtypes import BATCH_NORM_INPUTS, ITEM_BYTES, Array
-from fuelcpu._core.errors import FuelValueError, blaming
+from fuelcpu._core.errors import FuelValueError, error_prefix
 from fuelcpu._core.interop import as_array
 from fuelcpu.ops._runner import allocator
 from fuelcpu.ops._spec import Spec
@@ -163,7 +163,7 @@ def batch_norm(
 
     The statistics come from encoded bundles, which are appended to `program` if it is given.
     """
-    with blaming("batch_norm"):
+    with error_prefix("batch_norm"):
         x, spec = _checked_images("x", x)
         gamma, beta = _per_channel(x.shape[1], gamma=gamma, beta=beta)
         runner, statistics, planes = _Runner(arch, program), np.empty((x.shape[1], 2), np.float32), _planes(x)
@@ -208,7 +208,7 @@ def batch_norm_backward(
 
     `newer_opcodes` selects the opcodes 0x94 and 0x8E in place of 0x63 and 0x64. It defaults to true from level 50.
     """
-    with blaming("batch_norm_backward"), np.errstate(all="ignore"):
+    with error_prefix("batch_norm_backward"), np.errstate(all="ignore"):
         (x, spec), (dy, dy_spec) = _checked_images("x", x), _checked_images("dy", dy)
         dy_spec.expect_like(spec)
         gamma, mean, var = _per_channel(x.shape[1], gamma=gamma, mean=mean, var=var)

@@ -4,7 +4,7 @@ from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, ClassVar, dataclass_transform
 
 from fuelcpu._core import scalars
-from fuelcpu._core.errors import FuelValueError, blaming
+from fuelcpu._core.errors import FuelValueError, error_prefix
 from fuelcpu.pool._fields import BundleError, Descriptor, Integer, Real, Tag, walk
 
 BUNDLE_BYTES = 64
@@ -51,7 +51,7 @@ class Bundle:
     def encode(self) -> bytes:
         """Returns the 64 bytes, without validating them. A value that does not fit its field is an error."""
         kind = type(self)
-        with blaming(kind.__name__):
+        with error_prefix(kind.__name__):
             if (bits := scalars.integer("reserved", self.reserved, 0, 2**512)) & ~_reserved_mask(kind):
                 raise FuelValueError(f"reserved is {bits:#x}, expected bits that belong to no field")
             bits += sum(place.to_bits(name, getattr(self, name)) << place.start for name, place in places(kind).items())

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fuelcpu._core.cli import Parser
-from fuelcpu._core.errors import blaming
+from fuelcpu._core.errors import error_prefix
 from fuelcpu.pool._assembly import disassemble
 from fuelcpu.pool._bundles import decode, split
 from fuelcpu.pool._engine import Engine
@@ -44,7 +44,7 @@ def _execute(program: bytes, args: argparse.Namespace) -> list[BundleError]:
 
 def _command(args: argparse.Namespace) -> int:
     data = sys.stdin.buffer.read() if args.file == "-" else Path(args.file).read_bytes()
-    with blaming("standard input" if args.file == "-" else args.file):
+    with error_prefix("standard input" if args.file == "-" else args.file):
         program = read_program(data, readable=args.action == "asm")
     bundles, errors, text = split(program), [], ""
     if args.action == "asm":

@@ -5,7 +5,7 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from fuelcpu._core import scalars
-from fuelcpu._core.errors import FuelValueError, blaming
+from fuelcpu._core.errors import FuelValueError, error_prefix
 from fuelcpu.pool._bundles import (
     Aggregate,
     BackProp,
@@ -108,7 +108,7 @@ class Emitter:
     """Builds a program, one instruction at a time. An instruction that raises leaves the emitter unchanged."""
 
     def __init__(self, arch: int = 30, mode: Mode = GENERATE_ISACODE) -> None:
-        with blaming("Emitter"):
+        with error_prefix("Emitter"):
             memories(arch)
             self.arch, self.mode = arch, scalars.one_of("mode", mode, list(Mode))
         self.opcodes: set[int] = set()
@@ -122,7 +122,7 @@ class Emitter:
     def _emit(self, instruction: str, *bundles: tuple[type[Bundle], dict[str, Any]]) -> None:
         encoded: list[bytes] = []
         for kind, given in bundles if self.mode is not COLLECT_OPCODES else ():
-            with blaming(instruction):
+            with error_prefix(instruction):
                 raw = _build(kind, **given).encode()
             try:
                 validate(raw, self.arch)

@@ -8,7 +8,7 @@ import numpy as np
 from fuelcpu import ops
 from fuelcpu._core import native, scalars
 from fuelcpu._core.dtypes import Array, as_dtype
-from fuelcpu._core.errors import FuelValueError, blaming
+from fuelcpu._core.errors import FuelValueError, error_prefix
 from fuelcpu._core.interop import as_array
 from fuelcpu._core.storage import CpuStorageBytes
 from fuelcpu.pool._bundles import BackProp, split
@@ -29,7 +29,7 @@ class Engine:
     """
 
     def __init__(self, arch: int = 30) -> None:
-        with blaming("Engine"):
+        with error_prefix("Engine"):
             self._memories = memories(arch)
         self.arch = arch
         sizes = {name: PARTITIONS * memory.usable for name, memory in self._memories.items()}
@@ -58,14 +58,14 @@ class Engine:
 
     def write(self, memory: str, partition: int, offset: int, array: Any) -> None:
         """Puts row i of `array` at byte `offset` of partition `partition` + i, in "sbuf" or "psum"."""
-        with blaming("Engine.write"):
+        with error_prefix("Engine.write"):
             array = as_array("array", array)
             window = self._window(memory, partition, offset, array.shape, array.dtype)
             ops.write_slice(window, array, (0,) * array.ndim)
 
     def read(self, memory: str, partition: int, offset: int, shape: Any, dtype: Any) -> Array:
         """Returns a copy of a region of memory, laid out as for `write`. `shape` is (partitions, elements)."""
-        with blaming("Engine.read"):
+        with error_prefix("Engine.read"):
             return ops.contiguize(
                 self._window(memory, partition, offset, scalars.sizes("shape", shape), as_dtype(dtype))
             )

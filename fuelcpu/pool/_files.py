@@ -10,7 +10,7 @@ import numpy as np
 
 from fuelcpu._core import scalars
 from fuelcpu._core.array_files import open_arrays
-from fuelcpu._core.errors import FuelValueError, blaming
+from fuelcpu._core.errors import FuelValueError, error_prefix
 from fuelcpu.pool._assembly import assemble
 from fuelcpu.pool._engine import Engine
 from fuelcpu.pool._memory import PARTITIONS, REGISTERS, memories
@@ -68,7 +68,7 @@ def load_image(engine: Engine, path: Path) -> None:
             raise FuelValueError(f"registers is {list(registers)}, expected at most {REGISTERS} words of 32 bits")
         engine.registers[: len(registers)] = registers
         for name, array in arrays.items():
-            with blaming(name):
+            with error_prefix(name):
                 if array.dtype.kind in "SU":
                     raise FuelValueError("it holds text, expected numbers")
                 engine.write(name, 0, 0, array)

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from fuelcpu._core import scalars
-from fuelcpu._core.errors import blaming
+from fuelcpu._core.errors import error_prefix
 from fuelcpu._core.native import lib
 
 PARTITIONS: int = lib.FC_PARTITIONS
@@ -44,7 +44,7 @@ def locate(word: int, arch: int) -> Place | None:
 
 def address(memory: str, partition: int, offset: int, arch: int = 30) -> int:
     """Returns the address word of byte `offset` in a partition of "sbuf" or "psum"."""
-    with blaming("address"):
+    with error_prefix("address"):
         found = memories(arch)[scalars.one_of("memory", memory, memories(arch))]
         start = found.base + found.stride * scalars.integer("partition", partition, 0, PARTITIONS - 1)
         return start + scalars.integer("offset", offset, 0, found.usable - 1)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from fuelcpu._core.errors import FuelTypeError, blaming
+from fuelcpu._core.errors import FuelTypeError, error_prefix
 from fuelcpu.pool._bundles import (
     S2,
     S3S3D1,
@@ -233,7 +233,7 @@ def check_rules(bundle: Any, arch: int) -> None:
 
 def validate(bundle: Bundle | bytes, arch: int = 30) -> None:
     """Raises a `BundleError` if a bundle, or its 64 bytes, breaks a rule at this level of the architecture."""
-    with blaming("validate"):
+    with error_prefix("validate"):
         memories(arch)
         if not isinstance(bundle, Bundle | bytes | bytearray | memoryview):
             raise FuelTypeError(f"bundle is a {type(bundle).__name__}, expected a Bundle or its bytes")

@@ -66,9 +66,9 @@ def _binary(name: str, function: Callable[[Array, Array], Any], pair: Any = _num
     return op(compute)
 
 
-def _unary(name: str, function: Callable[[Array], Any], intake: Any = wide) -> Callable[..., Array]:
+def _unary(name: str, function: Callable[[Array], Any], as_operand: Any = wide) -> Callable[..., Array]:
     def compute(x: Any) -> Any:
-        return function(intake(x))
+        return function(as_operand(x))
 
     compute.__name__ = compute.__qualname__ = name
     return op(compute)

@@ -29,7 +29,7 @@ _GPU_ATTENTIONS = {f"_scaled_dot_product_{name}_attention" for name in ("flash",
 
 
 @contextmanager
-def as_plain_program() -> Iterator[None]:
+def outside_dispatch_mode() -> Iterator[None]:
     """Lets code inside a dispatch mode trace as if it were outside one.
 
     A dispatch mode turns off parts of PyTorch's dispatcher that tracing needs. Autocast must stay off.
@@ -41,12 +41,12 @@ def as_plain_program() -> Iterator[None]:
         yield
 
 
-def only_views(op: Any) -> bool:
+def is_view_op(op: Any) -> bool:
     """Whether an op computes no values: it returns a view, or changes only the shape and strides of its operand."""
     return bool(op.is_view or op._opname == "_unsafe_view" or torch.Tag.inplace_view in op.tags)
 
 
-def in_pieces(op: Any, args: Any, kwargs: Any) -> Any:
+def run_decomposed(op: Any, args: Any, kwargs: Any) -> Any:
     """Runs a composite op as PyTorch's own sequence of other ops. Returns NotImplemented if the op has a kernel."""
     has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
     if not (torch._C._dispatch_has_kernel(op.name()) and has(_COMPOSITE)):
@@ -85,7 +85,7 @@ class AuditedCall:
         # The op may write to its inputs, or a view may be flagged as negated.
         self.tensors = [x.detach().resolve_neg().to("cpu", copy=op._schema.is_mutable) for x in tensors]
         self._leaves = [Tensor if isinstance(x, Tensor) else x for x in leaves]
-        self.kind = op, str(structure), repr(self._leaves), *((x.shape, x.stride(), x.dtype) for x in self.tensors)
+        self.cache_key = op, str(structure), repr(self._leaves), *((x.shape, x.stride(), x.dtype) for x in self.tensors)
         self.gpu = next(filter(None, (gpu_of(x.device) for x in tensors)), None)
 
     @classmethod
@@ -113,7 +113,7 @@ class AuditedCall:
         settings = torch.backends.cudnn.conv if "convolution" in self.name else torch.backends.cuda.matmul
         return bool(settings.fp32_precision == "tf32")
 
-    def judged(self, results: Any) -> Any:
+    def checked_results(self, results: Any) -> Any:
         """Returns the results that should be checked.
 
         A forward op's further results are what it saves for its gradient, in a form that differs by device.
@@ -121,7 +121,7 @@ class AuditedCall:
         all_count = "backward" in self.name or self.name == "topk"
         return results[0] if isinstance(results, tuple) and not all_count else results
 
-    def on_host(self, *tensors: Tensor) -> Any:
+    def run_on_cpu(self, *tensors: Tensor) -> Any:
         """Repeats the call on these CPU tensors. This is the function that the checker traces."""
         fresh = (x.clone() if self.op._schema.is_mutable else x for x in tensors)
         leaves = [next(fresh) if x is Tensor else x for x in self._leaves]
@@ -130,5 +130,5 @@ class AuditedCall:
         )
         if self.name in _GPU_ATTENTIONS:
             names = (x.name for x in self.op._schema.arguments)
-            return self.judged(_attention_on_cpu(dict(zip(names, args, strict=False)) | kwargs))
-        return self.judged(self.op(*args, **kwargs))
+            return self.checked_results(_attention_on_cpu(dict(zip(names, args, strict=False)) | kwargs))
+        return self.checked_results(self.op(*args, **kwargs))

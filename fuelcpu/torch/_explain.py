@@ -13,7 +13,7 @@ from torch._dynamo import OptimizedModule
 from torch.nn import Module
 from torch.utils._python_dispatch import _disable_current_modes
 
-from fuelcpu._runtime import Report, Segment, Table, hosts_step, timed_steps
+from fuelcpu._runtime import Report, Segment, Table, host_step_entry, timed_steps
 from fuelcpu.torch._entry_points import CompiledForward, compile_isolated, entry_points
 from fuelcpu.torch._graph import CompiledGraph, PlanOrReason
 from fuelcpu.torch._observers import graph_observer, layer_observer
@@ -69,7 +69,7 @@ class Explanation(Report):
         yield from super()._tables()
 
 
-def observed(call: Callable[[], Any], outside: UncapturedOps | None = None) -> tuple[Any, list[GraphReport]]:
+def run_and_report(call: Callable[[], Any], outside: UncapturedOps | None = None) -> tuple[Any, list[GraphReport]]:
     """Calls a function, and returns its result with a report of each graph and packed layer that ran."""
     reports = []
 
@@ -77,7 +77,7 @@ def observed(call: Callable[[], Any], outside: UncapturedOps | None = None) -> t
     def observe_graph(graph: CompiledGraph, find: Callable[[], PlanOrReason], inputs: list[Any]) -> Any:
         if isinstance(found := find(), str):
             start, results = perf_counter(), graph.run(found, inputs)
-            steps = [hosts_step("PyTorch", "the whole graph", found, perf_counter() - start)]
+            steps = [host_step_entry("PyTorch", "the whole graph", found, perf_counter() - start)]
         else:
             (plan, bound), timing = found, found[1].new_timing()
             # Warm up, since a first run pays for fresh memory. A run that may have side effects cannot be repeated.
@@ -136,7 +136,7 @@ def explain(
 
     def run(function: Callable[..., Any]) -> list[GraphReport]:
         with outside:
-            return observed(partial(function, *args, **kwargs), outside)[1]
+            return run_and_report(partial(function, *args, **kwargs), outside)[1]
 
     if owner is not None and _is_already_compiled(owner):
         graphs = run(model)

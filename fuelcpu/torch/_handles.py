@@ -14,11 +14,11 @@ from fuelcpu._compiler import packing
 from fuelcpu._core.interop import to_torch
 from fuelcpu.torch._fused import define
 
-_weights: dict[int, packing.Held] = {}
+_weights: dict[int, packing.StoredWeight] = {}
 _numbers = itertools.count(1)
 
 
-def new_handle(weight: packing.Held, shape: tuple[int, ...]) -> Tensor:
+def new_handle(weight: packing.StoredWeight, shape: tuple[int, ...]) -> Tensor:
     """Returns a handle that keeps the weight alive. It is a parameter, so that Dynamo treats its sizes as static."""
     _weights[number := next(_numbers)] = weight
     with torch.inference_mode(False):
@@ -27,7 +27,7 @@ def new_handle(weight: packing.Held, shape: tuple[int, ...]) -> Tensor:
     return handle
 
 
-def weight_of(handle: Tensor) -> packing.Held:
+def weight_of(handle: Tensor) -> packing.StoredWeight:
     return _weights[int(handle.as_strided((), ()))]
 
 

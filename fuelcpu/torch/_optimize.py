@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from fuelcpu._compiler import packing
-from fuelcpu._compiler.passes.precision import DEEP, Choice
+from fuelcpu._compiler.passes.precision import DEEP_MODEL_LAYERS, Choice
 from fuelcpu._core import scalars
-from fuelcpu._core.errors import FuelTypeError, blaming
+from fuelcpu._core.errors import FuelTypeError, error_prefix
 from fuelcpu.torch import _layers  # noqa: F401  Importing it registers the layers.
 from fuelcpu.torch._entry_points import CompiledForward, entry_points
 from fuelcpu.torch._nodes import why_unsupported
@@ -70,7 +70,9 @@ def _pack(model: nn.Module, precision: str | None, trace: bool) -> None:
     """
     weights = _packable_weights(model)
     products = [place.module for places in weights for place in places if place.use != "table"]
-    products = [module for module in model.modules() if module in {*products}] if len(products) >= DEEP else []
+    products = (
+        [module for module in model.modules() if module in {*products}] if len(products) >= DEEP_MODEL_LAYERS else []
+    )
     routers = {x for parent in model.modules() if hasattr(parent, "experts") for x in parent.children()}
     holders: dict[int, list[tuple[nn.Module, str]]] = {}
     for module in model.modules():
@@ -133,7 +135,7 @@ def optimize(model: _Model, precision: str | None = None, *, trace: bool = True,
     PyTorch.
     """
     options = parse({"freeze": True, "precision": precision, "strict": strict})
-    with blaming("optimize"):
+    with error_prefix("optimize"):
         if not isinstance(model, nn.Module):
             raise FuelTypeError(f"model is a {type(model).__name__}, expected a torch.nn.Module")
         if isinstance(model, torch.jit.ScriptModule):

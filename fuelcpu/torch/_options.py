@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from fuelcpu._core import scalars
-from fuelcpu._core.errors import blaming
+from fuelcpu._core.errors import error_prefix
 from fuelcpu._core.weight_formats import precision_name
 
 
@@ -17,7 +17,7 @@ class Options(NamedTuple):
 def parse(given: Mapping[str, Any] | None) -> Options:
     """Checks the `options` of `torch.compile`. A `precision` implies `freeze`."""
     given = given or {}
-    with blaming("fuelcpu"):
+    with error_prefix("fuelcpu"):
         for name in given:
             scalars.one_of("an option", name, Options._fields)
         freeze, precision = scalars.flag("freeze", given.get("freeze", False)), precision_name(given.get("precision"))

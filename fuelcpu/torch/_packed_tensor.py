@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from fuelcpu._compiler import packing
 from fuelcpu._compiler.passes.precision import Choice, packed_constant
 from fuelcpu._core import scalars
-from fuelcpu._core.errors import FuelValueError, blaming
+from fuelcpu._core.errors import FuelValueError, error_prefix
 from fuelcpu._core.interop import as_array
 from fuelcpu.torch import _handles
 from fuelcpu.torch._nodes import aten
@@ -244,14 +244,14 @@ def _unpacked(x: Any) -> Any:
     return x.unpacked() if isinstance(x, PackedTensor) else x
 
 
-def _packed(rows: Tensor, choice: Choice) -> packing.Held:
+def _packed(rows: Tensor, choice: Choice) -> packing.StoredWeight:
     values = as_array("a weight", rows.detach().contiguous())
     return packed_constant(values[None] if choice.use == "recurrent" else values, choice)
 
 
 def restore_weight(version: int, stored: Any, shape: Any, dtype: Any, choice: Any, is_transposed: bool) -> PackedTensor:
     """Rebuilds a `PackedTensor`. Pickles of optimised models call this."""
-    with blaming("PackedTensor"):
+    with error_prefix("PackedTensor"):
         scalars.one_of("the pickle's format version", version, [_PICKLE_VERSION])
     return PackedTensor._from_packed(packing.restored(*stored), shape, dtype, Choice(*choice), is_transposed)
 

@@ -20,7 +20,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from fuelcpu._core import scalars
 from fuelcpu._core.collector import collector_paused
-from fuelcpu._core.errors import blaming
+from fuelcpu._core.errors import error_prefix
 from fuelcpu.torch import _options
 from fuelcpu.torch._graph import CompiledGraph
 from fuelcpu.torch._nodes import example, is_plain, why_unsupported
@@ -88,7 +88,7 @@ class StoredGraph(OutputCode):  # type: ignore[misc]
         return _FORMAT_VERSION, self._pickled, self._settings
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        with blaming("fuelcpu"):
+        with error_prefix("fuelcpu"):
             scalars.one_of("the stored graph's format version", state[0], [_FORMAT_VERSION])
         OutputCode.__init__(self)
         self._boxed_call, self._graph, (_, self._pickled, self._settings) = True, None, state

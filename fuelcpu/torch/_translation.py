@@ -222,7 +222,7 @@ class Translation:
         """Copies results that are views of an input that the graph writes to, since they would change with it."""
         if isinstance(made, list | tuple):
             return [self._unaliased(x) for x in made]
-        return arrays.scratch(made) if made is not None and made.buffer.root in self.written_buffers else made
+        return arrays.writable_copy(made) if made is not None and made.buffer.root in self.written_buffers else made
 
     def _write(self, dest: Value, source: Value) -> Value:
         arrays.copy_into(dest, to(source, dest.dtype))
@@ -262,7 +262,7 @@ class Translation:
         args = (*node.args, *self.layout(node)) if node.target is _fused.dropout_mask else node.args
         function = partial(_call_op, node.target, *map_aggregate((args, node.kwargs), placeholder))
         is_write = node.target is aten.copy_.default
-        written = (self.values.get(node.args[0]) or arrays.blank((), arrays.BOOL)) if is_write else None
+        written = (self.values.get(node.args[0]) or arrays.uninitialised((), arrays.BOOL)) if is_write else None
         why = "" if call.is_view or node.target is operator.getitem else why
         slot = self.builder.external(function, slots, name_of(node), why, written)
         if not (call.is_view or is_write) and node in self.survey.formulas and node in self.survey.plain:

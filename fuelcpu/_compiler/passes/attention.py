@@ -10,7 +10,7 @@ from functools import reduce
 from typing import Any
 
 from fuelcpu import ops
-from fuelcpu._compiler.arrays import BOOL, X, compact, constant, expanded, is_float, working
+from fuelcpu._compiler.arrays import BOOL, X, constant, expanded, is_float, unbroadcast, working
 from fuelcpu._compiler.ir import Graph, Node, Value
 from fuelcpu._compiler.passes.cleanup import rewrite
 from fuelcpu._compiler.passes.masks import ABSORBING, as_flags, visibility
@@ -180,7 +180,9 @@ class _AttentionMatcher:
         def made(first: Value, *choices: float) -> X:
             if choices == (0, -math.inf) and first.dtype == BOOL and len(self.masks) == 1:
                 return first
-            return ops.where(compact(first), *(constant(x, dtype) for x in choices)) if choices else compact(first)
+            return (
+                ops.where(unbroadcast(first), *(constant(x, dtype) for x in choices)) if choices else unbroadcast(first)
+            )
 
         return reduce(ops.add, (made(*mask) for mask in self.masks)) if self.masks else None
 

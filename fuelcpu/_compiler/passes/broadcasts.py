@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fuelcpu._compiler.arrays import BOOL, compact, constant, expanded
+from fuelcpu._compiler.arrays import BOOL, constant, expanded, unbroadcast
 from fuelcpu._compiler.ir import Graph, Node, Value
 from fuelcpu._compiler.passes.cleanup import rewrite
 from fuelcpu._compiler.passes.masks import is_always_true
@@ -30,7 +30,7 @@ def _compacted(rewriter: Rewriter, node: Node) -> Any:
         chosen = [*node.arguments.values()][1 if flag else 2]
         if type(chosen) is Value and chosen.dtype == node.result.dtype:
             return expanded(chosen, node.result.shape)
-    smaller = {name: compact(x) for name, x in node.arguments.items() if type(x) is Value and compact(x) != x}
+    smaller = {name: unbroadcast(x) for name, x in node.arguments.items() if type(x) is Value and unbroadcast(x) != x}
     return expanded(rewriter.repeat(node, **smaller), node.result.shape) if smaller else None
 
 

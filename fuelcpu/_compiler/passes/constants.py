@@ -6,7 +6,7 @@ from itertools import chain
 import numpy as np
 
 from fuelcpu._compiler import weights
-from fuelcpu._compiler.arrays import compact
+from fuelcpu._compiler.arrays import unbroadcast
 from fuelcpu._compiler.evaluation import evaluate, key_of
 from fuelcpu._compiler.ir import Buffer, Graph, Kind, Node, Value, form_of
 from fuelcpu._compiler.passes.unpacking import UNPACK
@@ -24,7 +24,7 @@ def _foldable(graph: Graph) -> dict[Buffer, Node]:
         if not has_recipe or any(x.buffer in graph.written for x in node.results):
             continue
         if all(x.buffer.kind is Kind.CONSTANT or x.buffer in found for x in node.reads):
-            given = sum(compact(x).size for x in node.reads)
+            given = sum(unbroadcast(x).size for x in node.reads)
             if node.result.size <= given + _MOST_ADDED_ELEMENTS or node.op is UNPACK:
                 found |= {x.buffer: node for x in node.results}
     return found

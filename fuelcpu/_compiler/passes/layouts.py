@@ -11,7 +11,17 @@ from itertools import accumulate
 from typing import Any
 
 from fuelcpu import ops
-from fuelcpu._compiler.arrays import X, blank, compact, copy_into, expanded, inverse, moved, sliced, without_axes
+from fuelcpu._compiler.arrays import (
+    X,
+    copy_into,
+    expanded,
+    inverse,
+    moved,
+    sliced,
+    unbroadcast,
+    uninitialised,
+    without_axes,
+)
 from fuelcpu._compiler.ir import Buffer, Graph, Node, Value, form_of
 from fuelcpu._compiler.lower import COPY, writing_to
 from fuelcpu._compiler.passes.broadcasts import broadcasts_freely
@@ -27,7 +37,9 @@ _REDUCTIONS = ("sum", "mean", "var", "std", "max", "min", "any", "all")
 def _elementwise(rewriter: Rewriter, node: Node) -> X:
     """Redoes an elementwise op in the memory order of its largest operand. None if that order is row-major."""
     shape = node.result.shape
-    operands = {name: compact(expanded(x, shape)) for name, x in node.arguments.items() if type(x) is Value and x.shape}
+    operands = {
+        name: unbroadcast(expanded(x, shape)) for name, x in node.arguments.items() if type(x) is Value and x.shape
+    }
     lead = max(operands.values(), key=lambda x: (sample_of(x.size), x.form.is_dense))
     long_axes = [axis for axis, size in enumerate(lead.shape) if size != 1]
     places = dict(zip(long_axes, sorted(long_axes, key=lambda axis: -abs(sample_of(lead.strides[axis]))), strict=True))
@@ -178,7 +190,7 @@ def _concat_by_copies(rewriter: Rewriter, node: Node) -> Any:
     parts = node.reads
     if node.op.name != "concat" or all(x.form.is_dense for x in parts) or rewriter.graph.is_constant(parts):
         return None
-    joined, axis = blank(node.result.shape, node.result.dtype), node.arguments["axis"]
+    joined, axis = uninitialised(node.result.shape, node.result.dtype), node.arguments["axis"]
     for x, end in zip(parts, accumulate(x.shape[axis] for x in parts), strict=True):
         copy_into(sliced(joined, axis, end - x.shape[axis], end), x)
     return joined

@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from fuelcpu._compiler.arrays import BOOL, I64, compact
+from fuelcpu._compiler.arrays import BOOL, I64, unbroadcast
 from fuelcpu._compiler.ir import Node, Value
 from fuelcpu._compiler.passes.rewriter import Rewriter
 from fuelcpu._core.sizes import always_at_least, always_equal
@@ -81,7 +81,7 @@ def visibility(rewriter: Rewriter, mask: Value, queries: int, keys: int) -> Visi
     """Splits a bool mask at its `logical_and`s, finds a causal term, and drops the terms that are always true."""
     align, flags, waiting = None, [], [mask]
     while waiting:
-        node = rewriter.producer_of_whole(term := compact(waiting.pop()))
+        node = rewriter.producer_of_whole(term := unbroadcast(waiting.pop()))
         diagonal = _diagonal(rewriter, node, queries, keys) if node and not align else None
         if diagonal is not None and always_equal(diagonal, 0):
             align = "top_left"
@@ -99,7 +99,7 @@ def as_flags(rewriter: Rewriter, mask: Value, queries: int, keys: int) -> Value:
 
     A hugely negative finite number counts as -inf if the condition cannot hide a whole row.
     """
-    node = rewriter.producer_of_whole(compact(mask))
+    node = rewriter.producer_of_whole(unbroadcast(mask))
     if mask.dtype == BOOL or not node or node.op.name != "where" or node.reads[0].dtype != BOOL:
         return mask
     seen, hidden = (rewriter.number(node.arguments[name]) for name in "ab")

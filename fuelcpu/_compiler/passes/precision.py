@@ -28,7 +28,7 @@ from fuelcpu._core.dtypes import Array
 from fuelcpu._core.sizes import Symbols
 from fuelcpu.ops._tracing import tracing
 
-DEEP = 8
+DEEP_MODEL_LAYERS = 8
 """The number of layers from which a model counts as deep."""
 # Our ops, and those that a front end may run as external steps with names such as "aten.polar".
 _PERIODIC = {"sin", "cos", "rem", "tan", "polar", "remainder", "fmod"}
@@ -118,7 +118,7 @@ def _outer_layers(graph: Graph) -> set[Buffer]:
     for node in graph.nodes:
         inputs, outputs = _inputs_and_outputs(node)
         depths |= dict.fromkeys(outputs, max((depths.get(x, 0) for x in inputs), default=0) + (node.op is LINEAR))
-    if max(depths.values(), default=0) < DEEP:
+    if max(depths.values(), default=0) < DEEP_MODEL_LAYERS:
         return set()
     copies = [node for node in graph.nodes if node.op is COPY and node.reads[1].buffer.kind is Kind.RESULT]
     first = {node.result.buffer for node in graph.nodes if node.op is LINEAR and depths[node.result.buffer] == 1}
@@ -134,7 +134,7 @@ def _stems(graph: Graph) -> set[Buffer]:
         mixed.update(outputs if is_product or not is_raw else ())
         stems.update([node.result.buffer] if node.op is CONV and is_raw else ())
         products += is_product
-    return stems if products >= DEEP else set()
+    return stems if products >= DEEP_MODEL_LAYERS else set()
 
 
 def choose_formats(graph: Graph, precision: str | None) -> Formats:
@@ -168,7 +168,7 @@ def _packed(graph: Graph, weight: Any, choice: Choice) -> PackedWeight:
     return weights.derived((coding, *(key_of(graph, x) for x in parts)), pack)
 
 
-def packed_constant(array: Array, choice: Choice) -> packing.Held:
+def packed_constant(array: Array, choice: Choice) -> packing.StoredWeight:
     """Packs a weight outside any graph. Graphs that pack the same values in the same way share the result."""
     if choice.use == "table":
         return packing.as_table(array, choice.formats)

@@ -9,7 +9,7 @@ import numpy as np
 
 from fuelcpu import ops
 from fuelcpu._compiler import integer_products
-from fuelcpu._compiler.arrays import F32, X, compact, expanded
+from fuelcpu._compiler.arrays import F32, X, expanded, unbroadcast
 from fuelcpu._compiler.integer_products import I8, I32, INTEGER_LINEAR, U8, by_column
 from fuelcpu._compiler.ir import Graph, Node, Value, form_of
 from fuelcpu._compiler.passes.cleanup import rewrite
@@ -37,7 +37,7 @@ def _operands(rewriter: Rewriter, x: Any, op: str) -> list[Any] | None:
 
 
 def _varies_only_along(x: Any, axis: int | None) -> bool:
-    return type(x) is Value and all(size == 1 for at, size in enumerate(compact(x).shape) if at != axis)
+    return type(x) is Value and all(size == 1 for at, size in enumerate(unbroadcast(x).shape) if at != axis)
 
 
 def _is_integral(rewriter: Rewriter, x: Any) -> bool:
@@ -66,7 +66,7 @@ def _quantised_source(rewriter: Rewriter, x: Any, axis: int | None) -> _Quantise
     if not cast or cast[0].dtype not in (U8, I8) or not whole_zero:
         return None
     fits = all(_varies_only_along(y, axis) for y in (scaling[1], zero) if y is not None)
-    return _Quantised(cast[0], compact(scaling[1]), zero and compact(zero)) if fits else None
+    return _Quantised(cast[0], unbroadcast(scaling[1]), zero and unbroadcast(zero)) if fits else None
 
 
 def _as_integer_product(rewriter: Rewriter, node: Node) -> Any:
@@ -111,7 +111,9 @@ def _scaled_in_product(rewriter: Rewriter, node: Node) -> Any:
         )
         if all(_varies_only_along(x, axis) for x in (scales, offsets) if x is not None):
             vectors = {"scales": scales, "offsets": offsets}
-            made = rewriter.repeat(product, **{name: x and by_column(compact(x), count) for name, x in vectors.items()})
+            made = rewriter.repeat(
+                product, **{name: x and by_column(unbroadcast(x), count) for name, x in vectors.items()}
+            )
             return Value(made.buffer, form_of(sums.shape, F32, sums.strides), sums.offset)
     return None
 
@@ -143,10 +145,10 @@ def _quantised_in_product(rewriter: Rewriter, node: Node) -> Any:
     x, scale = (rounded and _operands(rewriter, rounded[0], "div")) or (None, None)
     if type(x) is not Value or not _varies_only_along(scale, None) or not _varies_only_along(zero, None):
         return None
-    zero, own = compact(zero).reshape(()), node.arguments["x_zero"]
+    zero, own = unbroadcast(zero).reshape(()), node.arguments["x_zero"]
     if zero != own and (rewriter.number(zero) is None or rewriter.number(zero) != rewriter.number(own)):
         return None
-    return rewriter.repeat(node, x=x, x_scale=compact(scale).reshape(()))
+    return rewriter.repeat(node, x=x, x_scale=unbroadcast(scale).reshape(()))
 
 
 def recognise_integer_products(graph: Graph) -> None:

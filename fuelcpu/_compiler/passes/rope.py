@@ -3,7 +3,7 @@
 from typing import Any
 
 from fuelcpu import ops
-from fuelcpu._compiler.arrays import broadcast_shape, compact, expanded
+from fuelcpu._compiler.arrays import broadcast_shape, expanded, unbroadcast
 from fuelcpu._compiler.ir import Graph, Node, Value
 from fuelcpu._compiler.passes.cleanup import rewrite
 from fuelcpu._compiler.passes.matching import add, is_last_axis, is_like, matches, mul
@@ -34,7 +34,7 @@ def _rotation(rewriter: Rewriter, x: Value, rotated: Any) -> tuple[bool, list[No
 
 
 def _rope(x: Any, cos: Any, sin: Any, interleaved: bool) -> Any:
-    cos, sin, width = compact(cos), compact(sin), x.shape[-1]
+    cos, sin, width = unbroadcast(cos), unbroadcast(sin), x.shape[-1]
     shape = (*broadcast_shape(cos, sin)[:-1], width)
     cos, sin = (expanded(table, shape).reshape(-1, width) for table in (cos, sin))
     if always_equal(cos.shape, shape[-2:]) and always_equal(cos.shape, x.shape[-2:]):

@@ -34,7 +34,7 @@ def _unpack(w: _packed.Weight, dtype: str) -> Array:
 UNPACK = OpDef(_unpack, "movement", name="unpack")
 
 
-def as_constant(builder: Builder, weight: packing.Held, dtype: Dtype) -> X:
+def as_constant(builder: Builder, weight: packing.StoredWeight, dtype: Dtype) -> X:
     """Adds a weight to the graph, and returns a value for its unpacked elements."""
     if isinstance(weight, np.ndarray):
         builder.graph.parameters.add((value := Value.holding(weight)).buffer)

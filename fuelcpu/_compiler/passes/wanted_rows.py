@@ -7,7 +7,7 @@ import math
 from collections import defaultdict
 from typing import Any
 
-from fuelcpu._compiler.arrays import compact, expanded
+from fuelcpu._compiler.arrays import expanded, unbroadcast
 from fuelcpu._compiler.ir import Buffer, Graph, Node, Value
 from fuelcpu._compiler.lower import node_of, with_reads
 from fuelcpu._compiler.passes.broadcasts import broadcasts_freely
@@ -60,7 +60,7 @@ def _narrowed(node: Node, view: Value) -> Node | None:
     reads: list[Any] = [_narrowed_operand(x, rows, node.result.shape[:-1]) for x in node.reads[:count]]
     if None in reads:
         return None
-    reads = [*map(compact, reads)] if count > 1 else reads
+    reads = [*map(unbroadcast, reads)] if count > 1 else reads
     made = node_of(node.op, node.call.filled(reads + node.reads[count:]))
     made.name, made.fused = node.name, node.fused
     return made

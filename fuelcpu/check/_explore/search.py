@@ -14,7 +14,7 @@ import numpy as np
 from fuelcpu import to_torch
 from fuelcpu._core import scalars
 from fuelcpu._core.dtypes import is_torch_dtype, short_name
-from fuelcpu._core.errors import FuelError, FuelValueError, blaming
+from fuelcpu._core.errors import FuelError, FuelValueError, error_prefix
 from fuelcpu.check._arguments import Arguments, on_host
 from fuelcpu.check._cases import load_case
 from fuelcpu.check._explore.recipes import STYLES, styles
@@ -156,7 +156,7 @@ def explore(
     `op` is a name in `fuelcpu.ops`, or a function as for `check.function`. For a function, `shapes` is required. It has
     all the operands' shapes, or names their axes, as in "mk nk".
     """
-    with blaming("explore"):
+    with error_prefix("explore"):
         op = op if callable(op) else scalars.one_of("op", op, sorted(OPS))
         multiple_of, trials = scalars.integer("multiple_of", multiple_of, 1), scalars.integer("trials", trials, 1)
         subject = _Subject(op, kernel, as_profile(profile), {name: on_host(name, x) for name, x in keywords.items()})
@@ -191,7 +191,7 @@ def replay(path: str | PathLike[str], kernel: Kernel, fn: Kernel | None = None) 
     If `explore` was given a function in place of an op's name, pass that function as `fn`.
     """
     op, inputs, options = load_case(Path(path))
-    with blaming(str(path)):
+    with error_prefix(str(path)):
         if fn is None and op not in OPS:
             raise FuelValueError(f"op is {op!r}, expected a name in fuelcpu.ops, or else the function as fn")
         subject = _Subject(fn or op, kernel, options.pop("profile"), options)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fuelcpu._core.dtypes import Array, Dtype, as_dtype
-from fuelcpu._core.errors import FuelValueError, blaming
+from fuelcpu._core.errors import FuelValueError, error_prefix
 from fuelcpu.check._arguments import finite, has_floats, is_float
 from fuelcpu.check._functions.blame import blame, last_op
 from fuelcpu.check._functions.machine import results_of
@@ -221,7 +221,7 @@ def function(fn: Callable[..., Any], args: Sequence[Any], got: Any, profile: str
     `fn` is written with `fuelcpu.ops`, or with PyTorch and given tensors. It is traced, so `args` are not changed.
     `got` has the results of `fn`, and may go on with the new values of any arguments that `fn` writes.
     """
-    with blaming("function"):
+    with error_prefix("function"):
         return judge_function(read(fn, args), got, as_profile(profile))
 
 

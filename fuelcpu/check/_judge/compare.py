@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fuelcpu._core.errors import FuelError, FuelValueError, blaming
+from fuelcpu._core.errors import FuelError, FuelValueError, error_prefix
 from fuelcpu.check._arguments import Arguments, as_list, is_float, is_weight
 from fuelcpu.check._judge.diagnosis import Evidence, likely_cause, looser_profile, matching_variant
 from fuelcpu.check._judge.emulated import as_long_chain, same_bits
@@ -96,7 +96,7 @@ def compare(op: str, got: Any, /, *args: Any, profile: str | Profile = "ieee", *
     `profile` is a `Profile` or the name of one, and says what arithmetic the device may use. Arrays may be tensors on
     any device. For an op with several results, `got` is a tuple, and the report is that of the worst result.
     """
-    with blaming("compare"):
+    with error_prefix("compare"):
         return compare_given(Arguments(op, args, keywords), got, profile)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fuelcpu._core import native
-from fuelcpu._core.errors import FuelTypeError, blaming
+from fuelcpu._core.errors import FuelTypeError, error_prefix
 from fuelcpu._core.storage import CpuStorageBytes
 from fuelcpu.dispatch._kernels import Kernel, Key, Operands
 
@@ -69,7 +69,7 @@ def _prepared(
 
 def call_kernel(label: str, kernel: Kernel, key: Key, storages: Mapping[str, Any], params: Mapping[str, Any]) -> None:
     """Runs a kernel. `storages` and `params` use the kernel's own names, and `label` prefixes any error message."""
-    with blaming(label):
+    with error_prefix(label):
         views = _views(kernel, storages)
         further = [name for name in kernel.further_outputs if name in storages]
         packet, extra_views = _prepared(kernel, key, views, params, further)
@@ -81,5 +81,5 @@ def call_kernel(label: str, kernel: Kernel, key: Key, storages: Mapping[str, Any
         names += [f"{slot}[{at}]" for at in range(len(view))] if isinstance(view, list) else [slot]
         operands += view if isinstance(view, list) else [view]
     if failure := native.invoke(packet, *operands):
-        with blaming(label):
+        with error_prefix(label):
             raise native.error_from(failure, names)

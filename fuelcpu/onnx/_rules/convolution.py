@@ -5,7 +5,7 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from fuelcpu import ops
-from fuelcpu._compiler.arrays import X, copy_into, moved, scratch, sliced
+from fuelcpu._compiler.arrays import X, copy_into, moved, sliced, writable_copy
 from fuelcpu.onnx._rules.common import along, expect, full
 from fuelcpu.onnx._rules.table import Site, translates
 
@@ -80,7 +80,7 @@ def conv(
 def _by_inserting_zeros(x: X, weight: X, slide: Sliding, groups: int) -> X:
     """Computes an uncropped transposed convolution as a plain one, with zeros between the input's elements."""
     sizes = [(size - 1) * stride + 1 for size, stride in zip(x.shape[2:], slide.strides, strict=True)]
-    spread = scratch(full((*x.shape[:2], *sizes), 0, x.dtype))
+    spread = writable_copy(full((*x.shape[:2], *sizes), 0, x.dtype))
     copy_into(spread[(..., *(slice(None, None, stride) for stride in slide.strides))], x)
     filters = weight.reshape((groups, -1, *weight.shape[1:])).swapaxes(1, 2)
     filters = filters[(..., *[slice(None, None, -1)] * len(sizes))].reshape((-1, *filters.shape[2:]))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fuelcpu import ops
-from fuelcpu._compiler.arrays import I64, X, expanded, is_float, moved, scratch, sliced
+from fuelcpu._compiler.arrays import I64, X, expanded, is_float, moved, sliced, writable_copy
 from fuelcpu._core.errors import FuelIndexError
 from fuelcpu._core.sizes import always_at_least, has_sizes, sample_of
 from fuelcpu.onnx._errors import Unsupported
@@ -85,7 +85,7 @@ def scattered(x: X, count: int, places: X, updates: X, reduction: str = "none") 
     if not rows.size:
         return x
     if reduction == "none":
-        ops.write_rows(_flatten_leading(copy := scratch(x), count), rows, places.reshape((places.size,)))
+        ops.write_rows(_flatten_leading(copy := writable_copy(x), count), rows, places.reshape((places.size,)))
         return copy
     if not is_float(x.dtype):
         raise Unsupported("fuelcpu lacks scatters that reduce integers")

@@ -10,15 +10,15 @@ from fuelcpu._compiler.arrays import (
     I64,
     X,
     at_least_1d,
-    compact,
     expanded,
     inverse,
     is_value,
     moved,
-    scratch,
     sliced,
+    unbroadcast,
     with_axis,
     without_axes,
+    writable_copy,
 )
 from fuelcpu._core.sizes import always_equal
 from fuelcpu.torch._aten.arrays import full, to
@@ -66,7 +66,7 @@ def _cropped(x: X, shape: Any, but: int | None = None) -> X:
 def _unexpanded(indices: X, axis: int) -> X:
     """If the indices are a broadcast of one vector along `axis`, returns that vector. Otherwise returns them as is."""
     others = [at for at in range(indices.ndim) if at != axis % indices.ndim]
-    if all(compact(indices).shape[at] == 1 for at in others):
+    if all(unbroadcast(indices).shape[at] == 1 for at in others):
         return without_axes(indices, others)
     return indices
 
@@ -137,13 +137,13 @@ def _index_put(site: Site, x: X, given: list[X], values: X, accumulate: bool) ->
     values, places = values.reshape((*joined[:axis], places.size, *joined[axis + 1 :])), places.reshape(-1)
     if accumulate:
         return ops.index_add(x.reshape(joined), places, values, axis).reshape(x.shape)
-    ops.write_rows(moved((copy := scratch(x)).reshape(joined), axis, 0), moved(values, axis, 0), places)
+    ops.write_rows(moved((copy := writable_copy(x)).reshape(joined), axis, 0), moved(values, axis, 0), places)
     return copy
 
 
 @translates("index_copy")
 def _index_copy(site: Site, x: X, axis: int, indices: X, source: X) -> X:
-    x = scratch(x)
+    x = writable_copy(x)
     ops.write_rows(moved(at_least_1d(x), axis, 0), moved(at_least_1d(source), axis, 0), at_least_1d(indices))
     return x
 
@@ -176,7 +176,7 @@ def _scatter_indices(x: X, axis: int, indices: X) -> X:
 def _scatter(site: Site, x: X, axis: int, indices: X, source: Any) -> X:
     shape = at_least_1d(indices).shape
     values = _cropped(at_least_1d(source), shape) if is_value(source) else expanded(fill_value(source, x.dtype), shape)
-    ops.write_rows((copy := scratch(x)).reshape(-1), values.reshape(-1), _scatter_indices(x, axis, indices))
+    ops.write_rows((copy := writable_copy(x)).reshape(-1), values.reshape(-1), _scatter_indices(x, axis, indices))
     return copy
 
 

@@ -5,7 +5,18 @@ from functools import partial
 from typing import Any
 
 from fuelcpu import ops
-from fuelcpu._compiler.arrays import F64, I64, X, expanded, inverse, is_float, is_value, scratch, sliced, with_axis
+from fuelcpu._compiler.arrays import (
+    F64,
+    I64,
+    X,
+    expanded,
+    inverse,
+    is_float,
+    is_value,
+    sliced,
+    with_axis,
+    writable_copy,
+)
 from fuelcpu._core.sizes import Size, sample_of
 from fuelcpu.torch._aten.arrays import assign, full, to
 from fuelcpu.torch._aten.pointwise import eq, fill_value
@@ -114,12 +125,12 @@ for _name, _mode in {"reflection": "reflect", "replication": "replicate"}.items(
 
 
 def _overwrite(view: Any, site: Site, x: X, source: X, *where: Any) -> X:
-    assign(view(site, x := scratch(x), *where), source)
+    assign(view(site, x := writable_copy(x), *where), source)
     return x
 
 
 def _gradient_of(view: Any, site: Site, grad: X, shape: list[int], *where: Any) -> X:
-    assign(view(site, x := scratch(full(shape, 0, site.dtype)), *where), grad)
+    assign(view(site, x := writable_copy(full(shape, 0, site.dtype)), *where), grad)
     return x
 
 

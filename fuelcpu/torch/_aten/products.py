@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from fuelcpu import ops
-from fuelcpu._compiler.arrays import BOOL, X, is_float, moved, scratch, sliced, with_axis, without_axes
+from fuelcpu._compiler.arrays import BOOL, X, is_float, moved, sliced, with_axis, without_axes, writable_copy
 from fuelcpu.ops._tracing import active_tracer
 from fuelcpu.torch._aten.arrays import assign, to
 from fuelcpu.torch._aten.indexing import group_of_each_row
@@ -46,7 +46,7 @@ def _solve(site: Site, a: X, b: X, upper: bool, left: bool = True, unitriangular
         return _solve(site, a.swapaxes(-1, -2), b.swapaxes(-1, -2), not upper, True, unitriangular).swapaxes(-1, -2)
     size = a.shape[-1]
     expect(size <= 64 and a.shape[:-2] == b.shape[:-2] and a.itemsize >= 4, "it is large, or broadcasts")
-    x = scratch(b)
+    x = writable_copy(b)
     for at in reversed(range(size)) if upper else range(size):
         row, factors, known = sliced(x, -2, at, at + 1), sliced(a, -2, at, at + 1), (at + 1, size) if upper else (0, at)
         if known[0] < known[1]:

@@ -5,7 +5,7 @@ import transformers
 from torch.utils._pytree import tree_leaves
 
 from fuelcpu.torch import Explanation
-from fuelcpu.torch._explain import observed
+from fuelcpu.torch._explain import run_and_report
 
 # Relative to the result's largest magnitude, since sums cancel.
 TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -27,7 +27,7 @@ def strides(tree):
 
 
 def reported(call):
-    result, graphs = observed(call)
+    result, graphs = run_and_report(call)
     return result, Explanation("", 0, graphs)
 
 

@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from fuelcpu.torch._backend import compilers
-from fuelcpu.torch._explain import observed
+from fuelcpu.torch._explain import run_and_report
 from fuelcpu.torch._options import parse
 from tests.peers.backend.harness import assert_agree, strides
 
@@ -84,7 +84,7 @@ def check(op, sample):
         except Exception:
             return []
         try:
-            got, graphs = observed(lambda: _outcome(aot_function(function, **compilers(parse(None))), tensors))
+            got, graphs = run_and_report(lambda: _outcome(aot_function(function, **compilers(parse(None))), tensors))
             _assert_right(got, wanted, function, tensors)
         except Exception:
             if _can_compile(function, tensors, wanted):
