@@ -13,7 +13,7 @@ PINNED = Path(__file__).with_name("public_names.txt")
 ROOT = Path(__file__).parents[1]
 # Each module, with the pages of the manual that describe it.
 PAGES = {
-    "fuelcpu": "ops weights compile byte-kernels",
+    "fuelcpu": "ops threads weights compile byte-kernels",
     "fuelcpu.ops": "ops weights",
     "fuelcpu.reference": "ops weights",
     "fuelcpu.byte_kernels": "byte-kernels",
