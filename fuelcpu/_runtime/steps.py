@@ -57,4 +57,14 @@ class Step:
     def __repr__(self) -> str:
         sides = self._results, [*self._operands, *self._positions]
         results, reads = (", ".join(f"{name}:{form}" for name, form in side) for side in sides)
-        return f"{results} = {self.op}({reads})"
+        return f"{results} = {self.op}({reads})" + (f" in {format}" if (format := self._narrow_format()) else "")
+
+    def _narrow_format(self) -> str | None:
+        """The format that a product's operands are quantised or rounded to, if any."""
+        routine, fields = self._call.routine, self._fields
+        if not routine:
+            return None
+        if routine.name in ("int8_matmul", "int16_matmul"):
+            return str(routine.name.removesuffix("_matmul"))
+        rounding = str(fields.get("rounding"))
+        return rounding.removeprefix("to_") if rounding.startswith("to_") else fields.get("format")

@@ -55,6 +55,10 @@ def _feed(session: InferenceSession, args: argparse.Namespace) -> dict[str, Arra
     if args.inputs:
         with open_arrays(args.inputs) as file:
             real = {name: load() for name, load in file.arrays.items()}
+    # An input's shape also sets its named axes in the other inputs.
+    shapes = sizes | {name: list(x.shape) for name, x in real.items()}
+    named = ((axis, size) for x in inputs for axis, size in zip(x.shape, shapes.get(x.name, ()), strict=False))
+    sizes = {axis: [size] for axis, size in named if isinstance(axis, str)} | sizes
     return {x.name: _synthetic_input(x, sizes) for x in inputs if x.name not in real} | real
 
 

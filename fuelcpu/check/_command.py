@@ -107,7 +107,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         type=str.lower,
         choices=sorted(DTYPES),
         metavar="DTYPE",
-        help="of all void, raw and small integer data, and of floats that were widened to be saved",
+        help="the true dtype, such as bf16, of arrays that were saved as raw bits or as wider floats",
     )
     parser.add_argument("--save", action="append", default=[], metavar="REPORT", help="a .html or .json to write")
     return parser.run(_command, arguments)

@@ -31,8 +31,9 @@ _NO_NUMBER = (
     "indices of ops.index_select; for anything else, return it or close over a plain number"
 )
 _NO_VALUES = (
-    "NumPy cannot read a traced value, which has no values until the plan runs: use fuelcpu.ops inside the compiled "
-    "function, such as write_slice to assign it, or return the value and use NumPy on the result"
+    "NumPy cannot read a traced value, which has no values until the plan runs: use fuelcpu.ops inside the traced "
+    "function, such as ops.sqrt for np.sqrt or ops.write_slice for an assignment, or return the value and use NumPy "
+    "on the result"
 )
 
 

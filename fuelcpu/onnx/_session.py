@@ -140,8 +140,13 @@ class InferenceSession:
                 else "it has no such input"
             )
             raise InvalidArgument(f"the model does not take {name!r}: {why}")
-        with using_threads(self._threads):
-            return self._engine.run(self._first_stage, values, run)
+        try:
+            with using_threads(self._threads):
+                return self._engine.run(self._first_stage, values, run)
+        except InvalidArgument as error:  # A node's message has symbols, such as s0, in place of the open sizes.
+            shapes = (f"{x.name} {list(values[value].shape)}" for value, x in self._inputs if not x.is_sequence)
+            error.args = (f"{error}. The inputs are {', '.join(shapes)}",)
+            raise
 
     def explain(self, input_feed: Mapping[str, Any]) -> Explanation:
         """Runs the model twice, and reports the steps of the second run."""

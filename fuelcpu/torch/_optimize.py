@@ -141,7 +141,7 @@ def optimize(model: _Model, precision: str | None = None, *, trace: bool = True,
         if isinstance(model, torch.jit.ScriptModule):
             raise FuelTypeError("model is TorchScript, expected the module that it was made from")
         if any(isinstance(x, PackedTensor) for x in model.parameters()) and precision:
-            raise FuelTypeError("model has packed weights already, expected one whose precision is yet to be chosen")
+            raise FuelTypeError("model has packed weights already. To try another precision, load the model again")
         scalars.one_of("trace, under strict,", scalars.flag("trace", trace), [True, strict is not False])
         with torch.no_grad(), on_pytorchs_threads():
             _pack(model, options.precision, trace)

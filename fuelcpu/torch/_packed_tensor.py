@@ -37,7 +37,10 @@ _READING_MEMORY = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpac
 
 
 def refuse_write() -> None:
-    raise FuelValueError("fuelcpu: this weight is packed, and cannot be changed. Use load_state_dict to replace it")
+    raise FuelValueError(
+        "fuelcpu: this weight is packed, and cannot be changed. Make the change before optimize, "
+        "or use load_state_dict to replace its values"
+    )
 
 
 class PackedTensor(Tensor):  # type: ignore[misc]

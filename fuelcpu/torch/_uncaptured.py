@@ -10,7 +10,7 @@ from torch._dynamo.utils import counters
 from torch.nn import Module
 from torch.utils._python_dispatch import TorchDispatchMode
 
-_NOT_COMPILED = "nothing compiled calls it. Compile it too, or use fuelcpu.torch.optimize"
+_NOT_COMPILED = "nothing compiled calls it. Compile it too, or use fuelcpu.torch.optimize with trace=True"
 _BETWEEN_CALLS = "it runs between calls of the model"
 _BY_CLASS = {
     torch.nn.RNNBase: "Dynamo skips recurrent layers. Use optimize, or set torch._dynamo.config.allow_rnn",

@@ -194,3 +194,11 @@ def test_a_delta_rule_that_diverges_is_inconclusive():
     args = *new(3, 1, 300, 1, 64), np.zeros((1, 300, 1), np.float32), np.ones((1, 300, 1), np.float32)
     report = check.compare("gated_delta_rule", ops.gated_delta_rule(*args), *args)
     assert (report.verdict, "without bound" in report.advice) == ("inconclusive", True)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_scale_of_half_an_ulp_is_not_taken_for_truncation(seed):
+    x = ops.cast(np.random.default_rng(seed).standard_normal((16, 256)), "bf16")
+    wide = x.astype(np.float32)
+    got = ops.cast(wide / np.sqrt((wide * wide).sum(-1, keepdims=True) / 255 + 1e-6), "bf16")
+    assert check.compare("rms_norm", got, x).cause.startswith("a wrong scale: it is 0.99")

@@ -223,3 +223,10 @@ def test_other_fusions_give_the_eager_bits(m, k, n, dtype, isa):
     assert_fused_with_eager_bits(lambda a, b: ops.gelu_erf(a + b), y, bias)
     assert_fused_with_eager_bits(lambda a, b: ops.gelu_tanh(a + b), y, bias)
     assert_fused_with_eager_bits(lambda a, b: ops.layer_norm(a + b), x, new(20, m, k) + 100)
+
+
+@pytest.mark.parametrize("format", ["int16", "int8", "q8_0", "nf4", None])
+def test_a_step_names_its_weights_format(format):
+    w = ops.pack(ops.quantize(new(16, 64), format) if format else new(16, 64))
+    (step,) = fuelcpu.compile(lambda x: ops.linear(x, w), pure=True).plan(new(2, 64)).steps
+    assert repr(step).endswith(f") in {format}" if format else ")")

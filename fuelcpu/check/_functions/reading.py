@@ -110,7 +110,9 @@ def read(fn: Callable[..., Any], args: Sequence[Any], is_torch: bool = False) ->
     is_torch |= bool(torch and has_tensors and isinstance(fn, torch.nn.Module))
     try:
         graph, arguments, results, traits = (_with_pytorch if is_torch else _with_our_ops)(fn, args)
-    except (TypeError, AttributeError):
+    except (TypeError, AttributeError) as error:
+        if isinstance(error, FuelTypeError) and torch and not is_torch and not has_tensors:
+            error.add_note("If fn is written with PyTorch, pass tensors in args.")
         if is_torch or not has_tensors:
             raise
         graph, arguments, results, traits = _with_pytorch(fn, args)

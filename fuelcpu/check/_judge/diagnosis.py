@@ -90,12 +90,19 @@ class Evidence:
         if not is_float(self.got):
             return None
         unrounded = expected_sample if unrounded is None else self.sample(unrounded)
-        shortfall = (np.sign(unrounded) * (unrounded - got_sample) / ulp(got_sample, self.got.dtype))[
-            unrounded != got_sample
-        ]
-        if len(shortfall) > 15 and 0.3 < np.median(shortfall) < 0.7 and np.mean(np.abs(shortfall - 0.5) < 1) > 0.75:
-            return "truncation: the last rounding goes toward zero"
-        return None
+        return "truncation: the last rounding goes toward zero" if self._is_truncated(unrounded) else None
+
+    def _is_truncated(self, unrounded: Array) -> bool:
+        """Whether the values fall short by half an ulp, and a scale just under 1 does not explain that better."""
+        inexact = unrounded != self.got_sample
+        got, unrounded = self.got_sample[inexact], unrounded[inexact]
+        spacing = ulp(got, self.got.dtype)
+        shortfall = np.sign(unrounded) * (unrounded - got) / spacing
+        if len(got) <= 15 or not 0.3 < np.median(shortfall) < 0.7 or np.mean(np.abs(shortfall - 0.5) < 1) <= 0.75:
+            return False
+        scaled = unrounded * np.mean(got[unrounded != 0] / unrounded[unrounded != 0])
+        as_scaled, as_truncated = np.mean(np.abs(got - scaled) <= spacing / 2), np.mean(np.abs(shortfall - 0.5) <= 0.5)
+        return not as_scaled > as_truncated + 0.02
 
     def wrong_scale(self) -> float | None:
         """Returns the factor by which the result is scaled, if that explains it.

@@ -162,3 +162,12 @@ def test_the_bench_times_a_file(path, capsys):
     assert "first call" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="2"):
         bench([str(path), "--shape", "length=5"])
+
+
+def test_inputs_that_share_a_named_axis(tmp_path, capsys):
+    model = model_of("(float[batch, length] a, float[batch, length] b) => (float[batch, length] y) { y = Add (a, b) }")
+    onnx.save(model, path := tmp_path / "sum.onnx")
+    assert bench([str(path), "--shape", "a=2x5", "--seconds", "0", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["inputs"] == {"a": [2, 5], "b": [2, 5]}
+    with pytest.raises(ort.InvalidArgument, match=r"broadcast.*The inputs are a \[2, 5\], b \[2, 4\]"):
+        ort.InferenceSession(path).run(None, {"a": floats(2, 5), "b": floats(2, 4)})
