@@ -45,7 +45,9 @@ def _grouped(x: Array, axis: int, groups: int) -> Array:
 def _mix_channels(matrices: Array, images: Array) -> Array:
     """Multiplies matrices of `[groups, out, in]` by images of `[n, groups, in, h, w]`."""
     flat = images.reshape(*images.shape[:3], images.shape[3] * images.shape[4])
-    return np.asarray(matrices @ flat).reshape(len(images), *matrices.shape[:2], *images.shape[3:])
+    # On strided operands, older NumPy sums serially in place of calling BLAS, and errs several times as much.
+    mixed = np.ascontiguousarray(matrices) @ np.ascontiguousarray(flat)
+    return np.asarray(mixed).reshape(len(images), *matrices.shape[:2], *images.shape[3:])
 
 
 @op

@@ -11,7 +11,7 @@ from tests.harness import assert_same_bits, guarded, replayed
 pytestmark = pytest.mark.emulated
 
 
-@pytest.mark.parametrize("dtype", map(as_dtype, INTEGERS), ids=INTEGERS)
+@pytest.mark.parametrize("dtype", [*map(as_dtype, INTEGERS)], ids=INTEGERS)
 def test_every_integer_type_and_every_count(dtype, isa):
     rng = np.random.default_rng(0)
     a, b = (np.frombuffer(rng.bytes(301 * dtype.itemsize), dtype) for _ in range(2))

@@ -12,7 +12,7 @@ declared() {
     python -c "import tomllib; file = tomllib.load(open('pyproject.toml', 'rb')); print(*$1, sep='\n')"
 }
 versions=$(declared "file['project']['classifiers']" | grep -oP 'Python :: \K3\.\d+' | sort -V)
-needs=$(declared "file['project']['dependencies'] + file['build-system']['requires']")
+needs=$(declared "file['project']['dependencies'] + file['project']['optional-dependencies']['numba'] + file['build-system']['requires']")
 case $end in
 oldest) compiler=gcc version=$(head -1 <<<"$versions") needs=${needs//>=/==} ;;
 newest) compiler=clang version=$(tail -1 <<<"$versions") ;;
