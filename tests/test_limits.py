@@ -80,6 +80,8 @@ def test_every_op_works_on_a_small_stack(kibibytes, isa):
         from concurrent.futures import ThreadPoolExecutor
         from tests.harness import Inputs
         from tests.ops.test_against_reference import CASES, call
+        from fuelcpu.ops._registry import OPS
+        [op.roles for op in OPS.values()]  # From 3.15, Python's own parser needs more stack to read the annotations.
         fuelcpu.set_num_threads(1)
         threading.stack_size(max({kibibytes} << 10, os.sysconf("SC_THREAD_STACK_MIN") if hasattr(os, "sysconf") else 0))
         with ThreadPoolExecutor(1) as small:

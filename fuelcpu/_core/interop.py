@@ -56,12 +56,17 @@ def _is_torch_tensor(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, getattr(sys.modules["torch"], "Tensor", ()))
 
 
+def speaks_dlpack(value: Any) -> bool:
+    """Whether this is an array or a tensor. NumPy's scalars do not count, though they have the method from 2.6 on."""
+    return hasattr(value, "__dlpack__") and not isinstance(value, np.generic)
+
+
 def _check_items(name: str, value: Any) -> None:
     """Checks the arrays inside a list, since NumPy would silently drop a mask or read a tensor's freed memory."""
     if isinstance(value, list | tuple):
         for item in () if {*map(type, value)} <= {int, float, bool} else value:
             _check_items(name, item)
-    elif hasattr(value, "__dlpack__"):
+    elif speaks_dlpack(value):
         _view_of_memory(name, value, written=False)
 
 
@@ -73,7 +78,7 @@ def _view_of_memory(name: str, value: Any, written: bool) -> Array:
                 f"{name} has masked elements, expected a plain array: choose their value with .filled()"
             )
         return np.asarray(value)
-    if not hasattr(value, "__dlpack__"):
+    if not speaks_dlpack(value):
         raise FuelTypeError(f"{name} is a {type(value).__name__}, expected an array")
     try:
         return _from_torch(value, written) if _is_torch_tensor(value) else _from_dlpack(value)
@@ -139,7 +144,7 @@ def as_array(name: str, value: Any, integral: bool = False) -> Array:
 
     Python lists and numbers become f64, unless `integral` is set.
     """
-    array = _view_of_memory(name, value, False) if hasattr(value, "__dlpack__") else _from_python(name, value, integral)
+    array = _view_of_memory(name, value, False) if speaks_dlpack(value) else _from_python(name, value, integral)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from fuelcpu._core import scalars
 from fuelcpu._core.dtypes import Array, as_dtype
 from fuelcpu._core.errors import FuelMemoryError, FuelTypeError, FuelValueError, error_prefix
-from fuelcpu._core.interop import as_array
+from fuelcpu._core.interop import as_array, speaks_dlpack
 from fuelcpu._core.native import ffi
 
 _ALIGNMENT = 64
@@ -40,7 +40,7 @@ def _raw_bytes(source: Any, *, may_copy: bool) -> Array:
     """The bytes of an array, a tensor or anything with the buffer protocol."""
     if isinstance(source, CpuStorageBytes):
         source = source.bytes()
-    if not hasattr(source, "__dlpack__"):
+    if not speaks_dlpack(source):
         try:
             view = memoryview(source)
         except TypeError:

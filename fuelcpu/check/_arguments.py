@@ -10,7 +10,7 @@ from fuelcpu import PackedWeight, QuantizedWeight, ops, reference
 from fuelcpu._core import scalars
 from fuelcpu._core.dtypes import Array, Dtype, short_name
 from fuelcpu._core.errors import FuelTypeError
-from fuelcpu._core.interop import as_array
+from fuelcpu._core.interop import as_array, speaks_dlpack
 from fuelcpu.ops._registry import OPS
 from fuelcpu.ops._runner import INTEGRAL_OPERANDS
 
@@ -40,7 +40,7 @@ def on_host(name: str, value: Any) -> Any:
         value = value.get()
     elif hasattr(value, "devices"):  # JAX
         value = np.asarray(value)
-    if hasattr(value, "__dlpack__"):
+    if speaks_dlpack(value):
         return as_array(name, value, name in INTEGRAL_OPERANDS)
     return [on_host(name, item) for item in value] if name == "arrays" and isinstance(value, list | tuple) else value
 

@@ -10,6 +10,7 @@ import numpy as np
 from fuelcpu._core.dtypes import Array, Dtype
 from fuelcpu._core.errors import FuelTypeError, error_prefix
 from fuelcpu._core.geometry import Shape
+from fuelcpu._core.interop import speaks_dlpack
 from fuelcpu.graph._errors import refuse_gradient
 from fuelcpu.graph._trees import ATOMS, flatten
 from fuelcpu.ops._runner import as_operand
@@ -52,7 +53,8 @@ class Arguments(NamedTuple):
 
 
 def is_array(x: Any) -> bool:
-    return hasattr(type(x), "__dlpack__")
+    """The class is asked first, since an arbitrary argument's `__getattr__` may do anything."""
+    return hasattr(type(x), "__dlpack__") and speaks_dlpack(x)
 
 
 def is_leaf(x: Any) -> bool:
