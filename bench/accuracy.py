@@ -9,10 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from contest import usable
 from sklearn.datasets import load_sample_images
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageClassification, AutoTokenizer
 
-PRECISIONS = ["int16", "bf16", "q8_0", "int8", "q6_k", "q4_k", "q4_0"]
+PRECISIONS = ["int16", "bf16", "q8_0", "int8", "q4_k", "q4_0"]
 TEXT = " ".join(" ".join(pydoc_data.topics.topics.values()).split())
 NEIGHBOURS = 10
 
@@ -73,7 +74,7 @@ def images() -> Task:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("precisions", nargs="*", default=PRECISIONS)
+    parser.add_argument("precisions", nargs="*", default=usable(PRECISIONS))
     rows = {precision: [f"`{precision}`"] for precision in parser.parse_args().precisions}
     torch.set_grad_enabled(False)
     for task in (language, embeddings, images):

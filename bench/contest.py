@@ -24,6 +24,12 @@ def example(name: str) -> Any:
     return importlib.import_module(name)
 
 
+def usable(contenders: Sequence[str]) -> list[str]:
+    """Leaves out those in bf16 where the CPU has no instruction for it, since they would only repeat another."""
+    has_bf16 = "bf16" in Path("/proc/cpuinfo").read_text()
+    return [name for name in contenders if has_bf16 or "bf16" not in name]
+
+
 def arguments(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--threads", type=int, default=2)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from contest import arguments, take_turns
+from contest import arguments, take_turns, usable
 
 PEERS = ["eager", "onnxruntime", "onnxruntime int8", "openvino", "openvino bf16"]
 OURS = ["fuelcpu", "fuelcpu int16", "fuelcpu bf16", "fuelcpu int8"]
@@ -113,7 +113,7 @@ def main() -> None:
     parser.add_argument("--without", nargs="*", default=[], choices=PEERS[1:] + OURS[1:])
     parser.add_argument("--inductor", action="store_true", help="add Inductor, which takes minutes to compile")
     args = parser.parse_args()
-    peers, ours = ([name for name in side if name not in args.without] for side in (PEERS, OURS))
+    peers, ours = ([name for name in usable(side) if name not in args.without] for side in (PEERS, OURS))
     peers += ["inductor"] * args.inductor
     columns = [f"{tier}: {what}" for tier in TIERS for what in ("best peer", "ours", "ratio")]
     print("| model | eager |", " | ".join(columns), "|\n|" + " --- |" * (2 + len(columns)))

@@ -81,7 +81,7 @@ def measure(contender: str, *setting: Any) -> tuple[float, str, Any]:
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--image-size", type=int, default=378, help=f"a multiple of {PATCH}")
-    parser.add_argument("--batch", type=int, nargs="+", default=[2, 4])
+    parser.add_argument("--batch", type=int, nargs="+", default=[4])
     parser.add_argument("--types", nargs="+", choices=siglip.TYPES, default=["f32", "f16", "fp8"])
     args = parser.parse_args()
     if args.image_size < PATCH or args.image_size % PATCH:

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from contest import arguments
+from contest import arguments, usable
 from streams import Outcome, Serve, distance, open_onnx, serve_stream
 
 ENCODER, ENCODER_FILES = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
@@ -121,7 +121,9 @@ def show(outcomes: dict[str, Outcome], accuracy: Callable[[Any, Any], str]) -> N
 def time_encoder(batches: range, lengths: range, per_round: int, threads: int) -> None:
     folder, files = downloaded(ENCODER), downloaded(ENCODER_FILES, "onnx/model.onnx", "onnx/model_quantized.onnx")
     draw = partial(padded_batch, manual_tokens(folder), batches, lengths)
-    outcomes = serve_stream(partial(start_encoder, folder, files, threads), ENCODER_CONTENDERS, draw, 4, per_round)
+    outcomes = serve_stream(
+        partial(start_encoder, folder, files, threads), usable(ENCODER_CONTENDERS), draw, 4, per_round
+    )
     show(outcomes, lambda got, expected: f"error {distance(got, expected):.0e}")
 
 
