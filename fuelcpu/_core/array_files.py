@@ -31,7 +31,7 @@ class ArrayFile(NamedTuple):
 def _parsing(kind: str) -> Iterator[None]:
     try:
         yield
-    except FuelError:
+    except (FuelError, ImportError):
         raise
     except Exception as error:  # On damaged data, zipfile and NumPy raise errors of a dozen unrelated types.
         cause = f"is truncated or damaged: {str(error) or type(error).__name__}"

@@ -38,7 +38,7 @@ def reading(path: Path, kind: str) -> Iterator[None]:
     with error_prefix(str(path)):
         try:
             yield
-        except FuelError:
+        except (FuelError, ImportError):
             raise
         except OSError as error:
             raise FuelValueError(error.strerror or str(error)) from error

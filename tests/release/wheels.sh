@@ -49,6 +49,7 @@ windows)
     export WINEPREFIX=$folder/wine WINEDEBUG=-all WINEDLLOVERRIDES='mscoree,mshtml,winedbg.exe=d;ucrtbase=n,b'
     export WINEPATH="Z:$place/python;Z:$place/python/Library/bin;Z:$place/python/Scripts"
     cp -r "$folder/python" python
+    python -m ziglang cc -target x86_64-windows-gnu -shared -o python/bcryptprimitives.dll tests/release/bcryptprimitives.c -ladvapi32
     pip install -q --no-warn-conflicts --target python/Lib/site-packages --only-binary :all: --python-version 3.11 --platform win_amd64 \
         pip numpy cffi ml_dtypes safetensors msgspec numba pytest mpmath colorama threadpoolctl meson
     # Python takes a file for an invalid handle, so its output goes through a pipe.
