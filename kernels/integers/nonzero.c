@@ -41,7 +41,8 @@ static void write_parts(const void *context, int64_t begin, int64_t end, void *s
     const fc_nonzero_params *p = job->frame->params;
     const int64_t inner = p->rank - 1, last = min_i64(end * job->part, job->count);
     const int64_t last_row = min_i64(job->rows[end], p->size);
-    int64_t LOOSE *out = operand(job->frame, 1);
+    typedef int64_t LOOSE item;
+    item *out = operand(job->frame, 1);
     int64_t place[FC_MAX_RANK], line = 0, line_end = 0, row = job->rows[begin];
     for (int64_t first = begin * job->part; first < last; first += 8) {
         for (uint64_t set = set_bytes(operand(job->frame, 0), first, last); set; set &= set - 1, row++) {
