@@ -75,5 +75,5 @@ def prepare(case: Case, job: Job, dtype: str) -> Callable[[], Any] | None:
     x, w = job.operands
     data, format = (w, "f32") if case.op == "linear" else (w.data, w.format)
     # ggml has q8_1 only for activations, and has no int8 by rows.
-    calls = (_product(x, data, format, kind) for kind in _buffer_types() if format not in ("q8_1", "int8"))
+    calls = (_product(x, data, format, kind) for kind in _buffer_types() if format not in ("q8_1", "int8", "int16"))
     return next(filter(None, calls), None)
