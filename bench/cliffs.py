@@ -40,9 +40,9 @@ def timer(
 ) -> Callable[[], float]:
     """It gives the seconds for each flop, or for each byte of the operands. `change` is for the first of those."""
     job = case.job(dtype, sizes)
-    job.operands[0] = change(job.operands[0])
+    job.operands[:1] = map(change, job.operands[:1])
     call, _ = our_call(case, job)
-    work = product_flops(call) or sum(x.nbytes for x in job.arrays)
+    work = product_flops(call) or sum(x.nbytes for x in job.arrays) or call().nbytes
 
     def timed() -> float:
         start = time.perf_counter()
@@ -60,7 +60,7 @@ def ratio_of(other: Callable[[], float], base: Callable[[], float]) -> float:
 def other_operands(case: Case, dtype: str) -> Iterator[tuple[str, float, float]]:
     """Each change to the first operand, with its slowdown and the limit for that."""
     usual = [*case.sizes.values()]
-    first, base = case.job(dtype, usual).operands[0], timer(case, dtype, usual)
+    first, base = next(iter(case.job(dtype, usual).operands), None), timer(case, dtype, usual)
     if isinstance(first, np.ndarray) and first.ndim > 1 and "float" in first.dtype.name:
         for changes, limit in ((LAYOUTS, LAYOUT_CLIFF), (VALUES, VALUE_CLIFF)):
             for name, change in changes.items():
