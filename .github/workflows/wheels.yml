@@ -42,7 +42,7 @@ jobs:
           name: wheels
           path: dist
       - run: python -m pip install --no-index --no-deps --find-links dist fuelcpu
-      - run: python -m pip install numpy cffi ml_dtypes numba pytest mpmath threadpoolctl
+      - run: python -m pip install numpy cffi ml_dtypes safetensors msgspec numba pytest mpmath threadpoolctl
       # The tests must find the wheel's package, and not the checkout's.
       - run: git rm -rq fuelcpu
       - run: python -m pytest -q --few-lengths
