@@ -24,6 +24,11 @@ def example(name: str) -> Any:
     return importlib.import_module(name)
 
 
+def status_bytes(field: str) -> int:
+    """A figure of this process's memory on Linux, such as "VmRSS", or its peak, "VmHWM"."""
+    return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) << 10
+
+
 def usable(contenders: Sequence[str]) -> list[str]:
     """Leaves out those in bf16 where the CPU has no instruction for it, since they would only repeat another."""
     has_bf16 = "bf16" in Path("/proc/cpuinfo").read_text()

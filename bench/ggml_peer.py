@@ -12,6 +12,7 @@ import llama_cpp
 import numpy as np
 from gguf import GGMLQuantizationType
 
+from fuelcpu._core.weight_formats import GGML_FORMATS
 from fuelcpu.bench._case import Case, Job
 
 # Its symbols include those of the base library, which it links to.
@@ -74,6 +75,7 @@ def prepare(case: Case, job: Job, dtype: str) -> Callable[[], Any] | None:
         return None
     x, w = job.operands
     data, format = (w, "f32") if case.op == "linear" else (w.data, w.format)
-    # ggml has q8_1 only for activations, and has no int8 by rows.
-    calls = (_product(x, data, format, kind) for kind in _buffer_types() if format not in ("q8_1", "int8", "int16"))
+    if format not in ("f32", *GGML_FORMATS) or format == "q8_1":  # ggml has q8_1 only for activations.
+        return None
+    calls = (_product(x, data, format, kind) for kind in _buffer_types())
     return next(filter(None, calls), None)

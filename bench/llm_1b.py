@@ -6,11 +6,10 @@ Both keep the tied embeddings in q6_k, as llama.cpp's own q4_0 files do.
 import tempfile
 import time
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from contest import ROUNDS, arguments, take_turns
+from contest import ROUNDS, arguments, status_bytes, take_turns
 from llm import NEW_TOKENS, Timed, clocked, timed_generate, with_llama_cpp
 
 from fuelcpu import ops
@@ -54,7 +53,7 @@ def write_both(folder: str) -> None:
 
 
 def resident_gib(field: str) -> float:
-    return int(Path("/proc/self/status").read_text().partition(field)[2].split()[0]) / 2**20
+    return status_bytes(field) / 2**30
 
 
 @cache
@@ -68,10 +67,10 @@ def load(contender: str, folder: str, threads: int) -> Timed:
 
     torch.set_num_threads(threads)
     model, start = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), time.perf_counter()
-    loaded = resident_gib("VmHWM:")
+    loaded = resident_gib("VmHWM")
     timed = timed_generate(fuelcpu.torch.optimize(model, "q4_0", trace=contender == "traced"))
     timed([1] * PROMPT_TOKENS, 3)
-    memory = f"{loaded:.1f} GiB to load, {resident_gib('VmHWM:'):.1f} at the peak, {resident_gib('VmRSS:'):.1f} now"
+    memory = f"{loaded:.1f} GiB to load, {resident_gib('VmHWM'):.1f} at the peak, {resident_gib('VmRSS'):.1f} now"
     print(f"  {contender:16} has answered {time.perf_counter() - start:.1f} s after loading; {memory}", flush=True)
     return timed
 

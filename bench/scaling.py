@@ -12,6 +12,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from cliffs import CLIFF, chosen_cases
+from contest import status_bytes
 
 import fuelcpu
 from fuelcpu.bench._case import Case
@@ -21,10 +22,6 @@ from fuelcpu.ops._runner import product_flops
 
 NEAR_LIMIT = 2  # The limit is for reading alone, and a write costs a read as well.
 MOST_SCRATCH = 16 << 20
-
-
-def status_bytes(field: str) -> int:
-    return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) << 10
 
 
 def stepped(limits: Limits) -> Limits:

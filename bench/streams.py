@@ -8,11 +8,10 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from contest import ROUNDS, take_turns
+from contest import ROUNDS, status_bytes, take_turns
 
 Serve = Callable[[Any], Any]
 """Answers one request with an array."""
@@ -50,8 +49,7 @@ def _serve_round(contender: str, start: Start, warm_up: Sequence[Any], rounds: S
     for request in requests:
         server.serve(request)
     seconds = (time.perf_counter() - began) / len(requests)
-    peak_kib = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
-    return Outcome(seconds, server.ready_seconds, peak_kib / 1024, server.answers)
+    return Outcome(seconds, server.ready_seconds, status_bytes("VmHWM") / 2**20, server.answers)
 
 
 def serve_stream(
